@@ -1,0 +1,3 @@
+from accmon.cli.main import run
+
+run()

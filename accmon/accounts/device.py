@@ -1,0 +1,73 @@
+"""One device's account."""
+
+from dataclasses import dataclass, field
+
+from accmon.accounts.job import LONE_SAMPLE_SECONDS, added, larger
+from accmon.accounts.profile import Profile
+from accmon.accounts.usage import device_joules, device_load
+from accmon.model.snapshot import Device
+
+
+@dataclass(slots=True)
+class DeviceAccount:
+    """The fields after `profile` are stored by position in recordings: add new ones at the end."""
+
+    profile: Profile = field(default_factory=Profile)
+    id: str = ""
+    kind: str = ""
+    index: int = 0
+    name: str = ""
+    bus_id: str | None = None
+    watched_seconds: float = 0.0
+    measured_seconds: float = 0.0
+    percent_seconds: float = 0.0
+    peak_percent: float | None = None
+    peak_memory_bytes: int | None = None
+    idle_seconds: float | None = None
+    joules: float | None = None
+    throttled_seconds: float | None = None
+
+    def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
+        self._describe(device)
+        self.watched_seconds += seconds
+        mean, peak = device_load(device, fresh=seconds > 0)
+        if mean is not None:
+            weight = seconds or LONE_SAMPLE_SECONDS
+            self.measured_seconds += weight
+            self.percent_seconds += mean * weight
+            self.peak_percent = max(self.peak_percent or 0, peak or 0)
+            self.profile.add(now, weight, mean)
+        # A sleeping GPU and a TPU with no job report no load, and are idle all the same.
+        if mean is not None or device.state == "asleep" or device.runtime_state == "no_job":
+            self.idle_seconds = (self.idle_seconds or 0.0) + (0.0 if peak else seconds)
+        if device.memory_used_bytes is not None:
+            self.peak_memory_bytes = max(self.peak_memory_bytes or 0, device.memory_used_bytes)
+        if seconds and (joules := device_joules(device, before, seconds)) is not None:
+            self.joules = (self.joules or 0.0) + joules
+        if device.throttle_reasons is not None:
+            slowed = seconds if device.slowdowns else 0.0
+            self.throttled_seconds = (self.throttled_seconds or 0.0) + slowed
+
+    def _describe(self, device: "Device | DeviceAccount") -> None:
+        self.id, self.kind, self.index = device.id, device.kind, device.index
+        self.name, self.bus_id = device.name, device.bus_id
+
+    def merge(self, later: "DeviceAccount") -> None:
+        self._describe(later)
+        self.profile.extend(later.profile.points)
+        self.watched_seconds += later.watched_seconds
+        self.measured_seconds += later.measured_seconds
+        self.percent_seconds += later.percent_seconds
+        self.peak_percent = larger(self.peak_percent, later.peak_percent)
+        self.peak_memory_bytes = larger(self.peak_memory_bytes, later.peak_memory_bytes)
+        self.idle_seconds = added(self.idle_seconds, later.idle_seconds)
+        self.joules = added(self.joules, later.joules)
+        self.throttled_seconds = added(self.throttled_seconds, later.throttled_seconds)
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind.upper()} {self.index}"
+
+    @property
+    def mean_percent(self) -> float | None:
+        return self.percent_seconds / self.measured_seconds if self.measured_seconds else None

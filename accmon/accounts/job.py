@@ -1,0 +1,194 @@
+"""One job's account. Two accounts of consecutive stretches merge into the account of both."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from accmon.accounts.usage import Usage
+from accmon.model.filters import Filters
+from accmon.model.snapshot import Job, Verdict
+from accmon.model.times import instant
+
+# The weight of a snapshot that follows a gap. It covers no time, yet is all that --once has.
+LONE_SAMPLE_SECONDS = 0.001
+# A job is called idle only if at least this share of its ticks could be judged.
+_ENOUGH_SEEN = 0.9
+_PIDS_KEPT = 64
+
+
+def larger(one: float | None, other: float | None) -> Any:
+    return other if one is None or (other is not None and other > one) else one
+
+
+def added(one: float | None, other: float | None) -> float | None:
+    """None only if both are unknown."""
+    return one if other is None else (one or 0.0) + other
+
+
+@dataclass(slots=True)
+class JobAccount:
+    """The fields after `job` are stored by position in recordings: add new ones at the end."""
+
+    job: Job
+    first_seen: float
+    last_seen: float
+    devices: tuple[str, ...] = ()
+    age: float | None = None
+    watched_seconds: float = 0.0
+    ticks: int = 0
+    unseen_ticks: int = 0
+    opened: bool = False
+    first_used: float | None = None
+    age_at_first_use: float | None = None
+    measured_seconds: float = 0.0
+    percent_seconds: float = 0.0
+    active_seconds: float = 0.0
+    peak_percent: float | None = None
+    peak_memory_bytes: int | None = None
+    joules: float | None = None
+    joules_estimated: bool = False
+    throttled_seconds: float | None = None
+    # How long it has just been holding memory without working, and whether that is all it did.
+    holding_seconds: float = 0.0
+    only_held: bool = True
+    pids: tuple[int, ...] = ()
+
+    def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
+        if job is not self.job:
+            self._describe(job)
+        if job.state != "running" and not usage.opened:
+            self.holding_seconds, self.only_held = 0.0, False
+            self.age = larger(self.age, age)
+            self.last_seen = now if job.state == "suspended" else self.last_seen
+            return
+        self.last_seen = now
+        self.age = larger(self.age, age)
+        self.watched_seconds += seconds
+        self.ticks += 1
+        self.unseen_ticks += not usage.seen
+        self.opened = self.opened or usage.opened
+        self._note_pids(usage.pids)
+        self._add_load(usage, now, seconds, age)
+        if usage.memory_bytes is not None:
+            self.peak_memory_bytes = max(self.peak_memory_bytes or 0, usage.memory_bytes)
+        if usage.joules is not None and seconds:
+            self.joules = (self.joules or 0.0) + usage.joules
+        self.joules_estimated = self.joules_estimated or usage.shared
+        if usage.throttled is not None:
+            self.throttled_seconds = (self.throttled_seconds or 0.0) + seconds * usage.throttled
+
+    def _add_load(self, usage: Usage, now: float, seconds: float, age: float | None) -> None:
+        percent, peak = usage.percent, usage.peak or 0.0
+        if percent is None and usage.seen:
+            percent = 0.0
+        if percent is not None:
+            weight = seconds or LONE_SAMPLE_SECONDS
+            self.measured_seconds += weight
+            self.percent_seconds += percent * weight
+            if self.peak_percent is None or peak > self.peak_percent:
+                self.peak_percent = peak
+            if peak:
+                self.active_seconds += weight
+                if self.first_used is None:
+                    self.first_used, self.age_at_first_use = now, age
+        if peak or not (usage.computing and usage.memory_bytes != 0):
+            self.holding_seconds, self.only_held = 0.0, False
+        elif usage.seen:
+            self.holding_seconds += seconds
+
+    def _describe(self, job: Job) -> None:
+        if job.user is None and self.job.user is not None:
+            # A suspended task has no process to take its owner from.
+            job = Job(**vars(job) | {"user": self.job.user})
+        self.job = job
+        self._note_devices(job.devices)
+
+    def _note_devices(self, devices: tuple[str, ...]) -> None:
+        if devices != self.devices:
+            self.devices = tuple(dict.fromkeys(self.devices + devices))
+
+    def _note_pids(self, pids: tuple[int, ...]) -> None:
+        if pids != self.pids:
+            self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
+
+    def merge(self, later: "JobAccount") -> None:
+        self._describe(later.job)
+        self._note_devices(later.devices)
+        self._note_pids(later.pids)
+        self.last_seen = later.last_seen if later.ticks else self.last_seen
+        self.age = larger(self.age, later.age)
+        self.watched_seconds += later.watched_seconds
+        self.ticks += later.ticks
+        self.unseen_ticks += later.unseen_ticks
+        self.opened = self.opened or later.opened
+        if self.first_used is None:
+            self.first_used, self.age_at_first_use = later.first_used, later.age_at_first_use
+        self.measured_seconds += later.measured_seconds
+        self.percent_seconds += later.percent_seconds
+        self.active_seconds += later.active_seconds
+        self.peak_percent = larger(self.peak_percent, later.peak_percent)
+        self.peak_memory_bytes = larger(self.peak_memory_bytes, later.peak_memory_bytes)
+        self.joules = added(self.joules, later.joules)
+        self.joules_estimated = self.joules_estimated or later.joules_estimated
+        self.throttled_seconds = added(self.throttled_seconds, later.throttled_seconds)
+        self.holding_seconds = later.holding_seconds + self.holding_seconds * later.only_held
+        self.only_held = self.only_held and later.only_held
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.peak_percent:
+            return "used"
+        if self.opened:
+            return (
+                "idle" if self.ticks - self.unseen_ticks >= _ENOUGH_SEEN * self.ticks else "unknown"
+            )
+        return "never_opened" if self.ticks and not self.unseen_ticks else "unknown"
+
+    @property
+    def duration_seconds(self) -> float:
+        lived = self.last_seen - self.first_seen if self.age is None else self.age
+        return max(lived, self.watched_seconds)
+
+    @property
+    def is_measured(self) -> bool:
+        return self.measured_seconds > 0 and self.verdict != "unknown"
+
+    @property
+    def mean_percent(self) -> float | None:
+        return self.percent_seconds / self.measured_seconds if self.is_measured else None
+
+    @property
+    def active_percent(self) -> float | None:
+        return 100 * self.active_seconds / self.measured_seconds if self.is_measured else None
+
+    @property
+    def known_peak_percent(self) -> float | None:
+        return self.peak_percent if self.is_measured else None
+
+    def passes(self, filters: Filters, wanted_devices: Collection[str]) -> bool:
+        job = self.job
+        return filters.wants_owner(job.user, (job.pid, *self.pids)) and filters.wants_place(
+            self.devices + (job.assigned_devices or ()), wanted_devices
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """The job as `report` and `run --report` give it. The keys are public."""
+        figures = {
+            "duration_seconds": self.duration_seconds,
+            "watched_seconds": self.watched_seconds,
+            "first_use_seconds": self.age_at_first_use,
+            "utilization_mean_percent": self.mean_percent,
+            "utilization_peak_percent": self.known_peak_percent,
+            "active_percent": self.active_percent,
+            "device_memory_peak_bytes": self.peak_memory_bytes,
+            "energy_joules": self.joules,
+            "throttled_seconds": self.throttled_seconds,
+        }
+        return (
+            vars(self.job)
+            | {"devices": self.devices, "verdict": self.verdict}
+            | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
+            | {"first_used": None if self.first_used is None else instant(self.first_used)}
+            | {key: None if value is None else round(value, 2) for key, value in figures.items()}
+            | {"energy_estimated": self.joules_estimated}
+        )

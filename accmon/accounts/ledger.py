@@ -1,0 +1,65 @@
+"""The accounts of one host's jobs and devices: a fold over its snapshots."""
+
+from copy import copy
+
+from accmon.accounts.device import DeviceAccount
+from accmon.accounts.job import JobAccount
+from accmon.accounts.usage import Usage, usage_by_job
+from accmon.model.snapshot import Snapshot
+from accmon.model.wire import amend
+
+FINISHED_JOBS_KEPT = 200
+
+
+class Ledger:
+    def __init__(self, previous: Snapshot | None = None) -> None:
+        self.previous = previous
+        self.jobs: dict[str, JobAccount] = {}
+        self.devices: dict[str, DeviceAccount] = {}
+        self.usages: dict[str, Usage] = {}
+        self.simulated = False
+
+    def add(self, snapshot: Snapshot) -> None:
+        previous, self.previous = self.previous, snapshot
+        now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
+        self.simulated = self.simulated or snapshot.simulated
+        self.usages = usage_by_job(snapshot, previous, seconds)
+        for job in snapshot.jobs:
+            account = self.jobs.get(job.id)
+            if account is None:
+                account = self.jobs[job.id] = JobAccount(job, now, now, job.devices)
+            age = snapshot.age_of(job) if job.elapsed_seconds is None else job.elapsed_seconds
+            # A job cannot have been watched for longer than it has lived.
+            watched = seconds if age is None or age > seconds or account.ticks else age
+            account.add(job, self.usages[job.id], now, watched, age)
+        earlier = {device.id: device for device in previous.devices} if previous else {}
+        for device in snapshot.devices:
+            if device.id not in self.devices:
+                self.devices[device.id] = DeviceAccount()
+            self.devices[device.id].add(device, earlier.get(device.id), now, seconds)
+
+    def merge(self, later: "Ledger") -> None:
+        self.simulated = self.simulated or later.simulated
+        for id, job in later.jobs.items():
+            if id in self.jobs:
+                self.jobs[id].merge(job)
+            else:
+                self.jobs[id] = copy(job)
+        for id, device in later.devices.items():
+            self.devices.setdefault(id, DeviceAccount()).merge(device)
+
+    def is_current(self, account: JobAccount) -> bool:
+        return account.job.id in self.usages and account.job.state != "finished"
+
+    def forget_old_jobs(self) -> None:
+        """Keeps memory flat. It trims in batches, so that most ticks sort nothing."""
+        if len(self.jobs) - len(self.usages) > FINISHED_JOBS_KEPT * 1.25:
+            ended = [account for id, account in self.jobs.items() if id not in self.usages]
+            ended.sort(key=lambda account: account.last_seen)
+            for account in ended[:-FINISHED_JOBS_KEPT]:
+                del self.jobs[account.job.id]
+
+    def with_verdicts(self, snapshot: Snapshot) -> Snapshot:
+        """The collector cannot judge: it forgets everything when it is restarted."""
+        jobs = tuple(amend(job, verdict=self.jobs[job.id].verdict) for job in snapshot.jobs)
+        return amend(snapshot, jobs=jobs)

@@ -1,0 +1,71 @@
+"""Data goes to stdout, and everything else to stderr."""
+
+import gc
+import os
+import select
+import signal
+import sys
+from contextlib import suppress
+
+from accmon.errors import Failure
+from accmon.model.text import clean, to_ascii
+
+
+def needs_ascii(asked: bool) -> bool:
+    return asked or "utf" not in (sys.stdout.encoding if sys.stdout else "").lower()
+
+
+def emit(text: str, ascii: bool = False) -> None:
+    if sys.stdout is None:
+        raise Failure("stdout is closed")
+    try:
+        sys.stdout.write(to_ascii(text) if needs_ascii(ascii) else text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Failure(f"cannot write the output: {error.strerror}") from None
+
+
+def tell(text: str) -> None:
+    if sys.stderr:
+        with suppress(OSError):
+            print("\n".join(map(clean, text.split("\n"))), file=sys.stderr, flush=True)
+
+
+def complain(text: str) -> None:
+    tell(f"accmon: {text}")
+
+
+def terminal_width() -> int | None:
+    try:
+        return os.get_terminal_size(1).columns or None
+    except OSError:
+        return None
+
+
+def reader_has_left() -> bool:
+    """Noticed without a write, so that a dropped ssh connection ends us at any interval."""
+    poll = select.poll()
+    poll.register(1, 0)
+    return bool(poll.poll(0))
+
+
+def settle() -> None:
+    """For a command that runs for long, once its imports are done."""
+    gc.freeze()
+    gc.enable()
+
+
+class StopRequest:
+    """Notes a signal to stop, for a loop that must finish its step first."""
+
+    def __init__(self) -> None:
+        self.made = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # nohup ignores SIGHUP for us, and means it.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._note)
+
+    def _note(self, *_: object) -> None:
+        self.made = True

@@ -1,0 +1,101 @@
+"""Keeps the account of the command that `accmon run` started, and reports it."""
+
+import os
+import pwd
+import shlex
+import sys
+import threading
+from argparse import Namespace
+from contextlib import suppress
+
+from accmon.accounts.job import LONE_SAMPLE_SECONDS, JobAccount
+from accmon.accounts.ledger import Ledger
+from accmon.accounts.profile import Profile
+from accmon.cli.console import settle, tell
+from accmon.cli.sources import filters_of, settings_of, why_none_listed
+from accmon.errors import Failure
+from accmon.model.snapshot import SCHEMA, Job, Snapshot
+from accmon.model.text import shorten, to_ascii
+from accmon.model.times import instant
+from accmon.model.wire import amend, encode
+from accmon.outputs.run_summary import summary
+from accmon.sources.local import LocalSource
+
+
+class Follower:
+    def __init__(
+        self, options: Namespace, words: list[str], root: int, leader: int, started: float
+    ) -> None:
+        self._options = options
+        self._filters = filters_of(options)
+        self._name = shorten(shlex.join([os.path.basename(words[0]), *words[1:]]), 60)
+        self._leader, self._started = leader, started
+        self._ledger, self._profile = Ledger(), Profile()
+        self._account: JobAccount | None = None
+        self._problem: str | None = None
+        self._lock = threading.Lock()
+        self._ended = False
+        settings = settings_of(options, topology=False, follow_root=root, follow_leader=leader)
+        self._source = LocalSource(settings)
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+        settle()
+
+    def _watch(self) -> None:
+        try:
+            while not self._ended:
+                for snapshot in self._source.read(self._options.interval + 1):
+                    with self._lock:
+                        if not self._ended:
+                            self._add(snapshot)
+        except Exception as error:
+            self._problem = f"the watching failed: {error!r}"
+        finally:
+            self._source.close()
+
+    def _add(self, whole: Snapshot) -> None:
+        snapshot = self._filters.apply(whole)
+        self._problem = None if snapshot.devices else why_none_listed(whole, self._filters)
+        # The other jobs' processes stay, as neighbours. Their accounts are not needed.
+        jobs = tuple(
+            amend(j, started=instant(self._started)) for j in whole.jobs if j.pid == self._leader
+        )
+        seconds = snapshot.seconds_since(self._ledger.previous)
+        self._ledger.add(amend(snapshot, jobs=jobs))
+        for job in jobs:
+            self._account, usage = self._ledger.jobs[job.id], self._ledger.usages[job.id]
+            if usage.seen or usage.percent is not None:
+                weight = seconds or LONE_SAMPLE_SECONDS
+                self._profile.add(snapshot.timestamp, weight, usage.percent or 0)
+
+    def conclude(self, status: int, seconds: float) -> None:
+        with self._lock:
+            self._ended = True
+        self._source.interrupt()
+        self._thread.join(1.0)
+        unwatched = Job("process:unwatched", "process", "", pid=self._leader)
+        account = self._account or JobAccount(unwatched, self._started, self._started + seconds)
+        account.age = seconds
+        account.job = amend(
+            account.job,
+            name=self._name,
+            user=_own_name(),
+            started=instant(self._started),
+            state="finished",
+            exit_status=status,
+        )
+        text = summary(account, self._ledger, self._profile, self._started, self._problem)
+        plain = self._options.ascii or "utf" not in (sys.stderr.encoding or "").lower()
+        tell(to_ascii(text) if plain else text)
+        if path := self._options.report:
+            try:
+                with open(path, "w") as file:
+                    file.write(encode({"schema": SCHEMA} | account.summary()) + "\n")
+            except OSError as error:
+                raise Failure(f"cannot write the report to {path}: {error.strerror}") from None
+
+
+def _own_name() -> str:
+    with suppress(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_name
+    return str(os.getuid())

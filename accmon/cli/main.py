@@ -1,0 +1,46 @@
+"""The entry point: runs one command, and turns every way of failing into a sentence."""
+
+import gc
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+from accmon.cli import parser
+from accmon.cli.console import complain
+from accmon.errors import Failure
+
+_INTERRUPTED = 130
+
+
+def main(words: list[str]) -> int:
+    options = parser.parse(words)
+    try:
+        command = import_module(f"accmon.cli.{options.command or 'monitor'}")
+        status: int = command.main(options)
+    except Failure as failure:
+        complain(str(failure))
+        return failure.status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Whoever was reading has had enough, as `head` does.
+        return 0
+    except Exception as error:
+        if os.environ.get("ACCMON_DEBUG"):
+            raise
+        complain(f"unexpected {error!r}. ACCMON_DEBUG=1 shows where; please report it.")
+        return 1
+    return status
+
+
+def run() -> NoReturn:
+    # Imports make no garbage. Whatever runs for long turns collection on again: see `settle`.
+    gc.disable()
+    status = main(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    # A thread may be stuck on a dead file system, and tearing modules down only costs time.
+    os._exit(status)

@@ -1,0 +1,44 @@
+"""`accmon serve`."""
+
+import os
+from argparse import Namespace
+
+from accmon.cli.console import StopRequest, complain, settle
+from accmon.cli.sources import filters_of, open_source
+from accmon.errors import Failure, UsageError
+
+_LOOPBACK = "127.0.0.1"
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port[:6]) < 65536):
+        raise UsageError(f"--listen {text}: give a port, or an address such as 127.0.0.1:9739")
+    return host.strip("[]") or _LOOPBACK, int(port)
+
+
+def main(options: Namespace) -> int:
+    host, port = _address(options.listen)
+    source = open_source(options)
+    try:
+        from prometheus_client import CollectorRegistry, start_http_server
+
+        from accmon.outputs.prometheus import Exporter
+
+        stop = StopRequest()
+        hosts = source.hosts or [os.uname().nodename] * source.is_local
+        exporter, registry = Exporter(filters_of(options), hosts), CollectorRegistry()
+        registry.register(exporter)
+        try:
+            server, _ = start_http_server(port, host, registry)
+        except (OSError, UnicodeError) as error:
+            raise Failure(f"cannot listen on {options.listen}: {error}") from None
+        shown = f"[{host}]" if ":" in host else host
+        complain(f"serving http://{shown}:{server.server_port}/metrics, with no authentication")
+        settle()
+        while not stop.made:
+            for snapshot in source.read(1.0):
+                exporter.add(snapshot)
+    finally:
+        source.close()
+    return 0

@@ -1,0 +1,79 @@
+"""--once, --json and --csv."""
+
+import math
+import time
+from argparse import Namespace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from accmon.accounts.ledger import Ledger
+from accmon.cli.console import complain, emit, reader_has_left, settle, terminal_width
+from accmon.cli.sources import filters_of, why_none_listed
+from accmon.model.snapshot import Snapshot
+from accmon.model.wire import encode
+from accmon.sources.base import Source
+
+# Hosts that answer within this time come out in the order in which they were named.
+_ORDER_SECONDS = 3.0
+
+
+def take(
+    source: Source, count: float, accept: Callable[[Snapshot], bool] = lambda _: True
+) -> Iterator[Snapshot]:
+    """`count` accepted snapshots from each host."""
+    taken: Counter[str] = Counter()
+    order = {host: position for position, host in enumerate(source.hosts)}
+    ordered_until = time.monotonic() + (_ORDER_SECONDS if count == 1 else 0)
+    held: list[Snapshot] = []
+    announced = done = False
+    while not done and not reader_has_left():
+        for snapshot in source.read(1.0):
+            if snapshot.host.state == "starting":
+                if source.is_local and not announced:
+                    complain(snapshot.host.detail or "starting")
+                announced = True
+            elif taken[snapshot.host.name] < count and accept(snapshot):
+                taken[snapshot.host.name] += 1
+                held.append(snapshot)
+        done = taken.total() >= count * max(len(order), 1)
+        if done or time.monotonic() >= ordered_until:
+            yield from sorted(held, key=lambda each: order.get(each.host.name, 0))
+            held = []
+
+
+def _formatter(options: Namespace) -> Callable[[Snapshot, Ledger], str]:
+    if options.json:
+        return lambda snapshot, _: encode(snapshot) + "\n"
+    if options.csv:
+        from accmon.outputs import spreadsheet
+
+        emit(spreadsheet.rows([spreadsheet.DEVICE_HEADER]))
+        return lambda snapshot, _: spreadsheet.device_rows(snapshot)
+    from accmon.outputs import text
+
+    return lambda snapshot, ledger: text.render(snapshot, ledger, terminal_width())
+
+
+def print_snapshots(source: Source, options: Namespace) -> int:
+    filters, format_snapshot = filters_of(options), _formatter(options)
+    plain = not (options.json or options.csv)
+    count = 1 if plain or options.once else options.count or math.inf
+    if count > 1:
+        settle()
+    ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
+    complaints: dict[str, str | None] = {}
+    listed = False
+    for whole in take(source, count):
+        host = whole.host.name
+        ledgers[host].add(whole)
+        ledgers[host].forget_old_jobs()
+        snapshot = filters.apply(ledgers[host].with_verdicts(whole))
+        listed = listed or bool(snapshot.devices)
+        if snapshot.devices or snapshot.jobs or source.hosts or not plain:
+            gap = "\n" if plain and complaints else ""
+            emit(gap + format_snapshot(snapshot, ledgers[host]), options.ascii)
+        complaint = None if snapshot.devices else why_none_listed(whole, filters)
+        if complaint and complaint != complaints.get(host):
+            complain(f"{host}: {complaint}" if source.hosts else complaint)
+        complaints[host] = complaint
+    return 0 if listed or not complaints else 1

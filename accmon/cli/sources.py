@@ -1,0 +1,54 @@
+"""Turns the shared options into a source and filters."""
+
+from argparse import Namespace
+from typing import Any
+
+from accmon.model.filters import Filters
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Snapshot
+from accmon.model.text import ranges
+from accmon.sources.base import Source
+
+
+def filters_of(options: Namespace) -> Filters:
+    return Filters(tuple(options.device), tuple(options.user), tuple(options.pid))
+
+
+def settings_of(options: Namespace, **more: Any) -> Settings:
+    return Settings(options.interval, options.gpm, tuple(options.tpu_address))._replace(**more)
+
+
+def hosts_of(options: Namespace) -> list[str]:
+    if not options.host and not options.hostfile:
+        return []
+    from accmon.sources import hostnames
+
+    return hostnames.gather(options.host, options.hostfile)
+
+
+def open_source(options: Namespace, **more: Any) -> Source:
+    """`more` are further Settings."""
+    settings = settings_of(options, **more)
+    if options.demo:
+        from accmon.sources.demo import DemoSource
+
+        return DemoSource(options.demo_machine or "server", settings.interval)
+    if hosts := hosts_of(options):
+        from accmon.sources.ssh import SshSource
+
+        return SshSource(hosts, settings, options.remote_command)
+    from accmon.sources.local import LocalSource
+
+    return LocalSource(settings)
+
+
+def why_none_listed(snapshot: Snapshot, filters: Filters) -> str:
+    """`snapshot` is the one from before the filters."""
+    from accmon.outputs.phrases import why_no_device
+
+    if not snapshot.devices:
+        return "\n".join(why_no_device(snapshot))
+    indices = ranges(list({device.index for device in snapshot.devices}))
+    return (
+        f"No device matches --device {','.join(filters.devices)}. The indices here are {indices}."
+    )

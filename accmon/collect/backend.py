@@ -1,0 +1,36 @@
+"""What a vendor's module provides."""
+
+from typing import Any, NamedTuple, Protocol
+
+from accmon.model.snapshot import Backend, Device
+
+
+class Client(NamedTuple):
+    """A process on a device, as far as the driver knows it."""
+
+    pid: int
+    # Fields of Process: device, type, and the readings that the driver has.
+    values: dict[str, Any]
+    missing: dict[str, str]
+    # False where the pid may be a number from another PID namespace.
+    confirmed: bool = True
+
+
+class Readings(NamedTuple):
+    status: Backend
+    devices: tuple[Device, ...] = ()
+    clients: tuple[Client, ...] = ()
+
+
+class Vendor(Protocol):
+    """No method may outlast its deadline, a time.monotonic() reading: use lanes."""
+
+    def prepare(self, deadline: float) -> str | None:
+        """Initialise. Returns what is still being waited for, or None when ready."""
+
+    def start(self) -> None:
+        """Begin this tick's reads."""
+
+    def finish(self, deadline: float) -> Readings: ...
+
+    def close(self, deadline: float) -> None: ...

@@ -1,0 +1,1 @@
+"""Names the job behind each process."""

@@ -1,0 +1,200 @@
+"""BOINC's GPU tasks as jobs, whether or not they ever open a GPU."""
+
+import os
+import time
+from collections.abc import Iterable
+
+from accmon.collect.jobs import boinc_files as files
+from accmon.collect.jobs import boinc_xml as xml
+from accmon.collect.jobs.boinc_poll import Poll, Poller
+from accmon.collect.jobs.naming import Task
+from accmon.collect.lanes import Lane
+from accmon.collect.processes import Known, ProcessTable
+from accmon.model.snapshot import Backend, Device, Job
+from accmon.model.wire import amend
+from accmon.system import machine, procfs
+
+_RETRY_SECONDS = 3.0
+_FINISHED_SECONDS = 60.0
+_OTHER_VENDORS = ("amd", "ati", "intel", "apple")
+
+
+class Boinc:
+    def __init__(self) -> None:
+        self.status = Backend("boinc", "absent")
+        self._poller = Poller()
+        self._lane = Lane("boinc", self._poller.poll)
+        self._poll = Poll(problem="has not answered yet")
+        self._listed: dict[tuple[str, str], Job] = {}
+        self._finished: dict[tuple[str, str], tuple[float, Job]] = {}
+        self._local_pids: dict[int, int | None] = {}
+        self._assignments: dict[tuple[object, ...], tuple[str, ...] | None] = {}
+        self._files_at = 0.0
+        self._from_files: Poll | None = None
+        self._file_state: tuple[float, xml.State] | None = None
+
+    def start(self) -> None:
+        if self._poll.state or time.monotonic() - self._lane.started_at >= _RETRY_SECONDS:
+            self._lane.start()
+
+    def finish(self, deadline: float) -> None:
+        poll = self._lane.result(deadline)
+        self._poll = poll or (Poll(problem="is not answering") if self._lane.out else self._poll)
+
+    def tasks(
+        self, table: ProcessTable, devices: list[Device], on_devices: Iterable[Known]
+    ) -> list[Task]:
+        poll = self._poll if self._poll.state else self._read_files(table, on_devices)
+        problem = self._poll.problem
+        if poll is None or poll.state is None:
+            state = "failed" if problem else "absent"
+            detail = f"The BOINC client {problem}." if problem else "no BOINC client is running"
+            self.status = Backend("boinc", state, detail)  # type: ignore[arg-type]
+            # A silent client's tasks go on, so their processes keep their names.
+            stale = {"progress_percent": None, "elapsed_seconds": None, "remaining_seconds": None}
+            alive = [job for job in self._listed.values() if job.pid and table.get(job.pid)]
+            return [(amend(job, **stale, detail=detail), True) for job in alive]
+        detail_of_files = f"The BOINC client {problem or 'serves no RPC'}, so its files are read."
+        note = poll.suspension if poll is self._poll else detail_of_files
+        self.status = Backend("boinc", "ok" if poll is self._poll else "failed", note)
+        jobs = {task.key: self._job(task, poll, poll.state, table, devices) for task in poll.tasks}
+        self._forget_all_but(poll.tasks)
+        on_gpu = {task.key: jobs[task.key] for task in poll.tasks if task.gpu}
+        finished = self._note_finished(on_gpu, poll, poll.state)
+        return [(job, key in on_gpu) for key, job in jobs.items()] + [(j, True) for j in finished]
+
+    def _forget_all_but(self, tasks: list[xml.Result]) -> None:
+        pids, keys = {task.pid for task in tasks}, {task.key for task in tasks}
+        self._local_pids = {pid: each for pid, each in self._local_pids.items() if pid in pids}
+        self._assignments = {key: v for key, v in self._assignments.items() if key[0] in keys}
+
+    def _read_files(self, table: ProcessTable, on_devices: Iterable[Known]) -> Poll | None:
+        if time.monotonic() >= self._files_at:
+            self._files_at, self._from_files = time.monotonic() + _RETRY_SECONDS, None
+            if directory := files.data_directory(on_devices):
+                state = self._state_in(directory)
+                tasks = files.started_tasks(directory, state, table)
+                self._from_files = Poll(state, tasks) if tasks else None
+        return self._from_files
+
+    def _state_in(self, directory: str) -> xml.State:
+        try:
+            changed = os.stat(f"{directory}/client_state.xml").st_mtime
+        except OSError:
+            changed = 0.0
+        if self._file_state is None or self._file_state[0] != changed:
+            self._file_state = changed, xml.state(files.read(directory, "client_state.xml"))
+        return self._file_state[1]
+
+    def _job(
+        self,
+        task: xml.Result,
+        poll: Poll,
+        state: xml.State,
+        table: ProcessTable,
+        devices: list[Device],
+    ) -> Job:
+        running = task.task_state == xml.EXECUTING
+        pid = self._local_pid(task.pid, table) if task.pid and task.task_state else None
+        known = table.get(pid) if pid else None
+        foreign = (task.gpu or "").lower().startswith(_OTHER_VENDORS)
+        detail = None
+        if not running:
+            held = "suspended by the user" if task.held_by_user else "waiting to run"
+            detail = poll.suspension or held
+        elif foreign:
+            detail = f"runs on an {task.gpu}, which accmon cannot watch"
+        elif known is None:
+            detail = "its process cannot be identified from here"
+        done = task.fraction_done
+        return Job(
+            f"boinc:{files.project_folder(task.url)}/{task.name}",
+            "boinc",
+            task.name,
+            project=state.projects.get(task.url, task.url),
+            application=state.applications.get((task.url, task.workunit)),
+            user=known and known.user,
+            pid=pid if known and not foreign else None,
+            state="running" if running else "suspended",
+            detail=detail,
+            progress_percent=None if done is None else round(100 * done, 2),
+            elapsed_seconds=None if task.elapsed is None else round(task.elapsed),
+            remaining_seconds=None if task.remaining is None else round(task.remaining),
+            assigned_devices=self._assigned(task, state, devices, known)
+            if running and task.gpu and not foreign
+            else None,
+        )
+
+    def _local_pid(self, pid: int, table: ProcessTable) -> int | None:
+        if self._local_pids.get(pid) is None:
+            self._local_pids[pid] = _find_locally(pid, table)
+        return self._local_pids[pid]
+
+    def _assigned(
+        self, task: xml.Result, state: xml.State, devices: list[Device], known: Known | None
+    ) -> tuple[str, ...] | None:
+        gpus = {_address(d.bus_id): d.id for d in devices if d.kind == "gpu" and d.bus_id}
+        key = task.key, task.pid, task.ordinals, *gpus.values()
+        if key not in self._assignments:
+            addresses = _assigned_addresses(task, state, len(gpus), known)
+            complete = addresses and all(each in gpus for each in addresses)
+            self._assignments[key] = tuple(gpus[each] for each in addresses) if complete else None
+        return self._assignments[key]
+
+    def _note_finished(
+        self, on_gpu: dict[tuple[str, str], Job], poll: Poll, state: xml.State
+    ) -> list[Job]:
+        """A task that has left the active ones stays for a while, to deliver its exit status."""
+        now = time.monotonic()
+        for key in self._listed.keys() - on_gpu.keys():
+            result = state.results.get(key)
+            status = result.exit_status if result else poll.exit_statuses.get(key)
+            # One that is merely back in the queue has not finished.
+            if result is None or status is not None:
+                job = amend(self._listed[key], state="finished", exit_status=status, pid=None)
+                job = amend(job, detail=None, remaining_seconds=None)
+                job = amend(job, progress_percent=100.0) if status == 0 else job
+                self._finished[key] = now + _FINISHED_SECONDS, job
+        self._listed = on_gpu
+        self._finished = {k: v for k, v in self._finished.items() if v[0] > now and k not in on_gpu}
+        return [job for _, job in self._finished.values()]
+
+
+def _address(bus_id: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(part, 16) for part in bus_id.partition(".")[0].split(":"))
+    except ValueError:
+        return ()
+
+
+def _assigned_addresses(
+    task: xml.Result, state: xml.State, gpu_count: int, known: Known | None
+) -> list[tuple[int, int, int]]:
+    """BOINC numbers GPUs as CUDA does, fastest first, so the PCI address is the way to NVML's."""
+    used, ordinals = state.cuda_addresses, task.ordinals
+    # With one GPU in use, BOINC names no number.
+    if not ordinals and len(used) == 1:
+        return used
+    directory = files.data_directory([known] if known else ())
+    if not ordinals and directory and (ordinal := files.slot_facts(directory, task)[0]) is not None:
+        ordinals = (ordinal,)
+    # The state leaves out GPUs that BOINC ignores, which shifts the numbers.
+    if len(used) != gpu_count:
+        used = xml.cuda_addresses(files.read(directory, "coproc_info.xml")) if directory else []
+    return [used[each] for each in ordinals] if all(each < len(used) for each in ordinals) else []
+
+
+def _find_locally(pid: int, table: ProcessTable) -> int | None:
+    """The client may be in another PID namespace than we are."""
+    known = table.get(pid)
+    if known and (
+        "projects/" in (known.command or "")
+        or any(files.is_client(a.stat) for a in known.ancestors)
+    ):
+        return pid
+    stats = [stat for each in procfs.all_pids() if (stat := procfs.stat(each))]
+    clients = {stat.pid for stat in stats if files.is_client(stat)}
+    for stat in stats:
+        if stat.parent in clients and procfs.status_numbers(stat.pid, "NSpid")[-1:] == [pid]:
+            return stat.pid
+    return pid if known and pid != 1 and machine.sees_host_pids() else None

@@ -1,0 +1,58 @@
+"""Asks the BOINC client what it is running, as cheaply as that can be kept current."""
+
+import os
+import time
+from typing import NamedTuple
+
+from accmon.collect.jobs import boinc_xml as xml
+from accmon.collect.jobs.boinc_rpc import DEADLINE_SECONDS, Connection, Request
+
+DEFAULT_PORT = 31416
+
+
+class Poll(NamedTuple):
+    # None where the client did not answer.
+    state: xml.State | None = None
+    tasks: list[xml.Result] = []  # noqa: RUF012
+    suspension: str | None = None
+    exit_statuses: dict[tuple[str, str], int | None] = {}  # noqa: RUF012
+    # Completes "The BOINC client ...". None where there simply is none.
+    problem: str | None = None
+
+
+class Poller:
+    def __init__(self) -> None:
+        self._connection: Connection | None = None
+        self._last = Poll()
+
+    def poll(self) -> Poll:
+        port = os.environ.get("ACCMON_BOINC_PORT") or str(DEFAULT_PORT)
+        if not (port.isascii() and port.isdigit() and int(port[:6]) < 65536):
+            return Poll(problem="was not asked: ACCMON_BOINC_PORT is not a port number")
+        if not int(port):
+            return Poll()
+        try:
+            self._connection = self._connection or Connection(int(port))
+            self._last = self._ask(self._connection)
+        except OSError as error:
+            if self._connection:
+                self._connection.close()
+            self._connection = None
+            refused = isinstance(error, ConnectionRefusedError)
+            why = f"is not answering on port {port} ({error.strerror or error})"
+            self._last = Poll(problem=None if refused else why)
+        return self._last
+
+    def _ask(self, connection: Connection) -> Poll:
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        tasks = xml.results(connection.ask(Request.ACTIVE_RESULTS, deadline))
+        tasks = [task for task in tasks if task.task_state is not None]
+        suspension = xml.suspension(connection.ask(Request.STATUS, deadline))
+        state, statuses = self._last.state, self._last.exit_statuses
+        before, now = {task.key for task in self._last.tasks}, {task.key for task in tasks}
+        # The whole state can be megabytes, and it matters only when a task comes or goes.
+        if state is None or before != now:
+            state = xml.state(connection.ask(Request.STATE, deadline))
+        if before - now:
+            statuses = xml.old_exit_statuses(connection.ask(Request.OLD_RESULTS, deadline))
+        return Poll(state, tasks, suspension, statuses)

@@ -1,0 +1,56 @@
+"""Names of containers and pods, from the files that this user can read. No socket is asked."""
+
+import json
+import os
+from typing import Any
+
+from accmon.collect.processes import Known
+from accmon.system.files import list_directory, read_system, read_text, system_path
+
+_MAX_BYTES = 4 << 20
+_PODMAN_LIST = "containers/storage/overlay-containers/containers.json"
+
+
+def _json(text: str | None) -> Any:
+    try:
+        return json.loads(text or "")
+    except (ValueError, RecursionError):
+        return None
+
+
+def container_name(id: str, process: Known) -> str | None:
+    # Podman's monitor has the name on its command line, which everybody can read.
+    for ancestor in process.ancestors:
+        words = ancestor.arguments
+        if ancestor.stat.name == "conmon" and id in words:
+            for flag, value in zip(words, words[1:], strict=False):  # noqa: RUF007
+                if flag in ("-n", "--name"):
+                    return value
+    data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    config = f"docker/containers/{id}/config.v2.json"
+    for text in (
+        read_system(f"/var/lib/{config}", _MAX_BYTES),
+        read_text(f"{data_home}/{config}", _MAX_BYTES),
+    ):
+        match _json(text):
+            case {"Name": str(name)}:
+                return name.lstrip("/")
+    for text in (
+        read_system(f"/var/lib/{_PODMAN_LIST}", _MAX_BYTES),
+        read_text(f"{data_home}/{_PODMAN_LIST}", _MAX_BYTES),
+    ):
+        entries = _json(text)
+        for entry in entries if isinstance(entries, list) else ():
+            match entry:
+                case {"id": found, "names": [str(name), *_]} if found == id:
+                    return name
+    return None
+
+
+def pod_name(uid: str) -> tuple[str, str] | None:
+    """Its namespace and name, from the kubelet's log directory."""
+    for entry in list_directory(system_path("/var/log/pods")):
+        match entry.split("_"):
+            case [namespace, name, found] if found == uid:
+                return namespace, name
+    return None

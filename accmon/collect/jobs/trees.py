@@ -1,0 +1,85 @@
+"""Which process leads the tree that a process belongs to, where nothing else claims it.
+
+Processes are joined only on evidence. Joining unrelated ones would hide an idle job behind a
+busy one, and that is worse than listing two workers apart.
+"""
+
+import os
+import re
+from collections.abc import Container
+
+from accmon.collect.processes import Known
+
+_LAUNCHERS = frozenset(
+    {
+        *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"),
+        *("deepspeed", "deepspeed.launcher.launch", "horovodrun", "paddle.distributed.launch"),
+        *("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "orted", "prterun", "prted"),
+        *("hydra_pmi_proxy", "vllm", "sglang.launch_server", "ollama"),
+    }
+)
+_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "ash"})
+# Programs that start other people's work, and that may hold a GPU themselves.
+_HOSTS = re.compile(r"systemd|init$|sshd|tmux|screen|cron|login|jupyter|.*term|konsole|code$")
+_INTERPRETER = r"(python|pypy|perl|ruby|node|julia|Rscript|bash|sh)[\d.]*"
+_OPTIONS_WITH_VALUE = ("-X", "-W")
+RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+def program(arguments: list[str]) -> str:
+    """The script or module that an interpreter runs; otherwise the executable."""
+    if not arguments:
+        return ""
+    # A process that retitles itself has spaces where its arguments were apart.
+    words = arguments[0].split() or [""] if len(arguments) == 1 else arguments
+    executable = os.path.basename(words[0])
+    if re.fullmatch(_INTERPRETER, executable):
+        for before, word in zip(words, words[1:], strict=False):  # noqa: RUF007
+            if word in ("-c", "-e"):
+                break
+            if not word.startswith("-") and before not in _OPTIONS_WITH_VALUE:
+                return os.path.basename(word)
+    return executable
+
+
+def title(leader: Known) -> str:
+    name = program(leader.arguments) or leader.stat.name
+    script = next((word for word in leader.arguments[1:] if word.endswith(".py")), None)
+    if _is_launcher(leader) and script and os.path.basename(script) != name:
+        return f"{name} {os.path.basename(script)}"
+    return name
+
+
+def _is_launcher(process: Known) -> bool:
+    name = program(process.arguments)
+    return name in _LAUNCHERS or (name.endswith(".py") and "launch" in name)
+
+
+def _is_boundary(process: Known) -> bool:
+    return process.stat.pid == 1 or bool(_HOSTS.match(process.stat.name))
+
+
+def _is_worker_of(child: Known, parent: Known) -> bool:
+    """A fork, or a child of Python's multiprocessing."""
+    spawned = any("multiprocessing" in word for word in child.arguments[:5])
+    return spawned or (bool(child.arguments) and child.arguments == parent.arguments)
+
+
+def leader_of(process: Known, ranked: bool, computing: Container[int]) -> Known:
+    """`ranked`: it has a worker's rank. `computing`: the pids that compute on a device."""
+    leader = process
+    ranked = ranked or any(re.match("--local[-_]rank", word) for word in process.arguments)
+    child = process
+    for parent in process.ancestors:
+        if _is_boundary(parent) or parent.user != process.user:
+            break
+        if _is_launcher(parent):
+            leader, ranked = parent, False
+        elif parent.stat.name in _SHELLS:
+            ranked = False
+        elif child is leader and (
+            ranked or parent.stat.pid in computing or _is_worker_of(child, parent)
+        ):
+            leader, ranked = parent, False
+        child = parent
+    return leader

@@ -1,0 +1,123 @@
+"""Runs calls that may never return, without waiting for them past a deadline."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from accmon.collect import channel
+
+Result = TypeVar("Result")
+
+# A result that missed its own tick still counts on the next one if it is this fresh.
+_FRESH_SECONDS = 2.0
+
+
+class Lane(Generic[Result]):
+    """A thread that runs one piece of work on request. A call still out is not made again.
+
+    The lane announces its thread to the parent, which can then tell from a crash report
+    whose work killed the collector.
+    """
+
+    def __init__(self, name: str, work: Callable[[], Result]) -> None:
+        self.name = name
+        self.out = False
+        self.started_at = 0.0
+        self.last_duration = 0.0
+        self._work = work
+        self._requests: SimpleQueue[bool] = SimpleQueue()
+        self._replies: SimpleQueue[tuple[Any, Exception | None, float]] = SimpleQueue()
+        self._reply: tuple[Any, Exception | None, float] | None = None
+        self._thread: threading.Thread | None = None
+        self._overdue = False
+
+    def start(self) -> None:
+        if not self.wait(0):
+            return
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name=self.name, daemon=True)
+            self._thread.start()
+        self.out = True
+        self.started_at = time.monotonic()
+        self._requests.put(True)
+
+    def wait(self, deadline: float) -> bool:
+        """Whether the call is back by `deadline`, a time.monotonic() reading."""
+        if self.out:
+            with suppress(Empty):
+                self._reply = self._replies.get(timeout=max(deadline - time.monotonic(), 0))
+                self.last_duration = self._reply[2] - self.started_at
+                self.out = False
+        return not self.out
+
+    def take(self) -> Result | None:
+        """The newest result, once. Raises what the work raised."""
+        self.wait(0)
+        reply, self._reply = self._reply, None
+        if reply is None:
+            return None
+        if reply[1] is not None:
+            raise reply[1]
+        result: Result = reply[0]
+        return result
+
+    def result(self, deadline: float) -> Result | None:
+        """A fresh result, or None. A lane that is known to be slow holds up no further tick."""
+        if self._overdue and not self.wait(min(deadline, self.started_at + 0.05)):
+            if self._reply and time.monotonic() - self._reply[2] > _FRESH_SECONDS:
+                self._reply = None
+            self._overdue = self._reply is None or self.last_duration > deadline - self.started_at
+        elif self.wait(deadline):
+            self._overdue = False
+        else:
+            self._overdue, self._reply = True, None
+        return self.take()
+
+    @property
+    def seconds_out(self) -> float:
+        return time.monotonic() - self.started_at if self.out else 0.0
+
+    def retire(self) -> None:
+        """End the thread, once its call is back."""
+        self._requests.put(False)
+
+    def _serve(self) -> None:
+        channel.send(f"#lane {threading.get_ident():x} {self.name}")
+        while self._requests.get():
+            try:
+                self._replies.put((self._work(), None, time.monotonic()))
+            except Exception as error:
+                self._replies.put((None, error, time.monotonic()))
+
+
+class Guard:
+    """For many small calls of which any one may block. A stuck call costs only its own answer."""
+
+    PATIENCE = 0.3
+    MAX_STUCK = 32
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._work: Callable[[], Any] = lambda: None
+        self._lane = self._new_lane()
+        self._stuck: dict[Hashable, Lane[Any]] = {}
+
+    def _new_lane(self) -> Lane[Any]:
+        return Lane(self._name, lambda: self._work())
+
+    def call(self, key: Hashable, work: Callable[[], Result]) -> Result | None:
+        if self._stuck:
+            self._stuck = {each: lane for each, lane in self._stuck.items() if not lane.wait(0)}
+            if key in self._stuck or len(self._stuck) >= self.MAX_STUCK:
+                return None
+        self._work = work
+        lane: Lane[Result] = self._lane
+        lane.start()
+        if lane.wait(time.monotonic() + self.PATIENCE):
+            return lane.take()
+        lane.retire()
+        self._stuck[key], self._lane = lane, self._new_lane()
+        return None

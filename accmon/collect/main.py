@@ -1,0 +1,68 @@
+"""The collector's life: it ticks until its parent closes the control pipe, or dies."""
+
+import faulthandler
+import gc
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+from itertools import count
+from typing import NoReturn
+
+from accmon.collect import channel
+from accmon.collect.collector import Collector
+from accmon.model.settings import Settings
+from accmon.model.wire import encode
+
+_SHUTDOWN_SECONDS = 0.3
+_EAGER_TICKS, _EAGER_INTERVAL = 10, 0.2
+
+
+def serve(settings: Settings, control: int, output: int) -> NoReturn:
+    status = 0
+    try:
+        channel.connect(output)
+        # Its report names the thread that crashed, and so the device.
+        faulthandler.enable(output, all_threads=True)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.default_int_handler)
+        collector = Collector(settings)
+        try:
+            _tick(collector, settings, control)
+        finally:
+            collector.close(time.monotonic() + _SHUTDOWN_SECONDS)
+    except (BrokenPipeError, KeyboardInterrupt):
+        pass
+    except Exception as error:
+        status = 1
+        with suppress(OSError):
+            channel.send(f"#error {error!r}")
+    finally:
+        # Threads may be stuck in the driver, and a forked child must not run its parent's clean-up.
+        os._exit(status)
+
+
+def _tick(collector: Collector, settings: Settings, control: int) -> None:
+    def told_to_stop(until: float) -> bool:
+        return bool(select.select([control], [], [], max(until - time.monotonic(), 0))[0])
+
+    announce_at = time.monotonic() + 1
+    while waiting := collector.prepare(time.monotonic() + 0.1):
+        if told_to_stop(0):
+            return
+        if time.monotonic() >= announce_at:
+            announce_at += 1
+            channel.send(encode(waiting))
+    gc.freeze()
+    gc.enable()
+    due = time.monotonic()
+    for tick in count():
+        channel.send(encode(collector.snapshot()))
+        # A command that `accmon run` follows may be over within one ordinary interval.
+        eager = settings.follow_leader and tick < _EAGER_TICKS
+        interval = min(settings.interval, _EAGER_INTERVAL) if eager else settings.interval
+        # After a slow tick, carry on from now instead of catching up in a burst.
+        due = max(due + interval, time.monotonic() + interval / 10)
+        if told_to_stop(due):
+            return

@@ -1,0 +1,158 @@
+"""One GPU's row through its whole life: opening, reading, hanging, getting lost, sleeping."""
+
+import time
+from typing import Any
+
+import pynvml as nvml
+
+from accmon.collect.backend import Client
+from accmon.collect.lanes import Lane
+from accmon.collect.nvidia import explain, library, topology
+from accmon.collect.nvidia.events import XidQueue, address_of
+from accmon.collect.nvidia.reader import GpuReader, Sample
+from accmon.model.metrics import unknown
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Device, DeviceState, Xid
+from accmon.system import pci
+
+_REOPEN_SECONDS = 3.0
+# A shorter delay is a busy driver, not a hung one.
+_UNRESPONSIVE_SECONDS = 1.9
+_XIDS_KEPT = 8
+
+
+class Gpu:
+    """`card` is given only where a GPU may be asleep, and is then opened by its address."""
+
+    def __init__(self, index: int, card: pci.Function | None, settings: Settings) -> None:
+        self.index = index
+        self.queue: XidQueue | None = None
+        self.reader: GpuReader | None = None
+        self.address = 0
+        self.bus_id = card.bus_id if card else None
+        self.layout: dict[str, Any] | None = None
+        self._card = card
+        self._settings = settings
+        self._id = f"PCI-{card.bus_id}" if card else f"GPU-unknown-{index}"
+        self._name = "NVIDIA GPU"
+        self._failure: tuple[DeviceState, str] | None = None
+        self._xids: tuple[Xid, ...] = ()
+        self._xid_count = 0
+        self._xid_problem: str | None = None
+        # Two lanes, so that a GPU that crashes the driver when read can still be named.
+        self.opener = Lane(f"nvidia/{index}/open", self._open)
+        self.lane = Lane(f"nvidia/{index}", self._read)
+        self._asleep = False
+
+    @property
+    def usable(self) -> bool:
+        return self.reader is not None and not self.lane.out and not self._asleep
+
+    def open(self) -> None:
+        if self.opener.name in self._settings.crashed:
+            self._failure = "lost", explain.CRASHED
+        elif self.queue and not (self._card and self._card.asleep):
+            self.opener.start()
+
+    def start(self) -> None:
+        self._asleep = self._card is not None and self._card.asleep
+        if self._asleep or not self.opener.wait(0):
+            return
+        if self.reader:
+            self.lane.start()
+        elif time.monotonic() - self.opener.started_at >= _REOPEN_SECONDS:
+            self.open()
+
+    def finish(self, deadline: float) -> tuple[Device, list[Client]]:
+        if self._asleep:
+            return self._without_readings("asleep", explain.ASLEEP, "asleep"), []
+        if sample := self.lane.result(deadline):
+            return self._device(sample), sample.clients
+        waited = max(self.lane.seconds_out, self.opener.seconds_out)
+        if waited >= _UNRESPONSIVE_SECONDS:
+            detail = explain.not_answering(waited)
+            return self._without_readings("unresponsive", detail, "timeout"), []
+        if self._failure:
+            return self._without_readings(*self._failure, reason=self._failure[0]), []
+        return self._without_readings("ok", "Waiting for the driver to answer.", "timeout"), []
+
+    def note_xid(self, xid: Xid) -> None:
+        self._xids = (*self._xids, xid)[-_XIDS_KEPT:]
+        self._xid_count += 1
+
+    def _open(self) -> None:
+        try:
+            if self._card:
+                handle = nvml.nvmlDeviceGetHandleByPciBusId(self._card.bus_id)
+            else:
+                handle = nvml.nvmlDeviceGetHandleByIndex(self.index)
+        except nvml.NVMLError as error:
+            self._failure = explain.device_failure(error.value)
+            return
+        self._identify(handle)
+        if self.lane.name in self._settings.crashed:
+            self._failure = "lost", explain.CRASHED
+            return
+        address = address_of(handle)
+        if self.queue and (address != self.address or self._xid_problem):
+            self.address, self._xid_problem = address, self.queue.register(handle)
+        self.reader = GpuReader(handle, self._id, self.lane.name, self._settings.gpm)
+
+    def _identify(self, handle: library.Handle) -> None:
+        """What cannot be read now keeps the value that it had."""
+        if info := library.optional(nvml.nvmlDeviceGetPciInfo, handle):
+            self.bus_id = library.optional(getattr, info, "busId") or self.bus_id
+        self._name = library.optional(library.text, "nvmlDeviceGetName", handle) or self._name
+        if uuid := library.optional(library.text, "nvmlDeviceGetUUID", handle):
+            self._id = uuid
+        elif self.bus_id and self._id.startswith("GPU-unknown"):
+            self._id = f"PCI-{self.bus_id}"
+        if (
+            self._card is None
+            and self.bus_id
+            and pci.at(self.bus_id).read("power/control") == "auto"
+        ):
+            self._card = pci.at(self.bus_id)
+
+    def _read(self) -> Sample | None:
+        if self.reader is None:
+            return None
+        try:
+            sample = self.reader.read()
+        except nvml.NVMLError as error:
+            # A handle that has failed is never used again: that has crashed other monitors.
+            reader, self.reader = self.reader, None
+            self._failure = explain.device_failure(error.value)
+            reader.close(0)
+            return None
+        self._failure = None
+        return sample
+
+    def _device(self, sample: Sample) -> Device:
+        values, missing = sample.values, sample.missing
+        if self._xid_problem:
+            missing["xid_errors"] = self._xid_problem
+        else:
+            values["xid_errors"] = self._xid_count
+            del missing["xid_errors"]
+        for key in topology.FIELDS:
+            if self.layout is None:
+                missing[key] = "pending"
+            elif key in self.layout:
+                values[key] = self.layout[key]
+                del missing[key]
+        return self._row(values, missing)
+
+    def _without_readings(self, state: DeviceState, detail: str, reason: str) -> Device:
+        values: dict[str, Any] = {"state": state, "detail": detail}
+        # Nothing runs on a sleeping GPU.
+        values["hidden_processes"] = state != "asleep"
+        if self._xid_count:
+            values["xid_errors"] = self._xid_count
+        return self._row(values, unknown(Device, values, reason))
+
+    def _row(self, values: dict[str, Any], missing: dict[str, str]) -> Device:
+        if self.bus_id is None:
+            missing["bus_id"] = missing.get("utilization_percent", "unsupported")
+        identity = self._id, "gpu", self.index, self._name, self.bus_id
+        return Device(*identity, xids=self._xids, missing=missing, **values)  # type: ignore[arg-type]

@@ -1,0 +1,72 @@
+"""A GPU's MIG instances. Their handles are fetched anew each tick, since they get reused."""
+
+from typing import Any
+
+import pynvml as nvml
+
+from accmon.collect.nvidia import library
+from accmon.collect.nvidia.library import Handle, optional
+from accmon.collect.nvidia.probes import memory_info
+from accmon.collect.nvidia.rates import Absent, Gpm
+from accmon.model.snapshot import Instance
+
+
+class Mig:
+    def __init__(self, gpm: bool) -> None:
+        self._use_gpm = gpm
+        self._gpm: dict[int, Gpm] = {}
+
+    def read(self, parent: Handle) -> list[tuple[Handle, Instance]]:
+        found = []
+        activity: dict[int, Any] = {}
+        for slot in range(optional(nvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+            # Slots in the middle may be empty.
+            handle = optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, slot)
+            if handle is None:
+                continue
+            gpu_instance = optional(nvml.nvmlDeviceGetGpuInstanceId, handle)
+            if gpu_instance not in activity:
+                activity[gpu_instance] = self._activity(parent, gpu_instance)
+            found.append((handle, _instance(handle, slot, gpu_instance, activity[gpu_instance])))
+        for gone in self._gpm.keys() - activity.keys():
+            self._gpm.pop(gone).close()
+        return found
+
+    def _activity(self, parent: Handle, gpu_instance: int | None) -> Any:
+        if not self._use_gpm or gpu_instance is None:
+            return Absent("unsupported")
+        try:
+            result = self._gpm.setdefault(gpu_instance, Gpm(gpu_instance)).read(parent)
+        except nvml.NVMLError as error:
+            return Absent(library.reason_for(error.value))
+        return result if isinstance(result, Absent) else result[0]
+
+    def close(self) -> None:
+        for gpm in self._gpm.values():
+            gpm.close()
+
+
+def _instance(handle: Handle, slot: int, gpu_instance: int | None, activity: Any) -> Instance:
+    values: dict[str, Any] = {"utilization_percent": activity}
+    try:
+        memory = memory_info(handle)
+        values.update(memory_used_bytes=memory.used, memory_total_bytes=memory.total)
+    except nvml.NVMLError as error:
+        reason = Absent(library.reason_for(error.value))
+        values.update(memory_used_bytes=reason, memory_total_bytes=reason)
+    missing = {key: str(values.pop(key)) for key in list(values) if isinstance(values[key], Absent)}
+    name = optional(library.text, "nvmlDeviceGetName", handle) or ""
+    return Instance(
+        optional(library.text, "nvmlDeviceGetUUID", handle) or f"MIG-slot-{slot}",
+        name[name.index("MIG") :] if "MIG" in name else "MIG",
+        gpu_instance,
+        optional(nvml.nvmlDeviceGetComputeInstanceId, handle),
+        missing=missing,
+        **values,
+    )
+
+
+def memory_of(instances: list[Instance]) -> int | None:
+    """Memory in use across instances. Compute instances share their GPU instance's."""
+    used = {each.gpu_instance_id: each.memory_used_bytes for each in instances}
+    return None if None in used.values() else sum(filter(None, used.values()))

@@ -1,0 +1,151 @@
+"""Reads one open GPU, each probe on its own schedule."""
+
+import math
+import time
+from typing import Any, NamedTuple
+
+import pynvml as nvml
+
+from accmon.collect.backend import Client
+from accmon.collect.nvidia import library, mig, rates
+from accmon.collect.nvidia.clients import ClientReader
+from accmon.collect.nvidia.library import Handle
+from accmon.collect.nvidia.probes import PROBES, TICK, Probe, probe
+from accmon.model.metrics import unknown
+from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Device
+from accmon.system import machine
+
+# Lost, needs a reset, power cables, interrupts: the whole device is out, not one reading.
+_FATAL = frozenset({library.GPU_IS_LOST, 16, 8, 11})
+_LONGEST_RETRY = 30.0
+_GPM_FIELDS = "sm_activity_percent tensor_activity_percent"
+# On the host the driver lists every process, so only a large remainder casts doubt on the list.
+_DOUBTFUL_MEMORY_BYTES = 1 << 30
+
+
+class Sample(NamedTuple):
+    values: dict[str, Any]
+    missing: dict[str, str]
+    clients: list[Client]
+
+
+class _Schedule:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.due = 0.0
+        self.failures = 0
+        self.error = 0
+
+
+class GpuReader:
+    def __init__(self, handle: Handle, device_id: str, lane_name: str, gpm: bool) -> None:
+        self.handle = handle
+        self._clients = ClientReader(device_id)
+        self._mig = mig.Mig(gpm)
+        self._gpm = rates.Gpm()
+        self._pcie = rates.PcieTraffic(lane_name)
+        self._values: dict[str, Any] = {}
+        self._missing = unknown(Device, {}, "unsupported")
+        probes = [
+            *PROBES,
+            probe(
+                TICK,
+                "utilization_mean_percent utilization_peak_percent",
+                rates.RecentUtilization().read,
+            ),
+            probe(TICK, "pcie_rx_bytes_per_second pcie_tx_bytes_per_second", self._pcie.read),
+            probe(
+                TICK,
+                "nvlink_rx_bytes_per_second nvlink_tx_bytes_per_second",
+                rates.nvlink_traffic().read,
+            ),
+        ]
+        if gpm:
+            probes.append(probe(TICK, _GPM_FIELDS, self._gpm.read))
+        else:
+            self._missing.update(dict.fromkeys(_GPM_FIELDS.split(), "off"))
+        self._schedules = [_Schedule(each) for each in probes]
+
+    def read(self) -> Sample:
+        """Raises NVMLError when the device as a whole is out."""
+        mig_before = self._values.get("mig_enabled")
+        self._run_due_probes()
+        if mig_before is not None and self._values.get("mig_enabled") != mig_before:
+            # What is supported changes with the MIG mode.
+            for schedule in self._schedules:
+                schedule.due = 0.0
+            self._run_due_probes()
+        values, missing = dict(self._values), dict(self._missing)
+        instances = self._mig.read(self.handle) if values.get("mig_enabled") else []
+        if instances:
+            values["instances"] = tuple(instance for _, instance in instances)
+            used = mig.memory_of(list(values["instances"]))
+            if "memory_used_bytes" not in values and used is not None:
+                values["memory_used_bytes"] = used
+                del missing["memory_used_bytes"]
+        clients, problem = self._clients.read(self.handle, instances, values)
+        _account_for_memory(values, missing, clients, problem)
+        return Sample(values, missing, clients)
+
+    def _run_due_probes(self) -> None:
+        now = time.monotonic()
+        for schedule in self._schedules:
+            if now >= schedule.due:
+                self._run(schedule, now)
+        # One reading that fails is nvidia-smi's ERR!. All the basic ones failing is the device.
+        errors = {schedule.error for schedule in self._schedules[:3]} - library.UNSUPPORTED
+        if errors in ({library.UNKNOWN}, {1}) and self._schedules[1].error in errors:
+            raise nvml.NVMLError(errors.pop())
+
+    def _run(self, schedule: _Schedule, now: float) -> None:
+        period, fields, read = schedule.probe
+        try:
+            result = read(self.handle)
+            # A little early, so that a period of 3 s is every third tick and not every fourth.
+            schedule.due, schedule.failures, schedule.error = now + period - 0.1, 0, 0
+        except nvml.NVMLError as error:
+            if error.value in _FATAL:
+                raise
+            result = rates.Absent(library.reason_for(error.value))
+            schedule.error = error.value
+            retry = min(2.0**schedule.failures - 1, _LONGEST_RETRY)
+            schedule.due = math.inf if result == "unsupported" else now + retry
+            schedule.failures = min(schedule.failures + 1, 8)
+        if len(fields) == 1 or type(result) is rates.Absent:
+            result = (result,) * len(fields)
+        for field, value in zip(fields, result, strict=True):
+            if value is None or type(value) is rates.Absent:
+                self._values.pop(field, None)
+                self._missing[field] = str(value or "unsupported")
+            else:
+                self._values[field] = value
+                self._missing.pop(field, None)
+
+    def close(self, deadline: float) -> bool:
+        """Whether no call is out any more."""
+        self._pcie.lane.retire()
+        self._gpm.close()
+        self._mig.close()
+        return self._pcie.lane.wait(deadline)
+
+
+def _account_for_memory(
+    values: dict[str, Any], missing: dict[str, str], clients: list[Client], problem: str | None
+) -> None:
+    key = "memory_unaccounted_bytes"
+    held = [client.values.get("device_memory_bytes") for client in clients]
+    hidden = problem is not None or (not clients and machine.on_wsl())
+    if "memory_used_bytes" not in values:
+        missing[key] = missing["memory_used_bytes"]
+    elif problem or values.get("memory_shared") or None in held:
+        missing[key] = problem or "unsupported"
+    else:
+        values[key] = max(values["memory_used_bytes"] - sum(filter(None, held)), 0)
+        del missing[key]
+    if machine.sees_host_pids():
+        hidden = hidden or (not clients and values.get(key, 0) >= _DOUBTFUL_MEMORY_BYTES)
+    else:
+        hidden = hidden or values.get(key, NOTABLE_MEMORY_BYTES) >= NOTABLE_MEMORY_BYTES
+    values["hidden_processes"] = hidden
+    if problem:
+        values["detail"] = f"Its process list cannot be read ({problem})."

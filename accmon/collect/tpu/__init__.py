@@ -1,0 +1,1 @@
+"""Google TPUs, through sysfs and libtpu's metrics server."""

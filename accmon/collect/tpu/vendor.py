@@ -1,0 +1,38 @@
+"""The TPU backend. It imports gRPC only on a host that has chips."""
+
+from accmon.collect.backend import Readings
+from accmon.collect.tpu.chips import find_chips
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Backend
+
+
+class Tpu:
+    def __init__(self, settings: Settings) -> None:
+        self._poller = None
+        self._status = Backend("tpu", "absent", "no TPU on the PCI bus")
+        try:
+            if chips := find_chips():
+                from accmon.collect.tpu.poller import Poller
+
+                self._poller = Poller(chips, settings.tpu_addresses)
+                self._status = Backend("tpu", "ok")
+        except Exception as error:
+            # A clash between protobuf and the stubs raises any of several kinds of error.
+            detail = (
+                f"tpu-info does not load ({error}). Install accmon in an environment of its own."
+            )
+            self._status = Backend("tpu", "failed", detail)
+
+    def prepare(self, deadline: float) -> str | None:
+        return None
+
+    def start(self) -> None:
+        if self._poller:
+            self._poller.start()
+
+    def finish(self, deadline: float) -> Readings:
+        devices, clients = self._poller.finish(deadline) if self._poller else ([], [])
+        return Readings(self._status, tuple(devices), tuple(clients))
+
+    def close(self, deadline: float) -> None:
+        """A runtime holds nothing on our behalf."""

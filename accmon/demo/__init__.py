@@ -1,0 +1,1 @@
+"""Simulated machines, for trying accmon without an accelerator."""

@@ -1,0 +1,1 @@
+"""The snapshot, its JSON form, and how its values read as text."""

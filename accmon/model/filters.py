@@ -1,0 +1,64 @@
+"""--device, --user and --pid, applied in one place for every output."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from accmon.model.snapshot import Snapshot
+from accmon.model.wire import amend
+
+
+def _bus_address(text: str) -> str:
+    """One spelling for 00000000:2F:00.0, 0000:2f:00.0 and 2F:00.0."""
+    *domain, bus, slot = ["", *text.lower().split(":")]
+    return f"{''.join(domain).lstrip('0')}:{bus}:{slot}"
+
+
+def selects(selector: str, id: str, kind: str, index: int, bus_id: str | None) -> bool:
+    if selector.lower() in (str(index), f"{kind}{index}", id.lower()):
+        return True
+    return bus_id is not None and _bus_address(selector) == _bus_address(bus_id)
+
+
+class Filters(NamedTuple):
+    devices: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
+    pids: tuple[int, ...] = ()
+
+    def wants_device(self, id: str, kind: str, index: int, bus_id: str | None) -> bool:
+        return not self.devices or any(selects(s, id, kind, index, bus_id) for s in self.devices)
+
+    def wants_owner(self, user: str | None, pids: Iterable[int | None]) -> bool:
+        if self.users and user not in self.users:
+            return False
+        return not self.pids or any(pid in self.pids for pid in pids)
+
+    def wants_place(self, devices: Iterable[str], wanted: Collection[str]) -> bool:
+        return not self.devices or any(device in wanted for device in devices)
+
+    def apply(self, snapshot: Snapshot) -> Snapshot:
+        if not any(self):
+            return snapshot
+        devices = [
+            d for d in snapshot.devices if self.wants_device(d.id, d.kind, d.index, d.bus_id)
+        ]
+        ids = {device.id for device in devices}
+        processes = [
+            process
+            for process in snapshot.processes
+            if process.device in ids and self.wants_owner(process.user, [process.pid])
+        ]
+        # Whoever reads the result must not take the processes that are left for all of them.
+        kept = set(map(id, processes))
+        thinned = {process.device for process in snapshot.processes if id(process) not in kept}
+        devices = [amend(d, hidden_processes=True) if d.id in thinned else d for d in devices]
+        named = {process.job for process in processes}
+        jobs = [
+            job
+            for job in snapshot.jobs
+            if job.id in named
+            or (
+                self.wants_owner(job.user, [job.pid])
+                and self.wants_place(job.devices + (job.assigned_devices or ()), ids)
+            )
+        ]
+        return amend(snapshot, devices=tuple(devices), processes=tuple(processes), jobs=tuple(jobs))

@@ -1,0 +1,28 @@
+"""Instants as they stand in JSON: ISO 8601 in UTC, to the millisecond."""
+
+import time
+from datetime import datetime
+from functools import lru_cache
+from typing import NewType
+
+Instant = NewType("Instant", str)
+
+_YEAR_9000 = 221_845_392_000
+
+
+def instant(seconds: float) -> Instant:
+    whole, millis = divmod(round(seconds * 1000), 1000)
+    return Instant(time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole)) + f".{millis:03d}Z")
+
+
+@lru_cache(maxsize=4096)
+def epoch(text: str) -> float:
+    """Seconds since 1970. Raises ValueError for anything but an ISO time with a zone."""
+    moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+    if moment.tzinfo is None or not 0 <= moment.timestamp() < _YEAR_9000:
+        raise ValueError(f"not a UTC time after 1970: {text}")
+    return moment.timestamp()
+
+
+def local(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(pattern, time.localtime(seconds))

@@ -1,0 +1,161 @@
+"""Snapshots to and from JSON. What comes in is untrusted: every value is checked."""
+
+import json
+from collections.abc import Callable
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Generic, Literal, TypeVar, Union, get_args, get_origin
+
+from accmon.model.snapshot import SCHEMA, Snapshot
+from accmon.model.times import Instant, epoch
+
+MAX_LINE_BYTES = 16 << 20
+MAX_DEVICES = 1024
+MAX_ITEMS = 20_000
+MAX_NUMBER = 1e20
+INTERVAL_RANGE = (0.1, 3600.0)
+
+Record = TypeVar("Record")
+Convert = Callable[[Any], Any]
+
+# A record's __dict__ is its fields in order, which is many times cheaper than asdict().
+_encoder = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False)
+
+
+class BadSnapshot(ValueError):
+    pass
+
+
+def encode(value: object) -> str:
+    return _encoder.encode(value)
+
+
+def parse(line: bytes | str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise BadSnapshot(f"not JSON ({error})") from None
+
+
+def decode(line: bytes | str) -> Snapshot:
+    return to_snapshot(parse(line))
+
+
+def to_snapshot(raw: Any) -> Snapshot:
+    if type(raw) is not dict or type(raw.get("schema")) is not int:
+        raise BadSnapshot("not an accmon snapshot")
+    if raw["schema"] > SCHEMA:
+        raise BadSnapshot(f"schema {raw['schema']} needs a newer accmon")
+    snapshot = to_record(Snapshot, raw)
+    if len(snapshot.devices) > MAX_DEVICES:
+        raise BadSnapshot(f"more than {MAX_DEVICES} devices")
+    if not INTERVAL_RANGE[0] <= snapshot.interval_seconds <= INTERVAL_RANGE[1]:
+        raise BadSnapshot("interval_seconds is out of range")
+    return snapshot
+
+
+def to_record(record: type[Record], raw: Any) -> Record:
+    reader: _Reader[Record] = _reader(record)  # type: ignore[arg-type]
+    return reader.read(raw)
+
+
+def amend(record: Record, **changes: Any) -> Record:
+    """dataclasses.replace, at a tenth of the cost: it runs for every row on every tick."""
+    copy = object.__new__(type(record))
+    copy.__dict__.update(record.__dict__, **changes)
+    return copy
+
+
+class _Reader(Generic[Record]):
+    """Builds one kind of record. Unknown keys are dropped, and absent ones take their default."""
+
+    def __init__(self, record: type[Record]) -> None:
+        self._record = record
+        self._fields = {each.name: each for each in fields(record)}  # type: ignore[arg-type]
+        self._rules = [(name, *_rule(each.type)) for name, each in self._fields.items()]
+        self._keys = tuple(self._fields)
+
+    def read(self, raw: Any) -> Record:
+        if type(raw) is not dict:
+            raise BadSnapshot(f"a {self._record.__name__.lower()} is not an object")
+        values = raw.copy() if tuple(raw) == self._keys else self._with_our_keys(raw)
+        for (name, types, convert), value in zip(self._rules, values.values(), strict=True):
+            kind = type(value)
+            if kind not in types:
+                raise BadSnapshot(f"{name} has the wrong type")
+            if kind is int or kind is float:
+                if not -MAX_NUMBER < value < MAX_NUMBER:
+                    raise BadSnapshot(f"{name} is out of range")
+            elif convert and value is not None:
+                values[name] = convert(value)
+        record = object.__new__(self._record)
+        object.__setattr__(record, "__dict__", values)
+        return record
+
+    def _with_our_keys(self, raw: dict[str, Any]) -> dict[str, Any]:
+        values, unreported = {}, {}
+        for name, each in self._fields.items():
+            if name in raw:
+                values[name] = raw[name]
+            elif each.default is not MISSING:
+                values[name] = each.default
+                if "metric" in each.metadata:
+                    unreported[name] = "unreported"
+            elif each.default_factory is not MISSING:
+                values[name] = each.default_factory()
+            else:
+                raise BadSnapshot(f"a {self._record.__name__.lower()} has no {name}")
+        if unreported and type(values["missing"]) is dict:
+            values["missing"] = values["missing"] | unreported
+        return values
+
+
+_reader = cache(_Reader)
+
+
+def _rule(annotation: Any) -> tuple[frozenset[type], Convert | None]:
+    """The JSON types that a field accepts, and what turns such a value into the field's."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        types, convert = _rule(arguments[0])
+        return types | {NoneType}, convert
+    if origin is Literal:
+        # A newer accmon may know more states than this one does.
+        return frozenset({str}), None
+    if origin is tuple:
+        item = _text if arguments[0] is str else _reader(arguments[0]).read
+        return frozenset({list, tuple}), lambda items: _items(items, item)
+    if origin is dict:
+        return frozenset({dict}), _texts_by_key
+    if annotation is Instant:
+        return frozenset({str}), _instant
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        return frozenset({dict}), _reader(annotation).read
+    return frozenset({int, float} if annotation is float else {annotation}), None
+
+
+def _items(items: list[Any], read: Convert) -> tuple[Any, ...]:
+    if len(items) > MAX_ITEMS:
+        raise BadSnapshot(f"a list has more than {MAX_ITEMS} items")
+    return tuple(map(read, items))
+
+
+def _text(value: Any) -> str:
+    if type(value) is not str:
+        raise BadSnapshot("a list of texts holds something else")
+    return value
+
+
+def _texts_by_key(values: dict[str, Any]) -> dict[str, str]:
+    for value in values.values():
+        _text(value)
+    return values
+
+
+def _instant(text: str) -> str:
+    try:
+        epoch(text[:64])
+    except (ValueError, OverflowError):
+        raise BadSnapshot("a time is not in ISO form with a zone") from None
+    return text

@@ -1,0 +1,73 @@
+"""Sentences about a snapshot that the plain text and the live view share."""
+
+from typing import Literal
+
+from accmon.model import units
+from accmon.model.snapshot import Device, Host, Instance, Snapshot
+from accmon.model.text import clean
+
+Severity = Literal["bad", "warn", "plain"]
+
+SIMULATED = "SIMULATED"
+
+
+def versions(snapshot: Snapshot) -> list[tuple[str, str]]:
+    pairs = (
+        pair
+        for backend in snapshot.backends
+        for pair in (("driver", backend.driver_version), ("CUDA", backend.cuda_version))
+    )
+    return [(name, clean(version)) for name, version in pairs if version]
+
+
+def host_load(host: Host) -> list[tuple[str, str]]:
+    return [
+        ("CPU", units.percent(host.cpu_percent)),
+        ("RAM", units.used_of(host.memory_used_bytes, host.memory_total_bytes)),
+        ("shm", units.used_of(host.shm_used_bytes, host.shm_total_bytes)),
+    ]
+
+
+def device_memory(device: Device | Instance) -> str:
+    return units.used_of(device.memory_used_bytes, device.memory_total_bytes)
+
+
+def device_notes(device: Device) -> list[tuple[Severity, str]]:
+    """What a glance at the numbers would not tell, the gravest first."""
+    notes: list[tuple[Severity, str]] = []
+    if device.state != "ok":
+        severity: Severity = "plain" if device.state == "asleep" else "bad"
+        notes.append((severity, f"{device.state}: {device.detail or 'no cause is known'}"))
+    if device.xids:
+        notes.append(("bad", f"Xid {device.xids[-1].code}, {device.xids[-1].meaning}"))
+    if device.ecc_uncorrected_errors:
+        notes.append(("bad", f"uncorrected ECC errors: {device.ecc_uncorrected_errors}"))
+    if slowdowns := device.slowdowns:
+        notes.append(("warn", f"slowed by its {' and '.join(slowdowns)}"))
+    if device.has_unaccounted_memory:
+        held = units.size(device.memory_unaccounted_bytes)
+        notes.append(("warn", f"{held} is held by no visible process"))
+    if device.state == "ok" and device.detail:
+        notes.append(("plain", device.detail))
+    if device.memory_shared:
+        notes.append(("plain", "its memory is the host's RAM, shared"))
+    return [(severity, clean(text)) for severity, text in notes]
+
+
+def host_notes(snapshot: Snapshot) -> list[str]:
+    """Trouble with a whole driver, and what BOINC has to say."""
+    backends = (*snapshot.backends, *snapshot.job_sources)
+    return [clean(each.detail) for each in backends if each.detail and each.state != "absent"]
+
+
+def why_no_device(snapshot: Snapshot) -> list[str]:
+    """For a snapshot that lists none."""
+    if snapshot.host.state != "ok":
+        return [clean(snapshot.host.detail or snapshot.host.state)]
+    lines = [
+        clean(f"  {backend.name.upper()}: {backend.detail or backend.state}")
+        for backend in snapshot.backends
+    ]
+    if any(backend.state == "failed" for backend in snapshot.backends):
+        return ["No accelerator can be read.", *lines, "`accmon doctor` looks further."]
+    return ["No accelerator was found.", *lines, "`accmon --demo` shows a simulated machine."]

@@ -1,0 +1,132 @@
+"""One snapshot as a table that is worth pasting into a forum."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+from accmon.accounts.ledger import Ledger
+from accmon.model import units
+from accmon.model.snapshot import Device, Snapshot
+from accmon.model.text import clean, shorten, wrap
+from accmon.model.times import local
+from accmon.outputs import phrases
+from accmon.outputs.columns import (
+    Column,
+    column,
+    job_columns,
+    job_row,
+    process_columns,
+    process_rows,
+)
+from accmon.outputs.tables import table
+
+_PROSE_WIDTH = 100
+
+
+def _device_columns(kind: str) -> list[Column]:
+    def computed(title: str, text: Callable[[Device], str]) -> Column:
+        return Column(title, text, text, 0, True)
+
+    identity = [
+        column(clean(kind.upper()), attrgetter("index"), str, 0),
+        column("NAME", attrgetter("name"), units.text, 0),
+        column("BUS ID", attrgetter("bus_id"), units.text, 0),
+    ]
+    if kind == "tpu":
+        return [
+            *identity,
+            column("DUTY", attrgetter("utilization_percent"), units.percent, 0),
+            computed("HBM", phrases.device_memory),
+            column("HBM BW", attrgetter("memory_bandwidth_percent"), units.percent, 0),
+        ]
+    return [
+        *identity,
+        column("UTIL", attrgetter("utilization_percent"), units.percent, 0),
+        computed("MEMORY", _mebibytes),
+        column("TEMP", attrgetter("temperature_celsius"), units.celsius, 0),
+        computed("POWER", lambda d: units.power_of(d.power_watts, d.power_limit_watts)),
+        column("FAN", attrgetter("fan_percent"), units.percent, 0),
+        column("PERF", attrgetter("performance_state"), units.text, 0),
+    ]
+
+
+def _mebibytes(device: Device) -> str:
+    """In nvidia-smi's unit, so that the two can be compared."""
+    used, total = (
+        units.number(None if size is None else size >> 20)
+        for size in (device.memory_used_bytes, device.memory_total_bytes)
+    )
+    return f"{used}/{total} MiB" if device.memory_total_bytes else used
+
+
+def _modes(device: Device) -> str:
+    ecc = units.text(device.ecc_enabled)
+    if device.ecc_uncorrected_errors is not None:
+        ecc += f" ({device.ecc_uncorrected_errors} uncorrected)"
+    return (
+        f"persistence {units.text(device.persistence_enabled)}, "
+        f"display {units.text(device.display_active)}, ECC {ecc}, "
+        f"compute mode {units.text(device.compute_mode)}, MIG {units.text(device.mig_enabled)}"
+    )
+
+
+def _devices(devices: list[Device]) -> list[str]:
+    kind = devices[0].kind
+    header, *rows = table(_device_columns(kind), devices)
+    lines = [header]
+    for device, row in zip(devices, rows, strict=True):
+        lines.append(row)
+        for position, instance in enumerate(device.instances):
+            if kind == "gpu" or instance.memory_used_bytes is not None:
+                load = units.percent(instance.utilization_percent)
+                memory = phrases.device_memory(instance)
+                lines.append(
+                    f"     {device.index}:{position} {clean(instance.name)}  {load}  {memory}"
+                )
+    # A remark that holds for several devices is made once.
+    remarks: dict[str, list[str]] = {}
+    for device in devices:
+        texts = [text for _, text in phrases.device_notes(device)]
+        if kind == "gpu" and device.state == "ok":
+            texts.append(_modes(device))
+        for text in texts:
+            remarks.setdefault(text, []).append(str(device.index))
+    lines.append("")
+    for text, indices in remarks.items():
+        lines += wrap(f"{clean(kind.upper())} {','.join(indices)}: {text}", _PROSE_WIDTH + 20)
+    return lines if remarks else lines[:-1]
+
+
+def _processes(snapshot: Snapshot, width: int | None) -> list[str]:
+    if not snapshot.processes:
+        hidden = any(device.hidden_processes for device in snapshot.devices)
+        return ["No process is visible." if hidden else "No process is using a device."]
+    columns = process_columns({device.kind for device in snapshot.devices})
+    lines = table(columns, process_rows(snapshot))
+    return [shorten(line, max(width, _PROSE_WIDTH)) for line in lines] if width else lines
+
+
+def _jobs(snapshot: Snapshot, ledger: Ledger) -> list[str]:
+    rows = [job_row(ledger.jobs[job.id], True, snapshot.host.name, ledger) for job in snapshot.jobs]
+    lines = table(job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,VERDICT", rows), rows)
+    details = [job for job in snapshot.jobs if job.detail]
+    return lines + [clean(f"{job.name}: {job.detail}") for job in details]
+
+
+def render(snapshot: Snapshot, ledger: Ledger, width: int | None) -> str:
+    """`width` is the terminal's, if there is one. It cuts only command lines."""
+    title = ["accmon", *[phrases.SIMULATED] * snapshot.simulated, clean(snapshot.host.name)]
+    title += [f"{name} {version}" for name, version in phrases.versions(snapshot)]
+    title.append(local(snapshot.timestamp, "%Y-%m-%d %H:%M:%S %Z"))
+    sections = [["  ".join(title)]]
+    if snapshot.host.state != "ok":
+        return "\n".join(sections[0] + phrases.why_no_device(snapshot)) + "\n"
+    sections[0].append("  ".join(f"{k} {v}" for k, v in phrases.host_load(snapshot.host)))
+    for kind in dict.fromkeys(device.kind for device in snapshot.devices):
+        sections.append(_devices([each for each in snapshot.devices if each.kind == kind]))
+    if snapshot.devices:
+        sections.append(_processes(snapshot, width))
+    if snapshot.jobs:
+        sections.append(_jobs(snapshot, ledger))
+    if snapshot.devices and (notes := phrases.host_notes(snapshot)):
+        sections.append([line for note in notes for line in wrap(note, _PROSE_WIDTH)])
+    return "\n\n".join("\n".join(section) for section in sections) + "\n"

@@ -1,0 +1,1 @@
+"""The SQLite file that snapshots are kept in."""

@@ -1,0 +1,1 @@
+"""Where snapshots come from: this machine, other hosts, a recording or a simulation."""

@@ -1,0 +1,1 @@
+"""The seams to Linux: /proc, sysfs and signals."""

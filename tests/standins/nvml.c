@@ -1,0 +1,433 @@
+/* A scriptable stand-in for libnvidia-ml.so.1, with the struct layouts of NVIDIA's nvml.h.
+ *
+ * $FAKE_NVML names a file of "KEY VALUE" lines, which is read again whenever it is replaced.
+ * A device's keys start with its index ("0.util 93 40"), a MIG instance's with "0/2.".
+ * A key that is absent makes its call return NOT_SUPPORTED. nvml.py writes the file.
+ *
+ *   0.fault.nvmlDeviceGetFanSpeed 999   that call returns this code; * stands for every call
+ *   0.fault.* hang | segv | sleep 300   it never returns, crashes, or takes so many ms
+ *   log PATH                            append every call to this file
+ *   vary 1                              load, temperature and power change with the clock
+ *
+ * -DBRANCH=n exports what that driver branch does. 535 is its early form with 32-byte entries.
+ */
+#define _GNU_SOURCE
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+#include <fcntl.h>
+#include <nvml.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#define MAX_GPUS 64
+#define MIG_SLOTS 7
+#define TABLE_SIZE 16384
+
+typedef unsigned long long u64;
+typedef unsigned int u32;
+struct nvmlDevice_st { char name[8]; int gpu, slot; };
+typedef struct { char *text; struct { const char *key, *value; } entries[TABLE_SIZE]; } Script;
+
+static struct nvmlDevice_st devices[MAX_GPUS][1 + MIG_SLOTS];
+static Script *script;
+static struct stat loaded;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int sessions, has_faults, xids_delivered;
+static const char *log_path;
+
+static u64 now_us(void) {
+    struct timeval now;
+    gettimeofday(&now, NULL);
+    return now.tv_sec * 1000000ULL + now.tv_usec;
+}
+
+static u32 slot_of(Script *in, const char *key) {
+    u32 hash = 5381;
+    for (const char *c = key; *c; c++) hash = hash * 33 + (unsigned char)*c;
+    while (in->entries[hash % TABLE_SIZE].key && strcmp(in->entries[hash % TABLE_SIZE].key, key))
+        hash++;
+    return hash % TABLE_SIZE;
+}
+
+static const char *get(nvmlDevice_t device, const char *key) {
+    char full[160];
+    if (!script) return NULL;
+    if (device) stpcpy(stpcpy(stpcpy(full, device->name), "."), key);
+    Script *current = script;
+    return current->entries[slot_of(current, device ? full : key)].value;
+}
+
+/* Old scripts are never freed: another thread may still be reading one. */
+static void reload(void) {
+    struct stat status;
+    const char *path = getenv("FAKE_NVML");
+    if (!path || (script && get(NULL, "frozen"))) return;
+    pthread_mutex_lock(&lock);
+    FILE *file = fopen(path, "r");
+    if (file && !fstat(fileno(file), &status) &&
+        (status.st_ino != loaded.st_ino || memcmp(&status.st_mtim, &loaded.st_mtim, sizeof status.st_mtim))) {
+        Script *next = calloc(1, sizeof *next);
+        next->text = calloc(1, status.st_size + 1);
+        if (fread(next->text, 1, status.st_size, file) != (size_t)status.st_size) abort();
+        has_faults = strstr(next->text, "fault.") != NULL;
+        char *rest = next->text, *line;
+        while ((line = strsep(&rest, "\n"))) {
+            char *key = strsep(&line, " ");
+            u32 slot = slot_of(next, key);
+            next->entries[slot].key = key;
+            next->entries[slot].value = line ? line : "";
+        }
+        script = next;
+        loaded = status;
+        log_path = get(NULL, "log");
+    }
+    if (file) fclose(file);
+    pthread_mutex_unlock(&lock);
+}
+
+static nvmlReturn_t enter(nvmlDevice_t device, const char *function) {
+    char text[160];
+    reload();
+    if (log_path) {
+        int file = open(log_path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+        dprintf(file, "%s %s\n", function, device ? device->name : "-");
+        close(file);
+    }
+    if (!sessions && strncmp(function, "nvmlInit", 8)) return NVML_ERROR_UNINITIALIZED;
+    if (!has_faults) return NVML_SUCCESS;
+    snprintf(text, sizeof text, "fault.%s", function);
+    for (;;) {
+        const char *fault = get(device, text);
+        if (!fault) fault = get(device, "fault.*");
+        if (!fault) return NVML_SUCCESS;
+        if (!strcmp(fault, "segv")) *(volatile int *)NULL = 0;
+        if (!strncmp(fault, "sleep ", 6)) return usleep(1000 * atoi(fault + 6)), NVML_SUCCESS;
+        if (strcmp(fault, "hang")) return atoi(fault);
+        usleep(20000);
+        reload();
+    }
+}
+
+#define ENTER(device) do { nvmlReturn_t code = enter(device, __func__); if (code) return code; } while (0)
+#define NEED(text, device, key) const char *text = get(device, key); if (!text) return NVML_ERROR_NOT_SUPPORTED
+#define DEVICE(text, key) if (!device) abort(); ENTER(device); NEED(text, device, key)
+
+static u64 nth(const char *text, int n) {
+    char *end;
+    u64 value = strtoull(text, &end, 0);
+    while (n--) value = strtoull(end, &end, 0);
+    return value;
+}
+
+/* With "vary", a value wanders below its scripted one, differently in each tenth of a second. */
+static u64 varied(u64 value, u64 span, u64 salt) {
+    if (!get(NULL, "vary") || !span) return value;
+    u64 mixed = (now_us() / 100000 + salt * 7919) * 0x9E3779B97F4A7C15ULL;
+    mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9ULL;
+    return value - (mixed >> 33) % span;
+}
+
+#define SCALAR(function, type, key, n) \
+    nvmlReturn_t function(nvmlDevice_t device, type *out) { DEVICE(text, key); *out = nth(text, n); return 0; }
+#define PAIR(function, type, key) \
+    nvmlReturn_t function(nvmlDevice_t device, type *a, type *b) { \
+        DEVICE(text, key); *a = nth(text, 0); *b = nth(text, 1); return 0; }
+#define STRING(function, key) \
+    nvmlReturn_t function(nvmlDevice_t device, char *out, u32 size) { DEVICE(text, key); snprintf(out, size, "%s", text); return 0; }
+
+nvmlReturn_t nvmlInitWithFlags(u32 flags) { ENTER(NULL); sessions++; return 0; }
+nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+nvmlReturn_t nvmlShutdown(void) { ENTER(NULL); sessions--; return 0; }
+const char *nvmlErrorString(nvmlReturn_t code) { return "stand-in error"; }
+nvmlReturn_t nvmlSystemGetDriverVersion(char *out, u32 size) { ENTER(NULL); NEED(text, NULL, "driver"); snprintf(out, size, "%s", text); return 0; }
+nvmlReturn_t nvmlSystemGetNVMLVersion(char *out, u32 size) { return nvmlSystemGetDriverVersion(out, size); }
+nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *out) { ENTER(NULL); NEED(text, NULL, "cuda"); *out = nth(text, 0); return 0; }
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *out) { return nvmlSystemGetCudaDriverVersion(out); }
+nvmlReturn_t nvmlDeviceGetCount_v2(u32 *out) { ENTER(NULL); NEED(text, NULL, "count"); *out = nth(text, 0); return 0; }
+
+static nvmlDevice_t handle(int gpu, int slot) {
+    nvmlDevice_t device = &devices[gpu][slot + 1];
+    if (!device->name[0]) {
+        device->gpu = gpu;
+        device->slot = slot;
+        sprintf(device->name, slot < 0 ? "%d" : "%d/%d", gpu, slot);
+    }
+    return device;
+}
+
+static nvmlDevice_t find(const char *key, const char *value) {
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++) {
+        const char *text = get(handle(gpu, -1), key);
+        if (text && !strcasecmp(text, value)) return handle(gpu, -1);
+    }
+    return NULL;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(u32 index, nvmlDevice_t *out) {
+    if (index >= MAX_GPUS || !get(handle(index, -1), "uuid")) return NVML_ERROR_INVALID_ARGUMENT;
+    ENTER(handle(index, -1));
+    *out = handle(index, -1);
+    return 0;
+}
+#define HANDLE_BY(function, key) nvmlReturn_t function(const char *value, nvmlDevice_t *out) { \
+    nvmlDevice_t device = find(key, value); if (!device) return NVML_ERROR_NOT_FOUND; ENTER(device); *out = device; return 0; }
+HANDLE_BY(nvmlDeviceGetHandleByPciBusId_v2, "bus")
+HANDLE_BY(nvmlDeviceGetHandleByUUID, "uuid")
+
+STRING(nvmlDeviceGetName, "name")
+STRING(nvmlDeviceGetUUID, "uuid")
+SCALAR(nvmlDeviceGetFanSpeed, u32, "fan", 0)
+SCALAR(nvmlDeviceGetEnforcedPowerLimit, u32, "power_limit", 0)
+SCALAR(nvmlDeviceGetPowerManagementLimit, u32, "power_limit", 0)
+SCALAR(nvmlDeviceGetPerformanceState, nvmlPstates_t, "pstate", 0)
+SCALAR(nvmlDeviceGetPersistenceMode, nvmlEnableState_t, "persistence", 0)
+SCALAR(nvmlDeviceGetDisplayActive, nvmlEnableState_t, "display", 0)
+SCALAR(nvmlDeviceGetDisplayMode, nvmlEnableState_t, "display", 0)
+SCALAR(nvmlDeviceGetComputeMode, nvmlComputeMode_t, "compute_mode", 0)
+SCALAR(nvmlDeviceGetCurrentClocksThrottleReasons, u64, "throttle", 0)
+SCALAR(nvmlDeviceGetCurrPcieLinkGeneration, u32, "pcie", 0)
+SCALAR(nvmlDeviceGetCurrPcieLinkWidth, u32, "pcie", 1)
+SCALAR(nvmlDeviceGetMaxPcieLinkGeneration, u32, "pcie", 2)
+SCALAR(nvmlDeviceGetMaxPcieLinkWidth, u32, "pcie", 3)
+SCALAR(nvmlDeviceGetRetiredPagesPendingStatus, nvmlEnableState_t, "retirement_pending", 0)
+SCALAR(nvmlDeviceGetGpuInstanceId, u32, "instance", 0)
+SCALAR(nvmlDeviceGetComputeInstanceId, u32, "instance", 1)
+PAIR(nvmlDeviceGetEncoderUtilization, u32, "encoder")
+PAIR(nvmlDeviceGetDecoderUtilization, u32, "decoder")
+PAIR(nvmlDeviceGetEccMode, nvmlEnableState_t, "ecc")
+PAIR(nvmlDeviceGetMigMode, u32, "mig")
+PAIR(nvmlDeviceGetCudaComputeCapability, int, "capability")
+
+nvmlReturn_t nvmlDeviceGetDriverModel(nvmlDevice_t device, nvmlDriverModel_t *now, nvmlDriverModel_t *next) { return NVML_ERROR_NOT_SUPPORTED; }
+nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
+nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, u32 *out) { ENTER(device); *out = device->gpu; return 0; }
+nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, u32 *out) { ENTER(device); *out = device->slot >= 0; return 0; }
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, u32 *out) { ENTER(device); *out = get(device, "mig") ? MIG_SLOTS : 0; return 0; }
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, u32 slot, nvmlDevice_t *out) {
+    ENTER(device);
+    if (slot >= MIG_SLOTS || !get(handle(device->gpu, slot), "uuid")) return NVML_ERROR_NOT_FOUND;
+    *out = handle(device->gpu, slot);
+    return 0;
+}
+
+static void fill_pci(nvmlPciInfo_t *out, const char *bus) {
+    memset(out, 0, sizeof *out);
+    snprintf(out->busId, sizeof out->busId, "%s", bus);
+    snprintf(out->busIdLegacy, sizeof out->busIdLegacy, "%s", bus + 4);
+    sscanf(bus, "%x:%x:%x", &out->domain, &out->bus, &out->device);
+}
+nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *out) { DEVICE(text, "bus"); fill_pci(out, text); return 0; }
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *out) {
+    DEVICE(text, "util");
+    out->gpu = varied(nth(text, 0), nth(text, 0), device->gpu);
+    out->memory = varied(nth(text, 1), nth(text, 1), device->gpu + 100);
+    return 0;
+}
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, u32 *out) {
+    DEVICE(text, "temperature"); *out = varied(nth(text, 0), 20, device->gpu + 200); return 0;
+}
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, u32 *out) {
+    DEVICE(text, "power"); *out = varied(nth(text, 0), nth(text, 0) / 2, device->gpu + 300); return 0;
+}
+/* The counter runs at the scripted power. */
+nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, u64 *out) {
+    DEVICE(text, "energy_since"); *out = (now_us() - nth(text, 0)) / 1000 * nth(text, 1) / 1000; return 0;
+}
+nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, u32 *out) { DEVICE(text, "clocks"); *out = nth(text, type); return 0; }
+nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t device, nvmlClockType_t type, u32 *out) { DEVICE(text, "max_clocks"); *out = nth(text, type); return 0; }
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter, u64 *out) {
+    DEVICE(text, "ecc_errors"); *out = nth(text, 2 * counter + type); return 0;
+}
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, u32 *corrected, u32 *uncorrected, u32 *pending, u32 *failed) {
+    DEVICE(text, "remap"); *corrected = *uncorrected = 0; *pending = nth(text, 0); *failed = nth(text, 1); return 0;
+}
+nvmlReturn_t nvmlDeviceGetPcieThroughput(nvmlDevice_t device, nvmlPcieUtilCounter_t counter, u32 *out) {
+    DEVICE(text, "pcie_kib"); usleep(20000); *out = varied(nth(text, counter), nth(text, counter), counter); return 0;
+}
+
+/* "memory USED TOTAL RESERVED": the first version counts reserved memory as used. */
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *out) {
+    DEVICE(text, "memory");
+    out->total = nth(text, 1);
+    out->used = nth(text, 0) + (BRANCH >= 510 ? nth(text, 2) : 0);
+    out->free = out->total - out->used;
+    return 0;
+}
+
+/* "compute PID:BYTES ...", written with the entry size of the symbol that was called. */
+static nvmlReturn_t processes(nvmlDevice_t device, const char *key, u32 *count, void *out, size_t size) {
+    const char *text = get(device, key), *instance = get(device, "instance");
+    u32 capacity = out ? *count : 0, found = 0;
+    for (char *end = (char *)text; end && *end; found++) {
+        struct { u32 pid; u64 memory; u32 gpu_instance, compute_instance; u64 protected; } entry = {0};
+        entry.pid = strtoul(end, &end, 0);
+        entry.memory = strtoull(end + 1, &end, 0);
+        entry.gpu_instance = instance ? nth(instance, 0) : 0xFFFFFFFF;
+        entry.compute_instance = instance ? nth(instance, 1) : 0xFFFFFFFF;
+        if (found < capacity) memcpy((char *)out + found * size, &entry, size);
+    }
+    *count = found;
+    return found > capacity ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+#define PROCESSES(kind, suffix, key, type, size) \
+    nvmlReturn_t nvmlDeviceGet##kind##RunningProcesses##suffix(nvmlDevice_t device, u32 *count, type *out) { \
+        ENTER(device); return processes(device, key, count, out, size); }
+PROCESSES(Compute, , "compute", nvmlProcessInfo_v1_t, 16)
+PROCESSES(Graphics, , "graphics", nvmlProcessInfo_v1_t, 16)
+
+/* "shares PID:PERCENT:MS_AGO ...": idle processes have no sample. */
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, u32 *count, u64 since) {
+    DEVICE(text, "shares");
+    u32 capacity = out ? *count : 0, found = 0;
+    for (char *end = (char *)text; *end;) {
+        nvmlProcessUtilizationSample_t sample = {.pid = strtoul(end, &end, 0)};
+        sample.smUtil = strtoul(end + 1, &end, 0);
+        sample.smUtil = varied(sample.smUtil, sample.smUtil, sample.pid);
+        sample.timeStamp = now_us() - 1000 * strtoull(end + 1, &end, 0);
+        if (sample.timeStamp > since && found++ < capacity) out[found - 1] = sample;
+    }
+    *count = found;
+    return !found ? NVML_ERROR_NOT_FOUND : found > capacity ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+/* "samples PERCENT ...": the newest first, a sixth of a second apart. */
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type, u64 since, nvmlValueType_t *kind, u32 *count, nvmlSample_t *out) {
+    DEVICE(text, "samples");
+    u32 found = 0;
+    *kind = NVML_VALUE_TYPE_UNSIGNED_INT;
+    u64 taken = now_us();
+    for (char *end = (char *)text; *end && taken > since; found++, taken -= 166667) {
+        u32 percent = strtoul(end, &end, 0);
+        if (out && found >= *count) return NVML_ERROR_INSUFFICIENT_SIZE;
+        if (out) out[found] = (nvmlSample_t){taken, {.uiVal = varied(percent, percent, found + 9 * device->gpu)}};
+    }
+    *count = found;
+    return found ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+/* "field.ID VALUE [PER_SECOND]". The NVLink counters are scripted as the sum of all links. */
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
+    ENTER(device);
+    for (nvmlFieldValue_t *each = values; each < values + count; each++) {
+        char key[32];
+        sprintf(key, "field.%u", each->fieldId);
+        const char *text = get(device, key);
+        int link_counter = each->fieldId == 138 || each->fieldId == 139;
+        if (BRANCH < 555 && each->fieldId >= 197) text = NULL;
+        each->nvmlReturn = text ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        each->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+        each->timestamp = now_us();
+        each->value.ullVal = text ? nth(text, 0) + (u64)(nth(text, 1) * (now_us() % 1000000000000 / 1e6)) : 0;
+        if (link_counter && each->scopeId != 0xFFFFFFFF) each->value.ullVal /= 12;
+    }
+    return 0;
+}
+
+/* "xids GPU:CODE ...": each is delivered once. */
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *out) { ENTER(NULL); *out = (nvmlEventSet_t)&xids_delivered; return 0; }
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) { ENTER(NULL); return 0; }
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, u64 types, nvmlEventSet_t set) {
+    ENTER(device); return types == nvmlEventTypeXidCriticalError ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *out, u32 timeout) {
+    ENTER(NULL);
+    char *end = (char *)get(NULL, "xids");
+    for (int n = 0; end && *end; n++) {
+        int gpu = strtoul(end, &end, 0);
+        *out = (nvmlEventData_t){handle(gpu, -1), nvmlEventTypeXidCriticalError, strtoul(end + 1, &end, 0)};
+        if (n == xids_delivered) return xids_delivered++, NVML_SUCCESS;
+    }
+    usleep(1000 * timeout);
+    return NVML_ERROR_TIMEOUT;
+}
+
+/* "path.PEER LEVEL", "nvlink.LINK BUS_ID", "cpus WORD ...", "numa WORD". */
+static const char *numbered(nvmlDevice_t device, const char *stem, u32 number) {
+    char key[32];
+    sprintf(key, "%s.%u", stem, number);
+    return get(device, key);
+}
+nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t device, nvmlDevice_t peer, nvmlGpuTopologyLevel_t *out) {
+    ENTER(device);
+    const char *text = numbered(device, "path", peer->gpu);
+    *out = text ? nth(text, 0) : NVML_TOPOLOGY_SYSTEM;
+    return 0;
+}
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, u32 link, nvmlEnableState_t *out) {
+    ENTER(device); *out = 1; return numbered(device, "nvlink", link) ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, u32 link, nvmlPciInfo_t *out) {
+    ENTER(device);
+    if (!numbered(device, "nvlink", link)) return NVML_ERROR_NOT_SUPPORTED;
+    fill_pci(out, numbered(device, "nvlink", link));
+    return 0;
+}
+nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t device, nvmlDevice_t peer, nvmlGpuP2PCapsIndex_t index, nvmlGpuP2PStatus_t *out) {
+    ENTER(device); *out = get(device, "no_p2p") || get(peer, "no_p2p") ? NVML_P2P_STATUS_NOT_SUPPORTED : NVML_P2P_STATUS_OK; return 0;
+}
+static nvmlReturn_t mask(const char *text, u32 words, unsigned long *out) {
+    for (u32 word = 0; word < words; word++) out[word] = nth(text, word);
+    return 0;
+}
+nvmlReturn_t nvmlDeviceGetCpuAffinity(nvmlDevice_t device, u32 words, unsigned long *out) { DEVICE(text, "cpus"); return mask(text, words, out); }
+nvmlReturn_t nvmlDeviceGetMemoryAffinity(nvmlDevice_t device, u32 words, unsigned long *out, nvmlAffinityScope_t scope) { DEVICE(text, "numa"); return mask(text, words, out); }
+
+#if BRANCH >= 470
+PROCESSES(Compute, _v2, "compute", nvmlProcessInfo_v2_t, 24)
+PROCESSES(Graphics, _v2, "graphics", nvmlProcessInfo_v2_t, 24)
+PROCESSES(MPSCompute, _v2, "mps", nvmlProcessInfo_v2_t, 24)
+nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t device, u32 link, nvmlIntNvLinkDeviceType_t *out) {
+    ENTER(device);
+    if (!numbered(device, "nvlink", link)) return NVML_ERROR_NOT_SUPPORTED;
+    *out = find("bus", numbered(device, "nvlink", link)) ? NVML_NVLINK_DEVICE_TYPE_GPU : NVML_NVLINK_DEVICE_TYPE_SWITCH;
+    return 0;
+}
+#endif
+
+#if BRANCH >= 535
+PROCESSES(Compute, _v3, "compute", nvmlProcessInfo_t, BRANCH == 535 ? 32 : 24)
+PROCESSES(Graphics, _v3, "graphics", nvmlProcessInfo_t, BRANCH == 535 ? 32 : 24)
+PROCESSES(MPSCompute, _v3, "mps", nvmlProcessInfo_t, BRANCH == 535 ? 32 : 24)
+SCALAR(nvmlDeviceGetCurrentClocksEventReasons, u64, "throttle", 0)
+nvmlReturn_t nvmlDeviceGetConfComputeMemSizeInfo(nvmlDevice_t device, nvmlConfComputeMemSizeInfo_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *out) {
+    if (out->version != nvmlMemory_v2) return NVML_ERROR_FUNCTION_NOT_FOUND;
+    DEVICE(text, "memory");
+    out->used = nth(text, 0), out->total = nth(text, 1), out->reserved = nth(text, 2);
+    out->free = out->total - out->used - out->reserved;
+    return 0;
+}
+
+/* "gpm SM TENSOR". Two samples must be more than 100 ms apart. */
+struct nvmlGpmSample_st { nvmlDevice_t device; u64 taken; };
+nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t device, nvmlGpmSupport_t *out) { ENTER(device); out->isSupportedDevice = !!get(device, "gpm"); return 0; }
+nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *out) { ENTER(NULL); *out = calloc(1, sizeof **out); return 0; }
+nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) { ENTER(NULL); free(sample); return 0; }
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t out) { DEVICE(text, "gpm"); *out = (struct nvmlGpmSample_st){device, now_us()}; return 0; }
+nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t device, u32 instance, nvmlGpmSample_t out) { return nvmlGpmSampleGet(device, out); }
+nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
+    ENTER(NULL);
+    if (request->sample2->taken <= request->sample1->taken + 100000) return NVML_ERROR_INVALID_ARGUMENT;
+    for (u32 n = 0; n < request->numMetrics; n++) {
+        u32 id = request->metrics[n].metricId;
+        request->metrics[n].nvmlReturn = id == NVML_GPM_METRIC_SM_UTIL || id == NVML_GPM_METRIC_ANY_TENSOR_UTIL ? 0 : 3;
+        request->metrics[n].value = nth(get(request->sample2->device, "gpm"), id != NVML_GPM_METRIC_SM_UTIL);
+    }
+    return 0;
+}
+#endif
+
+#if BRANCH > 535
+nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device, nvmlProcessDetailList_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
+#endif
+
+#if BRANCH >= 565
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *out) {
+    DEVICE(text, "temperature"); out->temperature = varied(nth(text, 0), 20, device->gpu + 200); return 0;
+}
+#endif

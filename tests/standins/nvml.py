@@ -1,0 +1,133 @@
+"""Builds the stand-in libnvidia-ml.so.1 and writes its script. nvml.c describes the keys."""
+
+import hashlib
+import os
+import subprocess
+import time
+from importlib.metadata import files
+from pathlib import Path
+
+MIB, GIB = 1 << 20, 1 << 30
+NO_VALUE = 2**64 - 1
+
+BRANCHES = {
+    450: ("450.51.06", 11000),
+    470: ("470.256.02", 11040),
+    535: ("535.54.03", 12020),
+    550: ("550.127.08", 12040),
+    610: ("610.57.04", 13030),
+}
+_HERE = Path(__file__).parent
+_BUILD = _HERE.parent.parent / "build" / "standins"
+
+
+def compile_library(source, name, *flags):
+    """The directory that holds the library. It is built once for each version of the source."""
+    digest = hashlib.sha256((_HERE / source).read_bytes() + repr(flags).encode()).hexdigest()
+    library = _BUILD / digest[:12] / name
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        partial = library.with_name(f"partial-{os.getpid()}")
+        command = [os.environ.get("CC", "cc"), "-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread"]
+        subprocess.run([*command, *flags, "-o", partial, _HERE / source], check=True)
+        partial.replace(library)
+    return library.parent
+
+
+def build(branch):
+    header = next(each for each in files("nvidia-nvml-dev") if each.name == "nvml.h").locate()
+    flags = f"-I{header.parent}", f"-DBRANCH={branch}", "-Wno-deprecated-declarations"
+    return compile_library("nvml.c", "libnvidia-ml.so.1", *flags)
+
+
+def uuid(index):
+    return f"GPU-5eed0000-0000-4000-8000-{index:012x}"
+
+
+def bus(index):
+    return f"00000000:{0x2F + index:02X}:00.0"
+
+
+def a100(index):
+    return {
+        "name": "NVIDIA A100-SXM4-40GB",
+        "uuid": uuid(index),
+        "bus": bus(index),
+        "util": (0, 0),
+        "memory": (0, 40 * GIB, 600 * MIB),
+        "temperature": 41,
+        "power": 62_000,
+        "power_limit": 400_000,
+        "pstate": 0,
+        "persistence": 1,
+        "display": 0,
+        "compute_mode": 0,
+        "throttle": 1,
+        "clocks": (1410, 1410, 1215, 1275),
+        "max_clocks": (1410, 1410, 1215, 1290),
+        "pcie": (4, 16, 4, 16),
+        "pcie_kib": (2000, 3000),
+        "encoder": (0, 167_000),
+        "decoder": (0, 167_000),
+        "ecc": (1, 1),
+        "ecc_errors": (0, 0, 0, 0),
+        "remap": (0, 0),
+        "mig": (0, 0),
+        "capability": (8, 0),
+        "shares": "",
+        "field.82": 48,
+    }
+
+
+class Driver:
+    """A scripted machine. Every change is in force as soon as the method returns."""
+
+    def __init__(self, directory, count=2, branch=550):
+        self.path = Path(directory) / "nvml.script"
+        self.log = Path(directory) / "nvml.log"
+        self.env = {"LD_LIBRARY_PATH": str(build(branch)), "FAKE_NVML": str(self.path)}
+        self.keys = {"count": count, "driver": BRANCHES[branch][0], "cuda": BRANCHES[branch][1]}
+        for index in range(count):
+            self.keys.update({f"{index}.{key}": value for key, value in a100(index).items()})
+        self.set()
+
+    def set(self, device=None, keys=(), /, **more):
+        """A value of None removes the key."""
+        prefix = "" if device is None else f"{device}."
+        self.keys.update({prefix + key: value for key, value in dict(keys, **more).items()})
+        lines = (
+            f"{key} {' '.join(map(str, value)) if isinstance(value, tuple | list) else value}\n"
+            for key, value in self.keys.items()
+            if value is not None
+        )
+        partial = self.path.with_suffix(".partial")
+        partial.write_bytes("".join(lines).encode(errors="surrogateescape"))
+        # The library tells versions apart by their times, which the kernel rounds to a tick.
+        os.utime(partial, ns=(time.time_ns(), time.time_ns()))
+        partial.replace(self.path)
+
+    def fault(self, device, function, fault):
+        self.set(device, {f"fault.{function}": fault})
+
+    def run(self, device, *processes, **more):
+        """Make these the device's compute processes: each is (pid, bytes, percent)."""
+        load = min(sum(percent for *_, percent in processes), 100)
+        keys = {
+            "compute": [f"{pid}:{memory}" for pid, memory, _ in processes],
+            "shares": [f"{pid}:{percent}:0" for pid, _, percent in processes if percent],
+            "memory": (sum(memory for _, memory, _ in processes), 40 * GIB, 600 * MIB),
+            "util": (load, load // 2),
+        }
+        self.set(device, keys | more)
+
+    def count_energy(self, device, watts):
+        started = time.time_ns() // 1000 - 10**9
+        self.set(device, energy_since=(started, watts * 1000), power=watts * 1000)
+
+    def start_log(self):
+        self.set(log=self.log)
+
+    def calls(self):
+        """(function, device) for each call since start_log."""
+        text = self.log.read_text() if self.log.exists() else ""
+        return [tuple(line.split()) for line in text.split("\n")[:-1]]
