@@ -115,7 +115,8 @@ class JobAccount:
         self._describe(later.job)
         self._note_devices(later.devices)
         self._note_pids(later.pids)
-        self.last_seen = later.last_seen if later.ticks else self.last_seen
+        if later.ticks or later.job.state != "finished":
+            self.last_seen = later.last_seen
         self.age = larger(self.age, later.age)
         self.watched_seconds += later.watched_seconds
         self.ticks += later.ticks

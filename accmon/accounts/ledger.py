@@ -18,11 +18,14 @@ class Ledger:
         self.devices: dict[str, DeviceAccount] = {}
         self.usages: dict[str, Usage] = {}
         self.simulated = False
+        # The time of the last snapshot that held readings.
+        self.until = 0.0
 
     def add(self, snapshot: Snapshot) -> None:
         previous, self.previous = self.previous, snapshot
         now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
         self.simulated = self.simulated or snapshot.simulated
+        self.until = now if snapshot.host.state == "ok" else self.until
         self.usages = usage_by_job(snapshot, previous, seconds)
         for job in snapshot.jobs:
             account = self.jobs.get(job.id)
@@ -40,6 +43,7 @@ class Ledger:
 
     def merge(self, later: "Ledger") -> None:
         self.simulated = self.simulated or later.simulated
+        self.until = later.until or self.until
         for id, job in later.jobs.items():
             if id in self.jobs:
                 self.jobs[id].merge(job)

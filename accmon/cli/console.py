@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from accmon.errors import Failure
@@ -37,6 +38,10 @@ def complain(text: str) -> None:
     tell(f"accmon: {text}")
 
 
+def has_terminal() -> bool:
+    return os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+
+
 def terminal_width() -> int | None:
     try:
         return os.get_terminal_size(1).columns or None
@@ -62,6 +67,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.made = False
+        self.also: Callable[[], None] | None = None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # nohup ignores SIGHUP for us, and means it.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -69,3 +75,5 @@ class StopRequest:
 
     def _note(self, *_: object) -> None:
         self.made = True
+        if self.also:
+            self.also()

@@ -1,13 +1,9 @@
 """`accmon` itself: the live view where there is a terminal, and otherwise printed snapshots."""
 
-import os
 from argparse import Namespace
 
+from accmon.cli.console import has_terminal
 from accmon.cli.sources import open_source
-
-
-def has_terminal() -> bool:
-    return os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
 
 
 def main(options: Namespace) -> int:

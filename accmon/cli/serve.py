@@ -26,6 +26,7 @@ def main(options: Namespace) -> int:
         from accmon.outputs.prometheus import Exporter
 
         stop = StopRequest()
+        stop.also = source.interrupt
         hosts = source.hosts or [os.uname().nodename] * source.is_local
         exporter, registry = Exporter(filters_of(options), hosts), CollectorRegistry()
         registry.register(exporter)

@@ -27,6 +27,10 @@ class BadSnapshot(ValueError):
     pass
 
 
+class NewerSchema(BadSnapshot):
+    pass
+
+
 def encode(value: object) -> str:
     return _encoder.encode(value)
 
@@ -46,7 +50,7 @@ def to_snapshot(raw: Any) -> Snapshot:
     if type(raw) is not dict or type(raw.get("schema")) is not int:
         raise BadSnapshot("not an accmon snapshot")
     if raw["schema"] > SCHEMA:
-        raise BadSnapshot(f"schema {raw['schema']} needs a newer accmon")
+        raise NewerSchema(f"schema {raw['schema']} needs a newer accmon")
     snapshot = to_record(Snapshot, raw)
     if len(snapshot.devices) > MAX_DEVICES:
         raise BadSnapshot(f"more than {MAX_DEVICES} devices")

@@ -171,3 +171,21 @@ def job_columns(titles: str, rows: list[JobRow], several_hosts: bool = False) ->
         if each.title not in ("PROJECT", "DONE", "LEFT")
         or any(each.value(row) is not None for row in rows)
     ]
+
+
+def total_columns(key: str) -> list[Column]:
+    """For rows of Total."""
+    return [
+        column(key.upper(), attrgetter("name"), units.text, 12),
+        column("JOBS", attrgetter("jobs"), str, 5),
+        column("USED A DEVICE", attrgetter("jobs_used"), str, 14),
+        column("WATCHED", attrgetter("watched_seconds"), units.duration, 8),
+        column("ACTIVE", attrgetter("active_seconds"), units.duration, 8),
+        Column(
+            "ENERGY",
+            attrgetter("energy_joules"),
+            lambda total: energy_of(total.energy_joules, total.energy_estimated),
+            10,
+            True,
+        ),
+    ]

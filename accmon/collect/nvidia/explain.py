@@ -9,7 +9,9 @@ from accmon.system import machine, pci
 from accmon.system.files import read_text
 
 ASLEEP = "It is asleep to save power. accmon leaves it so, and reads it once something wakes it."
-CRASHED = (
+# In place of an error code.
+CRASH = -1
+_CRASHED = (
     "The driver crashed while reading it, so accmon no longer asks. "
     "Look for Xid lines in the kernel log; a driver update or a reboot usually helps."
 )
@@ -41,12 +43,15 @@ def not_answering(seconds: float) -> str:
     )
 
 
-def device_failure(code: int) -> tuple[DeviceState, str]:
+def device_failure(code: int, others_work: bool) -> tuple[DeviceState, str]:
+    if code == CRASH:
+        return "lost", _CRASHED
     if code == library.NO_PERMISSION:
         return "denied", _PERMISSION
-    if code == library.UNKNOWN and machine.in_container():
+    # A container loses all of its GPUs at once. One alone has fallen off the bus.
+    if code == library.UNKNOWN and machine.in_container() and not others_work:
         return "denied", _ACCESS_REMOVED
-    other = f"The driver cannot reach the GPU (NVML error {code}). Reboot the host."
+    other = f"The GPU is lost: the driver cannot reach it (error {code}). Reboot the host."
     return "lost", _DEVICE_FAULTS.get(code, other)
 
 

@@ -35,7 +35,7 @@ class Gpu:
         self._settings = settings
         self._id = f"PCI-{card.bus_id}" if card else f"GPU-unknown-{index}"
         self._name = "NVIDIA GPU"
-        self._failure: tuple[DeviceState, str] | None = None
+        self._failure: int | None = None
         self._xids: tuple[Xid, ...] = ()
         self._xid_count = 0
         self._xid_problem: str | None = None
@@ -50,7 +50,7 @@ class Gpu:
 
     def open(self) -> None:
         if self.opener.name in self._settings.crashed:
-            self._failure = "lost", explain.CRASHED
+            self._failure = explain.CRASH
         elif self.queue and not (self._card and self._card.asleep):
             self.opener.start()
 
@@ -63,7 +63,7 @@ class Gpu:
         elif time.monotonic() - self.opener.started_at >= _REOPEN_SECONDS:
             self.open()
 
-    def finish(self, deadline: float) -> tuple[Device, list[Client]]:
+    def finish(self, deadline: float, others_work: bool) -> tuple[Device, list[Client]]:
         if self._asleep:
             return self._without_readings("asleep", explain.ASLEEP, "asleep"), []
         if sample := self.lane.result(deadline):
@@ -73,7 +73,8 @@ class Gpu:
             detail = explain.not_answering(waited)
             return self._without_readings("unresponsive", detail, "timeout"), []
         if self._failure:
-            return self._without_readings(*self._failure, reason=self._failure[0]), []
+            state, detail = explain.device_failure(self._failure, others_work)
+            return self._without_readings(state, detail, reason=state), []
         return self._without_readings("ok", "Waiting for the driver to answer.", "timeout"), []
 
     def note_xid(self, xid: Xid) -> None:
@@ -87,11 +88,11 @@ class Gpu:
             else:
                 handle = nvml.nvmlDeviceGetHandleByIndex(self.index)
         except nvml.NVMLError as error:
-            self._failure = explain.device_failure(error.value)
+            self._failure = error.value
             return
         self._identify(handle)
         if self.lane.name in self._settings.crashed:
-            self._failure = "lost", explain.CRASHED
+            self._failure = explain.CRASH
             return
         address = address_of(handle)
         if self.queue and (address != self.address or self._xid_problem):
@@ -122,7 +123,7 @@ class Gpu:
         except nvml.NVMLError as error:
             # A handle that has failed is never used again: that has crashed other monitors.
             reader, self.reader = self.reader, None
-            self._failure = explain.device_failure(error.value)
+            self._failure = error.value
             reader.close(0)
             return None
         self._failure = None

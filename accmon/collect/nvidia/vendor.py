@@ -88,7 +88,8 @@ class Nvidia:
         self._starter.take()
         if self._settings.topology and self._ticks > 1:
             self._keep_topology()
-        rows = [gpu.finish(deadline) for gpu in self._gpus]
+        some_work = any(gpu.reader for gpu in self._gpus)
+        rows = [gpu.finish(deadline, some_work) for gpu in self._gpus]
         clients: list[Client] = [client for _, each in rows for client in each]
         return Readings(status, tuple(device for device, _ in rows), tuple(clients))
 

@@ -103,7 +103,9 @@ class Poller:
         return chip_sets.pop() if len(chip_sets) == 1 else None
 
     def _others_may_hold(self) -> bool:
-        return self._survey is None or self._survey.unreadable_people or machine.in_container()
+        return (
+            self._survey is None or self._survey.unreadable_people or not machine.sees_host_pids()
+        )
 
     def _device(
         self, chip: Chip, found: matching.Match | None, replies: dict[Endpoint, Reply]
@@ -167,7 +169,7 @@ class Poller:
     def _detail(self, state: str) -> str:
         if state != "no_job" or self._survey is None:
             return _DETAILS[state]
-        if machine.in_container():
+        if not machine.sees_host_pids():
             return "No job in this container is using it. Owners outside are not visible."
         if unreadable := self._survey.unreadable:
             return (

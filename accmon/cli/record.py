@@ -1,0 +1,43 @@
+"""`accmon record`."""
+
+import os
+from argparse import Namespace
+from contextlib import closing
+
+from accmon.cli import moments
+from accmon.cli.console import StopRequest, complain, settle
+from accmon.cli.sources import filters_of, open_source, why_none_listed
+from accmon.errors import UsageError
+from accmon.recording import database
+from accmon.recording.location import default_path
+from accmon.recording.recorder import Recorder
+
+
+def main(options: Namespace) -> int:
+    keep, filters = moments.length("--keep", options.keep), filters_of(options)
+    path = options.file or default_path()
+    if not options.file:
+        if options.demo:
+            raise UsageError("name a FILE for --demo, so that it stays out of your real recording")
+        with database.explained(path):
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    stop = StopRequest()
+    complaints: dict[str, str | None] = {}
+    listed = False
+    with closing(open_source(options)) as source, closing(Recorder(path, keep)) as recorder:
+        stop.also = source.interrupt
+        complain(f"recording to {path}; Ctrl-C ends it")
+        settle()
+        while not stop.made:
+            for whole in source.read(1.2):
+                if whole.host.state == "starting":
+                    continue
+                snapshot, host = filters.apply(whole), whole.host.name
+                recorder.add(snapshot)
+                listed = listed or bool(snapshot.devices)
+                complaint = None if snapshot.devices else why_none_listed(whole, filters)
+                if complaint and not complaints.get(host):
+                    complain(f"{host}: {complaint}")
+                complaints[host] = complaint
+            recorder.tend()
+    return 0 if listed or not complaints else 1

@@ -1,0 +1,20 @@
+"""`accmon replay`."""
+
+from argparse import Namespace
+from contextlib import closing
+
+from accmon.cli import moments
+from accmon.cli.console import has_terminal
+from accmon.cli.recordings import open_named
+from accmon.errors import Failure
+from accmon.sources.replay import ReplaySource
+
+
+def main(options: Namespace) -> int:
+    since = moments.moment("--since", options.since, 0)
+    with closing(ReplaySource(*open_named(options), since)) as source:
+        if not has_terminal():
+            raise Failure("replay needs a terminal; `accmon report` prints a recording instead")
+        from accmon.cli.live import show
+
+        return show(source, options)

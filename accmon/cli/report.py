@@ -1,0 +1,38 @@
+"""`accmon report`."""
+
+import math
+from argparse import Namespace
+
+from accmon.cli import moments
+from accmon.cli.console import complain, emit, settle
+from accmon.cli.recordings import open_named
+from accmon.cli.sources import filters_of
+from accmon.errors import UsageError
+from accmon.model.times import local
+from accmon.model.wire import encode
+from accmon.outputs.report import Report
+
+
+def main(options: Namespace) -> int:
+    since = moments.moment("--since", options.since, -math.inf)
+    until = moments.moment("--until", options.until, math.inf)
+    if since > until:
+        raise UsageError("--since is later than --until")
+    settle()
+    recording, hosts = open_named(options)
+    spans = [span for host in hosts if (span := recording.span(host))]
+    first, last = min((s[0] for s in spans), default=0), max((s[1] for s in spans), default=0)
+    report = Report(max(since, first), min(until, last), filters_of(options))
+    for host in hosts:
+        report.add(host, recording.ledger(host, since, until), recording.events(host, since, until))
+    if options.json:
+        emit(encode(report.as_json()) + "\n")
+    elif options.csv:
+        emit(report.as_csv(options.table), options.ascii)
+    elif report.devices or report.jobs:
+        emit(report.as_text(), options.ascii)
+    if report.devices:
+        return 0
+    covers = f"It covers {local(first)} to {local(last)}." if spans else "It holds no snapshot."
+    complain(f"{recording.path} lists no such device in that time. {covers}")
+    return 1

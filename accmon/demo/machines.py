@@ -1,0 +1,199 @@
+"""The simulated machines, and what runs on each."""
+
+import math
+
+from accmon.demo.simulation import Load, Machine, Model, Work
+from accmon.model.snapshot import Job
+
+HOUR = 3600
+
+A100 = Model("gpu", "NVIDIA A100-SXM4-40GB", 40, 58, 400, 1410, "8.0")
+H100 = Model("gpu", "NVIDIA H100 80GB HBM3", 79.6, 72, 700, 1980, "9.0")
+RTX_4090 = Model("gpu", "NVIDIA GeForce RTX 4090", 24, 21, 450, 2730, "8.9", has_fan=True)
+RTX_3080 = Model("gpu", "NVIDIA GeForce RTX 3080 Ti", 12, 24, 350, 1905, "8.6", has_fan=True)
+V6E = Model("tpu", "TPU v6e", 31.25)
+
+
+def _training(period: float, phase: float = 0) -> Load:
+    """Flat out, but for a checkpoint now and then."""
+    return lambda t, noise: 6 + 20 * noise if (t + phase) % period < 4 else 89 + 12 * noise
+
+
+def _serving(t: float, noise: float) -> float:
+    return 42 + 26 * math.sin(t / 7) + 10 * math.sin(t / 2.3) + 14 * noise
+
+
+def _starved(t: float, noise: float) -> float:
+    return 74 + 16 * noise if t % 9 < 3 else 2 * noise
+
+
+def _hovering(t: float, noise: float) -> float:
+    return 1 + 30 * noise
+
+
+def _idle(t: float, noise: float) -> float:
+    return 0
+
+
+def _slurm(number: int, user: str) -> Job:
+    return Job(f"slurm:{number}", "slurm", str(number), user=user)
+
+
+def _tree(name: str, user: str) -> Job:
+    return Job(f"process:{name}", "process", name, user=user)
+
+
+def _task(name: str, project: str, application: str) -> Job:
+    return Job(f"boinc:{name}", "boinc", name, project, application, "boinc")
+
+
+_INFERENCE = Job("container:5eedc0ffee00", "container", "chat-api", user="svc")
+_NOTEBOOK = _tree("ipykernel_launcher", "ml03")
+_KERNEL = "python -m ipykernel_launcher -f kernel-7c1e.json"
+
+_SERVER = Machine(
+    "node7",
+    A100,
+    8,
+    512,
+    (
+        Work(
+            _slurm(4242, "ml01"),
+            "python train.py --config 13b.yaml",
+            (0, 1, 2, 3),
+            36.4,
+            _training(41),
+            3.2 * HOUR,
+        ),
+        Work(_INFERENCE, "vllm serve /models/chat-8b --port 8000", (4,), 33.1, _serving, 52 * HOUR),
+        Work(
+            _slurm(4257, "ml02"), "python finetune.py --workers 0", (5,), 11.7, _starved, 0.4 * HOUR
+        ),
+        Work(_NOTEBOOK, _KERNEL, (6,), 12.9, _idle, 19 * HOUR),
+        Work(_slurm(4251, "ml02"), "python eval.py", (7,), 6.2, _training(23), 700, ends=-38),
+    ),
+)
+_WORKSTATION = Machine(
+    "desk",
+    RTX_4090,
+    1,
+    64,
+    (
+        Work(
+            _tree("train.py", "ml01"),
+            "python train.py --epochs 90",
+            (0,),
+            17.6,
+            _serving,
+            1.4 * HOUR,
+        ),
+        Work(
+            _tree("Xorg", "root"), "/usr/lib/xorg/Xorg vt2", (0,), 0.4, _idle, 30 * HOUR, type="G"
+        ),
+    ),
+)
+_TPU = Machine(
+    "tpu-vm-0",
+    V6E,
+    4,
+    708,
+    (
+        Work(
+            _tree("pretrain.py", "ml01"),
+            "python pretrain.py --steps 80000",
+            (0, 1, 2, 3),
+            26.8,
+            _training(37),
+            5.5 * HOUR,
+        ),
+    ),
+)
+_VOLUNTEER = Machine(
+    "den",
+    RTX_3080,
+    2,
+    32,
+    (
+        Work(
+            _task("e1a7-python-0-1", "GPUGRID", "Python apps"),
+            "./gpugridpy/bin/python run.py",
+            (0,),
+            7.8,
+            _hovering,
+            2.1 * HOUR,
+            type="C+G",
+            length=9 * HOUR,
+        ),
+        Work(
+            _task("e1a9-python-0-1", "GPUGRID", "Python apps"),
+            "",
+            (),
+            0,
+            _idle,
+            600,
+            length=8 * HOUR,
+            given=1,
+        ),
+        Work(
+            _task("e0c2-python-0-2", "GPUGRID", "Python apps"),
+            "",
+            (),
+            0,
+            _idle,
+            1.5 * HOUR,
+            ends=-100,
+            length=1.5 * HOUR - 100,
+            given=1,
+        ),
+        Work(
+            _task("h1_0412.80_O3", "Einstein@Home", "Gravitational waves"),
+            "../../projects/einstein/search",
+            (1,),
+            1.9,
+            _training(29),
+            900,
+            length=2400,
+            given=1,
+        ),
+        Work(
+            _tree("Xorg", "root"), "/usr/lib/xorg/Xorg vt2", (0,), 0.3, _idle, 71 * HOUR, type="G"
+        ),
+    ),
+)
+_LAB = (
+    _SERVER,
+    Machine(
+        "node8",
+        A100,
+        8,
+        512,
+        (Work(_slurm(4260, "ml04"), "python sweep.py", (0, 1), 21.5, _serving, HOUR),),
+    ),
+    Machine(
+        "node9",
+        H100,
+        8,
+        2048,
+        (
+            Work(
+                _slurm(4233, "ml01"),
+                "python train.py --config 70b.yaml",
+                tuple(range(8)),
+                74.2,
+                _training(53, 20),
+                31 * HOUR,
+            ),
+        ),
+    ),
+    Machine("node10", A100, 4, 256, ()),
+    _WORKSTATION,
+    _TPU,
+)
+
+MACHINES = {
+    "server": (_SERVER,),
+    "workstation": (_WORKSTATION,),
+    "tpu": (_TPU,),
+    "volunteer": (_VOLUNTEER,),
+    "lab": _LAB,
+}

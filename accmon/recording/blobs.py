@@ -1,0 +1,112 @@
+"""What a recording's BLOB columns hold: zlib-compressed JSON of snapshots, accounts or graphs."""
+
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any
+
+from accmon.accounts.device import DeviceAccount
+from accmon.accounts.history import Trace
+from accmon.accounts.job import JobAccount
+from accmon.accounts.ledger import Ledger
+from accmon.accounts.profile import Profile
+from accmon.model.snapshot import Job, Snapshot
+from accmon.model.wire import encode, to_record, to_snapshot
+from accmon.recording import columns
+
+MAX_BYTES = 256 << 20
+_PROFILE_POINTS = 12
+
+_job_figures = attrgetter(*(each.name for each in fields(JobAccount)[1:]))
+_device_figures = attrgetter(*(each.name for each in fields(DeviceAccount)[1:]))
+_JOB_DEFAULTS = vars(Job("", "process", ""))
+
+
+def _dump(value: object, level: int = 6) -> bytes:
+    return zlib.compress(encode(value).encode(), level)
+
+
+def _load(blob: bytes) -> Any:
+    reader = zlib.decompressobj()
+    text = reader.decompress(blob, MAX_BYTES)
+    if not reader.eof:
+        raise ValueError("a block is cut short, or too large")
+    return json.loads(text)
+
+
+def dump_snapshots(lead: Snapshot | None, snapshots: Sequence[Snapshot], level: int = 6) -> bytes:
+    """`lead` is the snapshot before these, without which the first could not be accounted."""
+    rows = [lead, *snapshots] if lead else snapshots
+    return _dump([lead is not None, len(rows), columns.pack(rows)], level)
+
+
+def load_raw_snapshots(blob: bytes) -> tuple[Any, list[Any]]:
+    """The lead or None, and the snapshots, as JSON objects."""
+    has_lead, count, packed = _load(blob)
+    if count > 1000:
+        raise ValueError("a block holds too many snapshots")
+    rows = columns.unpack(packed, count)
+    return (rows[0], rows[1:]) if has_lead else (None, rows)
+
+
+def load_snapshots(blob: bytes) -> tuple[Snapshot | None, list[Snapshot]]:
+    lead, rows = load_raw_snapshots(blob)
+    return lead and to_snapshot(lead), list(map(to_snapshot, rows))
+
+
+def _rounded(figures: Iterable[Any]) -> list[Any]:
+    return [round(each, 3) if type(each) is float else each for each in figures]
+
+
+def _job_row(account: JobAccount) -> list[Any]:
+    told = {k: v for k, v in vars(account.job).items() if k == "kind" or v != _JOB_DEFAULTS[k]}
+    return [told, *_rounded(_job_figures(account))]
+
+
+def _job_account(row: list[Any]) -> JobAccount:
+    account = JobAccount(to_record(Job, _JOB_DEFAULTS | row[0]), *row[1:])
+    account.devices, account.pids = tuple(account.devices), tuple(account.pids)
+    return account
+
+
+def dump_jobs(accounts: Iterable[JobAccount]) -> bytes:
+    return _dump(list(map(_job_row, accounts)))
+
+
+def load_jobs(blob: bytes) -> list[JobAccount]:
+    return list(map(_job_account, _load(blob)))
+
+
+def dump_ledger(ledger: Ledger) -> bytes:
+    devices = [
+        [
+            list(map(_rounded, each.profile.thinned(_PROFILE_POINTS))),
+            *_rounded(_device_figures(each)),
+        ]
+        for each in ledger.devices.values()
+    ]
+    return _dump(
+        [ledger.simulated, ledger.until, list(map(_job_row, ledger.jobs.values())), devices]
+    )
+
+
+def load_ledger(blob: bytes) -> Ledger:
+    ledger = Ledger()
+    ledger.simulated, ledger.until, jobs, devices = _load(blob)
+    ledger.jobs = {account.job.id: account for account in map(_job_account, jobs)}
+    ledger.devices = {row[1]: DeviceAccount(Profile(row[0]), *row[1:]) for row in devices}
+    return ledger
+
+
+def dump_traces(traces: list[Trace]) -> bytes:
+    # Cells run from 0 to 101. As hex they need no escapes, and compress as well.
+    return _dump([(*key, tier, first, cells.hex()) for key, tier, first, cells in traces])
+
+
+def load_traces(blob: bytes) -> list[Trace]:
+    return [
+        Trace((what, id), tier, first, bytes.fromhex(cells))
+        for what, id, tier, first, cells in _load(blob)
+    ]

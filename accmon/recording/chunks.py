@@ -1,0 +1,136 @@
+"""Writes snapshots in their lasting form: chunks of about a minute, rolled up by the hour.
+
+Each chunk carries its own accounts and graphs, so that a report or a seek never has to read
+more snapshots than those at its edges.
+"""
+
+import sqlite3
+from collections.abc import Iterable
+from copy import copy
+
+from accmon.accounts.events import Event
+from accmon.accounts.history import TIERS, History, Trace
+from accmon.accounts.ledger import Ledger
+from accmon.accounts.watch import percentages
+from accmon.model.snapshot import Snapshot
+from accmon.model.text import clean
+from accmon.recording import blobs
+
+CHUNK_SNAPSHOTS = 60
+CHUNK_SECONDS = 600.0
+# Bounds the memory that reading one chunk takes, on a host with thousands of processes.
+CHUNK_ROWS = 12_000
+ROLLUP_CHUNKS = 60
+
+
+def rows_in(snapshot: Snapshot) -> int:
+    return len(snapshot.devices) + len(snapshot.processes) + len(snapshot.jobs)
+
+
+def host_key(snapshot: Snapshot) -> str:
+    """SQLite takes only valid Unicode."""
+    return clean(snapshot.host.name)
+
+
+def add_host(db: sqlite3.Connection, host: str) -> None:
+    db.execute("INSERT OR IGNORE INTO hosts VALUES (?)", (host,))
+
+
+def add_events(db: sqlite3.Connection, events: Iterable[Event]) -> None:
+    db.executemany(
+        "INSERT INTO events VALUES (?, ?, ?, ?, ?)",
+        [
+            (e.time, clean(e.host), e.device and clean(e.device), e.kind, clean(e.text))
+            for e in events
+        ],
+    )
+
+
+def add_snapshots(
+    db: sqlite3.Connection, host: str, lead: Snapshot | None, snapshots: list[Snapshot]
+) -> None:
+    """As one chunk, or as several where the clock went back or a long gap lies between."""
+    start = 0
+    for end in range(1, len(snapshots) + 1):
+        if end < len(snapshots):
+            step = snapshots[end].timestamp - snapshots[end - 1].timestamp
+            if 0 <= step <= max(CHUNK_SECONDS, snapshots[end].overdue_after):
+                continue
+        _add_chunk(db, host, snapshots[start - 1] if start else lead, snapshots[start:end])
+        start = end
+
+
+def _add_chunk(
+    db: sqlite3.Connection, host: str, lead: Snapshot | None, snapshots: list[Snapshot]
+) -> None:
+    lead = lead if snapshots[0].seconds_since(lead) else None
+    ledger, history = Ledger(lead), History()
+    for snapshot in snapshots:
+        seconds = snapshot.seconds_since(ledger.previous)
+        ledger.add(snapshot)
+        history.add(snapshot.timestamp, seconds, percentages(snapshot, ledger.usages))
+    first, last = snapshots[0].timestamp, snapshots[-1].timestamp
+    db.execute(
+        "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?)",
+        (
+            host,
+            first,
+            last,
+            len(snapshots),
+            blobs.dump_ledger(ledger),
+            blobs.dump_traces(_traces(history, last - (lead.timestamp if lead else first), 0)),
+            _carry_jobs_forward(db, host, ledger),
+            blobs.dump_snapshots(lead, snapshots),
+        ),
+    )
+    _roll_up(db, host)
+
+
+def _traces(history: History, seconds: float, finest: int) -> list[Trace]:
+    """In the finest tier that holds the whole stretch."""
+    fitting = (n for n, (step, kept) in enumerate(TIERS) if n >= finest and step * kept > seconds)
+    return history.traces(next(fitting, len(TIERS) - 1))
+
+
+def _carry_jobs_forward(db: sqlite3.Connection, host: str, ledger: Ledger) -> bytes:
+    """Adds the chunk to each job's whole account. Returns those accounts as they were before."""
+    before = []
+    for id, later in ledger.jobs.items():
+        key = host, clean(id)
+        whole = later
+        for (blob,) in db.execute("SELECT account FROM jobs WHERE host = ? AND id = ?", key):
+            (whole,) = blobs.load_jobs(blob)
+            before.append(copy(whole))
+            whole.merge(later)
+        row = *key, whole.last_seen, blobs.dump_jobs([whole])
+        db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)", row)
+    return blobs.dump_jobs(before)
+
+
+def _roll_up(db: sqlite3.Connection, host: str) -> None:
+    loose = "FROM chunks WHERE host = ? AND rollup IS NULL"
+    if db.execute(f"SELECT count(*) {loose}", (host,)).fetchone()[0] < ROLLUP_CHUNKS:
+        return
+    first, last = db.execute(f"SELECT min(first), max(last) {loose}", (host,)).fetchone()
+    ledger, history = Ledger(), History()
+    for summary, traces in db.execute(f"SELECT ledger, traces {loose} ORDER BY id", (host,)):
+        ledger.merge(blobs.load_ledger(summary))
+        history.absorb(blobs.load_traces(traces))
+    graphs = blobs.dump_traces(_traces(history, last - first + CHUNK_SECONDS, 1))
+    row = host, first, last, blobs.dump_ledger(ledger), graphs
+    id = db.execute("INSERT INTO rollups VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+    db.execute("UPDATE chunks SET rollup = ? WHERE host = ? AND rollup IS NULL", (id, host))
+
+
+def delete_before(db: sqlite3.Connection, cutoff: float) -> None:
+    for (host,) in db.execute("SELECT name FROM hosts").fetchall():
+        old = host, cutoff
+        db.execute("DELETE FROM chunks WHERE host = ?1 AND first < ?2 AND last < ?2", old)
+        # A rollup that has lost a chunk would still count it. Its other chunks now stand alone.
+        for (id,) in db.execute(
+            "SELECT id FROM rollups WHERE host = ? AND first < ?", old
+        ).fetchall():
+            db.execute("UPDATE chunks SET rollup = 0 WHERE host = ? AND rollup = ?", (host, id))
+            db.execute("DELETE FROM rollups WHERE id = ?", (id,))
+        db.execute("DELETE FROM jobs WHERE host = ? AND last < ?", old)
+        db.execute("DELETE FROM events WHERE host = ? AND time < ?", old)

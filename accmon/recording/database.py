@@ -1,0 +1,111 @@
+"""Creates and opens the SQLite file, and refuses anything else without touching it."""
+
+import os
+import sqlite3
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from accmon.errors import Failure
+
+APPLICATION_ID = int.from_bytes(b"ACMN", "big")
+FORMAT_VERSION = 1
+SQLITE_MAGIC = b"SQLite format 3\0"
+
+# No WAL: it needs shared memory, which a network file system cannot give. The SQL stays within
+# what SQLite 3.7.17, of CentOS 7, knows.
+_SCHEMA = f"""
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+BEGIN;
+CREATE TABLE hosts (name TEXT PRIMARY KEY);
+CREATE TABLE tail (
+    id INTEGER PRIMARY KEY, host TEXT, first REAL, last REAL, count INTEGER, snapshots BLOB);
+CREATE TABLE chunks (
+    id INTEGER PRIMARY KEY, host TEXT, first REAL, last REAL, count INTEGER, rollup INTEGER,
+    ledger BLOB, traces BLOB, jobs_before BLOB, snapshots BLOB);
+CREATE INDEX chunks_by_time ON chunks (host, first, last);
+CREATE INDEX chunks_by_rollup ON chunks (host, rollup);
+CREATE INDEX chunks_in_order ON chunks (host);
+CREATE TABLE rollups (
+    id INTEGER PRIMARY KEY, host TEXT, first REAL, last REAL, ledger BLOB, traces BLOB);
+CREATE INDEX rollups_by_time ON rollups (host, last, first);
+CREATE TABLE jobs (host TEXT, id TEXT, last REAL, account BLOB, PRIMARY KEY (host, id));
+CREATE INDEX jobs_by_time ON jobs (host, last);
+CREATE TABLE events (time REAL, host TEXT, device TEXT, kind TEXT, text TEXT);
+CREATE INDEX events_by_time ON events (host, time);
+COMMIT;
+"""
+
+
+def connect(path: str) -> sqlite3.Connection:
+    """An empty path gives a scratch database, which vanishes when it is closed."""
+    # An absolute path, so that no file's name is taken for ":memory:" or a URI.
+    target = path and os.path.abspath(path)
+    connection = sqlite3.connect(target, 5, isolation_level=None, check_same_thread=False)
+    connection.execute("PRAGMA cache_size = 256")
+    if not path:
+        connection.executescript(_SCHEMA)
+    return connection
+
+
+def require_recording(path: str, header: bytes) -> None:
+    """Judged from the first 100 bytes, because merely opening a database can change it."""
+    if not header.startswith(SQLITE_MAGIC) or len(header) < 100:
+        raise Failure(f"{path} is not an accmon recording")
+    version, _, application = struct.unpack_from(">iii", header, 60)
+    if application != APPLICATION_ID:
+        raise Failure(f"{path} is an SQLite database, but not an accmon recording")
+    if version != FORMAT_VERSION:
+        raise Failure(
+            f"{path} is a recording in format {version}, and this accmon reads format "
+            f"{FORMAT_VERSION}. Use a newer accmon."
+        )
+
+
+def create(path: str) -> None:
+    """It appears whole or not at all, and only its owner may read it."""
+    partial = f"{path}.new"
+    try:
+        for leftover in (partial, f"{partial}-journal"):
+            with suppress(FileNotFoundError):
+                os.unlink(leftover)
+        os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        with closing(connect(partial)) as connection:
+            connection.executescript(_SCHEMA)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection, kind: str = "") -> Iterator[None]:
+    connection.execute(f"BEGIN {kind}")
+    try:
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            with suppress(sqlite3.Error):
+                connection.execute("ROLLBACK")
+
+
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Turns every way in which the file can fail into a sentence that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"{path}: {error.strerror or error}") from None
+    except sqlite3.OperationalError as error:
+        if "full" in str(error) or "I/O" in str(error):
+            raise Failure(
+                f"{path}: the disk is full, over its quota or failing ({error}). "
+                "What was recorded so far is intact."
+            ) from None
+        raise Failure(f"{path}: {error}") from None
+    except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError) as error:
+        raise Failure(f"{path} is damaged ({error})") from None

@@ -1,0 +1,41 @@
+"""Opens whichever kind of file the user named, for reading."""
+
+import os
+import stat
+import time
+from collections.abc import Callable
+
+from accmon.errors import Failure
+from accmon.recording import database
+from accmon.recording.location import default_path
+from accmon.recording.reader import Recording
+
+_PROGRESS_SECONDS = 1.0
+
+
+def open_recording(
+    path: str, warn: Callable[[str], None], progress: Callable[[str], None]
+) -> Recording:
+    if not os.path.exists(path) and path == default_path():
+        raise Failure(f"there is no recording at {path} yet; `accmon record` makes one")
+    with database.explained(path), open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        regular = stat.S_ISREG(status.st_mode)
+        if regular and file.peek(100).startswith(database.SQLITE_MAGIC):
+            database.require_recording(path, file.read(100))
+            # Closing any descriptor of the file would drop SQLite's locks, so ours goes first.
+            file.close()
+            return Recording(path, database.connect(path))
+
+        from accmon.recording import json_lines
+
+        due = time.monotonic() + _PROGRESS_SECONDS
+
+        def report() -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _PROGRESS_SECONDS
+                done = f": {100 * file.tell() // max(status.st_size, 1)}%" if regular else ""
+                progress(f"reading {path}{done}")
+
+        return Recording(path, json_lines.load(path, file, warn, report))

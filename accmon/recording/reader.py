@@ -1,0 +1,199 @@
+"""Answers questions about a recording, also while a recorder is appending to it."""
+
+import math
+import sqlite3
+from bisect import bisect_right
+from typing import Any, NamedTuple
+
+from accmon.accounts.events import Event
+from accmon.accounts.history import TIERS
+from accmon.accounts.ledger import FINISHED_JOBS_KEPT, Ledger
+from accmon.accounts.watch import EVENTS_KEPT, Watch
+from accmon.model.snapshot import Snapshot
+from accmon.model.times import epoch
+from accmon.model.wire import to_snapshot
+from accmon.recording import blobs, database
+
+# The id of the tail, which comes after every chunk.
+TAIL = 2**62
+_DAY = TIERS[-1][0] * TIERS[-1][1]
+_FINE_SECONDS = TIERS[0][0] * TIERS[0][1]
+
+
+class Block(NamedTuple):
+    """A chunk or the tail. Its snapshots stay JSON objects until they are needed."""
+
+    id: int
+    lead: Any
+    rows: list[Any]
+    times: list[float]
+
+    def snapshot(self, position: int) -> Snapshot:
+        return to_snapshot(self.rows[position])
+
+    def before(self, position: int) -> Snapshot | None:
+        raw = self.rows[position - 1] if position else self.lead
+        return to_snapshot(raw) if raw else None
+
+
+class Recording:
+    def __init__(self, path: str, db: sqlite3.Connection) -> None:
+        self.path = path
+        self._db = db
+
+    def _all(self, query: str, *values: object) -> list[Any]:
+        return self._db.execute(query, values).fetchall()
+
+    def _one(self, query: str, *values: object) -> Any:
+        rows = self._all(query, *values)
+        return rows[0][0] if rows else None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def hosts(self) -> list[str]:
+        with database.explained(self.path):
+            return [name for (name,) in self._all("SELECT name FROM hosts ORDER BY rowid")]
+
+    def span(self, host: str) -> tuple[float, float] | None:
+        newest = "SELECT last FROM chunks WHERE host = ? ORDER BY first DESC LIMIT 1"
+        with database.explained(self.path), database.transaction(self._db):
+            times = [self._one("SELECT min(first) FROM chunks WHERE host = ?", host)]
+            times.append(self._one(newest, host))
+            times += self._all("SELECT min(first), max(last) FROM tail WHERE host = ?", host)[0]
+        known = [each for each in times if each is not None]
+        return (min(known), max(known)) if known else None
+
+    def events(self, host: str, since: float, until: float, limit: int = -1) -> list[Event]:
+        """The last `limit` of them, oldest first."""
+        query = "SELECT * FROM events WHERE host = ? AND time BETWEEN ? AND ? ORDER BY time DESC"
+        with database.explained(self.path):
+            rows = self._all(f"{query}, rowid DESC LIMIT ?", host, since, until, limit)
+        return [Event(*row) for row in reversed(rows)]
+
+    def ledger(self, host: str, since: float, until: float) -> Ledger:
+        """The accounts of that stretch: from rollups where they fit, then chunks, then snapshots."""
+        total = Ledger()
+        with database.explained(self.path):
+            # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
+            with database.transaction(self._db):
+                pieces = self._pieces(host, since, until)
+                tail = self._tail_blobs(host)
+            for _, summarised, blob in sorted(pieces):
+                total.merge(
+                    blobs.load_ledger(blob)
+                    if summarised
+                    else _fold(_block(0, [blob]), since, until)
+                )
+            total.merge(_fold(_block(TAIL, tail), since, until))
+        return total
+
+    def _pieces(self, host: str, since: float, until: float) -> list[tuple[int, bool, bytes]]:
+        """(first chunk id, whether the blob is a ledger or else snapshots, blob)."""
+        overlap, inside = "last >= ?2 AND first <= ?3", "first >= ?2 AND last <= ?3"
+        pieces = self._all(
+            "SELECT (SELECT min(id) FROM chunks WHERE host = ?1 AND rollup = rollups.id), 1, ledger "
+            f"FROM rollups WHERE host = ?1 AND {inside}",
+            *(host, since, until),
+        )
+        cut = self._all(
+            f"SELECT id FROM rollups WHERE host = ?1 AND {overlap} AND NOT ({inside})",
+            *(host, since, until),
+        )
+        for (rollup,) in [*cut, (0,), (None,)]:
+            pieces += self._all(
+                f"SELECT id, {inside}, CASE WHEN {inside} THEN ledger ELSE snapshots END FROM chunks "
+                f"INDEXED BY chunks_by_rollup WHERE host = ?1 AND rollup IS ?4 AND {overlap}",
+                *(host, since, until, rollup),
+            )
+        return pieces
+
+    def _tail_blobs(self, host: str) -> list[bytes]:
+        rows = self._all("SELECT snapshots FROM tail WHERE host = ? ORDER BY id", host)
+        return [blob for (blob,) in rows]
+
+    def _read_block(self, host: str, id: int | None) -> Block:
+        if id is None or id == TAIL:
+            return _block(TAIL, self._tail_blobs(host))
+        return _block(id, [self._one("SELECT snapshots FROM chunks WHERE id = ?", id)])
+
+    def block_after(self, host: str, block: Block) -> Block | None:
+        """What follows. The tail that was read may have grown, or have been sealed, since."""
+        with database.explained(self.path), database.transaction(self._db):
+            if block.id != TAIL:
+                following = "SELECT min(id) FROM chunks WHERE host = ? AND id > ?"
+                later = self._read_block(host, self._one(following, host, block.id))
+                return later if later.rows else None
+            last = block.times[-1]
+            query = "SELECT id FROM chunks WHERE host = ?1 AND first > ?2 - 86400 AND last > ?2"
+            later = self._read_block(host, self._one(f"{query} ORDER BY first LIMIT 1", host, last))
+        start = bisect_right(later.times, last)
+        rest = later._replace(rows=later.rows[start:], times=later.times[start:])
+        return rest if rest.rows else None
+
+    def watch_at(self, host: str, moment: float) -> tuple[Watch, Block, int]:
+        """What a view that had watched up to `moment` would hold, and where the rest begins."""
+        watch = Watch(host)
+        with database.explained(self.path):
+            with database.transaction(self._db):
+                block = self._read_block(host, self._block_at(host, moment))
+                position = bisect_right(block.times, moment)
+                began = block.times[0] if position else moment
+                self._recall_jobs(watch, block if position else None, began)
+                self._recall_graphs(watch, began)
+            if position and (lead := block.before(0)):
+                watch.follow(lead)
+            for each in range(position):
+                watch.add(block.snapshot(each))
+        watch.events.clear()
+        watch.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
+        return watch, block, position
+
+    def _block_at(self, host: str, moment: float) -> int | None:
+        tail = self._one("SELECT min(first) FROM tail WHERE host = ?", host)
+        query = "SELECT id, first FROM chunks WHERE host = ? AND first <= ? ORDER BY first DESC"
+        found = self._all(f"{query} LIMIT 1", host, moment)
+        if tail is not None and tail <= moment and (not found or found[0][1] <= tail):
+            return TAIL
+        id: int | None = self._one("SELECT min(id) FROM chunks WHERE host = ?", host)
+        return found[0][0] if found else id
+
+    def _recall_jobs(self, watch: Watch, block: Block | None, began: float) -> None:
+        # Where the tail begins, each job's whole account is still the one from before.
+        until = math.inf if block and block.id == TAIL else began
+        query = "SELECT account FROM jobs WHERE host = ? AND last < ? ORDER BY last DESC LIMIT ?"
+        running = len(block.rows[0]["jobs"]) if block else 0
+        found = self._all(query, watch.host, until, FINISHED_JOBS_KEPT + running)
+        if block and block.id != TAIL:
+            found += self._all("SELECT jobs_before FROM chunks WHERE id = ?", block.id)
+        for (blob,) in found:
+            watch.ledger.jobs.update({each.job.id: each for each in blobs.load_jobs(blob)})
+
+    def _recall_graphs(self, watch: Watch, began: float) -> None:
+        values = watch.host, began - _DAY, began
+        hours = self._all(
+            "SELECT last, traces FROM rollups WHERE host = ? AND last > ? AND last < ? ORDER BY last",
+            *values,
+        )
+        fine_from = min(hours[-1][0] if hours else began - _DAY, began - _FINE_SECONDS)
+        minutes = self._all(
+            "SELECT last, traces FROM chunks WHERE host = ?1 AND first > ?2 AND first < ?3 "
+            "ORDER BY first DESC LIMIT 200",
+            *(watch.host, fine_from, began),
+        )
+        for _, blob in hours + minutes[::-1]:
+            watch.history.absorb(blobs.load_traces(blob))
+
+
+def _block(id: int, parts: list[bytes]) -> Block:
+    loaded = list(map(blobs.load_raw_snapshots, parts))
+    rows = [row for _, part in loaded for row in part]
+    return Block(id, loaded[0][0] if loaded else None, rows, [epoch(row["time"]) for row in rows])
+
+
+def _fold(block: Block, since: float, until: float) -> Ledger:
+    wanted = [position for position, time in enumerate(block.times) if since <= time <= until]
+    ledger = Ledger(block.before(wanted[0]) if wanted else None)
+    for position in wanted:
+        ledger.add(block.snapshot(position))
+    return ledger

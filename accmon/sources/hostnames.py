@@ -1,0 +1,83 @@
+"""Host lists as people write them: on the command line, or in a file."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, product
+
+from accmon.errors import UsageError
+from accmon.system.encodings import encoding_of
+
+MAX_HOSTS = 256
+MAX_FILE_BYTES = 1 << 20
+
+# Nothing that a shell or ssh would read as anything but a name. ssh pastes the name into a
+# ProxyCommand, so this matters although accmon itself starts no shell.
+_NAME = re.compile(r"(\w[\w.@+-]{0,127}@)?(\w[\w.-]{0,252}|[0-9a-f]{0,4}:[0-9a-f]{0,4}:[0-9a-f:.]{1,40})", re.ASCII | re.I)  # fmt: skip # noqa: E501
+_ITEM = re.compile(r"(?:[^\s,;\[]|\[[^\[\]]*\]|\[)+")
+_TOO_MANY = f"more than {MAX_HOSTS} hosts; for a fleet, use `accmon serve` and Prometheus"
+
+
+def gather(lists: list[str], paths: list[str]) -> list[str]:
+    """Each host once, in the order given."""
+    hosts: dict[str, None] = {}
+    places = [("--host", text) for text in lists]
+    places += [(f"{path}, line {n}", line) for path in paths for n, line in _lines(path)]
+    for place, text in places:
+        try:
+            for host in expand(text):
+                hosts[host] = None
+                if len(hosts) > MAX_HOSTS:
+                    raise ValueError(_TOO_MANY)
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}") from None
+    if not hosts:
+        raise UsageError(f"{paths[0] if paths else '--host'} names no host")
+    return list(hosts)
+
+
+def _lines(path: str) -> Iterator[tuple[int, str]]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, so it is no host file")
+    text = data.decode(encoding_of(data), errors="replace").replace("\ufeff", "")
+    for number, line in enumerate(text.removesuffix("\x1a").splitlines(), 1):
+        words = re.sub(r"(?<!\s)\s*=\s*", "=", line.partition("#")[0]).split()
+        # MPI's slots=8, and the bare count that some schedulers write, are not hosts.
+        rest = [word for word in words[1:] if "=" not in word and not word.isdigit()]
+        yield number, " ".join(words[:1] + rest)
+
+
+def expand(text: str) -> Iterator[str]:
+    """a,gpu[01-03,07] as a, gpu01, gpu02, gpu03, gpu07. Raises ValueError."""
+    if ";" in text:
+        raise ValueError(f"{text[:80]!r} is not a host name")
+    for item in _ITEM.findall(text):
+        if len(item) > 2048:
+            raise ValueError(f"{item[:80]!r}... is too long for a host name")
+        parts = re.split(r"\[([^\[\]]*)\]", item)
+        choices = [_numbers(part) if n % 2 else [part] for n, part in enumerate(parts)]
+        hosts = ["".join(each) for each in islice(product(*choices), MAX_HOSTS + 1)]
+        if len(hosts) > MAX_HOSTS:
+            raise ValueError(_TOO_MANY)
+        for host in hosts:
+            if not _NAME.fullmatch(host):
+                hint = " (a port belongs in ~/.ssh/config)" if re.search(r":\d+$", host) else ""
+                raise ValueError(f"{host[:80]!r} is not a host name{hint}")
+            yield host
+
+
+def _numbers(text: str) -> list[str]:
+    numbers: list[str] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(f"[{text[:80]}] is not a range such as [01-04,07]")
+        span = range(int(match[1]), int(match[2] or match[1]) + 1)
+        if len(numbers) + len(span) > MAX_HOSTS:
+            raise ValueError(_TOO_MANY)
+        numbers += [str(number).zfill(len(match[1])) for number in span]
+    return numbers

@@ -1,0 +1,210 @@
+"""One other host: its ssh connection, and what comes through it. All of that is untrusted."""
+
+import os
+import shlex
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Snapshot
+from accmon.model.times import epoch, instant
+from accmon.model.wire import BadSnapshot, Record, amend, decode
+from accmon.sources.base import Backoff, status_snapshot
+from accmon.sources.lines import LineSplitter
+
+# Nothing here touches host key checking, authentication or the route: those are the user's.
+_SSH_OPTIONS = (
+    "BatchMode=yes",
+    "ConnectTimeout=10",
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=3",
+    "ClearAllForwardings=yes",
+    "ForwardX11=no",
+)
+_NOT_FOUND = 127
+# Run by sh, since the login shell may be csh or fish. A shell without a terminal often has no
+# ~/.local/bin in its PATH.
+_LAUNCHER = 'PATH="$PATH:$HOME/.local/bin:$HOME/bin:/usr/local/bin"; exec accmon "$@"'
+_FIRST_ANSWER_SECONDS = 12.0
+_GIVE_UP_SECONDS = 60.0
+_MAX_NOISE_BYTES = 1 << 20
+_TOLERATED_SKEW = 2.0
+
+
+def ssh_command(host: str, settings: Settings, remote_command: str | None) -> list[str]:
+    words = ["--json", "--interval", f"{settings.interval:g}", *["--gpm"] * settings.gpm]
+    words += [f"--tpu-address={address}" for address in settings.tpu_addresses]
+    program = remote_command or f"sh -c {shlex.quote(_LAUNCHER)} accmon"
+    options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
+    return ["ssh", "-T", *options, "--", host, f"{program} {shlex.join(words)}"]
+
+
+class Remote:
+    def __init__(self, name: str, settings: Settings, remote_command: str | None) -> None:
+        self.name = name
+        self._interval = settings.interval
+        self._command = ssh_command(name, settings, remote_command)
+        self._process: subprocess.Popen[bytes] | None = None
+        self.descriptors: list[int] = []
+        self._backoff = Backoff()
+        self._problem: str | None = None
+        self._status_due = 0.0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._lines = LineSplitter()
+        self._errors = b""
+        self._noise = 0
+        self._started_at = self._heard_at = time.monotonic()
+        self._patience = _FIRST_ANSWER_SECONDS
+        self._stream: str | None = None
+        self._skew = 0.0
+
+    @property
+    def is_connecting(self) -> bool:
+        return self._process is not None and self._stream is None
+
+    def tend(self, may_connect: bool) -> Snapshot | None:
+        """Connects when that is due. While there are no readings, says why once an interval."""
+        now = time.monotonic()
+        silence = now - self._heard_at
+        if self._process is None:
+            if may_connect and now >= self._backoff.retry_at:
+                self._connect()
+        elif silence > self._patience + _GIVE_UP_SECONDS:
+            self._fail(f"no answer for {silence:.0f} s")
+        elif silence > self._patience:
+            self._problem = f"slow: no answer for {silence:.0f} s"
+        if now < self._status_due or (self._stream is not None and not self._problem):
+            return None
+        self._status_due = now + self._interval
+        state = "unreachable" if self._problem else "starting"
+        return status_snapshot(self.name, state, self._problem or "connecting", self._interval)
+
+    def _connect(self) -> None:
+        self._reset()
+        try:
+            # With no terminal and no askpass, not even a jump host can ask for a password.
+            self._process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._fail(f"cannot run ssh: {error.strerror}")
+            return
+        pipes = self._process.stdout, self._process.stderr
+        self.descriptors = [pipe.fileno() for pipe in pipes if pipe]
+        for descriptor in self.descriptors:
+            os.set_blocking(descriptor, False)
+
+    def receive(self, descriptor: int) -> list[Snapshot]:
+        if descriptor not in self.descriptors:
+            return []
+        if descriptor != self.descriptors[0]:
+            self._read_errors()
+            return []
+        snapshots = []
+        try:
+            if not (data := os.read(descriptor, 1 << 16)):
+                self._fail(self._why_it_ended())
+            for line in self._lines.feed(data):
+                if snapshot := self._take(line):
+                    snapshots.append(snapshot)
+        except BadSnapshot as error:
+            self._fail(f"it sent something unreadable: {error}")
+        return snapshots
+
+    def _read_errors(self) -> None:
+        if len(self.descriptors) > 1:
+            with suppress(BlockingIOError):
+                if not (data := os.read(self.descriptors[1], 1 << 16)):
+                    del self.descriptors[1]
+                self._errors = (self._errors + data)[-4096:]
+                if b"Waiting for the NVIDIA driver" in data:
+                    self._patience = _FIRST_ANSWER_SECONDS + Settings().startup_limit
+
+    def _take(self, line: bytes) -> Snapshot | None:
+        # A login script may print anything, and need not end its last line.
+        start = line.find(b'{"schema"')
+        if start < 0:
+            self._noise += len(line) + 1
+            if self._noise > _MAX_NOISE_BYTES:
+                raise BadSnapshot("a flood of text that is no snapshot")
+            return None
+        snapshot = decode(line[start:])
+        if snapshot.stream != self._stream:
+            skew = time.time() - snapshot.timestamp
+            self._stream, self._skew = snapshot.stream, skew if abs(skew) > _TOLERATED_SKEW else 0
+        self._heard_at, self._problem, self._noise = time.monotonic(), None, 0
+        self._patience = 2 * self._interval + 4
+        self._status_due = 0.0
+        # It is known by the name that the user gave, and cannot pass itself off as another.
+        snapshot = amend(snapshot, host=amend(snapshot.host, name=self.name))
+        return _on_our_clock(snapshot, self._skew) if self._skew else snapshot
+
+    def _why_it_ended(self) -> str:
+        assert self._process is not None
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.1)
+        self._read_errors()
+        status = self._process.returncode
+        lines = self._errors.decode(errors="replace").strip().splitlines()
+        reason = lines[-1].strip()[:300] if lines else ""
+        if status == _NOT_FOUND:
+            return (
+                "accmon is not installed there. Copy the checkout over and run `make install` "
+                "in it, or give its path with --remote-command."
+            )
+        if "Permission denied (" in reason:
+            return f"{reason} accmon types no password: set up a key or an agent."
+        if self._stream is not None and status != 255:
+            # What is in stderr by now is most likely the login banner.
+            return f"the connection ended (exit status {status})"
+        return reason or f"the connection ended (exit status {status})"
+
+    def _fail(self, problem: str) -> None:
+        self.hang_up()
+        self.reap()
+        self._problem, self._status_due = problem, 0.0
+        self._backoff.failed(self._started_at)
+
+    def hang_up(self) -> None:
+        """The far end exits by itself once nothing reads it."""
+        self.descriptors = []
+        if self._process and self._process.poll() is None:
+            # The group holds any ProxyCommand too.
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGTERM)
+
+    def reap(self) -> None:
+        if process := self._process:
+            self._process = self._stream = None
+            try:
+                process.wait(0.2)
+            except subprocess.TimeoutExpired:
+                process.kill()
+            with process:
+                pass
+
+
+def _on_our_clock(snapshot: Snapshot, skew: float) -> Snapshot:
+    def moved(row: Record, key: str) -> Record:
+        value = getattr(row, key)
+        seconds = value and min(max(epoch(value) + skew, 0), time.time() + 86400)
+        return amend(row, **{key: instant(seconds)}) if value else row
+
+    return amend(
+        moved(snapshot, "time"),
+        processes=tuple(moved(process, "started") for process in snapshot.processes),
+        jobs=tuple(moved(job, "started") for job in snapshot.jobs),
+        devices=tuple(
+            amend(device, xids=tuple(moved(xid, "time") for xid in device.xids))
+            for device in snapshot.devices
+        ),
+    )

@@ -1,0 +1,168 @@
+"""A recording, played back as if it were happening."""
+
+import math
+import time
+from collections import deque
+
+from accmon.accounts.watch import Watch
+from accmon.errors import Failure
+from accmon.model.snapshot import Snapshot
+from accmon.recording import database
+from accmon.recording.reader import Block, Recording
+from accmon.sources.base import Bell, Source
+
+SPEEDS = (1, 2, 5, 10, 30, 60, 300, 1800)
+_FRAME_SECONDS = 0.1
+# Further behind than this, a seek is cheaper than reading every snapshot on the way.
+_MOST_PER_FRAME = 60
+_MOST_MARKS = 20_000
+
+
+class _Cursor:
+    """One host's place in the recording."""
+
+    def __init__(self, recording: Recording, host: str, block: Block, position: int) -> None:
+        self._recording, self.host = recording, host
+        self._block, self._position = block, position
+        self.last_time = block.times[position - 1] if position else -math.inf
+        self._look_again_at = 0.0
+
+    def next_time(self) -> float:
+        if self._position == len(self._block.rows):
+            # At the end, a recorder may still be appending.
+            if not self._block.rows or time.monotonic() < self._look_again_at:
+                return math.inf
+            later = self._recording.block_after(self.host, self._block)
+            if later is None:
+                self._look_again_at = time.monotonic() + 1
+                return math.inf
+            self._block, self._position = later, 0
+        return self._block.times[self._position]
+
+    def advance(self) -> Snapshot:
+        self.last_time = self._block.times[self._position]
+        self._position += 1
+        with database.explained(self._recording.path):
+            return self._block.snapshot(self._position - 1)
+
+
+class ReplaySource(Source):
+    def __init__(self, recording: Recording, hosts: list[str], since: float) -> None:
+        self._recording = recording
+        spans = {host: span for host in hosts if (span := recording.span(host))}
+        if not spans:
+            raise Failure(f"{recording.path} holds no snapshot yet")
+        self._hosts = list(spans)
+        self.hosts = tuple(spans) if len(spans) > 1 else ()
+        self.transport = self
+        self.start = min(first for first, _ in spans.values())
+        self.end = max(last for _, last in spans.values())
+        self.position = self.start
+        self.speed, self.playing = 1, True
+        limit = _MOST_MARKS // len(spans)
+        events = (e for host in spans for e in recording.events(host, -math.inf, math.inf, limit))
+        self.marks = sorted({event.time for event in events})
+        self._bell = Bell()
+        self._cursors: list[_Cursor] = []
+        self._watches: list[Watch] = []
+        self._steps: deque[int] = deque()
+        self._targets: deque[float] = deque(maxlen=1)
+        self._moved_at = time.monotonic()
+        self._interval = 1.0
+        self.seek(since)
+
+    def toggle(self) -> None:
+        self.playing, self._moved_at = not self.playing, time.monotonic()
+        self._bell.ring()
+
+    def change_speed(self, direction: int) -> None:
+        self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + direction, 0), len(SPEEDS) - 1)]
+        self._bell.ring()
+
+    def seek(self, moment: float) -> None:
+        self.position = min(max(moment, self.start), self.end)
+        self._targets.append(self.position)
+        self._bell.ring()
+
+    def step(self, direction: int) -> None:
+        self.playing = False
+        self._steps.append(direction)
+        self._bell.ring()
+
+    def interrupt(self) -> None:
+        self._bell.ring()
+
+    def close(self) -> None:
+        self._recording.close()
+
+    def past(self) -> list[Watch]:
+        watches, self._watches = self._watches, []
+        return watches
+
+    def read(self, timeout: float) -> list[Snapshot]:
+        if not self._targets and not self._steps:
+            ahead = (self._next_time() - self.position) / self.speed if self.playing else timeout
+            self._bell.wait(min(max(ahead, _FRAME_SECONDS), timeout, 1.0))
+        if self._targets:
+            self._jump(self._targets.pop())
+            return []
+        if self._steps:
+            return self._take_step(self._steps.popleft())
+        return self._play() if self.playing else []
+
+    def _next_time(self) -> float:
+        return min(cursor.next_time() for cursor in self._cursors)
+
+    def _jump(self, moment: float) -> None:
+        self._watches, self._cursors = [], []
+        for host in self._hosts:
+            watch, block, position = self._recording.watch_at(host, moment)
+            self._watches.append(watch)
+            self._cursors.append(_Cursor(self._recording, host, block, position))
+            self._interval = watch.latest.interval_seconds if watch.latest else self._interval
+        self._moved_at = time.monotonic()
+        self._arrive(moment)
+
+    def _arrive(self, moment: float) -> None:
+        # A seek that came in meanwhile has already said where we are going.
+        if not self._targets:
+            self.position, self.end = moment, max(self.end, moment)
+
+    def _take_step(self, direction: int) -> list[Snapshot]:
+        if direction > 0:
+            return self._take_until(self._next_time(), once=True)
+        self._jump(max(max(each.last_time for each in self._cursors) - 0.0005, self.start))
+        self._arrive(max(each.last_time for each in self._cursors))
+        return []
+
+    def _play(self) -> list[Snapshot]:
+        now = time.monotonic()
+        goal, self._moved_at = self.position + (now - self._moved_at) * self.speed, now
+        upcoming = self._next_time()
+        if upcoming == math.inf:
+            return []
+        if (goal - upcoming) / self._interval > _MOST_PER_FRAME:
+            self._jump(min(goal, max(self.end, upcoming)))
+            return []
+        # Nobody wants to sit through a gap, and after a step back of the clock time runs from there.
+        stepped_back = any(each.next_time() < each.last_time for each in self._cursors)
+        if stepped_back or upcoming - goal > 2 * self._interval + 4:
+            goal = upcoming
+        return self._take_until(goal)
+
+    def _take_until(self, goal: float, once: bool = False) -> list[Snapshot]:
+        if goal == math.inf:
+            return []
+        snapshots = []
+        for cursor in self._cursors:
+            taken = 0
+            while cursor.next_time() <= goal and not (
+                taken and (once or cursor.next_time() < cursor.last_time)
+            ):
+                snapshots.append(cursor.advance())
+                taken += 1
+        if snapshots:
+            self._interval = snapshots[-1].interval_seconds
+        at_end = self._next_time() == math.inf
+        self._arrive(max(each.last_time for each in self._cursors) if at_end else goal)
+        return snapshots
