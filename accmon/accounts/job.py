@@ -8,6 +8,7 @@ from accmon.accounts.usage import Usage
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Job, Verdict
 from accmon.model.times import instant
+from accmon.model.wire import amend
 
 # The weight of a snapshot that follows a gap. It covers no time, yet is all that --once has.
 LONE_SAMPLE_SECONDS = 0.001
@@ -99,7 +100,7 @@ class JobAccount:
     def _describe(self, job: Job) -> None:
         if job.user is None and self.job.user is not None:
             # A suspended task has no process to take its owner from.
-            job = Job(**vars(job) | {"user": self.job.user})
+            job = amend(job, user=self.job.user)
         self.job = job
         self._note_devices(job.devices)
 

@@ -5,6 +5,7 @@ from copy import copy
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.job import JobAccount
 from accmon.accounts.usage import Usage, usage_by_job
+from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import amend
 
@@ -54,6 +55,13 @@ class Ledger:
 
     def is_current(self, account: JobAccount) -> bool:
         return account.job.id in self.usages and account.job.state != "finished"
+
+    def wanted_devices(self, filters: Filters) -> dict[str, DeviceAccount]:
+        return {
+            id: each
+            for id, each in self.devices.items()
+            if filters.wants_device(id, each.kind, each.index, each.bus_id)
+        }
 
     def forget_old_jobs(self) -> None:
         """Keeps memory flat. It trims in batches, so that most ticks sort nothing."""

@@ -123,7 +123,7 @@ def _options_of(command: str | None) -> list[str]:
 def _add_options(parser: argparse.ArgumentParser, command: str | None) -> None:
     for name in _options_of(command):
         # With no default here, an option before the command's name survives the subparser.
-        settings = _OPTIONS[name] | {"default": argparse.SUPPRESS}
+        settings: dict[str, Any] = _OPTIONS[name] | {"default": argparse.SUPPRESS}
         settings["help"] = _HELP_IN.get((command, name), settings["help"])
         if command and settings.get("action") == "extend":
             settings["dest"] = f"{_destination(name)} after"

@@ -1,4 +1,4 @@
-"""`accmon run`. The command starts first, and nothing that goes wrong in the watching reaches it."""
+"""`accmon run`. The command starts first, and no fault in the watching reaches it."""
 
 import os
 import time

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 4.0
 
 
 def _render(snapshot: Snapshot, with_host: bool) -> str:
-    gpus = topology.gpus_of(snapshot)
+    gpus = snapshot.gpus
     title = [clean(snapshot.host.name)] * with_host + [SIMULATED] * snapshot.simulated
     sections = [
         ["  ".join(title)] if title else [],

@@ -45,7 +45,7 @@ class Work(NamedTuple):
 class Machine(NamedTuple):
     name: str
     model: Model
-    count: int
+    size: int
     ram_gib: int
     work: tuple[Work, ...]
 
@@ -67,7 +67,7 @@ def snapshot_at(machine: Machine, began: float, now: float, interval: float) -> 
             processes += [_process(machine, work, pid, n, moment, started) for n in work.devices]
         if moment < work.ends + (60 if work.length else 0):
             jobs.append(_job(machine, work, pid, moment, started))
-    devices = tuple(_device(machine, index, processes, moment) for index in range(machine.count))
+    devices = tuple(_device(machine, index, processes, moment) for index in range(machine.size))
     busy = sum(process.cpu_percent or 0 for process in processes)
     ram = sum(process.host_memory_bytes or 0 for process in processes)
     on_gpus = machine.model.kind == "gpu"
@@ -155,14 +155,14 @@ def _device(machine: Machine, index: int, processes: list[Process], moment: floa
 
 
 def _gpu_readings(machine: Machine, index: int, load: float, moment: float) -> dict[str, Any]:
-    model, joined = machine.model, machine.count > 2
+    model, joined = machine.model, machine.size > 2
     # Heat follows the load slowly.
     works = [work for work in machine.work if index in work.devices]
     past = (w.load(t, 0.5) for w in works for back in range(8) if (t := moment - 4 * back) < w.ends)
     warmth = min(sum(past) / 8, 100)
     watts = model.idle_watts + (model.limit_watts - model.idle_watts) * load / 100
     capped = load >= 97
-    half = index * 2 // max(machine.count, 2) if joined else 0
+    half = index * 2 // max(machine.size, 2) if joined else 0
     return {
         "temperature_celsius": round(33 + index % 3 + 0.41 * warmth),
         "fan_percent": round(30 + 0.4 * warmth) if model.has_fan else None,
@@ -195,7 +195,7 @@ def _gpu_readings(machine: Machine, index: int, load: float, moment: float) -> d
         "cpu_affinity": ("0-31,64-95", "32-63,96-127")[half] if joined else "0-15",
         "numa_affinity": str(half),
         "links": tuple(
-            "X" if other == index else "NV12" if joined else "PHB" for other in range(machine.count)
+            "X" if other == index else "NV12" if joined else "PHB" for other in range(machine.size)
         ),
     }
 

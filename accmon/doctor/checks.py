@@ -71,7 +71,7 @@ def of_snapshot(snapshot: Snapshot) -> list[Finding]:
 
 
 def of_this_machine(snapshot: Snapshot, pids: Iterable[int] = ()) -> list[Finding]:
-    """Each check has a thread: a dead network mount or a stuck process can block a read for good."""
+    """Each check has a thread: a dead network mount or a stuck process can block a read."""
     checks = [(id, partial(check, snapshot)) for id, check in OF_THIS_MACHINE.items()]
     checks += [
         (id, partial(each, snapshot, pid)) for pid in pids for id, each in OF_PROCESS.items()

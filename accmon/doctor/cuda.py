@@ -3,10 +3,11 @@
 import re
 
 from accmon.doctor import runtimes
-from accmon.doctor.devices import backend, gpus, named
+from accmon.doctor.devices import backend
 from accmon.doctor.findings import Result, gravest
 from accmon.doctor.runtimes import Runtime
 from accmon.model.snapshot import Device, Snapshot
+from accmon.outputs.phrases import named
 from accmon.system.machine import in_container, version_tuple
 
 # The Linux driver that each toolkit first shipped with.
@@ -76,7 +77,7 @@ def _soften(results: list[tuple[list[Runtime], Result]]) -> Result:
 
 
 def cuda_version(snapshot: Snapshot) -> Result | None:
-    if not gpus(snapshot):
+    if not snapshot.gpus:
         return None
     nvidia, found = backend(snapshot, "nvidia"), runtimes.find()
     if not found:
@@ -85,7 +86,7 @@ def cuda_version(snapshot: Snapshot) -> Result | None:
         return Result("skip", "The driver's CUDA version is unknown, so no runtime was compared.")
     driver, supported = nvidia.driver_version, nvidia.cuda_version
     groups = _by_version(found).values()
-    return _soften([(g, _judge_version(g, driver, supported, gpus(snapshot))) for g in groups])
+    return _soften([(g, _judge_version(g, driver, supported, snapshot.gpus)) for g in groups])
 
 
 def _judge_version(
@@ -128,9 +129,9 @@ def _judge_version(
 
 
 def cuda_architecture(snapshot: Snapshot) -> Result | None:
-    if not gpus(snapshot) or not (found := runtimes.find()):
+    if not snapshot.gpus or not (found := runtimes.find()):
         return None
-    if not (cards := [gpu for gpu in gpus(snapshot) if gpu.compute_capability]):
+    if not (cards := [gpu for gpu in snapshot.gpus if gpu.compute_capability]):
         return Result(
             "skip", "The GPUs' compute capability is unknown, so no runtime was compared."
         )
@@ -149,8 +150,8 @@ def _judge_architecture(group: list[Runtime], cards: list[Device]) -> Result:
                 return Result(
                     "fail",
                     f"{_name(group)} cannot run on {named(alike)} (compute capability "
-                    f"{card.compute_capability}): CUDA {since} dropped {family}. Programs fail with "
-                    '"no kernel image is available".',
+                    f"{card.compute_capability}): CUDA {since} dropped {family}. "
+                    'Programs fail with "no kernel image is available".',
                     f"Use a build for CUDA {since - 1}.",
                 )
     return Result("pass", "No CUDA runtime here has dropped these GPUs' architecture.")

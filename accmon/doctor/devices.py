@@ -3,13 +3,14 @@
 A check returns None where it does not apply to the machine at all.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from accmon.doctor.findings import Result, gravest
 from accmon.model import units, xids
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Backend, Device, Snapshot
-from accmon.model.text import plural, ranges
+from accmon.model.text import plural
+from accmon.outputs.phrases import named
 
 _DOCKER_DEFAULT_SHM = 64 << 20
 _NEARLY_FULL = 0.9
@@ -18,28 +19,16 @@ _NOTEWORTHY_UNOWNED_BYTES = 1 << 30
 _DANGEROUS_SLOWDOWNS = {"thermal limit", "hardware thermal slowdown", "hardware slowdown"}
 
 
-def named(devices: Iterable[Device]) -> str:
-    """Such as "GPU 0-2,5"."""
-    indices: dict[str, list[int]] = {}
-    for device in devices:
-        indices.setdefault(device.kind.upper(), []).append(device.index)
-    return " and ".join(f"{kind} {ranges(numbers)}" for kind, numbers in indices.items())
-
-
 def backend(snapshot: Snapshot, name: str) -> Backend | None:
     everything = (*snapshot.backends, *snapshot.job_sources)
     return next((each for each in everything if each.name == name), None)
 
 
-def gpus(snapshot: Snapshot) -> list[Device]:
-    return [device for device in snapshot.devices if device.kind == "gpu"]
-
-
 def _over_gpus(
     snapshot: Snapshot, key: str, what: str, judge: Callable[[Device], Result | None], fine: str
 ) -> Result | None:
-    """Judges each GPU that reports `key`. "{}" in a summary stands for the GPUs that it is about."""
-    if not (all_gpus := gpus(snapshot)):
+    """Judges each GPU that reports `key`. "{}" in a summary stands for the GPUs concerned."""
+    if not (all_gpus := snapshot.gpus):
         return None
     readable = [gpu for gpu in all_gpus if getattr(gpu, key) is not None]
     if not readable:
@@ -71,7 +60,7 @@ def driver(snapshot: Snapshot) -> Result:
     if nvidia and nvidia.driver_version:
         cuda = nvidia.cuda_version or "of an unknown version"
         return Result("pass", f"NVIDIA driver {nvidia.driver_version} is loaded, with CUDA {cuda}.")
-    if gpus(snapshot):
+    if snapshot.gpus:
         return Result("skip", "The NVIDIA driver was not asked, because that would wake the GPU.")
     if snapshot.devices:
         return Result("pass", "TPUs need no driver check here, and there is no NVIDIA GPU.")
@@ -143,7 +132,7 @@ def memory_repair(snapshot: Snapshot) -> Result | None:
 
 
 def recovery(snapshot: Snapshot) -> Result | None:
-    needy = [gpu for gpu in gpus(snapshot) if gpu.recovery_action not in (None, "none")]
+    needy = [gpu for gpu in snapshot.gpus if gpu.recovery_action not in (None, "none")]
     if not needy:
         return None
     summary = f"{named(needy)}: the driver itself says that it needs recovery, and jobs may fail."
@@ -221,7 +210,7 @@ def judge_xids(codes: list[int], where: str) -> Result:
 
 
 def recent_xids(snapshot: Snapshot) -> Result | None:
-    results = [judge_xids([x.code for x in g.xids], g.label) for g in gpus(snapshot) if g.xids]
+    results = [judge_xids([x.code for x in g.xids], g.label) for g in snapshot.gpus if g.xids]
     return gravest(results) if results else None
 
 
@@ -297,7 +286,7 @@ def boinc(snapshot: Snapshot) -> Result | None:
         return Result(
             "warn",
             f"{client.detail} Its tasks may be missing or out of date.",
-            "Restart the client without --no_gui_rpc. If it has another port, set ACCMON_BOINC_PORT.",
+            "Restart the client without --no_gui_rpc, or name its port in ACCMON_BOINC_PORT.",
         )
     if client.detail:
         fix = "Change that in BOINC's computing preferences or its Activity menu."

@@ -6,11 +6,12 @@ import resource
 import struct
 from contextlib import suppress
 
-from accmon.doctor.devices import gpus, judge_xids, named
+from accmon.doctor.devices import judge_xids
 from accmon.doctor.findings import Result, gravest
 from accmon.model import units
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import plural
+from accmon.outputs.phrases import named
 from accmon.system import machine, pci
 from accmon.system.files import list_directory, read_bytes, read_system, system_path
 
@@ -22,7 +23,7 @@ _AMPLE_LOCKED_MEMORY = 1 << 30
 
 
 def bus(snapshot: Snapshot) -> Result | None:
-    cards, listed = pci.nvidia_cards(), gpus(snapshot)
+    cards, listed = pci.nvidia_cards(), snapshot.gpus
     if not cards:
         return (
             Result("skip", "The PCI bus shows no NVIDIA card to compare with.") if listed else None
@@ -36,7 +37,8 @@ def bus(snapshot: Snapshot) -> Result | None:
             "pass", f"The driver lists each of the bus's {plural(len(cards), 'NVIDIA card')}."
         )
     where = ", ".join(f"{card.address} ({card.driver or 'no driver bound'})" for card in absent)
-    seen = f"The PCI bus has {plural(len(absent), 'NVIDIA card')} that the driver does not list: {where}."
+    count = plural(len(absent), "NVIDIA card")
+    seen = f"The PCI bus has {count} that the driver does not list: {where}."
     if all(card.driver in ("vfio-pci", "pci-stub") for card in absent):
         return Result("note", f"{seen} That is how a card is set aside for a virtual machine.")
     if listed and (machine.in_container() or "SLURM_JOB_ID" in os.environ):
@@ -66,7 +68,7 @@ def _kernel_log() -> str | None:
 
 
 def kernel_log(snapshot: Snapshot) -> Result | None:
-    if not gpus(snapshot) and not pci.nvidia_cards():
+    if not snapshot.gpus and not pci.nvidia_cards():
         return None
     if (log := _kernel_log()) is None:
         fix = "Run `sudo dmesg | grep Xid`."
@@ -84,13 +86,13 @@ def _peer_traffic_matters(snapshot: Snapshot, what: str) -> Result | None:
     """The result that stands in for the check, where it need not be made."""
     if re.search(r"^flags.*\bhypervisor\b", read_system("/proc/cpuinfo") or "", re.M):
         return Result("pass", f"This is a virtual machine, where {what} is needed as it is.")
-    if all(link == "X" or link.startswith("NV") for g in gpus(snapshot) for link in g.links or "?"):
+    if all(link == "X" or link.startswith("NV") for g in snapshot.gpus for link in g.links or "?"):
         return Result("pass", f"NVLink joins every pair of GPUs, so {what} does not slow them.")
     return None
 
 
 def iommu(snapshot: Snapshot) -> Result | None:
-    cards = {gpu.index: (gpu, pci.at(gpu.bus_id)) for gpu in gpus(snapshot) if gpu.bus_id}
+    cards = {gpu.index: (gpu, pci.at(gpu.bus_id)) for gpu in snapshot.gpus if gpu.bus_id}
     if len(cards) < 2:
         return None
     if result := _peer_traffic_matters(snapshot, "the IOMMU"):
@@ -136,7 +138,7 @@ def _acs_control(bridge: str) -> int | None:
 
 
 def acs(snapshot: Snapshot) -> Result | None:
-    awake = [gpu.bus_id for gpu in gpus(snapshot) if gpu.bus_id and gpu.state == "ok"]
+    awake = [gpu.bus_id for gpu in snapshot.gpus if gpu.bus_id and gpu.state == "ok"]
     if len(awake) < 2:
         return None
     if result := _peer_traffic_matters(snapshot, "ACS"):
@@ -162,7 +164,7 @@ def acs(snapshot: Snapshot) -> Result | None:
 
 
 def locked_memory(snapshot: Snapshot) -> Result | None:
-    if not gpus(snapshot):
+    if not snapshot.gpus:
         return None
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if not list_directory(system_path("/sys/class/infiniband")):

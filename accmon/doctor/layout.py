@@ -8,12 +8,13 @@ from accmon.model.text import wrap
 INDENT = 6
 
 
-def lines_of(finding: Finding, width: int) -> list[str]:
+def lines_of(finding: Finding, width: int, cut_words: bool = False) -> list[str]:
     """The first line starts with the status, in INDENT cells, and the others with blanks."""
     paragraphs = f"{finding.id}: {finding.summary}".split("\n")
     if finding.fix:
         paragraphs.append(f"Fix: {finding.fix}")
-    lines = [line for each in paragraphs for line in _wrap_words(each, width - INDENT)]
+    fold = wrap if cut_words else _wrap_words
+    lines = [line for each in paragraphs for line in fold(each, width - INDENT)]
     label = finding.status.upper() if finding.status in ("fail", "warn") else finding.status
     return [(label if n == 0 else "").ljust(INDENT) + line for n, line in enumerate(lines)]
 

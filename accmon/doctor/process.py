@@ -5,7 +5,7 @@ import re
 from glob import escape, glob
 from typing import NamedTuple
 
-from accmon.doctor.devices import gpus, judge_shm
+from accmon.doctor.devices import judge_shm
 from accmon.doctor.findings import Result, gravest
 from accmon.doctor.runtimes import library_path, site_packages
 from accmon.model.snapshot import Snapshot
@@ -149,7 +149,7 @@ def visible_devices(snapshot: Snapshot, pid: int) -> Result | None:
         )
     seen = f"Process {pid} started with CUDA_VISIBLE_DEVICES={value[:400]}"
     # CUDA stops at the first entry that names no GPU.
-    first, count = value.partition(",")[0].strip(), len(gpus(snapshot))
+    first, count = value.partition(",")[0].strip(), len(snapshot.gpus)
     in_range = first.isascii() and first.isdigit() and (int(first[:9]) < count or not count)
     if in_range or first.startswith(("GPU-", "MIG-")):
         return Result("pass", f"{seen}.")

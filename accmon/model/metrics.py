@@ -50,8 +50,12 @@ def metric(title: str, help: str, *, only: str = "", counter: bool = False) -> A
     return field(default=None, metadata={"metric": (title, help, only, counter)})
 
 
-@cache
 def metrics_of(record: type) -> dict[str, Metric]:
+    return _declared(record)
+
+
+@cache
+def _declared(record: Any) -> dict[str, Metric]:
     return {
         each.name: Metric(each.name, each.type, *each.metadata["metric"])
         for each in fields(record)

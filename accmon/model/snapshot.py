@@ -290,6 +290,10 @@ class Snapshot:
     def timestamp(self) -> float:
         return epoch(self.time)
 
+    @property
+    def gpus(self) -> list[Device]:
+        return [device for device in self.devices if device.kind == "gpu"]
+
     def age_of(self, row: Process | Job) -> float | None:
         return None if row.started is None else max(self.timestamp - epoch(row.started), 0.0)
 

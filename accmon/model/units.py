@@ -125,8 +125,11 @@ def formatter(metric: Metric) -> Callable[[Any], str]:
 
 
 def block(value: float) -> str:
-    """One cell of a sparkline on a fixed 0-100 scale. Only 0 gets the lowest block."""
-    return BLOCKS[0] if value <= 0 else BLOCKS[min(1 + int(value * 7 / 100), 7)]
+    """One cell of a sparkline on a fixed 0-100 scale. Only 0 gets the lowest block.
+
+    The full block is left out, so that the sparklines of neighbouring rows do not merge.
+    """
+    return BLOCKS[0] if value <= 0 else BLOCKS[min(1 + int(value * 6 / 100), 6)]
 
 
 def sparkline(percents: Iterable[float | None]) -> str:

@@ -1,14 +1,23 @@
 """Sentences about a snapshot that the plain text and the live view share."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from accmon.model import units
 from accmon.model.snapshot import Device, Host, Instance, Snapshot
-from accmon.model.text import clean
+from accmon.model.text import clean, ranges
 
 Severity = Literal["bad", "warn", "plain"]
 
 SIMULATED = "SIMULATED"
+
+
+def named(devices: Iterable[Device]) -> str:
+    """Such as "GPU 0-2,5"."""
+    indices: dict[str, list[int]] = {}
+    for device in devices:
+        indices.setdefault(device.kind.upper(), []).append(device.index)
+    return clean(" and ".join(f"{kind} {ranges(numbers)}" for kind, numbers in indices.items()))
 
 
 def versions(snapshot: Snapshot) -> list[tuple[str, str]]:
@@ -30,6 +39,19 @@ def host_load(host: Host) -> list[tuple[str, str]]:
 
 def device_memory(device: Device | Instance) -> str:
     return units.used_of(device.memory_used_bytes, device.memory_total_bytes)
+
+
+def instance_lines(device: Device) -> list[str]:
+    return [
+        f"{device.index}:{position} {clean(each.name)}  "
+        f"{units.percent(each.utilization_percent)}  {device_memory(each)}"
+        for position, each in enumerate(device.instances)
+    ]
+
+
+def no_processes(snapshot: Snapshot) -> str:
+    hidden = any(device.hidden_processes for device in snapshot.devices)
+    return "No process is visible." if hidden else "No process is using a device."
 
 
 def device_notes(device: Device) -> list[tuple[Severity, str]]:

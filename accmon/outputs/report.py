@@ -48,11 +48,7 @@ class Report:
     def add(self, host: str, ledger: Ledger, events: list[Event]) -> None:
         self._hosts.append(host)
         self._simulated = self._simulated or ledger.simulated
-        wanted = {
-            id: each
-            for id, each in ledger.devices.items()
-            if self._filters.wants_device(id, each.kind, each.index, each.bus_id)
-        }
+        wanted = ledger.wanted_devices(self._filters)
         self._events += [each for each in events if each.device is None or each.device in wanted]
         for id, each in sorted(wanted.items(), key=lambda item: (item[1].kind, item[1].index)):
             self.devices.append(DeviceRow(each, host, sum(event.device == id for event in events)))

@@ -75,31 +75,25 @@ def _devices(devices: list[Device]) -> list[str]:
     lines = [header]
     for device, row in zip(devices, rows, strict=True):
         lines.append(row)
-        for position, instance in enumerate(device.instances):
-            if kind == "gpu" or instance.memory_used_bytes is not None:
-                load = units.percent(instance.utilization_percent)
-                memory = phrases.device_memory(instance)
-                lines.append(
-                    f"     {device.index}:{position} {clean(instance.name)}  {load}  {memory}"
-                )
+        if kind == "gpu" or device.memory_used_bytes is not None:
+            lines += [f"     {line}" for line in phrases.instance_lines(device)]
     # A remark that holds for several devices is made once.
-    remarks: dict[str, list[str]] = {}
+    remarks: dict[str, list[Device]] = {}
     for device in devices:
         texts = [text for _, text in phrases.device_notes(device)]
         if kind == "gpu" and device.state == "ok":
             texts.append(_modes(device))
         for text in texts:
-            remarks.setdefault(text, []).append(str(device.index))
+            remarks.setdefault(text, []).append(device)
     lines.append("")
-    for text, indices in remarks.items():
-        lines += wrap(f"{clean(kind.upper())} {','.join(indices)}: {text}", _PROSE_WIDTH + 20)
+    for text, about in remarks.items():
+        lines += wrap(f"{phrases.named(about)}: {text}", _PROSE_WIDTH + 20)
     return lines if remarks else lines[:-1]
 
 
 def _processes(snapshot: Snapshot, width: int | None) -> list[str]:
     if not snapshot.processes:
-        hidden = any(device.hidden_processes for device in snapshot.devices)
-        return ["No process is visible." if hidden else "No process is using a device."]
+        return [phrases.no_processes(snapshot)]
     columns = process_columns({device.kind for device in snapshot.devices})
     lines = table(columns, process_rows(snapshot))
     return [shorten(line, max(width, _PROSE_WIDTH)) for line in lines] if width else lines

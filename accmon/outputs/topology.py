@@ -22,12 +22,8 @@ LEGEND = {
 }
 
 
-def gpus_of(snapshot: Snapshot) -> list[Device]:
-    return [device for device in snapshot.devices if device.kind == "gpu"]
-
-
 def is_mapped(snapshot: Snapshot) -> bool:
-    return all(gpu.missing.get("links") != "pending" for gpu in gpus_of(snapshot))
+    return all(gpu.missing.get("links") != "pending" for gpu in snapshot.gpus)
 
 
 def link(one: Device, other: Device) -> str:
@@ -60,7 +56,7 @@ def _groups(pairs: list[tuple[int, int]]) -> str:
     for one, other in pairs:
         peers.setdefault(one, {one}).add(other)
         peers.setdefault(other, {other}).add(one)
-    names = {}
+    names: dict[str, None] = {}
     for one, other in pairs:
         whole = len(peers[one]) > 2 and all(peers[each] == peers[one] for each in peers[one])
         names[f"all of {ranges(list(peers[one]))}" if whole else f"{one}-{other}"] = None
@@ -68,7 +64,7 @@ def _groups(pairs: list[tuple[int, int]]) -> str:
 
 
 def in_words(snapshot: Snapshot) -> str:
-    gpus = gpus_of(snapshot)
+    gpus = snapshot.gpus
     if not gpus:
         return "TPU chips are joined by their own interconnect, which the host does not describe."
     if len(gpus) == 1:
@@ -100,7 +96,7 @@ def in_words(snapshot: Snapshot) -> str:
 
 
 def as_json(snapshot: Snapshot) -> dict[str, Any]:
-    gpus = gpus_of(snapshot)
+    gpus = snapshot.gpus
     keys = "id", "kind", "index", "name", "bus_id", "cpu_affinity", "numa_affinity"
     return {
         "schema": SCHEMA,

@@ -72,7 +72,7 @@ class Recording:
         return [Event(*row) for row in reversed(rows)]
 
     def ledger(self, host: str, since: float, until: float) -> Ledger:
-        """The accounts of that stretch: from rollups where they fit, then chunks, then snapshots."""
+        """That stretch's accounts: from rollups where they fit, then chunks, then snapshots."""
         total = Ledger()
         with database.explained(self.path):
             # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
@@ -92,8 +92,8 @@ class Recording:
         """(first chunk id, whether the blob is a ledger or else snapshots, blob)."""
         overlap, inside = "last >= ?2 AND first <= ?3", "first >= ?2 AND last <= ?3"
         pieces = self._all(
-            "SELECT (SELECT min(id) FROM chunks WHERE host = ?1 AND rollup = rollups.id), 1, ledger "
-            f"FROM rollups WHERE host = ?1 AND {inside}",
+            "SELECT (SELECT min(id) FROM chunks WHERE host = ?1 AND rollup = rollups.id), "
+            f"1, ledger FROM rollups WHERE host = ?1 AND {inside}",
             *(host, since, until),
         )
         cut = self._all(
@@ -102,8 +102,9 @@ class Recording:
         )
         for (rollup,) in [*cut, (0,), (None,)]:
             pieces += self._all(
-                f"SELECT id, {inside}, CASE WHEN {inside} THEN ledger ELSE snapshots END FROM chunks "
-                f"INDEXED BY chunks_by_rollup WHERE host = ?1 AND rollup IS ?4 AND {overlap}",
+                f"SELECT id, {inside}, CASE WHEN {inside} THEN ledger ELSE snapshots END "
+                "FROM chunks INDEXED BY chunks_by_rollup "
+                f"WHERE host = ?1 AND rollup IS ?4 AND {overlap}",
                 *(host, since, until, rollup),
             )
         return pieces
@@ -172,7 +173,8 @@ class Recording:
     def _recall_graphs(self, watch: Watch, began: float) -> None:
         values = watch.host, began - _DAY, began
         hours = self._all(
-            "SELECT last, traces FROM rollups WHERE host = ? AND last > ? AND last < ? ORDER BY last",
+            "SELECT last, traces FROM rollups WHERE host = ? AND last > ? AND last < ? "
+            "ORDER BY last",
             *values,
         )
         fine_from = min(hours[-1][0] if hours else began - _DAY, began - _FINE_SECONDS)

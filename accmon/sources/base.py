@@ -35,6 +35,7 @@ class Source(Protocol):
 
     def pause(self) -> None:
         """Let go of whatever is being read, until the next read()."""
+        return
 
     def close(self) -> None:
         self.pause()

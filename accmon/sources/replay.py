@@ -144,7 +144,7 @@ class ReplaySource(Source):
         if (goal - upcoming) / self._interval > _MOST_PER_FRAME:
             self._jump(min(goal, max(self.end, upcoming)))
             return []
-        # Nobody wants to sit through a gap, and after a step back of the clock time runs from there.
+        # A gap is skipped, and after a step back of the clock, time runs on from there.
         stepped_back = any(each.next_time() < each.last_time for each in self._cursors)
         if stepped_back or upcoming - goal > 2 * self._interval + 4:
             goal = upcoming

@@ -113,7 +113,7 @@ class Boinc:
             task.name,
             project=state.projects.get(task.url, task.url),
             application=state.applications.get((task.url, task.workunit)),
-            user=known and known.user,
+            user=known.user if known else None,
             pid=pid if known and not foreign else None,
             state="running" if running else "suspended",
             detail=detail,

@@ -50,8 +50,9 @@ class ClientReader:
             self._ask_again_at.clear()
         entries: dict[int, _Entry] = {}
         # Under MIG the parent's list needs privilege, and each instance's does not.
-        targets = [(each, instance.id) for each, instance in instances] or [(handle, None)]
-        problems = [self._list(target, instance, entries) for target, instance in targets]
+        targets: dict[str | None, Handle] = {mig.id: each for each, mig in instances}
+        targets = targets or {None: handle}
+        problems = [self._list(target, instance, entries) for instance, target in targets.items()]
         shares = self._shares(handle, set(entries), bool(values.get("utilization_percent")))
         confirmed = self._pids.confirmed(set(entries))
         clients = [
@@ -76,7 +77,7 @@ class ClientReader:
                 rows = []
             if not rows and letter != "C":
                 self._ask_again_at[kind] = now + _EMPTY_LIST_SECONDS
-            for pid, memory, *_ in rows:
+            for pid, memory in rows:
                 entry = into.get(pid) or into.setdefault(pid, _Entry())
                 entry.types.add(letter)
                 if memory == library.NO_VALUE:

@@ -114,8 +114,8 @@ def _entries(attempt: Callable[[Any, c_uint], int], stride: int) -> tuple[Any, i
     return buffer, min(count.value, len(buffer) // stride)
 
 
-def running_processes(handle: Handle, kind: str) -> list[tuple[int, int, int, int]]:
-    """(pid, memory, GPU instance, compute instance) for the Compute, Graphics or MPSCompute list.
+def running_processes(handle: Handle, kind: str) -> list[tuple[int, int]]:
+    """(pid, memory) for the Compute, Graphics or MPSCompute list.
 
     _v2 goes first because its layout never changed. _v3 grew to 32 bytes in early 535 drivers.
     """
@@ -133,7 +133,7 @@ def running_processes(handle: Handle, kind: str) -> list[tuple[int, int, int, in
             raise
         layout = _process_layout(suffix)
         rows = layout.iter_unpack(memoryview(buffer)[: count * layout.size])
-        return [(*row, NO_ID, NO_ID)[:4] for row in rows if 0 < row[0] < NO_ID]
+        return [(row[0], row[1]) for row in rows if 0 < row[0] < NO_ID]
     raise nvml.NVMLError(code)
 
 

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import Any
 
 import pynvml as nvml
 
@@ -150,7 +151,7 @@ class Nvidia:
                 gpu.layout = {**own.affinities, "links": links}
 
     def close(self, deadline: float) -> None:
-        lanes = [self._starter, self._events, self._mapper]
+        lanes: list[Lane[Any]] = [self._starter, self._events, self._mapper]
         lanes += [lane for gpu in self._gpus for lane in (gpu.lane, gpu.opener)]
         # Shutting NVML down under a call that is still out could crash it.
         if self._queue and all(lane.wait(0) for lane in lanes):

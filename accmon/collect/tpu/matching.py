@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from accmon.collect.tpu.chips import Chip
 from accmon.collect.tpu.runtime import Reply
 from accmon.model.snapshot import Instance, Timing
+from accmon.model.wire import amend
 
 _BY_CORE = ("memory_total_bytes", "memory_used_bytes")
 _SUMMED = (*_BY_CORE, "hlo_queue_size")
@@ -142,7 +143,7 @@ def _timings(found: Match, chip: Chip) -> tuple[Timing, ...]:
     rows = found.reply.timings
     own = _ordinals(found, {id for id, _ in rows if id is not None}, chip)
     return tuple(
-        Timing(**vars(timing) | {"name": f"{timing.name}, core {own.index(id)}"})
+        amend(timing, name=f"{timing.name}, core {own.index(id)}")
         if id is not None and len(own) > 1
         else timing
         for id, timing in rows

@@ -1,0 +1,126 @@
+"""A line of the screen: its text, and beside it one style letter for each character.
+
+Two parallel strings are cheap to join, cut and compare, which is most of what a tick does.
+"""
+
+from collections.abc import Iterable
+
+from accmon.model import text as cells
+
+Line = tuple[str, str]
+
+PLAIN, BOLD, DIM = " ", "b", "d"
+GOOD, WARN, BAD, ACCENT = "g", "y", "r", "c"
+TITLE, ALERT, SELECTED, BADGE = "C", "R", "s", "Y"
+# Graphs have letters of their own, so that the painter can find them and scroll them.
+LOAD, MEMORY, HEAT, POWER, FADED = "1", "2", "3", "4", "5"
+
+# The terminal's own 16 colours and default background, so that any light or dark theme fits.
+# Each is (attribute, colour).
+STYLES = {
+    PLAIN: ("", ""),
+    BOLD: ("bold", ""),
+    DIM: ("dim", ""),
+    GOOD: ("", "green"),
+    WARN: ("", "yellow"),
+    BAD: ("", "red"),
+    ACCENT: ("", "cyan"),
+    TITLE: ("bold", "cyan"),
+    ALERT: ("bold", "red"),
+    SELECTED: ("reverse", "cyan"),
+    BADGE: ("reverse", "yellow"),
+    LOAD: ("", "green"),
+    MEMORY: ("", "blue"),
+    HEAT: ("", "yellow"),
+    POWER: ("", "magenta"),
+    FADED: ("dim", ""),
+}
+TONES = {"good": GOOD, "warn": WARN, "bad": BAD, "plain": PLAIN}
+
+EMPTY: Line = ("", "")
+SPACE: Line = (" ", PLAIN)
+GAP: Line = ("  ", PLAIN * 2)
+
+
+def span(text: str, style: str = PLAIN) -> Line:
+    return text, style * len(text)
+
+
+def join(*parts: Line) -> Line:
+    texts, styles = zip(*parts, strict=True) if parts else ((), ())
+    return "".join(texts), "".join(styles)
+
+
+def apart(parts: Iterable[Line], gap: Line = GAP) -> Line:
+    kept = [part for part in parts if part[0]]
+    return gap[0].join([part[0] for part in kept]), gap[1].join([part[1] for part in kept])
+
+
+def labelled(label: str, value: str, style: str = PLAIN) -> Line:
+    return f"{label} {value}", DIM * (len(label) + 1) + style * len(value)
+
+
+def width(line: Line) -> int:
+    return cells.width(line[0])
+
+
+def fit(line: Line, count: int) -> Line:
+    """Exactly `count` cells: padded, or cut with an ellipsis."""
+    text, styles = line
+    if (spare := count - cells.width(text)) >= 0:
+        return (text + " " * spare, styles + PLAIN * spare) if spare else line
+    text = cells.fit(text, max(count, 0))
+    return text, styles[: len(text)].ljust(len(text))
+
+
+def spread(left: Line, right: Line, count: int, filler: Line = SPACE) -> Line:
+    """The two at the ends of `count` cells. `right` gives way if both do not fit."""
+    spare = count - width(left) - width(right)
+    if spare < 1:
+        right, spare = EMPTY, count - width(left)
+    if spare < 0:
+        return fit(left, count)
+    return left[0] + filler[0] * spare + right[0], left[1] + filler[1] * spare + right[1]
+
+
+def as_many_as_fit(parts: Iterable[Line], count: int) -> Line:
+    kept, used = [], -len(GAP[0])
+    for part in parts:
+        if (used := used + len(GAP[0]) + width(part)) > count:
+            break
+        kept.append(part)
+    return apart(kept)
+
+
+def wrapped(text: str, count: int, style: str = PLAIN) -> list[Line]:
+    return [span(each, style) for each in cells.wrap(text, max(count, 1))]
+
+
+def indented(lines: Iterable[Line], by: int = 1) -> list[Line]:
+    return [(" " * by + text, PLAIN * by + styles) for text, styles in lines]
+
+
+def side_by_side(blocks: list[list[Line]]) -> list[Line]:
+    """The blocks' lines must already have their widths, and be equally many."""
+    return [join(*parts) for parts in zip(*blocks, strict=True)]
+
+
+def box(
+    body: list[Line],
+    count: int,
+    title: Line,
+    corner: Line = EMPTY,
+    footer: Line = EMPTY,
+    style: str = DIM,
+) -> list[Line]:
+    def edge(ends: str, left: Line, right: Line) -> Line:
+        left, right = (join(SPACE, each, SPACE) if each[0] else each for each in (left, right))
+        inside = spread(left, right, count - 2, ("─", style))
+        return ends[0] + inside[0] + ends[1], style + inside[1] + style
+
+    rows = (fit(line, count - 4) for line in body)
+    return [
+        edge("╭╮", title, corner),
+        *((f"│ {text} │", f"{style} {styles} {style}") for text, styles in rows),
+        edge("╰╯", footer, EMPTY),
+    ]

@@ -1,0 +1,116 @@
+"""The pages that are read rather than worked in: doctor, topology, events and the keys."""
+
+from accmon.doctor import checks, layout
+from accmon.model.text import clean, fit
+from accmon.model.times import local
+from accmon.outputs import topology
+from accmon.tui import lines
+from accmon.tui.lines import ALERT, BAD, BOLD, DIM, EMPTY, GOOD, PLAIN, TITLE, WARN, Line, span
+from accmon.tui.page import Document
+
+_STATUS_STYLES = {"fail": ALERT, "warn": WARN, "note": lines.ACCENT, "skip": DIM, "pass": GOOD}
+_EVENT_STYLES = {"xid": BAD, "state": BAD, "throttle": WARN, "gap": DIM}
+_WIDEST_PROSE = 120
+
+
+class DoctorPage(Document):
+    def content(self, width: int, height: int) -> list[Line]:
+        drawn: list[Line] = []
+        for watch in self.state.shown_watches:
+            findings = checks.gravest_first(self.state.findings(watch))
+            if self.state.watch is None:
+                # Across hosts, only what needs somebody.
+                findings = [each for each in findings if each.status in ("fail", "warn")]
+                drawn += [span(clean(watch.host), TITLE)] * bool(findings)
+            for finding in findings:
+                for text in layout.lines_of(finding, min(width - 2, _WIDEST_PROSE), cut_words=True):
+                    label, rest = text[: layout.INDENT], text[layout.INDENT :]
+                    style = DIM if finding.status == "skip" else PLAIN
+                    drawn.append(
+                        lines.join(span(label, _STATUS_STYLES[finding.status]), span(rest, style))
+                    )
+                drawn += [EMPTY] * (finding.status in ("fail", "warn"))
+        if not drawn:
+            drawn.append(span("Nothing has been found wrong.", DIM))
+        if not self.state.is_local:
+            note = (
+                "CUDA, the bus and the kernel log are checked only by `accmon doctor` on the host."
+            )
+            drawn += [EMPTY, *lines.wrapped(note, width - 2, DIM)]
+        return [EMPTY, *lines.indented(drawn)]
+
+
+class TopologyPage(Document):
+    def content(self, width: int, height: int) -> list[Line]:
+        snapshot = self.state.snapshot_of(self.state.watch)
+        if snapshot is None or not snapshot.devices or not topology.is_mapped(snapshot):
+            return [EMPTY, span(" No topology is known yet.", DIM)]
+        gpus = snapshot.gpus
+        drawn = lines.wrapped(topology.in_words(snapshot), min(width - 2, _WIDEST_PROSE), BOLD)
+        if gpus:
+            header, *rows = topology.matrix(gpus)
+            drawn += [EMPTY, span(header, BOLD), *map(_matrix_row, rows), EMPTY]
+        return [EMPTY, *lines.indented(drawn + [span(each, DIM) for each in topology.legend(gpus)])]
+
+
+def _matrix_row(text: str) -> Line:
+    styles = {"NV": GOOD, "GP": BOLD, "X": DIM, "SY": WARN}
+    return text, " ".join(styles.get(word[:2], PLAIN) * len(word) for word in text.split(" "))
+
+
+class EventsPage(Document):
+    def content(self, width: int, height: int) -> list[Line]:
+        events = [event for watch in self.state.shown_watches for event in watch.events]
+        drawn = [
+            lines.apart(
+                (
+                    span(local(event.time), DIM),
+                    EMPTY if self.state.watch else span(clean(event.host), TITLE),
+                    span(clean(event.text), _EVENT_STYLES.get(event.kind, PLAIN)),
+                )
+            )
+            for event in sorted(events, key=lambda event: -event.time)[:500]
+        ]
+        quiet = "No Xid, slowdown, lost device or gap has been seen since the watching began."
+        return [EMPTY, *lines.indented(drawn or lines.wrapped(quiet, width - 2, DIM))]
+
+
+KEYS = {
+    "Everywhere": (
+        ("1-5, Tab", "switch tabs"),
+        ("w, W", "widen or narrow the graphs' window: 1m, 10m, 1h, 6h, 1d"),
+        ("p, Space", "pause, which lets go of the driver so that a GPU can be reset"),
+        ("Esc", "go back, or clear the filter"),
+        ("?", "these keys"),
+        ("q, Ctrl-C", "quit"),
+    ),
+    "Tables": (
+        ("↑ ↓", "select; PgUp, PgDn, Home and End go further"),
+        ("← →", "select a device"),
+        ("Enter", "open the selected device, process, job or host"),
+        ("/", "filter by words"),
+        ("s, S", "sort by the next or the previous column; r reverses"),
+        ("k", "send a signal to the process, after asking"),
+        ("mouse", "click to select, sort or switch tabs; double-click to open"),
+    ),
+    "Replay": (
+        (", .", "step one snapshot back or ahead"),
+        ("[ ]", "a minute back or ahead; { and } go an hour"),
+        ("g, G", "the start or the end; a click on the timeline goes there"),
+        ("- +", "slower or faster"),
+        ("n, N", "the next or the previous event"),
+    ),
+}
+
+
+class HelpPage(Document):
+    def content(self, width: int, height: int) -> list[Line]:
+        drawn: list[Line] = []
+        for title, keys in KEYS.items():
+            if title != "Replay" or self.state.transport:
+                drawn += [EMPTY, span(title, BOLD)]
+                drawn += [
+                    lines.join(span(fit(f"  {key}", 13), TITLE), span(text)) for key, text in keys
+                ]
+        reading = "– is unknown, never 0; a gap in a graph too. ~ marks an estimate."
+        return lines.indented([*drawn, EMPTY, *lines.wrapped(reading, width - 2, DIM)])

@@ -1,0 +1,102 @@
+"""Regenerates the pictures in this directory from the real app, on the simulated machines.
+
+Needs rsvg-convert and the DejaVu Sans Mono font. Run it with `make screenshots`.
+"""
+
+import asyncio
+import os
+import subprocess
+import time
+from html import escape
+from pathlib import Path
+
+from accmon.model.units import BLOCKS
+from accmon.sources.demo import DemoSource
+from accmon.tui.app import Monitor
+from accmon.tui.state import Preferences
+
+MOMENT = 1778688713.0
+CELL_WIDTH, CELL_HEIGHT, MARGIN = 9, 19, 14
+NAMES = ("background", "text", "red", "green", "yellow", "blue", "magenta", "cyan")
+DARK = "#14171f #d8dee9 #f2777a #7fd18b #ecc46d #6c9ff0 #c594e8 #5fcfd8"
+LIGHT = "#fbfbf8 #24292f #c4262e #2a8a43 #a26a00 #2f66d0 #8b46c4 #0f7f8c"
+
+# File name: machine, terminal size, keys to press, the terminal's theme.
+SHOTS = {
+    "server": ("server", (132, 38), (), DARK),
+    "small": ("server", (80, 24), (), DARK),
+    "workstation-light": ("workstation", (100, 30), (), LIGHT),
+    "device": ("workstation", (110, 44), ("left", "enter"), DARK),
+    "jobs": ("server", (150, 16), ("2",), DARK),
+    "volunteer": ("volunteer", (132, 15), ("2",), DARK),
+    "tpu": ("tpu", (120, 26), (), DARK),
+    "hosts": ("lab", (150, 14), (), DARK),
+    "doctor": ("server", (100, 18), ("3",), DARK),
+}
+
+# Block and box characters are drawn as shapes, as good terminals do, so that they join up.
+BOX_PATHS = {
+    "─": "M0 9.5H9",
+    "│": "M4.5 0V19",
+    "╭": "M9 9.5Q4.5 9.5 4.5 14V19",
+    "╮": "M0 9.5Q4.5 9.5 4.5 14V19",
+    "╰": "M9 9.5Q4.5 9.5 4.5 5V0",
+    "╯": "M0 9.5Q4.5 9.5 4.5 5V0",
+}
+
+
+def shapes_of(character, style, x, y, theme):
+    ink = theme[style.color.name if style.color and not style.color.is_default else "text"]
+    if style.reverse:
+        yield f'<rect x="{x}" y="{y}" width="{CELL_WIDTH}" height="{CELL_HEIGHT}" fill="{ink}"/>'
+        ink = theme["background"]
+    paint = f'opacity="{0.55 if style.dim else 1}"'
+    if character in BLOCKS:
+        height = round(CELL_HEIGHT * (BLOCKS.index(character) + 1) / 8)
+        size = f'width="{CELL_WIDTH}" height="{height}"'
+        yield f'<rect x="{x}" y="{y + CELL_HEIGHT - height}" {size} fill="{ink}" {paint}/>'
+    elif character in BOX_PATHS:
+        place = f'transform="translate({x} {y})"'
+        yield f'<path d="{BOX_PATHS[character]}" {place} fill="none" stroke="{ink}" {paint}/>'
+    elif character != " ":
+        paint += f' font-weight="{"bold" if style.bold else "normal"}"'
+        yield f'<text x="{x}" y="{y + 14}" fill="{ink}" {paint}>{escape(character)}</text>'
+
+
+def as_svg(strips, size, theme):
+    width, height = size[0] * CELL_WIDTH + 2 * MARGIN, size[1] * CELL_HEIGHT + 2 * MARGIN
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        'font-family="DejaVu Sans Mono" font-size="14.5">',
+        f'<rect width="100%" height="100%" rx="8" fill="{theme["background"]}"/>',
+    ]
+    for row, strip in enumerate(strips):
+        cells = [(character, each.style) for each in strip for character in each.text]
+        for column, (character, style) in enumerate(cells):
+            x, y = MARGIN + column * CELL_WIDTH, MARGIN + row * CELL_HEIGHT
+            parts += shapes_of(character, style, x, y, theme)
+    return "\n".join([*parts, "</svg>"])
+
+
+async def capture(machine, size, keys):
+    app = Monitor(DemoSource(machine, 3600, lambda: MOMENT), Preferences())
+    async with app.run_test(size=size) as pilot:
+        while app.state.now != MOMENT:
+            await pilot.pause(0.02)
+        await pilot.press(*keys, "ctrl+l")
+        return [app.canvas.render_line(y) for y in range(size[1])]
+
+
+def main():
+    os.environ["TZ"] = "UTC"
+    time.tzset()
+    for name, (machine, size, keys, colours) in SHOTS.items():
+        theme = dict(zip(NAMES, colours.split(), strict=True))
+        svg = as_svg(asyncio.run(capture(machine, size, keys)), size, theme)
+        target = Path(__file__).with_name(f"{name}.png")
+        subprocess.run(["rsvg-convert", "-o", target], input=svg.encode(), check=True)
+        print(target.name)
+
+
+if __name__ == "__main__":
+    main()
