@@ -14,7 +14,7 @@ RTX_3080 = Model("gpu", "NVIDIA GeForce RTX 3080 Ti", 12, 24, 350, 1905, "8.6", 
 V6E = Model("tpu", "TPU v6e", 31.25)
 
 
-def _training(period: float, phase: float = 0) -> Load:
+def _training(period: float, phase: float = 14) -> Load:
     """Flat out, but for a checkpoint now and then."""
     return lambda t, noise: 6 + 20 * noise if (t + phase) % period < 4 else 89 + 12 * noise
 

@@ -138,14 +138,14 @@ JOB_COLUMNS = {
         column("HOST", attrgetter("host"), units.text, 10),
         Column("JOB", attrgetter("account.job.name"), lambda r: job_title(r.account.job), 20),
         _account("KIND", "job.kind", units.text, 9, spare=8),
-        _account("USER", "job.user", units.text, 8, spare=1),
-        _account("PROJECT", "job.project", units.text, 14, spare=7),
-        column("ON", attrgetter("places"), units.text, 7, spare=2),
+        _account("USER", "job.user", units.text, 8, spare=3),
+        _account("PROJECT", "job.project", units.text, 13, spare=4),
+        column("ON", attrgetter("places"), units.text, 7, spare=1),
         _account("DONE", "job.progress_percent", units.percent, 5, spare=4),
         _account("LEFT", "job.remaining_seconds", units.duration, 7, spare=9),
-        _account("TIME", "duration_seconds", units.duration, 7, spare=3),
+        _account("TIME", "duration_seconds", units.duration, 7, spare=4),
         _account("WATCHED", "watched_seconds", units.duration, 8, spare=11),
-        _account("MEAN", "mean_percent", units.percent, 5),
+        _account("MEAN", "mean_percent", units.percent, 5, spare=2),
         _account("PEAK", "known_peak_percent", units.percent, 5, spare=5),
         _account("ACTIVE", "active_percent", units.percent, 7, spare=10),
         _account("PEAK MEM", "peak_memory_bytes", units.size, 9, spare=6),
@@ -157,7 +157,7 @@ JOB_COLUMNS = {
             True,
             7,
         ),
-        column("VERDICT", attrgetter("verdict"), units.text, 24),
+        column("VERDICT", attrgetter("verdict"), units.text, 28),
     )
 }
 

@@ -16,6 +16,8 @@ from accmon.tui.lines import ACCENT, BAD, BOLD, DIM, EMPTY, PLAIN, SELECTED, WAR
 _NARROWEST_PANEL, _NARROWEST_LINE = 48, 76
 _LOWEST_PANEL, _TALLEST_PANEL = 5, 31
 _LABEL_CELLS = 19
+# From this many rows on, a graph shows its scale.
+_TALL_GRAPH = 4
 _WARM_CELSIUS, _HOT_CELSIUS = 75, 85
 
 
@@ -109,17 +111,19 @@ def _facts(device: Device) -> list[Line]:
         ("NVLink", device.nvlink_rx_bytes_per_second, device.nvlink_tx_bytes_per_second),
     ):
         if received is not None and sent is not None:
-            facts.append(lines.labelled(name, units.rate(received + sent).rjust(10)))
+            facts.append(lines.labelled(name, units.rate(received + sent)))
     return facts
 
 
 def labelled_graph(label: str, value: Line, rows: list[Line]) -> list[Line]:
     """The label and the figure stand at the left of the graph's lowest row."""
     caption = lines.spread(span(label, DIM), value, _LABEL_CELLS - 1)
-    blank = span(" " * _LABEL_CELLS)
-    return [lines.join(blank, row) for row in rows[:-1]] + [
-        lines.join(caption, lines.SPACE, rows[-1])
-    ]
+    margins = [span(" " * _LABEL_CELLS)] * (len(rows) - 1) + [lines.join(caption, lines.SPACE)]
+    if len(rows) >= _TALL_GRAPH:
+        margins[0] = span("100% ".rjust(_LABEL_CELLS), DIM)
+    if len(rows) >= 2 * _TALL_GRAPH:
+        margins[len(rows) // 2] = span("50% ".rjust(_LABEL_CELLS), DIM)
+    return lines.side_by_side([margins, rows])
 
 
 def _instances(device: Device, width: int) -> list[Line]:

@@ -1,6 +1,7 @@
 """A table that sorts, filters and scrolls, and whose selection stays on its row as rows move."""
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import mul
 from typing import Generic, TypeVar
 
 from accmon.model.text import fit
@@ -129,13 +130,12 @@ class Table(Generic[Row]):
         for position, row in enumerate(self.rows[self._top : self._top + room], self._top):
             texts = [_cell(column.text(row), column, cells) for column, cells in self._shown]
             text = " ".join(texts)
+            styles = [self._style(row, column.title) for column, _ in self._shown]
             if focused and position == self._position:
-                text = fit(text, width)
-                lines.append((text, SELECTED * len(text)))
-            else:
-                pairs = zip(self._shown, texts, strict=True)
-                styles = [self._style(row, column.title) * len(cell) for (column, _), cell in pairs]
-                lines.append((text, PLAIN.join(styles)))
+                # A graph in reverse would read upside down.
+                styles = [style if style.isdigit() else SELECTED for style in styles]
+            paints = map(mul, styles, map(len, texts))
+            lines.append((text, (SELECTED if SELECTED in styles else PLAIN).join(paints)))
         return lines
 
     def _header(self) -> Line:

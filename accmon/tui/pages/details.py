@@ -38,13 +38,12 @@ def _plots(plots: list[Plot], graphs: Graphs, width: int, height: int) -> list[L
     across = 2 if width >= 72 and len(plots) > 1 else 1
     cells, rows = width // across, math.ceil(len(plots) / across)
     tall = min(max(height // 2 // rows - 2, 2), 12)
-    span_text = span(units.duration(graphs.window), DIM)
     boxes = [
         lines.box(
             graph(graphs.cells(*key, cells - 4), tall, style),
             cells,
             lines.apart((span(title, DIM), span(figure, BOLD)), lines.SPACE),
-            span_text,
+            span(f"0-100{'°C' if style == lines.HEAT else '%'}, {units.duration(graphs.window)}", DIM),
         )
         for title, figure, key, style in plots
     ]
@@ -152,7 +151,7 @@ class DevicePage(Document):
         ]
         if not tpu:
             power = units.power_of(device.power_watts, device.power_limit_watts)
-            heat = f"{units.celsius(device.temperature_celsius)} of 100"
+            heat = units.celsius(device.temperature_celsius)
             plots.append(("Power", power, ("power", device.id), lines.POWER))
             plots.append(("Temperature", heat, ("temperature", device.id), lines.HEAT))
         names = span(clean(f" {device.label}"), TITLE), span(clean(device.name), BOLD)

@@ -13,7 +13,7 @@ from accmon.tui.lines import BAD, BOLD, DIM, EMPTY, GOOD, PLAIN, SELECTED, WARN,
 from accmon.tui.page import Key, Navigator, Page, movement
 from accmon.tui.panels import short_name
 
-_FIGURES_CELLS = 10
+_FIGURES_CELLS = 11
 
 
 class _Host(NamedTuple):
@@ -46,14 +46,10 @@ def _pair(device: Device, free: bool, figures: bool) -> Line:
         return span(fit(clean(device.state), _FIGURES_CELLS - 1) if figures else "!!", BAD)
     if free:
         return span("free".ljust(_FIGURES_CELLS - 1) if figures else "··", GOOD if figures else DIM)
-    parts = []
-    for value, style in ((device.utilization_percent, GOOD), (device.memory_percent, lines.MEMORY)):
-        parts.append(span(DASH if value is None else units.block(value), style))
-        if figures:
-            parts.append(
-                span(fit("" if value is None else units.number(value), 4 - len(parts) // 3))
-            )
-    return lines.join(*parts)
+    values = device.utilization_percent, device.memory_percent
+    blocks = "".join(DASH if value is None else units.block(value) for value in values)
+    numbers = "/".join(map(units.number, values))
+    return lines.join((blocks, GOOD + lines.MEMORY), span(fit(f" {numbers}", _FIGURES_CELLS - 3) * figures))
 
 
 class HostsPage(Page):
@@ -90,7 +86,7 @@ class HostsPage(Page):
         name_cells = max(name_cells, 5)
         most = max((len(each.snapshot.devices) for each in hosts if each.snapshot), default=0)
         model_cells = 20 if width >= 100 else 13
-        figures = width - name_cells - model_cells - 26 >= most * _FIGURES_CELLS
+        figures = width - name_cells - model_cells - 40 >= most * _FIGURES_CELLS
         device_cells = max(
             min(most * (_FIGURES_CELLS if figures else 3), width - name_cells - model_cells - 16),
             14,
@@ -100,7 +96,7 @@ class HostsPage(Page):
             fit("HOST", name_cells),
             " FREE ",
             fit("DEVICES", model_cells),
-            fit("LOAD%, MEMORY%" if figures else "LOAD, MEMORY", device_cells),
+            fit("LOAD/MEMORY %" if figures else "LOAD, MEMORY", device_cells),
         )
         drawn = [span(f" {' '.join(titles)} USERS", BOLD)]
         for position, host in enumerate(shown[self._top : self._top + self._room], self._top):

@@ -60,12 +60,12 @@ class JobsPage(Page):
         # Until a column is chosen: running jobs in the order met, and then the last to finish.
         rows.sort(key=lambda row: 0 if row.current else 1e12 - row.account.last_seen)
         *columns, verdict = job_columns(_TITLES, rows, several_hosts=self.state.watch is None)
-        cells = min(max(width // 7, 10), 40)
+        cells = min(max(width // 8, 10), 40)
         graph = Column(
             _GRAPH, lambda row: row.account.mean_percent, lambda row: self._graph(row, cells), cells
         )
         self._table.update([*columns, graph, verdict], rows, self.search or "")
-        below = self._notes(watches) + self._totals(height // 4)
+        below = self._notes(watches) + self._totals(max(height // 3, height - len(rows) - 5))
         drawn = self._table.draw(width, min(len(self._table.rows) + 1, height - len(below)))
         if not self._table.rows:
             drawn.append(span(" No job matches." if rows else " No job has been seen yet.", DIM))

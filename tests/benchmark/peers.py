@@ -1,0 +1,118 @@
+"""accmon beside nvitop, gpustat and nvtop, in turn, on the same machine."""
+
+import shutil
+import subprocess
+import time
+from statistics import median
+
+from tests.benchmark.workload import BIN, busy_machine, cpu_seconds, pss_mib, tree
+from tests.terminal import Terminal
+
+SIZE = 160, 50
+WARM_UP_SECONDS = 4
+
+LIVE = {
+    "accmon": [BIN / "accmon"],
+    "nvitop": [BIN / "nvitop", "--monitor", "--interval", "1"],
+    "gpustat": [BIN / "gpustat", "--interval", "1", "--show-all"],
+} | ({"nvtop": ["nvtop", "--delay", "10"]} if shutil.which("nvtop") else {})
+ONCE = {
+    "accmon": [BIN / "accmon", "--once", "--json"],
+    "nvitop": [BIN / "nvitop", "--once"],
+    "gpustat": [BIN / "gpustat", "--json"],
+}
+
+
+def one_snapshot(command, environment):
+    began = time.perf_counter()
+    subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+    return 1000 * (time.perf_counter() - began)
+
+
+def _opened(command, environment):
+    """The terminal, and the milliseconds until a GPU's name was on it."""
+    began = time.perf_counter()
+    terminal = Terminal(command, environment, SIZE, emulate=False)
+    while b"A100" not in terminal.received:
+        assert terminal.process.poll() is None, terminal.received
+        terminal.pump(0.01)
+    return terminal, 1000 * (time.perf_counter() - began)
+
+
+def first_frame(command, environment):
+    terminal, milliseconds = _opened(command, environment)
+    terminal.close()
+    return milliseconds
+
+
+def drain(terminal, seconds):
+    until = time.monotonic() + seconds
+    while (left := until - time.monotonic()) > 0:
+        terminal.pump(left)
+
+
+def running_cost(terminal, seconds, processes=tree):
+    """CPU in ms a second, PSS in MiB, and output in kB a second."""
+    members = processes(terminal.process.pid)
+    cpu, sent = cpu_seconds(members), len(terminal.received)
+    drain(terminal, seconds)
+    cpu, sent = cpu_seconds(members) - cpu, len(terminal.received) - sent
+    return 1000 * cpu / seconds, pss_mib(members), sent / seconds / 1000
+
+
+def live(command, environment, seconds, warm_up=WARM_UP_SECONDS):
+    terminal = Terminal(command, environment, SIZE, emulate=False)
+    try:
+        drain(terminal, warm_up)
+        return running_cost(terminal, seconds)
+    finally:
+        terminal.close()
+
+
+def _in_turn(commands, rounds, measure):
+    """Each tool's median. They take turns, so that a noisy minute costs them all alike."""
+    results = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            results[name].append(measure(command))
+    return {
+        name: tuple(map(median, zip(*each, strict=True)))
+        if isinstance(each[0], tuple)
+        else median(each)
+        for name, each in results.items()
+    }
+
+
+def run(directory, rounds, seconds):
+    unattended = {
+        "record": [BIN / "accmon", "record", directory / "benchmark.db"],
+        "run": [BIN / "accmon", "run", "--", "sleep", str(WARM_UP_SECONDS + 64)],
+    }
+    with busy_machine(directory) as machine:
+        _in_turn(ONCE, 1, lambda command: one_snapshot(command, machine))
+        once = _in_turn(ONCE, 7 * rounds, lambda command: one_snapshot(command, machine))
+        frames = _in_turn(LIVE, 3 * rounds, lambda command: first_frame(command, machine))
+        # The recorder's work comes round once a minute, so it is watched for a whole one.
+        costs = _in_turn(
+            LIVE | unattended,
+            rounds,
+            lambda command: live(command, machine, 60 if "record" in command else seconds),
+        )
+    with busy_machine(directory, processes=320) as machine:
+        crowded = _in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
+
+    print(f"| | {' | '.join(LIVE)} | accmon / nvitop | target |")
+    print("|---" * (len(LIVE) + 3) + "|")
+    for title, figures, target in (
+        ("One snapshot, ms", once, "0.65x"),
+        ("Live CPU, ms a second", {name: each[0] for name, each in costs.items()}, "0.4x"),
+        ("The same with 320 processes", {name: each[0] for name, each in crowded.items()}, "0.2x"),
+        ("First frame with data, ms", frames, "3x"),
+        ("Memory (PSS), MiB", {name: each[1] for name, each in costs.items()}, "55 MiB"),
+        ("Terminal output, kB a second", {name: each[2] for name, each in costs.items()}, "8 kB"),
+    ):
+        cells = " | ".join(f"{figures[name]:.1f}" if name in figures else "" for name in LIVE)
+        print(f"| {title} | {cells} | {figures['accmon'] / figures['nvitop']:.2f}x | {target} |")
+    for name in unattended:
+        share, blanks = costs[name][0] / costs["nvitop"][0], " |" * (len(LIVE) - 1)
+        print(f"| `{name}`, CPU ms a second | {costs[name][0]:.1f} |{blanks} {share:.2f}x | 0.15x |")

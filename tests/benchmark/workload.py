@@ -1,0 +1,54 @@
+"""The machine that every figure is measured on, and how a process tree's cost is counted."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.standins.nvml import GIB, Driver
+
+BIN = Path(sys.executable).parent
+# A process's CPU clock, as clock_getcpuclockid(3) names it. /proc counts only whole 10 ms.
+_CPU_CLOCK = 2
+
+
+@contextmanager
+def busy_machine(directory, processes=32, gpus=8):
+    """The environment of a machine whose GPUs change on every tick, under real processes."""
+    sleepers = [subprocess.Popen(["sleep", "86400"]) for _ in range(processes)]
+    try:
+        driver = Driver(directory, gpus)
+        for gpu in range(gpus):
+            own = sleepers[gpu::gpus]
+            rows = [(each.pid, 32 * GIB // len(own), max(96 // len(own), 2)) for each in own]
+            driver.run(gpu, *rows, util=(100, 60), samples=[100] * 30, temperature=78)
+            driver.count_energy(gpu, 390)
+        driver.set(vary=1, frozen=1)
+        environment = {**os.environ, **driver.env, "LANG": "C.UTF-8"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        yield environment | {"ACCMON_BOINC_PORT": "0", "XDG_STATE_HOME": str(directory)}
+    finally:
+        for each in sleepers:
+            each.kill()
+            each.wait()
+
+
+def tree(pid):
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
+def cpu_seconds(processes):
+    total = 0.0
+    for process in processes:
+        with suppress(OSError):
+            total += time.clock_gettime(~process.pid << 3 | _CPU_CLOCK)
+    return total
+
+
+def pss_mib(processes):
+    return sum(process.memory_full_info().pss for process in processes) / 2**20
