@@ -7,7 +7,8 @@ _POINTS = 64
 
 @dataclass(slots=True)
 class Profile:
-    # Each is [start, end, seconds measured, percent times seconds].
+    """Each point is [start, end, seconds measured, percent times seconds]."""
+
     points: list[list[float]] = field(default_factory=list)
 
     def add(self, end: float, seconds: float, percent: float) -> None:

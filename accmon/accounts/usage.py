@@ -9,6 +9,8 @@ Rows = dict[str | None, list[Process]]
 
 @dataclass(slots=True)
 class Usage:
+    """One job's share of one tick."""
+
     opened: bool = False
     # False where the job may have done something that this tick could not see.
     seen: bool = True

@@ -2,8 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -35,23 +37,37 @@ class Lane(Generic[Result]):
         self._overdue = False
 
     def start(self) -> None:
+        if self.book():
+            self.dispatch()
+
+    def book(self) -> bool:
+        """Mark the call as out, unless it already is. It must then be dispatched, or run."""
         if not self.wait(0):
-            return
+            return False
+        self.out, self.started_at = True, time.monotonic()
+        return True
+
+    def dispatch(self) -> None:
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name=self.name, daemon=True)
             self._thread.start()
-        self.out = True
-        self.started_at = time.monotonic()
         self._requests.put(True)
+
+    def run(self) -> None:
+        try:
+            self._replies.put((self._work(), None, time.monotonic()))
+        except Exception as error:
+            self._replies.put((None, error, time.monotonic()))
 
     def wait(self, deadline: float) -> bool:
         """Whether the call is back by `deadline`, a time.monotonic() reading."""
         if self.out:
-            with suppress(Empty):
+            try:
                 self._reply = self._replies.get(timeout=max(deadline - time.monotonic(), 0))
-                self.last_duration = self._reply[2] - self.started_at
-                self.out = False
-        return not self.out
+            except Empty:
+                return False
+            self.last_duration, self.out = self._reply[2] - self.started_at, False
+        return True
 
     def take(self) -> Result | None:
         """The newest result, once. Raises what the work raised."""
@@ -87,10 +103,33 @@ class Lane(Generic[Result]):
     def _serve(self) -> None:
         channel.send(f"#lane {threading.get_ident():x} {self.name}")
         while self._requests.get():
-            try:
-                self._replies.put((self._work(), None, time.monotonic()))
-            except Exception as error:
-                self._replies.put((None, error, time.monotonic()))
+            self.run()
+
+
+class Relay:
+    """Runs several lanes' work in turn on one thread: waking a thread for each costs more than
+    the work does. As soon as that takes long, the rest get their own threads after all."""
+
+    HEAD_START = 0.1
+
+    def __init__(self, name: str, enabled: bool) -> None:
+        self._enabled = enabled
+        self._waiting: deque[Lane[Any]] = deque()
+        self._runner = Lane(name, partial(self._drain, Lane.run))
+
+    def start(self, lanes: Iterable[Lane[Any]]) -> None:
+        usable = self._enabled and self._runner.wait(0)
+        self._waiting.extend([lane for lane in lanes if lane.book()])
+        if usable and self._waiting:
+            self._runner.start()
+            self._runner.wait(time.monotonic() + self.HEAD_START)
+        self._drain(Lane.dispatch)
+
+    def _drain(self, handle: Callable[[Lane[Any]], None]) -> None:
+        # Both threads may be taking, and popleft gives each lane to exactly one of them.
+        with suppress(IndexError):
+            while self._waiting:
+                handle(self._waiting.popleft())
 
 
 class Guard:

@@ -12,8 +12,8 @@ from typing import NoReturn
 
 from accmon.collect import channel
 from accmon.collect.collector import Collector
+from accmon.model import changes
 from accmon.model.settings import Settings
-from accmon.model.wire import encode
 
 _SHUTDOWN_SECONDS = 0.3
 _EAGER_TICKS, _EAGER_INTERVAL = 10, 0.2
@@ -47,18 +47,19 @@ def _tick(collector: Collector, settings: Settings, control: int) -> None:
     def told_to_stop(until: float) -> bool:
         return bool(select.select([control], [], [], max(until - time.monotonic(), 0))[0])
 
+    writer = changes.Writer()
     announce_at = time.monotonic() + 1
     while waiting := collector.prepare(time.monotonic() + 0.1):
         if told_to_stop(0):
             return
         if time.monotonic() >= announce_at:
             announce_at += 1
-            channel.send(encode(waiting))
+            channel.send(writer.line(waiting))
     gc.freeze()
     gc.enable()
     due = time.monotonic()
     for tick in count():
-        channel.send(encode(collector.snapshot()))
+        channel.send(writer.line(collector.snapshot()))
         # A command that `accmon run` follows may be over within one ordinary interval.
         eager = settings.follow_leader and tick < _EAGER_TICKS
         interval = min(settings.interval, _EAGER_INTERVAL) if eager else settings.interval

@@ -4,20 +4,24 @@ import pwd
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from accmon.collect.backend import Client
 from accmon.collect.lanes import Guard
 from accmon.model.snapshot import Job, Process
 from accmon.model.times import Instant, instant
+from accmon.model.wire import amend
 from accmon.system import procfs
 
 MAX_COMMAND_BYTES = 32 << 10
 # With thousands of processes each gets less, so that a snapshot stays within its line limit.
 _ALL_COMMANDS_BYTES = 6 << 20
-_REREAD_SECONDS = 30.0
+_REREAD_SECONDS = 60.0
+# Well within the usual limit of 1024 descriptors.
+_MOST_FILES_KEPT = 600
 _FROM_PROC = ("user", "command", "started", "cpu_percent", "host_memory_bytes")
+_BLANK = Process(0, "", "C")
 # The volunteer clients take their account keys as options.
 _ACCOUNT_KEY = re.compile(r"(--(?:attach_project \S+|passkey|account-token)[ =])\S+")
 
@@ -44,6 +48,7 @@ class ProcessTable:
         self._guard = Guard("proc")
         self._known: dict[int, Known] = {}
         self._seen: dict[int, Known | None] = {}
+        self._files: dict[int, procfs.StatFile] = {}
         self._users: dict[int, str] = {}
         self._boot_time = 0
         self._clock_offset = 0.0
@@ -52,6 +57,8 @@ class ProcessTable:
 
     def begin_tick(self, process_count: int) -> None:
         self._known = {pid: known for pid, known in self._seen.items() if known}
+        for pid in self._files.keys() - self._known.keys():
+            self._files.pop(pid).close()
         self._seen = {}
         self._uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
         self._command_limit = min(MAX_COMMAND_BYTES, _ALL_COMMANDS_BYTES // (process_count + 1))
@@ -65,7 +72,7 @@ class ProcessTable:
     def get(self, pid: int) -> Known | None:
         if pid in self._seen:
             return self._seen[pid]
-        stat = procfs.stat(pid)
+        stat = self._stat(pid)
         if stat is None:
             self._seen[pid] = None
             return None
@@ -73,11 +80,19 @@ class ProcessTable:
         if known is None or known.stat.start_ticks != stat.start_ticks:
             known = Known(stat)
         self._seen[pid] = known
-        changed = known.stat.name != stat.name or known.stat.parent != stat.parent
+        last = known.stat
         self._sample_cpu(known, stat)
-        if changed or self._uptime >= known.reread_at:
-            self._reread(known)
+        if not known.reread_at or last.name != stat.name or last.parent != stat.parent:
+            self._read_identity(known)
+        elif self._uptime >= known.reread_at:
+            self._read_command(known)
         return known
+
+    def _stat(self, pid: int) -> procfs.Stat | None:
+        if pid in self._known and pid not in self._files and len(self._files) < _MOST_FILES_KEPT:
+            with suppress(OSError):
+                self._files[pid] = procfs.StatFile(pid)
+        return self._files[pid].read() if pid in self._files else procfs.stat(pid)
 
     def environment(self, known: Known, names: tuple[str, ...]) -> dict[str, str]:
         pid = known.stat.pid
@@ -87,6 +102,9 @@ class ProcessTable:
         return self._uptime - known.stat.start_ticks / procfs.TICKS_PER_SECOND
 
     def _sample_cpu(self, known: Known, stat: procfs.Stat) -> None:
+        if stat is known.stat and known.sampled_at:
+            known.cpu_percent, known.sampled_at = 0.0, self._uptime
+            return
         if known.sampled_at:
             ticks, seconds = stat.cpu_ticks - known.stat.cpu_ticks, self._uptime - known.sampled_at
         else:
@@ -95,21 +113,27 @@ class ProcessTable:
             known.cpu_percent = round(100 * ticks / procfs.TICKS_PER_SECOND / seconds, 1)
         known.stat, known.sampled_at = stat, self._uptime
 
-    def _reread(self, known: Known) -> None:
-        stat, limit = known.stat, self._command_limit
-        # A young process is the likeliest to exec or retitle itself.
-        known.reread_at = self._uptime + min(max(self.age(known), 1.0), _REREAD_SECONDS)
+    def _read_identity(self, known: Known) -> None:
+        stat = known.stat
         known.started = instant(self._boot_time + stat.start_ticks / procfs.TICKS_PER_SECOND)
         if uids := procfs.status_numbers(stat.pid, "Uid"):
             known.user = self._user_name(uids[0])
-        arguments = self._guard.call(stat.pid, partial(procfs.arguments, stat.pid, limit))
-        if arguments is not None:
-            known.arguments = arguments
-            command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{stat.name}]"
-            known.command = command + "…" if len(command) >= limit else command
+        self._read_command(known)
         parent = self.get(stat.parent) if stat.parent else None
         known.ancestors = [parent, *parent.ancestors[:63]] if parent else []
         known.parents = tuple(f"{each.stat.pid} {each.stat.name}" for each in known.ancestors[:12])
+
+    def _read_command(self, known: Known) -> None:
+        stat, limit = known.stat, self._command_limit
+        # A young process is the likeliest to retitle itself.
+        known.reread_at = self._uptime + min(max(4 * self.age(known), 1.0), _REREAD_SECONDS)
+        arguments = self._guard.call(stat.pid, partial(procfs.arguments, stat.pid, limit))
+        if arguments is None:
+            known.reread_at = self._uptime + 1
+        elif arguments != known.arguments or known.command is None:
+            known.arguments = arguments
+            command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{stat.name}]"
+            known.command = command + "…" if len(command) >= limit else command
 
     def _user_name(self, uid: int) -> str:
         if uid not in self._users:
@@ -131,19 +155,24 @@ def _look_up_user(uid: int) -> str:
 def describe(client: Client, known: Known | None, job: str | None) -> Process:
     if known is None:
         return undescribed([client], "gone")[0]
-    values: dict[str, Any] = {
-        "user": known.user,
-        "command": known.command,
-        "started": known.started,
-        "cpu_percent": known.cpu_percent,
-        "host_memory_bytes": known.stat.resident_bytes,
-    }
     missing = client.missing
-    if None in values.values():
+    if known.user is None or known.command is None or known.cpu_percent is None:
         reasons = {"user": "gone", "command": "timeout", "cpu_percent": "pending"}
-        missing = missing | {key: why for key, why in reasons.items() if values[key] is None}
-    return Process(
-        client.pid, parents=known.parents, job=job, missing=missing, **values, **client.values
+        missing = missing | {
+            key: why for key, why in reasons.items() if getattr(known, key) is None
+        }
+    return amend(
+        _BLANK,
+        pid=client.pid,
+        user=known.user,
+        command=known.command,
+        started=known.started,
+        cpu_percent=known.cpu_percent,
+        host_memory_bytes=known.stat.resident_bytes,
+        parents=known.parents,
+        job=job,
+        missing=missing,
+        **client.values,
     )
 
 

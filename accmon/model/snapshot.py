@@ -37,6 +37,8 @@ SLOWDOWNS = frozenset(
 
 @dataclass(frozen=True)
 class Host:
+    """The machine itself. Where `state` is not ok, the snapshot holds no readings."""
+
     name: str
     state: Literal["ok", "starting", "unreachable", "failed"] = "ok"
     detail: str | None = None
@@ -75,6 +77,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Xid:
+    """An error that the NVIDIA driver reported."""
+
     time: Instant
     code: int
     meaning: str
@@ -95,6 +99,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU, or a TPU chip."""
+
     id: str
     kind: Literal["gpu", "tpu"]
     index: int
@@ -251,6 +257,8 @@ class Process:
 
 @dataclass(frozen=True)
 class Job:
+    """The work that some processes, or none yet, belong to."""
+
     id: str
     kind: JobKind
     name: str
@@ -273,6 +281,8 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
+    """One host at one moment."""
+
     schema: int = SCHEMA
     time: Instant
     simulated: bool = False

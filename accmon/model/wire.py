@@ -67,8 +67,14 @@ def to_record(record: type[Record], raw: Any) -> Record:
 def amend(record: Record, **changes: Any) -> Record:
     """dataclasses.replace, at a tenth of the cost: it runs for every row on every tick."""
     copy = object.__new__(type(record))
-    copy.__dict__.update(record.__dict__, **changes)
+    object.__setattr__(copy, "__dict__", record.__dict__ | changes)
     return copy
+
+
+@cache
+def converters_of(record: Any) -> dict[str, Convert | None]:
+    """For each field, what turns its JSON value into its own, where the two differ."""
+    return {each.name: _rule(each.type)[1] for each in fields(record)}
 
 
 class _Reader(Generic[Record]):

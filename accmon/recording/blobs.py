@@ -12,8 +12,9 @@ from accmon.accounts.history import Trace
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
+from accmon.model import changes
 from accmon.model.snapshot import Job, Snapshot
-from accmon.model.wire import encode, to_record, to_snapshot
+from accmon.model.wire import encode, to_record
 from accmon.recording import columns
 
 MAX_BYTES = 256 << 20
@@ -24,22 +25,26 @@ _device_figures = attrgetter(*(each.name for each in fields(DeviceAccount)[1:]))
 _JOB_DEFAULTS = vars(Job("", "process", ""))
 
 
-def _dump(value: object, level: int = 6) -> bytes:
-    return zlib.compress(encode(value).encode(), level)
+def _dump(value: object) -> bytes:
+    return zlib.compress(encode(value).encode())
 
 
 def _load(blob: bytes) -> Any:
+    return json.loads(_inflate(blob))
+
+
+def _inflate(blob: bytes) -> bytes:
     reader = zlib.decompressobj()
     text = reader.decompress(blob, MAX_BYTES)
     if not reader.eof:
         raise ValueError("a block is cut short, or too large")
-    return json.loads(text)
+    return text
 
 
-def dump_snapshots(lead: Snapshot | None, snapshots: Sequence[Snapshot], level: int = 6) -> bytes:
+def dump_snapshots(lead: Snapshot | None, snapshots: Sequence[Snapshot]) -> bytes:
     """`lead` is the snapshot before these, without which the first could not be accounted."""
     rows = [lead, *snapshots] if lead else snapshots
-    return _dump([lead is not None, len(rows), columns.pack(rows)], level)
+    return _dump([lead is not None, len(rows), columns.pack(rows)])
 
 
 def load_raw_snapshots(blob: bytes) -> tuple[Any, list[Any]]:
@@ -51,9 +56,18 @@ def load_raw_snapshots(blob: bytes) -> tuple[Any, list[Any]]:
     return (rows[0], rows[1:]) if has_lead else (None, rows)
 
 
-def load_snapshots(blob: bytes) -> tuple[Snapshot | None, list[Snapshot]]:
-    lead, rows = load_raw_snapshots(blob)
-    return lead and to_snapshot(lead), list(map(to_snapshot, rows))
+def dump_tail(previous: Snapshot | None, snapshots: list[Snapshot], is_first: bool) -> bytes:
+    """A line each. The tail's first row starts with its lead, or with a blank line for none."""
+    writer = changes.Writer(None if is_first else previous)
+    lead = [writer.line(previous) if previous else ""] if is_first else []
+    return zlib.compress("\n".join([*lead, *map(writer.line, snapshots)]).encode(), 1)
+
+
+def load_tail(rows: Iterable[bytes]) -> tuple[Snapshot | None, list[Snapshot]]:
+    """The lead or None, and the snapshots."""
+    lead, *lines = [line for blob in rows for line in _inflate(blob).split(b"\n")] or [b""]
+    reader = changes.Reader()
+    return reader.snapshot(lead) if lead else None, list(map(reader.snapshot, lines))
 
 
 def _rounded(figures: Iterable[Any]) -> list[Any]:

@@ -107,5 +107,5 @@ def explained(path: str) -> Iterator[None]:
                 "What was recorded so far is intact."
             ) from None
         raise Failure(f"{path}: {error}") from None
-    except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError) as error:
+    except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Failure(f"{path} is damaged ({error})") from None

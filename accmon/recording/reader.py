@@ -20,8 +20,12 @@ _DAY = TIERS[-1][0] * TIERS[-1][1]
 _FINE_SECONDS = TIERS[0][0] * TIERS[0][1]
 
 
+def _ready(row: Any) -> Snapshot:
+    return row if isinstance(row, Snapshot) else to_snapshot(row)
+
+
 class Block(NamedTuple):
-    """A chunk or the tail. Its snapshots stay JSON objects until they are needed."""
+    """A chunk or the tail. A chunk's snapshots stay JSON objects until they are needed."""
 
     id: int
     lead: Any
@@ -29,11 +33,11 @@ class Block(NamedTuple):
     times: list[float]
 
     def snapshot(self, position: int) -> Snapshot:
-        return to_snapshot(self.rows[position])
+        return _ready(self.rows[position])
 
     def before(self, position: int) -> Snapshot | None:
         raw = self.rows[position - 1] if position else self.lead
-        return to_snapshot(raw) if raw else None
+        return _ready(raw) if raw else None
 
 
 class Recording:
@@ -81,11 +85,9 @@ class Recording:
                 tail = self._tail_blobs(host)
             for _, summarised, blob in sorted(pieces):
                 total.merge(
-                    blobs.load_ledger(blob)
-                    if summarised
-                    else _fold(_block(0, [blob]), since, until)
+                    blobs.load_ledger(blob) if summarised else _fold(_chunk(0, blob), since, until)
                 )
-            total.merge(_fold(_block(TAIL, tail), since, until))
+            total.merge(_fold(_tail(tail), since, until))
         return total
 
     def _pieces(self, host: str, since: float, until: float) -> list[tuple[int, bool, bytes]]:
@@ -115,8 +117,8 @@ class Recording:
 
     def _read_block(self, host: str, id: int | None) -> Block:
         if id is None or id == TAIL:
-            return _block(TAIL, self._tail_blobs(host))
-        return _block(id, [self._one("SELECT snapshots FROM chunks WHERE id = ?", id)])
+            return _tail(self._tail_blobs(host))
+        return _chunk(id, self._one("SELECT snapshots FROM chunks WHERE id = ?", id))
 
     def block_after(self, host: str, block: Block) -> Block | None:
         """What follows. The tail that was read may have grown, or have been sealed, since."""
@@ -163,7 +165,7 @@ class Recording:
         # Where the tail begins, each job's whole account is still the one from before.
         until = math.inf if block and block.id == TAIL else began
         query = "SELECT account FROM jobs WHERE host = ? AND last < ? ORDER BY last DESC LIMIT ?"
-        running = len(block.rows[0]["jobs"]) if block else 0
+        running = len(block.snapshot(0).jobs) if block else 0
         found = self._all(query, watch.host, until, FINISHED_JOBS_KEPT + running)
         if block and block.id != TAIL:
             found += self._all("SELECT jobs_before FROM chunks WHERE id = ?", block.id)
@@ -187,10 +189,14 @@ class Recording:
             watch.history.absorb(blobs.load_traces(blob))
 
 
-def _block(id: int, parts: list[bytes]) -> Block:
-    loaded = list(map(blobs.load_raw_snapshots, parts))
-    rows = [row for _, part in loaded for row in part]
-    return Block(id, loaded[0][0] if loaded else None, rows, [epoch(row["time"]) for row in rows])
+def _chunk(id: int, blob: bytes) -> Block:
+    lead, rows = blobs.load_raw_snapshots(blob)
+    return Block(id, lead, rows, [epoch(row["time"]) for row in rows])
+
+
+def _tail(parts: list[bytes]) -> Block:
+    lead, rows = blobs.load_tail(parts)
+    return Block(TAIL, lead, rows, [row.timestamp for row in rows])
 
 
 def _fold(block: Block, since: float, until: float) -> Ledger:

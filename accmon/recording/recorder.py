@@ -108,9 +108,9 @@ class Recorder:
             for name, host in waiting.items():
                 if host.written is None:
                     chunks.add_host(self._db, name)
-                lead, rows = None if host.tail_count else host.written, host.unwritten
-                times = [each.timestamp for each in rows]
-                row = name, min(times), max(times), len(rows), blobs.dump_snapshots(lead, rows, 1)
+                times = [each.timestamp for each in host.unwritten]
+                blob = blobs.dump_tail(host.written, host.unwritten, not host.tail_count)
+                row = name, min(times), max(times), len(times), blob
                 self._db.execute("INSERT INTO tail VALUES (NULL, ?, ?, ?, ?, ?)", row)
             chunks.add_events(self._db, self._events)
         self._events, self._flushed_at = [], time.monotonic()
@@ -127,9 +127,7 @@ class Recorder:
             tail = self._db.execute(
                 "SELECT snapshots FROM tail WHERE host = ? ORDER BY id", (name,)
             )
-            parts = [blobs.load_snapshots(blob) for (blob,) in tail]
-            snapshots = [snapshot for _, part in parts for snapshot in part]
-            chunks.add_snapshots(self._db, name, parts[0][0], snapshots)
+            chunks.add_snapshots(self._db, name, *blobs.load_tail(blob for (blob,) in tail))
             self._db.execute("DELETE FROM tail WHERE host = ?", (name,))
         if name in self._hosts:
             self._hosts[name].tail_count = self._hosts[name].tail_rows = 0

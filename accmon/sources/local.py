@@ -5,9 +5,10 @@ import re
 import signal
 import time
 
+from accmon.model import changes
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
-from accmon.model.wire import BadSnapshot, decode
+from accmon.model.wire import BadSnapshot
 from accmon.sources.base import Backoff, Bell, Source, status_snapshot
 from accmon.sources.child import Child
 from accmon.sources.lines import LineSplitter
@@ -30,6 +31,7 @@ class LocalSource(Source):
     def _adopt(self, child: Child) -> None:
         self._child: Child | None = child
         self._lines = LineSplitter()
+        self._reader = changes.Reader()
         self._lanes: dict[int, str] = {}
         self._culprit: str | None = None
         self._error: str | None = None
@@ -53,8 +55,8 @@ class LocalSource(Source):
         return snapshots if data else self._bury(self._child)
 
     def _take(self, line: bytes) -> Snapshot | None:
-        if line.startswith(b"{") and line.endswith(b"}"):
-            return decode(line)
+        if line.startswith((b"{", changes.MARK)) and line.endswith(b"}"):
+            return self._reader.snapshot(line)
         text = line.decode(errors="replace")
         if text.startswith("#lane "):
             _, thread, name = text.split(" ", 2)

@@ -1,7 +1,6 @@
 """One process, as /proc shows it."""
 
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from accmon.system.files import link_target, list_directory, read_bytes, read_text
@@ -9,7 +8,6 @@ from accmon.system.files import link_target, list_directory, read_bytes, read_te
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _KERNEL_THREAD = 0x00200000
-_MAX_DEPTH = 64
 
 
 class Stat(NamedTuple):
@@ -22,16 +20,42 @@ class Stat(NamedTuple):
     resident_bytes: int
 
 
+class StatFile:
+    """Kept open, it is read at half the cost, and can never show a later owner of the pid."""
+
+    def __init__(self, pid: int) -> None:
+        """Raises OSError."""
+        self._pid = pid
+        self._descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        self._line = b""
+        self._stat: Stat | None = None
+
+    def read(self) -> Stat | None:
+        try:
+            line = os.pread(self._descriptor, 480, 0)
+        except OSError:
+            return None
+        if line != self._line:
+            self._line, self._stat = line, _parse_stat(self._pid, line)
+        return self._stat
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 def stat(pid: int) -> Stat | None:
     """None for a process that has ended or is hidden, and for a kernel thread."""
     try:
-        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            line = os.read(descriptor, 1024)
-        finally:
-            os.close(descriptor)
+        file = StatFile(pid)
     except OSError:
         return None
+    try:
+        return file.read()
+    finally:
+        file.close()
+
+
+def _parse_stat(pid: int, line: bytes) -> Stat | None:
     # The name may hold anything, brackets too.
     head, _, tail = line.rpartition(b") ")
     cells = tail.split(b" ", 22)
@@ -48,16 +72,6 @@ def stat(pid: int) -> Stat | None:
         int(cells[19]),
         int(cells[21]) * _PAGE_BYTES,
     )
-
-
-def ancestors(process: Stat) -> Iterator[Stat]:
-    """Nearest first."""
-    for _ in range(_MAX_DEPTH):
-        parent = stat(process.parent) if process.parent else None
-        if parent is None:
-            return
-        yield parent
-        process = parent
 
 
 def all_pids() -> list[int]:

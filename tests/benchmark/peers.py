@@ -115,4 +115,6 @@ def run(directory, rounds, seconds):
         print(f"| {title} | {cells} | {figures['accmon'] / figures['nvitop']:.2f}x | {target} |")
     for name in unattended:
         share, blanks = costs[name][0] / costs["nvitop"][0], " |" * (len(LIVE) - 1)
-        print(f"| `{name}`, CPU ms a second | {costs[name][0]:.1f} |{blanks} {share:.2f}x | 0.15x |")
+        print(
+            f"| `{name}`, CPU ms a second | {costs[name][0]:.1f} |{blanks} {share:.2f}x | 0.15x |"
+        )

@@ -13,12 +13,14 @@ from accmon.collect.nvidia.reader import GpuReader, Sample
 from accmon.model.metrics import unknown
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, DeviceState, Xid
+from accmon.model.wire import amend
 from accmon.system import pci
 
 _REOPEN_SECONDS = 3.0
 # A shorter delay is a busy driver, not a hung one.
 _UNRESPONSIVE_SECONDS = 1.9
 _XIDS_KEPT = 8
+_BLANK = Device("", "gpu", 0, "")
 
 
 class Gpu:
@@ -54,14 +56,15 @@ class Gpu:
         elif self.queue and not (self._card and self._card.asleep):
             self.opener.start()
 
-    def start(self) -> None:
+    def is_due(self) -> bool:
+        """Whether it can be read on this tick. One that has failed is opened afresh."""
         self._asleep = self._card is not None and self._card.asleep
         if self._asleep or not self.opener.wait(0):
-            return
-        if self.reader:
-            self.lane.start()
-        elif time.monotonic() - self.opener.started_at >= _REOPEN_SECONDS:
+            return False
+        if not self.reader and time.monotonic() - self.opener.started_at >= _REOPEN_SECONDS:
             self.open()
+            return False
+        return self.reader is not None
 
     def finish(self, deadline: float, others_work: bool) -> tuple[Device, list[Client]]:
         if self._asleep:
@@ -155,5 +158,5 @@ class Gpu:
     def _row(self, values: dict[str, Any], missing: dict[str, str]) -> Device:
         if self.bus_id is None:
             missing["bus_id"] = missing.get("utilization_percent", "unsupported")
-        identity = self._id, "gpu", self.index, self._name, self.bus_id
-        return Device(*identity, xids=self._xids, missing=missing, **values)  # type: ignore[arg-type]
+        values.update(id=self._id, index=self.index, name=self._name, bus_id=self.bus_id)
+        return amend(_BLANK, xids=self._xids, missing=missing, **values)

@@ -2,8 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
-from ctypes import byref, c_uint, c_ulonglong
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char, c_uint, c_ulonglong
 from functools import cache
 from typing import Any
 
@@ -27,8 +27,8 @@ NO_ID = 2**32 - 1
 # By nvmlValueType_t.
 _VALUE_FORMATS = tuple(struct.Struct(code) for code in "dILQqiH")
 _FIELD = struct.Struct("IIqqII8s")
-_SAMPLE = struct.Struct("Q8s")
-_PROCESS_SAMPLE = struct.Struct("IQIIII")
+_SAMPLE = struct.Struct("QI4x")
+_PROCESS_SAMPLE = struct.Struct("IQI12x")
 _MAX_ENTRIES = 1 << 16
 
 
@@ -99,19 +99,21 @@ def text(name: str, *arguments: Any) -> str | None:
         return None
 
 
-def _entries(attempt: Callable[[Any, c_uint], int], stride: int) -> tuple[Any, int]:
-    """Fill a buffer that grows as needed. Passing one at once saves the costly size probe."""
-    capacity = 128
+def _entries(ask: Callable[[Any, Any], int], layout: struct.Struct) -> Iterator[tuple[Any, ...]]:
+    """`ask` takes a buffer and a pointer to its capacity. That it is a real buffer at once saves
+    the costly size probe."""
+    capacity = 96
     for _ in range(5):
-        buffer, count = ctypes.create_string_buffer(capacity * stride), c_uint(capacity)
-        code = attempt(buffer, count)
+        # Room for the widest entry, in case the driver's is wider than `layout`.
+        buffer, count = (c_char * (capacity * 32))(), c_uint(capacity)
+        code = ask(buffer, byref(count))
         if code != INSUFFICIENT_SIZE:
             break
         capacity = min(2 * max(capacity, count.value), _MAX_ENTRIES)
     if code == NOT_FOUND:
-        return buffer, 0
+        return iter(())
     check(code)
-    return buffer, min(count.value, len(buffer) // stride)
+    return layout.iter_unpack(buffer[: min(count.value, capacity) * layout.size])  # type: ignore[arg-type]
 
 
 def running_processes(handle: Handle, kind: str) -> list[tuple[int, int]]:
@@ -120,64 +122,42 @@ def running_processes(handle: Handle, kind: str) -> list[tuple[int, int]]:
     _v2 goes first because its layout never changed. _v3 grew to 32 bytes in early 535 drivers.
     """
     code = FUNCTION_NOT_FOUND
-    for suffix in ("_v2", "_v3", ""):
-        function = _function(f"nvmlDeviceGet{kind}RunningProcesses{suffix}")
-        if function is None:
-            continue
+    for function, layout in _process_calls(kind):
         try:
-            buffer, count = _entries(lambda into, n, ask=function: ask(handle, byref(n), into), 32)  # type: ignore[misc]
+            rows = _entries(lambda into, count: function(handle, count, into), layout)  # noqa: B023
         except nvml.NVMLError as error:
-            code = error.value
-            if code in UNSUPPORTED:
-                continue
-            raise
-        layout = _process_layout(suffix)
-        rows = layout.iter_unpack(memoryview(buffer)[: count * layout.size])
-        return [(row[0], row[1]) for row in rows if 0 < row[0] < NO_ID]
+            if (code := error.value) not in UNSUPPORTED:
+                raise
+        else:
+            return [row for row in rows if 0 < row[0] < NO_ID]
     raise nvml.NVMLError(code)
 
 
 @cache
-def _process_layout(suffix: str) -> struct.Struct:
-    if not suffix:
-        return struct.Struct("IQ")
+def _process_calls(kind: str) -> list[tuple[Any, struct.Struct]]:
     wide = _function("nvmlDeviceGetConfComputeMemSizeInfo") and not _function(
         "nvmlDeviceGetRunningProcessDetailList"
     )
-    return struct.Struct("IQII8x" if suffix == "_v3" and wide else "IQII")
+    layouts = {"_v2": "IQ8x", "_v3": "IQ16x" if wide else "IQ8x", "": "IQ"}
+    calls = ((_function(f"nvmlDeviceGet{kind}RunningProcesses{v}"), layouts[v]) for v in layouts)
+    return [(function, struct.Struct(layout)) for function, layout in calls if function]
 
 
 def process_samples(handle: Handle, since: float) -> list[tuple[int, int]]:
     """(pid, percent) for each believable sample after `since`, in seconds since 1970."""
+    after, name = int(since * 1e6), "nvmlDeviceGetProcessUtilization"
+    rows = _entries(
+        lambda into, n: call(name, handle, into, n, c_ulonglong(after)), _PROCESS_SAMPLE
+    )
+    return [(pid, share) for pid, taken, share in rows if pid and taken >= after and share <= 100]
+
+
+def utilization_samples(handle: Handle, since: float) -> list[int]:
+    """These are unsigned integers, whichever of the union's sizes the driver names."""
     after = int(since * 1e6)
-    buffer, count = _entries(
-        lambda into, n: call(
-            "nvmlDeviceGetProcessUtilization", handle, into, byref(n), c_ulonglong(after)
-        ),
-        _PROCESS_SAMPLE.size,
-    )
-    rows = _PROCESS_SAMPLE.iter_unpack(memoryview(buffer)[: count * _PROCESS_SAMPLE.size])
-    return [(row[0], row[2]) for row in rows if row[0] and row[1] >= after and row[2] <= 100]
-
-
-def utilization_samples(handle: Handle, since: float) -> list[float]:
-    after, kind = int(since * 1e6), c_uint()
-    sampling = nvml.NVML_GPU_UTILIZATION_SAMPLES
-    buffer, count = _entries(
-        lambda into, n: call(
-            "nvmlDeviceGetSamples",
-            handle,
-            sampling,
-            c_ulonglong(after),
-            byref(kind),
-            byref(n),
-            into,
-        ),
-        _SAMPLE.size,
-    )
-    rows = _SAMPLE.iter_unpack(memoryview(buffer)[: count * _SAMPLE.size])
-    values = (_number(kind.value, raw) for taken, raw in rows if taken > after)
-    return [value for value in values if 0 <= value <= 100]
+    request = handle, nvml.NVML_GPU_UTILIZATION_SAMPLES, c_ulonglong(after), byref(c_uint())
+    rows = _entries(lambda into, n: call("nvmlDeviceGetSamples", *request, n, into), _SAMPLE)
+    return [percent for taken, percent in rows if taken > after and percent <= 100]
 
 
 def field_values(handle: Handle, *fields: int, scope: int = 0) -> list[Any]:

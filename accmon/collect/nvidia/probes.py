@@ -16,8 +16,8 @@ from accmon.collect.nvidia.library import (
     first_supported,
 )
 
-# Seconds between two reads.
-TICK, OFTEN, RARELY, ONCE = 0.0, 3.0, 10.0, math.inf
+# Seconds between two reads. OFTEN is also read at once when a GPU wakes, rests or is throttled.
+TICK, OFTEN, RARELY, ONCE = 0.0, 5.0, 15.0, math.inf
 
 _THROTTLE_BITS = {
     0x2: "application clock setting",
@@ -147,10 +147,9 @@ PROBES = (
     probe(TICK, "power_watts", _watts(nvml.nvmlDeviceGetPowerUsage)),
     probe(TICK, "energy_joules", lambda h: nvml.nvmlDeviceGetTotalEnergyConsumption(h) // 1000),
     probe(TICK, "throttle_reasons", lambda h: _throttle_reasons(_throttle_mask(h))),
-    probe(TICK, "performance_state", _performance_state),
-    probe(TICK, "sm_clock_hertz", _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)),
-    # An idle link drops to generation 1, and an old reading of that would look like a fault.
-    probe(TICK, "pcie_generation", nvml.nvmlDeviceGetCurrPcieLinkGeneration),
+    probe(OFTEN, "performance_state", _performance_state),
+    probe(OFTEN, "sm_clock_hertz", _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)),
+    probe(OFTEN, "pcie_generation", nvml.nvmlDeviceGetCurrPcieLinkGeneration),
     probe(OFTEN, "memory_clock_hertz", _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM)),
     probe(OFTEN, "encoder_percent", lambda h: nvml.nvmlDeviceGetEncoderUtilization(h)[0]),
     probe(OFTEN, "decoder_percent", lambda h: nvml.nvmlDeviceGetDecoderUtilization(h)[0]),

@@ -83,7 +83,7 @@ def nvlink_traffic() -> CounterRates:
 class PcieTraffic:
     """Counters where the driver has them. Otherwise a call that sleeps, in a lane of its own."""
 
-    PERIOD = 3.0
+    PERIOD = 5.0
 
     def __init__(self, lane_name: str) -> None:
         self._counters: CounterRates | None = CounterRates(_PCIE_FIELDS, 1)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pynvml as nvml
@@ -10,13 +11,14 @@ from accmon.collect.backend import Client
 from accmon.collect.nvidia import library, mig, rates
 from accmon.collect.nvidia.clients import ClientReader
 from accmon.collect.nvidia.library import Handle
-from accmon.collect.nvidia.probes import PROBES, TICK, Probe, probe
+from accmon.collect.nvidia.probes import OFTEN, PROBES, TICK, Probe, probe
 from accmon.model.metrics import unknown
 from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Device
 from accmon.system import machine
 
 # Lost, needs a reset, power cables, interrupts: the whole device is out, not one reading.
 _FATAL = frozenset({library.GPU_IS_LOST, 16, 8, 11})
+_UNINITIALIZED = 1
 _LONGEST_RETRY = 30.0
 _GPM_FIELDS = "sm_activity_percent tensor_activity_percent"
 # On the host the driver lists every process, so only a large remainder casts doubt on the list.
@@ -44,6 +46,7 @@ class GpuReader:
         self._mig = mig.Mig(gpm)
         self._gpm = rates.Gpm()
         self._pcie = rates.PcieTraffic(lane_name)
+        self._has_read = False
         self._values: dict[str, Any] = {}
         self._missing = unknown(Device, {}, "unsupported")
         probes = [
@@ -68,13 +71,15 @@ class GpuReader:
 
     def read(self) -> Sample:
         """Raises NVMLError when the device as a whole is out."""
-        mig_before = self._values.get("mig_enabled")
+        mig_before, mood_before = self._values.get("mig_enabled"), self._mood()
         self._run_due_probes()
         if mig_before is not None and self._values.get("mig_enabled") != mig_before:
             # What is supported changes with the MIG mode.
-            for schedule in self._schedules:
-                schedule.due = 0.0
-            self._run_due_probes()
+            self._run_again(lambda schedule: schedule.probe.period != TICK or schedule.error != 0)
+        elif self._has_read and self._mood() != mood_before:
+            # Clocks and the PCIe link follow the load, and old readings would look like faults.
+            self._run_again(lambda schedule: schedule.probe.period == OFTEN and not schedule.error)
+        self._has_read = True
         values, missing = dict(self._values), dict(self._missing)
         instances = self._mig.read(self.handle) if values.get("mig_enabled") else []
         if instances:
@@ -87,21 +92,28 @@ class GpuReader:
         _account_for_memory(values, missing, clients, problem)
         return Sample(values, missing, clients)
 
+    def _mood(self) -> tuple[bool, object]:
+        return bool(self._values.get("utilization_percent")), self._values.get("throttle_reasons")
+
+    def _run_again(self, wanted: Callable[[_Schedule], bool]) -> None:
+        for schedule in filter(wanted, self._schedules):
+            self._run(schedule, time.monotonic())
+
     def _run_due_probes(self) -> None:
         now = time.monotonic()
         for schedule in self._schedules:
             if now >= schedule.due:
                 self._run(schedule, now)
         # One reading that fails is nvidia-smi's ERR!. All the basic ones failing is the device.
-        errors = {schedule.error for schedule in self._schedules[:3]} - library.UNSUPPORTED
-        if errors in ({library.UNKNOWN}, {1}) and self._schedules[1].error in errors:
-            raise nvml.NVMLError(errors.pop())
+        load, memory, temperature = self._schedules[:3]
+        if memory.error in (library.UNKNOWN, _UNINITIALIZED) and load.error and temperature.error:
+            raise nvml.NVMLError(memory.error)
 
     def _run(self, schedule: _Schedule, now: float) -> None:
         period, fields, read = schedule.probe
         try:
             result = read(self.handle)
-            # A little early, so that a period of 3 s is every third tick and not every fourth.
+            # A little early, so that a period of 5 s is every fifth tick and not every sixth.
             schedule.due, schedule.failures, schedule.error = now + period - 0.1, 0, 0
         except nvml.NVMLError as error:
             if error.value in _FATAL:

@@ -7,7 +7,7 @@ from typing import Any
 import pynvml as nvml
 
 from accmon.collect.backend import Client, Readings
-from accmon.collect.lanes import Lane
+from accmon.collect.lanes import Lane, Relay
 from accmon.collect.nvidia import explain, library, topology
 from accmon.collect.nvidia.events import XidQueue
 from accmon.collect.nvidia.gpu import Gpu
@@ -16,8 +16,7 @@ from accmon.model.snapshot import Backend
 from accmon.system import pci
 
 _RETRY_SECONDS = 5.0
-# GPUs are read one after another, as the driver would make them anyway, until one is this slow.
-_HEAD_START = 0.02
+_RELAY = "nvidia/all"
 _OPEN_PATIENCE = 2.0
 
 _status = partial(Backend, "nvidia")
@@ -33,6 +32,8 @@ class Nvidia:
         self._starter = Lane("nvidia", self._start_driver)
         self._events = Lane("nvidia/events", self._drain_events)
         self._mapper = Lane("nvidia/topology", self._map_topology)
+        # A crash on the shared thread names no GPU, so the next collector does without it.
+        self._relay = Relay(_RELAY, enabled=_RELAY not in settings.crashed)
         self._mapped: list[int] = []
         self._ticks = 0
         # A card that is bound to vfio-pci or nouveau is none of this driver's.
@@ -74,12 +75,10 @@ class Nvidia:
             return
         if self._queue is None and time.monotonic() - self._starter.started_at >= _RETRY_SECONDS:
             self._try_starting()
-        elif self._queue and self._ticks and self._events.name not in self._settings.crashed:
-            self._events.start()
-            self._events.wait(time.monotonic() + _HEAD_START)
-        for gpu in self._gpus:
-            gpu.start()
-            gpu.lane.wait(gpu.lane.started_at + _HEAD_START)
+        lanes: list[Lane[Any]] = [gpu.lane for gpu in self._gpus if gpu.is_due()]
+        if self._queue and self._events.name not in self._settings.crashed:
+            lanes.insert(0, self._events)
+        self._relay.start(lanes)
 
     def finish(self, deadline: float) -> Readings:
         self._ticks += 1
@@ -137,7 +136,7 @@ class Nvidia:
         if self._mapper.wait(0):
             self._mapped = usable
             self._mapper.start()
-            self._mapper.wait(time.monotonic() + _HEAD_START)
+            self._mapper.wait(time.monotonic() + Relay.HEAD_START)
 
     def _map_topology(self) -> None:
         ports = [

@@ -43,7 +43,9 @@ def _plots(plots: list[Plot], graphs: Graphs, width: int, height: int) -> list[L
             graph(graphs.cells(*key, cells - 4), tall, style),
             cells,
             lines.apart((span(title, DIM), span(figure, BOLD)), lines.SPACE),
-            span(f"0-100{'°C' if style == lines.HEAT else '%'}, {units.duration(graphs.window)}", DIM),
+            span(
+                f"0-100{'°C' if style == lines.HEAT else '%'}, {units.duration(graphs.window)}", DIM
+            ),
         )
         for title, figure, key, style in plots
     ]

@@ -49,7 +49,9 @@ def _pair(device: Device, free: bool, figures: bool) -> Line:
     values = device.utilization_percent, device.memory_percent
     blocks = "".join(DASH if value is None else units.block(value) for value in values)
     numbers = "/".join(map(units.number, values))
-    return lines.join((blocks, GOOD + lines.MEMORY), span(fit(f" {numbers}", _FIGURES_CELLS - 3) * figures))
+    return lines.join(
+        (blocks, GOOD + lines.MEMORY), span(fit(f" {numbers}", _FIGURES_CELLS - 3) * figures)
+    )
 
 
 class HostsPage(Page):
