@@ -8,7 +8,7 @@ from accmon.accounts.usage import device_joules, device_load
 from accmon.model.snapshot import Device
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class DeviceAccount:
     """The fields after `profile` are stored by position in recordings: add new ones at the end."""
 

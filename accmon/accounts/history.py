@@ -4,9 +4,9 @@ A cell is one byte: 0 where nothing is known, and otherwise the percentage plus 
 max() the way to join cells.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 # Seconds a cell, and cells kept: 15 minutes, 2 hours and a day.
@@ -84,9 +84,6 @@ class _Series:
             self.put(0, first, track.get(first, max(track.first + len(track.cells), first)))
 
 
-_CELLS = [bytes([value]) for value in range(102)]
-
-
 class History:
     def __init__(self) -> None:
         self._series: dict[Key, _Series] = {}
@@ -108,15 +105,21 @@ class History:
         first = min(int(now - seconds) + 1, second)
         count, keep = second - first + 1, TIERS[0][1]
         self._last_second = second
+        known = self._series
         for key, value in values:
             if value is None:
                 continue
-            series = self._series.get(key) or self._series.setdefault(key, _Series())
-            cell = _CELLS[101 if value >= 100 else 1 if value <= 0 else math.ceil(value) + 1]
+            series = known.get(key) or known.setdefault(key, _Series())
+            cell = 101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1
             if count > _SETTLE_SECONDS:
-                series.put(0, first, cell * count)
+                series.put(0, first, bytes([cell]) * count)
                 continue
-            series.tracks[0].put(first, cell * count, keep)
+            track = series.tracks[0]
+            if count == 1 and first == track.first + len(track.cells):
+                # The usual case. The next settling trims the track.
+                track.cells.append(cell)
+            else:
+                track.put(first, bytes([cell]) * count, keep)
             if series.unsettled is None:
                 series.unsettled = first
 

@@ -26,7 +26,7 @@ def added(one: float | None, other: float | None) -> float | None:
     return one if other is None else (one or 0.0) + other
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class JobAccount:
     """The fields after `job` are stored by position in recordings: add new ones at the end."""
 

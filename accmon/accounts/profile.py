@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 _POINTS = 64
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Profile:
     """Each point is [start, end, seconds measured, percent times seconds]."""
 

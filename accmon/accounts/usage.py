@@ -7,7 +7,7 @@ from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Sn
 Rows = dict[str | None, list[Process]]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Usage:
     """One job's share of one tick."""
 

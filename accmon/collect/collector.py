@@ -30,7 +30,7 @@ class Collector:
         self._vendors = [vendor(settings) for vendor in VENDORS]
         self._boinc = Boinc()
         self._table = ProcessTable()
-        self._namer = JobNamer(settings, self._table)
+        self._namer = JobNamer(settings)
         self._clients: list[Client] = []
         self._devices: list[Device] = []
         self._proc_lane = Lane("proc", self._read_processes)
@@ -92,7 +92,7 @@ class Collector:
 
     def _read_processes(self) -> tuple[list[Process], list[Job]]:
         clients, table = self._clients, self._table
-        table.begin_tick(len(clients))
+        table.begin_tick({client.pid for client in clients if client.confirmed})
         found = [(each, table.get(each.pid) if each.confirmed else None) for each in clients]
         tasks = self._boinc.tasks(table, self._devices, (known for _, known in found if known))
         job_ids, jobs = self._namer.name(found, tasks, self._devices)

@@ -26,6 +26,14 @@ _BLANK = Process(0, "", "C")
 _ACCOUNT_KEY = re.compile(r"(--(?:attach_project \S+|passkey|account-token)[ =])\S+")
 
 
+RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+# All that is ever kept of a process's environment.
+_VARIABLES = (*RANK_VARIABLES, "SLURM_JOB_ID", "SLURM_JOB_NAME", "HOSTNAME")
+
+# Its arguments and variables. Reading either blocks while the process is stuck in the kernel.
+Texts = tuple[list[str], dict[str, str]]
+
+
 class Known:
     """One live process. What seldom changes is read once in a while."""
 
@@ -36,6 +44,7 @@ class Known:
         self.cpu_percent: float | None = None
         self.user: str | None = None
         self.arguments: list[str] = []
+        self.variables: dict[str, str] = {}
         self.command: str | None = None
         self.started: Instant | None = None
         self.ancestors: list[Known] = []
@@ -49,25 +58,39 @@ class ProcessTable:
         self._known: dict[int, Known] = {}
         self._seen: dict[int, Known | None] = {}
         self._files: dict[int, procfs.StatFile] = {}
+        self._texts: dict[int, Texts] = {}
         self._users: dict[int, str] = {}
         self._boot_time = 0
         self._clock_offset = 0.0
         self._uptime = 0.0
         self._command_limit = MAX_COMMAND_BYTES
 
-    def begin_tick(self, process_count: int) -> None:
+    def begin_tick(self, pids: set[int]) -> None:
         self._known = {pid: known for pid, known in self._seen.items() if known}
         for pid in self._files.keys() - self._known.keys():
             self._files.pop(pid).close()
         self._seen = {}
         self._uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
-        self._command_limit = min(MAX_COMMAND_BYTES, _ALL_COMMANDS_BYTES // (process_count + 1))
+        self._command_limit = min(MAX_COMMAND_BYTES, _ALL_COMMANDS_BYTES // (len(pids) + 1))
         offset = time.time() - self._uptime
         if abs(offset - self._clock_offset) > 0.01:
             # A step of the clock moves the boot time, and every start time with it.
             self._clock_offset, self._boot_time = offset, procfs.boot_time()
             for known in self._known.values():
                 known.reread_at = 0.0
+        self._read_ahead(pids - self._known.keys())
+
+    def _read_ahead(self, pids: set[int]) -> None:
+        """One hand-over to the guard for all new processes, instead of one for each."""
+        texts: dict[int, Texts] = {}
+
+        def read() -> None:
+            for pid in pids:
+                texts[pid] = _read_texts(pid, self._command_limit)
+
+        if len(pids) > 1:
+            self._guard.call("new processes", read)
+        self._texts = dict(texts)
 
     def get(self, pid: int) -> Known | None:
         if pid in self._seen:
@@ -93,10 +116,6 @@ class ProcessTable:
             with suppress(OSError):
                 self._files[pid] = procfs.StatFile(pid)
         return self._files[pid].read() if pid in self._files else procfs.stat(pid)
-
-    def environment(self, known: Known, names: tuple[str, ...]) -> dict[str, str]:
-        pid = known.stat.pid
-        return self._guard.call(pid, partial(procfs.environment, pid, names)) or {}
 
     def age(self, known: Known) -> float:
         return self._uptime - known.stat.start_ticks / procfs.TICKS_PER_SECOND
@@ -127,10 +146,13 @@ class ProcessTable:
         stat, limit = known.stat, self._command_limit
         # A young process is the likeliest to retitle itself.
         known.reread_at = self._uptime + min(max(4 * self.age(known), 1.0), _REREAD_SECONDS)
-        arguments = self._guard.call(stat.pid, partial(procfs.arguments, stat.pid, limit))
-        if arguments is None:
+        texts = self._texts.pop(stat.pid, None)
+        texts = texts or self._guard.call(stat.pid, partial(_read_texts, stat.pid, limit))
+        if texts is None:
             known.reread_at = self._uptime + 1
-        elif arguments != known.arguments or known.command is None:
+            return
+        arguments, known.variables = texts
+        if arguments != known.arguments or known.command is None:
             known.arguments = arguments
             command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{stat.name}]"
             known.command = command + "…" if len(command) >= limit else command
@@ -143,6 +165,10 @@ class ProcessTable:
                 return str(uid)
             self._users[uid] = name
         return self._users[uid]
+
+
+def _read_texts(pid: int, limit: int) -> Texts:
+    return procfs.arguments(pid, limit), procfs.environment(pid, _VARIABLES) or {}
 
 
 def _look_up_user(uid: int) -> str:

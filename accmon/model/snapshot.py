@@ -35,8 +35,18 @@ SLOWDOWNS = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Host:
+class _Record:
+    """Generating these methods for each class would take a twentieth of a one-shot run."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and self.__dict__ == other.__dict__
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.__dict__})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Host(_Record):
     """The machine itself. Where `state` is not ok, the snapshot holds no readings."""
 
     name: str
@@ -50,8 +60,8 @@ class Host:
     missing: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Backend:
+@dataclass(frozen=True, eq=False, repr=False)
+class Backend(_Record):
     """How one source of facts is doing: a vendor's driver, or the BOINC client."""
 
     name: str
@@ -61,8 +71,8 @@ class Backend:
     cuda_version: str | None = None
 
 
-@dataclass(frozen=True)
-class Instance:
+@dataclass(frozen=True, eq=False, repr=False)
+class Instance(_Record):
     """A MIG instance, or one core of a TPU chip."""
 
     id: str
@@ -75,8 +85,8 @@ class Instance:
     missing: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Xid:
+@dataclass(frozen=True, eq=False, repr=False)
+class Xid(_Record):
     """An error that the NVIDIA driver reported."""
 
     time: Instant
@@ -84,8 +94,8 @@ class Xid:
     meaning: str
 
 
-@dataclass(frozen=True)
-class Timing:
+@dataclass(frozen=True, eq=False, repr=False)
+class Timing(_Record):
     """A distribution that a TPU runtime has gathered since its job began."""
 
     name: str
@@ -97,8 +107,8 @@ class Timing:
     p999_seconds: float | None = None
 
 
-@dataclass(frozen=True)
-class Device:
+@dataclass(frozen=True, eq=False, repr=False)
+class Device(_Record):
     """A GPU, or a TPU chip."""
 
     id: str
@@ -232,8 +242,8 @@ class Device:
         return (self.memory_unaccounted_bytes or 0) >= NOTABLE_MEMORY_BYTES
 
 
-@dataclass(frozen=True)
-class Process:
+@dataclass(frozen=True, eq=False, repr=False)
+class Process(_Record):
     """One process on one device."""
 
     pid: int
@@ -255,8 +265,8 @@ class Process:
     missing: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Job:
+@dataclass(frozen=True, eq=False, repr=False)
+class Job(_Record):
     """The work that some processes, or none yet, belong to."""
 
     id: str
@@ -279,8 +289,8 @@ class Job:
     verdict: Verdict = "unknown"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Snapshot(_Record):
     """One host at one moment."""
 
     schema: int = SCHEMA

@@ -100,8 +100,9 @@ def environment(pid: int, names: tuple[str, ...]) -> dict[str, str] | None:
     text = read_text(f"/proc/{pid}/environ", 1 << 21)
     if text is None:
         return None
-    pairs = (entry.partition("=") for entry in text.split("\0"))
-    return {name: value for name, _, value in pairs if name in names}
+    entries = f"\0{text}\0"
+    found = ((name, *entries.partition(f"\0{name}=")[1:]) for name in names)
+    return {name: rest[: rest.index("\0")] for name, present, rest in found if present}
 
 
 def open_files(pid: int) -> dict[str, str] | None:

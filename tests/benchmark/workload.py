@@ -1,6 +1,7 @@
 """The machine that every figure is measured on, and how a process tree's cost is counted."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -30,7 +31,11 @@ def busy_machine(directory, processes=32, gpus=8):
         driver.set(vary=1, frozen=1)
         environment = {**os.environ, **driver.env, "LANG": "C.UTF-8"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        yield environment | {"ACCMON_BOINC_PORT": "0", "XDG_STATE_HOME": str(directory)}
+        # As on a machine without BOINC, its port refuses every connection.
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            port = str(closed.getsockname()[1])
+            yield environment | {"ACCMON_BOINC_PORT": port, "XDG_STATE_HOME": str(directory)}
     finally:
         for each in sleepers:
             each.kill()

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 
 from accmon.collect.backend import Client
 from accmon.collect.jobs import cgroups, containers, trees
-from accmon.collect.processes import Known, ProcessTable
+from accmon.collect.processes import Known
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Job
 from accmon.model.wire import amend
@@ -31,9 +31,8 @@ def _tree_id(pid: int, start_ticks: int) -> str:
 
 
 class JobNamer:
-    def __init__(self, settings: Settings, table: ProcessTable) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._table = table
         # Jobs of the last tick, so that each is described once and keeps its description.
         self._jobs: dict[str, Job] = {}
 
@@ -99,7 +98,7 @@ class JobNamer:
             number, name = self._slurm_job(known, origin.slurm_job)
             job = Job(f"slurm:{number}", "slurm", number, application=name)
         elif origin.pod:
-            host_name = self._table.environment(known, ("HOSTNAME",)).get("HOSTNAME")
+            host_name = known.variables.get("HOSTNAME")
             namespace, name = containers.pod_name(origin.pod) or (None, host_name)
             job = Job(f"pod:{origin.pod}", "pod", name or origin.pod[:8], project=namespace)
         else:
@@ -110,7 +109,7 @@ class JobNamer:
 
     def _slurm_job(self, known: Known, id: str) -> tuple[str, str | None]:
         """The job's number where it can be learnt, and the name that its owner gave it."""
-        variables = self._table.environment(known, ("SLURM_JOB_ID", "SLURM_JOB_NAME"))
+        variables = known.variables
         if not id.isdigit():
             titles = (each.command or "" for each in known.ancestors)
             matches = (re.match(r"slurmstepd: \[(\d+)\.", each) for each in titles)
@@ -119,8 +118,7 @@ class JobNamer:
         return id, variables.get("SLURM_JOB_NAME")
 
     def _tree(self, known: Known, computing: Container[int]) -> Job:
-        ranked = bool(self._table.environment(known, trees.RANK_VARIABLES))
-        leader = trees.leader_of(known, ranked, computing)
+        leader = trees.leader_of(known, computing)
         pid = leader.stat.pid
         id, name = _tree_id(pid, leader.stat.start_ticks), trees.title(leader)
         return Job(id, "process", name, user=leader.user, pid=pid, started=leader.started)

@@ -5,10 +5,9 @@ busy one, and that is worse than listing two workers apart.
 """
 
 import os
-import re
 from collections.abc import Container
 
-from accmon.collect.processes import Known
+from accmon.collect.processes import RANK_VARIABLES, Known
 
 _LAUNCHERS = frozenset(
     {
@@ -20,10 +19,20 @@ _LAUNCHERS = frozenset(
 )
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "ash"})
 # Programs that start other people's work, and that may hold a GPU themselves.
-_HOSTS = re.compile(r"systemd|init$|sshd|tmux|screen|cron|login|jupyter|.*term|konsole|code$")
-_INTERPRETER = r"(python|pypy|perl|ruby|node|julia|Rscript|bash|sh)[\d.]*"
+_HOSTS = (
+    "systemd",
+    "init",
+    "sshd",
+    "tmux",
+    "screen",
+    "cron",
+    "login",
+    "jupyter",
+    "code",
+    "konsole",
+)
+_INTERPRETERS = ("python", "pypy", "perl", "ruby", "node", "julia", "Rscript", "bash", "sh")
 _OPTIONS_WITH_VALUE = ("-X", "-W")
-RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 def program(arguments: list[str]) -> str:
@@ -33,7 +42,7 @@ def program(arguments: list[str]) -> str:
     # A process that retitles itself has spaces where its arguments were apart.
     words = arguments[0].split() or [""] if len(arguments) == 1 else arguments
     executable = os.path.basename(words[0])
-    if re.fullmatch(_INTERPRETER, executable):
+    if executable.rstrip("0123456789.") in _INTERPRETERS:
         for before, word in zip(words, words[1:], strict=False):  # noqa: RUF007
             if word in ("-c", "-e"):
                 break
@@ -56,7 +65,9 @@ def _is_launcher(process: Known) -> bool:
 
 
 def _is_boundary(process: Known) -> bool:
-    return process.stat.pid == 1 or bool(_HOSTS.match(process.stat.name))
+    if process.stat.pid == 1 and not _is_launcher(process):
+        return True
+    return "term" in process.stat.name or process.stat.name.startswith(_HOSTS)
 
 
 def _is_worker_of(child: Known, parent: Known) -> bool:
@@ -65,10 +76,12 @@ def _is_worker_of(child: Known, parent: Known) -> bool:
     return spawned or (bool(child.arguments) and child.arguments == parent.arguments)
 
 
-def leader_of(process: Known, ranked: bool, computing: Container[int]) -> Known:
-    """`ranked`: it has a worker's rank. `computing`: the pids that compute on a device."""
+def leader_of(process: Known, computing: Container[int]) -> Known:
+    """`computing` holds the pids that compute on a device."""
     leader = process
-    ranked = ranked or any(re.match("--local[-_]rank", word) for word in process.arguments)
+    ranked = any(name in process.variables for name in RANK_VARIABLES) or any(
+        word.startswith(("--local-rank", "--local_rank")) for word in process.arguments
+    )
     child = process
     for parent in process.ancestors:
         if _is_boundary(parent) or parent.user != process.user:
