@@ -13,7 +13,7 @@ def _import_pynvml() -> None:
     lazy = sys.modules["ctypes.util"] = ModuleType("ctypes.util")
     vars(lazy)["find_library"] = lambda name: import_module("ctypes.util").find_library(name)
     try:
-        import_module("pynvml")
+        import pynvml  # noqa: F401
     finally:
         del sys.modules["ctypes.util"]
 

@@ -86,10 +86,10 @@ class Nvidia:
         if not self._starter.wait(0) and self._starter.seconds_out > 1:
             status = _status("failed", explain.not_answering(self._starter.seconds_out))
         self._starter.take()
-        if self._settings.topology and self._ticks > 1:
-            self._keep_topology()
         some_work = any(gpu.reader for gpu in self._gpus)
         rows = [gpu.finish(deadline, some_work) for gpu in self._gpus]
+        if self._settings.topology and self._ticks > 1:
+            self._keep_topology()
         clients: list[Client] = [client for _, each in rows for client in each]
         return Readings(status, tuple(device for device, _ in rows), tuple(clients))
 

@@ -1,0 +1,53 @@
+# Everything is installed into virtual environments in this directory. Nothing needs root.
+PYTHON ?= python3
+PREFIX ?= $(HOME)/.local
+VENV := .venv
+BIN := $(VENV)/bin
+# No compiler is needed for any dependency, so pip is never allowed to try one.
+PIP_INSTALL := -m pip install --quiet --only-binary grpcio,psutil,protobuf
+
+.PHONY: run test lint install benchmark screenshots docs wheels
+
+run: $(VENV)/run.stamp
+	@$(BIN)/accmon $(ARGS)
+
+test: $(VENV)/dev.stamp
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+install: $(VENV)/run.stamp
+	mkdir -p "$(PREFIX)/bin"
+	ln -sf "$(CURDIR)/$(BIN)/accmon" "$(PREFIX)/bin/accmon"
+
+benchmark: $(VENV)/dev.stamp
+	$(BIN)/python -m tests.benchmark $(ARGS)
+
+screenshots: $(VENV)/run.stamp
+	$(BIN)/python screenshots/generate.py
+
+docs: $(VENV)/dev.stamp
+	$(BIN)/python -m tests.reference > docs/fields.md
+
+wheels: $(VENV)/run.stamp
+	$(BIN)/python -m pip download --quiet --dest build/wheels --only-binary :all: \
+		--platform manylinux2014_x86_64 --python-version 3.10 .
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "accmon needs Python 3.10 or later; docs/install.md says how to get one without root")'
+	$(PYTHON) -m venv $(VENV)
+
+# The compat mode is a plain path entry. The default adds an import hook to every start.
+$(VENV)/run.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python $(PIP_INSTALL) --upgrade pip
+	$(BIN)/python $(PIP_INSTALL) --config-settings editable_mode=compat --editable .
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m compileall -q accmon
+	touch $@
+
+$(VENV)/dev.stamp: $(VENV)/run.stamp
+	$(BIN)/python $(PIP_INSTALL) --config-settings editable_mode=compat --editable '.[dev]'
+	touch $@

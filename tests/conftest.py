@@ -1,0 +1,31 @@
+import time
+
+import pytest
+from hypothesis import settings
+
+from tests.machine import Machine
+
+# Seeded, so that a run that passes today passes tomorrow.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    machine = Machine(tmp_path)
+    yield machine
+    machine.close()
+
+
+@pytest.fixture
+def driver(machine):
+    return machine.gpus()
+
+
+@pytest.fixture
+def utc(monkeypatch):
+    monkeypatch.setenv("TZ", "UTC")
+    time.tzset()
+    yield
+    monkeypatch.undo()
+    time.tzset()

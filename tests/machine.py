@@ -1,0 +1,174 @@
+"""A machine for the installed command to run on: a stand-in driver, its own /sys, real processes."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.standins.nvml import Driver
+from tests.terminal import PATIENCE, Terminal, wait_for
+
+ACCMON = Path(sys.executable).with_name("accmon")
+REPOSITORY = Path(__file__).parent.parent
+SLEEP = "import time; time.sleep(600)"
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def descendants(pid):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def can_unshare(*flags):
+    with suppress(OSError):
+        return subprocess.run(["unshare", *flags, "true"], capture_output=True).returncode == 0
+    return False
+
+
+class Stream:
+    """A running `accmon --json`."""
+
+    def __init__(self, process):
+        self.process = process
+        self.seen = []
+        self._buffer = b""
+
+    def next(self):
+        while b"\n" not in self._buffer:
+            assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no snapshot came"
+            data = os.read(self.process.stdout.fileno(), 1 << 20)
+            assert data, f"accmon ended: {self.process.stderr.read()}"
+            self._buffer += data
+        line, _, self._buffer = self._buffer.partition(b"\n")
+        self.seen.append(json.loads(line))
+        return self.seen[-1]
+
+    def until(self, condition):
+        def matching():
+            while True:
+                if condition(snapshot := self.next()):
+                    return snapshot
+                if b"\n" not in self._buffer:
+                    return None
+
+        return wait_for(matching, "a snapshot", lambda: json.dumps(self.seen[-1]))
+
+
+class Machine:
+    def __init__(self, directory):
+        self.directory = directory
+        self.root = directory / "root"
+        (self.root / "dev" / "shm").mkdir(parents=True)
+        self.env = {
+            "PATH": "/usr/bin:/bin",
+            "HOME": str(directory),
+            "LANG": "C.UTF-8",
+            "TZ": "UTC",
+            "VIRTUAL_ENV": str(directory / "venv"),
+            "ACCMON_TEST_ROOT": str(self.root),
+            "ACCMON_DEBUG": "1",
+            "ACCMON_BOINC_PORT": "0",
+        }
+        self._cleanups = []
+        # Ahead of any real driver, and the same as having none.
+        self.gpus(0).fault(None, "nvmlInitWithFlags", 9)
+
+    def gpus(self, count=2, branch=550):
+        self.driver = Driver(self.directory, count, branch)
+        self.env.update(self.driver.env)
+        return self.driver
+
+    def without_library(self):
+        del self.env["LD_LIBRARY_PATH"]
+
+    def write(self, path, content=""):
+        """A file under the machine's own root."""
+        target = self.root / str(path).lstrip("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return target
+
+    def link(self, path, target):
+        link = self.root / path.lstrip("/")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+
+    def pci(self, address, vendor="0x10de", driver="nvidia", **files):
+        files = {"vendor": vendor, "class": "0x030200", "device": "0x20b0"} | files
+        for name, content in files.items():
+            self.write(f"/sys/bus/pci/devices/{address}/{name.replace('__', '/')}", f"{content}\n")
+        if driver:
+            self.link(f"/sys/bus/pci/devices/{address}/driver", f"../../drivers/{driver}")
+
+    def enter_container(self):
+        self.write("/.dockerenv")
+        self.link("/proc/self/ns/pid", "pid:[4026532999]")
+
+    def on_exit(self, cleanup):
+        self._cleanups.append(cleanup)
+
+    def spawn(self, *command, env=None, **options):
+        """A process in a session of its own. It and its descendants end with the test."""
+        command = [each if isinstance(each, bytes) else str(each) for each in command]
+        process = subprocess.Popen(
+            command, env=self.env | (env or {}), start_new_session=True, **options
+        )
+
+        def end():
+            family = descendants(process.pid) if process.poll() is None else []
+            for each in family:
+                with suppress(psutil.Error):
+                    each.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with suppress(OSError), process:
+                pass
+
+        self.on_exit(end)
+        return process
+
+    def sleeper(self, *arguments, **options):
+        """The pid of a process that does nothing, with these words on its command line."""
+        command = [sys.executable, "-c", SLEEP, *arguments] if arguments else ["sleep", "600"]
+        return self.spawn(*command, **options).pid
+
+    def accmon(self, *arguments, status=0, before=(), **options):
+        command = [*before, ACCMON, *map(str, arguments)]
+        options.setdefault("capture_output", "stdout" not in options)
+        done = subprocess.run(command, env=self.env, text=True, timeout=60, **options)
+        assert "Traceback" not in (done.stderr or "")
+        assert status is None or done.returncode == status, done
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.accmon(*arguments, "--json", **options).stdout)
+
+    def snapshot(self, *arguments, **options):
+        return self.json("--once", *arguments, **options)
+
+    def start(self, *arguments, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return self.spawn(ACCMON, *arguments, **(pipes | options))
+
+    def stream(self, *arguments):
+        return Stream(self.start("--json", "--interval", "0.1", *arguments))
+
+    def terminal(self, *arguments, size=(120, 36)):
+        terminal = Terminal([ACCMON, *arguments], self.env, size)
+        self.on_exit(terminal.close)
+        return terminal
+
+    def close(self):
+        for cleanup in reversed(self._cleanups):
+            cleanup()

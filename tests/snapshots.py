@@ -1,0 +1,61 @@
+"""Snapshots made by hand, for the code that comes after the collector."""
+
+from accmon.accounts.ledger import Ledger
+from accmon.model.snapshot import Backend, Device, Host, Job, Process, Snapshot
+from accmon.model.times import instant
+
+GIB = 1 << 30
+START = 1_778_688_000.0
+
+
+def gpu(index=0, load=0, **more):
+    readings = {"utilization_percent": load, "power_watts": 100, "throttle_reasons": ()}
+    readings |= {"memory_used_bytes": GIB, "memory_total_bytes": 40 * GIB}
+    return Device(f"GPU-{index}", "gpu", index, "Test GPU", **(readings | more))
+
+
+def process(job, share=None, device=0, pid=None, **more):
+    readings = {"device_memory_bytes": GIB, "utilization_percent": share, "user": f"{job}-user"}
+    readings |= {"started": instant(START - 100), "command": f"python {job}.py", "type": "C"}
+    return Process(pid or sum(job.encode()), f"GPU-{device}", job=job, **(readings | more))
+
+
+def task(name, **more):
+    return Job(name, "boinc", name, **({"project": "Demo", "pid": 7} | more))
+
+
+def snapshot(second, devices, processes=(), tasks=(), host="node", **more):
+    jobs = {each.id: each for each in tasks}
+    for each in processes:
+        places = tuple(dict.fromkeys(p.device for p in processes if p.job == each.job))
+        job = Job(
+            each.job, "process", each.job, user=each.user, started=each.started, devices=places
+        )
+        jobs.setdefault(each.job, job)
+    return Snapshot(
+        time=instant(START + second),
+        host=Host(host),
+        backends=(Backend("nvidia", "ok"),),
+        devices=tuple(devices),
+        processes=tuple(processes),
+        jobs=tuple(jobs.values()),
+        **more,
+    )
+
+
+def fold(snapshots):
+    ledger = Ledger()
+    for each in snapshots:
+        ledger.add(each)
+    return ledger
+
+
+def eventful(seconds, host="node", step=1):
+    """One job that works every other ten seconds, another every hundred, and a gap at 500."""
+    for second in range(0, seconds, step):
+        if 500 <= second < 560:
+            continue
+        load = 80 if second // 10 % 2 else 0
+        rows = [process("steady", load), process(f"short{second // 100}", 30, device=1)]
+        devices = gpu(0, load, throttle_reasons=("power limit",) * (load > 0)), gpu(1, 30)
+        yield snapshot(second, devices, rows, host=host, interval_seconds=step)

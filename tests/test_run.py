@@ -1,0 +1,180 @@
+"""`accmon run`: the command passes through untouched, and its use of the GPU is accounted."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.machine import ACCMON, descendants, is_gone
+from tests.standins.nvml import GIB
+from tests.terminal import Terminal, wait_for
+
+COUNT_SIGNALS = """
+import signal, sys
+caught = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda n, _: caught.append(n))
+signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("caught", caught, "tty", sys.stdin.isatty())))
+print("ready", flush=True)
+while True:
+    signal.pause()
+"""
+
+
+def wait_for_ticks(driver, count):
+    def ticks():
+        return driver.calls().count(("nvmlDeviceGetUtilizationRates", "0"))
+
+    goal = ticks() + count
+    wait_for(lambda: ticks() >= goal, "more ticks")
+
+
+class Run:
+    """A command whose orphaned grandchild is the one that may use the GPU."""
+
+    def __init__(self, machine, driver):
+        driver.start_log()
+        self.path = machine.directory / "report.json"
+        script = "(setsid sleep 600 >/dev/null 2>&1 & echo $!); read line; exit 3"
+        self.process = machine.start(
+            "run",
+            "--report",
+            self.path,
+            "--interval",
+            0.1,
+            "--",
+            "sh",
+            "-c",
+            script,
+            stdin=subprocess.PIPE,
+        )
+        self.worker = int(self.process.stdout.readline())
+        machine.on_exit(lambda: os.kill(self.worker, signal.SIGKILL))
+        wait_for_ticks(driver, 3)
+
+    def finish(self):
+        _, summary = self.process.communicate(b"\n", 30)
+        assert self.process.returncode == 3
+        return json.loads(self.path.read_text()), summary.decode()
+
+
+def test_the_whole_tree_is_followed_and_summed_up(machine, driver):
+    driver.run(1, (machine.sleeper(), GIB, 99))
+    run = Run(machine, driver)
+    driver.run(0, (run.worker, 6 * GIB, 80), throttle=4)
+    wait_for_ticks(driver, 5)
+    job, summary = run.finish()
+    assert (job["verdict"], job["utilization_peak_percent"], job["device_memory_peak_bytes"]) == (
+        "used",
+        80,
+        6 * GIB,
+    )
+    assert 0 < job["utilization_mean_percent"] < 80
+    assert 0 < job["first_use_seconds"] < job["duration_seconds"]
+    assert 0 < job["throttled_seconds"] < job["watched_seconds"] <= job["duration_seconds"]
+    assert (job["exit_status"], job["energy_estimated"]) == (3, False)
+    for words in (
+        "used the GPU",
+        "GPU 0",
+        "first use",
+        "peak 80%",
+        "6.0 GiB",
+        "energy",
+        "throttled",
+    ):
+        assert words in summary
+
+
+def test_a_neighbours_work_is_not_the_commands(machine, driver):
+    driver.run(0, (machine.sleeper(), GIB, 99))
+    job, summary = Run(machine, driver).finish()
+    assert (job["verdict"], job["utilization_peak_percent"]) == ("never_opened", 0)
+    assert "never opened the GPU" in summary
+
+
+def test_a_burst_by_nobody_listed_leaves_the_verdict_open(machine, driver):
+    driver.set(0, samples=[0, 90, 0])
+    assert Run(machine, driver).finish()[0]["verdict"] == "unknown"
+
+
+def test_input_output_and_environment_pass_through(machine, driver):
+    machine.env["LANG"] = "C"
+    done = machine.accmon(
+        "run", "--", "sh", "-c", "cat; env; echo oops >&2; exit 7", input="in\n", status=7
+    )
+    plain = subprocess.check_output(["sh", "-c", "env"], env=machine.env, text=True)
+    assert sorted(done.stdout.split("\n")) == sorted(f"in\n{plain}".split("\n"))
+    assert done.stderr.startswith("oops\naccmon: ")
+
+
+def test_signal_dispositions_and_descriptors_are_the_callers(machine, driver):
+    probe = "sh", "-c", "grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd"
+    plain = subprocess.check_output(["nohup", *probe], text=True, stdin=subprocess.DEVNULL)
+    assert machine.accmon("run", *probe, before=["nohup"], stdin=subprocess.DEVNULL).stdout == plain
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        (["no-such-command"], 127),
+        (["/dev/null"], 126),
+        (["sh", "-c", "kill -SEGV $$"], 139),
+        (["true", "--json"], 0),
+    ],
+)
+def test_exit_statuses_are_a_shells(machine, command, status):
+    assert machine.accmon("run", "--", *command, status=status).stderr.startswith("accmon: ")
+
+
+def test_a_script_without_a_shebang_runs(machine):
+    script = machine.write("/job", "echo $1")
+    script.chmod(0o755)
+    assert machine.accmon("run", script, "ran").stdout == "ran\n"
+
+
+def test_each_signal_arrives_once_whether_sent_to_accmon_or_to_the_terminal(machine, driver):
+    terminal = Terminal([ACCMON, "run", sys.executable, "-c", COUNT_SIGNALS], machine.env)
+    machine.on_exit(terminal.close)
+    terminal.wait_for("ready")
+    terminal.send("\x03")
+    terminal.wait_for("^C")
+    terminal.process.send_signal(signal.SIGTERM)
+    status = f"/proc/{terminal.process.pid}/status"
+
+    def all_taken():
+        with open(status) as file:
+            return "ShdPnd:\t0000000000000000" in file.read()
+
+    wait_for(all_taken, "accmon to take the signals")
+    terminal.process.send_signal(signal.SIGUSR1)
+    assert terminal.exit_status() == 0
+    assert "caught [2, 15] tty True" in terminal.text
+
+
+@pytest.mark.parametrize("fault", ["hang", "segv", 9])
+def test_no_fault_in_the_driver_reaches_the_command(machine, driver, fault):
+    driver.fault(None, "nvmlInitWithFlags", fault)
+    driver.start_log()
+    process = machine.start(
+        "run", "--report", machine.directory / "r", "cat", stdin=subprocess.PIPE
+    )
+    wait_for(driver.calls, "the driver's start")
+    family = descendants(process.pid)
+    assert process.communicate(b"data", 30)[0] == b"data"
+    job = json.loads((machine.directory / "r").read_text())
+    assert (process.returncode, job["verdict"], job["utilization_mean_percent"]) == (
+        0,
+        "unknown",
+        None,
+    )
+    wait_for(lambda: all(is_gone(each.pid) for each in family), "every helper's end")
+
+
+def test_a_report_that_cannot_be_written_leaves_the_status_alone(machine):
+    assert (
+        "cannot write the report"
+        in machine.accmon("run", "--report", "/no/such/dir", "true").stderr
+    )
