@@ -41,13 +41,12 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "accmon needs Python 3.10 or later; docs/install.md says how to get one without root")'
 	$(PYTHON) -m venv $(VENV)
 
-# The compat mode is a plain path entry. The default adds an import hook to every start.
 $(VENV)/run.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/python $(PIP_INSTALL) --upgrade pip
-	$(BIN)/python $(PIP_INSTALL) --config-settings editable_mode=compat --editable .
+	$(BIN)/python $(PIP_INSTALL) --editable .
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m compileall -q accmon
 	touch $@
 
 $(VENV)/dev.stamp: $(VENV)/run.stamp
-	$(BIN)/python $(PIP_INSTALL) --config-settings editable_mode=compat --editable '.[dev]'
+	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
 	touch $@

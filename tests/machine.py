@@ -1,4 +1,4 @@
-"""A machine for the installed command to run on: a stand-in driver, its own /sys, real processes."""
+"""A machine for the installed command: a stand-in driver, its own /sys, real processes."""
 
 import json
 import os

@@ -1,8 +1,12 @@
 """Snapshots made by hand, for the code that comes after the collector."""
 
+from contextlib import closing
+
 from accmon.accounts.ledger import Ledger
 from accmon.model.snapshot import Backend, Device, Host, Job, Process, Snapshot
 from accmon.model.times import instant
+from accmon.model.wire import encode
+from accmon.recording.recorder import Recorder
 
 GIB = 1 << 30
 START = 1_778_688_000.0
@@ -59,3 +63,19 @@ def eventful(seconds, host="node", step=1):
         rows = [process("steady", load), process(f"short{second // 100}", 30, device=1)]
         devices = gpu(0, load, throttle_reasons=("power limit",) * (load > 0)), gpu(1, 30)
         yield snapshot(second, devices, rows, host=host, interval_seconds=step)
+
+
+def write_recording(path, snapshots, keep=1e10):
+    """Through the recorder itself, at speed."""
+    with closing(Recorder(str(path), keep)) as recorder:
+        for count, each in enumerate(snapshots, 1):
+            recorder.add(each)
+            if count % 20 == 0:
+                recorder.flush()
+                recorder.tend()
+    return path
+
+
+def write_lines(path, snapshots):
+    path.write_text("".join(encode(each) + "\n" for each in snapshots))
+    return path

@@ -83,6 +83,17 @@ def test_a_task_is_not_accused_where_its_process_or_the_drivers_list_cannot_be_s
     assert machine.snapshot()["jobs"][0]["verdict"] == "unknown"
 
 
+def test_a_task_keeps_its_verdict_between_its_end_and_the_client_noticing(machine, driver, boinc):
+    process = machine.spawn("sleep", "600")
+    boinc.results = result("t", process.pid)
+    stream = machine.stream()
+    assert stream.next()["jobs"][0]["verdict"] == "never_opened"
+    process.kill()
+    process.wait()
+    ended = stream.until(lambda each: each["jobs"][0]["pid"] is None)["jobs"][0]
+    assert (ended["verdict"], ended["detail"]) == ("never_opened", None)
+
+
 def test_a_tasks_life_from_work_through_suspension_to_its_exit_status(machine, driver, boinc):
     first = machine.sleeper()
     boinc.results = result("t", first)

@@ -28,6 +28,7 @@ pytestmark = [
 
 CLIENT_UID, WATCHER_UID = 61001, 61002
 URL = "http://proj.invalid/demo/"
+PLATFORM = f"{os.uname().machine}-pc-linux-gnu"
 # It locks its slot and forks a worker, as BOINC's wrapper does, and fails once told to.
 APPLICATION = """exec perl -MFcntl=:flock -e '
 open(my $lock, ">", "boinc_lockfile"); flock($lock, LOCK_EX);
@@ -61,6 +62,7 @@ def lay_out_project(data):
         xml("file_ref", "<main_program/>", file_name="app"),
         app_name="demo",
         version_num=100,
+        platform=PLATFORM,
         api_version="7.20.5",
         avg_ncpus=0.2,
     )
@@ -86,6 +88,7 @@ def lay_out_project(data):
             name=f"task{n}",
             wu_name=f"wu{n}",
             state=2,
+            platform=PLATFORM,
             version_num=100,
             report_deadline=4e9,
         )
@@ -96,7 +99,7 @@ def lay_out_project(data):
             "client_state",
             xml("project", master_url=URL, project_name="Demo", user_name=SECRET),
             *work,
-            platform_name=f"{os.uname().machine}-pc-linux-gnu",
+            platform_name=PLATFORM,
             user_run_request=1,
             user_gpu_request=1,
             user_network_request=3,

@@ -190,7 +190,10 @@ def test_a_verdict_holds_for_the_whole_time_watched(machine, driver):
 
 
 def test_a_sample_that_names_a_thread_counts_for_its_process(machine, driver):
-    code = "import threading, time; t = threading.Thread(target=time.sleep, args=(600,)); t.start(); print(t.native_id, flush=True)"
+    code = (
+        "import threading, time; t = threading.Thread(target=time.sleep, args=(600,)); "
+        "t.start(); print(t.native_id, flush=True)"
+    )
     process = machine.spawn(sys.executable, "-c", code, stdout=subprocess.PIPE)
     driver.run(
         0,

@@ -30,8 +30,8 @@ def test_once_is_a_table_with_what_nvidia_smi_shows(machine, driver):
     )
     assert "GPU 0: slowed by its power limit" in text
     assert (
-        "GPU 0-1: persistence on, display off, ECC on (0 uncorrected), compute mode default, MIG off"
-        in text
+        "GPU 0-1: persistence on, display off, ECC on (0 uncorrected), "
+        "compute mode default, MIG off" in text
     )
     assert f"0 {pid} C {getpass.getuser()} 31.0 GiB 93" in squeezed
     assert text.endswith("uses the GPU\n")
@@ -166,7 +166,8 @@ def test_the_one_shot_path_imports_nothing_heavy(machine, driver):
     machine.pci("0000:00:04.0", vendor="0x1ae0", device="0x0042", **{"class": "0x020000"})
     # The collector's stderr leads nowhere, so both processes note their imports in a file.
     log = machine.directory / "imports"
-    hook = f"import sys; sys.addaudithook(lambda e, a: e == 'import' and print(a[0], file=open({str(log)!r}, 'a')))"
+    note = f"print(a[0], file=open({str(log)!r}, 'a'))"
+    hook = f"import sys; sys.addaudithook(lambda e, a: e == 'import' and {note})"
     machine.env["PYTHONPATH"] = str(machine.write("/site/sitecustomize.py", hook).parent)
     machine.snapshot()
     imported = {name.partition(".")[0] for name in log.read_text().split()}

@@ -17,7 +17,8 @@ import signal, sys
 caught = []
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda n, _: caught.append(n))
-signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("caught", caught, "tty", sys.stdin.isatty())))
+tty = sys.stdin.isatty()
+signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("caught", caught, "tty", tty)))
 print("ready", flush=True)
 while True:
     signal.pause()

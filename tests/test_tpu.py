@@ -269,6 +269,7 @@ def test_the_default_port_is_asked_with_no_option(machine):
     script = machine.write("/metrics.json", json.dumps(usual_metrics(range(4))))
     settings = json.dumps({"nodes": [], "port": 8431, "fork": False})
     job = f"{sys.executable} {REPOSITORY}/tests/standins/tpu.py {script} '{settings}'"
-    shell = f"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; {job} | {{ read port; {ACCMON} --once --json; }}"
+    shell = "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; "
+    shell += f"{job} | {{ read port; {ACCMON} --once --json; }}"
     process = machine.spawn("unshare", "-rn", "sh", "-c", shell, stdout=subprocess.PIPE)
     assert column(json.loads(process.stdout.readline()), "utilization_percent") == [10, 20, 30, 40]

@@ -69,7 +69,7 @@ class Recorder:
         with database.explained(self._path):
             try:
                 if time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
-                    self._flush()
+                    self.flush()
                 # One host at a time, so that many of them cannot hold up the next flush.
                 if full := next(
                     (name for name, h in self._hosts.items() if self._is_full(h)), None
@@ -85,7 +85,7 @@ class Recorder:
     def close(self) -> None:
         try:
             with database.explained(self._path):
-                self._flush()
+                self.flush()
                 self._db.close()
         finally:
             self._lock.release()
@@ -100,7 +100,7 @@ class Recorder:
             >= min(chunks.CHUNK_SECONDS, self._keep / 4)
         )
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         waiting = {name: host for name, host in self._hosts.items() if host.unwritten}
         if not waiting:
             return

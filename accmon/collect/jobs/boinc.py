@@ -104,7 +104,8 @@ class Boinc:
             detail = poll.suspension or held
         elif foreign:
             detail = f"runs on an {task.gpu}, which accmon cannot watch"
-        elif known is None:
+        elif pid is None:
+            # One that was found and has ended is another matter: BOINC is about to notice.
             detail = "its process cannot be identified from here"
         done = task.fraction_done
         return Job(

@@ -77,7 +77,8 @@ def blocks(text: str, tag: str) -> Iterator[str]:
 
 
 def value(text: str, tag: str) -> str:
-    found = next(blocks(text, tag), "").strip()[:MAX_TEXT]
+    # A tag that was left open must not take in its neighbours, one of which may be a secret.
+    found = next(blocks(text, tag), "").partition("<")[0].strip()[:MAX_TEXT]
     return re.sub("&(?:lt|gt|quot|apos|amp);", lambda match: _ENTITIES[match[0]], found)
 
 
