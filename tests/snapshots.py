@@ -65,6 +65,18 @@ def eventful(seconds, host="node", step=1):
         yield snapshot(second, devices, rows, host=host, interval_seconds=step)
 
 
+def churn(ticks, gpus, processes, lifetime):
+    """Each process is a job of its own, which gives way to a new one after `lifetime` ticks."""
+    for second in range(ticks):
+        devices = [gpu(index, (second * 7 + index * 13) % 101) for index in range(gpus)]
+        rows = []
+        for slot in range(processes):
+            generation, age = divmod(second + slot * lifetime // processes, lifetime)
+            pid, started = generation * processes + slot + 1, instant(START + second - age)
+            rows.append(process(f"job{pid}", second % 25, slot % gpus, pid, started=started))
+        yield snapshot(second, devices, rows)
+
+
 def write_recording(path, snapshots, keep=1e10):
     """Through the recorder itself, at speed."""
     with closing(Recorder(str(path), keep)) as recorder:

@@ -52,6 +52,9 @@ class Terminal:
         self.screen.resize(height, width)
         self._set_size(width, height)
 
+    def stop_emulating(self):
+        self._stream = None
+
     def pump(self, timeout=0.0):
         while select.select([self.master], [], [], timeout)[0]:
             data, timeout = os.read(self.master, 1 << 16), 0

@@ -13,6 +13,7 @@ from accmon.model.times import epoch, instant
 from accmon.model.wire import BadSnapshot, Record, amend, decode
 from accmon.sources.base import Backoff, status_snapshot
 from accmon.sources.lines import LineSplitter
+from accmon.system.kinship import end_with_parent
 
 # Nothing here touches host key checking, authentication or the route: those are the user's.
 _SSH_OPTIONS = (
@@ -94,6 +95,8 @@ class Remote:
                 stderr=subprocess.PIPE,
                 env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
                 start_new_session=True,
+                # It would notice that we are gone only at its next write.
+                preexec_fn=end_with_parent,
             )
         except OSError as error:
             self._fail(f"cannot run ssh: {error.strerror}")

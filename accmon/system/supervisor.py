@@ -1,6 +1,5 @@
 """Runs a command as if nothing stood between it and the caller."""
 
-import ctypes
 import errno
 import os
 import signal
@@ -8,6 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from accmon.system.files import read_bytes
+from accmon.system.kinship import adopt_orphans
 
 _FORWARDED = {
     signal.SIGHUP,
@@ -21,7 +21,6 @@ _FORWARDED = {
     signal.SIGWINCH,
 }
 _AWAITED = _FORWARDED | {signal.SIGCHLD}
-_SET_CHILD_SUBREAPER = 36
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
 
@@ -32,8 +31,7 @@ class Supervisor:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         child_action = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # Orphans of the command become ours, and so are still known as part of it.
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
         self._witness = _Witness()
         failed, fail = os.pipe()
         self.pid = os.fork()

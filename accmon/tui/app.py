@@ -9,19 +9,21 @@ from contextlib import suppress
 from typing import ClassVar
 
 from textual import events
-from textual.app import App, ComposeResult, SuspendNotSupported
+from textual.app import App, ComposeResult
 from textual.binding import BindingType
 
 from accmon.accounts.watch import Watch
 from accmon.errors import Failure
 from accmon.sources.base import Source
 from accmon.tui.canvas import Canvas
+from accmon.tui.driver import TerminalDriver
 from accmon.tui.feed import Feed
 from accmon.tui.shell import Shell
 from accmon.tui.state import Preferences, State
 
 # Many hosts report at as many moments, and one frame can show several of them.
 _FRAME_SECONDS, _MANY_HOSTS_FRAME_SECONDS = 0.05, 0.5
+_LEAVING_SECONDS = 5
 
 
 class Monitor(App[None], inherit_bindings=False):
@@ -32,7 +34,7 @@ class Monitor(App[None], inherit_bindings=False):
     def __init__(
         self, source: Source, preferences: Preferences, past: Callable[[], list[Watch]] = list
     ) -> None:
-        super().__init__(ansi_color=True)
+        super().__init__(TerminalDriver, ansi_color=True)
         self._feed = Feed(source, past)
         self.state = State(source, preferences, self._feed.set_paused)
         self.shell = Shell(self.state, self.exit)
@@ -51,9 +53,15 @@ class Monitor(App[None], inherit_bindings=False):
         self._feed.start(self._notify)
         if not self.is_headless:
             for number in (signal.SIGTERM, signal.SIGINT):
-                self._events.add_signal_handler(number, self.exit)
+                signal.signal(number, self._leave)
             signal.signal(signal.SIGHUP, _leave_at_once)
         self.app_resume_signal.subscribe(self, lambda _: self._draw(whole=True))
+
+    def _leave(self, *_: object) -> None:
+        # A stalled terminal blocks the event loop, and then the alarm ends the process.
+        signal.alarm(_LEAVING_SECONDS)
+        with suppress(RuntimeError):
+            self._events.call_soon_threadsafe(self._guarded, self.exit)
 
     def on_unmount(self) -> None:
         self._feed.stop()
@@ -116,9 +124,8 @@ class Monitor(App[None], inherit_bindings=False):
 
     def on_key(self, event: events.Key) -> None:
         event.prevent_default()
-        if event.key == "ctrl+z":
-            with suppress(SuspendNotSupported):
-                self.action_suspend_process()
+        if event.key == "ctrl+z" and isinstance(self._driver, TerminalDriver):
+            self._driver.suspend()
         else:
             self.shell.press(event.character or "" if event.is_printable else event.key)
             self._draw(whole=event.key == "ctrl+l")

@@ -5,7 +5,7 @@ import subprocess
 import time
 from statistics import median
 
-from tests.benchmark.workload import BIN, busy_machine, cpu_seconds, pss_mib, tree
+from tests.benchmark.workload import BIN, busy_machine, cpu_seconds, print_table, pss_mib, tree
 from tests.terminal import Terminal
 
 SIZE = 160, 50
@@ -83,7 +83,7 @@ def _in_turn(commands, rounds, measure):
     }
 
 
-def run(directory, rounds, seconds):
+def run(directory, rounds=3, seconds=20):
     unattended = {
         "record": [BIN / "accmon", "record", directory / "benchmark.db"],
         "run": [BIN / "accmon", "run", "--", "sleep", str(WARM_UP_SECONDS + 64)],
@@ -101,20 +101,22 @@ def run(directory, rounds, seconds):
     with busy_machine(directory, processes=320) as machine:
         crowded = _in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
 
-    print(f"| | {' | '.join(LIVE)} | accmon / nvitop | target |")
-    print("|---" * (len(LIVE) + 3) + "|")
-    for title, figures, target in (
-        ("One snapshot, ms", once, "0.65x"),
-        ("Live CPU, ms a second", {name: each[0] for name, each in costs.items()}, "0.4x"),
-        ("The same with 320 processes", {name: each[0] for name, each in crowded.items()}, "0.2x"),
-        ("First frame with data, ms", frames, "3x"),
-        ("Memory (PSS), MiB", {name: each[1] for name, each in costs.items()}, "55 MiB"),
-        ("Terminal output, kB a second", {name: each[2] for name, each in costs.items()}, "8 kB"),
-    ):
-        cells = " | ".join(f"{figures[name]:.1f}" if name in figures else "" for name in LIVE)
-        print(f"| {title} | {cells} | {figures['accmon'] / figures['nvitop']:.2f}x | {target} |")
+    def row(title, figures, target):
+        cells = (f"{figures[name]:.1f}" if name in figures else "" for name in LIVE)
+        return [title, *cells, f"{figures['accmon'] / figures['nvitop']:.2f}x", target]
+
+    def nth(results, position):
+        return {name: each[position] for name, each in results.items()}
+
+    rows = [
+        row("One snapshot, ms", once, "0.65x"),
+        row("Live CPU, ms a second", nth(costs, 0), "0.4x"),
+        row("The same with 320 processes", nth(crowded, 0), "0.2x"),
+        row("First frame with data, ms", frames, "3x"),
+        row("Memory (PSS), MiB", nth(costs, 1), "55 MiB"),
+        row("Terminal output, kB a second", nth(costs, 2), "8 kB"),
+    ]
     for name in unattended:
-        share, blanks = costs[name][0] / costs["nvitop"][0], " |" * (len(LIVE) - 1)
-        print(
-            f"| `{name}`, CPU ms a second | {costs[name][0]:.1f} |{blanks} {share:.2f}x | 0.15x |"
-        )
+        figures = {"accmon": costs[name][0], "nvitop": costs["nvitop"][0]}
+        rows.append(row(f"`{name}`, CPU ms a second", figures, "0.15x"))
+    print_table(["", *LIVE, "accmon / nvitop", "Limit"], rows)

@@ -57,3 +57,14 @@ def cpu_seconds(processes):
 
 def pss_mib(processes):
     return sum(process.memory_full_info().pss for process in processes) / 2**20
+
+
+def capture(environment, count):
+    """What the real collector says of the busy machine, once a second, as lines of JSON."""
+    command = [BIN / "accmon", "--json", "--count", str(count)]
+    return subprocess.check_output(command, env=environment).splitlines()
+
+
+def print_table(header, rows):
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -61,7 +61,15 @@ static const char *get(nvmlDevice_t device, const char *key) {
     return current->entries[slot_of(current, device ? full : key)].value;
 }
 
-/* Old scripts are never freed: another thread may still be reading one. */
+/* A script is freed only long after it was replaced: another thread may still be reading it. */
+static void retire(Script *old) {
+    static Script *retired[32];
+    static unsigned count;
+    Script **slot = &retired[count++ % 32];
+    if (*slot) free((*slot)->text), free(*slot);
+    *slot = old;
+}
+
 static void reload(void) {
     struct stat status;
     const char *path = getenv("FAKE_NVML");
@@ -81,6 +89,7 @@ static void reload(void) {
             next->entries[slot].key = key;
             next->entries[slot].value = line ? line : "";
         }
+        retire(script);
         script = next;
         loaded = status;
         log_path = get(NULL, "log");

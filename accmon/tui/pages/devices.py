@@ -4,7 +4,14 @@ from accmon.accounts.watch import Watch
 from accmon.model import units
 from accmon.model.snapshot import Device, Snapshot
 from accmon.outputs import phrases
-from accmon.outputs.columns import Column, ProcessRow, job_title, process_columns, process_rows
+from accmon.outputs.columns import (
+    Column,
+    ProcessRow,
+    command_of,
+    job_title,
+    process_columns,
+    process_rows,
+)
 from accmon.tui import lines, panels
 from accmon.tui.lines import BAD, DIM, EMPTY, GOOD, PLAIN, WARN, Line, span
 from accmon.tui.page import Key, Navigator, Page, movement
@@ -23,6 +30,12 @@ def _identify(row: ProcessRow) -> tuple[object, ...]:
 def _words(row: ProcessRow) -> str:
     process = row.process
     return f"{process.pid} {process.user or ''} {job_title(row.job)} {process.command or ''}"
+
+
+def _brief_command(row: ProcessRow) -> str:
+    """The way to a virtual environment's python would crowd out the script."""
+    program, space, arguments = command_of(row.process).partition(" ")
+    return (program.rpartition("/")[2] if program.startswith("/") else program) + space + arguments
 
 
 def _style(row: ProcessRow, title: str) -> str:
@@ -59,7 +72,8 @@ class DevicesPage(Page):
             return lines.indented([EMPTY, *self._absence(watch, width - 4)], 2)
         kinds = {device.kind for device in snapshot.devices}
         if kinds != self._columns[0]:
-            self._columns = set(kinds), process_columns(set(kinds))
+            *others, command = process_columns(set(kinds))
+            self._columns = set(kinds), [*others, command._replace(text=_brief_command)]
         self._table.update(self._columns[1], process_rows(snapshot), self.search or "")
         self._device = min(self._device, len(self._devices) - 1)
         notes = [span(note, WARN) for note in phrases.host_notes(snapshot)]

@@ -1,0 +1,64 @@
+"""The overview of 64 hosts, each through its own ssh connection to a real sshd on loopback."""
+
+import sys
+import time
+from contextlib import closing
+from statistics import median
+
+import psutil
+
+from tests.benchmark.peers import SIZE, drain, running_cost
+from tests.benchmark.workload import BIN, busy_machine, capture, print_table, tree
+from tests.standins.sshd import SSHD, Sshd
+from tests.terminal import Terminal, wait_for
+
+HOSTS, SECONDS = 64, 20
+# 64 collectors would compete with the view for this machine, so the far end only repeats one.
+FAR_END = """
+import itertools, sys, time
+for line in itertools.cycle(open(sys.argv[1])):
+    now = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(t := time.time())) + f"{t % 1:.3f}Z"[1:]
+    head, _, rest = line.partition('"time":"')
+    print(f'{head}"time":"{now}{rest[24:]}', end="", flush=True)
+    time.sleep(1)
+"""
+
+
+def answer_time(terminal, key, expected):
+    drain(terminal, 0.37)
+    seen, began = len(terminal.received), time.perf_counter()
+    terminal.send(key)
+    while expected not in terminal.received[seen:]:
+        terminal.pump(0.01)
+    return 1000 * (time.perf_counter() - began)
+
+
+def key_times(terminal, tab, name):
+    """To the help and back, so that the answer is a whole page and cannot be a tick's."""
+    terminal.send(tab)
+    keys = [("?", b"Everywhere"), ("?", name)] * 15
+    return [answer_time(terminal, *each) for each in keys]
+
+
+def run(directory):
+    if not SSHD:
+        print("sshd is not installed.")
+        return
+    with busy_machine(directory) as machine, closing(Sshd(directory / "ssh", {})) as sshd:
+        (directory / "lines").write_bytes(b"\n".join([*capture(machine, 12)[2:], b""]))
+        (directory / "far.py").write_text(FAR_END)
+        far_end = f"{sys.executable} -S {directory}/far.py {directory}/lines"
+        command = [BIN / "accmon", "--host", f"gpu[1-{HOSTS}]", "--remote-command", far_end]
+        machine["PATH"] = f"{sshd.bin}:{machine['PATH']}"
+        with closing(Terminal(command, machine, SIZE)) as terminal:
+            wait_for(lambda: f"{HOSTS} of {HOSTS} hosts up" in terminal.text, "the hosts")
+            terminal.stop_emulating()
+            rows = []
+            for title, tab, name in (("Hosts", "1", b"LOAD"), ("Jobs", "2", b"VERDICT")):
+                times = key_times(terminal, tab, name)
+                own, memory, _ = running_cost(terminal, SECONDS, lambda pid: [psutil.Process(pid)])
+                whole, *_ = running_cost(terminal, SECONDS, tree)
+                figures = own / 10, whole / 10, memory, median(times), max(times)
+                rows.append([title, *(f"{each:.0f}" for each in figures)])
+    header = "Tab,accmon: % of a core,With its ssh clients,PSS in MiB,Key: median ms,Slowest key"
+    print_table(header.split(","), rows)

@@ -1,0 +1,84 @@
+"""A week of the busy machine, written through the recorder at speed, and then read."""
+
+import random
+import subprocess
+import time
+from contextlib import closing
+from statistics import median
+
+from accmon.model.times import instant
+from accmon.model.wire import amend, decode
+from accmon.recording.opening import open_recording
+from accmon.sources.replay import ReplaySource
+from accmon.tui.shell import Shell
+from accmon.tui.state import Preferences, State
+from tests.benchmark.peers import SIZE
+from tests.benchmark.workload import BIN, busy_machine, capture, print_table
+from tests.snapshots import write_recording
+
+DAY, CAPTURED, JOB_SECONDS = 86400, 120, 6 * 3600
+
+
+def repeated(captured, start, seconds):
+    """A chunk is compressed alone and is shorter than the capture, so repeating flatters nothing."""
+    for second in range(seconds):
+        lap, position = divmod(second, CAPTURED)
+        original, shift = captured[position], start + lap * CAPTURED - captured[0].timestamp
+        generation, age = divmod(second, JOB_SECONDS)
+        born, suffix = instant(start + second - age - 1), f"/{generation}"
+        joules = 390 * CAPTURED * lap
+        yield amend(
+            original,
+            time=instant(original.timestamp + shift),
+            devices=tuple(
+                amend(d, energy_joules=d.energy_joules + joules) for d in original.devices
+            ),
+            processes=tuple(amend(p, job=p.job + suffix, started=born) for p in original.processes),
+            jobs=tuple(amend(j, id=j.id + suffix, started=born) for j in original.jobs),
+        )
+
+
+def report_cost(environment, *arguments):
+    """Median seconds, and peak MiB. A child of this large process would inherit its peak."""
+    script = (
+        "import os, sys; from accmon.cli.main import main; main(sys.argv[1:]); "
+        "os.write(2, open('/proc/self/status').read().split('VmHWM:')[1].split()[0].encode())"
+    )
+    command, times = [BIN / "python", "-c", script, "report", *arguments], []
+    for _ in range(5):
+        began = time.perf_counter()
+        done = subprocess.run(command, env=environment, capture_output=True, check=True)
+        times.append(time.perf_counter() - began)
+    return f"{median(times):.2f} s, {int(done.stderr) >> 10} MiB"
+
+
+def seek_times(path):
+    """From the request to the finished frame."""
+    recording, chance, times = open_recording(str(path), print, print), random.Random(1), []
+    with closing(ReplaySource(recording, recording.hosts(), 0)) as source:
+        state = State(source, Preferences(), print)
+        shell = Shell(state, print)
+        for _ in range(100):
+            began = time.perf_counter()
+            source.seek(chance.uniform(source.start, source.end))
+            snapshots = source.read(1)
+            state.absorb(source.past(), snapshots)
+            shell.draw(*SIZE)
+            times.append(1000 * (time.perf_counter() - began))
+    return f"median {median(times):.0f} ms, slowest {max(times):.0f} ms"
+
+
+def run(directory):
+    with busy_machine(directory) as machine:
+        captured = list(map(decode, capture(machine, CAPTURED + 5)[5:]))
+    paths = {days: directory / f"{days}.db" for days in (1, 7)}
+    for days, path in paths.items():
+        write_recording(path, repeated(captured, time.time() - days * DAY, days * DAY))
+    measures = {
+        "Bytes a snapshot": lambda days, path: path.stat().st_size // (days * DAY),
+        "`report`, all of it": lambda _, path: report_cost(machine, path),
+        "`report --since 20h`": lambda _, path: report_cost(machine, path, "--since", "20h"),
+        "A seek in `replay`": lambda _, path: seek_times(path),
+    }
+    rows = [[title, *map(measure, paths, paths.values())] for title, measure in measures.items()]
+    print_table(["", "1 day", "7 days"], rows)

@@ -1,0 +1,83 @@
+"""A week's worth of ticks at speed, from the stand-in driver to every long-running consumer."""
+
+import gc
+import multiprocessing
+import os
+import subprocess
+import time
+from collections import deque
+from contextlib import closing
+
+import psutil
+
+from accmon.collect.collector import Collector
+from accmon.model import changes
+from accmon.model.filters import Filters
+from accmon.model.settings import Settings
+from accmon.model.times import instant
+from accmon.model.wire import amend
+from accmon.outputs.prometheus import Exporter
+from accmon.recording.recorder import Recorder
+from accmon.tui.shell import Shell
+from accmon.tui.state import Preferences, State
+from tests.benchmark.peers import SIZE
+from tests.benchmark.workload import print_table
+from tests.standins.nvml import GIB, Driver
+from tests.view import Scripted
+
+DAY, GPUS, JOBS, NEW_JOB_EVERY = 86400, 2, 8, 120
+
+
+def ticks(driver):
+    """As the parent reads them, stamped a second apart, while real processes come and go."""
+    collector, writer, reader = Collector(Settings()), changes.Writer(), changes.Reader()
+    while collector.prepare(time.monotonic() + 1):
+        pass
+    jobs, start = deque(), time.time()
+    try:
+        for tick in range(7 * DAY):
+            if tick % NEW_JOB_EVERY == 0:
+                jobs.append(subprocess.Popen(["sleep", "3600"]))
+                if len(jobs) > JOBS:
+                    with jobs.popleft() as ended:
+                        ended.kill()
+                for gpu in range(GPUS):
+                    driver.run(gpu, *((job.pid, GIB, 20) for job in jobs if job.pid % GPUS == gpu))
+            snapshot = amend(collector.snapshot(), time=instant(start + tick), stream="soak")
+            yield reader.snapshot(writer.line(snapshot).encode())
+    finally:
+        for job in jobs:
+            job.kill()
+
+
+def soak(directory, driver):
+    state, exporter = State(Scripted(), Preferences(), print), Exporter(Filters(), [])
+    shell, own, rows = Shell(state, print), psutil.Process(), []
+    with closing(Recorder(str(directory / "soak.db"), 30 * DAY)) as recorder:
+        for tick, snapshot in enumerate(ticks(driver), 1):
+            state.absorb([], [snapshot])
+            exporter.add(snapshot)
+            recorder.add(snapshot)
+            if tick % 20 == 0:
+                recorder.flush()
+                recorder.tend()
+            if tick % 100 == 0:
+                shell.press("tab")
+                shell.press("w" if tick % 700 == 0 else "down")
+                shell.draw(*SIZE)
+                exporter.collect()
+            if tick % DAY == 0:
+                gc.collect()
+                memory = f"{own.memory_info().rss / 2**20:.1f}"
+                rows.append([tick // DAY, memory, own.num_fds(), own.num_threads()])
+    print_table(["Day", "RSS in MiB", "Descriptors", "Threads"], rows)
+
+
+def run(directory):
+    driver = Driver(directory, GPUS)
+    driver.set(vary=1)
+    # The loader reads its path at the start of a process, so the soak gets a new one.
+    os.environ.update(driver.env, ACCMON_BOINC_PORT="0")
+    child = multiprocessing.get_context("spawn").Process(target=soak, args=(directory, driver))
+    child.start()
+    child.join()

@@ -1,0 +1,164 @@
+"""Other hosts, through a real ssh client and a real sshd on loopback."""
+
+import csv
+import json
+import socket
+import sys
+import time
+
+import psutil
+import pytest
+
+from accmon.model.times import epoch
+from tests.machine import ACCMON, descendants, is_gone
+from tests.snapshots import gpu, process, snapshot, write_lines
+from tests.standins.nvml import GIB
+from tests.standins.sshd import SSHD, Sshd, write_script
+from tests.terminal import wait_for
+from tests.test_record import record, report_when
+
+pytestmark = pytest.mark.skipif(not SSHD, reason="sshd is not installed")
+
+
+@pytest.fixture
+def sshd(machine, driver):
+    """Its hosts have the GPUs, and accmon in ~/.local/bin. This machine has no driver."""
+    sshd = Sshd(machine.directory / "ssh", machine.env)
+    machine.on_exit(sshd.close)
+    write_script(
+        sshd.home / ".local/bin/accmon", f'printf "Welcome!\\n{{quota"; exec {ACCMON} "$@"'
+    )
+    machine.env["PATH"] = f"{sshd.bin}:{machine.env['PATH']}"
+    machine.without_library()
+    return sshd
+
+
+@pytest.fixture
+def unhappy_hosts(sshd):
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as silent:
+        closed.bind(("127.0.0.1", 0))
+        sshd.configure(
+            f"Host down\nPort {closed.getsockname()[1]}\n"
+            f"Host silent\nPort {silent.getsockname()[1]}\n"
+            "Host password\nPubkeyAuthentication no\nHost stranger\nHostKeyAlias unknown\n"
+        )
+        yield
+
+
+def hosts_once(machine, *options, **more):
+    done = machine.accmon("--once", "--json", *options, **more)
+    return {each["host"]["name"]: each for each in map(json.loads, done.stdout.splitlines())}
+
+
+def far_accmons(sshd):
+    return [each for each in descendants(sshd.process.pid) if each.name() == "accmon"]
+
+
+def test_every_output_covers_every_host(machine, driver, sshd):
+    driver.run(1, (machine.sleeper(), GIB, 60))
+    hosts = "--hostfile", machine.write("/hosts", "gpu[01-02] slots=8\r\n"), "--host", "a"
+    found = hosts_once(machine, *hosts)
+    assert found.keys() == {"a", "gpu01", "gpu02"}
+    assert {each["jobs"][0]["verdict"] for each in found.values()} == {"used"}
+    table = machine.accmon("--csv", "--count", "2", "--interval", "0.1", "--device", "1", *hosts)
+    rows = [
+        (row["host"], row["utilization_percent"])
+        for row in csv.DictReader(table.stdout.splitlines())
+    ]
+    assert sorted(rows) == sorted([(host, "60") for host in found] * 2)
+    assert machine.accmon("--once", *hosts).stdout.count("A100") == 6
+
+
+def test_record_and_report_cover_every_host(machine, driver, sshd):
+    driver.run(1, (machine.sleeper(), GIB, 60))
+    record(machine, "--host", "a,b")
+    report = report_when(machine, lambda each: len(each["jobs"]) == 2)
+    assert [user["jobs"] for user in report["users"]] == [2]
+    assert [job["host"] for job in machine.json("report", "--host", "b")["jobs"]] == ["b"]
+
+
+def test_each_unhappy_host_gives_sshs_reason(machine, unhappy_hosts):
+    found = hosts_once(machine, "--host", "down,password,stranger,fine")
+    assert len(found.pop("fine")["devices"]) == 2
+    assert {each["host"]["state"] for each in found.values()} == {"unreachable"}
+    assert "Connection refused" in found["down"]["host"]["detail"]
+    assert "set up a key or an agent" in found["password"]["host"]["detail"]
+    assert "Host key verification failed" in found["stranger"]["host"]["detail"]
+
+
+def test_a_silent_host_holds_up_no_other(machine, unhappy_hosts):
+    stream = machine.stream("--host", "silent,fine")
+    assert [stream.next()["host"]["name"] for _ in range(5)] == ["fine"] * 5
+
+
+def test_a_host_without_accmon_is_told_how_to_get_it(machine, sshd):
+    (sshd.home / ".local/bin/accmon").unlink()
+    assert "make install" in machine.accmon("--once", "--host", "a", status=1).stderr
+    command = f"{sys.executable} -m accmon"
+    assert hosts_once(machine, "--host", "a", "--remote-command", command)["a"]["devices"]
+
+
+def test_a_host_on_another_clock_and_version_keeps_its_name_and_its_ages(machine, sshd):
+    path = write_lines(sshd.home / "old", [snapshot(0, [gpu()], [process("job")], host="other")])
+    raw = json.loads(path.read_text()) | {"novelty": [1]}
+    del raw["devices"][0]["power_watts"]
+    path.write_text(json.dumps(raw, separators=(",", ":")) + "\n")
+    began = time.time()
+    found = hosts_once(machine, "--host", "a", "--remote-command", f"cat {path} #")["a"]
+    assert began - 0.01 <= epoch(found["time"]) <= time.time()
+    assert epoch(found["time"]) - epoch(found["processes"][0]["started"]) == pytest.approx(
+        100, abs=0.01
+    )
+    assert found["devices"][0]["missing"]["power_watts"] == "unreported"
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("cat /dev/zero", "longer than 16 MiB"),
+        ("yes", "flood"),
+        ("""echo '{"schema":1,"time":5,"host":{"name":"x"}}'""", "wrong type"),
+        ("""echo '{"schema":2}'""", "needs a newer accmon"),
+        (r"printf 'oh\033]0;owned\a' >&2; exit 3", r"oh\x1b]0;owned"),
+    ],
+)
+def test_what_a_host_sends_is_bounded_checked_and_shown_as_text(machine, sshd, command, words):
+    done = machine.accmon("--once", "--host", "a", "--remote-command", f"{command} #", status=1)
+    assert words in done.stderr
+    assert "\x1b" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("victim", ["accmon", "ssh"])
+def test_no_remote_process_outlives_the_connection(machine, sshd, victim):
+    stream = machine.stream("--host", "a", "--interval", "3600")
+    stream.next()
+    far, near = far_accmons(sshd), descendants(stream.process.pid)
+    assert (len(far), len(near)) == (2, 1)
+    (psutil.Process(stream.process.pid) if victim == "accmon" else near[0]).kill()
+    wait_for(lambda: all(is_gone(each.pid) for each in far + near), "them to end")
+
+
+def test_the_overview_follows_a_host_that_drops_off_and_comes_back(machine, driver, sshd):
+    pid = machine.sleeper()
+    driver.run(1, (pid, 30 * GIB, 60))
+    terminal = machine.terminal("--host", "a,b", "--interval", "0.2")
+    terminal.wait_for(
+        "2 of 4 devices free", "2 of 2 hosts up", f"{psutil.Process().username()} (2)"
+    )
+    terminal.send("\x1b[B\r")
+    terminal.wait_for("accmon  b", str(pid))
+    terminal.send("k")
+    terminal.wait_for("No signals")
+    terminal.send("\x1b")
+    terminal.wait_for("2 hosts up")
+
+    sshd.configure("Host b\nPubkeyAuthentication no")
+    next(each for each in descendants(terminal.process.pid) if "b" in each.cmdline()).kill()
+    terminal.wait_for("1 of 2 hosts up", "1 of 2 devices free", "last data", "Permission denied")
+    sshd.configure("")
+    terminal.wait_for("2 of 2 hosts up")
+    everything = far_accmons(sshd) + descendants(terminal.process.pid)
+    terminal.send("q")
+    assert terminal.exit_status() == 0
+    wait_for(lambda: all(is_gone(each.pid) for each in everything), "them to end")
+    assert not is_gone(pid)

@@ -1,0 +1,140 @@
+"""`accmon serve`, scraped directly and by a real Prometheus."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from urllib.parse import quote
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.machine import REPOSITORY, descendants
+from tests.standins.nvml import GIB, uuid
+from tests.standins.sshd import free_port
+from tests.standins.tpu import TpuJob, install_chips, usual_metrics
+from tests.terminal import PATIENCE, wait_for
+
+SHIPPED = REPOSITORY / "docs" / "prometheus"
+needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is absent")
+
+
+def fetch(url):
+    return build_opener(ProxyHandler({})).open(url, timeout=PATIENCE).read().decode()
+
+
+class Server:
+    def __init__(self, machine, *options):
+        self.process = machine.start("serve", "--listen", "0", "--interval", "0.1", *options)
+        self.address = re.search("http://(.*)/metrics", self.process.stderr.readline().decode())[1]
+        self.until(lambda: 1 in self.values("up"))
+
+    def scrape(self):
+        self.text = fetch(f"http://{self.address}/metrics")
+        families = text_string_to_metric_families(self.text)
+        self.samples = [sample for family in families for sample in family.samples]
+
+    def until(self, condition):
+        wait_for(lambda: self.scrape() or condition(), "the metrics", lambda: self.text)
+
+    def values(self, name, /, **labels):
+        named = (each for each in self.samples if each.name == f"accmon_{name}")
+        return [each.value for each in named if labels.items() <= each.labels.items()]
+
+
+def test_series_are_in_base_units_and_absent_where_unknown(machine, driver):
+    driver.run(0, (machine.sleeper(), 3 * GIB, 70), throttle=0x4)
+    server = Server(machine)
+    assert server.values("device_utilization_ratio") == [0.7, 0]
+    assert server.values("device_memory_used_bytes", device=uuid(0)) == [3 * GIB]
+    assert server.values("device_throttled", reason="power limit") == [1, 0]
+    assert server.values("device_fan_ratio") == []
+    assert server.values("job_utilization_ratio", job_kind="process") == [0.7]
+    listening = psutil.Process(server.process.pid).net_connections()
+    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    server.process.terminate()
+    assert server.process.wait() == 0
+
+
+def test_a_jobs_series_name_no_pid_or_command_and_end_with_it(machine, driver):
+    pid = machine.sleeper("--token", "hunter2")
+    driver.run(0, (pid, GIB, 70))
+    server = Server(machine)
+    assert server.values("job_memory_bytes") == [GIB]
+    assert "hunter2" not in server.text
+    labels = " ".join(value for each in server.samples for value in each.labels.values())
+    assert str(pid) not in re.split(r"[\s:]", labels)
+    driver.run(0)
+    server.until(lambda: "accmon_job_" not in server.text)
+
+
+def test_a_scrape_is_answered_while_the_driver_or_the_collector_hangs(machine, driver):
+    server = Server(machine)
+    driver.fault(1, "*", "hang")
+    server.until(lambda: server.values("device_state", state="unresponsive") == [0, 1])
+    assert server.values("device_temperature_celsius") == [41]
+    os.kill(descendants(server.process.pid)[0].pid, signal.SIGSTOP)
+    driver.fault(1, "*", None)
+    server.until(lambda: server.values("up") == [0])
+    assert "accmon_device_" not in server.text
+    assert server.values("snapshot_age_seconds")[0] > 4
+    server.until(lambda: server.values("collector_restarts_total") == [1])
+
+
+def test_a_bad_or_taken_address_is_named(machine, driver):
+    assert "give a port" in machine.accmon("serve", "--listen", "here", status=2).stderr
+    address = Server(machine).address
+    refusal = machine.accmon("serve", "--listen", address, status=1).stderr
+    assert f"cannot listen on {address}" in refusal
+
+
+@needs_prometheus
+def test_promtool_accepts_gpus_tpus_and_hostile_names(machine, driver):
+    driver.run(0, (machine.sleeper(), GIB, 70), name='A "1"\\ \x1b}', fan=30, gpm=(5, 5))
+    driver.count_energy(0, 100)
+    job = TpuJob(machine, install_chips(machine, "v3"), usual_metrics(range(8), range(4)))
+    server = Server(machine, "--gpm", "--tpu-address", job.address)
+    server.until(lambda: server.values("device_pcie_rx_bytes_per_second"))
+    assert server.values("device_utilization_ratio", kind="tpu") == [0.1, 0.2, 0.3, 0.4]
+    assert server.values("device_info", name='A "1"\\ \\x1b}') == [1]
+    command = ["promtool", "check", "metrics"]
+    done = subprocess.run(command, input=server.text, text=True, capture_output=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+@needs_prometheus
+def test_prometheus_scrapes_with_the_shipped_files_and_their_alerts_fire(machine, driver):
+    subprocess.run(["promtool", "check", "config", SHIPPED / "prometheus.yml"], check=True)
+    subprocess.run(["promtool", "check", "rules", SHIPPED / "alerts.yml"], check=True)
+    server, port = Server(machine), free_port()
+    config = (SHIPPED / "prometheus.yml").read_text().replace("127.0.0.1:9739", server.address)
+    config = config.replace("15s", "200ms") + "global: {evaluation_interval: 200ms}\n"
+    machine.write("/alerts.yml", (SHIPPED / "alerts.yml").read_text().replace("> 1800", "> 0"))
+    machine.spawn(
+        "prometheus",
+        f"--config.file={machine.write('/prometheus.yml', config)}",
+        f"--storage.tsdb.path={machine.directory}/data",
+        f"--web.listen-address=127.0.0.1:{port}",
+    )
+
+    def query(expression):
+        with suppress(OSError):
+            answer = fetch(f"http://127.0.0.1:{port}/api/v1/query?query={quote(expression)}")
+            return [each["metric"] for each in json.loads(answer)["data"]["result"]]
+
+    def alerts():
+        return {each["alertname"] for each in query("ALERTS")}
+
+    wait_for(lambda: query("accmon_device_xid_errors_total"), "a scrape")
+    assert alerts() == set()
+    driver.run(0, (machine.sleeper(), GIB, 0))
+    driver.set(xids="0:79")
+    driver.fault(1, "*", 15)
+    wait_for(lambda: alerts() == {"AcceleratorLost", "NewXid", "JobHoldsAcceleratorIdle"})
+    server.process.kill()
+    wait_for(lambda: "AcceleratorsUnwatched" in alerts())

@@ -1,0 +1,78 @@
+"""Long runs and large machines, at a size that suits every test run. The benchmark goes further."""
+
+import gc
+import random
+import signal
+import sys
+
+import psutil
+
+from accmon.tui.shell import Shell
+from accmon.tui.state import Preferences, State
+from tests.machine import descendants, is_gone
+from tests.snapshots import churn
+from tests.standins.nvml import GIB, MIB
+from tests.terminal import wait_for
+from tests.view import Scripted
+
+
+def test_the_views_memory_is_flat_as_jobs_come_and_go():
+    state = State(Scripted(), Preferences(), lambda _: None)
+    shell, blocks = Shell(state, lambda: None), []
+    for tick, snapshot in enumerate(churn(12_000, gpus=2, processes=4, lifetime=40), 1):
+        state.absorb([], [snapshot])
+        if tick % 6000 == 0:
+            shell.draw(120, 40)
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+    # 600 jobs came and went in between. Keeping them would take over 10,000 blocks.
+    assert blocks[1] - blocks[0] < 2500
+
+
+def test_descriptors_and_threads_are_flat_through_churn_and_kills(machine, driver):
+    stream, chance = machine.stream(), random.Random(3)
+    parent = psutil.Process(stream.process.pid)
+
+    def one_life():
+        job = machine.spawn("sleep", "600")
+        driver.run(chance.randrange(2), (job.pid, GIB, 50))
+        stream.until(lambda each: job.pid in [row["pid"] for row in each["processes"]])
+        stream.next()
+        job.kill()
+        job.wait()
+        driver.run(0)
+        driver.run(1)
+        stream.until(lambda each: each["devices"] and not each["processes"])
+
+    def footprint():
+        stream.until(lambda each: each["devices"][1]["pcie_rx_bytes_per_second"] is not None)
+        return [(each.num_fds(), each.num_threads()) for each in (parent, *parent.children())]
+
+    one_life()
+    before = footprint()
+    for round in range(8):
+        if round in (1, 4):
+            parent.children()[0].send_signal(chance.choice([signal.SIGKILL, signal.SIGTERM]))
+            stream.until(lambda each: each["host"]["state"] == "failed")
+        one_life()
+    after = footprint()
+    # A busy machine may make the collector give each GPU a thread, which it then keeps.
+    assert [fds for fds, _ in after] == [fds for fds, _ in before]
+    assert after[1][1] <= before[1][1] + 3
+
+
+def test_64_devices_and_3000_processes(machine):
+    driver, real = machine.gpus(64), [machine.sleeper() for _ in range(10)]
+    for gpu in range(64):
+        gone = range(4_000_000 + 100 * gpu, 4_000_037 + 100 * gpu)
+        driver.run(gpu, *((pid, MIB, 1) for pid in (*real, *gone)))
+    snapshot = machine.snapshot()
+    assert (len(snapshot["devices"]), len(snapshot["processes"])) == (64, 3008)
+    terminal = machine.terminal(size=(80, 24))
+    terminal.wait_for("of 3008", "more devices")
+    terminal.send("\x1b[D\x1b[D")
+    terminal.wait_for("63 A100")
+    family = descendants(terminal.process.pid)
+    terminal.send("q")
+    assert terminal.exit_status() == 0
+    wait_for(lambda: all(is_gone(each.pid) for each in family))
