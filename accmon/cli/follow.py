@@ -21,6 +21,8 @@ from accmon.model.wire import amend, encode
 from accmon.outputs.run_summary import summary
 from accmon.sources.local import LocalSource
 
+_REST_SECONDS = 5.0
+
 
 class Follower:
     def __init__(
@@ -35,7 +37,9 @@ class Follower:
         self._problem: str | None = None
         self._lock = threading.Lock()
         self._ended = False
-        settings = settings_of(options, topology=False, follow_root=root, follow_leader=leader)
+        settings = settings_of(
+            options, topology=False, unattended=True, follow_root=root, follow_leader=leader
+        )
         self._source = LocalSource(settings)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -44,14 +48,19 @@ class Follower:
     def _watch(self) -> None:
         try:
             while not self._ended:
-                for snapshot in self._source.read(self._options.interval + 1):
-                    with self._lock:
-                        if not self._ended:
-                            self._add(snapshot)
+                self._take(self._options.interval + 1)
+                if not self._ended:
+                    self._source.rest(_REST_SECONDS)
+            self._take(0)
         except Exception as error:
             self._problem = f"the watching failed: {error!r}"
         finally:
             self._source.close()
+
+    def _take(self, timeout: float) -> None:
+        for snapshot in self._source.read(timeout):
+            with self._lock:
+                self._add(snapshot)
 
     def _add(self, whole: Snapshot) -> None:
         snapshot = self._filters.apply(whole)
@@ -69,10 +78,11 @@ class Follower:
                 self._profile.add(snapshot.timestamp, weight, usage.percent or 0)
 
     def conclude(self, status: int, seconds: float) -> None:
-        with self._lock:
-            self._ended = True
+        self._ended = True
         self._source.interrupt()
         self._thread.join(1.0)
+        # Never released: whatever comes later must not change the account as it is read.
+        self._lock.acquire()
         unwatched = Job("process:unwatched", "process", "", pid=self._leader)
         account = self._account or JobAccount(unwatched, self._started, self._started + seconds)
         account.age = seconds

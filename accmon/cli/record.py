@@ -12,6 +12,9 @@ from accmon.recording import database
 from accmon.recording.location import default_path
 from accmon.recording.recorder import Recorder
 
+# With the time between flushes, this keeps what a crash can cost under 5 s.
+_LONGEST_WAIT = 0.8
+
 
 def main(options: Namespace) -> int:
     keep, filters = moments.length("--keep", options.keep), filters_of(options)
@@ -24,12 +27,18 @@ def main(options: Namespace) -> int:
     stop = StopRequest()
     complaints: dict[str, str | None] = {}
     listed = False
-    with closing(open_source(options)) as source, closing(Recorder(path, keep)) as recorder:
+    with (
+        closing(open_source(options, unattended=True)) as source,
+        closing(Recorder(path, keep)) as recorder,
+    ):
         stop.also = source.interrupt
         complain(f"recording to {path}; Ctrl-C ends it")
         settle()
-        while not stop.made:
-            for whole in source.read(1.2):
+        stopping = False
+        while not stopping:
+            # What came in while it rested is still to be taken, after the request to stop.
+            stopping = stop.made
+            for whole in source.read(0 if stopping else _LONGEST_WAIT):
                 if whole.host.state == "starting":
                     continue
                 snapshot, host = filters.apply(whole), whole.host.name
@@ -40,4 +49,6 @@ def main(options: Namespace) -> int:
                     complain(f"{host}: {complaint}")
                 complaints[host] = complaint
             recorder.tend()
+            if not stop.made:
+                source.rest(recorder.seconds_to_flush)
     return 0 if listed or not complaints else 1

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from accmon.collect.lanes import Lane
 from accmon.model.snapshot import Backend, Device
 
 
@@ -28,8 +29,8 @@ class Vendor(Protocol):
     def prepare(self, deadline: float) -> str | None:
         """Initialise. Returns what is still being waited for, or None when ready."""
 
-    def start(self) -> None:
-        """Begin this tick's reads."""
+    def due(self) -> list[Lane[Any]]:
+        """The lanes that this tick must run. The collector runs them before `finish`."""
 
     def finish(self, deadline: float) -> Readings: ...
 

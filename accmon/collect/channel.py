@@ -19,3 +19,8 @@ def send(line: str) -> None:
     with _lock:
         while data:
             data = data[os.write(_descriptor, data) :]
+
+
+def announce_thread(name: str) -> None:
+    """The parent can then tell from a crash report whose work killed the collector."""
+    send(f"#lane {threading.get_ident():x} {name}")

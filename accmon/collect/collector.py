@@ -11,6 +11,7 @@ from accmon.collect.jobs.naming import JobNamer
 from accmon.collect.lanes import Lane
 from accmon.collect.nvidia.vendor import Nvidia
 from accmon.collect.processes import ProcessTable, describe, undescribed
+from accmon.collect.relay import Steps
 from accmon.collect.tpu.vendor import Tpu
 from accmon.model.metrics import unknown
 from accmon.model.settings import Settings
@@ -29,7 +30,7 @@ class Collector:
         self._host = HostReader()
         self._vendors = [vendor(settings) for vendor in VENDORS]
         self._boinc = Boinc()
-        self._table = ProcessTable()
+        self._table = ProcessTable(settings.unattended)
         self._namer = JobNamer(settings)
         self._clients: list[Client] = []
         self._devices: list[Device] = []
@@ -51,17 +52,15 @@ class Collector:
             host=Host(name, "starting", " ".join(waits), missing=missing),
         )
 
-    def snapshot(self) -> Snapshot:
+    def tick(self) -> Steps[Snapshot]:
         deadline = time.monotonic() + self._patience
-        self._boinc.start()
-        for vendor in self._vendors:
-            vendor.start()
+        yield [*(lane for vendor in self._vendors for lane in vendor.due()), *self._boinc.due()]
         readings = [vendor.finish(deadline) for vendor in self._vendors]
         self._boinc.finish(deadline)
         now = time.time()
         clients = [client for each in readings for client in each.clients]
         devices = [device for each in readings for device in each.devices]
-        processes, jobs = self._describe(clients, devices)
+        processes, jobs = yield from self._describe(clients, devices)
         self._patience = min(max(0.8 * self._settings.interval, 0.5), _LONGEST_PATIENCE)
         return self._in_stream(
             Snapshot(
@@ -82,10 +81,10 @@ class Collector:
 
     def _describe(
         self, clients: list[Client], devices: list[Device]
-    ) -> tuple[list[Process], list[Job]]:
+    ) -> Steps[tuple[list[Process], list[Job]]]:
         if self._proc_lane.wait(0):
             self._clients, self._devices = clients, devices
-            self._proc_lane.start()
+            yield [self._proc_lane]
             if self._proc_lane.wait(time.monotonic() + _LONGEST_PATIENCE):
                 return self._proc_lane.take() or ([], [])
         return undescribed(clients, "timeout"), []

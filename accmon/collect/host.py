@@ -1,17 +1,23 @@
 """The host's CPU, memory and /dev/shm."""
 
 import os
+from functools import cache
 from typing import Any
 
 from accmon.model.metrics import unknown
 from accmon.model.snapshot import Host
-from accmon.system.files import read_bytes, system_path
+from accmon.system.files import system_path
 from accmon.system.machine import shm_usage
+
+
+@cache
+def _kept_open(path: str) -> int:
+    return os.open(path, os.O_RDONLY)
 
 
 def memory() -> tuple[int, int]:
     """Bytes used and in all. Read directly: importing psutil costs a fifth of a one-shot run."""
-    cells = read_bytes("/proc/meminfo", 512).split()
+    cells = os.pread(_kept_open("/proc/meminfo"), 512, 0).split()
     sizes = {name: int(size) << 10 for name, size in zip(cells[0:15:3], cells[1::3], strict=False)}
     # Linux before 3.14 has no MemAvailable.
     free = sizes.get(b"MemAvailable:", sizes[b"MemFree:"] + sizes.get(b"Cached:", 0))
@@ -20,7 +26,7 @@ def memory() -> tuple[int, int]:
 
 def _cpu_ticks() -> tuple[int, int]:
     """Busy and in all. The guest columns are left out because user time includes them."""
-    ticks = [int(cell) for cell in read_bytes("/proc/stat", 256).split()[1:9]]
+    ticks = [int(cell) for cell in os.pread(_kept_open("/proc/stat"), 256, 0).split()[1:9]]
     return sum(ticks) - ticks[3] - ticks[4], sum(ticks)
 
 

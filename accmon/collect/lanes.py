@@ -2,10 +2,7 @@
 
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Hashable
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -18,11 +15,7 @@ _FRESH_SECONDS = 2.0
 
 
 class Lane(Generic[Result]):
-    """A thread that runs one piece of work on request. A call still out is not made again.
-
-    The lane announces its thread to the parent, which can then tell from a crash report
-    whose work killed the collector.
-    """
+    """A thread that runs one piece of work on request. A call still out is not made again."""
 
     def __init__(self, name: str, work: Callable[[], Result]) -> None:
         self.name = name
@@ -101,35 +94,9 @@ class Lane(Generic[Result]):
         self._requests.put(False)
 
     def _serve(self) -> None:
-        channel.send(f"#lane {threading.get_ident():x} {self.name}")
+        channel.announce_thread(self.name)
         while self._requests.get():
             self.run()
-
-
-class Relay:
-    """Runs several lanes' work in turn on one thread: waking a thread for each costs more than
-    the work does. As soon as that takes long, the rest get their own threads after all."""
-
-    HEAD_START = 0.1
-
-    def __init__(self, name: str, enabled: bool) -> None:
-        self._enabled = enabled
-        self._waiting: deque[Lane[Any]] = deque()
-        self._runner = Lane(name, partial(self._drain, Lane.run))
-
-    def start(self, lanes: Iterable[Lane[Any]]) -> None:
-        usable = self._enabled and self._runner.wait(0)
-        self._waiting.extend([lane for lane in lanes if lane.book()])
-        if usable and self._waiting:
-            self._runner.start()
-            self._runner.wait(time.monotonic() + self.HEAD_START)
-        self._drain(Lane.dispatch)
-
-    def _drain(self, handle: Callable[[Lane[Any]], None]) -> None:
-        # Both threads may be taking, and popleft gives each lane to exactly one of them.
-        with suppress(IndexError):
-            while self._waiting:
-                handle(self._waiting.popleft())
 
 
 class Guard:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from accmon.collect import channel
 from accmon.collect.collector import Collector
+from accmon.collect.relay import Relay, Steps
 from accmon.model import changes
 from accmon.model.settings import Settings
 
@@ -20,19 +21,25 @@ _EAGER_TICKS, _EAGER_INTERVAL = 10, 0.2
 
 
 def serve(settings: Settings, control: int, output: int) -> NoReturn:
+    channel.connect(output)
+    # Its report names the thread that crashed, and so the device.
+    faulthandler.enable(output, all_threads=True)
+    signalled, note_signal = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(note_signal)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    Relay(_live(settings, [control, signalled]), settings.crashed).run()
+
+
+def _live(settings: Settings, stops: list[int]) -> Steps[None]:
     status = 0
     try:
-        channel.connect(output)
-        # Its report names the thread that crashed, and so the device.
-        faulthandler.enable(output, all_threads=True)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.default_int_handler)
         collector = Collector(settings)
         try:
-            _tick(collector, settings, control)
+            yield from _tick(collector, settings, stops)
         finally:
             collector.close(time.monotonic() + _SHUTDOWN_SECONDS)
-    except (BrokenPipeError, KeyboardInterrupt):
+    except BrokenPipeError:
         pass
     except Exception as error:
         status = 1
@@ -43,9 +50,9 @@ def serve(settings: Settings, control: int, output: int) -> NoReturn:
         os._exit(status)
 
 
-def _tick(collector: Collector, settings: Settings, control: int) -> None:
+def _tick(collector: Collector, settings: Settings, stops: list[int]) -> Steps[None]:
     def told_to_stop(until: float) -> bool:
-        return bool(select.select([control], [], [], max(until - time.monotonic(), 0))[0])
+        return bool(select.select(stops, [], [], max(until - time.monotonic(), 0))[0])
 
     writer = changes.Writer()
     announce_at = time.monotonic() + 1
@@ -59,7 +66,7 @@ def _tick(collector: Collector, settings: Settings, control: int) -> None:
     gc.enable()
     due = time.monotonic()
     for tick in count():
-        channel.send(writer.line(collector.snapshot()))
+        channel.send(writer.line((yield from collector.tick())))
         # A command that `accmon run` follows may be over within one ordinary interval.
         eager = settings.follow_leader and tick < _EAGER_TICKS
         interval = min(settings.interval, _EAGER_INTERVAL) if eager else settings.interval

@@ -18,6 +18,7 @@ MAX_COMMAND_BYTES = 32 << 10
 # With thousands of processes each gets less, so that a snapshot stays within its line limit.
 _ALL_COMMANDS_BYTES = 6 << 20
 _REREAD_SECONDS = 60.0
+_UNATTENDED_SECONDS = 4.9
 # Well within the usual limit of 1024 descriptors.
 _MOST_FILES_KEPT = 600
 _FROM_PROC = ("user", "command", "started", "cpu_percent", "host_memory_bytes")
@@ -53,7 +54,8 @@ class Known:
 
 
 class ProcessTable:
-    def __init__(self) -> None:
+    def __init__(self, unattended: bool) -> None:
+        self._period = _UNATTENDED_SECONDS if unattended else 0.0
         self._guard = Guard("proc")
         self._known: dict[int, Known] = {}
         self._seen: dict[int, Known | None] = {}
@@ -95,11 +97,14 @@ class ProcessTable:
     def get(self, pid: int) -> Known | None:
         if pid in self._seen:
             return self._seen[pid]
+        known = self._known.get(pid)
+        if known and self._uptime < min(known.sampled_at + self._period, known.reread_at):
+            self._seen[pid] = known
+            return known
         stat = self._stat(pid)
         if stat is None:
             self._seen[pid] = None
             return None
-        known = self._known.get(pid)
         if known is None or known.stat.start_ticks != stat.start_ticks:
             known = Known(stat)
         self._seen[pid] = known
@@ -189,6 +194,7 @@ def describe(client: Client, known: Known | None, job: str | None) -> Process:
         }
     return amend(
         _BLANK,
+        client.values,
         pid=client.pid,
         user=known.user,
         command=known.command,
@@ -198,7 +204,6 @@ def describe(client: Client, known: Known | None, job: str | None) -> Process:
         parents=known.parents,
         job=job,
         missing=missing,
-        **client.values,
     )
 
 

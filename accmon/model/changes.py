@@ -7,8 +7,8 @@ positions to changes. Under any other key stands the new value, whole.
 Only accmon itself writes changes, so their plain values are not checked as a snapshot's are.
 """
 
-from itertools import compress
-from operator import ne
+from itertools import compress, count
+from operator import is_not, ne
 from typing import Any
 
 from accmon.model.snapshot import Snapshot
@@ -54,10 +54,9 @@ def _between(old: Snapshot, new: Snapshot) -> dict[str, Any]:
         if key == "host":
             changes[key] = _fields(was, value)
         elif type(value) is tuple and len(value) == len(was):
-            pairs = enumerate(zip(was, value, strict=True))
-            changes[key] = {
-                n: found for n, (a, b) in pairs if a is not b and (found := _fields(a, b))
-            }
+            replaced = compress(count(), map(is_not, was, value))
+            if rows := {n: found for n in replaced if (found := _fields(was[n], value[n]))}:
+                changes[key] = rows
         elif value != was:
             changes[key] = value
     return changes

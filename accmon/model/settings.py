@@ -9,6 +9,8 @@ class Settings(NamedTuple):
     tpu_addresses: tuple[str, ...] = ()
     # Mapped in the background, after the first snapshot.
     topology: bool = True
+    # Nobody is looking, so figures that no account uses are read less often.
+    unattended: bool = False
     # A large host without persistence mode takes 30 s to initialise.
     startup_limit: float = 45.0
     # For `accmon run`: every descendant of this pid belongs to one job, led by `follow_leader`.

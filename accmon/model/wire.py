@@ -64,10 +64,13 @@ def to_record(record: type[Record], raw: Any) -> Record:
     return reader.read(raw)
 
 
-def amend(record: Record, **changes: Any) -> Record:
+def amend(record: Record, more: dict[str, Any] | None = None, /, **changes: Any) -> Record:
     """dataclasses.replace, at a tenth of the cost: it runs for every row on every tick."""
     copy = object.__new__(type(record))
-    object.__setattr__(copy, "__dict__", record.__dict__ | changes)
+    values = record.__dict__ | changes
+    if more:
+        values.update(more)
+    object.__setattr__(copy, "__dict__", values)
     return copy
 
 

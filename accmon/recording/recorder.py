@@ -14,8 +14,7 @@ from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
 from accmon.recording import blobs, chunks, database
 
-# With the wait for the next snapshot, this keeps what a crash can cost under 5 s.
-FLUSH_SECONDS = 3.5
+FLUSH_SECONDS = 4.0
 _MOST_UNWRITTEN = 600
 
 
@@ -27,6 +26,8 @@ class _Host:
     tail_count: int = 0
     tail_rows: int = 0
     tail_began: float = 0.0
+    # The tail's lead and snapshots, which spare reading it back. Too costly for many hosts.
+    held: tuple[Snapshot | None, list[Snapshot]] | None = None
 
 
 class Recorder:
@@ -64,11 +65,14 @@ class Recorder:
         self._hosts[name].unwritten.append(snapshot)
         self._events += self._hosts[name].finder.add(snapshot)
 
+    @property
+    def seconds_to_flush(self) -> float:
+        return self._flushed_at + FLUSH_SECONDS - time.monotonic()
+
     def tend(self) -> None:
-        """Call this at least once a second."""
         with database.explained(self._path):
             try:
-                if time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
+                if self.seconds_to_flush <= 0:
                     self.flush()
                 # One host at a time, so that many of them cannot hold up the next flush.
                 if full := next(
@@ -117,20 +121,25 @@ class Recorder:
         for host in waiting.values():
             if not host.tail_count:
                 host.tail_began = host.unwritten[0].timestamp
+                host.held = host.written, []
+            if host.held and len(self._hosts) == 1:
+                host.held[1].extend(host.unwritten)
+            else:
+                host.held = None
             host.tail_count += len(host.unwritten)
             host.tail_rows += sum(map(chunks.rows_in, host.unwritten))
             host.written, host.unwritten = host.unwritten[-1], []
 
     def _seal(self, name: str) -> None:
-        """From the file and not from memory, so that a restart takes the very same path."""
+        host = self._hosts.get(name)
+        query = "SELECT snapshots FROM tail WHERE host = ? ORDER BY id"
         with database.transaction(self._db, "IMMEDIATE"):
-            tail = self._db.execute(
-                "SELECT snapshots FROM tail WHERE host = ? ORDER BY id", (name,)
-            )
-            chunks.add_snapshots(self._db, name, *blobs.load_tail(blob for (blob,) in tail))
+            held = host.held if host else None
+            tail = held or blobs.load_tail(blob for (blob,) in self._db.execute(query, (name,)))
+            chunks.add_snapshots(self._db, name, *tail)
             self._db.execute("DELETE FROM tail WHERE host = ?", (name,))
-        if name in self._hosts:
-            self._hosts[name].tail_count = self._hosts[name].tail_rows = 0
+        if host:
+            host.tail_count, host.tail_rows, host.held = 0, 0, None
 
     def _prune(self) -> None:
         if self._pruned_at > 0 and time.monotonic() - self._pruned_at < min(600, self._keep / 4):

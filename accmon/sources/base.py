@@ -26,12 +26,16 @@ class Source(Protocol):
     def read(self, timeout: float) -> list[Snapshot]:
         """Whatever arrives within `timeout`. A host with no readings says why in its `state`."""
 
+    def rest(self, seconds: float) -> None:
+        """Nothing is needed for this long. One wake for several snapshots is much cheaper."""
+        return
+
     def past(self) -> "list[Watch]":
         """What replaces a view's memory before it takes the snapshots that were just read."""
         return []
 
     def interrupt(self) -> None:
-        """From another thread: make the read() that is under way, or else the next, return soon."""
+        """From another thread: make the read() or rest() under way, or else the next, end soon."""
 
     def pause(self) -> None:
         """Let go of whatever is being read, until the next read()."""

@@ -1,6 +1,7 @@
 """Starts and ends the collector process."""
 
 import _thread
+import fcntl
 import os
 import select
 import signal
@@ -15,6 +16,7 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[4:]; from accmon.sources.child import serve; serve()"
 )
 _POLITE_SECONDS = 0.4
+PIPE_BYTES = 1 << 19
 
 
 class Child:
@@ -23,6 +25,9 @@ class Child:
     def __init__(self, settings: Settings) -> None:
         control, self._control = os.pipe()
         self.output, output = os.pipe()
+        with suppress(OSError):
+            fcntl.fcntl(output, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        self.pipe_bytes: int = fcntl.fcntl(output, fcntl.F_GETPIPE_SZ)
         self.started_at = time.monotonic()
         self.status: int | None = None
         self._open = True

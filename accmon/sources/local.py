@@ -10,7 +10,7 @@ from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import BadSnapshot
 from accmon.sources.base import Backoff, Bell, Source, status_snapshot
-from accmon.sources.child import Child
+from accmon.sources.child import PIPE_BYTES, Child
 from accmon.sources.lines import LineSplitter
 
 # The collector has deadlines of its own, so only a stopped or wedged one is ever this late.
@@ -36,6 +36,13 @@ class LocalSource(Source):
         self._culprit: str | None = None
         self._error: str | None = None
         self._heard_at = time.monotonic()
+        self._last_size = 0
+
+    def rest(self, seconds: float) -> None:
+        # A collector that fills its pipe would miss ticks.
+        ticks = 1 + seconds / self._settings.interval
+        if self._child and 0 < self._last_size * ticks < self._child.pipe_bytes:
+            self._bell.wait(seconds)
 
     def read(self, timeout: float) -> list[Snapshot]:
         if self._child is None and not self._restart(timeout):
@@ -46,8 +53,8 @@ class LocalSource(Source):
                 self._error = "it stopped answering"
                 return self._bury(self._child)
             return []
-        data = os.read(self._child.output, 1 << 16)
-        self._heard_at = time.monotonic()
+        data = os.read(self._child.output, PIPE_BYTES)
+        self._heard_at, self._last_size = time.monotonic(), len(data)
         try:
             snapshots = [each for line in self._lines.feed(data) if (each := self._take(line))]
         except BadSnapshot as error:

@@ -1,7 +1,6 @@
 """The Textual application: it owns the terminal, and passes keys and snapshots to the shell."""
 
 import asyncio
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -54,7 +53,6 @@ class Monitor(App[None], inherit_bindings=False):
         if not self.is_headless:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, self._leave)
-            signal.signal(signal.SIGHUP, _leave_at_once)
         self.app_resume_signal.subscribe(self, lambda _: self._draw(whole=True))
 
     def _leave(self, *_: object) -> None:
@@ -145,8 +143,3 @@ class Monitor(App[None], inherit_bindings=False):
     def on_mouse_scroll_up(self) -> None:
         self.shell.press("up")
         self._draw()
-
-
-def _leave_at_once(number: int, _: object) -> None:
-    """The terminal is gone, so there is nothing to restore. Children end when their pipes close."""
-    os._exit(128 + number)

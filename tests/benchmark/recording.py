@@ -20,7 +20,7 @@ DAY, CAPTURED, JOB_SECONDS = 86400, 120, 6 * 3600
 
 
 def repeated(captured, start, seconds):
-    """A chunk is compressed alone and is shorter than the capture, so repeating flatters nothing."""
+    """A chunk is compressed alone and is shorter than the capture, so repeats gain nothing."""
     for second in range(seconds):
         lap, position = divmod(second, CAPTURED)
         original, shift = captured[position], start + lap * CAPTURED - captured[0].timestamp

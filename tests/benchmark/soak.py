@@ -28,6 +28,16 @@ from tests.view import Scripted
 DAY, GPUS, JOBS, NEW_JOB_EVERY = 86400, 2, 8, 120
 
 
+def take(collector):
+    steps = collector.tick()
+    try:
+        while True:
+            for lane in next(steps):
+                lane.start()
+    except StopIteration as done:
+        return done.value
+
+
 def ticks(driver):
     """As the parent reads them, stamped a second apart, while real processes come and go."""
     collector, writer, reader = Collector(Settings()), changes.Writer(), changes.Reader()
@@ -43,7 +53,7 @@ def ticks(driver):
                         ended.kill()
                 for gpu in range(GPUS):
                     driver.run(gpu, *((job.pid, GIB, 20) for job in jobs if job.pid % GPUS == gpu))
-            snapshot = amend(collector.snapshot(), time=instant(start + tick), stream="soak")
+            snapshot = amend(take(collector), time=instant(start + tick), stream="soak")
             yield reader.snapshot(writer.line(snapshot).encode())
     finally:
         for job in jobs:

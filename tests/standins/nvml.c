@@ -351,7 +351,7 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *out, u32 t
         *out = (nvmlEventData_t){handle(gpu, -1), nvmlEventTypeXidCriticalError, strtoul(end + 1, &end, 0)};
         if (n == xids_delivered) return xids_delivered++, NVML_SUCCESS;
     }
-    usleep(1000 * timeout);
+    if (timeout) usleep(1000 * timeout);
     return NVML_ERROR_TIMEOUT;
 }
 

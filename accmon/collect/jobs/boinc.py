@@ -33,9 +33,9 @@ class Boinc:
         self._from_files: Poll | None = None
         self._file_state: tuple[float, xml.State] | None = None
 
-    def start(self) -> None:
-        if self._poll.state or time.monotonic() - self._lane.started_at >= _RETRY_SECONDS:
-            self._lane.start()
+    def due(self) -> list[Lane[Poll]]:
+        waited = time.monotonic() - self._lane.started_at
+        return [self._lane] if self._poll.state or waited >= _RETRY_SECONDS else []
 
     def finish(self, deadline: float) -> None:
         poll = self._lane.result(deadline)

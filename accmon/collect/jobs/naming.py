@@ -35,6 +35,9 @@ class JobNamer:
         self._settings = settings
         # Jobs of the last tick, so that each is described once and keeps its description.
         self._jobs: dict[str, Job] = {}
+        # On most ticks the same processes are on the same devices, and the answer stands.
+        self._cast: object = None
+        self._named: tuple[list[str | None], list[Job]] = [], []
 
     @cached_property
     def _own_container(self) -> str | None:
@@ -44,6 +47,14 @@ class JobNamer:
         self, found: list[tuple[Client, Known | None]], tasks: list[Task], devices: list[Device]
     ) -> tuple[list[str | None], list[Job]]:
         """The job id of each client, and the jobs."""
+        cast = [(known, known and known.ancestors, c.values["device"]) for c, known in found], tasks
+        if cast != self._cast:
+            self._cast, self._named = cast, self._name_afresh(found, tasks, devices)
+        return self._named
+
+    def _name_afresh(
+        self, found: list[tuple[Client, Known | None]], tasks: list[Task], devices: list[Device]
+    ) -> tuple[list[str | None], list[Job]]:
         jobs = {job.id: job for job, listed in tasks if listed}
         claims = {job.pid: job for job, _ in tasks if job.pid}
         if followed := self._followed():

@@ -18,15 +18,8 @@ _LISTS = {"Compute": "C", "Graphics": "G", "MPSCompute": "M"}
 _EMPTY_LIST_SECONDS = 2.0
 
 
-class _Entry:
-    def __init__(self) -> None:
-        self.types: set[str] = set()
-        # By MIG instance. A pid listed twice for one instance holds that memory once.
-        self.memory: dict[str | None, int | None] = {}
-
-    @property
-    def type(self) -> str:
-        return "M" if "M" in self.types else "+".join(sorted(self.types))
+# For each list that the driver keeps: the MIG instance, the type's letter, and (pid, memory) rows.
+Lists = list[tuple[str | None, str, list[tuple[int, int]]]]
 
 
 class ClientReader:
@@ -40,6 +33,8 @@ class ClientReader:
         self._samples_supported = True
         self._has_sampled = False
         self._memory_used: int | None = None
+        self._lists: Lists = []
+        self._holders: dict[int, Client] = {}
 
     def read(
         self, handle: Handle, instances: list[tuple[Handle, Instance]], values: dict[str, Any]
@@ -48,20 +43,21 @@ class ClientReader:
         if values.get("memory_used_bytes") != self._memory_used or instances:
             self._memory_used = values.get("memory_used_bytes")
             self._ask_again_at.clear()
-        entries: dict[int, _Entry] = {}
         # Under MIG the parent's list needs privilege, and each instance's does not.
         targets: dict[str | None, Handle] = {mig.id: each for each, mig in instances}
-        targets = targets or {None: handle}
-        problems = [self._list(target, instance, entries) for instance, target in targets.items()]
-        shares = self._shares(handle, set(entries), bool(values.get("utilization_percent")))
-        confirmed = self._pids.confirmed(set(entries))
-        clients = [
-            self._client(pid, entry, shares(pid), pid in confirmed)
-            for pid, entry in entries.items()
-        ]
-        return clients, next(filter(None, problems), None)
+        lists: Lists = []
+        problem = None
+        for instance, target in (targets or {None: handle}).items():
+            problem = self._list(target, instance, lists) or problem
+        if lists != self._lists:
+            self._lists, self._holders = lists, _holders(self._device_id, lists)
+        pids = set(self._holders)
+        shares = self._shares(handle, pids, bool(values.get("utilization_percent")))
+        confirmed = self._pids.confirmed(pids)
+        holders = self._holders.items()
+        return [_with_share(each, shares(pid), pid in confirmed) for pid, each in holders], problem
 
-    def _list(self, handle: Handle, instance: str | None, into: dict[int, _Entry]) -> str | None:
+    def _list(self, handle: Handle, instance: str | None, into: Lists) -> str | None:
         problem, now = None, time.monotonic()
         for kind, letter in _LISTS.items():
             if instance is None and now < self._ask_again_at.get(kind, 0):
@@ -75,15 +71,10 @@ class ClientReader:
                     problem = library.reason_for(error.value)
                     continue
                 rows = []
-            if not rows and letter != "C":
+            if rows:
+                into.append((instance, letter, rows))
+            elif letter != "C":
                 self._ask_again_at[kind] = now + _EMPTY_LIST_SECONDS
-            for pid, memory in rows:
-                entry = into.get(pid) or into.setdefault(pid, _Entry())
-                entry.types.add(letter)
-                if memory == library.NO_VALUE:
-                    entry.memory.setdefault(instance, None)
-                else:
-                    entry.memory[instance] = max(memory, entry.memory.get(instance) or 0)
         return problem
 
     def _shares(self, handle: Handle, pids: set[int], busy: bool) -> Any:
@@ -113,26 +104,48 @@ class ClientReader:
             if pid not in window:
                 return absent
             recent = latest.get(pid, [0])
-            return round(sum(recent) / len(recent), 1), max(window[pid] + recent)
+            mean = recent[0] if len(recent) == 1 else round(sum(recent) / len(recent), 1)
+            return mean, max(window[pid] + recent)
 
         return share
 
-    def _client(self, pid: int, entry: _Entry, share: Any, confirmed: bool) -> Client:
-        values: dict[str, Any] = {"device": self._device_id, "type": entry.type}
-        values["instance"] = next(iter(entry.memory))
-        missing = {}
-        if None in entry.memory.values():
-            missing["device_memory_bytes"] = "unsupported"
-        else:
-            values["device_memory_bytes"] = sum(filter(None, entry.memory.values()))
-        # The work of an MPS client is booked to the MPS server.
-        if share == (0, 0) and "M" in entry.types:
-            share = "no_samples"
-        if isinstance(share, str):
-            missing["utilization_percent"] = missing["utilization_peak_percent"] = share
-        else:
-            values["utilization_percent"], values["utilization_peak_percent"] = share
-        return Client(pid, values, missing, confirmed)
+
+def _holders(device_id: str, lists: Lists) -> dict[int, Client]:
+    """One client for each pid, however many lists it is in."""
+    types: dict[int, set[str]] = {}
+    # By MIG instance. A pid listed twice for one instance holds that memory once.
+    memories: dict[int, dict[str | None, int | None]] = {}
+    for instance, letter, rows in lists:
+        for pid, size in rows:
+            types.setdefault(pid, set()).add(letter)
+            memory = memories.setdefault(pid, {})
+            if size == library.NO_VALUE:
+                memory.setdefault(instance, None)
+            else:
+                memory[instance] = max(size, memory.get(instance) or 0)
+    clients = {}
+    for pid, memory in memories.items():
+        known = None not in memory.values()
+        values = {
+            "device": device_id,
+            "type": "M" if "M" in types[pid] else "+".join(sorted(types[pid])),
+            "instance": next(iter(memory)),
+            "device_memory_bytes": sum(filter(None, memory.values())) if known else None,
+        }
+        clients[pid] = Client(pid, values, {} if known else {"device_memory_bytes": "unsupported"})
+    return clients
+
+
+def _with_share(client: Client, share: Any, confirmed: bool) -> Client:
+    pid, values, missing, _ = client
+    # The work of an MPS client is booked to the MPS server.
+    if values["type"] == "M" and share == (0, 0):
+        share = "no_samples"
+    if type(share) is str:
+        missing = missing | {"utilization_percent": share, "utilization_peak_percent": share}
+    else:
+        values = values | {"utilization_percent": share[0], "utilization_peak_percent": share[1]}
+    return Client(pid, values, missing, confirmed)
 
 
 def _by_pid(

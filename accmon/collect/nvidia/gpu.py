@@ -100,7 +100,7 @@ class Gpu:
         address = address_of(handle)
         if self.queue and (address != self.address or self._xid_problem):
             self.address, self._xid_problem = address, self.queue.register(handle)
-        self.reader = GpuReader(handle, self._id, self.lane.name, self._settings.gpm)
+        self.reader = GpuReader(handle, self._id, self.lane.name, self._settings)
 
     def _identify(self, handle: library.Handle) -> None:
         """What cannot be read now keeps the value that it had."""
@@ -158,5 +158,5 @@ class Gpu:
     def _row(self, values: dict[str, Any], missing: dict[str, str]) -> Device:
         if self.bus_id is None:
             missing["bus_id"] = missing.get("utilization_percent", "unsupported")
-        values.update(id=self._id, index=self.index, name=self._name, bus_id=self.bus_id)
-        return amend(_BLANK, xids=self._xids, missing=missing, **values)
+        identity = {"id": self._id, "index": self.index, "name": self._name, "bus_id": self.bus_id}
+        return amend(_BLANK, values, xids=self._xids, missing=missing, **identity)

@@ -83,9 +83,10 @@ def nvlink_traffic() -> CounterRates:
 class PcieTraffic:
     """Counters where the driver has them. Otherwise a call that sleeps, in a lane of its own."""
 
-    PERIOD = 5.0
+    PERIOD, UNATTENDED_PERIOD = 5.0, 15.0
 
-    def __init__(self, lane_name: str) -> None:
+    def __init__(self, lane_name: str, unattended: bool) -> None:
+        self._period = self.UNATTENDED_PERIOD if unattended else self.PERIOD
         self._counters: CounterRates | None = CounterRates(_PCIE_FIELDS, 1)
         self._handle: Handle = None
         self.lane = Lane(lane_name, self._measure)
@@ -108,7 +109,7 @@ class PcieTraffic:
         except nvml.NVMLError:
             self._rates = PENDING
             raise
-        if asked and time.monotonic() - self.lane.started_at >= self.PERIOD:
+        if asked and time.monotonic() - self.lane.started_at >= self._period:
             self.lane.start()
         return Absent("timeout") if self.lane.seconds_out > self.PERIOD else self._rates
 

@@ -13,6 +13,7 @@ from accmon.collect.nvidia.clients import ClientReader
 from accmon.collect.nvidia.library import Handle
 from accmon.collect.nvidia.probes import OFTEN, PROBES, TICK, Probe, probe
 from accmon.model.metrics import unknown
+from accmon.model.settings import Settings
 from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Device
 from accmon.system import machine
 
@@ -20,6 +21,8 @@ from accmon.system import machine
 _FATAL = frozenset({library.GPU_IS_LOST, 16, 8, 11})
 _UNINITIALIZED = 1
 _LONGEST_RETRY = 30.0
+# So that a period of 5 s is every fifth tick and not every sixth.
+_EARLY = 0.1
 _GPM_FIELDS = "sm_activity_percent tensor_activity_percent"
 # On the host the driver lists every process, so only a large remainder casts doubt on the list.
 _DOUBTFUL_MEMORY_BYTES = 1 << 30
@@ -40,12 +43,12 @@ class _Schedule:
 
 
 class GpuReader:
-    def __init__(self, handle: Handle, device_id: str, lane_name: str, gpm: bool) -> None:
+    def __init__(self, handle: Handle, device_id: str, lane_name: str, settings: Settings) -> None:
         self.handle = handle
         self._clients = ClientReader(device_id)
-        self._mig = mig.Mig(gpm)
+        self._mig = mig.Mig(settings.gpm)
         self._gpm = rates.Gpm()
-        self._pcie = rates.PcieTraffic(lane_name)
+        self._pcie = rates.PcieTraffic(lane_name, settings.unattended)
         self._has_read = False
         self._values: dict[str, Any] = {}
         self._missing = unknown(Device, {}, "unsupported")
@@ -63,11 +66,13 @@ class GpuReader:
                 rates.nvlink_traffic().read,
             ),
         ]
-        if gpm:
+        if settings.gpm:
             probes.append(probe(TICK, _GPM_FIELDS, self._gpm.read))
         else:
             self._missing.update(dict.fromkeys(_GPM_FIELDS.split(), "off"))
         self._schedules = [_Schedule(each) for each in probes]
+        # Those that can come due before `_sweep_at`. The others are not even looked at until then.
+        self._soon, self._sweep_at = self._schedules, 0.0
 
     def read(self) -> Sample:
         """Raises NVMLError when the device as a whole is out."""
@@ -98,12 +103,16 @@ class GpuReader:
     def _run_again(self, wanted: Callable[[_Schedule], bool]) -> None:
         for schedule in filter(wanted, self._schedules):
             self._run(schedule, time.monotonic())
+        self._sweep_at = 0.0
 
     def _run_due_probes(self) -> None:
         now = time.monotonic()
-        for schedule in self._schedules:
+        for schedule in self._schedules if now >= self._sweep_at else self._soon:
             if now >= schedule.due:
                 self._run(schedule, now)
+        if now >= self._sweep_at:
+            self._sweep_at = now + OFTEN - _EARLY
+            self._soon = [each for each in self._schedules if each.due < self._sweep_at]
         # One reading that fails is nvidia-smi's ERR!. All the basic ones failing is the device.
         load, memory, temperature = self._schedules[:3]
         if memory.error in (library.UNKNOWN, _UNINITIALIZED) and load.error and temperature.error:
@@ -113,8 +122,7 @@ class GpuReader:
         period, fields, read = schedule.probe
         try:
             result = read(self.handle)
-            # A little early, so that a period of 5 s is every fifth tick and not every sixth.
-            schedule.due, schedule.failures, schedule.error = now + period - 0.1, 0, 0
+            schedule.due, schedule.failures, schedule.error = now + period - _EARLY, 0, 0
         except nvml.NVMLError as error:
             if error.value in _FATAL:
                 raise
@@ -125,13 +133,16 @@ class GpuReader:
             schedule.failures = min(schedule.failures + 1, 8)
         if len(fields) == 1 or type(result) is rates.Absent:
             result = (result,) * len(fields)
-        for field, value in zip(fields, result, strict=True):
+        values, missing = self._values, self._missing
+        for position, field in enumerate(fields):
+            value = result[position]
             if value is None or type(value) is rates.Absent:
-                self._values.pop(field, None)
-                self._missing[field] = str(value or "unsupported")
+                values.pop(field, None)
+                missing[field] = str(value or "unsupported")
             else:
-                self._values[field] = value
-                self._missing.pop(field, None)
+                if field not in values:
+                    del missing[field]
+                values[field] = value
 
     def close(self, deadline: float) -> bool:
         """Whether no call is out any more."""

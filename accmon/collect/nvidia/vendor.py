@@ -7,7 +7,7 @@ from typing import Any
 import pynvml as nvml
 
 from accmon.collect.backend import Client, Readings
-from accmon.collect.lanes import Lane, Relay
+from accmon.collect.lanes import Lane
 from accmon.collect.nvidia import explain, library, topology
 from accmon.collect.nvidia.events import XidQueue
 from accmon.collect.nvidia.gpu import Gpu
@@ -16,7 +16,7 @@ from accmon.model.snapshot import Backend
 from accmon.system import pci
 
 _RETRY_SECONDS = 5.0
-_RELAY = "nvidia/all"
+_MAPPING_PATIENCE = 0.1
 _OPEN_PATIENCE = 2.0
 
 _status = partial(Backend, "nvidia")
@@ -32,8 +32,6 @@ class Nvidia:
         self._starter = Lane("nvidia", self._start_driver)
         self._events = Lane("nvidia/events", self._drain_events)
         self._mapper = Lane("nvidia/topology", self._map_topology)
-        # A crash on the shared thread names no GPU, so the next collector does without it.
-        self._relay = Relay(_RELAY, enabled=_RELAY not in settings.crashed)
         self._mapped: list[int] = []
         self._ticks = 0
         # A card that is bound to vfio-pci or nouveau is none of this driver's.
@@ -70,15 +68,15 @@ class Nvidia:
             return not waiting
         return waiting[0].seconds_out > _OPEN_PATIENCE + 3 * max(done)
 
-    def start(self) -> None:
+    def due(self) -> list[Lane[Any]]:
         if not self._starter.wait(0):
-            return
+            return []
         if self._queue is None and time.monotonic() - self._starter.started_at >= _RETRY_SECONDS:
             self._try_starting()
         lanes: list[Lane[Any]] = [gpu.lane for gpu in self._gpus if gpu.is_due()]
         if self._queue and self._events.name not in self._settings.crashed:
             lanes.insert(0, self._events)
-        self._relay.start(lanes)
+        return lanes
 
     def finish(self, deadline: float) -> Readings:
         self._ticks += 1
@@ -136,7 +134,7 @@ class Nvidia:
         if self._mapper.wait(0):
             self._mapped = usable
             self._mapper.start()
-            self._mapper.wait(time.monotonic() + Relay.HEAD_START)
+            self._mapper.wait(time.monotonic() + _MAPPING_PATIENCE)
 
     def _map_topology(self) -> None:
         ports = [

@@ -1,6 +1,9 @@
 """The TPU backend. It imports gRPC only on a host that has chips."""
 
+from typing import Any
+
 from accmon.collect.backend import Readings
+from accmon.collect.lanes import Lane
 from accmon.collect.tpu.chips import find_chips
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend
@@ -26,9 +29,11 @@ class Tpu:
     def prepare(self, deadline: float) -> str | None:
         return None
 
-    def start(self) -> None:
+    def due(self) -> list[Lane[Any]]:
+        # Its calls wait on the network, so they are made side by side and not in turn.
         if self._poller:
             self._poller.start()
+        return []
 
     def finish(self, deadline: float) -> Readings:
         devices, clients = self._poller.finish(deadline) if self._poller else ([], [])
