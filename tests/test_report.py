@@ -167,5 +167,5 @@ def test_a_recording_in_format_1_opens_whole(machine):
     """Never write these fixtures again: they stand for the files that users have."""
     path = shutil.copy(FIXTURES / "format-1.db", machine.directory)
     assert holds(machine.json("report", path), json.loads((FIXTURES / "format-1.json").read_text()))
-    counts = {host: len(snapshots_in(path, host)) for host in ("node", "volunteer", "tpu")}
-    assert counts == {"node": 3700, "volunteer": 70, "tpu": 70}
+    counts = {host: len(snapshots_in(path, host)) for host in ("node", "den", "tpu-vm-0")}
+    assert counts == {"node": 3700, "den": 70, "tpu-vm-0": 70}

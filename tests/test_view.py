@@ -10,8 +10,8 @@ import pytest
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
 from accmon.model.filters import Filters
+from accmon.model.records import amend
 from accmon.model.text import width
-from accmon.model.wire import amend
 from accmon.sources.demo import DemoSource
 from accmon.tui.lines import BADGE, DIM
 from accmon.tui.patch import Patcher

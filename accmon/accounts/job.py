@@ -6,9 +6,9 @@ from typing import Any
 
 from accmon.accounts.usage import Usage
 from accmon.model.filters import Filters
+from accmon.model.records import amend
 from accmon.model.snapshot import Job, Verdict
 from accmon.model.times import instant
-from accmon.model.wire import amend
 
 # The weight of a snapshot that follows a gap. It covers no time, yet is all that --once has.
 LONE_SAMPLE_SECONDS = 0.001

@@ -6,8 +6,8 @@ from accmon.accounts.device import DeviceAccount
 from accmon.accounts.job import JobAccount
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.filters import Filters
+from accmon.model.records import amend
 from accmon.model.snapshot import Snapshot
-from accmon.model.wire import amend
 
 FINISHED_JOBS_KEPT = 200
 

@@ -14,10 +14,11 @@ from accmon.accounts.profile import Profile
 from accmon.cli.console import settle, tell
 from accmon.cli.sources import filters_of, settings_of, why_none_listed
 from accmon.errors import Failure
+from accmon.model.records import amend
 from accmon.model.snapshot import SCHEMA, Job, Snapshot
 from accmon.model.text import shorten, to_ascii
 from accmon.model.times import instant
-from accmon.model.wire import amend, encode
+from accmon.model.wire import encode
 from accmon.outputs.run_summary import summary
 from accmon.sources.local import LocalSource
 

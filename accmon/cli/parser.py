@@ -158,8 +158,11 @@ def build(words: list[str] | None = None) -> argparse.ArgumentParser:
         if command is None:
             continue
         description = f"{help[0].upper()}{help[1:]}."
-        child = commands.add_parser(command, help=help, description=description, **common)
-        if words is None or command in words:
+        wanted = words is None or command in words
+        child = commands.add_parser(
+            command, help=help, description=description, add_help=wanted, **common
+        )
+        if wanted:
             _add_options(child, command)
             _add_arguments(child, command)
     return parser

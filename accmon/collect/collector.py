@@ -14,10 +14,10 @@ from accmon.collect.processes import ProcessTable, describe, undescribed
 from accmon.collect.relay import Steps
 from accmon.collect.tpu.vendor import Tpu
 from accmon.model.metrics import unknown
+from accmon.model.records import amend
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Host, Job, Process, Snapshot
 from accmon.model.times import instant
-from accmon.model.wire import amend
 
 VENDORS: tuple[Callable[[Settings], Vendor], ...] = (Nvidia, Tpu)
 

@@ -9,9 +9,9 @@ from functools import partial
 
 from accmon.collect.backend import Client
 from accmon.collect.lanes import Guard
+from accmon.model.records import amend
 from accmon.model.snapshot import Job, Process
 from accmon.model.times import Instant, instant
-from accmon.model.wire import amend
 from accmon.system import procfs
 
 MAX_COMMAND_BYTES = 32 << 10

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from accmon.model.metrics import unknown
+from accmon.model.records import amend
 from accmon.model.snapshot import Backend, Device, Host, Job, Process, Snapshot, Timing
 from accmon.model.times import instant
-from accmon.model.wire import amend
 
 GIB = 1 << 30
 

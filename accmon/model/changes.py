@@ -11,6 +11,7 @@ from itertools import compress, count
 from operator import is_not, ne
 from typing import Any
 
+from accmon.model.records import assemble
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import BadSnapshot, converters_of, decode, encode, parse
 
@@ -79,6 +80,4 @@ def _applied(old: Any, changes: dict[str, Any]) -> Any:
             values[key] = tuple(rows)
         else:
             values[key] = convert(value)
-    record = object.__new__(type(old))
-    object.__setattr__(record, "__dict__", values)
-    return record
+    return assemble(type(old), values)

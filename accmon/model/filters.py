@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from accmon.model.records import amend
 from accmon.model.snapshot import Snapshot
-from accmon.model.wire import amend
 
 
 def _bus_address(text: str) -> str:

@@ -1,8 +1,8 @@
 """How a reading is declared. Every output derives its columns, names and help from this."""
 
-from dataclasses import field, fields
-from functools import cache
 from typing import Any
+
+from accmon.model.records import Declaration, Record
 
 # A key ends in its unit. Longer suffixes come first.
 UNITS = ("bytes_per_second", "bytes", "percent", "celsius", "watts", "joules", "hertz", "seconds")
@@ -29,16 +29,16 @@ REASONS = {
 }
 
 
-class Metric:
-    __slots__ = ("counter", "help", "key", "only", "title", "type", "unit")
-
-    def __init__(self, key: str, type: Any, title: str, help: str, only: str, counter: bool):
-        self.key = key
-        self.type = type
+class Metric(Declaration):
+    def __init__(self, title: str, help: str, only: str, counter: bool) -> None:
         self.title = title
         self.help = help
         self.only = only
         self.counter = counter
+
+    def __set_name__(self, record: type[Record], key: str) -> None:
+        self.key = key
+        self.type = record.__annotations__[key]
         self.unit = next((unit for unit in UNITS if key.endswith("_" + unit)), "")
 
     def applies_to(self, kind: str) -> bool:
@@ -47,23 +47,14 @@ class Metric:
 
 def metric(title: str, help: str, *, only: str = "", counter: bool = False) -> Any:
     """Declare a reading that may be unknown. `only` names the one kind of device that has it."""
-    return field(default=None, metadata={"metric": (title, help, only, counter)})
+    return Metric(title, help, only, counter)
 
 
-def metrics_of(record: type) -> dict[str, Metric]:
-    return _declared(record)
+def metrics_of(record: type[Record]) -> dict[str, Metric]:
+    return record.declarations
 
 
-@cache
-def _declared(record: Any) -> dict[str, Metric]:
-    return {
-        each.name: Metric(each.name, each.type, *each.metadata["metric"])
-        for each in fields(record)
-        if "metric" in each.metadata
-    }
-
-
-def unknown(record: type, known: dict[str, Any], reason: str) -> dict[str, str]:
+def unknown(record: type[Record], known: dict[str, Any], reason: str) -> dict[str, str]:
     """The `missing` entries for every reading of `record` that has no value in `known`."""
     return {key: reason for key in metrics_of(record) if known.get(key) is None}
 

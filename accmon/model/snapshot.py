@@ -4,10 +4,10 @@ The field names are the JSON keys, so they are public. A reading that is None ha
 under the same name in its record's `missing`.
 """
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 from accmon.model.metrics import metric
+from accmon.model.records import Record
 from accmon.model.times import Instant, epoch
 
 SCHEMA = 1
@@ -35,18 +35,11 @@ SLOWDOWNS = frozenset(
 )
 
 
-class _Record:
-    """Generating these methods for each class would take a twentieth of a one-shot run."""
-
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and self.__dict__ == other.__dict__
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.__dict__})"
+# Shared by every record that lacks nothing, and so never to be changed.
+_NOTHING: dict[str, str] = {}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Host(_Record):
+class Host(Record):
     """The machine itself. Where `state` is not ok, the snapshot holds no readings."""
 
     name: str
@@ -57,11 +50,10 @@ class Host(_Record):
     memory_total_bytes: int | None = metric("RAM", "Host memory")
     shm_used_bytes: int | None = metric("shm used", "Space used in /dev/shm")
     shm_total_bytes: int | None = metric("shm", "Size of /dev/shm")
-    missing: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = _NOTHING
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Backend(_Record):
+class Backend(Record):
     """How one source of facts is doing: a vendor's driver, or the BOINC client."""
 
     name: str
@@ -71,8 +63,7 @@ class Backend(_Record):
     cuda_version: str | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Instance(_Record):
+class Instance(Record):
     """A MIG instance, or one core of a TPU chip."""
 
     id: str
@@ -82,11 +73,10 @@ class Instance(_Record):
     utilization_percent: float | None = metric("Utilisation", "Busy share of the instance")
     memory_used_bytes: int | None = metric("Memory used", "Memory in use on the instance")
     memory_total_bytes: int | None = metric("Memory", "Memory of the instance")
-    missing: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = _NOTHING
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Xid(_Record):
+class Xid(Record):
     """An error that the NVIDIA driver reported."""
 
     time: Instant
@@ -94,8 +84,7 @@ class Xid(_Record):
     meaning: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Timing(_Record):
+class Timing(Record):
     """A distribution that a TPU runtime has gathered since its job began."""
 
     name: str
@@ -107,8 +96,7 @@ class Timing(_Record):
     p999_seconds: float | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Device(_Record):
+class Device(Record):
     """A GPU, or a TPU chip."""
 
     id: str
@@ -221,7 +209,7 @@ class Device(_Record):
     instances: tuple[Instance, ...] = ()
     xids: tuple[Xid, ...] = ()
     timings: tuple[Timing, ...] = ()
-    missing: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = _NOTHING
 
     @property
     def label(self) -> str:
@@ -242,8 +230,7 @@ class Device(_Record):
         return (self.memory_unaccounted_bytes or 0) >= NOTABLE_MEMORY_BYTES
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Process(_Record):
+class Process(Record):
     """One process on one device."""
 
     pid: int
@@ -262,11 +249,10 @@ class Process(_Record):
     host_memory_bytes: int | None = metric("RAM", "Its resident memory on the host")
     parents: tuple[str, ...] = ()
     job: str | None = None
-    missing: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = _NOTHING
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Job(_Record):
+class Job(Record):
     """The work that some processes, or none yet, belong to."""
 
     id: str
@@ -289,8 +275,7 @@ class Job(_Record):
     verdict: Verdict = "unknown"
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Snapshot(_Record):
+class Snapshot(Record, kw_only=True):
     """One host at one moment."""
 
     schema: int = SCHEMA

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Generic, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Generic, Literal, Union, get_args, get_origin
 
+from accmon.model.records import REQUIRED, AnyRecord, Record, assemble
 from accmon.model.snapshot import SCHEMA, Snapshot
 from accmon.model.times import Instant, epoch
 
@@ -16,10 +16,8 @@ MAX_ITEMS = 20_000
 MAX_NUMBER = 1e20
 INTERVAL_RANGE = (0.1, 3600.0)
 
-Record = TypeVar("Record")
 Convert = Callable[[Any], Any]
 
-# A record's __dict__ is its fields in order, which is many times cheaper than asdict().
 _encoder = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False)
 
 
@@ -59,37 +57,26 @@ def to_snapshot(raw: Any) -> Snapshot:
     return snapshot
 
 
-def to_record(record: type[Record], raw: Any) -> Record:
-    reader: _Reader[Record] = _reader(record)  # type: ignore[arg-type]
+def to_record(record: type[AnyRecord], raw: Any) -> AnyRecord:
+    reader: _Reader[AnyRecord] = _reader(record)
     return reader.read(raw)
-
-
-def amend(record: Record, more: dict[str, Any] | None = None, /, **changes: Any) -> Record:
-    """dataclasses.replace, at a tenth of the cost: it runs for every row on every tick."""
-    copy = object.__new__(type(record))
-    values = record.__dict__ | changes
-    if more:
-        values.update(more)
-    object.__setattr__(copy, "__dict__", values)
-    return copy
 
 
 @cache
 def converters_of(record: Any) -> dict[str, Convert | None]:
     """For each field, what turns its JSON value into its own, where the two differ."""
-    return {each.name: _rule(each.type)[1] for each in fields(record)}
+    return {name: _rule(annotation)[1] for name, annotation in record.types.items()}
 
 
-class _Reader(Generic[Record]):
+class _Reader(Generic[AnyRecord]):
     """Builds one kind of record. Unknown keys are dropped, and absent ones take their default."""
 
-    def __init__(self, record: type[Record]) -> None:
+    def __init__(self, record: type[AnyRecord]) -> None:
         self._record = record
-        self._fields = {each.name: each for each in fields(record)}  # type: ignore[arg-type]
-        self._rules = [(name, *_rule(each.type)) for name, each in self._fields.items()]
-        self._keys = tuple(self._fields)
+        self._rules = [(name, *_rule(annotation)) for name, annotation in record.types.items()]
+        self._keys = tuple(record.types)
 
-    def read(self, raw: Any) -> Record:
+    def read(self, raw: Any) -> AnyRecord:
         if type(raw) is not dict:
             raise BadSnapshot(f"a {self._record.__name__.lower()} is not an object")
         values = raw.copy() if tuple(raw) == self._keys else self._with_our_keys(raw)
@@ -102,29 +89,21 @@ class _Reader(Generic[Record]):
                     raise BadSnapshot(f"{name} is out of range")
             elif convert and value is not None:
                 values[name] = convert(value)
-        record = object.__new__(self._record)
-        object.__setattr__(record, "__dict__", values)
-        return record
+        return assemble(self._record, values)
 
     def _with_our_keys(self, raw: dict[str, Any]) -> dict[str, Any]:
-        values, unreported = {}, {}
-        for name, each in self._fields.items():
-            if name in raw:
-                values[name] = raw[name]
-            elif each.default is not MISSING:
-                values[name] = each.default
-                if "metric" in each.metadata:
-                    unreported[name] = "unreported"
-            elif each.default_factory is not MISSING:
-                values[name] = each.default_factory()
-            else:
-                raise BadSnapshot(f"a {self._record.__name__.lower()} has no {name}")
+        record = self._record
+        values = {name: raw.get(name, default) for name, default in record.defaults.items()}
+        for name, value in values.items():
+            if value is REQUIRED:
+                raise BadSnapshot(f"a {record.__name__.lower()} has no {name}")
+        unreported = {name: "unreported" for name in record.declarations if name not in raw}
         if unreported and type(values["missing"]) is dict:
             values["missing"] = values["missing"] | unreported
         return values
 
 
-_reader = cache(_Reader)
+_reader: Callable[[Any], _Reader[Any]] = cache(_Reader)
 
 
 def _rule(annotation: Any) -> tuple[frozenset[type], Convert | None]:
@@ -143,7 +122,7 @@ def _rule(annotation: Any) -> tuple[frozenset[type], Convert | None]:
         return frozenset({dict}), _texts_by_key
     if annotation is Instant:
         return frozenset({str}), _instant
-    if isinstance(annotation, type) and is_dataclass(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, Record):
         return frozenset({dict}), _reader(annotation).read
     return frozenset({int, float} if annotation is float else {annotation}), None
 

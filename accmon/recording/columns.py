@@ -14,11 +14,13 @@ from itertools import accumulate, chain, groupby, repeat
 from operator import sub
 from typing import Any
 
+from accmon.model.records import Record
+
 
 def pack(values: Sequence[Any]) -> list[Any]:
     """`values` may hold records, which count as objects."""
     first = values[0]
-    if hasattr(first, "__dataclass_fields__"):
+    if isinstance(first, Record):
         values = list(map(vars, values))
         first = values[0]
     if values.count(first) == len(values):

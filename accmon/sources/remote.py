@@ -7,10 +7,11 @@ import subprocess
 import time
 from contextlib import suppress
 
+from accmon.model.records import AnyRecord, amend
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch, instant
-from accmon.model.wire import BadSnapshot, Record, amend, decode
+from accmon.model.wire import BadSnapshot, decode
 from accmon.sources.base import Backoff, status_snapshot
 from accmon.sources.lines import LineSplitter
 from accmon.system.kinship import end_with_parent
@@ -197,7 +198,7 @@ class Remote:
 
 
 def _on_our_clock(snapshot: Snapshot, skew: float) -> Snapshot:
-    def moved(row: Record, key: str) -> Record:
+    def moved(row: AnyRecord, key: str) -> AnyRecord:
         value = getattr(row, key)
         seconds = value and min(max(epoch(value) + skew, 0), time.time() + 86400)
         return amend(row, **{key: instant(seconds)}) if value else row

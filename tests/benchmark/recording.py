@@ -6,8 +6,9 @@ import time
 from contextlib import closing
 from statistics import median
 
+from accmon.model.records import amend
 from accmon.model.times import instant
-from accmon.model.wire import amend, decode
+from accmon.model.wire import decode
 from accmon.recording.opening import open_recording
 from accmon.sources.replay import ReplaySource
 from accmon.tui.shell import Shell

@@ -13,9 +13,9 @@ import psutil
 from accmon.collect.collector import Collector
 from accmon.model import changes
 from accmon.model.filters import Filters
+from accmon.model.records import amend
 from accmon.model.settings import Settings
 from accmon.model.times import instant
-from accmon.model.wire import amend
 from accmon.outputs.prometheus import Exporter
 from accmon.recording.recorder import Recorder
 from accmon.tui.shell import Shell

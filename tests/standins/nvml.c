@@ -212,6 +212,7 @@ PAIR(nvmlDeviceGetMigMode, u32, "mig")
 PAIR(nvmlDeviceGetCudaComputeCapability, int, "capability")
 
 nvmlReturn_t nvmlDeviceGetDriverModel(nvmlDevice_t device, nvmlDriverModel_t *now, nvmlDriverModel_t *next) { return NVML_ERROR_NOT_SUPPORTED; }
+nvmlReturn_t nvmlDeviceGetTemperatureThreshold(nvmlDevice_t device, nvmlTemperatureThresholds_t kind, u32 *out) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, u32 *out) { ENTER(device); *out = device->gpu; return 0; }
 nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, u32 *out) { ENTER(device); *out = device->slot >= 0; return 0; }

@@ -10,8 +10,8 @@ from accmon.collect.jobs.boinc_poll import Poll, Poller
 from accmon.collect.jobs.naming import Task
 from accmon.collect.lanes import Lane
 from accmon.collect.processes import Known, ProcessTable
+from accmon.model.records import amend
 from accmon.model.snapshot import Backend, Device, Job
-from accmon.model.wire import amend
 from accmon.system import machine, procfs
 
 _RETRY_SECONDS = 3.0

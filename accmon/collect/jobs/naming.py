@@ -7,9 +7,9 @@ from functools import cache, cached_property
 from accmon.collect.backend import Client
 from accmon.collect.jobs import cgroups, containers, trees
 from accmon.collect.processes import Known
+from accmon.model.records import amend
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Job
-from accmon.model.wire import amend
 from accmon.system.files import read_system, read_text
 
 # A task, and whether it has a row even while it is on no device.

@@ -11,9 +11,9 @@ from accmon.collect.nvidia import explain, library, topology
 from accmon.collect.nvidia.events import XidQueue, address_of
 from accmon.collect.nvidia.reader import GpuReader, Sample
 from accmon.model.metrics import unknown
+from accmon.model.records import amend
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, DeviceState, Xid
-from accmon.model.wire import amend
 from accmon.system import pci
 
 _REOPEN_SECONDS = 3.0

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from accmon.collect.tpu.chips import Chip
 from accmon.collect.tpu.runtime import Reply
+from accmon.model.records import amend
 from accmon.model.snapshot import Instance, Timing
-from accmon.model.wire import amend
 
 _BY_CORE = ("memory_total_bytes", "memory_used_bytes")
 _SUMMED = (*_BY_CORE, "hlo_queue_size")
