@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
+from itertools import compress
 from types import NoneType, UnionType
 from typing import Any, Generic, Literal, Union, get_args, get_origin
 
@@ -75,21 +76,29 @@ class _Reader(Generic[AnyRecord]):
         self._record = record
         self._rules = [(name, *_rule(annotation)) for name, annotation in record.types.items()]
         self._keys = tuple(record.types)
+        # Records come in few shapes, so the types of their values are checked once a shape.
+        self._plan = lru_cache(maxsize=256)(self._check_types)
 
     def read(self, raw: Any) -> AnyRecord:
         if type(raw) is not dict:
             raise BadSnapshot(f"a {self._record.__name__.lower()} is not an object")
         values = raw.copy() if tuple(raw) == self._keys else self._with_our_keys(raw)
-        for (name, types, convert), value in zip(self._rules, values.values(), strict=True):
-            kind = type(value)
-            if kind not in types:
-                raise BadSnapshot(f"{name} has the wrong type")
-            if kind is int or kind is float:
-                if not -MAX_NUMBER < value < MAX_NUMBER:
-                    raise BadSnapshot(f"{name} is out of range")
-            elif convert and value is not None:
-                values[name] = convert(value)
+        numeric, conversions = self._plan(tuple(map(type, values.values())))
+        if not all(map(MAX_NUMBER.__gt__, map(abs, compress(values.values(), numeric)))):
+            raise BadSnapshot(f"a {self._record.__name__.lower()} has a number out of range")
+        for name, convert in conversions:
+            values[name] = convert(values[name])
         return assemble(self._record, values)
+
+    def _check_types(self, kinds: tuple[type, ...]) -> tuple[list[bool], list[tuple[str, Convert]]]:
+        """Which values are numbers, and which need converting."""
+        conversions = []
+        for (name, accepted, convert), kind in zip(self._rules, kinds, strict=True):
+            if kind not in accepted:
+                raise BadSnapshot(f"{name} has the wrong type")
+            if convert and kind is not NoneType:
+                conversions.append((name, convert))
+        return [kind in (int, float) for kind in kinds], conversions
 
     def _with_our_keys(self, raw: dict[str, Any]) -> dict[str, Any]:
         record = self._record
