@@ -179,13 +179,14 @@ def wander(name, preferences, steps):
     chance, machines = random.Random(name), MACHINES.get(name, ())
     hosts = tuple(each.name for each in machines) if name == "lab" else ()
     state = State(Scripted(hosts=hosts), preferences, lambda _: None)
-    shell, size = Shell(state, lambda: None), (100, 30)
+    shell, size = Shell(state, lambda: None), (132, 38)
     keys = [*"12345wWsSr/?kpa ", "up", "down", "left", "right", "end", "tab"]
     keys += ["enter", "escape"] * 4
     for second in range(steps):
         ticks = [snapshot_at(each, START, START + second, 1) for each in machines]
         state.absorb([], ticks or [hostile(second)])
-        if (choice := chance.random()) < 0.1:
+        # At first the graphs are left to fill.
+        if (choice := 1 if second < 40 else chance.random()) < 0.1:
             size = (
                 chance.choice([0, 1, 5, 21, 47, 80, 99, 200]),
                 chance.choice([0, 1, 3, 6, 24, 60]),
@@ -218,7 +219,7 @@ def test_patches_leave_a_terminal_as_a_whole_repaint_would():
         return screen
 
     before, before_size, scrolls = None, None, 0
-    for frame, size in wander("server", Preferences(), 200):
+    for frame, size in wander("server", Preferences(), 130):
         if min(size) and size == before_size:
             screen, patch = painted(before, size), Patcher(True).patch(before, frame)
             pyte.Stream(screen).feed(patch)

@@ -32,6 +32,7 @@ class Navigator(Protocol):
 class Page:
     # A dialog is drawn over the page beneath it, and takes every key.
     is_dialog = False
+    has_graphs = True
     # What `/` has narrowed the page to. None on a page that cannot be narrowed.
     search: str | None = None
 

@@ -89,10 +89,9 @@ class Shell:
         keys = [self._way_back(), *(self._timeline.keys() if self._timeline else ()), *page.keys()]
         if page.search is not None:
             keys.append(Key(("/", "f3", "f4"), lambda: setattr(self, "_typing", True), "/ filter"))
-        keys += [
-            Key(("w",), lambda: state.widen_window(1), "w window"),
-            Key(("W",), lambda: state.widen_window(-1)),
-        ]
+        if page.has_graphs:
+            keys.append(Key(("w",), lambda: state.widen_window(1), "w window"))
+            keys.append(Key(("W",), lambda: state.widen_window(-1)))
         if not self._timeline:
             keys.append(
                 Key(("p", " "), state.toggle_pause, "p resume" if state.paused else "p pause")
@@ -189,11 +188,11 @@ class Shell:
                 SELECTED * len(label) if tab == self._tab else DIM * 3 + PLAIN * (len(label) - 3)
             )
             parts.append(((label, styles), lambda tab=tab: self._choose_tab(tab)))  # type: ignore[misc]
-        page = self.page
+        page, window = self.page, f"{units.duration(self.state.window)} "
         status = (
             span(clean(f"/{page.search}"), WARN) if page.search and not self._typing else EMPTY,
             span(page.position_text(), DIM),
-            lines.labelled("graphs", f"{units.duration(self.state.window)} "),
+            lines.labelled("graphs", window) if page.has_graphs else EMPTY,
         )
         tabs = self._clickable(1, parts)
         return lines.spread(

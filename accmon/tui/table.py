@@ -11,6 +11,9 @@ from accmon.tui.page import Key
 
 Row = TypeVar("Row")
 
+# The last column gets this much before any other grows.
+_AMPLE_CELLS = 40
+
 
 class Table(Generic[Row]):
     def __init__(
@@ -27,6 +30,8 @@ class Table(Generic[Row]):
         self._position = self._top = 0
         self._shown: list[tuple[Column, int]] = []
         self._columns: Sequence[Column] = ()
+        # The longest text that each column has shown. It never falls, so columns do not jitter.
+        self._longest: dict[str, int] = {}
         self.rows: list[Row] = []
         self.height = 1
 
@@ -103,31 +108,41 @@ class Table(Generic[Row]):
             return True
         return False
 
-    def _lay_out(self, width: int) -> None:
-        """Spare columns go until the rest fit. The last one takes what is left."""
-        columns = list(self._columns)
+    def _lay_out(self, width: int, rows: list[Row]) -> None:
+        """Spare columns go until the rest fit. Text that is cut then shares what is left."""
+        columns, longest = list(self._columns), self._longest
+        for each in columns:
+            if not each.numeric:
+                seen = map(len, map(each.text, rows))
+                longest[each.title] = max(longest.get(each.title, len(each.title) + 1), *seen, 0)
 
         def cells_of(column: Column) -> int:
+            wanted = min(column.width, longest.get(column.title, column.width))
             # A text column is set off from the number before it by one more blank.
-            return max(column.width, len(column.title) + 1) + (not column.numeric)
+            return max(wanted, len(column.title) + 1) + (not column.numeric)
 
-        while sum(cells_of(each) + 1 for each in columns) > width + 1:
+        while (left := width + 1 - sum(cells_of(each) + 1 for each in columns)) < 0:
             if not (spare := max(columns, key=lambda each: each.spare)).spare:
                 break
             columns.remove(spare)
-        self._shown = [(each, cells_of(each)) for each in columns]
-        left = width - sum(cells + 1 for _, cells in self._shown[:-1])
-        if self._shown and not self._shown[-1][0].numeric:
-            self._shown[-1] = self._shown[-1][0], max(left, 1)
+        self._shown = []
+        for column in columns[:-1]:
+            cut = longest.get(column.title, 0) + 1 - cells_of(column)
+            last_needs = min(longest.get(columns[-1].title, 0), _AMPLE_CELLS) - columns[-1].width
+            extra = max(min(cut, left - max(last_needs, 0)), 0)
+            left -= extra
+            self._shown.append((column, cells_of(column) + extra))
+        self._shown += [(last, max(cells_of(last) + left, 1)) for last in columns[-1:]]
 
     def draw(self, width: int, height: int, focused: bool = True) -> list[Line]:
-        self._lay_out(width)
         self.height = room = max(height - 1, 1)
         self._top = max(min(self._top, len(self.rows) - room), 0)
         if focused:
             self._top = max(min(self._top, self._position), self._position - room + 1)
+        in_view = self.rows[self._top : self._top + room]
+        self._lay_out(width, in_view)
         lines = [self._header()]
-        for position, row in enumerate(self.rows[self._top : self._top + room], self._top):
+        for position, row in enumerate(in_view, self._top):
             texts = [_cell(column.text(row), column, cells) for column, cells in self._shown]
             text = " ".join(texts)
             styles = [self._style(row, column.title) for column, _ in self._shown]

@@ -13,7 +13,11 @@ _EVENT_STYLES = {"xid": BAD, "state": BAD, "throttle": WARN, "gap": DIM}
 _WIDEST_PROSE = 120
 
 
-class DoctorPage(Document):
+class _Prose(Document):
+    has_graphs = False
+
+
+class DoctorPage(_Prose):
     def content(self, width: int, height: int) -> list[Line]:
         drawn: list[Line] = []
         for watch in self.state.shown_watches:
@@ -40,7 +44,7 @@ class DoctorPage(Document):
         return [EMPTY, *lines.indented(drawn)]
 
 
-class TopologyPage(Document):
+class TopologyPage(_Prose):
     def content(self, width: int, height: int) -> list[Line]:
         snapshot = self.state.snapshot_of(self.state.watch)
         if snapshot is None or not snapshot.devices or not topology.is_mapped(snapshot):
@@ -58,7 +62,7 @@ def _matrix_row(text: str) -> Line:
     return text, " ".join(styles.get(word[:2], PLAIN) * len(word) for word in text.split(" "))
 
 
-class EventsPage(Document):
+class EventsPage(_Prose):
     def content(self, width: int, height: int) -> list[Line]:
         events = [event for watch in self.state.shown_watches for event in watch.events]
         drawn = [
@@ -103,7 +107,7 @@ KEYS = {
 }
 
 
-class HelpPage(Document):
+class HelpPage(_Prose):
     def content(self, width: int, height: int) -> list[Line]:
         drawn: list[Line] = []
         for title, keys in KEYS.items():

@@ -56,6 +56,7 @@ def _pair(device: Device, free: bool, figures: bool) -> Line:
 
 class HostsPage(Page):
     search = ""
+    has_graphs = False
 
     def __init__(self, navigator: Navigator) -> None:
         super().__init__(navigator)
@@ -88,7 +89,7 @@ class HostsPage(Page):
         name_cells = max(name_cells, 5)
         most = max((len(each.snapshot.devices) for each in hosts if each.snapshot), default=0)
         model_cells = 20 if width >= 100 else 13
-        figures = width - name_cells - model_cells - 40 >= most * _FIGURES_CELLS
+        figures = width - name_cells - model_cells - 28 >= most * _FIGURES_CELLS
         device_cells = max(
             min(most * (_FIGURES_CELLS if figures else 3), width - name_cells - model_cells - 16),
             14,

@@ -65,7 +65,8 @@ class JobsPage(Page):
             _GRAPH, lambda row: row.account.mean_percent, lambda row: self._graph(row, cells), cells
         )
         self._table.update([*columns, graph, verdict], rows, self.search or "")
-        below = self._notes(watches) + self._totals(max(height // 3, height - len(rows) - 5))
+        below = self._notes(watches)
+        below += self._totals(max(height // 3, height - len(below) - len(self._table.rows) - 1))
         drawn = self._table.draw(width, min(len(self._table.rows) + 1, height - len(below)))
         if not self._table.rows:
             drawn.append(span(" No job matches." if rows else " No job has been seen yet.", DIM))
