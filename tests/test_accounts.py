@@ -8,6 +8,7 @@ from accmon.accounts.events import EventFinder
 from accmon.accounts.history import History
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.verdicts import in_words
+from accmon.model.records import amend
 from accmon.model.snapshot import Xid
 from accmon.model.times import instant
 from tests.snapshots import GIB, START, eventful, fold, gpu, process, snapshot, task
@@ -81,7 +82,7 @@ def test_samples_from_before_a_process_began_are_not_its_own():
 @pytest.mark.parametrize(
     ("devices", "verdict"),
     [
-        ([gpu(0, 99)], "never_opened"),
+        ([gpu(0, 0)], "never_opened"),
         ([gpu(0, None, state="asleep")], "never_opened"),
         ([gpu(), gpu(1, hidden_processes=True)], "unknown"),
         ([gpu(0, None, state="lost")], "unknown"),
@@ -91,6 +92,33 @@ def test_samples_from_before_a_process_began_are_not_its_own():
 def test_never_opened_needs_every_process_list(devices, verdict):
     ticks = [snapshot(0, [gpu()], tasks=[task("t")]), snapshot(1, devices, tasks=[task("t")])]
     assert fold(ticks).jobs["t"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("loads", "listed", "kind", "verdict"),
+    [
+        ([0, 90], [], "boinc", "unknown"),
+        ([90, 90], [], "boinc", "never_opened"),
+        ([0, 90], [process("other", 90)], "process", "never_opened"),
+        ([0, 90], [process("xorg", 0, type="G")], "process", "unknown"),
+        ([0, 5], [process("xorg", 0, type="G")], "process", "never_opened"),
+        ([0, 90], [process("xorg", 0, type="G")], "boinc", "never_opened"),
+    ],
+)
+def test_work_that_no_listed_process_explains_may_be_the_jobs(loads, listed, kind, verdict):
+    tasks = [amend(task("t"), kind=kind)]
+    ticks = (snapshot(s, [gpu(0, load)], listed, tasks) for s, load in enumerate(loads))
+    assert fold(ticks).jobs["t"].verdict == verdict
+
+
+def test_time_on_a_device_that_cannot_be_read_is_not_watched():
+    lost = gpu(0, None, state="lost", hidden_processes=True, power_watts=None)
+    ticks = [snapshot(s, [gpu(0, 50)], [process("a", 50)]) for s in range(3)]
+    ticks += [snapshot(s, [lost], [process("a")]) for s in range(3, 9)]
+    ledger = fold(ticks)
+    job, device = ledger.jobs["a"], ledger.devices["GPU-0"]
+    assert (job.watched_seconds, device.watched_seconds, job.mean_percent) == (2, 2, 50)
+    assert (ledger.is_current(job), job.joules_estimated) == (True, False)
 
 
 def test_a_task_keeps_its_account_across_suspension_and_a_new_pid():
@@ -119,10 +147,14 @@ def test_a_gap_is_not_watched_and_uses_no_energy(later, stream):
     assert [event.kind for each in ticks for event in finder.add(each)] == ["gap"]
 
 
-def test_energy_comes_from_the_counter_and_survives_its_reset():
-    counts = [1000, 1250, 5, 305]
+@pytest.mark.parametrize(
+    ("counts", "joules"),
+    [([1000, 1250, 5, 305], 250 + 100 + 300), ([1000, 1000, 1200], 200), ([0, 0, 0], 200)],
+    ids=["reset", "slower than the ticks", "dead"],
+)
+def test_energy_comes_from_the_counter_where_that_works(counts, joules):
     ledger = fold(snapshot(s, [gpu(energy_joules=count)]) for s, count in enumerate(counts))
-    assert ledger.devices["GPU-0"].joules == 250 + 100 + 300
+    assert ledger.devices["GPU-0"].joules == joules
 
 
 def test_verdicts_in_words():
@@ -136,6 +168,15 @@ def test_verdicts_in_words():
     assert words(10, [process("a", 0)]) == ("opened it, no work yet", "plain")
     assert words(305, [process("a", 0)]) == ("holds memory, idle 5m", "warn")
     assert words(305, [process("a", 0, type="G")]) == ("opened it, no work seen", "plain")
+
+
+def test_a_short_pause_does_not_change_the_words_and_an_end_does():
+    def words(pause, current=True):
+        ticks = (snapshot(s, [gpu()], [process("a", 0 if s else 50)]) for s in range(pause + 1))
+        return in_words(fold(ticks).jobs["a"], current)[0]
+
+    assert (words(5), words(60)) == ("uses the GPU", "has used the GPU")
+    assert (words(5, False), words(5, None)) == ("used the GPU, ended", "used the GPU, no news")
 
 
 @given(st.lists(st.integers(1, 639), max_size=4, unique=True))

@@ -235,6 +235,17 @@ def test_a_driver_that_does_not_load(machine, driver, fault, bound, words):
     assert check["fix"]
 
 
+@pytest.mark.parametrize(("persistent", "status"), [(False, "skip"), (True, "fail")])
+def test_a_slow_start_is_no_alarm_where_it_is_to_be_expected(machine, driver, persistent, status):
+    for card in CARDS[:2]:
+        machine.pci(card)
+    if persistent:
+        machine.write("/var/run/nvidia-persistenced/socket")
+    driver.fault(None, "nvmlInitWithFlags", "hang")
+    checks = examine(machine)
+    assert (checks["driver"]["status"], bool(alarms(checks))) == (status, persistent)
+
+
 @pytest.mark.parametrize(
     ("bound", "container", "status"),
     [(None, False, "warn"), ("vfio-pci", False, "note"), ("nvidia", True, "note")],
@@ -330,8 +341,7 @@ def test_forward_compatibility_works_on_data_centre_cards_only(machine, name, st
 
 @pytest.mark.parametrize(("hung", "status"), [(False, "pass"), (True, "warn")])
 def test_on_a_tpu_host_it_names_the_owner_and_checks_the_metrics(machine, hung, status):
-    machine.gpus(0)
-    machine.without_library()
+    # NVIDIA's library is here too, as in some images, and has no driver to talk to.
     metrics = usual_metrics(range(4))
     job = TpuJob(
         machine, install_chips(machine), dict.fromkeys(metrics, "hang") if hung else metrics
@@ -340,3 +350,4 @@ def test_on_a_tpu_host_it_names_the_owner_and_checks_the_metrics(machine, hung, 
     assert f"TPU 0-3: held by pid {job.pid}" in checks["tpu-owners"]["summary"]
     assert checks["tpu-metrics"]["status"] == status
     assert alarms(checks).keys() <= {"tpu-metrics"}
+    assert "answering" not in checks["devices"]["summary"]

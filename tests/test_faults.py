@@ -1,13 +1,14 @@
 """When the driver fails, the rest stays live and the user reads the cause and the fix."""
 
 import ctypes.util
+import getpass
 import os
 import signal
 
 import pytest
 
 from tests.machine import can_unshare, descendants, is_gone
-from tests.standins.nvml import GIB, bus, uuid
+from tests.standins.nvml import GIB, bus, compile_library, uuid
 from tests.terminal import wait_for
 
 
@@ -140,6 +141,21 @@ def test_a_lost_gpu_keeps_its_name_and_comes_back(machine, driver):
     stream.until(lambda snapshot: snapshot["devices"][0]["temperature_celsius"] == 41)
 
 
+@pytest.mark.parametrize(("fault", "reason"), [(15, "lost"), ("hang", "timeout")])
+def test_a_job_on_a_failed_gpu_is_listed_for_as_long_as_it_lives(machine, driver, fault, reason):
+    pid = machine.sleeper()
+    driver.run(0, (pid, GIB, 70))
+    stream = machine.stream()
+    (job,) = stream.next()["jobs"]
+    driver.fault(0, "*", fault)
+    failed = stream.until(lambda snapshot: states(snapshot)[0] != "ok")
+    (row,) = failed["processes"]
+    assert (row["pid"], row["device_memory_bytes"], row["utilization_percent"]) == (pid, None, None)
+    assert (row["missing"]["device_memory_bytes"], failed["jobs"]) == (reason, [job])
+    os.kill(pid, signal.SIGKILL)
+    stream.until(lambda snapshot: not snapshot["processes"] and not snapshot["jobs"])
+
+
 def test_a_container_that_loses_its_access_is_not_told_that_hardware_failed(machine, driver):
     machine.enter_container()
     stream = machine.stream()
@@ -163,12 +179,38 @@ def test_a_call_that_is_still_out_is_not_made_again(machine, driver):
     stream.until(lambda snapshot: snapshot["devices"][0]["temperature_celsius"] == 50)
 
 
-def test_a_gpu_that_is_always_slow_is_still_read(machine, driver):
-    driver.fault(0, "nvmlDeviceGetPowerUsage", "sleep 700")
+def test_a_gpu_that_is_always_slow_is_read_on_every_tick(machine, driver):
     stream = machine.stream()
     stream.next()
-    driver.set(0, temperature=66)
-    stream.until(lambda snapshot: snapshot["devices"][0]["temperature_celsius"] == 66)
+    driver.set(0, {"fault.nvmlDeviceGetPowerUsage": "sleep 700"}, temperature=66)
+
+    def three_in_a_row(_):
+        return [each["devices"][0]["temperature_celsius"] for each in stream.seen[-3:]] == [66] * 3
+
+    stream.until(three_in_a_row)
+
+
+def test_a_gpu_that_hung_once_is_read_again_at_a_long_interval(machine, driver):
+    driver.fault(0, "nvmlDeviceGetPowerUsage", "hang")
+    stream = machine.stream("--interval", "4.5")
+    assert states(stream.next()) == ["unresponsive", "ok"]
+    driver.fault(0, "nvmlDeviceGetPowerUsage", "sleep 200")
+    stream.until(lambda snapshot: snapshot["devices"][0]["power_watts"] == 62)
+
+
+def test_a_user_name_that_comes_late_replaces_the_id(machine, driver):
+    library = compile_library("slow_users.c", "slow_users.so") / "slow_users.so"
+    gate = machine.directory / "gate"
+    machine.env |= {"LD_PRELOAD": str(library), "USERS_GATE": str(gate)}
+    driver.run(0, (machine.sleeper(), GIB, 70))
+    stream = machine.stream()
+
+    def users(snapshot):
+        return [each["user"] for each in snapshot["processes"] + snapshot["jobs"]]
+
+    stream.until(lambda snapshot: users(snapshot) == [str(os.getuid())] * 2)
+    gate.touch()
+    stream.until(lambda snapshot: users(snapshot) == [getpass.getuser()] * 2)
 
 
 def test_a_crash_in_the_background_call_is_blamed_on_its_gpu(machine, driver):

@@ -173,6 +173,16 @@ def test_mig_instances_carry_the_memory_and_processes(machine, driver):
     assert "0:1 MIG 3g.20gb  –  3.0/20.0 GiB" in machine.accmon("--once").stdout
 
 
+def test_what_is_static_in_a_mig_instance_is_read_once(machine, driver):
+    driver.set(0, mig=(1, 1))
+    driver.set("0/0", uuid="MIG-0", name="MIG 1g.5gb", instance=(2, 0), memory=(0, 5 * GIB, 0))
+    driver.start_log()
+    machine.accmon("--json", "--count", 10, "--interval", 0.1)
+    counts = Counter(call for call, device in driver.calls() if device == "0/0")
+    assert (counts["nvmlDeviceGetName"], counts["nvmlDeviceGetGpuInstanceId"]) == (1, 1)
+    assert counts["nvmlDeviceGetGraphicsRunningProcesses_v2"] < 10
+
+
 def test_what_is_supported_is_asked_again_after_mig_is_turned_off(machine, driver):
     driver.set(0, mig=(1, 1), util=None)
     stream = machine.stream()
@@ -232,6 +242,22 @@ def test_only_the_gpu_that_is_awake_is_asked(machine, driver):
     assert {device for _, device in driver.calls()} == {"-", "1"}
 
 
+def test_a_sleeping_card_that_no_driver_has_taken_is_not_listed(machine, driver):
+    machine.pci("0000:01:00.0", driver=None, power__runtime_status="suspended")
+    machine.pci("0000:2f:00.0", power__runtime_status="active")
+    machine.pci("0000:30:00.0", power__runtime_status="active")
+    listed = [(each["index"], each["id"]) for each in machine.snapshot()["devices"]]
+    assert listed == [(0, uuid(0)), (1, uuid(1))]
+
+
+def test_a_card_that_a_container_was_not_given_is_not_called_lost(machine):
+    machine.gpus(1)
+    machine.enter_container()
+    for address, power in (("2f", "active"), ("40", "active"), ("50", "suspended")):
+        machine.pci(f"0000:{address}:00.0", power__runtime_status=power)
+    assert [each["state"] for each in machine.snapshot()["devices"]] == ["ok", "asleep"]
+
+
 def test_traffic_comes_from_counters_where_the_driver_has_them(machine):
     driver = machine.gpus(1, 610)
     rates = {198: 8_000_000, 197: 1_000_000, 139: 5_000_000, 138: 0}
@@ -243,6 +269,23 @@ def test_traffic_comes_from_counters_where_the_driver_has_them(machine):
     keys = [f"{link}_{way}_bytes_per_second" for link in ("pcie", "nvlink") for way in ("rx", "tx")]
     stream.until(lambda snapshot: [snapshot["devices"][0][key] for key in keys] == expected)
     assert ("nvmlDeviceGetPcieThroughput", "0") not in driver.calls()
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_counter_that_wraps_gives_way_to_the_sample(machine, declared):
+    driver = machine.gpus(1, 610)
+    driver.set(0, {"field.197": 9000, "field.198": 9000}, narrow=declared or None)
+    stream = machine.stream()
+    stream.next()
+    driver.set(0, {"field.198": 9000 if declared else 5})
+    stream.until(lambda each: each["devices"][0]["pcie_rx_bytes_per_second"] == 3000 * 1024)
+
+
+def test_a_process_that_only_encodes_video_uses_the_gpu(machine, driver):
+    driver.run(0, (machine.sleeper(), GIB, 35), video=1, util=(0, 0))
+    snapshot = machine.snapshot()
+    assert snapshot["processes"][0]["utilization_percent"] == 35
+    assert snapshot["jobs"][0]["verdict"] == "used"
 
 
 def test_no_tick_waits_for_the_call_that_sleeps(machine, driver):

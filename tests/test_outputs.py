@@ -69,7 +69,7 @@ def test_csv_has_a_row_a_device_and_no_formula(machine, driver, name):
 
 
 @pytest.mark.parametrize(
-    "selector", ["1", "gpu1", uuid(1), "00000000:30:00.0", "0000:30:00.0", "30:00.0"]
+    "selector", ["1", "1-3", "gpu1", uuid(1), "00000000:30:00.0", "0000:30:00.0", "30:00.0"]
 )
 def test_a_device_is_chosen_by_index_id_or_bus_id(machine, driver, selector):
     driver.run(0, (machine.sleeper(), GIB, 1))
@@ -90,6 +90,21 @@ def test_filters_narrow_processes_and_jobs_and_do_not_change_a_verdict(machine, 
 
 def test_a_filter_that_matches_no_device_says_so(machine, driver):
     assert "No device matches --device 7" in machine.accmon("--device", 7, status=1).stderr
+    assert "No device matches --device 7." in machine.accmon("--device", "0,7").stderr
+    assert "No process matches." in machine.accmon("--user", "nobody-here").stdout
+
+
+def test_tables_fit_the_terminal_that_they_are_printed_on(machine, driver):
+    driver.run(0, (machine.sleeper("--config", "x" * 200), 31 * GIB, 93))
+    lines = machine.directory / "lines"
+    lines.write_text(machine.accmon("--json", "--count", 2, "--interval", 0.1).stdout)
+    for arguments, words in (["--once"], "31744/40960 MiB"), (["report", lines], "USE OVER TIME"):
+        terminal = machine.terminal(*arguments, size=(80, 50))
+        assert terminal.exit_status() == 0
+        text = terminal.received.decode()
+        assert (words in text, "uses the GPU" in text) == (True, True)
+        # The first line holds the host's name, which may be of any length.
+        assert max(map(len, text.splitlines()[1:])) <= 80
 
 
 def test_ascii_is_used_on_request_and_where_the_locale_needs_it(machine, driver):
@@ -135,6 +150,12 @@ def test_a_full_disk_is_an_error(machine, driver):
         ("--pid x", "whole number"),
         ("--demo --host a", "--demo"),
         ("--csv doctor", "does not apply"),
+        ("doctor --csv", "does not apply"),
+        ("--keep=3d", "does not apply"),
+        ("--nonsense", "unrecognized"),
+        ("--tpu-address localhost", "HOST:PORT"),
+        ("record -", "needs a file"),
+        ("replay -", "keys from stdin"),
         ("run", "name a command"),
         ("record --keep soon", "length of time"),
         ("record --demo", "name a FILE"),

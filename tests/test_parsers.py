@@ -161,7 +161,7 @@ def test_a_mangled_snapshot_is_refused_or_survives_every_output(data):
         )
         watch.add(snapshot)
         exporter.add(snapshot)
-        printed = render(snapshot, watch.ledger, 80) + spreadsheet.device_rows(snapshot)
+        printed = render(snapshot, watch.ledger, 80, False) + spreadsheet.device_rows(snapshot)
         assert printed.replace("\n", "").isprintable()
         assert list(exporter.collect())
         assert checks.of_snapshot(snapshot)

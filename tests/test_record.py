@@ -13,6 +13,7 @@ import pytest
 
 from accmon.model.times import epoch, instant
 from accmon.recording.opening import open_recording
+from accmon.recording.recorder import Recorder
 from tests.machine import ACCMON, REPOSITORY, can_unshare, descendants, is_gone
 from tests.snapshots import START, eventful, gpu, process, snapshot, write_recording
 from tests.standins.nvml import GIB, uuid
@@ -46,6 +47,15 @@ def report_when(machine, condition, *arguments):
         return condition(report) and report
 
     return wait_for(attempt, "the report")
+
+
+def test_a_backlog_from_a_stalled_recorder_is_read_back_whole(tmp_path):
+    path, backlog = tmp_path / "a.db", [snapshot(n, [gpu()]) for n in range(1100)]
+    with closing(Recorder(str(path), 1e10)) as recorder:
+        for each in backlog:
+            recorder.add(each)
+        recorder.tend()
+    assert [each.time for each in snapshots_in(path)] == [each.time for each in backlog]
 
 
 def test_a_job_that_spans_a_kill_and_a_restart_is_one_job(machine, driver):

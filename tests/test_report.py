@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from accmon.model.records import amend
 from accmon.model.times import instant
 from tests.machine import ACCMON
 from tests.snapshots import (
@@ -90,6 +91,14 @@ def test_the_text_has_jobs_devices_and_totals(machine):
     assert "\x1b" not in text
 
 
+def test_a_gpu_that_was_asleep_at_first_is_one_row(machine):
+    awake = gpu(0, 50, bus_id="00000000:01:00.0")
+    asleep = amend(awake, id=f"PCI-{awake.bus_id}", state="asleep", utilization_percent=None)
+    ticks = (snapshot(n, [asleep if n <= 10 else awake]) for n in range(31))
+    (device,) = machine.json("report", write_lines(machine.directory / "a", ticks))["devices"]
+    assert (device["id"], device["watched_seconds"], device["idle_seconds"]) == ("GPU-0", 30, 10)
+
+
 def test_filters_and_csv(machine, long_recording):
     def table(*options):
         done = machine.accmon("report", long_recording, "--csv", *options)
@@ -144,7 +153,7 @@ def test_a_line_without_end_is_refused_at_the_limit(machine):
 
 def test_it_reads_the_stream_from_a_pipe(machine, driver):
     driver.run(1, (machine.sleeper(), GIB, 55))
-    pipeline = f"{ACCMON} --json --count 3 --interval 0.1 | {ACCMON} report --json /dev/stdin"
+    pipeline = f"{ACCMON} --json --count 3 --interval 0.1 | {ACCMON} report --json -"
     report = json.loads(subprocess.check_output(pipeline, shell=True, env=machine.env))
     assert [job["utilization_peak_percent"] for job in report["jobs"]] == [55]
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -99,6 +100,32 @@ def test_a_neighbours_work_is_not_the_commands(machine, driver):
 def test_a_burst_by_nobody_listed_leaves_the_verdict_open(machine, driver):
     driver.set(0, samples=[0, 90, 0])
     assert Run(machine, driver).finish()[0]["verdict"] == "unknown"
+
+
+def test_an_end_that_was_not_watched_leaves_the_verdict_open(machine, driver):
+    driver.start_log()
+    process = machine.start("run", "--interval", 60, "cat", stdin=subprocess.PIPE)
+    wait_for(lambda: driver.calls().count(("nvmlDeviceGetUtilizationRates", "0")) == 11, "a rest")
+    # The length of the stretch that no tick sees is what this is about.
+    time.sleep(3)
+    summary = process.communicate(timeout=30)[1].decode()
+    assert "cannot tell" in summary
+    assert "were not watched" in summary
+
+
+def test_a_signal_for_everything_named_accmon_reaches_the_command(machine, driver):
+    process = machine.start("run", "sh", "-c", "echo; exec sleep 600")
+    process.stdout.readline()
+
+    def witness():
+        return [each for each in descendants(process.pid) if each.name() == "signal-witness"]
+
+    assert "accmon" not in " ".join(wait_for(witness, "the witness")[0].cmdline())
+    for each in descendants(process.pid):
+        if "accmon" in " ".join(each.cmdline()):
+            each.terminate()
+    process.terminate()
+    assert process.wait(30) == 128 + signal.SIGTERM
 
 
 def test_input_output_and_environment_pass_through(machine, driver):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.standins.nvml import bus
+from tests.terminal import wait_for
 
 NODE, PIX = 40, 10
 
@@ -79,4 +80,12 @@ def test_one_gpu_and_none(machine):
     assert "not loaded" in machine.accmon("topo", status=1).stderr
     assert machine.json("topo", status=1)["matrix"] == []
     machine.gpus(1)
-    assert "There is one GPU" in machine.accmon("topo").stdout
+    assert "Only one GPU" in machine.accmon("topo").stdout
+
+
+def test_at_a_long_interval_the_map_is_not_left_to_a_later_snapshot(machine, driver):
+    def first_links():
+        return machine.snapshot("--interval", 3600)["devices"][0]["links"]
+
+    # On a machine that is short of CPU, the map may miss the snapshot's deadline.
+    assert wait_for(first_links, "the map") == ["X", "SYS"]

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from accmon.collect.tpu.owners import is_another_person
 from tests.machine import ACCMON, REPOSITORY, can_unshare
 from tests.standins.sshd import free_port
 from tests.standins.tpu import DUTY, GIB, TOTAL, USED, TpuJob, install_chips, usual_metrics
@@ -112,6 +113,12 @@ def test_further_metrics_are_read_and_an_absent_one_loses_only_itself(machine):
     assert "fan" not in terminal.wait_for("TPU v6e", "Duty", "HLO queue 3")
     terminal.send("\x1b[D\x1b[C\r")
     assert "Fan" not in terminal.wait_for("TPU 1", "HLO execution", "2.5 ms", "DCN transfer")
+
+
+def test_only_another_persons_unreadable_process_casts_doubt_on_an_idle_chip():
+    # Root, a daemon, a dynamic user, nobody, and this user's own sshd.
+    assert not any(map(is_another_person, (0, 101, 62000, 65534, os.getuid())))
+    assert all(map(is_another_person, {1001, 3_141_592_653} - {os.getuid()}))
 
 
 def test_no_job_is_not_zero_percent(machine, closed_port):

@@ -11,6 +11,7 @@ from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
 from accmon.model.filters import Filters
 from accmon.model.records import amend
+from accmon.model.snapshot import Host
 from accmon.model.text import width
 from accmon.sources.demo import DemoSource
 from accmon.tui.lines import BADGE, DIM
@@ -151,6 +152,26 @@ async def test_the_jobs_tab_dims_the_finished_and_marks_an_idle_holder():
         assert style_of("squatter") == BADGE
         await view.press("enter")
         await view.shows("Watched for", "Demo")
+
+
+async def test_a_job_is_not_passed_off_as_current_while_its_host_is_down():
+    reason = "ssh: connect to host node port 22: No route to host, and a good deal more to be said"
+    down = amend(snapshot(1, []), host=Host("node", "unreachable", reason))
+    async with view_of(Scripted(crowd(), down, hosts=("node",)), (80, 24)) as view:
+        await view.shows("to be said")
+        await view.press("2")
+        assert "used the GPU, no news" in view.line_with("beta")
+        await view.press("3")
+        assert "cannot be reached" in view.text
+        await view.press("4")
+        assert "to be said" in view.text
+
+
+async def test_long_task_names_keep_the_ends_that_tell_them_apart():
+    tasks = [task(f"e14s5_e10s1p0f12-ADRIA_KIXcMyb_HIP_bandit-0-2-RND{n}_0") for n in (1234, 5678)]
+    async with view_of(Scripted(snapshot(0, [gpu()], tasks=tasks)), (80, 24)) as view:
+        await view.press("2")
+        assert [view.line_with(each)[:6] for each in ("1234_0", "5678_0")] == [" e14s5"] * 2
 
 
 async def test_doctors_findings_are_counted_in_the_header_and_listed_on_their_tab():

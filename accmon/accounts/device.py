@@ -29,7 +29,7 @@ class DeviceAccount:
 
     def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
         self._describe(device)
-        self.watched_seconds += seconds
+        self.watched_seconds += seconds * device.is_read
         mean, peak = device_load(device, fresh=seconds > 0)
         if mean is not None:
             weight = seconds or LONE_SAMPLE_SECONDS

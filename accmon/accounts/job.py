@@ -53,6 +53,7 @@ class JobAccount:
     holding_seconds: float = 0.0
     only_held: bool = True
     pids: tuple[int, ...] = ()
+    last_used: float | None = None
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         if job is not self.job:
@@ -64,7 +65,7 @@ class JobAccount:
             return
         self.last_seen = now
         self.age = larger(self.age, age)
-        self.watched_seconds += seconds
+        self.watched_seconds += seconds if usage.on_read_device or not usage.opened else 0.0
         self.ticks += 1
         self.unseen_ticks += not usage.seen
         self.opened = self.opened or usage.opened
@@ -78,10 +79,12 @@ class JobAccount:
         if usage.throttled is not None:
             self.throttled_seconds = (self.throttled_seconds or 0.0) + seconds * usage.throttled
 
+    def miss(self, ticks: int) -> None:
+        self.ticks += ticks
+        self.unseen_ticks += ticks
+
     def _add_load(self, usage: Usage, now: float, seconds: float, age: float | None) -> None:
-        percent, peak = usage.percent, usage.peak or 0.0
-        if percent is None and usage.seen:
-            percent = 0.0
+        percent, peak = usage.known_percent, usage.peak or 0.0
         if percent is not None:
             weight = seconds or LONE_SAMPLE_SECONDS
             self.measured_seconds += weight
@@ -90,6 +93,7 @@ class JobAccount:
                 self.peak_percent = peak
             if peak:
                 self.active_seconds += weight
+                self.last_used = now
                 if self.first_used is None:
                     self.first_used, self.age_at_first_use = now, age
         if peak or not (usage.computing and usage.memory_bytes != 0):
@@ -125,6 +129,7 @@ class JobAccount:
         self.opened = self.opened or later.opened
         if self.first_used is None:
             self.first_used, self.age_at_first_use = later.first_used, later.age_at_first_use
+        self.last_used = later.last_used or self.last_used
         self.measured_seconds += later.measured_seconds
         self.percent_seconds += later.percent_seconds
         self.active_seconds += later.active_seconds

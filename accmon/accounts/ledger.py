@@ -63,6 +63,13 @@ class Ledger:
             if filters.wants_device(id, each.kind, each.index, each.bus_id)
         }
 
+    def join_sleepers(self) -> None:
+        """A GPU that is asleep from the start goes by its bus address until it first wakes."""
+        for each in list(self.devices.values()):
+            if (sleeper := self.devices.get(f"PCI-{each.bus_id}")) and sleeper is not each:
+                sleeper.merge(each)
+                self.devices[each.id] = self.devices.pop(f"PCI-{each.bus_id}")
+
     def forget_old_jobs(self) -> None:
         """Keeps memory flat. It trims in batches, so that most ticks sort nothing."""
         if len(self.jobs) - len(self.usages) > FINISHED_JOBS_KEPT * 1.25:

@@ -29,7 +29,8 @@ def totals_by(key: str, accounts: Iterable[JobAccount]) -> list[Total]:
         total.jobs_used += account.verdict == "used"
         total.watched_seconds += account.watched_seconds
         if account.is_measured:
-            total.active_seconds = (total.active_seconds or 0.0) + account.active_seconds
+            active = min(account.active_seconds, account.watched_seconds)
+            total.active_seconds = (total.active_seconds or 0.0) + active
         if account.joules is not None:
             total.energy_joules = (total.energy_joules or 0.0) + account.joules
         total.energy_estimated = total.energy_estimated or account.joules_estimated

@@ -6,6 +6,8 @@ from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Sn
 
 Rows = dict[str | None, list[Process]]
 
+_MORE_THAN_A_DESKTOP = 30
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Usage:
@@ -14,6 +16,8 @@ class Usage:
     opened: bool = False
     # False where the job may have done something that this tick could not see.
     seen: bool = True
+    # Whether any device that it has open could be read.
+    on_read_device: bool = False
     # The mean over the devices that it has open, or over those with a figure.
     percent: float | None = None
     peak: float | None = None
@@ -24,12 +28,17 @@ class Usage:
     computing: bool = False
     pids: tuple[int, ...] = ()
 
+    @property
+    def known_percent(self) -> float | None:
+        """A job that is surely on no device uses none of one."""
+        return 0.0 if self.percent is None and self.seen else self.percent
+
 
 def device_joules(device: Device, before: Device | None, seconds: float) -> float | None:
     if before and device.energy_joules is not None and before.energy_joules is not None:
-        # The counter restarts with the driver.
+        # The counter restarts with the driver, and on some cards it never leaves 0.
         joules = device.energy_joules - before.energy_joules
-        if seconds and joules > 0:
+        if seconds and joules >= 0 and device.energy_joules:
             return joules
     return None if device.power_watts is None else device.power_watts * seconds
 
@@ -62,7 +71,7 @@ def usage_by_job(snapshot: Snapshot, previous: Snapshot | None, seconds: float) 
         usages[id].percent = sum(values) / len(values)
     for job in snapshot.jobs:
         if not usages[job.id].opened:
-            usages[job.id].seen = _is_surely_off_devices(job, snapshot, rows)
+            usages[job.id].seen = _is_surely_off_devices(job, snapshot, previous, rows)
     return usages
 
 
@@ -106,7 +115,7 @@ def _credit(
     usages: dict[str, Usage],
     percents: dict[str, list[float]],
 ) -> None:
-    shared = len(here) > 1 or device.hidden_processes
+    shared = device.is_read and (len(here) > 1 or device.hidden_processes)
     throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
     all_load = sum(load[0] for load in loads.values() if load)
     if device.hidden_processes or None in loads.values():
@@ -116,6 +125,7 @@ def _credit(
             continue
         usage, load = usages[job], loads[job]
         usage.opened = True
+        usage.on_read_device = usage.on_read_device or device.is_read
         usage.shared = usage.shared or shared
         usage.throttled = usage.throttled or throttled
         for process in own:
@@ -133,7 +143,9 @@ def _credit(
             usage.joules = (usage.joules or 0) + joules * part
 
 
-def _is_surely_off_devices(job: Job, snapshot: Snapshot, rows: dict[str, Rows]) -> bool:
+def _is_surely_off_devices(
+    job: Job, snapshot: Snapshot, previous: Snapshot | None, rows: dict[str, Rows]
+) -> bool:
     if job.pid is None and job.kind == "boinc" and job.detail:
         return False
     if not snapshot.devices or any(each.state == "failed" for each in snapshot.backends):
@@ -141,8 +153,24 @@ def _is_surely_off_devices(job: Job, snapshot: Snapshot, rows: dict[str, Rows]) 
     for device in snapshot.devices:
         if device.hidden_processes or device.state not in ("ok", "asleep"):
             return False
-        # A burst with nobody listed is a process that came and went between two ticks.
-        burst = device.utilization_peak_percent and not device.utilization_percent
-        if burst and device.id not in rows and job.kind == "process":
+        # Work that is nobody's may be that of a process that came and went between two ticks.
+        if _has_stray_work(device, rows.get(device.id, {}), previous, job):
             return False
     return True
+
+
+def _has_stray_work(device: Device, here: Rows, previous: Snapshot | None, job: Job) -> bool:
+    load = max(device.utilization_peak_percent or 0, device.utilization_percent or 0)
+    before = [each for each in previous.devices if each.id == device.id] if previous else []
+    # A load that stands from one tick to the next is not that of a process that neither saw.
+    if not load or all(each.utilization_percent for each in (device, *before)):
+        return False
+    listed = [process for own in here.values() for process in own]
+    listed += [each for each in previous.processes if each.device == device.id] if previous else []
+    if not listed:
+        return True
+    # A desktop's drawing is not always booked to it, and one doubt would last a task's whole life.
+    idle = all(
+        each.utilization_percent == 0 and not each.utilization_peak_percent for each in listed
+    )
+    return idle and load >= _MORE_THAN_A_DESKTOP and job.kind == "process"

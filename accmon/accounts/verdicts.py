@@ -11,14 +11,19 @@ Tone = Literal["good", "plain", "warn"]
 _MAY_OPEN_UNTIL = 20 * 60
 _MAY_IDLE_UNTIL = 2 * 60
 HOLDING_SECONDS = 3 * 60
+# A pause between two batches is not worth a change of words.
+_STILL_USING_SECONDS = 30
 
 
-def in_words(account: JobAccount, current: bool, device: str = "GPU") -> tuple[str, Tone]:
-    words, tone = _verdict(account, current, device)
+def in_words(account: JobAccount, current: bool | None, device: str = "GPU") -> tuple[str, Tone]:
+    """`current` is None for a job that was running when its host was last heard from."""
+    words, tone = _verdict(account, bool(current), device)
     job = account.job
     if job.state == "finished" and job.exit_status is not None:
         return f"{words}, exit {job.exit_status}", "warn" if job.exit_status else tone
-    if current and job.state == "suspended":
+    if not current:
+        return f"{words}, {'no news' if current is None else 'ended'}", tone
+    if job.state == "suspended":
         return f"suspended, {words}" if account.ticks else "suspended", "plain"
     return words, tone
 
@@ -28,8 +33,10 @@ def _verdict(account: JobAccount, current: bool, device: str) -> tuple[str, Tone
     if current and account.holding_seconds >= HOLDING_SECONDS:
         return f"holds memory, idle {units.duration(account.holding_seconds)}", "warn"
     if verdict == "used":
-        working = current and account.job.state == "running" and not account.holding_seconds
-        return f"{'uses' if working else 'used'} the {device}", "good"
+        if not current or account.job.state != "running":
+            return f"used the {device}", "good"
+        working = account.last_seen - (account.last_used or 0) < _STILL_USING_SECONDS
+        return f"{'uses' if working else 'has used'} the {device}", "good"
     if verdict == "idle":
         young = current and lived < _MAY_IDLE_UNTIL
         return ("opened it, no work yet" if young else "opened it, no work seen"), "plain"
@@ -48,4 +55,4 @@ def why_unknown(account: JobAccount) -> str | None:
         return "the driver gives no figure for it, and the device's own is absent or not its alone"
     if not account.ticks:
         return "it was not watched while it ran"
-    return "not every device's process list could be read, or trusted to be whole"
+    return "a device could not be read, or had memory or work that no listed process explains"

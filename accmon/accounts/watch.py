@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from accmon.accounts.events import Event, EventFinder
 from accmon.accounts.history import History, Key
+from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.usage import Usage
 from accmon.model.snapshot import Process, Snapshot
@@ -31,9 +32,8 @@ def percentages(snapshot: Snapshot, usages: dict[str, Usage]) -> Iterator[tuple[
         if device.power_watts is not None and device.power_limit_watts:
             yield ("power", id), 100 * device.power_watts / device.power_limit_watts
     for job in snapshot.jobs:
-        usage = usages[job.id]
-        if job.state == "running" and (usage.seen or usage.peak is not None):
-            yield ("job", job.id), usage.percent or 0.0
+        if job.state == "running":
+            yield ("job", job.id), usages[job.id].known_percent
 
 
 def _process_percentages(snapshot: Snapshot) -> Iterator[tuple[Key, float | None]]:
@@ -74,6 +74,11 @@ class Watch:
         if self._ticks % _TIDY_EVERY_TICKS == 0:
             self._tidy(snapshot)
 
+    def is_current(self, account: JobAccount) -> bool | None:
+        """None for a job that was running when the readings stopped."""
+        heard = self.latest is not None and self.latest.host.state == "ok"
+        return self.ledger.is_current(account) and (heard or None)
+
     def follow(self, previous: Snapshot) -> None:
         """Carry on from a snapshot that is already in the accounts."""
         self.latest = self.ledger.previous = previous
@@ -82,7 +87,6 @@ class Watch:
     def as_background(self) -> None:
         """Keep the accounts and graphs, but pass no old snapshot off as the present."""
         self.latest = self.last_good = self.ledger.previous = None
-        self.ledger.usages = {}
         self._finder = EventFinder()
 
     def _tidy(self, snapshot: Snapshot) -> None:

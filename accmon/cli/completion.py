@@ -10,7 +10,7 @@ from accmon.cli.console import emit
 
 def _complete_files(command: ArgumentParser) -> None:
     for action in command._actions:
-        if action.metavar == "FILE":
+        if action.metavar == "FILE" or action.dest == "words":
             action.complete = shtab.FILE  # type: ignore[attr-defined]
         if isinstance(action.choices, dict):
             for child in action.choices.values():

@@ -27,14 +27,10 @@ def _examine(source: Source) -> Snapshot:
     best = status_snapshot(os.uname().nodename, "failed", "The collector did not answer.", 1)
     while (left := deadline - time.monotonic()) > 0:
         for snapshot in source.read(left):
-            if snapshot.host.state != "starting":
-                best = snapshot
-                waiting = any(
-                    d.state == "ok" and d.missing.get("utilization_percent") == "timeout"
-                    for d in best.devices
-                )
-                if topology.is_mapped(best) and not waiting:
-                    return best
+            best = snapshot
+            waiting = any(each.state == "ok" and not each.is_read for each in best.devices)
+            if best.host.state != "starting" and topology.is_mapped(best) and not waiting:
+                return best
     return best
 
 

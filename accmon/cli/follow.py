@@ -1,5 +1,6 @@
 """Keeps the account of the command that `accmon run` started, and reports it."""
 
+import math
 import os
 import pwd
 import shlex
@@ -14,6 +15,7 @@ from accmon.accounts.profile import Profile
 from accmon.cli.console import settle, tell
 from accmon.cli.sources import filters_of, settings_of, why_none_listed
 from accmon.errors import Failure
+from accmon.model import units
 from accmon.model.records import amend
 from accmon.model.snapshot import SCHEMA, Job, Snapshot
 from accmon.model.text import shorten, to_ascii
@@ -23,6 +25,8 @@ from accmon.outputs.run_summary import summary
 from accmon.sources.local import LocalSource
 
 _REST_SECONDS = 5.0
+# More than the default interval leaves unwatched after the last tick.
+_NOTABLE_TAIL_SECONDS = 2.0
 
 
 class Follower:
@@ -65,7 +69,7 @@ class Follower:
 
     def _add(self, whole: Snapshot) -> None:
         snapshot = self._filters.apply(whole)
-        self._problem = None if snapshot.devices else why_none_listed(whole, self._filters)
+        self._problem = None if snapshot.devices else self._why_no_device(whole)
         # The other jobs' processes stay, as neighbours. Their accounts are not needed.
         jobs = tuple(
             amend(j, started=instant(self._started)) for j in whole.jobs if j.pid == self._leader
@@ -74,9 +78,15 @@ class Follower:
         self._ledger.add(amend(snapshot, jobs=jobs))
         for job in jobs:
             self._account, usage = self._ledger.jobs[job.id], self._ledger.usages[job.id]
-            if usage.seen or usage.percent is not None:
+            if (percent := usage.known_percent) is not None:
                 weight = seconds or LONE_SAMPLE_SECONDS
-                self._profile.add(snapshot.timestamp, weight, usage.percent or 0)
+                self._profile.add(snapshot.timestamp, weight, percent)
+
+    def _why_no_device(self, whole: Snapshot) -> str:
+        if whole.devices or whole.host.state != "ok":
+            return why_none_listed(whole, self._filters)
+        failures = [each.detail for each in whole.backends if each.state == "failed"]
+        return next(filter(None, failures), "no accelerator was found; `accmon doctor` says more")
 
     def conclude(self, status: int, seconds: float) -> None:
         self._ended = True
@@ -87,6 +97,10 @@ class Follower:
         unwatched = Job("process:unwatched", "process", "", pid=self._leader)
         account = self._account or JobAccount(unwatched, self._started, self._started + seconds)
         account.age = seconds
+        tail = self._started + seconds - account.last_seen
+        if tail > _NOTABLE_TAIL_SECONDS and account.verdict != "used":
+            account.miss(ticks=math.ceil(tail / self._options.interval))
+            self._problem = self._problem or f"its last {units.duration(tail)} were not watched"
         account.job = amend(
             account.job,
             name=self._name,

@@ -36,6 +36,15 @@ def _pids(text: str) -> list[int]:
     return [_positive(name) for name in _names(text)]
 
 
+def _addresses(text: str) -> list[str]:
+    for name in (names := _names(text)):
+        port = name.rpartition(":")[2]
+        is_port = port.isascii() and port.isdigit() and 0 < int(port[:6]) < 65536
+        if not is_port and not name.startswith("unix:"):
+            raise argparse.ArgumentTypeError(f"{name!r} is not a port, or HOST:PORT")
+    return names
+
+
 def _flag(help: str) -> dict[str, Any]:
     return {"action": "store_true", "default": False, "help": help}
 
@@ -56,14 +65,16 @@ _OPTIONS = {
     "--interval": _value(
         "SECONDS", "time between readings, 0.1 to 3600 (default 1)", _interval, 1.0
     ),
-    "--device": _list("0,2", "only these devices, by index, id or bus id"),
-    "--user": _list("NAME", "only this user's processes and jobs"),
-    "--pid": _list("PID", "only this process and its job", _pids),
+    "--device": _list("0,2", "only these devices, by index, range (0-3), id or bus id"),
+    "--user": _list("NAME", "only these users' processes and jobs: one, or a,b"),
+    "--pid": _list("PID", "only these processes and their jobs: one, or 1,2", _pids),
     "--host": _list("a,b", "watch these hosts over ssh; gpu[01-04] is a range", lambda t: [t]),
     "--hostfile": _list("FILE", "watch the hosts listed in this file", lambda text: [text]),
     "--remote-command": _value("COMMAND", "what starts accmon on those hosts"),
     "--gpm": _flag("also measure SM and tensor activity (Hopper and later)"),
-    "--tpu-address": _list("HOST:PORT", "libtpu metrics servers (default localhost:8431)"),
+    "--tpu-address": _list(
+        "HOST:PORT", "libtpu metrics servers (default localhost:8431)", _addresses
+    ),
     "--demo": _flag("show a simulated machine"),
     "--demo-machine": _value("NAME", f"which one: {', '.join(DEMO_MACHINES)}")
     | {"choices": DEMO_MACHINES},
@@ -125,6 +136,9 @@ def _add_options(parser: argparse.ArgumentParser, command: str | None) -> None:
         # With no default here, an option before the command's name survives the subparser.
         settings: dict[str, Any] = _OPTIONS[name] | {"default": argparse.SUPPRESS}
         settings["help"] = _HELP_IN.get((command, name), settings["help"])
+        if name == "--readonly" and command:
+            # Taken, so that an alias can always give it. Only the live view sends signals.
+            settings["help"] = argparse.SUPPRESS
         if command and settings.get("action") == "extend":
             settings["dest"] = f"{_destination(name)} after"
         parser.add_argument(name, **settings)
@@ -169,16 +183,19 @@ def build(words: list[str] | None = None) -> argparse.ArgumentParser:
 
 
 def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.usage = "%(prog)s [OPTIONS]"
     if command == "run":
-        parser.usage = "%(prog)s [OPTIONS] -- COMMAND [ARGUMENT ...]"
+        parser.usage += " -- COMMAND [ARGUMENT ...]"
         parser.add_argument(
             "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run"
         )
     elif command == "completion":
+        parser.usage = "%(prog)s {bash,zsh,tcsh}"
         parser.add_argument(
             "shell", choices=("bash", "zsh", "tcsh"), help="the shell to complete in"
         )
     elif command in ("record", "report", "replay"):
+        parser.usage += " [FILE]"
         also = "" if command == "record" else ", or what `accmon --json` wrote"
         help = f"a recording{also} (default: this host's, in ~/.local/state/accmon)"
         parser.add_argument("file", nargs="?", metavar="FILE", help=help)
@@ -186,18 +203,20 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 def parse(words: list[str]) -> argparse.Namespace:
     parser = build(words)
-    options = parser.parse_args(words)
-    given = vars(options)
+    options, strays = parser.parse_known_args(words)
+    given, named = vars(options), {word.partition("=")[0] for word in strays}
+    command = f"accmon {options.command or ''}".strip()
     for name, settings in _OPTIONS.items():
         key = _destination(name)
-        if key in given and name not in _options_of(options.command):
-            parser.error(f"{name} does not apply to `accmon {options.command}`")
+        if (key in given or name in named) and name not in _options_of(options.command):
+            parser.error(f"{name} does not apply to `{command}`")
         given.setdefault(key, settings["default"])
         if after := given.pop(f"{key} after", None):
             given[key] = given[key] + after
     options.demo = options.demo or options.demo_machine is not None
     remote = options.host or options.hostfile
     for wrong, message in (
+        (strays, f"unrecognized arguments: {' '.join(strays)}"),
         (options.json and options.csv, "choose one of --json and --csv"),
         (options.once and options.count, "choose one of --once and --count"),
         (options.count and not (options.json or options.csv), "--count needs --json or --csv"),

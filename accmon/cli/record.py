@@ -19,6 +19,8 @@ _LONGEST_WAIT = 0.8
 def main(options: Namespace) -> int:
     keep, filters = moments.length("--keep", options.keep), filters_of(options)
     path = options.file or default_path()
+    if path == "-":
+        raise UsageError("a recording needs a file; `accmon --json` writes snapshots to stdout")
     if not options.file:
         if options.demo:
             raise UsageError("name a FILE for --demo, so that it stays out of your real recording")

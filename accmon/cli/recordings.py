@@ -18,6 +18,7 @@ _LOG_EVERY = 5
 
 def open_named(options: Namespace) -> tuple[Recording, list[str]]:
     wanted, shown = hosts_of(options), 0
+    path = "/dev/stdin" if options.file == "-" else options.file or default_path()
 
     def progress(text: str) -> None:
         nonlocal shown
@@ -28,7 +29,7 @@ def open_named(options: Namespace) -> tuple[Recording, list[str]]:
         shown += 1
 
     try:
-        recording = open_recording(options.file or default_path(), complain, progress)
+        recording = open_recording(path, complain, progress)
     finally:
         if shown and os.isatty(2):
             print(_ERASE_LINE, end="", file=sys.stderr, flush=True)

@@ -6,12 +6,14 @@ from contextlib import closing
 from accmon.cli import moments
 from accmon.cli.console import has_terminal
 from accmon.cli.recordings import open_named
-from accmon.errors import Failure
+from accmon.errors import Failure, UsageError
 from accmon.sources.replay import ReplaySource
 
 
 def main(options: Namespace) -> int:
     since = moments.moment("--since", options.since, 0)
+    if options.file == "-":
+        raise UsageError("replay reads its keys from stdin; give it a file, or <(command)")
     with closing(ReplaySource(*open_named(options), since)) as source:
         if not has_terminal():
             raise Failure("replay needs a terminal; `accmon report` prints a recording instead")

@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 
 from accmon.cli import moments
-from accmon.cli.console import complain, emit, settle
+from accmon.cli.console import complain, emit, settle, terminal_width
 from accmon.cli.recordings import open_named
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
@@ -30,9 +30,10 @@ def main(options: Namespace) -> int:
     elif options.csv:
         emit(report.as_csv(options.table), options.ascii)
     elif report.devices or report.jobs:
-        emit(report.as_text(), options.ascii)
+        emit(report.as_text(terminal_width()), options.ascii)
     if report.devices:
         return 0
     covers = f"It covers {local(first)} to {local(last)}." if spans else "It holds no snapshot."
-    complain(f"{recording.path} lists no such device in that time. {covers}")
+    lacks = "no such device" if options.device else "no readings"
+    complain(f"{recording.path} has {lacks} in that time. {covers}")
     return 1

@@ -33,7 +33,10 @@ def main(options: Namespace) -> int:
         try:
             server, _ = start_http_server(port, host, registry)
         except (OSError, UnicodeError) as error:
-            raise Failure(f"cannot listen on {options.listen}: {error}") from None
+            cause = getattr(error, "strerror", None) or "that is no host name"
+            raise Failure(
+                f"cannot listen on {options.listen}: {cause}. Give --listen another."
+            ) from None
         shown = f"[{host}]" if ":" in host else host
         complain(f"serving http://{shown}:{server.server_port}/metrics, with no authentication")
         settle()

@@ -51,7 +51,8 @@ def _formatter(options: Namespace) -> Callable[[Snapshot, Ledger], str]:
         return lambda snapshot, _: spreadsheet.device_rows(snapshot)
     from accmon.outputs import text
 
-    return lambda snapshot, ledger: text.render(snapshot, ledger, terminal_width())
+    filtered = filters_of(options).by_owner
+    return lambda snapshot, ledger: text.render(snapshot, ledger, terminal_width(), filtered)
 
 
 def print_snapshots(source: Source, options: Namespace) -> int:
@@ -72,7 +73,9 @@ def print_snapshots(source: Source, options: Namespace) -> int:
         if snapshot.devices or snapshot.jobs or source.hosts or not plain:
             gap = "\n" if plain and complaints else ""
             emit(gap + format_snapshot(snapshot, ledgers[host]), options.ascii)
-        complaint = None if snapshot.devices else why_none_listed(whole, filters)
+        # Across hosts, it is no surprise that some lack one of the devices that were named.
+        all_found = snapshot.devices and (source.hosts or not filters.unmatched(whole))
+        complaint = None if all_found else why_none_listed(whole, filters)
         if complaint and complaint != complaints.get(host):
             complain(f"{host}: {complaint}" if source.hosts else complaint)
         complaints[host] = complaint

@@ -6,7 +6,6 @@ from typing import Any
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
-from accmon.model.text import ranges
 from accmon.sources.base import Source
 
 
@@ -44,11 +43,8 @@ def open_source(options: Namespace, **more: Any) -> Source:
 
 def why_none_listed(snapshot: Snapshot, filters: Filters) -> str:
     """`snapshot` is the one from before the filters."""
-    from accmon.outputs.phrases import why_no_device
+    from accmon.outputs.phrases import why_no_device, why_no_match
 
     if not snapshot.devices:
         return "\n".join(why_no_device(snapshot))
-    indices = ranges(list({device.index for device in snapshot.devices}))
-    return (
-        f"No device matches --device {','.join(filters.devices)}. The indices here are {indices}."
-    )
+    return why_no_match(snapshot, filters.unmatched(snapshot))

@@ -21,6 +21,8 @@ class Readings(NamedTuple):
     status: Backend
     devices: tuple[Device, ...] = ()
     clients: tuple[Client, ...] = ()
+    # False where the driver fails, and the bus shows nothing for it to drive.
+    needed: bool = True
 
 
 class Vendor(Protocol):

@@ -4,19 +4,19 @@ import os
 import time
 from collections.abc import Callable
 
-from accmon.collect.backend import Client, Vendor
+from accmon.collect.backend import Client, Readings, Vendor
 from accmon.collect.host import HostReader
 from accmon.collect.jobs.boinc import Boinc
 from accmon.collect.jobs.naming import JobNamer
 from accmon.collect.lanes import Lane
 from accmon.collect.nvidia.vendor import Nvidia
-from accmon.collect.processes import ProcessTable, describe, undescribed
+from accmon.collect.processes import Known, ProcessTable, describe, undescribed
 from accmon.collect.relay import Steps
 from accmon.collect.tpu.vendor import Tpu
 from accmon.model.metrics import unknown
 from accmon.model.records import amend
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device, Host, Job, Process, Snapshot
+from accmon.model.snapshot import Backend, Device, Host, Job, Process, Snapshot
 from accmon.model.times import instant
 
 VENDORS: tuple[Callable[[Settings], Vendor], ...] = (Nvidia, Tpu)
@@ -34,6 +34,7 @@ class Collector:
         self._namer = JobNamer(settings)
         self._clients: list[Client] = []
         self._devices: list[Device] = []
+        self._found: list[tuple[Client, Known | None]] = []
         self._proc_lane = Lane("proc", self._read_processes)
         self._patience = _LONGEST_PATIENCE
         self._stream = ""
@@ -67,7 +68,7 @@ class Collector:
                 time=instant(now),
                 interval_seconds=self._settings.interval,
                 host=self._host.read(),
-                backends=tuple(each.status for each in readings),
+                backends=tuple(_status(each, bool(devices)) for each in readings),
                 job_sources=(self._boinc.status,),
                 devices=tuple(_flag_nameless(devices, processes)),
                 processes=tuple(processes),
@@ -93,6 +94,7 @@ class Collector:
         clients, table = self._clients, self._table
         table.begin_tick({client.pid for client in clients if client.confirmed})
         found = [(each, table.get(each.pid) if each.confirmed else None) for each in clients]
+        self._found = found = found + self._stranded()
         tasks = self._boinc.tasks(table, self._devices, (known for _, known in found if known))
         job_ids, jobs = self._namer.name(found, tasks, self._devices)
         processes = [
@@ -100,6 +102,17 @@ class Collector:
             for (client, known), job in zip(found, job_ids, strict=True)
         ]
         return processes, jobs
+
+    def _stranded(self) -> list[tuple[Client, Known | None]]:
+        """The live processes that were last seen on a device that can no longer be read."""
+        unread = {each.id: each for each in self._devices if not each.is_read}
+        for client in self._clients if unread else ():
+            unread.pop(client.values["device"], None)
+        return [
+            (_without_readings(client, unread[client.values["device"]]), known)
+            for client, known in (self._found if unread else ())
+            if client.values["device"] in unread and known and self._table.get(client.pid) is known
+        ]
 
     def _in_stream(self, snapshot: Snapshot) -> Snapshot:
         """Start a new stream after a stall, a suspend or a step of the clock."""
@@ -109,6 +122,20 @@ class Collector:
             self._stream = os.urandom(4).hex()
         self._previous, self._clock_offset = snapshot, offset
         return amend(snapshot, stream=self._stream)
+
+
+def _without_readings(client: Client, device: Device) -> Client:
+    values = {key: client.values.get(key) for key in ("device", "type", "instance")}
+    reason = device.missing.get("utilization_percent", "error")
+    keys = "device_memory_bytes", "utilization_percent", "utilization_peak_percent"
+    return Client(client.pid, values, dict.fromkeys(keys, reason))
+
+
+def _status(readings: Readings, others_work: bool) -> Backend:
+    """A TPU VM's image may carry NVIDIA's library too, and that it does not start is no fault."""
+    if readings.needed or not others_work:
+        return readings.status
+    return Backend(readings.status.name, "absent", "none of its cards is on the PCI bus")
 
 
 def _flag_nameless(devices: list[Device], processes: list[Process]) -> list[Device]:

@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 
 # A result that missed its own tick still counts on the next one if it is this fresh.
 _FRESH_SECONDS = 2.0
+# Work that is steadily slow, up to this, slows the ticks down instead of leaving holes in them.
+_SLOWEST_AWAITED = 2.0
 
 
 class Lane(Generic[Result]):
@@ -27,7 +29,7 @@ class Lane(Generic[Result]):
         self._replies: SimpleQueue[tuple[Any, Exception | None, float]] = SimpleQueue()
         self._reply: tuple[Any, Exception | None, float] | None = None
         self._thread: threading.Thread | None = None
-        self._overdue = False
+        self._missed = False
 
     def start(self) -> None:
         if self.book():
@@ -37,7 +39,7 @@ class Lane(Generic[Result]):
         """Mark the call as out, unless it already is. It must then be dispatched, or run."""
         if not self.wait(0):
             return False
-        self.out, self.started_at = True, time.monotonic()
+        self.out, self.started_at, self._missed = True, time.monotonic(), False
         return True
 
     def dispatch(self) -> None:
@@ -74,15 +76,14 @@ class Lane(Generic[Result]):
         return result
 
     def result(self, deadline: float) -> Result | None:
-        """A fresh result, or None. A lane that is known to be slow holds up no further tick."""
-        if self._overdue and not self.wait(min(deadline, self.started_at + 0.05)):
-            if self._reply and time.monotonic() - self._reply[2] > _FRESH_SECONDS:
-                self._reply = None
-            self._overdue = self._reply is None or self.last_duration > deadline - self.started_at
-        elif self.wait(deadline):
-            self._overdue = False
-        else:
-            self._overdue, self._reply = True, None
+        """A fresh result, or None. A call that has missed one tick holds up no other."""
+        if self.last_duration < _SLOWEST_AWAITED:
+            deadline = max(
+                deadline, self.started_at + min(2 * self.last_duration, _SLOWEST_AWAITED)
+            )
+        self._missed = not self.wait(0 if self._missed else deadline)
+        if self._missed and self._reply and time.monotonic() - self._reply[2] > _FRESH_SECONDS:
+            self._reply = None
         return self.take()
 
     @property

@@ -38,12 +38,13 @@ Texts = tuple[list[str], dict[str, str]]
 class Known:
     """One live process. What seldom changes is read once in a while."""
 
-    def __init__(self, stat: procfs.Stat) -> None:
+    def __init__(self, stat: procfs.Stat, user_names: dict[int, str]) -> None:
         self.stat = stat
+        self._user_names = user_names
         self.sampled_at = 0.0
         self.reread_at = 0.0
         self.cpu_percent: float | None = None
-        self.user: str | None = None
+        self.uid: int | None = None
         self.arguments: list[str] = []
         self.variables: dict[str, str] = {}
         self.command: str | None = None
@@ -51,6 +52,11 @@ class Known:
         self.ancestors: list[Known] = []
         self.parents: tuple[str, ...] = ()
         self.job: Job | None = None
+
+    @property
+    def user(self) -> str | None:
+        """The user id stands in until a slow directory server has given the name."""
+        return None if self.uid is None else self._user_names.get(self.uid) or str(self.uid)
 
 
 class ProcessTable:
@@ -62,6 +68,7 @@ class ProcessTable:
         self._files: dict[int, procfs.StatFile] = {}
         self._texts: dict[int, Texts] = {}
         self._users: dict[int, str] = {}
+        self._nameless: set[int] = set()
         self._boot_time = 0
         self._clock_offset = 0.0
         self._uptime = 0.0
@@ -81,6 +88,8 @@ class ProcessTable:
             for known in self._known.values():
                 known.reread_at = 0.0
         self._read_ahead(pids - self._known.keys())
+        for uid in list(self._nameless):
+            self._look_up_user(uid)
 
     def _read_ahead(self, pids: set[int]) -> None:
         """One hand-over to the guard for all new processes, instead of one for each."""
@@ -106,7 +115,7 @@ class ProcessTable:
             self._seen[pid] = None
             return None
         if known is None or known.stat.start_ticks != stat.start_ticks:
-            known = Known(stat)
+            known = Known(stat, self._users)
         self._seen[pid] = known
         last = known.stat
         self._sample_cpu(known, stat)
@@ -141,7 +150,8 @@ class ProcessTable:
         stat = known.stat
         known.started = instant(self._boot_time + stat.start_ticks / procfs.TICKS_PER_SECOND)
         if uids := procfs.status_numbers(stat.pid, "Uid"):
-            known.user = self._user_name(uids[0])
+            known.uid = uids[0]
+            self._look_up_user(known.uid)
         self._read_command(known)
         parent = self.get(stat.parent) if stat.parent else None
         known.ancestors = [parent, *parent.ancestors[:63]] if parent else []
@@ -162,32 +172,29 @@ class ProcessTable:
             command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{stat.name}]"
             known.command = command + "…" if len(command) >= limit else command
 
-    def _user_name(self, uid: int) -> str:
+    def _look_up_user(self, uid: int) -> None:
+        def look_up() -> None:
+            try:
+                self._users[uid] = pwd.getpwuid(uid).pw_name
+            except KeyError:
+                self._users[uid] = str(uid)
+            self._nameless.discard(uid)
+
         if uid not in self._users:
-            # The look-up may go to a directory server that is down.
-            name = self._guard.call("users", partial(_look_up_user, uid))
-            if name is None:
-                return str(uid)
-            self._users[uid] = name
-        return self._users[uid]
+            self._nameless.add(uid)
+            # It may go to a directory server that is slow or down.
+            self._guard.call("users", look_up)
 
 
 def _read_texts(pid: int, limit: int) -> Texts:
     return procfs.arguments(pid, limit), procfs.environment(pid, _VARIABLES) or {}
 
 
-def _look_up_user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
 def describe(client: Client, known: Known | None, job: str | None) -> Process:
     if known is None:
         return undescribed([client], "gone")[0]
     missing = client.missing
-    if known.user is None or known.command is None or known.cpu_percent is None:
+    if known.uid is None or known.command is None or known.cpu_percent is None:
         reasons = {"user": "gone", "command": "timeout", "cpu_percent": "pending"}
         missing = missing | {
             key: why for key, why in reasons.items() if getattr(known, key) is None

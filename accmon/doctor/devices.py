@@ -8,7 +8,7 @@ from collections.abc import Callable
 from accmon.doctor.findings import Result, gravest
 from accmon.model import units, xids
 from accmon.model.metrics import explain
-from accmon.model.snapshot import Backend, Device, Snapshot
+from accmon.model.snapshot import Backend, Device, Host, Snapshot
 from accmon.model.text import plural
 from accmon.outputs.phrases import named
 
@@ -49,9 +49,24 @@ def _split(detail: str) -> tuple[str, str | None]:
     return cause[:1].upper() + cause[1:].rstrip(".") + ".", fix or None
 
 
+def _unread_host(host: Host) -> Result:
+    if host.state == "starting":
+        return Result(
+            "skip",
+            "The driver did not start in time, so no device was checked. It may be hung, or only "
+            "slow: with several cards and no persistence mode, it can take 30 s.",
+            "`accmon --once` waits long enough to tell. Persistence mode makes it start at once.",
+        )
+    if host.state == "unreachable":
+        summary = f"The host cannot be reached, so its driver was not checked: {host.detail}"
+        return Result("fail", summary, f"See whether `ssh {host.name} accmon --once` works.")
+    fix = "If it recurs, read the kernel log, and install accmon afresh."
+    return Result("fail", f"Nothing could be read. {host.detail}", fix)
+
+
 def driver(snapshot: Snapshot) -> Result:
     if snapshot.host.state != "ok":
-        return Result("fail", f"Nothing could be read. {snapshot.host.detail}", "Run accmon again.")
+        return _unread_host(snapshot.host)
     for each in snapshot.backends:
         if each.state == "failed":
             cause, fix = _split(each.detail or f"The {each.name} backend failed")
@@ -80,7 +95,8 @@ def devices(snapshot: Snapshot) -> Result | None:
     for each in snapshot.devices:
         if each.state != "ok" and each.kind == "gpu":
             troubles.setdefault((each.state, each.detail or ""), []).append(each)
-    results = [Result("pass", f"{named(snapshot.devices)}: found and answering.")]
+    found = (snapshot.gpus, "found and answering"), (_tpus(snapshot), "found on the PCI bus")
+    results = [Result("pass", f"{named(each)}: {words}.") for each, words in found if each]
     some_work = any(each.state == "ok" for each in snapshot.devices)
     for (state, detail), affected in troubles.items():
         cause, fix = _split(detail)

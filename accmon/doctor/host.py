@@ -24,6 +24,8 @@ _AMPLE_LOCKED_MEMORY = 1 << 30
 
 def bus(snapshot: Snapshot) -> Result | None:
     cards, listed = pci.nvidia_cards(), snapshot.gpus
+    if snapshot.host.state != "ok":
+        return Result("skip", "The driver gave no list to compare with the PCI bus.")
     if not cards:
         return (
             Result("skip", "The PCI bus shows no NVIDIA card to compare with.") if listed else None

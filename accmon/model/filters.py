@@ -1,5 +1,6 @@
 """--device, --user and --pid, applied in one place for every output."""
 
+import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ def _bus_address(text: str) -> str:
 def selects(selector: str, id: str, kind: str, index: int, bus_id: str | None) -> bool:
     if selector.lower() in (str(index), f"{kind}{index}", id.lower()):
         return True
+    if span := re.fullmatch("([0-9]{1,9})-([0-9]{1,9})", selector):
+        return int(span[1]) <= index <= int(span[2])
     return bus_id is not None and _bus_address(selector) == _bus_address(bus_id)
 
 
@@ -23,6 +26,17 @@ class Filters(NamedTuple):
     devices: tuple[str, ...] = ()
     users: tuple[str, ...] = ()
     pids: tuple[int, ...] = ()
+
+    @property
+    def by_owner(self) -> bool:
+        return bool(self.users or self.pids)
+
+    def unmatched(self, snapshot: Snapshot) -> list[str]:
+        return [
+            each
+            for each in self.devices
+            if not any(selects(each, d.id, d.kind, d.index, d.bus_id) for d in snapshot.devices)
+        ]
 
     def wants_device(self, id: str, kind: str, index: int, bus_id: str | None) -> bool:
         return not self.devices or any(selects(s, id, kind, index, bus_id) for s in self.devices)

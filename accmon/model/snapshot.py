@@ -72,7 +72,7 @@ class Instance(Record):
     compute_instance_id: int | None = None
     utilization_percent: float | None = metric("Utilisation", "Busy share of the instance")
     memory_used_bytes: int | None = metric("Memory used", "Memory in use on the instance")
-    memory_total_bytes: int | None = metric("Memory", "Memory of the instance")
+    memory_total_bytes: int | None = metric("Memory total", "Memory of the instance")
     missing: dict[str, str] = _NOTHING
 
 
@@ -111,10 +111,12 @@ class Device(Record):
         "Utilisation", "Share of the time in which a kernel ran; on a TPU, the duty cycle"
     )
     utilization_mean_percent: float | None = metric(
-        "Recent mean", "Mean of the driver's utilisation samples since the last reading", only="gpu"
+        "Recent mean load",
+        "Mean of the driver's utilisation samples since the last reading",
+        only="gpu",
     )
     utilization_peak_percent: float | None = metric(
-        "Recent peak", "Highest utilisation sample since the last reading", only="gpu"
+        "Recent peak load", "Highest utilisation sample since the last reading", only="gpu"
     )
     sm_activity_percent: float | None = metric(
         "SM activity", "Share of the multiprocessors that were busy", only="gpu"
@@ -125,12 +127,12 @@ class Device(Record):
     memory_used_bytes: int | None = metric(
         "Memory used", "Device memory in use, without what the driver reserves; on a TPU, HBM"
     )
-    memory_total_bytes: int | None = metric("Memory", "Device memory")
+    memory_total_bytes: int | None = metric("Memory total", "Device memory")
     memory_unaccounted_bytes: int | None = metric(
         "Unaccounted memory", "Memory in use that no listed process accounts for", only="gpu"
     )
     memory_shared: bool | None = metric(
-        "Shared memory", "Whether device memory is the host's own RAM", only="gpu"
+        "Memory is host RAM", "Whether device memory is the host's own RAM", only="gpu"
     )
     memory_bandwidth_percent: float | None = metric(
         "Memory bandwidth", "Share of the time in which memory was busy; on a TPU, of HBM bandwidth"
@@ -154,14 +156,14 @@ class Device(Record):
         "Clocks held by", "What holds the clocks down, other than being idle", only="gpu"
     )
     sm_clock_hertz: int | None = metric("SM clock", "Multiprocessor clock", only="gpu")
-    sm_clock_max_hertz: int | None = metric("SM clock limit", "Highest SM clock", only="gpu")
+    sm_clock_max_hertz: int | None = metric("SM clock, max", "Highest SM clock", only="gpu")
     memory_clock_hertz: int | None = metric("Memory clock", "Memory clock", only="gpu")
     pcie_generation: int | None = metric("PCIe generation", "Link generation now", only="gpu")
     pcie_generation_max: int | None = metric(
-        "PCIe best generation", "Best generation of this card in this slot", only="gpu"
+        "PCIe generation, max", "Best generation of this card in this slot", only="gpu"
     )
     pcie_width: int | None = metric("PCIe lanes", "Link width now", only="gpu")
-    pcie_width_max: int | None = metric("PCIe most lanes", "Widest possible link", only="gpu")
+    pcie_width_max: int | None = metric("PCIe lanes, max", "Widest possible link", only="gpu")
     pcie_rx_bytes_per_second: int | None = metric("PCIe in", "PCIe traffic received", only="gpu")
     pcie_tx_bytes_per_second: int | None = metric("PCIe out", "PCIe traffic sent", only="gpu")
     nvlink_rx_bytes_per_second: int | None = metric(
@@ -195,7 +197,9 @@ class Device(Record):
     cpu_affinity: str | None = metric("CPU affinity", "The nearest CPUs", only="gpu")
     numa_affinity: str | None = metric("NUMA affinity", "The nearest NUMA nodes", only="gpu")
     links: tuple[str, ...] | None = metric(
-        "Links", "The path to each GPU, by index, as `accmon topo` shows it", only="gpu"
+        "Paths to GPU 0, 1, ...",
+        "The path to each GPU, by index, as `accmon topo` shows it",
+        only="gpu",
     )
     runtime_state: str | None = metric(
         "Runtime", "`serving`, or the reason why the runtime gives no readings", only="tpu"
@@ -214,6 +218,12 @@ class Device(Record):
     @property
     def label(self) -> str:
         return f"{self.kind.upper()} {self.index}"
+
+    @property
+    def is_read(self) -> bool:
+        """Whether what it is doing is being watched. A sleeping GPU is known to do nothing."""
+        late = self.missing.get("utilization_percent") == "timeout"
+        return self.state in ("ok", "asleep") and not late
 
     @property
     def memory_percent(self) -> float | None:

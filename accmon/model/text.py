@@ -8,7 +8,7 @@ DASH = "–"
 
 _ASCII = str.maketrans(
     "╭╮╰╯─━│▁▂▃▄▅▆▇█▼▲–…°·•●○▶⏸↑↓←→┊",
-    "++++-=|_.,-=+*#v^-~'-**o>=^v<>:",
+    "++++-=|_.,-=+*#v^->'-**o>=^v<>:",
 )
 # Text made only of these takes one cell a character, which spares the look-up of each.
 _NOT_PLAINLY_NARROW = re.compile("[^ -~°·–…•←-↓─-▶▼○●]")
@@ -62,6 +62,14 @@ def shorten(text: str, cells: int) -> str:
     if width(text) <= cells:
         return text
     return crop(text, cells - 1) + "…" if cells > 0 else ""
+
+
+def shorten_middle(text: str, cells: int) -> str:
+    """For names that differ only near their ends, as BOINC's tasks do."""
+    if width(text) <= cells:
+        return text
+    end = crop(text[::-1], cells // 2)[::-1]
+    return shorten(text, cells - width(end)) + end
 
 
 def fit(text: str, cells: int, right: bool = False) -> str:

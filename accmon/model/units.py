@@ -63,9 +63,10 @@ def power_of(draw: float | None, limit: float | None) -> str:
 def energy(joules: float | None) -> str:
     if joules is None:
         return DASH
-    if joules < 3600:
-        return f"{joules:.0f} J"
-    return f"{joules / 3600:.1f} Wh" if joules < 3.6e6 else f"{joules / 3.6e6:.2f} kWh"
+    hours = joules / 3600
+    if hours < 1:
+        return "<0.01 Wh" if 0 < hours <= 0.005 else f"{hours:.2f} Wh"
+    return f"{hours:.1f} Wh" if hours < 1000 else f"{hours / 1000:.2f} kWh"
 
 
 def clock(seconds: float | None) -> str:

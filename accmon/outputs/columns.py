@@ -10,7 +10,7 @@ from accmon.accounts.ledger import Ledger
 from accmon.model import units
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Device, Job, Process, Snapshot
-from accmon.model.text import DASH, clean, ranges
+from accmon.model.text import DASH, clean, fit, ranges, shorten_middle
 
 
 class Column(NamedTuple):
@@ -23,6 +23,10 @@ class Column(NamedTuple):
     numeric: bool = False
     # In a narrow window the highest number goes first. 0 never goes.
     spare: int = 0
+    cut_middle: bool = False
+
+    def cell(self, text: str, cells: int) -> str:
+        return fit(shorten_middle(text, cells) if self.cut_middle else text, cells, self.numeric)
 
 
 def column(
@@ -41,7 +45,8 @@ class ProcessRow(NamedTuple):
 
 class JobRow(NamedTuple):
     account: JobAccount
-    current: bool
+    # None where the job was running when its host was last heard from.
+    current: bool | None
     host: str
     places: str
     verdict: str
@@ -62,7 +67,7 @@ def device_noun(kinds: set[str]) -> str:
     return "DEV" if len(kinds) > 1 else next(iter(kinds), "gpu").upper()
 
 
-def job_row(account: JobAccount, current: bool, host: str, ledger: Ledger) -> JobRow:
+def job_row(account: JobAccount, current: bool | None, host: str, ledger: Ledger) -> JobRow:
     ids = account.devices or account.job.assigned_devices or ()
     devices = [ledger.devices[id] for id in ids if id in ledger.devices]
     kinds = sorted({each.kind for each in devices})
@@ -70,6 +75,8 @@ def job_row(account: JobAccount, current: bool, host: str, ledger: Ledger) -> Jo
         f"{kind.upper()} {ranges([each.index for each in devices if each.kind == kind])}"
         for kind in kinds
     )
+    if places and not account.devices:
+        places = f"({places})"
     noun = device_noun({each.kind for each in devices or ledger.devices.values()})
     words = verdicts.in_words(account, current, clean(noun).replace("DEV", "device"))
     return JobRow(account, current, host, clean(places) or DASH, *words)
@@ -117,7 +124,14 @@ def process_columns(kinds: set[str]) -> list[Column]:
         _reading("CPU%", "cpu_percent", 5, spare=1),
         _reading("RAM", "host_memory_bytes", 9, spare=5),
         column("TIME", lambda row: row.snapshot.age_of(row.process), units.clock, 8, spare=3),
-        Column("JOB", lambda r: r.job and r.job.name, lambda r: job_title(r.job), 16, spare=2),
+        Column(
+            "JOB",
+            lambda r: r.job and r.job.name,
+            lambda r: job_title(r.job),
+            16,
+            spare=2,
+            cut_middle=True,
+        ),
         Column("COMMAND", attrgetter("process.command"), lambda r: command_of(r.process), 16),
     ]
 
@@ -136,7 +150,13 @@ JOB_COLUMNS = {
     each.title: each
     for each in (
         column("HOST", attrgetter("host"), units.text, 10),
-        Column("JOB", attrgetter("account.job.name"), lambda r: job_title(r.account.job), 20),
+        Column(
+            "JOB",
+            attrgetter("account.job.name"),
+            lambda r: job_title(r.account.job),
+            20,
+            cut_middle=True,
+        ),
         _account("KIND", "job.kind", units.text, 9, spare=8),
         _account("USER", "job.user", units.text, 8, spare=3),
         _account("PROJECT", "job.project", units.text, 13, spare=4),

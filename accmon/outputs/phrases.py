@@ -49,7 +49,9 @@ def instance_lines(device: Device) -> list[str]:
     ]
 
 
-def no_processes(snapshot: Snapshot) -> str:
+def no_processes(snapshot: Snapshot, filtered: bool) -> str:
+    if filtered:
+        return "No process matches."
     hidden = any(device.hidden_processes for device in snapshot.devices)
     return "No process is visible." if hidden else "No process is using a device."
 
@@ -80,6 +82,11 @@ def host_notes(snapshot: Snapshot) -> list[str]:
     """Trouble with a whole driver, and what BOINC has to say."""
     backends = (*snapshot.backends, *snapshot.job_sources)
     return [clean(each.detail) for each in backends if each.detail and each.state != "absent"]
+
+
+def why_no_match(snapshot: Snapshot, selectors: Iterable[str]) -> str:
+    here = ranges(list({device.index for device in snapshot.devices}))
+    return clean(f"No device matches --device {','.join(selectors)}. The indices here are {here}.")
 
 
 def why_no_device(snapshot: Snapshot) -> list[str]:

@@ -168,7 +168,7 @@ def _add_job(page: _Page, account: JobAccount, usage: Usage, labels: Labels) -> 
         "job_name": job.name,
         "user": job.user,
     }
-    percent = 0.0 if usage.seen and not usage.opened else usage.percent
+    percent = usage.known_percent
     page.add("job_utilization_ratio", labels, None if percent is None else percent / 100)
     page.add("job_memory_bytes", labels, usage.memory_bytes)
     page.add("job_devices", labels, len(job.devices) if usage.seen or usage.opened else None)

@@ -48,6 +48,7 @@ class Report:
     def add(self, host: str, ledger: Ledger, events: list[Event]) -> None:
         self._hosts.append(host)
         self._simulated = self._simulated or ledger.simulated
+        ledger.join_sleepers()
         wanted = ledger.wanted_devices(self._filters)
         self._events += [each for each in events if each.device is None or each.device in wanted]
         for id, each in sorted(wanted.items(), key=lambda item: (item[1].kind, item[1].index)):
@@ -64,7 +65,7 @@ class Report:
         return {"user": totals_by("user", accounts), "project": totals_by("project", tasks)}
 
     def _job_objects(self) -> list[dict[str, Any]]:
-        return [_job_object(row.host, row.account, row.current) for row in self.jobs]
+        return [_job_object(row.host, row.account, bool(row.current)) for row in self.jobs]
 
     def as_json(self) -> dict[str, Any]:
         totals, covered = self._totals(), bool(self.devices or self.jobs)
@@ -93,27 +94,38 @@ class Report:
         rows = ([*each.values(), self._simulated] for each in objects)
         return spreadsheet.rows([[*blank, "simulated"], *rows])
 
-    def as_text(self) -> str:
+    def as_text(self, width: int | None) -> str:
         several = len(self._hosts) > 1
         title = ["accmon report", *[SIMULATED] * self._simulated]
         title.append(plural(len(self._hosts), "host") if several else clean(self._hosts[0]))
         title.append(f"{local(self._since)} to {local(self._until)}")
         titles = "JOB,USER,PROJECT,ON,TIME,WATCHED,MEAN,PEAK,PEAK MEM,ENERGY,VERDICT"
-        jobs = table(job_columns(titles, self.jobs, several), self.jobs)
+        jobs = table(job_columns(titles, self.jobs, several), self.jobs, width)
         if any(row.account.joules_estimated for row in self.jobs):
             jobs.append("~ marks an estimate: the job shared a device.")
-        sections = [["  ".join(title)], jobs if self.jobs else ["No job was seen."]]
+        if any(row.places.startswith("(") for row in self.jobs):
+            jobs.append("(Brackets) mark a device that the job was given, and was not seen on.")
+        sections = [
+            ["  ".join(title)],
+            jobs
+            if self.jobs
+            else ["No job matches." if any(self._filters) else "No job was seen."],
+        ]
         sections.append(
-            table([JOB_COLUMNS["HOST"]] * several + self._device_columns(), self.devices)
+            table(
+                [JOB_COLUMNS["HOST"]] * several + self._device_columns(width), self.devices, width
+            )
         )
         for key, totals in self._totals().items():
-            sections.append(table(total_columns(key), totals) if totals else [])
+            sections.append(table(total_columns(key), totals, width) if totals else [])
         sections.append(self._event_lines(several))
         return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
-    def _device_columns(self) -> list[Column]:
+    def _device_columns(self, width: int | None) -> list[Column]:
+        cells = min(max((width or 200) - 78, _SPARKLINE_CELLS // 2), _SPARKLINE_CELLS)
+
         def graph(row: DeviceRow) -> str:
-            means = row.account.profile.columns(self._since, self._until, _SPARKLINE_CELLS)
+            means = row.account.profile.columns(self._since, self._until, cells)
             return units.sparkline(means)
 
         def hours(seconds: float | None) -> str:
@@ -125,14 +137,14 @@ class Report:
 
         return [
             column("DEVICE", attrgetter("account.label"), units.text, 0),
-            column("NAME", attrgetter("account.name"), units.text, 0),
+            column("NAME", attrgetter("account.name"), units.text, 0, spare=3),
             column("USE OVER TIME", graph, units.text, 0),
             column("MEAN", attrgetter("account.mean_percent"), units.percent, 0),
-            column("WATCHED", attrgetter("account.watched_seconds"), hours, 0),
+            column("WATCHED", attrgetter("account.watched_seconds"), hours, 0, spare=2),
             column("IDLE", attrgetter("account.idle_seconds"), hours, 0),
             column("ENERGY", attrgetter("account.joules"), units.energy, 0),
             column("THROTTLED", attrgetter("account.throttled_seconds"), units.duration, 0),
-            column("EVENTS", attrgetter("events"), str, 0),
+            column("EVENTS", attrgetter("events"), str, 0, spare=1),
         ]
 
     def _event_lines(self, several: bool) -> list[str]:

@@ -5,6 +5,7 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.model import units
+from accmon.model.text import wrap
 from accmon.outputs.columns import energy_of, job_row
 
 _SPARKLINE_CELLS = 40
@@ -36,6 +37,6 @@ def summary(
             ("throttled", units.duration(account.throttled_seconds)),
         ]
     if why := verdicts.why_unknown(account):
-        facts.append(("why", (problem or why).replace("\n", "\n" + " " * 15)))
+        facts.append(("why", ("\n" + " " * 15).join(wrap(problem or why, 64))))
     lines = [f"accmon: {account.job.name}: {row.verdict}"]
     return "\n".join(lines + [f"  {name:<13}{text}" for name, text in facts])

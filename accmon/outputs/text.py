@@ -6,7 +6,7 @@ from operator import attrgetter
 from accmon.accounts.ledger import Ledger
 from accmon.model import units
 from accmon.model.snapshot import Device, Snapshot
-from accmon.model.text import clean, shorten, wrap
+from accmon.model.text import clean, wrap
 from accmon.model.times import local
 from accmon.outputs import phrases
 from accmon.outputs.columns import (
@@ -19,7 +19,7 @@ from accmon.outputs.columns import (
 )
 from accmon.outputs.tables import table
 
-_PROSE_WIDTH = 100
+_PROSE_WIDTH = 120
 
 
 def _device_columns(kind: str) -> list[Column]:
@@ -28,8 +28,8 @@ def _device_columns(kind: str) -> list[Column]:
 
     identity = [
         column(clean(kind.upper()), attrgetter("index"), str, 0),
-        column("NAME", attrgetter("name"), units.text, 0),
-        column("BUS ID", attrgetter("bus_id"), units.text, 0),
+        column("NAME", attrgetter("name"), units.text, 21),
+        column("BUS ID", attrgetter("bus_id"), units.text, 0, spare=3),
     ]
     if kind == "tpu":
         return [
@@ -44,8 +44,8 @@ def _device_columns(kind: str) -> list[Column]:
         computed("MEMORY", _mebibytes),
         column("TEMP", attrgetter("temperature_celsius"), units.celsius, 0),
         computed("POWER", lambda d: units.power_of(d.power_watts, d.power_limit_watts)),
-        column("FAN", attrgetter("fan_percent"), units.percent, 0),
-        column("PERF", attrgetter("performance_state"), units.text, 0),
+        column("FAN", attrgetter("fan_percent"), units.percent, 0, spare=1),
+        column("PERF", attrgetter("performance_state"), units.text, 0, spare=2),
     ]
 
 
@@ -69,9 +69,9 @@ def _modes(device: Device) -> str:
     )
 
 
-def _devices(devices: list[Device]) -> list[str]:
+def _devices(devices: list[Device], width: int | None) -> list[str]:
     kind = devices[0].kind
-    header, *rows = table(_device_columns(kind), devices)
+    header, *rows = table(_device_columns(kind), devices, width)
     lines = [header]
     for device, row in zip(devices, rows, strict=True):
         lines.append(row)
@@ -87,27 +87,26 @@ def _devices(devices: list[Device]) -> list[str]:
             remarks.setdefault(text, []).append(device)
     lines.append("")
     for text, about in remarks.items():
-        lines += wrap(f"{phrases.named(about)}: {text}", _PROSE_WIDTH + 20)
+        lines += wrap(f"{phrases.named(about)}: {text}", width or _PROSE_WIDTH)
     return lines if remarks else lines[:-1]
 
 
-def _processes(snapshot: Snapshot, width: int | None) -> list[str]:
+def _processes(snapshot: Snapshot, width: int | None, filtered: bool) -> list[str]:
     if not snapshot.processes:
-        return [phrases.no_processes(snapshot)]
+        return [phrases.no_processes(snapshot, filtered)]
     columns = process_columns({device.kind for device in snapshot.devices})
-    lines = table(columns, process_rows(snapshot))
-    return [shorten(line, max(width, _PROSE_WIDTH)) for line in lines] if width else lines
+    return table(columns, process_rows(snapshot), width)
 
 
-def _jobs(snapshot: Snapshot, ledger: Ledger) -> list[str]:
+def _jobs(snapshot: Snapshot, ledger: Ledger, width: int | None) -> list[str]:
     rows = [job_row(ledger.jobs[job.id], True, snapshot.host.name, ledger) for job in snapshot.jobs]
-    lines = table(job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,VERDICT", rows), rows)
-    details = [job for job in snapshot.jobs if job.detail]
-    return lines + [clean(f"{job.name}: {job.detail}") for job in details]
+    lines = table(job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,VERDICT", rows), rows, width)
+    details = [clean(f"{job.name}: {job.detail}") for job in snapshot.jobs if job.detail]
+    return lines + [line for each in details for line in wrap(each, width or _PROSE_WIDTH)]
 
 
-def render(snapshot: Snapshot, ledger: Ledger, width: int | None) -> str:
-    """`width` is the terminal's, if there is one. It cuts only command lines."""
+def render(snapshot: Snapshot, ledger: Ledger, width: int | None, filtered: bool) -> str:
+    """`width` is the terminal's, if there is one. A file or a pipe gets every column, whole."""
     title = ["accmon", *[phrases.SIMULATED] * snapshot.simulated, clean(snapshot.host.name)]
     title += [f"{name} {version}" for name, version in phrases.versions(snapshot)]
     title.append(local(snapshot.timestamp, "%Y-%m-%d %H:%M:%S %Z"))
@@ -116,11 +115,11 @@ def render(snapshot: Snapshot, ledger: Ledger, width: int | None) -> str:
         return "\n".join(sections[0] + phrases.why_no_device(snapshot)) + "\n"
     sections[0].append("  ".join(f"{k} {v}" for k, v in phrases.host_load(snapshot.host)))
     for kind in dict.fromkeys(device.kind for device in snapshot.devices):
-        sections.append(_devices([each for each in snapshot.devices if each.kind == kind]))
+        sections.append(_devices([each for each in snapshot.devices if each.kind == kind], width))
     if snapshot.devices:
-        sections.append(_processes(snapshot, width))
+        sections.append(_processes(snapshot, width, filtered))
     if snapshot.jobs:
-        sections.append(_jobs(snapshot, ledger))
+        sections.append(_jobs(snapshot, ledger, width))
     if snapshot.devices and (notes := phrases.host_notes(snapshot)):
-        sections.append([line for note in notes for line in wrap(note, _PROSE_WIDTH)])
+        sections.append([line for note in notes for line in wrap(note, width or _PROSE_WIDTH)])
     return "\n\n".join("\n".join(section) for section in sections) + "\n"

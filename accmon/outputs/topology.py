@@ -68,7 +68,7 @@ def in_words(snapshot: Snapshot) -> str:
     if not gpus:
         return "TPU chips are joined by their own interconnect, which the host does not describe."
     if len(gpus) == 1:
-        return "There is one GPU, and so no link between GPUs."
+        return "Only one GPU is listed, so there is no link to show."
     pairs: dict[str, list[tuple[int, int]]] = {}
     for one, other in combinations(gpus, 2):
         name = link(one, other)

@@ -49,10 +49,10 @@ def add_events(db: sqlite3.Connection, events: Iterable[Event]) -> None:
 def add_snapshots(
     db: sqlite3.Connection, host: str, lead: Snapshot | None, snapshots: list[Snapshot]
 ) -> None:
-    """As one chunk, or as several where the clock went back or a long gap lies between."""
+    """As one chunk, or as several: at a step back of the clock, a long gap, or a backlog."""
     start = 0
     for end in range(1, len(snapshots) + 1):
-        if end < len(snapshots):
+        if end < len(snapshots) and end - start < 2 * CHUNK_SNAPSHOTS:
             step = snapshots[end].timestamp - snapshots[end - 1].timestamp
             if 0 <= step <= max(CHUNK_SECONDS, snapshots[end].overdue_after):
                 continue

@@ -44,7 +44,7 @@ def connect(path: str) -> sqlite3.Connection:
     """An empty path gives a scratch database, which vanishes when it is closed."""
     # An absolute path, so that no file's name is taken for ":memory:" or a URI.
     target = path and os.path.abspath(path)
-    connection = sqlite3.connect(target, 5, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(target, timeout=5, isolation_level=None, check_same_thread=False)
     connection.execute("PRAGMA cache_size = 256")
     if not path:
         connection.executescript(_SCHEMA)

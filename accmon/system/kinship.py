@@ -1,9 +1,11 @@
-"""What Linux can be asked to do when a parent process ends."""
+"""What Linux can be asked to do for a parent and its children."""
 
 import ctypes
 import signal
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+from accmon.system.files import read_text
+
+_SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
 # Looked up now, because the loader's lock may be held when a child of many threads needs it.
 _prctl = ctypes.CDLL(None).prctl
 
@@ -15,3 +17,12 @@ def adopt_orphans() -> None:
 def end_with_parent() -> None:
     """For a child, before its exec. To the kernel, the parent is the thread that forked."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM, 0, 0, 0)
+
+
+def rename(name: bytes) -> None:
+    """For a fork that `pkill` must not take for its parent, by name or by command line."""
+    _prctl(_SET_NAME, name, 0, 0, 0)
+    cells = (read_text("/proc/self/stat") or "").rpartition(") ")[2].split()
+    start, end = map(int, cells[45:47] or (0, 0))
+    if room := end - start:
+        ctypes.memmove(start, name[: room - 1].ljust(room, b"\0"), room)

@@ -27,6 +27,10 @@ def on_wsl() -> bool:
     return os.path.exists(system_path("/dev/dxg"))
 
 
+def runs_persistence_daemon() -> bool:
+    return os.path.exists(system_path("/var/run/nvidia-persistenced/socket"))
+
+
 def nvidia_module() -> tuple[str, bool] | None:
     """The loaded kernel module's version, and whether it is the open one."""
     text = read_system("/proc/driver/nvidia/version") or ""

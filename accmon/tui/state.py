@@ -33,6 +33,7 @@ class State:
         self.preferences = preferences
         self.transport = source.transport
         self.is_local = source.is_local
+        self.may_signal = source.is_local and not preferences.readonly
         self.has_many_hosts = bool(source.hosts)
         self.watches = {host: self._new_watch(host) for host in source.hosts}
         # The host that is open. None is the overview of them all.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import mul
 from typing import Generic, TypeVar
 
-from accmon.model.text import fit
 from accmon.outputs.columns import Column
 from accmon.tui.lines import BOLD, PLAIN, SELECTED, TITLE, Line
 from accmon.tui.page import Key
@@ -171,4 +170,4 @@ class Table(Generic[Row]):
 
 
 def _cell(text: str, column: Column, cells: int) -> str:
-    return fit(text, cells, True) if column.numeric else " " + fit(text, cells - 1)
+    return column.cell(text, cells) if column.numeric else " " + column.cell(text, cells - 1)

@@ -8,7 +8,7 @@ from accmon.tui import lines
 from accmon.tui.lines import ACCENT, DIM, TITLE, WARN, Line, span
 from accmon.tui.page import Key
 
-_LEAD_CELLS, _STAMP_CELLS = 14, 12
+_LEAD_CELLS, _STAMP_CELLS = 20, 12
 
 
 class Timeline:
@@ -51,7 +51,7 @@ class Timeline:
     def draw(self, width: int) -> Line:
         transport = self._transport
         ended = transport.position >= transport.end
-        mode = "end" if ended else f"▶ {transport.speed}x" if transport.playing else "paused"
+        mode = "end" if ended else f"{'▶' if transport.playing else 'paused'} {transport.speed}x"
         stamps = [local(each, "%m-%d %H:%M") for each in (transport.start, transport.end)]
         self._start = _LEAD_CELLS + _STAMP_CELLS + 1
         self._cells = cells = max(width - self._start - _STAMP_CELLS - 1, 2)

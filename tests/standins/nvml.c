@@ -290,7 +290,7 @@ static nvmlReturn_t processes(nvmlDevice_t device, const char *key, u32 *count, 
 PROCESSES(Compute, , "compute", nvmlProcessInfo_v1_t, 16)
 PROCESSES(Graphics, , "graphics", nvmlProcessInfo_v1_t, 16)
 
-/* "shares PID:PERCENT:MS_AGO ...": idle processes have no sample. */
+/* "shares PID:PERCENT:MS_AGO ...": idle processes have no sample. With "video", it is the encoder's. */
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, u32 *count, u64 since) {
     DEVICE(text, "shares");
     u32 capacity = out ? *count : 0, found = 0;
@@ -298,6 +298,7 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUti
         nvmlProcessUtilizationSample_t sample = {.pid = strtoul(end, &end, 0)};
         sample.smUtil = strtoul(end + 1, &end, 0);
         sample.smUtil = varied(sample.smUtil, sample.smUtil, sample.pid);
+        if (get(device, "video")) sample.encUtil = sample.smUtil, sample.smUtil = 0;
         sample.timeStamp = now_us() - 1000 * strtoull(end + 1, &end, 0);
         if (sample.timeStamp > since && found++ < capacity) out[found - 1] = sample;
     }
@@ -320,7 +321,7 @@ nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type, 
     return found ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
 }
 
-/* "field.ID VALUE [PER_SECOND]". The NVLink counters are scripted as the sum of all links. */
+/* "field.ID VALUE [PER_SECOND]", of 32 bits with "narrow". The NVLink counters are scripted as the sum of all links. */
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
     ENTER(device);
     for (nvmlFieldValue_t *each = values; each < values + count; each++) {
@@ -330,7 +331,7 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
         int link_counter = each->fieldId == 138 || each->fieldId == 139;
         if (BRANCH < 555 && each->fieldId >= 197) text = NULL;
         each->nvmlReturn = text ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
-        each->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+        each->valueType = get(device, "narrow") ? NVML_VALUE_TYPE_UNSIGNED_INT : NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
         each->timestamp = now_us();
         each->value.ullVal = text ? nth(text, 0) + (u64)(nth(text, 1) * (now_us() % 1000000000000 / 1e6)) : 0;
         if (link_counter && each->scopeId != 0xFFFFFFFF) each->value.ullVal /= 12;

@@ -47,7 +47,7 @@ class JobNamer:
         self, found: list[tuple[Client, Known | None]], tasks: list[Task], devices: list[Device]
     ) -> tuple[list[str | None], list[Job]]:
         """The job id of each client, and the jobs."""
-        cast = [(known, known and known.ancestors, c.values["device"]) for c, known in found], tasks
+        cast = [(k, k and (k.ancestors, k.user), c.values["device"]) for c, k in found], tasks
         if cast != self._cast:
             self._cast, self._named = cast, self._name_afresh(found, tasks, devices)
         return self._named
@@ -72,7 +72,10 @@ class JobNamer:
             id: _placed(self._jobs.get(id, job) if job.kind != "boinc" else job, places, devices)
             for id, job in jobs.items()
         }
-        return ids, list(self._jobs.values())
+        # A job may have been described before its user's name was known.
+        names: dict[str | None, str | None] = {str(k.uid): k.user for _, k in found if k}
+        jobs = {id: amend(j, user=names.get(j.user, j.user)) for id, j in self._jobs.items()}
+        return ids, list(jobs.values())
 
     def _followed(self) -> Job | None:
         pid = self._settings.follow_leader

@@ -84,7 +84,7 @@ def leader_of(process: Known, computing: Container[int]) -> Known:
     )
     child = process
     for parent in process.ancestors:
-        if _is_boundary(parent) or parent.user != process.user:
+        if _is_boundary(parent) or parent.uid != process.uid:
             break
         if _is_launcher(parent):
             leader, ranked = parent, False

@@ -27,7 +27,7 @@ class ClientReader:
         self._device_id = device_id
         self._pids = PidCheck()
         self._window = Window()
-        self._ask_again_at: dict[str, float] = {}
+        self._ask_again_at: dict[tuple[str | None, str], float] = {}
         self._listed: set[int] = set()
         self._first = True
         self._samples_supported = True
@@ -40,7 +40,7 @@ class ClientReader:
         self, handle: Handle, instances: list[tuple[Handle, Instance]], values: dict[str, Any]
     ) -> tuple[list[Client], str | None]:
         """The clients, and the reason why the list is incomplete, if it is."""
-        if values.get("memory_used_bytes") != self._memory_used or instances:
+        if values.get("memory_used_bytes") != self._memory_used:
             self._memory_used = values.get("memory_used_bytes")
             self._ask_again_at.clear()
         # Under MIG the parent's list needs privilege, and each instance's does not.
@@ -60,7 +60,7 @@ class ClientReader:
     def _list(self, handle: Handle, instance: str | None, into: Lists) -> str | None:
         problem, now = None, time.monotonic()
         for kind, letter in _LISTS.items():
-            if instance is None and now < self._ask_again_at.get(kind, 0):
+            if now < self._ask_again_at.get((instance, kind), 0):
                 continue
             try:
                 rows = library.running_processes(handle, kind)
@@ -74,7 +74,7 @@ class ClientReader:
             if rows:
                 into.append((instance, letter, rows))
             elif letter != "C":
-                self._ask_again_at[kind] = now + _EMPTY_LIST_SECONDS
+                self._ask_again_at[instance, kind] = now + _EMPTY_LIST_SECONDS
         return problem
 
     def _shares(self, handle: Handle, pids: set[int], busy: bool) -> Any:

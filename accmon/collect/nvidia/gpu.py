@@ -14,7 +14,7 @@ from accmon.model.metrics import unknown
 from accmon.model.records import amend
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, DeviceState, Xid
-from accmon.system import pci
+from accmon.system import machine, pci
 
 _REOPEN_SECONDS = 3.0
 # A shorter delay is a busy driver, not a hung one.
@@ -46,9 +46,13 @@ class Gpu:
         self.lane = Lane(f"nvidia/{index}", self._read)
         self._asleep = False
 
+    def is_usable(self) -> bool:
+        return self.reader is not None and self.lane.wait(0) and not self._asleep
+
     @property
-    def usable(self) -> bool:
-        return self.reader is not None and not self.lane.out and not self._asleep
+    def is_withheld(self) -> bool:
+        """A container sees the whole bus, and its driver only the cards that it was given."""
+        return self._failure == library.NOT_FOUND and not self.address and machine.in_container()
 
     def open(self) -> None:
         if self.opener.name in self._settings.crashed:

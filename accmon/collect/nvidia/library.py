@@ -28,7 +28,7 @@ NO_ID = 2**32 - 1
 _VALUE_FORMATS = tuple(struct.Struct(code) for code in "dILQqiH")
 _FIELD = struct.Struct("IIqqII8s")
 _SAMPLE = struct.Struct("QI4x")
-_PROCESS_SAMPLE = struct.Struct("IQI12x")
+_PROCESS_SAMPLE = struct.Struct("IQI4xII")
 _MAX_ENTRIES = 1 << 16
 
 
@@ -102,7 +102,7 @@ def text(name: str, *arguments: Any) -> str | None:
 def _entries(ask: Callable[[Any, Any], int], layout: struct.Struct) -> Iterator[tuple[Any, ...]]:
     """`ask` takes a buffer and a pointer to its capacity. That it is a real buffer at once saves
     the costly size probe."""
-    capacity = 96
+    capacity = 128
     for _ in range(5):
         # Room for the widest entry, in case the driver's is wider than `layout`.
         buffer, count = (c_char * (capacity * 32))(), c_uint(capacity)
@@ -149,7 +149,9 @@ def process_samples(handle: Handle, since: float) -> list[tuple[int, int]]:
     rows = _entries(
         lambda into, n: call(name, handle, into, n, c_ulonglong(after)), _PROCESS_SAMPLE
     )
-    return [(pid, share) for pid, taken, share in rows if pid and taken >= after and share <= 100]
+    # A process that runs no kernel may still be encoding or decoding video.
+    shares = [(pid, sm or max(video)) for pid, taken, sm, *video in rows if taken >= after]
+    return [(pid, share) for pid, share in shares if pid and share <= 100]
 
 
 def utilization_samples(handle: Handle, since: float) -> list[int]:
@@ -160,7 +162,7 @@ def utilization_samples(handle: Handle, since: float) -> list[int]:
     return [percent for taken, percent in rows if taken > after and percent <= 100]
 
 
-def field_values(handle: Handle, *fields: int, scope: int = 0) -> list[Any]:
+def field_values(handle: Handle, *fields: int, scope: int = 0, min_bytes: int = 0) -> list[Any]:
     """Raises the first entry's error, since each entry has a return code of its own."""
     request = b"".join([_FIELD.pack(field, scope, 0, 0, 0, 0, b"") for field in fields])
     buffer = ctypes.create_string_buffer(request, len(request))
@@ -168,11 +170,11 @@ def field_values(handle: Handle, *fields: int, scope: int = 0) -> list[Any]:
     values = []
     for *_, kind, code, raw in _FIELD.iter_unpack(buffer.raw):
         check(code)
-        values.append(_number(kind, raw))
+        values.append(_number(kind, raw, min_bytes))
     return values
 
 
-def _number(kind: int, raw: bytes) -> Any:
-    if kind >= len(_VALUE_FORMATS):
+def _number(kind: int, raw: bytes, min_bytes: int) -> Any:
+    if kind >= len(_VALUE_FORMATS) or _VALUE_FORMATS[kind].size < min_bytes:
         raise nvml.NVMLError(NOT_SUPPORTED)
     return _VALUE_FORMATS[kind].unpack_from(raw)[0]

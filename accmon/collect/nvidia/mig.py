@@ -8,6 +8,7 @@ from accmon.collect.nvidia import library
 from accmon.collect.nvidia.library import Handle, optional
 from accmon.collect.nvidia.probes import memory_info
 from accmon.collect.nvidia.rates import Absent, Gpm
+from accmon.model.records import amend
 from accmon.model.snapshot import Instance
 
 
@@ -15,20 +16,24 @@ class Mig:
     def __init__(self, gpm: bool) -> None:
         self._use_gpm = gpm
         self._gpm: dict[int, Gpm] = {}
+        self._identities: dict[str, Instance] = {}
 
     def read(self, parent: Handle) -> list[tuple[Handle, Instance]]:
         found = []
-        activity: dict[int, Any] = {}
+        activity: dict[int | None, Any] = {}
+        known, self._identities = self._identities, {}
         for slot in range(optional(nvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
             # Slots in the middle may be empty.
             handle = optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, slot)
             if handle is None:
                 continue
-            gpu_instance = optional(nvml.nvmlDeviceGetGpuInstanceId, handle)
-            if gpu_instance not in activity:
+            uuid = optional(library.text, "nvmlDeviceGetUUID", handle)
+            identity = known.get(uuid) or _identity(handle, uuid or f"MIG-slot-{slot}")
+            self._identities[identity.id] = identity
+            if (gpu_instance := identity.gpu_instance_id) not in activity:
                 activity[gpu_instance] = self._activity(parent, gpu_instance)
-            found.append((handle, _instance(handle, slot, gpu_instance, activity[gpu_instance])))
-        for gone in self._gpm.keys() - activity.keys():
+            found.append((handle, _with_readings(identity, handle, activity[gpu_instance])))
+        for gone in [each for each in self._gpm if each not in activity]:
             self._gpm.pop(gone).close()
         return found
 
@@ -46,7 +51,17 @@ class Mig:
             gpm.close()
 
 
-def _instance(handle: Handle, slot: int, gpu_instance: int | None, activity: Any) -> Instance:
+def _identity(handle: Handle, id: str) -> Instance:
+    name = optional(library.text, "nvmlDeviceGetName", handle) or ""
+    return Instance(
+        id,
+        name[name.index("MIG") :] if "MIG" in name else "MIG",
+        optional(nvml.nvmlDeviceGetGpuInstanceId, handle),
+        optional(nvml.nvmlDeviceGetComputeInstanceId, handle),
+    )
+
+
+def _with_readings(identity: Instance, handle: Handle, activity: Any) -> Instance:
     values: dict[str, Any] = {"utilization_percent": activity}
     try:
         memory = memory_info(handle)
@@ -55,15 +70,7 @@ def _instance(handle: Handle, slot: int, gpu_instance: int | None, activity: Any
         reason = Absent(library.reason_for(error.value))
         values.update(memory_used_bytes=reason, memory_total_bytes=reason)
     missing = {key: str(values.pop(key)) for key in list(values) if isinstance(values[key], Absent)}
-    name = optional(library.text, "nvmlDeviceGetName", handle) or ""
-    return Instance(
-        optional(library.text, "nvmlDeviceGetUUID", handle) or f"MIG-slot-{slot}",
-        name[name.index("MIG") :] if "MIG" in name else "MIG",
-        gpu_instance,
-        optional(nvml.nvmlDeviceGetComputeInstanceId, handle),
-        missing=missing,
-        **values,
-    )
+    return amend(identity, values, missing=missing)
 
 
 def memory_of(instances: list[Instance]) -> int | None:

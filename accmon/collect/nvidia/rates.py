@@ -57,7 +57,8 @@ class CounterRates:
 
     def read(self, handle: Handle) -> Any:
         last, self._last = self._last, None
-        counts = library.field_values(handle, *self._fields, scope=self._scope)
+        # A counter of 32 bits would go round several times within a tick.
+        counts = library.field_values(handle, *self._fields, scope=self._scope, min_bytes=8)
         now = time.monotonic()
         self._last = now, counts
         if last is None:
@@ -96,11 +97,14 @@ class PcieTraffic:
     def read(self, handle: Handle) -> Any:
         if self._counters:
             try:
-                return self._counters.read(handle)
+                rates = self._counters.read(handle)
+                # One that is seen to wrap is narrower than its type, and cannot be trusted.
+                if rates is PENDING or PENDING not in rates:
+                    return rates
             except nvml.NVMLError as error:
                 if error.value not in library.UNSUPPORTED:
                     raise
-                self._counters = None
+            self._counters = None
         self._handle = handle
         # Not on the first tick, so that a one-shot run does not wait for it on the way out.
         asked, self._asked = self._asked, True

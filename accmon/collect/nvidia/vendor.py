@@ -13,11 +13,14 @@ from accmon.collect.nvidia.events import XidQueue
 from accmon.collect.nvidia.gpu import Gpu
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend
-from accmon.system import pci
+from accmon.system import machine, pci
 
 _RETRY_SECONDS = 5.0
 _MAPPING_PATIENCE = 0.1
 _OPEN_PATIENCE = 2.0
+# Each card takes seconds to start, so with this many a long start proves no fault.
+_MANY_CARDS = 2
+_LONG_INTERVAL = 2.0
 
 _status = partial(Backend, "nvidia")
 
@@ -26,6 +29,7 @@ class Nvidia:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._began = time.monotonic()
+        self._startup_limit = settings.startup_limit
         self._status = _status("failed", explain.START_CRASHED)
         self._queue: XidQueue | None = None
         self._gpus: list[Gpu] = []
@@ -34,8 +38,14 @@ class Nvidia:
         self._mapper = Lane("nvidia/topology", self._map_topology)
         self._mapped: list[int] = []
         self._ticks = 0
-        # A card that is bound to vfio-pci or nouveau is none of this driver's.
-        cards = [card for card in pci.nvidia_cards() if card.driver in (None, "nvidia")]
+        everything = pci.nvidia_cards()
+        self._has_cards = bool(everything)
+        # A card that is bound to vfio-pci or nouveau is none of this driver's. One that is bound
+        # to nothing may be, but only until the driver is loaded.
+        cards = [card for card in everything if card.driver == "nvidia"]
+        cards = cards or [card for card in everything if card.driver is None]
+        if len(cards) >= _MANY_CARDS and not machine.runs_persistence_daemon():
+            self._startup_limit = max(self._startup_limit, Settings().startup_limit)
         if any(card.asleep for card in cards):
             self._gpus = [Gpu(index, card, settings) for index, card in enumerate(cards)]
         self._sleepers = cards if self._gpus else []
@@ -52,7 +62,7 @@ class Nvidia:
         waited = time.monotonic() - self._began
         if self._starter.wait(deadline) and self._opened(deadline):
             return None
-        if waited >= self._settings.startup_limit:
+        if waited >= self._startup_limit:
             return None
         return (
             f"Waiting for the NVIDIA driver to start ({waited:.0f} s). "
@@ -85,11 +95,15 @@ class Nvidia:
             status = _status("failed", explain.not_answering(self._starter.seconds_out))
         self._starter.take()
         some_work = any(gpu.reader for gpu in self._gpus)
-        rows = [gpu.finish(deadline, some_work) for gpu in self._gpus]
+        if self._settings.topology and self._settings.interval > _LONG_INTERVAL:
+            # The next snapshot is too far off to leave the map to it.
+            self._keep_topology()
+        rows = [gpu.finish(deadline, some_work) for gpu in self._gpus if not gpu.is_withheld]
         if self._settings.topology and self._ticks > 1:
             self._keep_topology()
         clients: list[Client] = [client for _, each in rows for client in each]
-        return Readings(status, tuple(device for device, _ in rows), tuple(clients))
+        needed = self._has_cards or status.state != "failed"
+        return Readings(status, tuple(device for device, _ in rows), tuple(clients), needed)
 
     def _start_driver(self) -> None:
         try:
@@ -128,7 +142,7 @@ class Nvidia:
 
     def _keep_topology(self) -> None:
         """Map the GPUs once, and again when one that was left out becomes usable."""
-        usable = [gpu.index for gpu in self._gpus if gpu.usable]
+        usable = [gpu.index for gpu in self._gpus if gpu.is_usable()]
         if self._mapper.name in self._settings.crashed or set(usable) <= set(self._mapped):
             return
         if self._mapper.wait(0):

@@ -16,6 +16,8 @@ from accmon.system.files import link_target, read_system
 PORTS_VARIABLE = "TPU_RUNTIME_METRICS_PORTS"
 _MAX_PORTS = 32
 _FIRST_HUMAN_UID = 1000
+# systemd's dynamic users, and nobody. Google's OS Login gives people ids far above them.
+_SERVICE_UIDS = range(61184, 65536)
 # A process opens its chips early in life, so young ones are looked at on every pass.
 _YOUNG_SECONDS = 120.0
 # The full search takes no more than this share of a core.
@@ -41,7 +43,7 @@ class Survey(NamedTuple):
     owners: tuple[Owner, ...]
     # Chips that sysfs says are in use.
     claimed: frozenset[int]
-    # Processes whose descriptors this user may not read, and whether any is a person's.
+    # Processes whose descriptors this user may not read, and whether any is another person's.
     unreadable: int
     unreadable_people: bool
 
@@ -88,7 +90,7 @@ class OwnerSearch:
             tuple(sorted(self._owners.values(), key=lambda each: (each.start_ticks, each.pid))),
             frozenset(claims),
             len(self._unreadable),
-            any(uid >= _FIRST_HUMAN_UID for uid in self._unreadable.values()),
+            any(map(is_another_person, self._unreadable.values())),
         )
 
     def _still_holds(self, pid: int) -> bool:
@@ -131,6 +133,11 @@ class OwnerSearch:
                 # No link can vouch for it, so the next pass starts from sysfs again.
                 self._links[stat.pid] = {"": "sysfs"}
         return claimed
+
+
+def is_another_person(uid: int) -> bool:
+    """Every login has unreadable processes of its own user, such as sshd's and ssh-agent."""
+    return uid >= _FIRST_HUMAN_UID and uid not in _SERVICE_UIDS and uid != os.getuid()
 
 
 def _birth(pid: int) -> int:

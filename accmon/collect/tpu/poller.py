@@ -12,7 +12,6 @@ from accmon.collect.tpu.owners import PORTS_VARIABLE, Owner, OwnerSearch, Survey
 from accmon.collect.tpu.runtime import CORE_GAUGES, EXTRA_GAUGES, Endpoint, Reply, local_port
 from accmon.model.metrics import unknown
 from accmon.model.snapshot import Device, Instance
-from accmon.model.text import plural
 from accmon.system import machine
 
 DEFAULT_TARGET = "localhost:8431"
@@ -24,8 +23,8 @@ _DETAILS = {
     f"{PORTS_VARIABLE}=8431,8432,8433,8434, or name its port with --tpu-address.",
     "warming_up": "Its job is warming up; metrics usually follow within seconds.",
     "not_answering": "The job's metrics server is not answering. The job may be stopped or stuck.",
-    "owner_hidden": "Its owner, if it has one, is not visible to this user, and no metrics are "
-    "served. Run accmon as the job's user, or with sudo.",
+    "owner_hidden": "No metrics are served. Another user may hold it, which is not visible to "
+    "this one. To tell, run accmon as that user, or with sudo.",
     "unmatched": "The runtime's rows cannot be matched to chips. Give each job a port of its own "
     f"with {PORTS_VARIABLE}, and run accmon as a user who can see the jobs.",
     "pending": "Still looking for the process that holds it.",
@@ -171,11 +170,8 @@ class Poller:
             return _DETAILS[state]
         if not machine.sees_host_pids():
             return "No job in this container is using it. Owners outside are not visible."
-        if unreadable := self._survey.unreadable:
-            return (
-                f"No job is seen on it. An owner among {plural(unreadable, 'system process')} "
-                "would not be visible to this user."
-            )
+        if self._survey.unreadable:
+            return "No job is seen on it. One run by root would not be visible to this user."
         return _DETAILS[state]
 
     def _clients(self, device: Device) -> list[Client]:

@@ -244,7 +244,7 @@ class JobPage(Document):
         if account is None or watch.latest is None:
             return [EMPTY, span("  This job is not known at this time.", WARN)]
         row, job = (
-            job_row(account, watch.ledger.is_current(account), self._host, watch.ledger),
+            job_row(account, watch.is_current(account), self._host, watch.ledger),
             account.job,
         )
         usage = watch.ledger.usages.get(self._id) if row.current else None
@@ -257,7 +257,7 @@ class JobPage(Document):
             drawn += lines.indented(lines.wrapped(clean(text), width - 2, WARN))
         plot: Plot = (
             "Utilisation",
-            units.percent(usage.percent if usage else None),
+            units.percent(usage.known_percent if usage else None),
             ("job", self._id),
             lines.LOAD,
         )

@@ -20,7 +20,7 @@ from accmon.tui.pages.signal import signal_keys
 from accmon.tui.table import Table
 
 _FEWEST_TABLE_LINES = 6
-_MOST_NOTES = 3
+_FEWEST_NOTE_LINES = 3
 
 
 def _identify(row: ProcessRow) -> tuple[object, ...]:
@@ -76,12 +76,17 @@ class DevicesPage(Page):
             self._columns = set(kinds), [*others, command._replace(text=_brief_command)]
         self._table.update(self._columns[1], process_rows(snapshot), self.search or "")
         self._device = min(self._device, len(self._devices) - 1)
-        notes = [span(note, WARN) for note in phrases.host_notes(snapshot)]
+        notes = [
+            line
+            for note in phrases.host_notes(snapshot)
+            for line in lines.wrapped(note, width - 2, WARN)[:3]
+        ]
         for_table = min(max(len(snapshot.processes) + 2, _FEWEST_TABLE_LINES), height * 9 // 20)
         graphs = panels.Graphs(watch.history, snapshot.timestamp, self.state.window)
         drawn = self._draw_devices(graphs, width, height - for_table - len(notes))
         self._devices_end = len(drawn)
-        drawn += self._notes_of_lines(snapshot) if self._grid.cell_height == 1 else []
+        if self._grid.cell_height == 1:
+            drawn += self._notes_of_lines(snapshot, height - for_table - len(notes) - len(drawn))
         drawn += lines.indented(notes)
         self._table_start = len(drawn)
         drawn += self._table.draw(width, height - len(drawn), not self._selects_device)
@@ -94,7 +99,9 @@ class DevicesPage(Page):
         if watch is None or whole is None:
             return [span("Nothing to show yet.", DIM)]
         if whole.devices:
-            return [span("No device matches --device.", WARN)]
+            return lines.wrapped(
+                phrases.why_no_match(whole, self.state.preferences.filters.devices), width, WARN
+            )
         texts = phrases.why_no_device(whole)
         if watch.last_good and whole.host.state != "ok":
             age = units.duration(max(whole.timestamp - watch.last_good.timestamp, 1))
@@ -108,9 +115,8 @@ class DevicesPage(Page):
         ]
 
     def _why_no_rows(self, snapshot: Snapshot) -> str:
-        if snapshot.processes or any(self.state.preferences.filters[1:]):
-            return "No process matches."
-        return phrases.no_processes(snapshot)
+        filtered = bool(snapshot.processes) or self.state.preferences.filters.by_owner
+        return phrases.no_processes(snapshot, filtered)
 
     def _draw_devices(self, graphs: panels.Graphs, width: int, height: int) -> list[Line]:
         grid = self._grid = panels.arrange(self._devices, width, height)
@@ -137,19 +143,20 @@ class DevicesPage(Page):
             drawn += lines.side_by_side(blocks)
         return drawn
 
-    def _notes_of_lines(self, snapshot: Snapshot) -> list[Line]:
+    def _notes_of_lines(self, snapshot: Snapshot, room: int) -> list[Line]:
         """A line has no footer, so what its panel would say there goes below the devices."""
         about: dict[tuple[phrases.Severity, str], list[Device]] = {}
         for device in snapshot.devices:
-            if device.utilization_percent is not None or device.memory_used_bytes is not None:
-                for note in phrases.device_notes(device):
-                    about.setdefault(note, []).append(device)
+            for note in phrases.device_notes(device):
+                about.setdefault(note, []).append(device)
         notes = [
-            span(f" {phrases.named(devices)}: {text}", lines.TONES[severity])
-            for (severity, text), devices in sorted(
-                about.items(), key=lambda item: item[0][0] != "bad"
+            line
+            for (severity, text), devices in sorted(about.items(), key=lambda n: n[0][0] != "bad")
+            for line in lines.wrapped(
+                f"{phrases.named(devices)}: {text}", self._width - 2, lines.TONES[severity]
             )
-        ][:_MOST_NOTES]
+        ]
+        notes = lines.indented(notes[: max(room, _FEWEST_NOTE_LINES)])
         if (hidden := len(self._devices) - self._devices_end * self._grid.columns) > 0:
             notes.insert(0, span(f" {hidden} more devices: ← and → reach them", DIM))
         # The table keeps its place when a note comes and goes.

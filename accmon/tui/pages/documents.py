@@ -65,56 +65,59 @@ def _matrix_row(text: str) -> Line:
 class EventsPage(_Prose):
     def content(self, width: int, height: int) -> list[Line]:
         events = [event for watch in self.state.shown_watches for event in watch.events]
-        drawn = [
-            lines.apart(
-                (
-                    span(local(event.time), DIM),
-                    EMPTY if self.state.watch else span(clean(event.host), TITLE),
-                    span(clean(event.text), _EVENT_STYLES.get(event.kind, PLAIN)),
-                )
-            )
-            for event in sorted(events, key=lambda event: -event.time)[:500]
-        ]
+        drawn: list[Line] = []
+        for event in sorted(events, key=lambda event: -event.time)[:500]:
+            host = EMPTY if self.state.watch else span(clean(event.host), TITLE)
+            lead = lines.join(lines.apart((span(local(event.time), DIM), host)), lines.GAP)
+            style, margin = _EVENT_STYLES.get(event.kind, PLAIN), lines.width(lead)
+            first, *rest = lines.wrapped(clean(event.text), max(width - 2 - margin, 20), style)
+            drawn += [lines.join(lead, first), *lines.indented(rest, margin)]
         quiet = "No Xid, slowdown, lost device or gap has been seen since the watching began."
         return [EMPTY, *lines.indented(drawn or lines.wrapped(quiet, width - 2, DIM))]
 
 
-KEYS = {
-    "Everywhere": (
-        ("1-5, Tab", "switch tabs"),
-        ("w, W", "widen or narrow the graphs' window: 1m, 10m, 1h, 6h, 1d"),
-        ("p, Space", "pause, which lets go of the driver so that a GPU can be reset"),
-        ("Esc", "go back, or clear the filter"),
-        ("?", "these keys"),
-        ("q, Ctrl-C", "quit"),
-    ),
-    "Tables": (
-        ("↑ ↓", "select; PgUp, PgDn, Home and End go further"),
-        ("← →", "select a device"),
-        ("Enter", "open the selected device, process, job or host"),
-        ("/", "filter by words"),
-        ("s, S", "sort by the next or the previous column; r reverses"),
-        ("k", "send a signal to the process, after asking"),
-        ("mouse", "click to select, sort or switch tabs; double-click to open"),
-    ),
-    "Replay": (
-        (", .", "step one snapshot back or ahead"),
-        ("[ ]", "a minute back or ahead; { and } go an hour"),
-        ("g, G", "the start or the end; a click on the timeline goes there"),
-        ("- +", "slower or faster"),
-        ("n, N", "the next or the previous event"),
-    ),
-}
+_EVERYWHERE = (
+    ("Tab, digits", "switch tabs"),
+    ("w, W", "widen or narrow the graphs' window: 1m, 10m, 1h, 6h, 1d"),
+    ("Esc", "go back, or clear the filter"),
+    ("q, Ctrl-C", "quit"),
+)
+_PAUSE = ("p, Space", "pause, which lets go of the driver so that a GPU can be reset")
+_TABLES = (
+    ("Up, Down", "select; PgUp, PgDn, Home and End go further"),
+    ("Left, Right", "select a device"),
+    ("Enter", "open the selected device, process, job or host"),
+    ("/", "filter by words"),
+    ("s, S", "sort by the next or the previous column; r reverses"),
+    ("mouse", "click to select, sort or switch tabs; double-click to open"),
+)
+_SIGNAL = ("k", "send a signal to the process, after asking")
+_REPLAY = (
+    ("Space", "pause or play"),
+    (", .", "step one snapshot back or ahead"),
+    ("[ ]", "a minute back or ahead; { and } go an hour"),
+    ("g, G", "the start or the end; a click on the timeline goes there"),
+    ("- +", "slower or faster"),
+    ("n, N", "the next or the previous event"),
+)
+_MARKS = (
+    "– is unknown, never 0, and so is a gap in a graph. ~ marks an estimate. "
+    "(GPU 0) is a device that a job was given, and has not been seen on."
+)
 
 
 class HelpPage(_Prose):
     def content(self, width: int, height: int) -> list[Line]:
+        replaying = self.state.transport is not None
+        sections = {
+            "Replay": [*_REPLAY] * replaying,
+            "Everywhere": [*_EVERYWHERE, *[_PAUSE] * (not replaying)],
+            "Tables": [*_TABLES, *[_SIGNAL] * self.state.may_signal],
+        }
         drawn: list[Line] = []
-        for title, keys in KEYS.items():
-            if title != "Replay" or self.state.transport:
-                drawn += [EMPTY, span(title, BOLD)]
-                drawn += [
-                    lines.join(span(fit(f"  {key}", 13), TITLE), span(text)) for key, text in keys
-                ]
-        reading = "– is unknown, never 0; a gap in a graph too. ~ marks an estimate."
-        return lines.indented([*drawn, EMPTY, *lines.wrapped(reading, width - 2, DIM)])
+        for title, keys in sections.items():
+            drawn += [EMPTY, span(title, BOLD)] * bool(keys)
+            drawn += [
+                lines.join(span(fit(f"  {key}", 15), TITLE), span(text)) for key, text in keys
+            ]
+        return lines.indented([*drawn, EMPTY, *lines.wrapped(_MARKS, width - 2, DIM)])

@@ -108,7 +108,12 @@ class HostsPage(Page):
                 SELECTED if position == self._position else lines.TITLE,
             )
             drawn.append(lines.join(name, self._line(host, widths, figures)))
-        return [*drawn, EMPTY, *_totals(hosts)]
+        drawn += [EMPTY, *_totals(hosts)]
+        if shown and (chosen := shown[self._position]).snapshot and not chosen.snapshot.devices:
+            # Its line has no room for the whole cause and the fix.
+            text = clean(f"{chosen.watch.host}: ") + self._trouble(chosen.watch)[0]
+            drawn += [EMPTY, *lines.indented(lines.wrapped(text, width - 2, WARN))]
+        return drawn
 
     def _line(self, host: _Host, widths: tuple[int, int, int], figures: bool) -> Line:
         snapshot, (_, model_cells, device_cells) = host.snapshot, widths

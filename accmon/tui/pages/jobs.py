@@ -52,7 +52,7 @@ class JobsPage(Page):
         if any(filters):
             wanted = ledger.wanted_devices(filters)
             accounts = [account for account in accounts if account.passes(filters, wanted)]
-        return [job_row(each, ledger.is_current(each), watch.host, ledger) for each in accounts]
+        return [job_row(each, watch.is_current(each), watch.host, ledger) for each in accounts]
 
     def draw(self, width: int, height: int) -> list[Line]:
         watches = self.state.shown_watches
@@ -65,7 +65,7 @@ class JobsPage(Page):
             _GRAPH, lambda row: row.account.mean_percent, lambda row: self._graph(row, cells), cells
         )
         self._table.update([*columns, graph, verdict], rows, self.search or "")
-        below = self._notes(watches)
+        below = self._notes(watches, width)
         below += self._totals(max(height // 3, height - len(below) - len(self._table.rows) - 1))
         drawn = self._table.draw(width, min(len(self._table.rows) + 1, height - len(below)))
         if not self._table.rows:
@@ -80,7 +80,7 @@ class JobsPage(Page):
             watch.history.columns(("job", row.account.job.id), end, self.state.window, cells), PLAIN
         )[0]
 
-    def _notes(self, watches: list[Watch]) -> list[Line]:
+    def _notes(self, watches: list[Watch], width: int) -> list[Line]:
         snapshots = [watch.latest for watch in watches if watch.latest]
         texts = dict.fromkeys(
             note for snapshot in snapshots for note in phrases.host_notes(snapshot)
@@ -88,11 +88,12 @@ class JobsPage(Page):
         for row in self._table.rows:
             if row.current and (job := row.account.job).detail and clean(job.detail) not in texts:
                 texts[clean(f"{job.name}: {job.detail}")] = None
-        return (
-            [EMPTY, *(span(f" {text}", WARN) for text in list(texts)[:_MOST_NOTES])]
-            if texts
-            else []
-        )
+        for watch in watches:
+            if watch.latest and watch.latest.host.state != "ok":
+                texts[clean(f"{watch.host}: {watch.latest.host.detail}")] = None
+        shown = list(texts)[:_MOST_NOTES]
+        notes = [line for text in shown for line in lines.wrapped(text, width - 2, WARN)[:3]]
+        return [EMPTY, *lines.indented(notes)] if notes else []
 
     def _totals(self, room: int) -> list[Line]:
         totals = totals_by("user", (row.account for row in self._table.rows))

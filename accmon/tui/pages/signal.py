@@ -18,10 +18,9 @@ _WIDTH = 68
 
 def signal_keys(navigator: Navigator, process: Process | None) -> list[Key]:
     state = navigator.state
-    allowed = state.is_local and not state.preferences.readonly
 
     def ask() -> None:
-        if not allowed:
+        if not state.may_signal:
             why = (
                 "--readonly is on"
                 if state.is_local
@@ -37,7 +36,7 @@ def signal_keys(navigator: Navigator, process: Process | None) -> list[Key]:
         else:
             navigator.open(SignalDialog(navigator, process))
 
-    return [Key(("k", "f9"), ask, "k signal" * allowed)]
+    return [Key(("k", "f9"), ask, "k signal" * state.may_signal)]
 
 
 class SignalDialog(Page):
