@@ -63,21 +63,28 @@ class _Series:
         self.tracks = (_Track(), _Track(), _Track())
         # The first second that the coarser tiers do not have yet.
         self.unsettled: int | None = None
-        # Traces are worked in only if the series is ever drawn.
+        # Traces that the coarser tiers do not have yet. Most series are never drawn that wide.
         self.recalled: list[Trace] = []
 
     def put(self, tier: int, first: int, cells: bytes) -> None:
         """Into that tier and the coarser ones."""
         self.tracks[tier].put(first, cells, TIERS[tier][1])
+        self._coarsen(tier, first, cells)
+
+    def _coarsen(self, tier: int, first: int, cells: bytes) -> None:
         if tier + 1 < len(TIERS):
             ratio = TIERS[tier + 1][0] // TIERS[tier][0]
             padded = bytes(first % ratio) + cells
             peaks = bytes([max(padded[at : at + ratio]) for at in range(0, len(padded), ratio)])
             self.put(tier + 1, first // ratio, peaks)
 
+    def recall(self, trace: Trace) -> None:
+        self.tracks[trace.tier].put(trace.first, trace.cells, TIERS[trace.tier][1])
+        self.recalled.append(trace)
+
     def settle(self) -> None:
         while self.recalled:
-            self.put(*self.recalled.pop(0)[1:])
+            self._coarsen(*self.recalled.pop(0)[1:])
         if self.unsettled is not None:
             track, first, self.unsettled = self.tracks[0], self.unsettled, None
             first = max(first, track.first)
@@ -129,7 +136,7 @@ class History:
         if series is None or count <= 0:
             return bytes(max(count, 0))
         tier, first, end, spans = _grid(int(now), window, count)
-        if tier or series.recalled:
+        if tier:
             series.settle()
         cells = series.tracks[tier].get(first, end)
         return bytes(map(max, map(cells.__getitem__, spans)))
@@ -151,7 +158,7 @@ class History:
         for trace in traces:
             if trace.key not in self._series:
                 self._series[trace.key] = _Series()
-            self._series[trace.key].recalled.append(trace)
+            self._series[trace.key].recall(trace)
 
 
 @lru_cache(maxsize=8)
