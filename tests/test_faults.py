@@ -213,6 +213,15 @@ def test_a_user_name_that_comes_late_replaces_the_id(machine, driver):
     stream.until(lambda snapshot: users(snapshot) == [getpass.getuser()] * 2)
 
 
+@pytest.mark.parametrize("function", ["*", "nvmlDeviceGetPowerUsage"])
+def test_each_crash_names_its_gpu_though_other_threads_are_at_work(machine, function):
+    driver = machine.gpus(16)
+    driver.start_log()
+    driver.fault(1, function, "segv")
+    assert states(machine.snapshot()) == ["ok", "lost", *["ok"] * 14]
+    assert [call for call, _ in driver.calls()].count("nvmlInitWithFlags") == 2
+
+
 def test_a_crash_in_the_background_call_is_blamed_on_its_gpu(machine, driver):
     driver.fault(1, "nvmlDeviceGetPcieThroughput", "segv")
     gpu = machine.stream().until(lambda snapshot: states(snapshot) == ["ok", "lost"])["devices"][1]

@@ -3,10 +3,10 @@
 import threading
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 from queue import Empty, SimpleQueue
+from types import FunctionType
 from typing import Any, Generic, TypeVar
-
-from accmon.collect import channel
 
 Result = TypeVar("Result")
 
@@ -14,6 +14,16 @@ Result = TypeVar("Result")
 _FRESH_SECONDS = 2.0
 # Work that is steadily slow, up to this, slows the ticks down instead of leaving holes in them.
 _SLOWEST_AWAITED = 2.0
+
+
+def _call(work: Callable[[], Result]) -> Result:
+    return work()
+
+
+def _signed(name: str, work: Callable[[], Result]) -> Callable[[], Result]:
+    """The work under a stack frame with that name, by which a crash report names its lane."""
+    code = _call.__code__.replace(co_filename="<lane>", co_name=name)
+    return partial(FunctionType(code, {}), work)
 
 
 class Lane(Generic[Result]):
@@ -24,7 +34,7 @@ class Lane(Generic[Result]):
         self.out = False
         self.started_at = 0.0
         self.last_duration = 0.0
-        self._work = work
+        self._work = _signed(name, work)
         self._requests: SimpleQueue[bool] = SimpleQueue()
         self._replies: SimpleQueue[tuple[Any, Exception | None, float]] = SimpleQueue()
         self._reply: tuple[Any, Exception | None, float] | None = None
@@ -95,7 +105,6 @@ class Lane(Generic[Result]):
         self._requests.put(False)
 
     def _serve(self) -> None:
-        channel.announce_thread(self.name)
         while self._requests.get():
             self.run()
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 from itertools import count
 from typing import NoReturn
 
-from accmon.collect import channel
 from accmon.collect.collector import Collector
 from accmon.collect.relay import Relay, Steps
 from accmon.model import changes
@@ -21,22 +20,29 @@ _EAGER_TICKS, _EAGER_INTERVAL = 10, 0.2
 
 
 def serve(settings: Settings, control: int, output: int) -> NoReturn:
-    channel.connect(output)
-    # Its report names the thread that crashed, and so the device.
-    faulthandler.enable(output, all_threads=True)
+    # Its report names the lane, and so the device. Reading the stacks of the other threads,
+    # which are still running, would sometimes crash before it got that far.
+    faulthandler.enable(output, all_threads=False)
     signalled, note_signal = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(note_signal)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    Relay(_live(settings, [control, signalled]), settings.crashed).run()
+    Relay(_live(settings, [control, signalled], output)).run()
 
 
-def _live(settings: Settings, stops: list[int]) -> Steps[None]:
+def _send(output: int, line: str) -> None:
+    """To the parent: a snapshot, or a note that starts with #."""
+    data = memoryview(line.encode(errors="replace") + b"\n")
+    while data:
+        data = data[os.write(output, data) :]
+
+
+def _live(settings: Settings, stops: list[int], output: int) -> Steps[None]:
     status = 0
     try:
         collector = Collector(settings)
         try:
-            yield from _tick(collector, settings, stops)
+            yield from _tick(collector, settings, stops, output)
         finally:
             collector.close(time.monotonic() + _SHUTDOWN_SECONDS)
     except BrokenPipeError:
@@ -44,13 +50,13 @@ def _live(settings: Settings, stops: list[int]) -> Steps[None]:
     except Exception as error:
         status = 1
         with suppress(OSError):
-            channel.send(f"#error {error!r}")
+            _send(output, f"#error {error!r}")
     finally:
         # Threads may be stuck in the driver, and a forked child must not run its parent's clean-up.
         os._exit(status)
 
 
-def _tick(collector: Collector, settings: Settings, stops: list[int]) -> Steps[None]:
+def _tick(collector: Collector, settings: Settings, stops: list[int], output: int) -> Steps[None]:
     def told_to_stop(until: float) -> bool:
         return bool(select.select(stops, [], [], max(until - time.monotonic(), 0))[0])
 
@@ -61,12 +67,12 @@ def _tick(collector: Collector, settings: Settings, stops: list[int]) -> Steps[N
             return
         if time.monotonic() >= announce_at:
             announce_at += 1
-            channel.send(writer.line(waiting))
+            _send(output, writer.line(waiting))
     gc.freeze()
     gc.enable()
     due = time.monotonic()
     for tick in count():
-        channel.send(writer.line((yield from collector.tick())))
+        _send(output, writer.line((yield from collector.tick())))
         # A command that `accmon run` follows may be over within one ordinary interval.
         eager = settings.follow_leader and tick < _EAGER_TICKS
         interval = min(settings.interval, _EAGER_INTERVAL) if eager else settings.interval

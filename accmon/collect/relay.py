@@ -8,24 +8,20 @@ all, and a new runner carries on, so the one that is stuck holds up nothing.
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from accmon.collect import channel
 from accmon.collect.lanes import Lane, Result
 
 Steps = Generator[list[Lane[Any]], None, Result]
 
-_NAME = "relay"
 _HEAD_START_SECONDS = 0.1
 
 
 class Relay:
-    def __init__(self, steps: Steps[None], crashed: Collection[str]) -> None:
+    def __init__(self, steps: Steps[None]) -> None:
         self._steps = steps
-        # A crash on the runner names no device, so the next collector gives each lane its thread.
-        self._in_turn = _NAME not in crashed
         self._lock = threading.Lock()
         self._baton: deque[Lane[Any]] | None = None
 
@@ -33,7 +29,7 @@ class Relay:
         """Call it before any other thread exists, so that the alarm interrupts none of them."""
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGALRM})
         while True:
-            threading.Thread(target=self._carry, name=_NAME, daemon=True).start()
+            threading.Thread(target=self._carry, name="relay", daemon=True).start()
             _drain(self._take_baton(), Lane.dispatch)
 
     def _take_baton(self) -> deque[Lane[Any]]:
@@ -45,12 +41,8 @@ class Relay:
                 return waiting
 
     def _carry(self) -> None:
-        channel.announce_thread(_NAME)
         for lanes in self._steps:
             waiting = deque([lane for lane in lanes if lane.book()])
-            if not self._in_turn:
-                _drain(waiting, Lane.dispatch)
-                continue
             self._baton = waiting
             signal.setitimer(signal.ITIMER_REAL, _HEAD_START_SECONDS)
             _drain(waiting, Lane.run)

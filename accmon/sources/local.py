@@ -32,7 +32,6 @@ class LocalSource(Source):
         self._child: Child | None = child
         self._lines = LineSplitter()
         self._reader = changes.Reader()
-        self._lanes: dict[int, str] = {}
         self._culprit: str | None = None
         self._error: str | None = None
         self._heard_at = time.monotonic()
@@ -65,13 +64,10 @@ class LocalSource(Source):
         if line.startswith((b"{", changes.MARK)) and line.endswith(b"}"):
             return self._reader.snapshot(line)
         text = line.decode(errors="replace")
-        if text.startswith("#lane "):
-            _, thread, name = text.split(" ", 2)
-            self._lanes[int(thread, 16)] = name
-        elif text.startswith("#error "):
+        if text.startswith("#error "):
             self._error = text.removeprefix("#error ")
-        elif match := re.match(r"Current thread 0x([0-9a-f]+)", text):
-            self._culprit = self._lanes.get(int(match[1], 16))
+        elif match := re.search(r'File "<lane>", line \S+ in (.+)', text):
+            self._culprit = match[1]
         return None
 
     def _bury(self, child: Child) -> list[Snapshot]:
