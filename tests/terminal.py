@@ -59,6 +59,9 @@ class Terminal:
         while select.select([self.master], [], [], timeout)[0]:
             data, timeout = os.read(self.master, 1 << 16), 0
             self.received += data
+            # Any terminal says where its cursor is, and gpustat would wait 5 s to be told.
+            if b"\x1b[6n" in data:
+                self.send("\x1b[1;1R")
             if self._stream:
                 # pyte does not know the kitty keyboard protocol, and would print its tail.
                 self._stream.feed(data.replace(b"\x1b[<u", b"").replace(b"\x1b[>25u", b""))
