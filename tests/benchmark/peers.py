@@ -90,8 +90,8 @@ def run(directory, rounds=3, seconds=20):
     }
     with busy_machine(directory) as machine:
         _in_turn(ONCE, 1, lambda command: one_snapshot(command, machine))
-        once = _in_turn(ONCE, 7 * rounds, lambda command: one_snapshot(command, machine))
-        frames = _in_turn(LIVE, 3 * rounds, lambda command: first_frame(command, machine))
+        once = _in_turn(ONCE, 101, lambda command: one_snapshot(command, machine))
+        frames = _in_turn(LIVE, 21, lambda command: first_frame(command, machine))
         # The recorder's work comes round once a minute, so it is watched for a whole one.
         costs = _in_turn(
             LIVE | unattended,
