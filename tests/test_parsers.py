@@ -122,6 +122,31 @@ def test_a_mangled_boinc_reply_crashes_nothing_and_leaks_nothing(data):
     assert boinc.SECRET not in repr(parsed)
 
 
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(range(5))), max_size=8))
+def test_a_stream_reads_as_its_lines_do_alone_wherever_the_jobs_stand(choices):
+    decoder, originals = wire.StreamDecoder(), list(eventful(200, step=50))
+    for position, layout in choices:
+        raw = json.loads(wire.encode(originals[position]))
+        if layout == 1:
+            raw["processes"] = raw.pop("processes")
+        elif layout == 2:
+            raw["newer"] = {"a": 1, "jobs": []}
+        elif layout == 3:
+            raw["jobs"][-1]["jobs"] = []
+        elif layout == 4:
+            raw = {"jobs": raw.pop("jobs")} | raw
+        line = wire.encode(raw).encode()
+        assert decoder.decode(line) == decoder.decode(line) == wire.decode(line)
+
+
+def test_a_stream_does_not_read_unchanged_jobs_again():
+    decoder = wire.StreamDecoder()
+    first, second = (decoder.decode(wire.encode(each).encode()) for each in eventful(20, step=10))
+    assert first.processes != second.processes
+    assert len(first.jobs) == 2
+    assert first.jobs is second.jobs
+
+
 def test_an_unclosed_tag_does_not_take_in_the_secret_after_it():
     reply = f"<name>a<authenticator>{boinc.SECRET}</authenticator><name>b</name>"
     assert boinc.SECRET not in boinc_xml.value(reply, "name")

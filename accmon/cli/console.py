@@ -59,6 +59,8 @@ def reader_has_left() -> bool:
 def settle() -> None:
     """For a command that runs for long, once its imports are done."""
     gc.freeze()
+    # A round of snapshots is thousands of objects with no cycle, and is not worth searching.
+    gc.set_threshold(20_000)
     gc.enable()
 
 

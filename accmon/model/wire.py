@@ -1,14 +1,15 @@
 """Snapshots to and from JSON. What comes in is untrusted: every value is checked."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import compress
 from types import NoneType, UnionType
 from typing import Any, Generic, Literal, Union, get_args, get_origin
 
-from accmon.model.records import REQUIRED, AnyRecord, Record, assemble
-from accmon.model.snapshot import SCHEMA, Snapshot
+from accmon.model.records import REQUIRED, AnyRecord, Record, amend, assemble
+from accmon.model.snapshot import SCHEMA, Job, Snapshot
 from accmon.model.times import Instant, epoch
 
 MAX_LINE_BYTES = 16 << 20
@@ -19,6 +20,7 @@ INTERVAL_RANGE = (0.1, 3600.0)
 
 Convert = Callable[[Any], Any]
 
+_TEXT = frozenset({str})
 _encoder = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False)
 
 
@@ -43,6 +45,25 @@ def parse(line: bytes | str) -> Any:
 
 def decode(line: bytes | str) -> Snapshot:
     return to_snapshot(parse(line))
+
+
+class StreamDecoder:
+    """Decodes one host's lines. The jobs, a third of a line, are read only when they change."""
+
+    def __init__(self) -> None:
+        self._ending = b""
+        self._jobs: tuple[Job, ...] = ()
+
+    def decode(self, line: bytes) -> Snapshot:
+        if self._ending and line.endswith(self._ending):
+            # If what is left is no whole object, those were not the snapshot's own jobs.
+            with suppress(BadSnapshot):
+                return amend(decode(line[: -len(self._ending)] + b"}"), jobs=self._jobs)
+        raw = parse(line)
+        snapshot, start = to_snapshot(raw), line.rfind(b',"jobs":[')
+        self._ending = line[start:] if start > 0 and next(reversed(raw)) == "jobs" else b""
+        self._jobs = snapshot.jobs
+        return snapshot
 
 
 def to_snapshot(raw: Any) -> Snapshot:
@@ -125,8 +146,10 @@ def _rule(annotation: Any) -> tuple[frozenset[type], Convert | None]:
         # A newer accmon may know more states than this one does.
         return frozenset({str}), None
     if origin is tuple:
-        item = _text if arguments[0] is str else _reader(arguments[0]).read
-        return frozenset({list, tuple}), lambda items: _items(items, item)
+        if arguments[0] is str:
+            return frozenset({list, tuple}), lambda items: _texts(tuple(_limited(items)))
+        read = _reader(arguments[0]).read
+        return frozenset({list, tuple}), lambda items: tuple(map(read, _limited(items)))
     if origin is dict:
         return frozenset({dict}), _texts_by_key
     if annotation is Instant:
@@ -136,21 +159,20 @@ def _rule(annotation: Any) -> tuple[frozenset[type], Convert | None]:
     return frozenset({int, float} if annotation is float else {annotation}), None
 
 
-def _items(items: list[Any], read: Convert) -> tuple[Any, ...]:
+def _limited(items: list[Any]) -> list[Any]:
     if len(items) > MAX_ITEMS:
         raise BadSnapshot(f"a list has more than {MAX_ITEMS} items")
-    return tuple(map(read, items))
+    return items
 
 
-def _text(value: Any) -> str:
-    if type(value) is not str:
+def _texts(values: Collection[Any]) -> Collection[str]:
+    if not _TEXT.issuperset(map(type, values)):
         raise BadSnapshot("a list of texts holds something else")
-    return value
+    return values
 
 
 def _texts_by_key(values: dict[str, Any]) -> dict[str, str]:
-    for value in values.values():
-        _text(value)
+    _texts(values.values())
     return values
 
 

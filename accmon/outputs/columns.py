@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from accmon.accounts import verdicts
+from accmon.accounts.device import DeviceAccount
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.model import units
@@ -44,13 +45,38 @@ class ProcessRow(NamedTuple):
 
 
 class JobRow(NamedTuple):
+    """Its words are made on request, since few of a cluster's thousands of rows are on screen."""
+
     account: JobAccount
     # None where the job was running when its host was last heard from.
     current: bool | None
     host: str
-    places: str
-    verdict: str
-    tone: verdicts.Tone
+    ledger: Ledger
+
+    def _devices(self) -> list[DeviceAccount]:
+        ids = self.account.devices or self.account.job.assigned_devices or ()
+        return [self.ledger.devices[id] for id in ids if id in self.ledger.devices]
+
+    def _judgement(self) -> tuple[str, verdicts.Tone]:
+        noun = device_noun({each.kind for each in self._devices() or self.ledger.devices.values()})
+        return verdicts.in_words(self.account, self.current, clean(noun).replace("DEV", "device"))
+
+    @property
+    def places(self) -> str:
+        devices = self._devices()
+        places = " ".join(
+            f"{kind.upper()} {ranges([each.index for each in devices if each.kind == kind])}"
+            for kind in sorted({each.kind for each in devices})
+        )
+        return clean(f"({places})" if places and not self.account.devices else places) or DASH
+
+    @property
+    def verdict(self) -> str:
+        return self._judgement()[0]
+
+    @property
+    def tone(self) -> verdicts.Tone:
+        return self._judgement()[1]
 
 
 def process_rows(snapshot: Snapshot) -> list[ProcessRow]:
@@ -65,21 +91,6 @@ def process_rows(snapshot: Snapshot) -> list[ProcessRow]:
 
 def device_noun(kinds: set[str]) -> str:
     return "DEV" if len(kinds) > 1 else next(iter(kinds), "gpu").upper()
-
-
-def job_row(account: JobAccount, current: bool | None, host: str, ledger: Ledger) -> JobRow:
-    ids = account.devices or account.job.assigned_devices or ()
-    devices = [ledger.devices[id] for id in ids if id in ledger.devices]
-    kinds = sorted({each.kind for each in devices})
-    places = " ".join(
-        f"{kind.upper()} {ranges([each.index for each in devices if each.kind == kind])}"
-        for kind in kinds
-    )
-    if places and not account.devices:
-        places = f"({places})"
-    noun = device_noun({each.kind for each in devices or ledger.devices.values()})
-    words = verdicts.in_words(account, current, clean(noun).replace("DEV", "device"))
-    return JobRow(account, current, host, clean(places) or DASH, *words)
 
 
 def job_title(job: Job | None) -> str:

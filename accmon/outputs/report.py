@@ -20,7 +20,6 @@ from accmon.outputs.columns import (
     JobRow,
     column,
     job_columns,
-    job_row,
     total_columns,
 )
 from accmon.outputs.phrases import SIMULATED
@@ -57,7 +56,7 @@ class Report:
             if account.passes(self._filters, wanted):
                 running = account.last_seen >= ledger.until - 0.01
                 current = running and account.job.state != "finished"
-                self.jobs.append(job_row(account, current, host, ledger))
+                self.jobs.append(JobRow(account, current, host, ledger))
 
     def _totals(self) -> dict[str, list[Total]]:
         accounts = [row.account for row in self.jobs]

@@ -6,7 +6,7 @@ from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.model import units
 from accmon.model.text import wrap
-from accmon.outputs.columns import energy_of, job_row
+from accmon.outputs.columns import JobRow, energy_of
 
 _SPARKLINE_CELLS = 40
 
@@ -14,7 +14,7 @@ _SPARKLINE_CELLS = 40
 def summary(
     account: JobAccount, ledger: Ledger, profile: Profile, started: float, problem: str | None
 ) -> str:
-    row = job_row(account, False, "", ledger)
+    row = JobRow(account, False, "", ledger)
     lived = account.duration_seconds
     facts = [
         ("time", f"{units.duration(lived)}, watched for {units.duration(account.watched_seconds)}")

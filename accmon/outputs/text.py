@@ -11,9 +11,9 @@ from accmon.model.times import local
 from accmon.outputs import phrases
 from accmon.outputs.columns import (
     Column,
+    JobRow,
     column,
     job_columns,
-    job_row,
     process_columns,
     process_rows,
 )
@@ -99,7 +99,7 @@ def _processes(snapshot: Snapshot, width: int | None, filtered: bool) -> list[st
 
 
 def _jobs(snapshot: Snapshot, ledger: Ledger, width: int | None) -> list[str]:
-    rows = [job_row(ledger.jobs[job.id], True, snapshot.host.name, ledger) for job in snapshot.jobs]
+    rows = [JobRow(ledger.jobs[job.id], True, snapshot.host.name, ledger) for job in snapshot.jobs]
     lines = table(job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,VERDICT", rows), rows, width)
     details = [clean(f"{job.name}: {job.detail}") for job in snapshot.jobs if job.detail]
     return lines + [line for each in details for line in wrap(each, width or _PROSE_WIDTH)]

@@ -11,7 +11,7 @@ from accmon.model.records import AnyRecord, amend
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch, instant
-from accmon.model.wire import BadSnapshot, decode
+from accmon.model.wire import BadSnapshot, StreamDecoder
 from accmon.sources.base import Backoff, status_snapshot
 from accmon.sources.lines import LineSplitter
 from accmon.system.kinship import end_with_parent
@@ -57,6 +57,7 @@ class Remote:
 
     def _reset(self) -> None:
         self._lines = LineSplitter()
+        self._decoder = StreamDecoder()
         self._errors = b""
         self._noise = 0
         self._started_at = self._heard_at = time.monotonic()
@@ -141,7 +142,7 @@ class Remote:
             if self._noise > _MAX_NOISE_BYTES:
                 raise BadSnapshot("a flood of text that is no snapshot")
             return None
-        snapshot = decode(line[start:])
+        snapshot = self._decoder.decode(line[start:])
         if snapshot.stream != self._stream:
             skew = time.time() - snapshot.timestamp
             self._stream, self._skew = snapshot.stream, skew if abs(skew) > _TOLERATED_SKEW else 0

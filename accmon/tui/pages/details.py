@@ -17,7 +17,6 @@ from accmon.outputs.columns import (
     column,
     command_of,
     energy_of,
-    job_row,
     job_title,
 )
 from accmon.outputs.tables import table
@@ -244,7 +243,7 @@ class JobPage(Document):
         if account is None or watch.latest is None:
             return [EMPTY, span("  This job is not known at this time.", WARN)]
         row, job = (
-            job_row(account, watch.is_current(account), self._host, watch.ledger),
+            JobRow(account, watch.is_current(account), self._host, watch.ledger),
             account.job,
         )
         usage = watch.ledger.usages.get(self._id) if row.current else None

@@ -4,7 +4,7 @@ from accmon.accounts.totals import totals_by
 from accmon.accounts.watch import Watch
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.outputs.columns import Column, JobRow, job_columns, job_row, total_columns
+from accmon.outputs.columns import Column, JobRow, job_columns, total_columns
 from accmon.outputs.tables import table
 from accmon.tui import lines
 from accmon.tui.graphs import sparkline
@@ -52,7 +52,7 @@ class JobsPage(Page):
         if any(filters):
             wanted = ledger.wanted_devices(filters)
             accounts = [account for account in accounts if account.passes(filters, wanted)]
-        return [job_row(each, watch.is_current(each), watch.host, ledger) for each in accounts]
+        return [JobRow(each, watch.is_current(each), watch.host, ledger) for each in accounts]
 
     def draw(self, width: int, height: int) -> list[Line]:
         watches = self.state.shown_watches
