@@ -10,6 +10,7 @@ from contextlib import closing
 
 import psutil
 
+from accmon.cli.console import settle
 from accmon.collect.collector import Collector
 from accmon.model import changes
 from accmon.model.filters import Filters
@@ -63,6 +64,7 @@ def ticks(driver):
 def soak(directory, driver):
     state, exporter = State(Scripted(), Preferences(), print), Exporter(Filters(), [])
     shell, own, rows = Shell(state, print), psutil.Process(), []
+    settle()
     with closing(Recorder(str(directory / "soak.db"), 30 * DAY)) as recorder:
         for tick, snapshot in enumerate(ticks(driver), 1):
             state.absorb([], [snapshot])
