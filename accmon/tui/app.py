@@ -21,7 +21,8 @@ from accmon.tui.shell import Shell
 from accmon.tui.state import Preferences, State
 
 # Many hosts report at as many moments, and one frame can show several of them.
-_FRAME_SECONDS, _MANY_HOSTS_FRAME_SECONDS = 0.05, 0.5
+_FRAME_SECONDS, _MANY_HOSTS_FRAME_SECONDS, _CLUSTER_FRAME_SECONDS = 0.05, 0.5, 1.0
+_CLUSTER_HOSTS = 32
 _LEAVING_SECONDS = 5
 
 
@@ -100,13 +101,17 @@ class Monitor(App[None], inherit_bindings=False):
         for watches, snapshots in self._feed.take():
             self.state.absorb(watches, snapshots)
         if not self._draw_due:
-            many = len(self.state.watches) > 1 and self.state.transport is None
-            wait = self._drawn_at + (_MANY_HOSTS_FRAME_SECONDS if many else _FRAME_SECONDS)
-            if (wait := wait - time.monotonic()) <= 0:
+            if (wait := self._drawn_at + self._frame_seconds() - time.monotonic()) <= 0:
                 self._draw_news()
             else:
                 self._draw_due = True
                 self._events.call_later(wait, self._guarded, self._draw_news)
+
+    def _frame_seconds(self) -> float:
+        hosts = len(self.state.watches)
+        if hosts <= 1 or self.state.transport:
+            return _FRAME_SECONDS
+        return _MANY_HOSTS_FRAME_SECONDS if hosts < _CLUSTER_HOSTS else _CLUSTER_FRAME_SECONDS
 
     def _draw_news(self) -> None:
         self._draw_due, self._drawn_at = False, time.monotonic()
