@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from accmon.accounts.history import History, Trace
 from accmon.accounts.watch import Watch
 from accmon.collect.jobs import boinc_xml, cgroups
 from accmon.doctor import checks
@@ -145,6 +146,16 @@ def test_a_stream_does_not_read_unchanged_jobs_again():
     assert first.processes != second.processes
     assert len(first.jobs) == 2
     assert first.jobs is second.jobs
+
+
+@given(st.lists(st.tuples(st.integers(1000, 1080), st.binary(min_size=1, max_size=20))))
+def test_stored_graphs_join_by_their_peaks_in_any_order(pieces):
+    history, key, expected = History(), ("load", "a"), bytearray(100)
+    history.absorb(Trace(key, 0, first, cells) for first, cells in pieces)
+    for first, cells in pieces:
+        for position, cell in enumerate(cells, first - 1000):
+            expected[position] = max(expected[position], cell)
+    assert history.columns(key, 1099, 100, 100) == expected
 
 
 def test_an_unclosed_tag_does_not_take_in_the_secret_after_it():

@@ -43,9 +43,10 @@ class _Track:
             if first < self.first:
                 self.cells[:0] = bytes(self.first - first)
                 self.first = first
-            self.cells += bytes(max(new_end - end, 0))
+            self.cells += bytes(max(first - end, 0))
             span = slice(first - self.first, new_end - self.first)
-            self.cells[span] = bytes(map(max, self.cells[span], cells))
+            overlap = bytes(map(max, self.cells[span], cells))
+            self.cells[span] = overlap + cells[len(overlap) :]
         if (extra := len(self.cells) - keep) > 0:
             del self.cells[:extra]
             self.first += extra

@@ -3,13 +3,15 @@
 import math
 import sqlite3
 from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from accmon.accounts.events import Event
 from accmon.accounts.history import TIERS
 from accmon.accounts.ledger import FINISHED_JOBS_KEPT, Ledger
 from accmon.accounts.watch import EVENTS_KEPT, Watch
-from accmon.model.snapshot import Snapshot
+from accmon.model.records import amend
+from accmon.model.snapshot import Job, Snapshot
 from accmon.model.times import epoch
 from accmon.model.wire import to_snapshot
 from accmon.recording import blobs, database
@@ -34,6 +36,20 @@ class Block(NamedTuple):
 
     def snapshot(self, position: int) -> Snapshot:
         return _ready(self.rows[position])
+
+    def snapshots(self, positions: Iterable[int]) -> Iterator[Snapshot]:
+        """Where a chunk's jobs never change, its rows share one list, which is read once."""
+        shared = None
+        jobs: tuple[Job, ...] = ()
+        for row in map(self.rows.__getitem__, positions):
+            if isinstance(row, Snapshot):
+                yield row
+            elif shared is not None and row.get("jobs") is shared:
+                yield amend(to_snapshot(row | {"jobs": []}), jobs=jobs)
+            else:
+                snapshot = to_snapshot(row)
+                shared, jobs = row.get("jobs"), snapshot.jobs
+                yield snapshot
 
     def before(self, position: int) -> Snapshot | None:
         raw = self.rows[position - 1] if position else self.lead
@@ -146,8 +162,8 @@ class Recording:
                 self._recall_graphs(watch, began)
             if position and (lead := block.before(0)):
                 watch.follow(lead)
-            for each in range(position):
-                watch.add(block.snapshot(each))
+            for snapshot in block.snapshots(range(position)):
+                watch.add(snapshot)
         watch.events.clear()
         watch.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
         return watch, block, position
@@ -202,6 +218,6 @@ def _tail(parts: list[bytes]) -> Block:
 def _fold(block: Block, since: float, until: float) -> Ledger:
     wanted = [position for position, time in enumerate(block.times) if since <= time <= until]
     ledger = Ledger(block.before(wanted[0]) if wanted else None)
-    for position in wanted:
-        ledger.add(block.snapshot(position))
+    for snapshot in block.snapshots(wanted):
+        ledger.add(snapshot)
     return ledger

@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from statistics import median
 
+from accmon.cli.console import settle
 from accmon.model.records import amend
 from accmon.model.times import instant
 from accmon.model.wire import decode
@@ -59,6 +60,7 @@ def seek_times(path):
     with closing(ReplaySource(recording, recording.hosts(), 0)) as source:
         state = State(source, Preferences(), print)
         shell = Shell(state, print)
+        settle()
         for _ in range(100):
             began = time.perf_counter()
             source.seek(chance.uniform(source.start, source.end))
