@@ -7,20 +7,21 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TextIO
 
 from accmon.errors import Failure
 from accmon.model.text import clean, to_ascii
 
 
-def needs_ascii(asked: bool) -> bool:
-    return asked or "utf" not in (sys.stdout.encoding if sys.stdout else "").lower()
+def needs_ascii(asked: bool, stream: TextIO | None) -> bool:
+    return asked or "utf" not in (stream.encoding if stream else "").lower()
 
 
 def emit(text: str, ascii: bool = False) -> None:
     if sys.stdout is None:
         raise Failure("stdout is closed")
     try:
-        sys.stdout.write(to_ascii(text) if needs_ascii(ascii) else text)
+        sys.stdout.write(to_ascii(text) if needs_ascii(ascii, sys.stdout) else text)
         sys.stdout.flush()
     except BrokenPipeError:
         raise

@@ -12,7 +12,7 @@ from contextlib import suppress
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
-from accmon.cli.console import settle, tell
+from accmon.cli.console import needs_ascii, settle, tell
 from accmon.cli.sources import filters_of, settings_of, why_none_listed
 from accmon.errors import Failure
 from accmon.model import units
@@ -110,8 +110,7 @@ class Follower:
             exit_status=status,
         )
         text = summary(account, self._ledger, self._profile, self._started, self._problem)
-        plain = self._options.ascii or "utf" not in (sys.stderr.encoding or "").lower()
-        tell(to_ascii(text) if plain else text)
+        tell(to_ascii(text) if needs_ascii(self._options.ascii, sys.stderr) else text)
         if path := self._options.report:
             try:
                 with open(path, "w") as file:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from argparse import Namespace
 from contextlib import closing, suppress
 from functools import partial
@@ -40,7 +41,7 @@ def show(source: Source, options: Namespace) -> int:
     preferences = Preferences(
         filters_of(options),
         readonly=options.readonly,
-        ascii=needs_ascii(options.ascii),
+        ascii=needs_ascii(options.ascii, sys.stdout),
         color=not os.environ.get("NO_COLOR"),
     )
     live = not options.demo and source.transport is None

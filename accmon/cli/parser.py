@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from accmon import __version__
+from accmon.model.text import is_port
 
 DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "lab")
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 3600
@@ -39,8 +40,7 @@ def _pids(text: str) -> list[int]:
 def _addresses(text: str) -> list[str]:
     for name in (names := _names(text)):
         port = name.rpartition(":")[2]
-        is_port = port.isascii() and port.isdigit() and 0 < int(port[:6]) < 65536
-        if not is_port and not name.startswith("unix:"):
+        if not (is_port(port) and int(port[:6])) and not name.startswith("unix:"):
             raise argparse.ArgumentTypeError(f"{name!r} is not a port, or HOST:PORT")
     return names
 

@@ -6,13 +6,14 @@ from argparse import Namespace
 from accmon.cli.console import StopRequest, complain, settle
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import Failure, UsageError
+from accmon.model.text import is_port
 
 _LOOPBACK = "127.0.0.1"
 
 
 def _address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port[:6]) < 65536):
+    if not is_port(port):
         raise UsageError(f"--listen {text}: give a port, or an address such as 127.0.0.1:9739")
     return host.strip("[]") or _LOOPBACK, int(port)
 

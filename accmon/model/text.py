@@ -92,6 +92,11 @@ def wrap(text: str, cells: int) -> list[str]:
     return [*lines, text]
 
 
+def is_port(text: str) -> bool:
+    """0 counts: each caller has its own meaning for it."""
+    return text.isascii() and text.isdigit() and int(text[:6]) < 65536
+
+
 def plural(count: int, noun: str) -> str:
     ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
     return f"{count} {noun}{ending}"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_rpc import DEADLINE_SECONDS, Connection, Request
+from accmon.model.text import is_port
 
 DEFAULT_PORT = 31416
 
@@ -27,7 +28,7 @@ class Poller:
 
     def poll(self) -> Poll:
         port = os.environ.get("ACCMON_BOINC_PORT") or str(DEFAULT_PORT)
-        if not (port.isascii() and port.isdigit() and int(port[:6]) < 65536):
+        if not is_port(port):
             return Poll(problem="was not asked: ACCMON_BOINC_PORT is not a port number")
         if not int(port):
             return Poll()
