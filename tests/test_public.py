@@ -1,31 +1,191 @@
-"""Names that programs rely on. fixtures/public.txt may grow, and must never lose a line."""
+"""Names that programs rely on, as the installed command prints them.
 
+fixtures/public.txt may grow, and must never lose a line. This prints the present list:
+
+    .venv/bin/python -m tests.test_public
+"""
+
+import csv
+import json
 import re
+import shutil
+import socket
+import tempfile
+import time
+from contextlib import closing
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
-from accmon.cli import parser
-from accmon.doctor import checks
-from accmon.model import snapshot
-from accmon.model.records import Record
-from accmon.outputs import spreadsheet
-from tests import reference
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-PROMISED = Path(__file__).parent / "fixtures" / "public.txt"
+from tests.machine import Machine
+from tests.standins.boinc import BoincServer, result
+from tests.standins.nvml import GIB
+from tests.standins.tpu import TpuJob, install_chips, usual_metrics
+from tests.terminal import PATIENCE
 
-
-def names():
-    for command in parser._COMMANDS:
-        yield from (f"option {command or 'accmon'} {name}" for name in parser._options_of(command))
-    for record in vars(snapshot).values():
-        if record in Record.__subclasses__():
-            yield from (f"key {record.__name__} {name}" for name in record.types)
-    yield from (f"column {n} {name}" for n, name in enumerate(spreadsheet.DEVICE_HEADER, 1))
-    yield from (f"series {name}" for name in re.findall(r"accmon_\w+", reference.render()))
-    ids = checks.OF_SNAPSHOT | checks.OF_THIS_MACHINE | checks.OF_PROCESS
-    yield from (f"check {id}" for id in ids)
+FIXTURES = Path(__file__).parent / "fixtures"
+PROMISED = (FIXTURES / "public.txt").read_text().splitlines()
 
 
-def test_no_public_name_has_gone_and_each_new_one_is_listed():
-    promised, present = set(PROMISED.read_text().splitlines()), set(names())
-    assert promised - present == set()
-    assert present - promised == set(), "add these lines to fixtures/public.txt"
+def equip(machine):
+    """Everything that has a name: an unknown reading has no series, a needless check no id."""
+    driver = machine.gpus(2, 610)
+    worker = machine.sleeper()
+    BoincServer(machine).results = result("task", worker)
+    driver.run(0, (worker, GIB, 70), samples=[70], gpm=(12, 3), fan=30, cpus=0xFF, numa=1)
+    driver.count_energy(0, 250)
+    # NVLink's and PCIe's counters, and a recovery action.
+    driver.set(0, {f"field.{field}": (0, 1000) for field in (138, 139, 197, 198)})
+    driver.set(0, {"field.230": 2})
+    driver.set(1, mig=(1, 1))
+    driver.set("1/0", uuid="MIG-0", name="MIG 1g.5gb", instance=(2, 0), memory=(0, 5 * GIB, 0))
+    driver.set(xids="0:48")
+    machine.pci("0000:2f:00.0")
+    machine.env["CUDA_VERSION"] = "12.4"
+
+    buckets = {"num_finite_buckets": 2, "growth_factor": 2, "scale": 1000}
+    histogram = {"count": 9, "mean": 1500.0, "bucket_counts": [0, 5, 4, 0]}
+    histogram["bucket_options"] = {"exponential_buckets": buckets}
+    metrics = usual_metrics([0, 1]) | {
+        "tpu.runtime.tensorcore.idle_duration.seconds": [[0, 90.0], [1, 90.0]],
+        "hlo.queue.size.gauge": [[{"device_ordinal": core}, 3] for core in "01"],
+        "hlo.execution.timing.distribution.microseconds": [[{"device_ordinal": "0"}, histogram]],
+    }
+    tpu = TpuJob(machine, install_chips(machine, "7x", 1), metrics)
+    return "--tpu-address", tpu.address
+
+
+def promised(*starts):
+    return {line for line in PROMISED if line.startswith(starts)}
+
+
+def gather(look, *starts):
+    """Rates and Xids take a few ticks, so look until all that is promised has been seen."""
+    found, deadline = set(look()), time.monotonic() + PATIENCE
+    while promised(*starts) - found and time.monotonic() < deadline:
+        time.sleep(0.02)
+        found.update(look())
+    return found
+
+
+def keys(value, prefix):
+    if isinstance(value, list):
+        for each in value:
+            yield from keys(each, prefix)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield prefix + key
+            # The keys of `missing` are those of its record.
+            if key != "missing":
+                yield from keys(each, f"{prefix}{key}.")
+
+
+def columns(done, table):
+    header = next(csv.reader(done.stdout.splitlines()))
+    return {f"column {table} {n} {name}" for n, name in enumerate(header, 1)}
+
+
+def command_line(machine):
+    def options(command, text):
+        for names in re.findall(r"^  (-\S.*?)(?:  |$)", text, re.M):
+            yield from (f"option {command} {name}" for name in re.findall(r"(?<!\S)-[\w-]+", names))
+
+    text = machine.accmon("--help").stdout
+    yield from options("accmon", text)
+    for command in re.findall(r"^    (\w+)", text, re.M):
+        yield f"command {command}"
+        yield from options(command, machine.accmon(command, "--help").stdout)
+
+    # --help hides these. Each command is given work that ends at once; status 2 is wrong usage.
+    nowhere = machine.directory / "absent" / "a.db"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for command, *arguments in (
+            ("run", "--", "true"),
+            ("record", nowhere),
+            ("report", nowhere),
+            ("replay", nowhere),
+            ("doctor", "--demo"),
+            ("topo", "--demo"),
+            ("serve", "--listen", taken.getsockname()[1]),
+        ):
+            if machine.accmon(command, "--readonly", *arguments, status=None).returncode != 2:
+                yield f"option {command} --readonly"
+
+
+def reports(machine):
+    path = shutil.copy(FIXTURES / "format-1.db", machine.directory)
+    yield from keys(machine.json("report", path), "key report ")
+    for table in ("jobs", "devices"):
+        done = machine.accmon("report", path, "--csv", "--table", table)
+        yield from columns(done, f"report-{table}")
+    machine.gpus()
+    path = machine.directory / "run.json"
+    machine.accmon("run", "--report", path, "--", "true")
+    yield from keys(json.loads(path.read_text()), "key run ")
+
+
+def readings(machine):
+    tpu = equip(machine)
+    yield from columns(machine.accmon("--csv", "--once", *tpu), "snapshot")
+    # `topo` takes no --tpu-address, and must not ask the default port.
+    yield from keys(machine.json("topo", "--demo"), "key topo ")
+
+    stream = machine.stream(*tpu)
+    yield from gather(lambda: keys(stream.next(), "key snapshot "), "key snapshot ")
+
+    def examine():
+        found = machine.json("doctor", "--pid", stream.process.pid, *tpu, status=1)
+        return [*keys(found, "key doctor "), *(f"check {each['id']}" for each in found["checks"])]
+
+    yield from gather(examine, "check ")
+
+    server = machine.start("serve", "--listen", "0", "--interval", "0.1", "--gpm", *tpu)
+    url = re.search(r"http://\S+/metrics", server.stderr.readline().decode())[0]
+    yield from gather(lambda: series(url), "series ")
+
+
+def series(url):
+    """Labels share their series' line, since to Prometheus one more makes it another series."""
+    with build_opener(ProxyHandler({})).open(url, timeout=PATIENCE) as page:
+        families = text_string_to_metric_families(page.read().decode())
+    for family in families:
+        for sample in family.samples:
+            yield f"series {sample.name} {family.type} {','.join(sorted(sample.labels))}"
+
+
+# Where names come from, and how their lines start.
+SOURCES = {
+    command_line: ("command ", "option "),
+    reports: ("key report ", "column report-", "key run "),
+    readings: ("column snapshot", "key topo ", "key snapshot ", "key doctor ", "check ", "series "),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_no_public_name_has_gone_and_each_new_one_is_listed(machine, source):
+    expected, present = promised(*SOURCES[source]), set(source(machine))
+    assert not expected - present, "gone:\n" + listing(expected - present)
+    assert not present - expected, "add to fixtures/public.txt:\n" + listing(present - expected)
+
+
+def test_every_line_of_the_list_is_checked():
+    assert set().union(*(promised(*starts) for starts in SOURCES.values())) == set(PROMISED)
+
+
+def listing(lines):
+    """Sorted, with columns by their position."""
+    return "\n".join(sorted(lines, key=lambda line: re.sub(r" (\d) ", r" 0\1 ", line)))
+
+
+def present_list():
+    found = set()
+    for source in SOURCES:
+        with tempfile.TemporaryDirectory() as folder, closing(Machine(Path(folder))) as machine:
+            found.update(source(machine))
+    return listing(found)
+
+
+if __name__ == "__main__":
+    print(present_list())
