@@ -4,7 +4,7 @@ PREFIX ?= $(HOME)/.local
 VENV := .venv
 BIN := $(VENV)/bin
 # No compiler is needed for any dependency, so pip is never allowed to try one.
-PIP_INSTALL := -m pip install --quiet --only-binary grpcio,psutil,protobuf
+PIP_INSTALL := -m pip install --quiet --only-binary grpcio,psutil,protobuf,msgspec
 
 .PHONY: run test lint install benchmark screenshots docs wheels
 

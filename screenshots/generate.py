@@ -11,6 +11,7 @@ from html import escape
 from pathlib import Path
 
 from accmon.model.units import BLOCKS
+
 from accmon.sources.demo import DemoSource
 from accmon.tui.app import Monitor
 from accmon.tui.state import Preferences

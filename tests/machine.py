@@ -70,6 +70,8 @@ class Machine:
         self.directory = directory
         self.root = directory / "root"
         (self.root / "dev" / "shm").mkdir(parents=True)
+        (self.root / "sys" / "bus").mkdir(parents=True)
+        (self.root / "proc" / "self").mkdir(parents=True)
         self.env = {
             "PATH": "/usr/bin:/bin",
             "HOME": str(directory),

@@ -3,7 +3,8 @@
 from contextlib import closing
 
 from accmon.accounts.ledger import Ledger
-from accmon.model.snapshot import Backend, Device, Host, Job, Process, Snapshot
+from accmon.model.metrics import with_reason
+from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, Snapshot
 from accmon.model.times import instant
 from accmon.model.wire import encode
 from accmon.recording.recorder import Recorder
@@ -15,13 +16,15 @@ START = 1_778_688_000.0
 def gpu(index=0, load=0, **more):
     readings = {"utilization_percent": load, "power_watts": 100, "throttle_reasons": ()}
     readings |= {"memory_used_bytes": GIB, "memory_total_bytes": 40 * GIB}
-    return Device(f"GPU-{index}", "gpu", index, "Test GPU", **(readings | more))
+    device = Device(f"GPU-{index}", "gpu", index, "Test GPU", **(readings | more))
+    return with_reason(device, "unsupported")
 
 
 def process(job, share=None, device=0, pid=None, **more):
     readings = {"device_memory_bytes": GIB, "utilization_percent": share, "user": f"{job}-user"}
     readings |= {"started": instant(START - 100), "command": f"python {job}.py", "type": "C"}
-    return Process(pid or sum(job.encode()), f"GPU-{device}", job=job, **(readings | more))
+    row = Process(pid or sum(job.encode()), f"GPU-{device}", job=job, **(readings | more))
+    return with_reason(row, "unsupported")
 
 
 def task(name, **more):
@@ -37,8 +40,9 @@ def snapshot(second, devices, processes=(), tasks=(), host="node", **more):
         )
         jobs.setdefault(each.job, job)
     return Snapshot(
+        schema=SCHEMA,
         time=instant(START + second),
-        host=Host(host),
+        host=with_reason(Host(host), "unsupported"),
         backends=(Backend("nvidia", "ok"),),
         devices=tuple(devices),
         processes=tuple(processes),

@@ -3,12 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from accmon.accounts.events import EventFinder
 from accmon.accounts.history import History
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.verdicts import in_words
-from accmon.model.records import amend
 from accmon.model.snapshot import Xid
 from accmon.model.times import instant
 from tests.snapshots import GIB, START, eventful, fold, gpu, process, snapshot, task
@@ -106,7 +106,7 @@ def test_never_opened_needs_every_process_list(devices, verdict):
     ],
 )
 def test_work_that_no_listed_process_explains_may_be_the_jobs(loads, listed, kind, verdict):
-    tasks = [amend(task("t"), kind=kind)]
+    tasks = [replace(task("t"), kind=kind)]
     ticks = (snapshot(s, [gpu(0, load)], listed, tasks) for s, load in enumerate(loads))
     assert fold(ticks).jobs["t"].verdict == verdict
 

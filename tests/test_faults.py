@@ -291,6 +291,7 @@ def test_the_open_module_translates_pids_so_they_are_believed(machine, driver):
 
 @pytest.mark.skipif(not can_unshare("-rpf", "--mount-proc"), reason="no PID namespaces here")
 def test_a_real_pid_namespace_is_recognised(machine, driver):
+    (machine.root / "proc/self").rmdir()
     machine.link("/proc/self", "/proc/self")
     driver.run(0, (1, GIB, 5))
     (process,) = machine.snapshot(before=("unshare", "-rpf", "--mount-proc"))["processes"]

@@ -117,7 +117,7 @@ def test_a_host_on_another_clock_and_version_keeps_its_name_and_its_ages(machine
     [
         ("cat /dev/zero", "longer than 16 MiB"),
         ("yes", "flood"),
-        ("""echo '{"schema":1,"time":5,"host":{"name":"x"}}'""", "wrong type"),
+        ("""echo '{"schema":1,"time":5,"host":{"name":"x"}}'""", "Expected `str`"),
         ("""echo '{"schema":2}'""", "needs a newer accmon"),
         (r"printf 'oh\033]0;owned\a' >&2; exit 3", r"oh\x1b]0;owned"),
     ],

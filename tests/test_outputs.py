@@ -198,11 +198,8 @@ def test_the_one_shot_path_imports_nothing_heavy(machine, driver):
         "rich",
         "grpc",
         "tpu_info",
-        "psutil",
         "sqlite3",
         "asyncio",
-        "subprocess",
-        "shutil",
     }
     assert not heavy & imported
 

@@ -12,8 +12,10 @@ from accmon.accounts.watch import Watch
 from accmon.collect.jobs import boinc_xml, cgroups
 from accmon.doctor import checks
 from accmon.errors import UsageError
-from accmon.model import changes, text, wire
+from accmon.formatting import text
+from accmon.model import wire
 from accmon.model.filters import Filters
+from accmon.model.text import clean
 from accmon.outputs import spreadsheet
 from accmon.outputs.prometheus import Exporter
 from accmon.outputs.text import render
@@ -21,7 +23,6 @@ from accmon.recording import columns
 from accmon.sources import hostnames
 from accmon.sources.demo import DemoSource
 from accmon.sources.lines import LineSplitter
-from tests.snapshots import eventful
 from tests.standins import boinc
 
 ids = st.text("0123456789abcdef", min_size=64, max_size=64)
@@ -123,31 +124,6 @@ def test_a_mangled_boinc_reply_crashes_nothing_and_leaks_nothing(data):
     assert boinc.SECRET not in repr(parsed)
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(range(5))), max_size=8))
-def test_a_stream_reads_as_its_lines_do_alone_wherever_the_jobs_stand(choices):
-    decoder, originals = wire.StreamDecoder(), list(eventful(200, step=50))
-    for position, layout in choices:
-        raw = json.loads(wire.encode(originals[position]))
-        if layout == 1:
-            raw["processes"] = raw.pop("processes")
-        elif layout == 2:
-            raw["newer"] = {"a": 1, "jobs": []}
-        elif layout == 3:
-            raw["jobs"][-1]["jobs"] = []
-        elif layout == 4:
-            raw = {"jobs": raw.pop("jobs")} | raw
-        line = wire.encode(raw).encode()
-        assert decoder.decode(line) == decoder.decode(line) == wire.decode(line)
-
-
-def test_a_stream_does_not_read_unchanged_jobs_again():
-    decoder = wire.StreamDecoder()
-    first, second = (decoder.decode(wire.encode(each).encode()) for each in eventful(20, step=10))
-    assert first.processes != second.processes
-    assert len(first.jobs) == 2
-    assert first.jobs is second.jobs
-
-
 @given(st.lists(st.tuples(st.integers(1000, 1080), st.binary(min_size=1, max_size=20))))
 def test_stored_graphs_join_by_their_peaks_in_any_order(pieces):
     history, key, expected = History(), ("load", "a"), bytearray(100)
@@ -166,17 +142,6 @@ def test_an_unclosed_tag_does_not_take_in_the_secret_after_it():
 @given(st.lists(values, min_size=1, max_size=6))
 def test_columns_give_back_what_was_packed(rows):
     assert columns.unpack(json.loads(json.dumps(columns.pack(rows))), len(rows)) == rows
-
-
-@given(
-    st.lists(
-        st.sampled_from([*eventful(700, step=50), *DemoSource("lab", 1, lambda: 1e9).read(0)]),
-        max_size=5,
-    )
-)
-def test_changes_rebuild_any_run_of_snapshots(snapshots):
-    writer, reader = changes.Writer(), changes.Reader()
-    assert [reader.snapshot(writer.line(each).encode()) for each in snapshots] == snapshots
 
 
 @given(st.data())
@@ -225,7 +190,7 @@ def test_lines_are_the_same_however_the_bytes_arrive(parts):
 
 @given(st.text(st.characters()), st.integers(0, 30))
 def test_cleaned_text_is_printable_and_fits_exactly(outside, cells):
-    fitted = text.fit(text.clean(outside), cells)
+    fitted = text.fit(clean(outside), cells)
     assert fitted.isprintable()
     assert text.width(fitted) == len(text.to_ascii(fitted)) == cells
     assert "".join(text.wrap(fitted, 7)).replace(" ", "") == fitted.replace(" ", "")

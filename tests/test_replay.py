@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from accmon.accounts.watch import Watch
 from accmon.recording.opening import open_recording
@@ -97,7 +98,7 @@ def test_gzipped_lines_of_two_hosts_replay_in_a_terminal(machine):
 def test_the_live_view_starts_from_the_default_recording(machine, driver, damaged):
     host, ago = os.uname().nodename, int(time.time() - START) - 240
     device = gpu(0, 100)
-    vars(device)["id"] = driver.keys["0.uuid"]
+    device = replace(device, id=driver.keys["0.uuid"])
     past = [snapshot(ago + n, [device], tasks=[], host=host) for n in range(130)]
     past.append(snapshot(ago + 130, [gpu()], [process("overnight", 90)], host=host))
     path = machine.directory / ".local/state/accmon" / f"{host}.db"

@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from accmon.model.records import amend
 from accmon.model.times import instant
 from tests.machine import ACCMON
 from tests.snapshots import (
@@ -93,7 +93,7 @@ def test_the_text_has_jobs_devices_and_totals(machine):
 
 def test_a_gpu_that_was_asleep_at_first_is_one_row(machine):
     awake = gpu(0, 50, bus_id="00000000:01:00.0")
-    asleep = amend(awake, id=f"PCI-{awake.bus_id}", state="asleep", utilization_percent=None)
+    asleep = replace(awake, id=f"PCI-{awake.bus_id}", state="asleep", utilization_percent=None)
     ticks = (snapshot(n, [asleep if n <= 10 else awake]) for n in range(31))
     (device,) = machine.json("report", write_lines(machine.directory / "a", ticks))["devices"]
     assert (device["id"], device["watched_seconds"], device["idle_seconds"]) == ("GPU-0", 30, 10)

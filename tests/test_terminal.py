@@ -8,8 +8,8 @@ import termios
 import psutil
 import pytest
 
+from accmon import system
 from accmon.errors import Failure
-from accmon.system import signals
 from tests.machine import ACCMON, descendants, is_gone
 from tests.snapshots import process
 from tests.standins.nvml import GIB
@@ -113,7 +113,7 @@ def test_no_signal_when_read_only_or_for_a_pid_of_another_namespace(
 def test_no_signal_for_a_pid_that_now_belongs_to_another_process(machine):
     pid = machine.sleeper()
     with pytest.raises(Failure, match="now a different process"):
-        signals.send(process("earlier", pid=pid), signal.SIGKILL)
+        system.send_signal(process("earlier", pid=pid), signal.SIGKILL)
     assert not is_gone(pid)
 
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from accmon.collect.tpu.owners import is_another_person
+from accmon.vendors.tpu.owners import is_another_person
 from tests.machine import ACCMON, REPOSITORY, can_unshare
 from tests.standins.sshd import free_port
 from tests.standins.tpu import DUTY, GIB, TOTAL, USED, TpuJob, install_chips, usual_metrics

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pyte
 import pytest
+from msgspec.structs import replace
 
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
+from accmon.formatting.text import width
 from accmon.model.filters import Filters
-from accmon.model.records import amend
 from accmon.model.snapshot import Host
-from accmon.model.text import width
 from accmon.sources.demo import DemoSource
 from accmon.tui.lines import BADGE, DIM
 from accmon.tui.patch import Patcher
@@ -156,7 +156,7 @@ async def test_the_jobs_tab_dims_the_finished_and_marks_an_idle_holder():
 
 async def test_a_job_is_not_passed_off_as_current_while_its_host_is_down():
     reason = "ssh: connect to host node port 22: No route to host, and a good deal more to be said"
-    down = amend(snapshot(1, []), host=Host("node", "unreachable", reason))
+    down = replace(snapshot(1, []), host=Host("node", "unreachable", reason))
     async with view_of(Scripted(crowd(), down, hosts=("node",)), (80, 24)) as view:
         await view.shows("to be said")
         await view.press("2")
@@ -190,7 +190,7 @@ async def test_filters_apply_to_the_view():
 
 
 def hostile(second):
-    devices = [amend(gpu(0, second * 37 % 100), name=HOSTILE, detail=HOSTILE), gpu(1, None)]
+    devices = [replace(gpu(0, second * 37 % 100), name=HOSTILE, detail=HOSTILE), gpu(1, None)]
     rows = [process(HOSTILE, second % 7, pid=9), process("plain", None, device=1)]
     return snapshot(second, devices, rows[: 1 + second % 2], host=HOSTILE)
 

@@ -5,7 +5,7 @@ import time
 from contextlib import asynccontextmanager
 from queue import Empty, SimpleQueue
 
-from accmon.sources.base import Source
+from accmon.sources.base import Source, Update
 from accmon.tui.app import Monitor
 from accmon.tui.lines import SELECTED
 from accmon.tui.state import Preferences
@@ -16,7 +16,7 @@ class Scripted(Source):
     """Gives the snapshots that it is given."""
 
     def __init__(self, *snapshots, hosts=()):
-        self.hosts = hosts
+        super().__init__(hosts)
         self._batches = SimpleQueue()
         self.give(*snapshots)
 
@@ -25,11 +25,11 @@ class Scripted(Source):
 
     interrupt = give
 
-    def read(self, timeout):
+    def receive(self, timeout):
         try:
-            return self._batches.get(timeout=timeout)
+            return Update(self._batches.get(timeout=timeout))
         except Empty:
-            return []
+            return Update()
 
 
 class View:

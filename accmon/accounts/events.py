@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from accmon.model import units
+from accmon.formatting import units
 from accmon.model.snapshot import Device, Snapshot
 from accmon.model.times import epoch
 

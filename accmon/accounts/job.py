@@ -4,9 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from accmon.accounts.usage import Usage
 from accmon.model.filters import Filters
-from accmon.model.records import amend
 from accmon.model.snapshot import Job, Verdict
 from accmon.model.times import instant
 
@@ -104,7 +105,7 @@ class JobAccount:
     def _describe(self, job: Job) -> None:
         if job.user is None and self.job.user is not None:
             # A suspended task has no process to take its owner from.
-            job = amend(job, user=self.job.user)
+            job = replace(job, user=self.job.user)
         self.job = job
         self._note_devices(job.devices)
 
@@ -192,7 +193,7 @@ class JobAccount:
             "throttled_seconds": self.throttled_seconds,
         }
         return (
-            vars(self.job)
+            asdict(self.job)
             | {"devices": self.devices, "verdict": self.verdict}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
             | {"first_used": None if self.first_used is None else instant(self.first_used)}

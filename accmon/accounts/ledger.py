@@ -2,11 +2,12 @@
 
 from copy import copy
 
+from msgspec.structs import replace
+
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.job import JobAccount
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.filters import Filters
-from accmon.model.records import amend
 from accmon.model.snapshot import Snapshot
 
 FINISHED_JOBS_KEPT = 200
@@ -22,11 +23,15 @@ class Ledger:
         # The time of the last snapshot that held readings.
         self.until = 0.0
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, snapshot: Snapshot) -> Snapshot:
+        """The one fold. Returns the snapshot with each job's verdict filled in."""
         previous, self.previous = self.previous, snapshot
         now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
         self.simulated = self.simulated or snapshot.simulated
-        self.until = now if snapshot.host.state == "ok" else self.until
+        if snapshot.host.state != "ok":
+            # Nothing is known of the jobs, so their accounts stand as they are.
+            return replace(snapshot, jobs=())
+        self.until = now
         self.usages = usage_by_job(snapshot, previous, seconds)
         for job in snapshot.jobs:
             account = self.jobs.get(job.id)
@@ -41,6 +46,8 @@ class Ledger:
             if device.id not in self.devices:
                 self.devices[device.id] = DeviceAccount()
             self.devices[device.id].add(device, earlier.get(device.id), now, seconds)
+        jobs = tuple(replace(job, verdict=self.jobs[job.id].verdict) for job in snapshot.jobs)
+        return replace(snapshot, jobs=jobs)
 
     def merge(self, later: "Ledger") -> None:
         self.simulated = self.simulated or later.simulated
@@ -77,8 +84,3 @@ class Ledger:
             ended.sort(key=lambda account: account.last_seen)
             for account in ended[:-FINISHED_JOBS_KEPT]:
                 del self.jobs[account.job.id]
-
-    def with_verdicts(self, snapshot: Snapshot) -> Snapshot:
-        """The collector cannot judge: it forgets everything when it is restarted."""
-        jobs = tuple(amend(job, verdict=self.jobs[job.id].verdict) for job in snapshot.jobs)
-        return amend(snapshot, jobs=jobs)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from accmon.accounts.job import JobAccount
-from accmon.model import units
+from accmon.formatting import units
 
 Tone = Literal["good", "plain", "warn"]
 

@@ -58,21 +58,23 @@ class Watch:
         self._finder = EventFinder()
         self._ticks = 0
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, snapshot: Snapshot, keep_history: bool = True) -> Snapshot:
+        """Return the snapshot with each job's verdict filled in."""
         seconds = snapshot.seconds_since(self.latest)
-        self.latest = snapshot
-        self.events.extend(self._finder.add(snapshot))
+        self.latest = snapshot = self.ledger.add(snapshot)
+        if keep_history:
+            self.events.extend(self._finder.add(snapshot))
         if snapshot.host.state != "ok":
-            self.ledger.previous = snapshot
-            return
+            return snapshot
         self.last_good = snapshot
-        self.ledger.add(snapshot)
-        self.history.add(snapshot.timestamp, seconds, percentages(snapshot, self.ledger.usages))
-        if self.process_graphs:
-            self.history.add(snapshot.timestamp, seconds, _process_percentages(snapshot))
+        if keep_history:
+            self.history.add(snapshot.timestamp, seconds, percentages(snapshot, self.ledger.usages))
+            if self.process_graphs:
+                self.history.add(snapshot.timestamp, seconds, _process_percentages(snapshot))
         self._ticks += 1
         if self._ticks % _TIDY_EVERY_TICKS == 0:
             self._tidy(snapshot)
+        return snapshot
 
     def is_current(self, account: JobAccount) -> bool | None:
         """None for a job that was running when the readings stopped."""

@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import TextIO
 
 from accmon.errors import Failure
-from accmon.model.text import clean, to_ascii
+from accmon.formatting.text import to_ascii
+from accmon.model.text import clean
 
 
 def needs_ascii(asked: bool, stream: TextIO | None) -> bool:

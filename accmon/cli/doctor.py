@@ -1,11 +1,10 @@
 """`accmon doctor`."""
 
-import os
 import time
 from argparse import Namespace
 from contextlib import closing
 
-from accmon import __version__
+from accmon import __version__, system
 from accmon.cli.console import emit, terminal_width
 from accmon.cli.sources import filters_of, open_source, why_none_listed
 from accmon.doctor import checks, layout
@@ -24,7 +23,7 @@ _SNAPSHOT_SECONDS = 7.0
 def _examine(source: Source) -> Snapshot:
     """The first snapshot with the topology in it, or else the last one that came in time."""
     deadline = time.monotonic() + _SNAPSHOT_SECONDS
-    best = status_snapshot(os.uname().nodename, "failed", "The collector did not answer.", 1)
+    best = status_snapshot(system.host_name(), "failed", "The collector did not answer.", 1)
     while (left := deadline - time.monotonic()) > 0:
         for snapshot in source.read(left):
             best = snapshot

@@ -9,16 +9,17 @@ import threading
 from argparse import Namespace
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.cli.console import needs_ascii, settle, tell
 from accmon.cli.sources import filters_of, settings_of, why_none_listed
 from accmon.errors import Failure
-from accmon.model import units
-from accmon.model.records import amend
+from accmon.formatting import units
+from accmon.formatting.text import shorten, to_ascii
 from accmon.model.snapshot import SCHEMA, Job, Snapshot
-from accmon.model.text import shorten, to_ascii
 from accmon.model.times import instant
 from accmon.model.wire import encode
 from accmon.outputs.run_summary import summary
@@ -72,10 +73,10 @@ class Follower:
         self._problem = None if snapshot.devices else self._why_no_device(whole)
         # The other jobs' processes stay, as neighbours. Their accounts are not needed.
         jobs = tuple(
-            amend(j, started=instant(self._started)) for j in whole.jobs if j.pid == self._leader
+            replace(j, started=instant(self._started)) for j in whole.jobs if j.pid == self._leader
         )
         seconds = snapshot.seconds_since(self._ledger.previous)
-        self._ledger.add(amend(snapshot, jobs=jobs))
+        self._ledger.add(replace(snapshot, jobs=jobs))
         for job in jobs:
             self._account, usage = self._ledger.jobs[job.id], self._ledger.usages[job.id]
             if (percent := usage.known_percent) is not None:
@@ -101,7 +102,7 @@ class Follower:
         if tail > _NOTABLE_TAIL_SECONDS and account.verdict != "used":
             account.miss(ticks=math.ceil(tail / self._options.interval))
             self._problem = self._problem or f"its last {units.duration(tail)} were not watched"
-        account.job = amend(
+        account.job = replace(
             account.job,
             name=self._name,
             user=_own_name(),

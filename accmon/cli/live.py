@@ -7,6 +7,7 @@ from argparse import Namespace
 from contextlib import closing, suppress
 from functools import partial
 
+from accmon import system
 from accmon.accounts.watch import Watch
 from accmon.cli.console import needs_ascii, settle
 from accmon.cli.sources import filters_of
@@ -44,8 +45,8 @@ def show(source: Source, options: Namespace) -> int:
         ascii=needs_ascii(options.ascii, sys.stdout),
         color=not os.environ.get("NO_COLOR"),
     )
-    live = not options.demo and source.transport is None
-    hosts = source.hosts or (os.uname().nodename,)
+    live = not options.demo and source.playback is None
+    hosts = source.hosts or (system.host_name(),)
     app = Monitor(source, preferences, partial(_recorded_past, hosts) if live else list)
     settle()
     return app.run_to_end()

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from accmon import __version__
-from accmon.model.text import is_port
+from accmon.formatting.text import is_port
 
 DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "lab")
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 3600

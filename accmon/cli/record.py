@@ -38,7 +38,7 @@ def main(options: Namespace) -> int:
         settle()
         stopping = False
         while not stopping:
-            # What came in while it rested is still to be taken, after the request to stop.
+            # What has come in by the request to stop is still to be taken.
             stopping = stop.made
             for whole in source.read(0 if stopping else _LONGEST_WAIT):
                 if whole.host.state == "starting":
@@ -51,6 +51,4 @@ def main(options: Namespace) -> int:
                     complain(f"{host}: {complaint}")
                 complaints[host] = complaint
             recorder.tend()
-            if not stop.made:
-                source.rest(recorder.seconds_to_flush)
     return 0 if listed or not complaints else 1

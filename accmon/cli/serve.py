@@ -1,12 +1,12 @@
 """`accmon serve`."""
 
-import os
 from argparse import Namespace
 
+from accmon import system
 from accmon.cli.console import StopRequest, complain, settle
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import Failure, UsageError
-from accmon.model.text import is_port
+from accmon.formatting.text import is_port
 
 _LOOPBACK = "127.0.0.1"
 
@@ -28,7 +28,7 @@ def main(options: Namespace) -> int:
 
         stop = StopRequest()
         stop.also = source.interrupt
-        hosts = source.hosts or [os.uname().nodename] * source.is_local
+        hosts = source.hosts or [system.host_name()] * source.is_local
         exporter, registry = Exporter(filters_of(options), hosts), CollectorRegistry()
         registry.register(exporter)
         try:

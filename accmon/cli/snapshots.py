@@ -3,7 +3,7 @@
 import math
 import time
 from argparse import Namespace
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from accmon.accounts.ledger import Ledger
@@ -61,18 +61,15 @@ def print_snapshots(source: Source, options: Namespace) -> int:
     count = 1 if plain or options.once else options.count or math.inf
     if count > 1:
         settle()
-    ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
     complaints: dict[str, str | None] = {}
     listed = False
     for whole in take(source, count):
         host = whole.host.name
-        ledgers[host].add(whole)
-        ledgers[host].forget_old_jobs()
-        snapshot = filters.apply(ledgers[host].with_verdicts(whole))
+        snapshot = filters.apply(whole)
         listed = listed or bool(snapshot.devices)
         if snapshot.devices or snapshot.jobs or source.hosts or not plain:
             gap = "\n" if plain and complaints else ""
-            emit(gap + format_snapshot(snapshot, ledgers[host]), options.ascii)
+            emit(gap + format_snapshot(snapshot, source.watch_of(whole).ledger), options.ascii)
         # Across hosts, it is no surprise that some lack one of the devices that were named.
         all_found = snapshot.devices and (source.hosts or not filters.unmatched(whole))
         complaint = None if all_found else why_none_listed(whole, filters)

@@ -4,20 +4,22 @@ import os
 import time
 from collections.abc import Callable
 
-from accmon.collect.backend import Client, Readings, Vendor
+from msgspec.structs import replace
+
+from accmon import system
 from accmon.collect.host import HostReader
 from accmon.collect.jobs.boinc import Boinc
 from accmon.collect.jobs.naming import JobNamer
-from accmon.collect.lanes import Lane
-from accmon.collect.nvidia.vendor import Nvidia
 from accmon.collect.processes import Known, ProcessTable, describe, undescribed
 from accmon.collect.relay import Steps
-from accmon.collect.tpu.vendor import Tpu
 from accmon.model.metrics import unknown
-from accmon.model.records import amend
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Backend, Device, Host, Job, Process, Snapshot
+from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, Snapshot
 from accmon.model.times import instant
+from accmon.system.lanes import Lane
+from accmon.vendors.backend import Client, Readings, Vendor
+from accmon.vendors.nvidia.vendor import Nvidia
+from accmon.vendors.tpu.vendor import Tpu
 
 VENDORS: tuple[Callable[[Settings], Vendor], ...] = (Nvidia, Tpu)
 
@@ -46,8 +48,9 @@ class Collector:
         waits = [wait for vendor in self._vendors if (wait := vendor.prepare(deadline))]
         if not waits:
             return None
-        name, missing = self._host.name, unknown(Host, {}, "pending")
+        name, missing = system.host_name(), unknown(Host, {}, "pending")
         return Snapshot(
+            schema=SCHEMA,
             time=instant(time.time()),
             interval_seconds=self._settings.interval,
             host=Host(name, "starting", " ".join(waits), missing=missing),
@@ -65,6 +68,7 @@ class Collector:
         self._patience = min(max(0.8 * self._settings.interval, 0.5), _LONGEST_PATIENCE)
         return self._in_stream(
             Snapshot(
+                schema=SCHEMA,
                 time=instant(now),
                 interval_seconds=self._settings.interval,
                 host=self._host.read(),
@@ -121,7 +125,7 @@ class Collector:
         if stalled or abs(offset - self._clock_offset) > 1:
             self._stream = os.urandom(4).hex()
         self._previous, self._clock_offset = snapshot, offset
-        return amend(snapshot, stream=self._stream)
+        return replace(snapshot, stream=self._stream)
 
 
 def _without_readings(client: Client, device: Device) -> Client:
@@ -145,4 +149,6 @@ def _flag_nameless(devices: list[Device], processes: list[Process]) -> list[Devi
         for process in processes
         if process.job is None and process.missing.get("started") != "gone"
     }
-    return [amend(each, hidden_processes=True) if each.id in doubtful else each for each in devices]
+    return [
+        replace(each, hidden_processes=True) if each.id in doubtful else each for each in devices
+    ]

@@ -1,50 +1,39 @@
 """The host's CPU, memory and /dev/shm."""
 
-import os
-from functools import cache
-from typing import Any
+from collections.abc import Callable
 
-from accmon.model.metrics import unknown
+from accmon import log, system
+from accmon.model.metrics import Missing, with_readings
 from accmon.model.snapshot import Host
-from accmon.system.files import system_path
-from accmon.system.machine import shm_usage
-
-
-@cache
-def _kept_open(path: str) -> int:
-    return os.open(path, os.O_RDONLY)
-
-
-def memory() -> tuple[int, int]:
-    """Bytes used and in all. Read directly: importing psutil costs a fifth of a one-shot run."""
-    cells = os.pread(_kept_open("/proc/meminfo"), 512, 0).split()
-    sizes = {name: int(size) << 10 for name, size in zip(cells[0:15:3], cells[1::3], strict=False)}
-    # Linux before 3.14 has no MemAvailable.
-    free = sizes.get(b"MemAvailable:", sizes[b"MemFree:"] + sizes.get(b"Cached:", 0))
-    return sizes[b"MemTotal:"] - free, sizes[b"MemTotal:"]
-
-
-def _cpu_ticks() -> tuple[int, int]:
-    """Busy and in all. The guest columns are left out because user time includes them."""
-    ticks = [int(cell) for cell in os.pread(_kept_open("/proc/stat"), 256, 0).split()[1:9]]
-    return sum(ticks) - ticks[3] - ticks[4], sum(ticks)
 
 
 class HostReader:
     def __init__(self) -> None:
-        self.name = os.uname().nodename
-        self._ticks = _cpu_ticks()
+        self._cpu_seconds = _attempt(system.host_cpu_seconds)
 
     def read(self) -> Host:
-        values: dict[str, Any] = {}
-        values["memory_used_bytes"], values["memory_total_bytes"] = memory()
-        if shm := shm_usage(system_path("/dev/shm")):
-            values["shm_used_bytes"], values["shm_total_bytes"] = shm
-        before, self._ticks = self._ticks, _cpu_ticks()
-        busy, total = self._ticks[0] - before[0], self._ticks[1] - before[1]
-        if total > 0:
-            values["cpu_percent"] = round(min(max(100 * busy / total, 0), 100), 1)
-        missing = unknown(Host, values, "unsupported")
-        if total <= 0:
-            missing["cpu_percent"] = "pending"
-        return Host(self.name, missing=missing, **values)
+        readings: dict[str, object] = {"cpu_percent": self._cpu_percent()}
+        for name, read in (("memory", system.host_memory), ("shm", system.shm_usage)):
+            sizes = _attempt(read)
+            used, total = (sizes, sizes) if isinstance(sizes, Missing) else sizes
+            readings |= {f"{name}_used_bytes": used, f"{name}_total_bytes": total}
+        return with_readings(Host(system.host_name()), readings)
+
+    def _cpu_percent(self) -> float | Missing:
+        before, self._cpu_seconds = self._cpu_seconds, _attempt(system.host_cpu_seconds)
+        if isinstance(self._cpu_seconds, Missing):
+            return self._cpu_seconds
+        busy, total = self._cpu_seconds
+        if isinstance(before, Missing) or total <= before[1]:
+            return Missing("pending")
+        return round(min(max(100 * (busy - before[0]) / (total - before[1]), 0), 100), 1)
+
+
+def _attempt(read: Callable[[], tuple[float, float]]) -> tuple[float, float] | Missing:
+    try:
+        return read()
+    except FileNotFoundError:
+        return Missing("unsupported")
+    except OSError as error:
+        log.exception("reading the host", error)
+        return Missing("denied" if isinstance(error, PermissionError) else "error")

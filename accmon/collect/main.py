@@ -12,8 +12,8 @@ from typing import NoReturn
 
 from accmon.collect.collector import Collector
 from accmon.collect.relay import Relay, Steps
-from accmon.model import changes
 from accmon.model.settings import Settings
+from accmon.model.wire import encode
 
 _SHUTDOWN_SECONDS = 0.3
 _EAGER_TICKS, _EAGER_INTERVAL = 10, 0.2
@@ -60,19 +60,18 @@ def _tick(collector: Collector, settings: Settings, stops: list[int], output: in
     def told_to_stop(until: float) -> bool:
         return bool(select.select(stops, [], [], max(until - time.monotonic(), 0))[0])
 
-    writer = changes.Writer()
     announce_at = time.monotonic() + 1
     while waiting := collector.prepare(time.monotonic() + 0.1):
         if told_to_stop(0):
             return
         if time.monotonic() >= announce_at:
             announce_at += 1
-            _send(output, writer.line(waiting))
+            _send(output, encode(waiting))
     gc.freeze()
     gc.enable()
     due = time.monotonic()
     for tick in count():
-        _send(output, writer.line((yield from collector.tick())))
+        _send(output, encode((yield from collector.tick())))
         # A command that `accmon run` follows may be over within one ordinary interval.
         eager = settings.follow_leader and tick < _EAGER_TICKS
         interval = min(settings.interval, _EAGER_INTERVAL) if eager else settings.interval

@@ -4,15 +4,15 @@ import pwd
 import re
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 
-from accmon.collect.backend import Client
-from accmon.collect.lanes import Guard
-from accmon.model.records import amend
+from msgspec.structs import replace
+
+from accmon import system
 from accmon.model.snapshot import Job, Process
 from accmon.model.times import Instant, instant
-from accmon.system import procfs
+from accmon.system.lanes import Guard
+from accmon.vendors.backend import Client
 
 MAX_COMMAND_BYTES = 32 << 10
 # With thousands of processes each gets less, so that a snapshot stays within its line limit.
@@ -38,7 +38,7 @@ Texts = tuple[list[str], dict[str, str]]
 class Known:
     """One live process. What seldom changes is read once in a while."""
 
-    def __init__(self, stat: procfs.Stat, user_names: dict[int, str]) -> None:
+    def __init__(self, stat: system.Stat, user_names: dict[int, str]) -> None:
         self.stat = stat
         self._user_names = user_names
         self.sampled_at = 0.0
@@ -65,26 +65,23 @@ class ProcessTable:
         self._guard = Guard("proc")
         self._known: dict[int, Known] = {}
         self._seen: dict[int, Known | None] = {}
-        self._files: dict[int, procfs.StatFile] = {}
         self._texts: dict[int, Texts] = {}
         self._users: dict[int, str] = {}
         self._nameless: set[int] = set()
-        self._boot_time = 0
+        self._boot_time = 0.0
         self._clock_offset = 0.0
         self._uptime = 0.0
         self._command_limit = MAX_COMMAND_BYTES
 
     def begin_tick(self, pids: set[int]) -> None:
         self._known = {pid: known for pid, known in self._seen.items() if known}
-        for pid in self._files.keys() - self._known.keys():
-            self._files.pop(pid).close()
         self._seen = {}
         self._uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
         self._command_limit = min(MAX_COMMAND_BYTES, _ALL_COMMANDS_BYTES // (len(pids) + 1))
         offset = time.time() - self._uptime
         if abs(offset - self._clock_offset) > 0.01:
             # A step of the clock moves the boot time, and every start time with it.
-            self._clock_offset, self._boot_time = offset, procfs.boot_time()
+            self._clock_offset, self._boot_time = offset, system.boot_time()
             for known in self._known.values():
                 known.reread_at = 0.0
         self._read_ahead(pids - self._known.keys())
@@ -125,32 +122,32 @@ class ProcessTable:
             self._read_command(known)
         return known
 
-    def _stat(self, pid: int) -> procfs.Stat | None:
-        if pid in self._known and pid not in self._files and len(self._files) < _MOST_FILES_KEPT:
-            with suppress(OSError):
-                self._files[pid] = procfs.StatFile(pid)
-        return self._files[pid].read() if pid in self._files else procfs.stat(pid)
+    def _stat(self, pid: int) -> system.Stat | None:
+        return system.stat(pid)
 
     def age(self, known: Known) -> float:
-        return self._uptime - known.stat.start_ticks / procfs.TICKS_PER_SECOND
+        return self._uptime - known.stat.start_ticks / system.TICKS_PER_SECOND
 
-    def _sample_cpu(self, known: Known, stat: procfs.Stat) -> None:
+    def _sample_cpu(self, known: Known, stat: system.Stat) -> None:
         if stat is known.stat and known.sampled_at:
             known.cpu_percent, known.sampled_at = 0.0, self._uptime
             return
         if known.sampled_at:
-            ticks, seconds = stat.cpu_ticks - known.stat.cpu_ticks, self._uptime - known.sampled_at
+            ticks, seconds = (
+                stat.cpu_seconds - known.stat.cpu_seconds,
+                self._uptime - known.sampled_at,
+            )
         else:
-            ticks, seconds = stat.cpu_ticks, self.age(known)
+            ticks, seconds = stat.cpu_seconds, self.age(known)
         if seconds > 0:
-            known.cpu_percent = round(100 * ticks / procfs.TICKS_PER_SECOND / seconds, 1)
+            known.cpu_percent = round(100 * ticks / seconds, 1)
         known.stat, known.sampled_at = stat, self._uptime
 
     def _read_identity(self, known: Known) -> None:
         stat = known.stat
-        known.started = instant(self._boot_time + stat.start_ticks / procfs.TICKS_PER_SECOND)
-        if uids := procfs.status_numbers(stat.pid, "Uid"):
-            known.uid = uids[0]
+        known.started = instant(self._boot_time + stat.start_ticks / system.TICKS_PER_SECOND)
+        if (uid := system.user_id(stat.pid)) is not None:
+            known.uid = uid
             self._look_up_user(known.uid)
         self._read_command(known)
         parent = self.get(stat.parent) if stat.parent else None
@@ -170,7 +167,7 @@ class ProcessTable:
         if arguments != known.arguments or known.command is None:
             known.arguments = arguments
             command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{stat.name}]"
-            known.command = command + "…" if len(command) >= limit else command
+            known.command = command[:limit] + "…" if len(command) >= limit else command
 
     def _look_up_user(self, uid: int) -> None:
         def look_up() -> None:
@@ -187,7 +184,7 @@ class ProcessTable:
 
 
 def _read_texts(pid: int, limit: int) -> Texts:
-    return procfs.arguments(pid, limit), procfs.environment(pid, _VARIABLES) or {}
+    return system.arguments(pid) or [], system.environment(pid, _VARIABLES) or {}
 
 
 def describe(client: Client, known: Known | None, job: str | None) -> Process:
@@ -199,9 +196,9 @@ def describe(client: Client, known: Known | None, job: str | None) -> Process:
         missing = missing | {
             key: why for key, why in reasons.items() if getattr(known, key) is None
         }
-    return amend(
+    return replace(
         _BLANK,
-        client.values,
+        **client.values,
         pid=client.pid,
         user=known.user,
         command=known.command,

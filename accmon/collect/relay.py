@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from accmon.collect.lanes import Lane, Result
+from accmon.system.lanes import Lane, Result
 
 Steps = Generator[list[Lane[Any]], None, Result]
 

@@ -5,9 +5,10 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from accmon.model.metrics import unknown
-from accmon.model.records import amend
-from accmon.model.snapshot import Backend, Device, Host, Job, Process, Snapshot, Timing
+from msgspec.structs import replace
+
+from accmon.model.metrics import with_reason
+from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, Snapshot, Timing
 from accmon.model.times import instant
 
 GIB = 1 << 30
@@ -72,6 +73,7 @@ def snapshot_at(machine: Machine, began: float, now: float, interval: float) -> 
     ram = sum(process.host_memory_bytes or 0 for process in processes)
     on_gpus = machine.model.kind == "gpu"
     return Snapshot(
+        schema=SCHEMA,
         time=instant(now),
         simulated=True,
         stream="simulated",
@@ -119,11 +121,11 @@ def _process(
 
 
 def _job(machine: Machine, work: Work, pid: int, moment: float, started: Any) -> Job:
-    job = amend(work.job, pid=pid, devices=tuple(map(machine.device_id, work.devices)))
+    job = replace(work.job, pid=pid, devices=tuple(map(machine.device_id, work.devices)))
     if not work.length:
-        return amend(job, started=started)
+        return replace(job, started=started)
     elapsed = (work.age + min(moment, work.ends)) % (work.length + 1)
-    job = amend(
+    job = replace(
         job,
         elapsed_seconds=round(elapsed),
         remaining_seconds=round(work.length - elapsed),
@@ -132,7 +134,7 @@ def _job(machine: Machine, work: Work, pid: int, moment: float, started: Any) ->
     )
     if moment < work.ends:
         return job
-    return amend(job, state="finished", exit_status=0, devices=(), remaining_seconds=None)
+    return replace(job, state="finished", exit_status=0, devices=(), remaining_seconds=None)
 
 
 def _device(machine: Machine, index: int, processes: list[Process], moment: float) -> Device:
@@ -149,9 +151,8 @@ def _device(machine: Machine, index: int, processes: list[Process], moment: floa
         values |= _gpu_readings(machine, index, load, moment)
     else:
         values |= _tpu_readings(index, load)
-    missing = unknown(Device, values, "unsupported")
     bus = f"00000000:{0x07 + 0x14 * index:02X}:00.0"
-    return Device(id, model.kind, index, model.name, bus, missing=missing, **values)  # type: ignore[arg-type]
+    return with_reason(Device(id, model.kind, index, model.name, bus, **values), "unsupported")
 
 
 def _gpu_readings(machine: Machine, index: int, load: float, moment: float) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from accmon.doctor import cuda, devices, host, process
-from accmon.doctor.findings import GRAVEST_FIRST, Finding, Result
+from accmon.doctor.findings import Finding
+from accmon.model.checks import GRAVEST_FIRST, Result
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 

@@ -4,11 +4,12 @@ import re
 
 from accmon.doctor import runtimes
 from accmon.doctor.devices import backend
-from accmon.doctor.findings import Result, gravest
 from accmon.doctor.runtimes import Runtime
+from accmon.formatting.devices import named
+from accmon.model.checks import Result, gravest
 from accmon.model.snapshot import Device, Snapshot
-from accmon.outputs.phrases import named
-from accmon.system.machine import in_container, version_tuple
+from accmon.system import in_container
+from accmon.vendors.nvidia.machine import version_tuple
 
 # The Linux driver that each toolkit first shipped with.
 _SHIPPED_WITH = {

@@ -5,12 +5,15 @@ A check returns None where it does not apply to the machine at all.
 
 from collections.abc import Callable
 
-from accmon.doctor.findings import Result, gravest
-from accmon.model import units, xids
+from msgspec.structs import replace
+
+from accmon.formatting import units
+from accmon.formatting.devices import named
+from accmon.formatting.text import plural
+from accmon.model.checks import Result, gravest
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Backend, Device, Host, Snapshot
-from accmon.model.text import plural
-from accmon.outputs.phrases import named
+from accmon.vendors.nvidia import xids
 
 _DOCKER_DEFAULT_SHM = 64 << 20
 _NEARLY_FULL = 0.9
@@ -39,7 +42,7 @@ def _over_gpus(
     for gpu in readable:
         verdicts.setdefault(judge(gpu) or Result("pass", fine), []).append(gpu)
     return gravest(
-        [r._replace(summary=r.summary.replace("{}", named(d))) for r, d in verdicts.items()]
+        [replace(r, summary=r.summary.replace("{}", named(d))) for r, d in verdicts.items()]
     )
 
 

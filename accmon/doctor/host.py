@@ -6,14 +6,16 @@ import resource
 import struct
 from contextlib import suppress
 
+from accmon import system
 from accmon.doctor.devices import judge_xids
-from accmon.doctor.findings import Result, gravest
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.devices import named
+from accmon.formatting.text import plural
+from accmon.model.checks import Result, gravest
 from accmon.model.snapshot import Snapshot
-from accmon.model.text import plural
-from accmon.outputs.phrases import named
-from accmon.system import machine, pci
+from accmon.system import pci
 from accmon.system.files import list_directory, read_bytes, read_system, system_path
+from accmon.vendors.nvidia import machine
 
 _MAX_LOG_READS = 200_000
 _ACS_CAPABILITY = 0x000D
@@ -23,7 +25,7 @@ _AMPLE_LOCKED_MEMORY = 1 << 30
 
 
 def bus(snapshot: Snapshot) -> Result | None:
-    cards, listed = pci.nvidia_cards(), snapshot.gpus
+    cards, listed = machine.cards(), snapshot.gpus
     if snapshot.host.state != "ok":
         return Result("skip", "The driver gave no list to compare with the PCI bus.")
     if not cards:
@@ -43,7 +45,7 @@ def bus(snapshot: Snapshot) -> Result | None:
     seen = f"The PCI bus has {count} that the driver does not list: {where}."
     if all(card.driver in ("vfio-pci", "pci-stub") for card in absent):
         return Result("note", f"{seen} That is how a card is set aside for a virtual machine.")
-    if listed and (machine.in_container() or "SLURM_JOB_ID" in os.environ):
+    if listed and (system.in_container() or "SLURM_JOB_ID" in os.environ):
         return Result("note", f"{seen} A container or a batch job sees only what it was given.")
     return Result(
         "warn",
@@ -70,7 +72,7 @@ def _kernel_log() -> str | None:
 
 
 def kernel_log(snapshot: Snapshot) -> Result | None:
-    if not snapshot.gpus and not pci.nvidia_cards():
+    if not snapshot.gpus and not machine.cards():
         return None
     if (log := _kernel_log()) is None:
         fix = "Run `sudo dmesg | grep Xid`."

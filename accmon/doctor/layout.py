@@ -3,7 +3,7 @@
 from collections import Counter
 
 from accmon.doctor.findings import Finding
-from accmon.model.text import wrap
+from accmon.formatting.text import wrap
 
 INDENT = 6
 

@@ -5,11 +5,13 @@ import re
 from glob import escape, glob
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from accmon import system
 from accmon.doctor.devices import judge_shm
-from accmon.doctor.findings import Result, gravest
 from accmon.doctor.runtimes import library_path, site_packages
+from accmon.model.checks import Result, gravest
 from accmon.model.snapshot import Snapshot
-from accmon.system import machine, procfs
 from accmon.system.files import link_target, list_directory, read_text
 
 # By file name: its title, and its folder and package among NVIDIA's wheels.
@@ -51,7 +53,7 @@ def _environments(pid: int, mapped: list[str], variables: dict[str, str]) -> lis
     """The folders in which the process's own Python environment keeps libraries."""
     root = f"/proc/{pid}/root"
     prefixes = [variables.get("VIRTUAL_ENV") or variables.get("CONDA_PREFIX")]
-    for word in procfs.arguments(pid, 4096)[:1]:
+    for word in (system.arguments(pid) or [])[:1]:
         program = os.path.join(link_target(f"/proc/{pid}/cwd") or "/", word)
         prefix = os.path.dirname(os.path.dirname(os.path.normpath(program)))
         if any(os.path.exists(f"{root}{prefix}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")):
@@ -85,7 +87,7 @@ def _on_library_path(root: str, library: Library, directories: list[str]) -> boo
 
 
 def libraries(snapshot: Snapshot, pid: int) -> Result:
-    if procfs.stat(pid) is None:
+    if system.stat(pid) is None:
         return Result(
             "fail", f"There is no process {pid} here.", "Take the pid from `accmon --once`."
         )
@@ -105,7 +107,7 @@ def libraries(snapshot: Snapshot, pid: int) -> Result:
         return Result(
             "note", f"Process {pid} has loaded no CUDA, cuDNN, cuBLAS or NCCL library yet."
         )
-    variables = procfs.environment(pid, _VARIABLES) or {}
+    variables = system.environment(pid, _VARIABLES) or {}
     places, directories = (
         _environments(pid, mapped, variables),
         library_path(variables.get("LD_LIBRARY_PATH", "")),
@@ -133,13 +135,13 @@ def libraries(snapshot: Snapshot, pid: int) -> Result:
                 )
             )
     verdict = gravest(results)
-    return verdict._replace(summary="\n".join([*lines, verdict.summary]).strip())
+    return replace(verdict, summary="\n".join([*lines, verdict.summary]).strip())
 
 
 def visible_devices(snapshot: Snapshot, pid: int) -> Result | None:
-    if procfs.stat(pid) is None:
+    if system.stat(pid) is None:
         return None
-    if (variables := procfs.environment(pid, _VARIABLES)) is None:
+    if (variables := system.environment(pid, _VARIABLES)) is None:
         return Result(
             "skip", f"Process {pid} is another user's, so its CUDA_VISIBLE_DEVICES is unknown."
         )
@@ -161,7 +163,6 @@ def visible_devices(snapshot: Snapshot, pid: int) -> Result | None:
 
 
 def shm(snapshot: Snapshot, pid: int) -> Result | None:
-    if procfs.stat(pid) is None:
+    if system.stat(pid) is None:
         return None
-    used, total = machine.shm_usage(f"/proc/{pid}/root/dev/shm") or (None, None)
-    return judge_shm(used, total, f"The /dev/shm of process {pid}")
+    return judge_shm(*system.shm_usage(pid), f"The /dev/shm of process {pid}")

@@ -1,1 +1,1 @@
-"""The snapshot, its JSON form, and how its values read as text."""
+"""The snapshot: its records, their JSON form, and the cleaning of outside text."""

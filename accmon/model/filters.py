@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from accmon.model.records import amend
+from msgspec.structs import replace
+
 from accmon.model.snapshot import Snapshot
 
 
@@ -64,7 +65,7 @@ class Filters(NamedTuple):
         # Whoever reads the result must not take the processes that are left for all of them.
         kept = set(map(id, processes))
         thinned = {process.device for process in snapshot.processes if id(process) not in kept}
-        devices = [amend(d, hidden_processes=True) if d.id in thinned else d for d in devices]
+        devices = [replace(d, hidden_processes=True) if d.id in thinned else d for d in devices]
         named = {process.job for process in processes}
         jobs = [
             job
@@ -75,4 +76,6 @@ class Filters(NamedTuple):
                 and self.wants_place(job.devices + (job.assigned_devices or ()), ids)
             )
         ]
-        return amend(snapshot, devices=tuple(devices), processes=tuple(processes), jobs=tuple(jobs))
+        return replace(
+            snapshot, devices=tuple(devices), processes=tuple(processes), jobs=tuple(jobs)
+        )

@@ -1,8 +1,11 @@
 """How a reading is declared. Every output derives its columns, names and help from this."""
 
-from typing import Any
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, TypeVar, get_args
 
-from accmon.model.records import Declaration, Record
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 # A key ends in its unit. Longer suffixes come first.
 UNITS = ("bytes_per_second", "bytes", "percent", "celsius", "watts", "joules", "hertz", "seconds")
@@ -17,6 +20,8 @@ REASONS = {
     "lost": "the device is lost",
     "asleep": "the device is asleep, and reading it would wake it",
     "no_samples": "the driver has no samples for it",
+    "partial": "the driver's samples cover only part of the interval",
+    "invalid": "the value that was given cannot be right",
     "gone": "the process has ended, or is hidden from this user",
     "other_namespace": "the pid may belong to another PID namespace",
     "no_job": "no job is running",
@@ -28,36 +33,78 @@ REASONS = {
     "unreported": "the accmon that took this snapshot does not report it",
 }
 
+# The bounds keep sums and products of readings finite. A number may be an int or a float, so
+# that 41 is still 41, and not 41.0, when it is printed again.
+Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Number = Integer | Annotated[float, Meta(gt=-1e20, lt=1e20)]
+Amount = Count | Annotated[float, Meta(ge=0, lt=1e20)]
 
-class Metric(Declaration):
-    def __init__(self, title: str, help: str, only: str, counter: bool) -> None:
-        self.title = title
-        self.help = help
-        self.only = only
-        self.counter = counter
+Record = TypeVar("Record", bound=Struct)
 
-    def __set_name__(self, record: type[Record], key: str) -> None:
-        self.key = key
-        self.type = record.__annotations__[key]
-        self.unit = next((unit for unit in UNITS if key.endswith("_" + unit)), "")
+
+class Metric(Struct, frozen=True):
+    """Marks a field as a reading, which may be unknown: `Annotated[Amount | None, Metric(...)]`."""
+
+    title: str
+    help: str
+    # The one kind of device that can have it. Empty where any can.
+    only: str = ""
+    counter: bool = False
+    # `metrics_of` fills in these three from the field.
+    key: str = ""
+    unit: str = ""
+    type: object = None
 
     def applies_to(self, kind: str) -> bool:
         return self.only in ("", kind)
 
 
-def metric(title: str, help: str, *, only: str = "", counter: bool = False) -> Any:
-    """Declare a reading that may be unknown. `only` names the one kind of device that has it."""
-    return Metric(title, help, only, counter)
+class Missing(Struct, frozen=True):
+    """Stands in place of a reading that is unknown. `reason` is a key of REASONS."""
+
+    reason: str
 
 
-def metrics_of(record: type[Record]) -> dict[str, Metric]:
-    return record.declarations
+@cache
+def metrics_of(record: type[Struct]) -> dict[str, Metric]:
+    """A record's readings by key, in the order of their declaration."""
+    metrics = {}
+    for key, annotation in record.__annotations__.items():
+        match get_args(annotation):
+            case value_type, Metric() as note:
+                unit = next((unit for unit in UNITS if key.endswith("_" + unit)), "")
+                metrics[key] = replace(note, key=key, unit=unit, type=value_type)
+    return metrics
 
 
-def unknown(record: type[Record], known: dict[str, Any], reason: str) -> dict[str, str]:
-    """The `missing` entries for every reading of `record` that has no value in `known`."""
-    return {key: reason for key in metrics_of(record) if known.get(key) is None}
+def with_readings(record: Record, readings: Mapping[str, object]) -> Record:
+    """A copy with these readings, each a value or Missing. A misspelt key raises TypeError."""
+    values = dict(readings)
+    missing = dict(record.missing)  # type: ignore[attr-defined]
+    for key, value in readings.items():
+        if isinstance(value, Missing):
+            values[key], missing[key] = None, value.reason
+        else:
+            missing.pop(key, None)
+    return replace(record, missing=missing, **values)
+
+
+def with_reason(record: Record, reason: str) -> Record:
+    """A copy in which each unknown reading that has no reason yet has this one."""
+    missing: dict[str, str] = record.missing  # type: ignore[attr-defined]
+    unexplained = {
+        key: reason
+        for key in metrics_of(type(record))
+        if getattr(record, key) is None and key not in missing
+    }
+    return replace(record, missing=missing | unexplained) if unexplained else record
 
 
 def explain(reason: str | None) -> str:
     return REASONS.get(reason or "unreported", reason or "")
+
+
+def unknown(record: type[Struct], known: Mapping[str, object], reason: str) -> dict[str, str]:
+    """The `missing` entries for every reading of `record` that has no value in `known`."""
+    return {key: reason for key in metrics_of(record) if known.get(key) is None}

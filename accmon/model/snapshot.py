@@ -4,10 +4,12 @@ The field names are the JSON keys, so they are public. A reading that is None ha
 under the same name in its record's `missing`.
 """
 
-from typing import Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from accmon.model.metrics import metric
-from accmon.model.records import Record
+from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
+
+from accmon.model.metrics import Amount, Count, Integer, Metric, Number, metrics_of
 from accmon.model.times import Instant, epoch
 
 SCHEMA = 1
@@ -17,9 +19,25 @@ NOTABLE_MEMORY_BYTES = 256 << 20
 # How far back a stream's first reading looks, so that a single snapshot can judge a job.
 FIRST_WINDOW_SECONDS = 5.0
 
-DeviceState = Literal["ok", "lost", "unresponsive", "denied", "asleep"]
-JobKind = Literal["boinc", "fah", "slurm", "pod", "container", "process"]
-Verdict = Literal["used", "idle", "never_opened", "unknown"]
+MAX_DEVICES = 1024
+MAX_ROWS = 20_000
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.1, 3600
+Interval = Annotated[float, Meta(ge=SHORTEST_INTERVAL, le=LONGEST_INTERVAL)]
+
+if TYPE_CHECKING:
+    HostState = Literal["ok", "starting", "unreachable", "failed"]
+    BackendState = Literal["ok", "absent", "failed"]
+    DeviceState = Literal["ok", "failing", "lost", "unresponsive", "denied", "asleep"]
+    ProcessType = Literal["C", "G", "C+G", "M"]
+    JobKind = Literal["boinc", "fah", "slurm", "pod", "container", "process"]
+    JobState = Literal["running", "suspended", "finished"]
+    Verdict = Literal["used", "idle", "never_opened", "unknown"]
+else:
+    # A newer accmon may send values that this one does not know, so decoding takes any text.
+    HostState = BackendState = DeviceState = ProcessType = JobKind = JobState = Verdict = str
+
+# For snapshots from before devices had a `vendor`.
+_VENDOR_BY_KIND = {"gpu": "nvidia", "tpu": "google"}
 
 # Throttle reasons that cost speed. The others are settings that somebody chose.
 SLOWDOWNS = frozenset(
@@ -35,189 +53,292 @@ SLOWDOWNS = frozenset(
 )
 
 
-# Shared by every record that lacks nothing, and so never to be changed.
-_NOTHING: dict[str, str] = {}
-
-
-class Host(Record):
+class Host(Struct, frozen=True):
     """The machine itself. Where `state` is not ok, the snapshot holds no readings."""
 
     name: str
-    state: Literal["ok", "starting", "unreachable", "failed"] = "ok"
+    state: HostState = "ok"
     detail: str | None = None
-    cpu_percent: float | None = metric("CPU", "Busy share of all the host's CPUs")
-    memory_used_bytes: int | None = metric("RAM used", "Host memory that is not available")
-    memory_total_bytes: int | None = metric("RAM", "Host memory")
-    shm_used_bytes: int | None = metric("shm used", "Space used in /dev/shm")
-    shm_total_bytes: int | None = metric("shm", "Size of /dev/shm")
-    missing: dict[str, str] = _NOTHING
+    cpu_percent: Annotated[Amount | None, Metric("CPU", "Busy share of all the host's CPUs")] = None
+    memory_used_bytes: Annotated[
+        Count | None, Metric("RAM used", "Host memory that is not available")
+    ] = None
+    memory_total_bytes: Annotated[Count | None, Metric("RAM", "Host memory")] = None
+    shm_used_bytes: Annotated[Count | None, Metric("shm used", "Space used in /dev/shm")] = None
+    shm_total_bytes: Annotated[Count | None, Metric("shm", "Size of /dev/shm")] = None
+    missing: dict[str, str] = {}
 
 
-class Backend(Record):
+class Backend(Struct, frozen=True):
     """How one source of facts is doing: a vendor's driver, or the BOINC client."""
 
     name: str
-    state: Literal["ok", "absent", "failed"]
+    state: BackendState
     detail: str | None = None
     driver_version: str | None = None
     cuda_version: str | None = None
 
 
-class Instance(Record):
+class Instance(Struct, frozen=True):
     """A MIG instance, or one core of a TPU chip."""
 
     id: str
     name: str
-    gpu_instance_id: int | None = None
-    compute_instance_id: int | None = None
-    utilization_percent: float | None = metric("Utilisation", "Busy share of the instance")
-    memory_used_bytes: int | None = metric("Memory used", "Memory in use on the instance")
-    memory_total_bytes: int | None = metric("Memory total", "Memory of the instance")
-    missing: dict[str, str] = _NOTHING
+    gpu_instance_id: Integer | None = None
+    compute_instance_id: Integer | None = None
+    utilization_percent: Annotated[
+        Amount | None, Metric("Utilisation", "Busy share of the instance")
+    ] = None
+    memory_used_bytes: Annotated[
+        Count | None, Metric("Memory used", "Memory in use on the instance")
+    ] = None
+    memory_total_bytes: Annotated[
+        Count | None, Metric("Memory total", "Memory of the instance")
+    ] = None
+    missing: dict[str, str] = {}
 
 
-class Xid(Record):
+class Xid(Struct, frozen=True):
     """An error that the NVIDIA driver reported."""
 
     time: Instant
-    code: int
+    code: Integer
     meaning: str
 
 
-class Timing(Record):
+class Timing(Struct, frozen=True):
     """A distribution that a TPU runtime has gathered since its job began."""
 
     name: str
-    count: int
-    mean_seconds: float
-    p50_seconds: float | None = None
-    p90_seconds: float | None = None
-    p95_seconds: float | None = None
-    p999_seconds: float | None = None
+    count: Integer
+    mean_seconds: Number
+    p50_seconds: Number | None = None
+    p90_seconds: Number | None = None
+    p95_seconds: Number | None = None
+    p999_seconds: Number | None = None
 
 
-class Device(Record):
+class Device(Struct, frozen=True):
     """A GPU, or a TPU chip."""
 
     id: str
-    kind: Literal["gpu", "tpu"]
-    index: int
+    kind: str
+    index: Integer
     name: str
     bus_id: str | None = None
     state: DeviceState = "ok"
     detail: str | None = None
 
-    utilization_percent: float | None = metric(
-        "Utilisation", "Share of the time in which a kernel ran; on a TPU, the duty cycle"
+    utilization_percent: Annotated[
+        Amount | None,
+        Metric("Utilisation", "Share of the time in which a kernel ran; on a TPU, the duty cycle"),
+    ] = None
+    utilization_mean_percent: Annotated[
+        Amount | None,
+        Metric(
+            "Recent mean load",
+            "Mean of the driver's utilisation samples since the last reading",
+            only="gpu",
+        ),
+    ] = None
+    utilization_peak_percent: Annotated[
+        Amount | None,
+        Metric("Recent peak load", "Highest utilisation sample since the last reading", only="gpu"),
+    ] = None
+    sm_activity_percent: Annotated[
+        Amount | None,
+        Metric("SM activity", "Share of the multiprocessors that were busy", only="gpu"),
+    ] = None
+    tensor_activity_percent: Annotated[
+        Amount | None,
+        Metric("Tensor activity", "Share of the time in which tensor cores were busy", only="gpu"),
+    ] = None
+    memory_used_bytes: Annotated[
+        Count | None,
+        Metric(
+            "Memory used", "Device memory in use, without what the driver reserves; on a TPU, HBM"
+        ),
+    ] = None
+    memory_total_bytes: Annotated[Count | None, Metric("Memory total", "Device memory")] = None
+    memory_unaccounted_bytes: Annotated[
+        Count | None,
+        Metric(
+            "Unaccounted memory", "Memory in use that no listed process accounts for", only="gpu"
+        ),
+    ] = None
+    memory_shared: Annotated[
+        bool | None,
+        Metric("Memory is host RAM", "Whether device memory is the host's own RAM", only="gpu"),
+    ] = None
+    memory_bandwidth_percent: Annotated[
+        Amount | None,
+        Metric(
+            "Memory bandwidth",
+            "Share of the time in which memory was busy; on a TPU, of HBM bandwidth",
+        ),
+    ] = None
+    encoder_percent: Annotated[
+        Amount | None, Metric("Encoder", "Video encoder use", only="gpu")
+    ] = None
+    decoder_percent: Annotated[
+        Amount | None, Metric("Decoder", "Video decoder use", only="gpu")
+    ] = None
+    temperature_celsius: Annotated[
+        Number | None, Metric("Temperature", "Core temperature", only="gpu")
+    ] = None
+    memory_temperature_celsius: Annotated[
+        Number | None, Metric("Memory temperature", "Temperature of the memory", only="gpu")
+    ] = None
+    fan_percent: Annotated[
+        Amount | None, Metric("Fan", "Intended fan speed; may pass 100", only="gpu")
+    ] = None
+    power_watts: Annotated[Amount | None, Metric("Power", "Power draw", only="gpu")] = None
+    power_limit_watts: Annotated[
+        Amount | None, Metric("Power limit", "Enforced power limit", only="gpu")
+    ] = None
+    energy_joules: Annotated[
+        Amount | None,
+        Metric("Energy", "Energy used since the driver was loaded", only="gpu", counter=True),
+    ] = None
+    performance_state: Annotated[
+        str | None, Metric("Performance state", "From P0, the fastest, to P15", only="gpu")
+    ] = None
+    throttle_reasons: Annotated[
+        tuple[str, ...] | None,
+        Metric("Clocks held by", "What holds the clocks down, other than being idle", only="gpu"),
+    ] = None
+    sm_clock_hertz: Annotated[
+        Count | None, Metric("SM clock", "Multiprocessor clock", only="gpu")
+    ] = None
+    sm_clock_max_hertz: Annotated[
+        Count | None, Metric("SM clock, max", "Highest SM clock", only="gpu")
+    ] = None
+    memory_clock_hertz: Annotated[
+        Count | None, Metric("Memory clock", "Memory clock", only="gpu")
+    ] = None
+    pcie_generation: Annotated[
+        Count | None, Metric("PCIe generation", "Link generation now", only="gpu")
+    ] = None
+    pcie_generation_max: Annotated[
+        Count | None,
+        Metric("PCIe generation, max", "Best generation of this card in this slot", only="gpu"),
+    ] = None
+    pcie_width: Annotated[Count | None, Metric("PCIe lanes", "Link width now", only="gpu")] = None
+    pcie_width_max: Annotated[
+        Count | None, Metric("PCIe lanes, max", "Widest possible link", only="gpu")
+    ] = None
+    pcie_rx_bytes_per_second: Annotated[
+        Count | None, Metric("PCIe in", "PCIe traffic received", only="gpu")
+    ] = None
+    pcie_tx_bytes_per_second: Annotated[
+        Count | None, Metric("PCIe out", "PCIe traffic sent", only="gpu")
+    ] = None
+    nvlink_rx_bytes_per_second: Annotated[
+        Count | None, Metric("NVLink in", "Traffic received over all NVLinks", only="gpu")
+    ] = None
+    nvlink_tx_bytes_per_second: Annotated[
+        Count | None, Metric("NVLink out", "Traffic sent over all NVLinks", only="gpu")
+    ] = None
+    persistence_enabled: Annotated[
+        bool | None,
+        Metric("Persistence", "Whether the driver stays loaded with no client", only="gpu"),
+    ] = None
+    display_active: Annotated[
+        bool | None, Metric("Display", "Whether it drives a display", only="gpu")
+    ] = None
+    compute_mode: Annotated[
+        str | None, Metric("Compute mode", "Who may open the GPU", only="gpu")
+    ] = None
+    compute_capability: Annotated[
+        str | None, Metric("Compute capability", "CUDA architecture, such as 8.0", only="gpu")
+    ] = None
+    mig_enabled: Annotated[bool | None, Metric("MIG", "Whether MIG mode is on", only="gpu")] = None
+    ecc_enabled: Annotated[
+        bool | None, Metric("ECC", "Whether memory errors are corrected", only="gpu")
+    ] = None
+    ecc_uncorrected_errors: Annotated[
+        Count | None,
+        Metric(
+            "Uncorrected ECC errors",
+            "Uncorrected errors since driver load",
+            only="gpu",
+            counter=True,
+        ),
+    ] = None
+    memory_repair: Annotated[
+        str | None,
+        Metric(
+            "Memory repair", "Row remapping or page retirement: none, pending or failed", only="gpu"
+        ),
+    ] = None
+    recovery_action: Annotated[
+        str | None,
+        Metric("Recovery action", "What the driver says that the GPU needs, or none", only="gpu"),
+    ] = None
+    xid_errors: Annotated[
+        Count | None,
+        Metric(
+            "Xids seen", "Xid errors seen since the collector started", only="gpu", counter=True
+        ),
+    ] = None
+    cpu_affinity: Annotated[str | None, Metric("CPU affinity", "The nearest CPUs", only="gpu")] = (
+        None
     )
-    utilization_mean_percent: float | None = metric(
-        "Recent mean load",
-        "Mean of the driver's utilisation samples since the last reading",
-        only="gpu",
-    )
-    utilization_peak_percent: float | None = metric(
-        "Recent peak load", "Highest utilisation sample since the last reading", only="gpu"
-    )
-    sm_activity_percent: float | None = metric(
-        "SM activity", "Share of the multiprocessors that were busy", only="gpu"
-    )
-    tensor_activity_percent: float | None = metric(
-        "Tensor activity", "Share of the time in which tensor cores were busy", only="gpu"
-    )
-    memory_used_bytes: int | None = metric(
-        "Memory used", "Device memory in use, without what the driver reserves; on a TPU, HBM"
-    )
-    memory_total_bytes: int | None = metric("Memory total", "Device memory")
-    memory_unaccounted_bytes: int | None = metric(
-        "Unaccounted memory", "Memory in use that no listed process accounts for", only="gpu"
-    )
-    memory_shared: bool | None = metric(
-        "Memory is host RAM", "Whether device memory is the host's own RAM", only="gpu"
-    )
-    memory_bandwidth_percent: float | None = metric(
-        "Memory bandwidth", "Share of the time in which memory was busy; on a TPU, of HBM bandwidth"
-    )
-    encoder_percent: float | None = metric("Encoder", "Video encoder use", only="gpu")
-    decoder_percent: float | None = metric("Decoder", "Video decoder use", only="gpu")
-    temperature_celsius: float | None = metric("Temperature", "Core temperature", only="gpu")
-    memory_temperature_celsius: float | None = metric(
-        "Memory temperature", "Temperature of the memory", only="gpu"
-    )
-    fan_percent: float | None = metric("Fan", "Intended fan speed; may pass 100", only="gpu")
-    power_watts: float | None = metric("Power", "Power draw", only="gpu")
-    power_limit_watts: float | None = metric("Power limit", "Enforced power limit", only="gpu")
-    energy_joules: float | None = metric(
-        "Energy", "Energy used since the driver was loaded", only="gpu", counter=True
-    )
-    performance_state: str | None = metric(
-        "Performance state", "From P0, the fastest, to P15", only="gpu"
-    )
-    throttle_reasons: tuple[str, ...] | None = metric(
-        "Clocks held by", "What holds the clocks down, other than being idle", only="gpu"
-    )
-    sm_clock_hertz: int | None = metric("SM clock", "Multiprocessor clock", only="gpu")
-    sm_clock_max_hertz: int | None = metric("SM clock, max", "Highest SM clock", only="gpu")
-    memory_clock_hertz: int | None = metric("Memory clock", "Memory clock", only="gpu")
-    pcie_generation: int | None = metric("PCIe generation", "Link generation now", only="gpu")
-    pcie_generation_max: int | None = metric(
-        "PCIe generation, max", "Best generation of this card in this slot", only="gpu"
-    )
-    pcie_width: int | None = metric("PCIe lanes", "Link width now", only="gpu")
-    pcie_width_max: int | None = metric("PCIe lanes, max", "Widest possible link", only="gpu")
-    pcie_rx_bytes_per_second: int | None = metric("PCIe in", "PCIe traffic received", only="gpu")
-    pcie_tx_bytes_per_second: int | None = metric("PCIe out", "PCIe traffic sent", only="gpu")
-    nvlink_rx_bytes_per_second: int | None = metric(
-        "NVLink in", "Traffic received over all NVLinks", only="gpu"
-    )
-    nvlink_tx_bytes_per_second: int | None = metric(
-        "NVLink out", "Traffic sent over all NVLinks", only="gpu"
-    )
-    persistence_enabled: bool | None = metric(
-        "Persistence", "Whether the driver stays loaded with no client", only="gpu"
-    )
-    display_active: bool | None = metric("Display", "Whether it drives a display", only="gpu")
-    compute_mode: str | None = metric("Compute mode", "Who may open the GPU", only="gpu")
-    compute_capability: str | None = metric(
-        "Compute capability", "CUDA architecture, such as 8.0", only="gpu"
-    )
-    mig_enabled: bool | None = metric("MIG", "Whether MIG mode is on", only="gpu")
-    ecc_enabled: bool | None = metric("ECC", "Whether memory errors are corrected", only="gpu")
-    ecc_uncorrected_errors: int | None = metric(
-        "Uncorrected ECC errors", "Uncorrected errors since driver load", only="gpu", counter=True
-    )
-    memory_repair: str | None = metric(
-        "Memory repair", "Row remapping or page retirement: none, pending or failed", only="gpu"
-    )
-    recovery_action: str | None = metric(
-        "Recovery action", "What the driver says that the GPU needs, or none", only="gpu"
-    )
-    xid_errors: int | None = metric(
-        "Xids seen", "Xid errors seen since the collector started", only="gpu", counter=True
-    )
-    cpu_affinity: str | None = metric("CPU affinity", "The nearest CPUs", only="gpu")
-    numa_affinity: str | None = metric("NUMA affinity", "The nearest NUMA nodes", only="gpu")
-    links: tuple[str, ...] | None = metric(
-        "Paths to GPU 0, 1, ...",
-        "The path to each GPU, by index, as `accmon topo` shows it",
-        only="gpu",
-    )
-    runtime_state: str | None = metric(
-        "Runtime", "`serving`, or the reason why the runtime gives no readings", only="tpu"
-    )
-    runtime_ids: str | None = metric("Runtime ids", "The runtime's ids for the chip", only="tpu")
-    idle_seconds: float | None = metric("Idle for", "How long the chip has been idle", only="tpu")
-    hlo_queue_size: int | None = metric("HLO queue", "Programs waiting to run", only="tpu")
+    numa_affinity: Annotated[
+        str | None, Metric("NUMA affinity", "The nearest NUMA nodes", only="gpu")
+    ] = None
+    links: Annotated[
+        tuple[str, ...] | None,
+        Metric(
+            "Paths to GPU 0, 1, ...",
+            "The path to each GPU, by index, as `accmon topo` shows it",
+            only="gpu",
+        ),
+    ] = None
+    runtime_state: Annotated[
+        str | None,
+        Metric("Runtime", "`serving`, or the reason why the runtime gives no readings", only="tpu"),
+    ] = None
+    runtime_ids: Annotated[
+        str | None, Metric("Runtime ids", "The runtime's ids for the chip", only="tpu")
+    ] = None
+    idle_seconds: Annotated[
+        Amount | None, Metric("Idle for", "How long the chip has been idle", only="tpu")
+    ] = None
+    hlo_queue_size: Annotated[
+        Count | None, Metric("HLO queue", "Programs waiting to run", only="tpu")
+    ] = None
+    vendor: str = ""
+    # CSV columns follow this order, so a new reading goes just above this comment.
 
     # True where something may be using the device that `processes` does not name.
     hidden_processes: bool = False
     instances: tuple[Instance, ...] = ()
     xids: tuple[Xid, ...] = ()
     timings: tuple[Timing, ...] = ()
-    missing: dict[str, str] = _NOTHING
+    missing: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if not self.vendor:
+            force_setattr(self, "vendor", _VENDOR_BY_KIND.get(self.kind, "unknown"))
+
+    def can_report(self, key: str) -> bool:
+        """Whether a device of its kind ever has that reading."""
+        return metrics_of(Device)[key].applies_to(self.kind)
 
     @property
     def label(self) -> str:
         return f"{self.kind.upper()} {self.index}"
+
+    @property
+    def partitions(self) -> tuple[Instance, ...]:
+        """The instances that separate jobs can each have to themselves."""
+        return self.instances if self.mig_enabled else ()
+
+    @property
+    def is_dormant(self) -> bool:
+        """Whether it is known to do nothing, although it gives no load."""
+        return self.state == "asleep" or self.runtime_state == "no_job"
 
     @property
     def is_read(self) -> bool:
@@ -240,29 +361,37 @@ class Device(Record):
         return (self.memory_unaccounted_bytes or 0) >= NOTABLE_MEMORY_BYTES
 
 
-class Process(Record):
+class Process(Struct, frozen=True):
     """One process on one device."""
 
-    pid: int
+    pid: Integer
     device: str
-    type: Literal["C", "G", "C+G", "M"]
+    type: ProcessType
     instance: str | None = None
-    user: str | None = metric("User", "Its owner's name, or the user id where there is none")
-    command: str | None = metric("Command", "Its command line")
-    started: Instant | None = metric("Started", "When it started")
-    device_memory_bytes: int | None = metric("Device memory", "Its memory on this device")
-    utilization_percent: float | None = metric("Device share", "Its share of the device's time")
-    utilization_peak_percent: float | None = metric(
-        "Recent peak", "Its highest share since the last reading"
+    user: Annotated[
+        str | None, Metric("User", "Its owner's name, or the user id where there is none")
+    ] = None
+    command: Annotated[str | None, Metric("Command", "Its command line")] = None
+    started: Annotated[Instant | None, Metric("Started", "When it started")] = None
+    device_memory_bytes: Annotated[
+        Count | None, Metric("Device memory", "Its memory on this device")
+    ] = None
+    utilization_percent: Annotated[
+        Amount | None, Metric("Device share", "Its share of the device's time")
+    ] = None
+    utilization_peak_percent: Annotated[
+        Amount | None, Metric("Recent peak", "Its highest share since the last reading")
+    ] = None
+    cpu_percent: Annotated[Amount | None, Metric("CPU", "Its CPU use; 100 is one core")] = None
+    host_memory_bytes: Annotated[Count | None, Metric("RAM", "Its resident memory on the host")] = (
+        None
     )
-    cpu_percent: float | None = metric("CPU", "Its CPU use; 100 is one core")
-    host_memory_bytes: int | None = metric("RAM", "Its resident memory on the host")
     parents: tuple[str, ...] = ()
     job: str | None = None
-    missing: dict[str, str] = _NOTHING
+    missing: dict[str, str] = {}
 
 
-class Job(Record):
+class Job(Struct, frozen=True):
     """The work that some processes, or none yet, belong to."""
 
     id: str
@@ -272,34 +401,36 @@ class Job(Record):
     application: str | None = None
     user: str | None = None
     # The process at the top of the job's tree, where it can be told.
-    pid: int | None = None
+    pid: Integer | None = None
     started: Instant | None = None
-    state: Literal["running", "suspended", "finished"] = "running"
+    state: JobState = "running"
     detail: str | None = None
-    progress_percent: float | None = None
-    elapsed_seconds: float | None = None
-    remaining_seconds: float | None = None
-    exit_status: int | None = None
+    progress_percent: Number | None = None
+    elapsed_seconds: Number | None = None
+    remaining_seconds: Number | None = None
+    exit_status: Integer | None = None
     assigned_devices: tuple[str, ...] | None = None
     devices: tuple[str, ...] = ()
     verdict: Verdict = "unknown"
 
 
-class Snapshot(Record, kw_only=True):
+class Snapshot(Struct, frozen=True, kw_only=True):
     """One host at one moment."""
 
-    schema: int = SCHEMA
+    schema: int
     time: Instant
     simulated: bool = False
     # Changes whenever the watching was broken: by a restart, a suspend or a step of the clock.
     stream: str = ""
-    interval_seconds: float = 1.0
+    interval_seconds: Interval = 1.0
     host: Host
     backends: tuple[Backend, ...] = ()
     job_sources: tuple[Backend, ...] = ()
-    devices: tuple[Device, ...] = ()
-    processes: tuple[Process, ...] = ()
-    jobs: tuple[Job, ...] = ()
+    devices: Annotated[tuple[Device, ...], Meta(max_length=MAX_DEVICES)] = ()
+    processes: Annotated[tuple[Process, ...], Meta(max_length=MAX_ROWS)] = ()
+    jobs: Annotated[tuple[Job, ...], Meta(max_length=MAX_ROWS)] = ()
+    # True where the host has devices that `devices` leaves out, as after --device.
+    hidden_devices: bool = False
 
     @property
     def timestamp(self) -> float:

@@ -2,7 +2,6 @@
 
 import time
 from datetime import datetime
-from functools import lru_cache
 from typing import NewType
 
 Instant = NewType("Instant", str)
@@ -15,7 +14,6 @@ def instant(seconds: float) -> Instant:
     return Instant(time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole)) + f".{millis:03d}Z")
 
 
-@lru_cache(maxsize=4096)
 def epoch(text: str) -> float:
     """Seconds since 1970. Raises ValueError for anything but an ISO time with a zone."""
     moment = datetime.fromisoformat(text.replace("Z", "+00:00"))

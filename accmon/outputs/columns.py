@@ -8,10 +8,11 @@ from accmon.accounts import verdicts
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.text import DASH, fit, ranges, shorten_middle
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Device, Job, Process, Snapshot
-from accmon.model.text import DASH, clean, fit, ranges, shorten_middle
+from accmon.model.text import clean
 
 
 class Column(NamedTuple):

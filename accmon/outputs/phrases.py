@@ -3,21 +3,14 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.text import ranges
 from accmon.model.snapshot import Device, Host, Instance, Snapshot
-from accmon.model.text import clean, ranges
+from accmon.model.text import clean
 
 Severity = Literal["bad", "warn", "plain"]
 
 SIMULATED = "SIMULATED"
-
-
-def named(devices: Iterable[Device]) -> str:
-    """Such as "GPU 0-2,5"."""
-    indices: dict[str, list[int]] = {}
-    for device in devices:
-        indices.setdefault(device.kind.upper(), []).append(device.index)
-    return clean(" and ".join(f"{kind} {ranges(numbers)}" for kind, numbers in indices.items()))
 
 
 def versions(snapshot: Snapshot) -> list[tuple[str, str]]:

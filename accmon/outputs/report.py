@@ -8,10 +8,11 @@ from accmon.accounts.events import Event
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.totals import Total, totals_by
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.text import plural
 from accmon.model.filters import Filters
 from accmon.model.snapshot import SCHEMA, Job
-from accmon.model.text import clean, plural
+from accmon.model.text import clean
 from accmon.model.times import instant, local
 from accmon.outputs import spreadsheet
 from accmon.outputs.columns import (

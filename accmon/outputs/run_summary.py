@@ -4,8 +4,8 @@ from accmon.accounts import verdicts
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
-from accmon.model import units
-from accmon.model.text import wrap
+from accmon.formatting import units
+from accmon.formatting.text import wrap
 from accmon.outputs.columns import JobRow, energy_of
 
 _SPARKLINE_CELLS = 40

@@ -4,11 +4,11 @@ import csv
 import io
 from collections.abc import Iterable
 
-from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import Device, Snapshot
 from accmon.model.text import clean
 
-_DEVICE_KEYS = ("id", "kind", "index", "name", "bus_id", "state", "detail", *metrics_of(Device))
+_NOT_COLUMNS = ("hidden_processes", "instances", "xids", "timings", "missing")
+_DEVICE_KEYS = tuple(key for key in Device.__struct_fields__ if key not in _NOT_COLUMNS)
 DEVICE_HEADER = ("time", "host", "simulated", *_DEVICE_KEYS)
 
 

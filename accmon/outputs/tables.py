@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from accmon.model.text import shorten, width
+from accmon.formatting.text import shorten, width
 from accmon.outputs.columns import Column
 
 _WIDEST_CELL = 64

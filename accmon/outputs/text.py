@@ -4,9 +4,11 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from accmon.accounts.ledger import Ledger
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.devices import named
+from accmon.formatting.text import wrap
 from accmon.model.snapshot import Device, Snapshot
-from accmon.model.text import clean, wrap
+from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import phrases
 from accmon.outputs.columns import (
@@ -87,7 +89,7 @@ def _devices(devices: list[Device], width: int | None) -> list[str]:
             remarks.setdefault(text, []).append(device)
     lines.append("")
     for text, about in remarks.items():
-        lines += wrap(f"{phrases.named(about)}: {text}", width or _PROSE_WIDTH)
+        lines += wrap(f"{named(about)}: {text}", width or _PROSE_WIDTH)
     return lines if remarks else lines[:-1]
 
 

@@ -5,9 +5,10 @@ from itertools import combinations
 from operator import attrgetter
 from typing import Any
 
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.text import ranges
 from accmon.model.snapshot import SCHEMA, Device, Snapshot
-from accmon.model.text import clean, ranges
+from accmon.model.text import clean
 from accmon.outputs.columns import column
 from accmon.outputs.tables import table
 

@@ -7,22 +7,24 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Any
 
+import msgspec
+from msgspec.structs import asdict
+
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.history import Trace
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
-from accmon.model import changes
 from accmon.model.snapshot import Job, Snapshot
-from accmon.model.wire import encode, to_record
-from accmon.recording import columns
+from accmon.model.wire import encode, parse, to_snapshot
+from accmon.recording import changes, columns
 
 MAX_BYTES = 256 << 20
 _PROFILE_POINTS = 12
 
 _job_figures = attrgetter(*(each.name for each in fields(JobAccount)[1:]))
 _device_figures = attrgetter(*(each.name for each in fields(DeviceAccount)[1:]))
-_JOB_DEFAULTS = vars(Job("", "process", ""))
+_JOB_DEFAULTS = asdict(Job("", "process", ""))
 
 
 def _dump(value: object) -> bytes:
@@ -58,16 +60,19 @@ def load_raw_snapshots(blob: bytes) -> tuple[Any, list[Any]]:
 
 def dump_tail(previous: Snapshot | None, snapshots: list[Snapshot], is_first: bool) -> bytes:
     """A line each. The tail's first row starts with its lead, or with a blank line for none."""
-    writer = changes.Writer(None if is_first else previous)
-    lead = [writer.line(previous) if previous else ""] if is_first else []
-    return zlib.compress("\n".join([*lead, *map(writer.line, snapshots)]).encode(), 1)
+    lead = [encode(previous) if previous else ""] if is_first else []
+    return zlib.compress("\n".join([*lead, *map(encode, snapshots)]).encode(), 1)
 
 
 def load_tail(rows: Iterable[bytes]) -> tuple[Snapshot | None, list[Snapshot]]:
     """The lead or None, and the snapshots."""
-    lead, *lines = [line for blob in rows for line in _inflate(blob).split(b"\n")] or [b""]
-    reader = changes.Reader()
-    return reader.snapshot(lead) if lead else None, list(map(reader.snapshot, lines))
+    lines = [line for blob in rows for line in _inflate(blob).split(b"\n")]
+    raws: list[Any] = []
+    for line in filter(None, lines):
+        is_change = line.startswith(b"+")
+        raws.append(changes.applied(raws[-1], json.loads(line[1:])) if is_change else parse(line))
+    snapshots = list(map(to_snapshot, raws))
+    return (snapshots[0], snapshots[1:]) if lines and lines[0] else (None, snapshots)
 
 
 def _rounded(figures: Iterable[Any]) -> list[Any]:
@@ -75,12 +80,12 @@ def _rounded(figures: Iterable[Any]) -> list[Any]:
 
 
 def _job_row(account: JobAccount) -> list[Any]:
-    told = {k: v for k, v in vars(account.job).items() if k == "kind" or v != _JOB_DEFAULTS[k]}
+    told = {k: v for k, v in asdict(account.job).items() if k == "kind" or v != _JOB_DEFAULTS[k]}
     return [told, *_rounded(_job_figures(account))]
 
 
 def _job_account(row: list[Any]) -> JobAccount:
-    account = JobAccount(to_record(Job, _JOB_DEFAULTS | row[0]), *row[1:])
+    account = JobAccount(msgspec.convert(_JOB_DEFAULTS | row[0], Job), *row[1:])
     account.devices, account.pids = tuple(account.devices), tuple(account.pids)
     return account
 

@@ -14,14 +14,15 @@ from itertools import accumulate, chain, groupby, repeat
 from operator import sub
 from typing import Any
 
-from accmon.model.records import Record
+from msgspec import Struct
+from msgspec.structs import asdict
 
 
 def pack(values: Sequence[Any]) -> list[Any]:
     """`values` may hold records, which count as objects."""
     first = values[0]
-    if isinstance(first, Record):
-        values = list(map(vars, values))
+    if isinstance(first, Struct):
+        values = list(map(asdict, values))
         first = values[0]
     if values.count(first) == len(values):
         return ["=", first]

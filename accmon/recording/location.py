@@ -2,9 +2,9 @@
 
 import os
 
+from accmon import system
+
 
 def default_path() -> str:
     """Named for the host, because a cluster's nodes share one home directory."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    return os.path.join(state, "accmon", f"{os.uname().nodename.replace('/', '_')}.db")
+    return os.path.join(system.state_folder(), f"{system.host_name().replace('/', '_')}.db")

@@ -6,11 +6,12 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from accmon.accounts.events import Event
 from accmon.accounts.history import TIERS
 from accmon.accounts.ledger import FINISHED_JOBS_KEPT, Ledger
 from accmon.accounts.watch import EVENTS_KEPT, Watch
-from accmon.model.records import amend
 from accmon.model.snapshot import Job, Snapshot
 from accmon.model.times import epoch
 from accmon.model.wire import to_snapshot
@@ -45,7 +46,7 @@ class Block(NamedTuple):
             if isinstance(row, Snapshot):
                 yield row
             elif shared is not None and row.get("jobs") is shared:
-                yield amend(to_snapshot(row | {"jobs": []}), jobs=jobs)
+                yield replace(to_snapshot(row | {"jobs": []}), jobs=jobs)
             else:
                 snapshot = to_snapshot(row)
                 shared, jobs = row.get("jobs"), snapshot.jobs

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from accmon import system
 from accmon.accounts.events import Event, EventFinder
 from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
@@ -194,7 +195,7 @@ class _Lock:
             os.close(self._descriptor)
         with suppress(OSError):
             os.ftruncate(self._descriptor, 0)
-            os.write(self._descriptor, f"pid {os.getpid()} on {os.uname().nodename}".encode())
+            os.write(self._descriptor, f"pid {os.getpid()} on {system.host_name()}".encode())
 
     def release(self) -> None:
         with suppress(OSError):

@@ -1,88 +1,80 @@
 """What every source of snapshots provides."""
 
-import os
-import select
 import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from accmon.model.metrics import unknown
-from accmon.model.snapshot import Host, Snapshot
+from msgspec import Struct
+
+from accmon.accounts.watch import Watch
+from accmon.model.metrics import with_reason
+from accmon.model.snapshot import SCHEMA, Host, HostState, Snapshot
 from accmon.model.times import instant
-
-if TYPE_CHECKING:
-    from accmon.accounts.watch import Watch
-    from accmon.sources.transport import Transport
+from accmon.sources.playback import PlaybackControls
+from accmon.sources.wakeup import WakeupPipe
 
 
-class Source(Protocol):
-    # The hosts that it will speak of, where it names them beforehand.
-    hosts: tuple[str, ...] = ()
+class Update(Struct, frozen=True):
+    """What a source has received, and has not yet put into its accounts."""
+
+    snapshots: Sequence[Snapshot] = ()
+    # These replace what is remembered of their hosts, before the snapshots are added.
+    restored: Sequence[Watch] = ()
+
+
+class Source(ABC):
+    """Gives snapshots that are already judged, and keeps each host's accounts in `watches`.
+
+    `read` is `receive` and then `apply`. The live view calls the two apart, so that it can wait
+    on another thread while only its own ever touches the accounts.
+    """
+
     # Whether its pids are this machine's, now.
-    is_local: bool = False
+    is_local = False
     # The controls of a source that can move through time.
-    transport: "Transport | None" = None
+    playback: PlaybackControls | None = None
+    # Graphs and events cost memory and time, so they are kept only on request.
+    keeps_history = False
 
-    def read(self, timeout: float) -> list[Snapshot]:
+    def __init__(self, hosts: Sequence[str] = ()) -> None:
+        """`hosts` are those that it will speak of, where it names them beforehand."""
+        self.hosts = tuple(hosts)
+        self.watches = {host: Watch(host) for host in hosts}
+        self._wakeup = WakeupPipe()
+
+    @abstractmethod
+    def receive(self, timeout: float) -> Update:
         """Whatever arrives within `timeout`. A host with no readings says why in its `state`."""
 
-    def rest(self, seconds: float) -> None:
-        """Nothing is needed for this long. One wake for several snapshots is much cheaper."""
-        return
+    def apply(self, update: Update) -> list[Snapshot]:
+        """Add the update to the accounts, and return its snapshots with their verdicts."""
+        self.watches.update({watch.host: watch for watch in update.restored})
+        return [self.watch_of(each).add(each, self.keeps_history) for each in update.snapshots]
 
-    def past(self) -> "list[Watch]":
-        """What replaces a view's memory before it takes the snapshots that were just read."""
-        return []
+    def read(self, timeout: float) -> list[Snapshot]:
+        return self.apply(self.receive(timeout))
+
+    def watch_of(self, snapshot: Snapshot) -> Watch:
+        name = snapshot.host.name
+        if not self.hosts and self.watches:
+            # A lone host may be renamed while it is watched.
+            name = next(iter(self.watches))
+        if name not in self.watches:
+            self.watches[name] = Watch(name)
+        return self.watches[name]
 
     def interrupt(self) -> None:
-        """From another thread: make the read() or rest() under way, or else the next, end soon."""
+        """From another thread: make the wait that is under way, or else the next, end soon."""
+        self._wakeup.wake()
 
     def pause(self) -> None:
-        """Let go of whatever is being read, until the next read()."""
-        return
+        """Let go of whatever is being read, until the next `receive`."""
 
     def close(self) -> None:
         self.pause()
 
 
-def status_snapshot(name: str, state: str, detail: str, interval: float) -> Snapshot:
-    host = Host(name, state, detail, missing=unknown(Host, {}, "timeout"))  # type: ignore[arg-type]
-    return Snapshot(time=instant(time.time()), interval_seconds=interval, host=host)
-
-
-class Bell:
-    """Lets one thread wake another out of select()."""
-
-    def __init__(self) -> None:
-        self._heard, self._rung = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-
-    def ring(self) -> None:
-        with suppress(BlockingIOError):
-            os.write(self._rung, b"!")
-
-    def wait(self, timeout: float, *descriptors: int) -> list[int]:
-        """The descriptors that have something to read."""
-        poll = select.poll()
-        for descriptor in (self._heard, *descriptors):
-            poll.register(descriptor, select.POLLIN)
-        ready = [descriptor for descriptor, _ in poll.poll(max(timeout, 0) * 1000)]
-        if self._heard in ready:
-            os.read(self._heard, 1 << 16)
-            ready.remove(self._heard)
-        return ready
-
-
-class Backoff:
-    """Waits twice as long after each failure, and starts over after a minute of success."""
-
-    FIRST, LONGEST, HEALTHY = 1.0, 30.0, 60.0
-
-    def __init__(self) -> None:
-        self.retry_at = 0.0
-        self._delay = self.FIRST
-
-    def failed(self, started_at: float) -> None:
-        now = time.monotonic()
-        if now - started_at > self.HEALTHY:
-            self._delay = self.FIRST
-        self.retry_at, self._delay = now + self._delay, min(2 * self._delay, self.LONGEST)
+def status_snapshot(name: str, state: HostState, detail: str, interval: float) -> Snapshot:
+    """A snapshot with no readings, which says why."""
+    host = with_reason(Host(name, state, detail), "timeout")
+    return Snapshot(schema=SCHEMA, time=instant(time.time()), interval_seconds=interval, host=host)

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from accmon.accounts.watch import Watch
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
-from accmon.model.snapshot import Snapshot
-from accmon.sources.base import Bell, Source
+from accmon.sources.base import Source, Update
 
 # Seconds ago: ten minutes in coarse steps, and then the last one second by second.
 _PAST = (*range(600, 65, -5), *range(65, 0, -1))
@@ -16,22 +15,22 @@ _PAST = (*range(600, 65, -5), *range(65, 0, -1))
 class DemoSource(Source):
     def __init__(self, name: str, interval: float, clock: Callable[[], float] = time.time) -> None:
         self._machines = MACHINES[name]
-        self.hosts = tuple(each.name for each in self._machines) if name == "lab" else ()
+        super().__init__([each.name for each in self._machines] if name == "lab" else ())
         self._interval, self._clock = interval, clock
         self._began = clock()
         self._due = 0.0
-        self._bell = Bell()
         self._recalled = False
 
-    def read(self, timeout: float) -> list[Snapshot]:
-        self._bell.wait(min(timeout, self._due - time.monotonic()))
+    def receive(self, timeout: float) -> Update:
+        self._wakeup.wait(min(timeout, self._due - time.monotonic()))
         if time.monotonic() < self._due - 0.002:
-            return []
+            return Update()
         self._due = time.monotonic() + self._interval
         now = self._clock()
-        return [snapshot_at(each, self._began, now, self._interval) for each in self._machines]
+        snapshots = [snapshot_at(each, self._began, now, self._interval) for each in self._machines]
+        return Update(snapshots, self._past() if self.keeps_history else ())
 
-    def past(self) -> list[Watch]:
+    def _past(self) -> list[Watch]:
         watches = []
         for machine in () if self._recalled else self._machines:
             watches.append(Watch(machine.name))
@@ -39,6 +38,3 @@ class DemoSource(Source):
                 watches[-1].add(snapshot_at(machine, self._began, self._began - ago, 1.0))
         self._recalled = True
         return watches
-
-    def interrupt(self) -> None:
-        self._bell.ring()

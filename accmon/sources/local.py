@@ -5,11 +5,12 @@ import re
 import signal
 import time
 
-from accmon.model import changes
+from accmon import system
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
-from accmon.model.wire import BadSnapshot
-from accmon.sources.base import Backoff, Bell, Source, status_snapshot
+from accmon.model.wire import BadSnapshot, decode
+from accmon.sources.backoff import Backoff
+from accmon.sources.base import Source, Update, status_snapshot
 from accmon.sources.child import PIPE_BYTES, Child
 from accmon.sources.lines import LineSplitter
 
@@ -21,17 +22,16 @@ class LocalSource(Source):
     is_local = True
 
     def __init__(self, settings: Settings) -> None:
+        super().__init__()
         self._settings = settings
         self._crashed: tuple[str, ...] = ()
         self._backoff = Backoff()
-        self._bell = Bell()
         self._dying: Child | None = None
         self._adopt(Child(settings))
 
     def _adopt(self, child: Child) -> None:
         self._child: Child | None = child
         self._lines = LineSplitter()
-        self._reader = changes.Reader()
         self._culprit: str | None = None
         self._error: str | None = None
         self._heard_at = time.monotonic()
@@ -41,13 +41,16 @@ class LocalSource(Source):
         # A collector that fills its pipe would miss ticks.
         ticks = 1 + seconds / self._settings.interval
         if self._child and 0 < self._last_size * ticks < self._child.pipe_bytes:
-            self._bell.wait(seconds)
+            self._wakeup.wait(seconds)
 
-    def read(self, timeout: float) -> list[Snapshot]:
+    def receive(self, timeout: float) -> Update:
+        return Update(self._read(timeout))
+
+    def _read(self, timeout: float) -> list[Snapshot]:
         if self._child is None and not self._restart(timeout):
             return []
         assert self._child is not None
-        if not self._bell.wait(timeout, self._child.output):
+        if not self._wakeup.wait(timeout, self._child.output):
             if time.monotonic() - self._heard_at > self._settings.interval + _SILENCE_SECONDS:
                 self._error = "it stopped answering"
                 return self._bury(self._child)
@@ -61,8 +64,8 @@ class LocalSource(Source):
         return snapshots if data else self._bury(self._child)
 
     def _take(self, line: bytes) -> Snapshot | None:
-        if line.startswith((b"{", changes.MARK)) and line.endswith(b"}"):
-            return self._reader.snapshot(line)
+        if line.startswith(b"{") and line.endswith(b"}"):
+            return decode(line)
         text = line.decode(errors="replace")
         if text.startswith("#error "):
             self._error = text.removeprefix("#error ")
@@ -85,7 +88,7 @@ class LocalSource(Source):
         else:
             cause = f"exit status {child.status}"
         detail = f"The collector ended: {cause}"
-        return [status_snapshot(os.uname().nodename, "failed", detail, self._settings.interval)]
+        return [status_snapshot(system.host_name(), "failed", detail, self._settings.interval)]
 
     def _restart(self, timeout: float) -> bool:
         wait = self._backoff.retry_at - time.monotonic()
@@ -93,13 +96,10 @@ class LocalSource(Source):
         if self._dying and not self._dying.has_ended():
             wait = timeout
         if wait > 0:
-            self._bell.wait(min(wait, timeout))
+            self._wakeup.wait(min(wait, timeout))
             return False
         self._adopt(Child(self._settings._replace(crashed=self._crashed)))
         return True
-
-    def interrupt(self) -> None:
-        self._bell.ring()
 
     def pause(self) -> None:
         if self._child:

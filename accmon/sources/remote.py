@@ -7,14 +7,17 @@ import subprocess
 import time
 from contextlib import suppress
 
-from accmon.model.records import AnyRecord, amend
+from msgspec.structs import replace
+
+from accmon.model.metrics import Record
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Snapshot
+from accmon.model.snapshot import HostState, Snapshot
 from accmon.model.times import epoch, instant
-from accmon.model.wire import BadSnapshot, StreamDecoder
-from accmon.sources.base import Backoff, status_snapshot
+from accmon.model.wire import BadSnapshot, decode
+from accmon.sources.backoff import Backoff
+from accmon.sources.base import status_snapshot
 from accmon.sources.lines import LineSplitter
-from accmon.system.kinship import end_with_parent
+from accmon.system import end_with_parent
 
 # Nothing here touches host key checking, authentication or the route: those are the user's.
 _SSH_OPTIONS = (
@@ -57,7 +60,6 @@ class Remote:
 
     def _reset(self) -> None:
         self._lines = LineSplitter()
-        self._decoder = StreamDecoder()
         self._errors = b""
         self._noise = 0
         self._started_at = self._heard_at = time.monotonic()
@@ -83,7 +85,7 @@ class Remote:
         if now < self._status_due or (self._stream is not None and not self._problem):
             return None
         self._status_due = now + self._interval
-        state = "unreachable" if self._problem else "starting"
+        state: HostState = "unreachable" if self._problem else "starting"
         return status_snapshot(self.name, state, self._problem or "connecting", self._interval)
 
     def _connect(self) -> None:
@@ -142,7 +144,7 @@ class Remote:
             if self._noise > _MAX_NOISE_BYTES:
                 raise BadSnapshot("a flood of text that is no snapshot")
             return None
-        snapshot = self._decoder.decode(line[start:])
+        snapshot = decode(line[start:])
         if snapshot.stream != self._stream:
             skew = time.time() - snapshot.timestamp
             self._stream, self._skew = snapshot.stream, skew if abs(skew) > _TOLERATED_SKEW else 0
@@ -150,7 +152,7 @@ class Remote:
         self._patience = 2 * self._interval + 4
         self._status_due = 0.0
         # It is known by the name that the user gave, and cannot pass itself off as another.
-        snapshot = amend(snapshot, host=amend(snapshot.host, name=self.name))
+        snapshot = replace(snapshot, host=replace(snapshot.host, name=self.name))
         return _on_our_clock(snapshot, self._skew) if self._skew else snapshot
 
     def _why_it_ended(self) -> str:
@@ -199,17 +201,17 @@ class Remote:
 
 
 def _on_our_clock(snapshot: Snapshot, skew: float) -> Snapshot:
-    def moved(row: AnyRecord, key: str) -> AnyRecord:
+    def moved(row: Record, key: str) -> Record:
         value = getattr(row, key)
         seconds = value and min(max(epoch(value) + skew, 0), time.time() + 86400)
-        return amend(row, **{key: instant(seconds)}) if value else row
+        return replace(row, **{key: instant(seconds)}) if value else row
 
-    return amend(
+    return replace(
         moved(snapshot, "time"),
         processes=tuple(moved(process, "started") for process in snapshot.processes),
         jobs=tuple(moved(job, "started") for job in snapshot.jobs),
         devices=tuple(
-            amend(device, xids=tuple(moved(xid, "time") for xid in device.xids))
+            replace(device, xids=tuple(moved(xid, "time") for xid in device.xids))
             for device in snapshot.devices
         ),
     )

@@ -9,7 +9,7 @@ from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
 from accmon.recording import database
 from accmon.recording.reader import Block, Recording
-from accmon.sources.base import Bell, Source
+from accmon.sources.base import Source, Update
 
 SPEEDS = (1, 2, 5, 10, 30, 60, 300, 1800)
 _FRAME_SECONDS = 0.1
@@ -53,8 +53,8 @@ class ReplaySource(Source):
         if not spans:
             raise Failure(f"{recording.path} holds no snapshot yet")
         self._hosts = list(spans)
-        self.hosts = tuple(spans) if len(spans) > 1 else ()
-        self.transport = self
+        super().__init__(self._hosts if len(spans) > 1 else ())
+        self.playback = self
         self.start = min(first for first, _ in spans.values())
         self.end = max(last for _, last in spans.values())
         self.position = self.start
@@ -62,9 +62,8 @@ class ReplaySource(Source):
         limit = _MOST_MARKS // len(spans)
         events = (e for host in spans for e in recording.events(host, -math.inf, math.inf, limit))
         self.marks = sorted({event.time for event in events})
-        self._bell = Bell()
         self._cursors: list[_Cursor] = []
-        self._watches: list[Watch] = []
+        self._restored: list[Watch] = []
         self._steps: deque[int] = deque()
         self._targets: deque[float] = deque(maxlen=1)
         self._moved_at = time.monotonic()
@@ -73,36 +72,34 @@ class ReplaySource(Source):
 
     def toggle(self) -> None:
         self.playing, self._moved_at = not self.playing, time.monotonic()
-        self._bell.ring()
+        self._wakeup.wake()
 
     def change_speed(self, direction: int) -> None:
         self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + direction, 0), len(SPEEDS) - 1)]
-        self._bell.ring()
+        self._wakeup.wake()
 
     def seek(self, moment: float) -> None:
         self.position = min(max(moment, self.start), self.end)
         self._targets.append(self.position)
-        self._bell.ring()
+        self._wakeup.wake()
 
     def step(self, direction: int) -> None:
         self.playing = False
         self._steps.append(direction)
-        self._bell.ring()
-
-    def interrupt(self) -> None:
-        self._bell.ring()
+        self._wakeup.wake()
 
     def close(self) -> None:
         self._recording.close()
 
-    def past(self) -> list[Watch]:
-        watches, self._watches = self._watches, []
-        return watches
+    def receive(self, timeout: float) -> Update:
+        snapshots = self._advance(timeout)
+        restored, self._restored = self._restored, []
+        return Update(snapshots, restored)
 
-    def read(self, timeout: float) -> list[Snapshot]:
+    def _advance(self, timeout: float) -> list[Snapshot]:
         if not self._targets and not self._steps:
             ahead = (self._next_time() - self.position) / self.speed if self.playing else timeout
-            self._bell.wait(min(max(ahead, _FRAME_SECONDS), timeout, 1.0))
+            self._wakeup.wait(min(max(ahead, _FRAME_SECONDS), timeout, 1.0))
         if self._targets:
             self._jump(self._targets.pop())
             return []
@@ -114,10 +111,10 @@ class ReplaySource(Source):
         return min(cursor.next_time() for cursor in self._cursors)
 
     def _jump(self, moment: float) -> None:
-        self._watches, self._cursors = [], []
+        self._restored, self._cursors = [], []
         for host in self._hosts:
             watch, block, position = self._recording.watch_at(host, moment)
-            self._watches.append(watch)
+            self._restored.append(watch)
             self._cursors.append(_Cursor(self._recording, host, block, position))
             self._interval = watch.latest.interval_seconds if watch.latest else self._interval
         self._moved_at = time.monotonic()

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
-from accmon.sources.base import Bell, Source
+from accmon.sources.base import Source, Update
 from accmon.sources.remote import Remote
 
 # sshd turns away more than ten logins at a time, and the hosts may share one jump host.
@@ -16,19 +16,18 @@ _ROUND_SECONDS = 0.25
 
 class SshSource(Source):
     def __init__(self, hosts: list[str], settings: Settings, remote_command: str | None) -> None:
-        self.hosts = tuple(hosts)
+        super().__init__(hosts)
         self._remotes = [Remote(host, settings, remote_command) for host in hosts]
-        self._bell = Bell()
         self._round_at = 0.0
         _allow_descriptors(2 * len(hosts) + 64)
 
-    def read(self, timeout: float) -> list[Snapshot]:
+    def receive(self, timeout: float) -> Update:
         snapshots = self._tend() if time.monotonic() >= self._round_at else []
         owners = {each: remote for remote in self._remotes for each in remote.descriptors}
         wait = 0 if snapshots else min(timeout, self._round_at - time.monotonic())
-        for descriptor in self._bell.wait(wait, *owners):
+        for descriptor in self._wakeup.wait(wait, *owners):
             snapshots += owners[descriptor].receive(descriptor)
-        return snapshots
+        return Update(snapshots)
 
     def _tend(self) -> list[Snapshot]:
         self._round_at = time.monotonic() + _ROUND_SECONDS
@@ -39,9 +38,6 @@ class SshSource(Source):
                 statuses.append(status)
             connections += remote.is_connecting and not was_connecting
         return statuses
-
-    def interrupt(self) -> None:
-        self._bell.ring()
 
     def pause(self) -> None:
         for remote in self._remotes:

@@ -1,6 +1,12 @@
-"""Reads the small files of /proc, /sys and /etc."""
+"""Reads the small files of /proc, /sys and /etc.
+
+Where a function returns None or nothing, the file is absent or unreadable. A caller for whom
+that differs from an empty answer must use `read_bytes` or os.listdir, which raise OSError.
+"""
 
 import os
+
+from accmon import log
 
 # Tests lay out a machine of their own under this directory.
 ROOT = os.environ.get("ACCMON_TEST_ROOT", "")
@@ -26,7 +32,8 @@ def read_bytes(path: str, limit: int) -> bytes:
 def read_text(path: str, limit: int = 1 << 16) -> str | None:
     try:
         return read_bytes(path, limit).decode(errors="replace").strip()
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        _note(error)
         return None
 
 
@@ -37,12 +44,20 @@ def read_system(path: str, limit: int = 1 << 16) -> str | None:
 def list_directory(path: str) -> list[str]:
     try:
         return sorted(os.listdir(path))
-    except OSError:
+    except OSError as error:
+        _note(error)
         return []
 
 
 def link_target(path: str) -> str | None:
     try:
         return os.readlink(path)
-    except OSError:
+    except OSError as error:
+        _note(error)
         return None
+
+
+def _note(error: Exception) -> None:
+    """That a file is absent, or is another user's, is an ordinary answer."""
+    if not isinstance(error, FileNotFoundError | ProcessLookupError | PermissionError):
+        log.exception("reading a system file", error)

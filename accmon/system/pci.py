@@ -1,26 +1,26 @@
 """The PCI bus as sysfs shows it. Nothing here opens or wakes a device."""
 
 import os
-from typing import NamedTuple
 
-from accmon.system.files import link_target, list_directory, read_text, system_path
+from msgspec import Struct
 
-NVIDIA = "0x10de"
-GOOGLE = "0x1ae0"
+from accmon.system.files import link_target, read_bytes, read_text, system_path
+
+_DEVICES = "/sys/bus/pci/devices"
 
 
-class Function(NamedTuple):
+class Function(Struct, frozen=True):
     """One PCI function, by its sysfs address such as 0000:2f:00.0."""
 
     address: str
 
     @property
     def path(self) -> str:
-        return system_path(f"/sys/bus/pci/devices/{self.address}")
+        return system_path(f"{_DEVICES}/{self.address}")
 
     @property
     def bus_id(self) -> str:
-        """The address as nvidia-smi spells it."""
+        """The address as a snapshot spells it, such as 00000000:2F:00.0."""
         return self.address.upper().rjust(16, "0")
 
     @property
@@ -44,11 +44,20 @@ def at(bus_id: str) -> Function:
     return Function(f"{domain.lstrip('0').rjust(4, '0')}:{rest}")
 
 
-def functions(vendor: str) -> list[Function]:
-    everything = map(Function, list_directory(system_path("/sys/bus/pci/devices")))
-    return [function for function in everything if function.read("vendor") == vendor]
+def functions(vendor_id: str) -> list[Function]:
+    """Those with a vendor id such as 0x10de. Raises OSError where the bus cannot be read."""
+    try:
+        everything = map(Function, sorted(os.listdir(system_path(_DEVICES))))
+    except FileNotFoundError:
+        # A machine can have no PCI bus, but every Linux has /sys/bus where sysfs is mounted.
+        os.listdir(system_path("/sys/bus"))
+        return []
+    return [each for each in everything if _vendor_id(each) == vendor_id]
 
 
-def nvidia_cards() -> list[Function]:
-    """GPUs alone: their audio functions and NVSwitches have the same vendor."""
-    return [each for each in functions(NVIDIA) if (each.read("class") or "").startswith("0x03")]
+def _vendor_id(function: Function) -> str | None:
+    try:
+        return read_bytes(f"{function.path}/vendor", 64).decode(errors="replace").strip()
+    except FileNotFoundError:
+        # It was removed a moment ago.
+        return None

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from accmon.system.files import read_bytes
-from accmon.system.kinship import adopt_orphans, rename
+from accmon.system.linux import adopt_orphans, rename_process
 
 _FORWARDED = {
     signal.SIGHUP,
@@ -79,7 +79,7 @@ class _Witness:
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                rename(b"signal-witness")
+                rename_process(b"signal-witness")
                 for name in os.listdir("/proc/self/fd"):
                     if int(name) not in (questions, answer):
                         with suppress(OSError):

@@ -109,7 +109,7 @@ class Monitor(App[None], inherit_bindings=False):
 
     def _frame_seconds(self) -> float:
         hosts = len(self.state.watches)
-        if hosts <= 1 or self.state.transport:
+        if hosts <= 1 or self.state.playback:
             return _FRAME_SECONDS
         return _MANY_HOSTS_FRAME_SECONDS if hosts < _CLUSTER_HOSTS else _CLUSTER_FRAME_SECONDS
 

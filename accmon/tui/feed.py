@@ -17,6 +17,7 @@ _MOST_WAITING = 256
 class Feed:
     def __init__(self, source: Source, past: Callable[[], list[Watch]]) -> None:
         self._source, self._past = source, past
+        source.keeps_history = True
         self._changed = threading.Condition()
         self._batches: list[Batch] = []
         self._paused = self._stopped = False
@@ -56,8 +57,8 @@ class Feed:
                 elif len(self._batches) >= _MOST_WAITING:
                     self._wait_until(lambda: self._paused or not self._batches)
                 else:
-                    snapshots = self._source.read(2.0)
-                    self._deliver((watches + self._source.past(), snapshots))
+                    update = self._source.receive(2.0)
+                    self._deliver(([*watches, *update.restored], list(update.snapshots)))
                     watches = []
         except Exception as error:
             self.failure = error if isinstance(error, Failure) else Failure(f"unexpected {error!r}")
@@ -69,7 +70,7 @@ class Feed:
 
     def _deliver(self, batch: Batch) -> None:
         # An empty batch still lets a replay's position move on.
-        if not any(batch) and self._source.transport is None:
+        if not any(batch) and self._source.playback is None:
             return
         with self._changed:
             first = not self._batches

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from accmon.model import units
+from accmon.formatting import units
 from accmon.tui.lines import Line
 
 

@@ -1,7 +1,8 @@
 """The top line: which machine this is, and how it is doing."""
 
 from accmon.doctor.findings import alarms
-from accmon.model.text import clean, plural
+from accmon.formatting.text import plural
+from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import phrases
 from accmon.tui import lines
@@ -22,7 +23,7 @@ def header(state: State, width: int) -> Line:
         span(name, BOLD),
         span(plural(problems, "problem"), ALERT) if problems else EMPTY,
     ]
-    pattern = "%Y-%m-%d %H:%M:%S " if state.transport else "%H:%M:%S "
+    pattern = "%Y-%m-%d %H:%M:%S " if state.playback else "%H:%M:%S "
     clock = span(local(now, pattern), DIM) if now else EMPTY
     versions, loads = [], []
     if snapshot and snapshot.host.state == "ok":

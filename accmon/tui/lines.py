@@ -5,7 +5,7 @@ Two parallel strings are cheap to join, cut and compare, which is most of what a
 
 from collections.abc import Iterable
 
-from accmon.model import text as cells
+from accmon.formatting import text as cells
 
 Line = tuple[str, str]
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from accmon.accounts.history import History
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.text import fit
 from accmon.model.snapshot import Device
-from accmon.model.text import clean, fit
+from accmon.model.text import clean
 from accmon.outputs import phrases
 from accmon.tui import lines
 from accmon.tui.graphs import graph, sparkline

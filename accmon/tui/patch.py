@@ -7,7 +7,7 @@ much for a screen of numbers that mostly stay put, and graphs that move by one c
 import re
 from operator import ne
 
-from accmon.model.text import is_narrow
+from accmon.formatting.text import is_narrow
 from accmon.tui.lines import PLAIN, STYLES, Line
 
 _ATTRIBUTES = {"": "", "bold": ";1", "dim": ";2", "reverse": ";7"}

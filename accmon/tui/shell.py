@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from accmon.model import units
-from accmon.model.text import clean, to_ascii
+from accmon.formatting import units
+from accmon.formatting.text import to_ascii
+from accmon.model.text import clean
 from accmon.tui import lines
 from accmon.tui.header import header
 from accmon.tui.lines import DIM, EMPTY, PLAIN, SELECTED, TITLE, WARN, Line, span
@@ -31,7 +32,7 @@ class Shell:
     def __init__(self, state: State, quit: Callable[[], object]) -> None:
         self.state = state
         self._quit = quit
-        self._timeline = state.transport and Timeline(state.transport)
+        self._timeline = state.playback and Timeline(state.playback)
         self._overview = self._pages_of(_OVERVIEW_TABS) if state.has_many_hosts else None
         self._tabs = self._overview or self._pages_of(_HOST_TABS)
         self._tab = 0

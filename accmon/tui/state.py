@@ -31,7 +31,7 @@ class State:
         self, source: Source, preferences: Preferences, set_paused: Callable[[bool], None]
     ) -> None:
         self.preferences = preferences
-        self.transport = source.transport
+        self.playback = source.playback
         self.is_local = source.is_local
         self.may_signal = source.is_local and not preferences.readonly
         self.has_many_hosts = bool(source.hosts)
@@ -89,8 +89,8 @@ class State:
     @property
     def now(self) -> float | None:
         """From the snapshots, never from this machine's clock."""
-        if self.transport:
-            return self.transport.position
+        if self.playback:
+            return self.playback.position
         times = [watch.latest.timestamp for watch in self.shown_watches if watch.latest]
         return max(times, default=None)
 

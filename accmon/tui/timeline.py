@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 
 from accmon.model.times import local
-from accmon.sources.transport import Transport
+from accmon.sources.playback import PlaybackControls
 from accmon.tui import lines
 from accmon.tui.lines import ACCENT, DIM, TITLE, WARN, Line, span
 from accmon.tui.page import Key
@@ -12,7 +12,7 @@ _LEAD_CELLS, _STAMP_CELLS = 20, 12
 
 
 class Timeline:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: PlaybackControls) -> None:
         self._transport = transport
         self._start = self._cells = 0
 

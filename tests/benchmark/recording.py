@@ -6,8 +6,9 @@ import time
 from contextlib import closing
 from statistics import median
 
+from msgspec.structs import replace
+
 from accmon.cli.console import settle
-from accmon.model.records import amend
 from accmon.model.times import instant
 from accmon.model.wire import decode
 from accmon.recording.opening import open_recording
@@ -29,14 +30,16 @@ def repeated(captured, start, seconds):
         generation, age = divmod(second, JOB_SECONDS)
         born, suffix = instant(start + second - age - 1), f"/{generation}"
         joules = 390 * CAPTURED * lap
-        yield amend(
+        yield replace(
             original,
             time=instant(original.timestamp + shift),
             devices=tuple(
-                amend(d, energy_joules=d.energy_joules + joules) for d in original.devices
+                replace(d, energy_joules=d.energy_joules + joules) for d in original.devices
             ),
-            processes=tuple(amend(p, job=p.job + suffix, started=born) for p in original.processes),
-            jobs=tuple(amend(j, id=j.id + suffix, started=born) for j in original.jobs),
+            processes=tuple(
+                replace(p, job=p.job + suffix, started=born) for p in original.processes
+            ),
+            jobs=tuple(replace(j, id=j.id + suffix, started=born) for j in original.jobs),
         )
 
 

@@ -9,12 +9,12 @@ from collections import deque
 from contextlib import closing
 
 import psutil
+from msgspec.structs import replace
 
 from accmon.cli.console import settle
 from accmon.collect.collector import Collector
 from accmon.model import changes
 from accmon.model.filters import Filters
-from accmon.model.records import amend
 from accmon.model.settings import Settings
 from accmon.model.times import instant
 from accmon.outputs.prometheus import Exporter
@@ -54,7 +54,7 @@ def ticks(driver):
                         ended.kill()
                 for gpu in range(GPUS):
                     driver.run(gpu, *((job.pid, GIB, 20) for job in jobs if job.pid % GPUS == gpu))
-            snapshot = amend(take(collector), time=instant(start + tick), stream="soak")
+            snapshot = replace(take(collector), time=instant(start + tick), stream="soak")
             yield reader.snapshot(writer.line(snapshot).encode())
     finally:
         for job in jobs:

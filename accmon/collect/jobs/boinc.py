@@ -4,15 +4,16 @@ import os
 import time
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
+from accmon import system
 from accmon.collect.jobs import boinc_files as files
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_poll import Poll, Poller
 from accmon.collect.jobs.naming import Task
-from accmon.collect.lanes import Lane
 from accmon.collect.processes import Known, ProcessTable
-from accmon.model.records import amend
 from accmon.model.snapshot import Backend, Device, Job
-from accmon.system import machine, procfs
+from accmon.system.lanes import Lane
 
 _RETRY_SECONDS = 3.0
 _FINISHED_SECONDS = 60.0
@@ -53,7 +54,7 @@ class Boinc:
             # A silent client's tasks go on, so their processes keep their names.
             stale = {"progress_percent": None, "elapsed_seconds": None, "remaining_seconds": None}
             alive = [job for job in self._listed.values() if job.pid and table.get(job.pid)]
-            return [(amend(job, **stale, detail=detail), True) for job in alive]
+            return [(replace(job, **stale, detail=detail), True) for job in alive]
         detail_of_files = f"The BOINC client {problem or 'serves no RPC'}, so its files are read."
         note = poll.suspension if poll is self._poll else detail_of_files
         self.status = Backend("boinc", "ok" if poll is self._poll else "failed", note)
@@ -152,9 +153,9 @@ class Boinc:
             status = result.exit_status if result else poll.exit_statuses.get(key)
             # One that is merely back in the queue has not finished.
             if result is None or status is not None:
-                job = amend(self._listed[key], state="finished", exit_status=status, pid=None)
-                job = amend(job, detail=None, remaining_seconds=None)
-                job = amend(job, progress_percent=100.0) if status == 0 else job
+                job = replace(self._listed[key], state="finished", exit_status=status, pid=None)
+                job = replace(job, detail=None, remaining_seconds=None)
+                job = replace(job, progress_percent=100.0) if status == 0 else job
                 self._finished[key] = now + _FINISHED_SECONDS, job
         self._listed = on_gpu
         self._finished = {k: v for k, v in self._finished.items() if v[0] > now and k not in on_gpu}
@@ -193,9 +194,9 @@ def _find_locally(pid: int, table: ProcessTable) -> int | None:
         or any(files.is_client(a.stat) for a in known.ancestors)
     ):
         return pid
-    stats = [stat for each in procfs.all_pids() if (stat := procfs.stat(each))]
+    stats = [stat for each in system.all_pids() if (stat := system.stat(each))]
     clients = {stat.pid for stat in stats if files.is_client(stat)}
     for stat in stats:
-        if stat.parent in clients and procfs.status_numbers(stat.pid, "NSpid")[-1:] == [pid]:
+        if stat.parent in clients and system.innermost_pid(stat.pid) == pid:
             return stat.pid
-    return pid if known and pid != 1 and machine.sees_host_pids() else None
+    return pid if known and pid != 1 and system.sees_host_pids() else None

@@ -7,15 +7,15 @@ import os
 import re
 from collections.abc import Iterable
 
+from accmon import system
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.processes import Known, ProcessTable
-from accmon.system import procfs
 from accmon.system.files import link_target, read_system, read_text, system_path
 
 _INIT_DATA_BYTES = 1 << 20
 
 
-def is_client(process: procfs.Stat) -> bool:
+def is_client(process: system.Stat) -> bool:
     return process.name in ("boinc", "boinc_client")
 
 
@@ -52,8 +52,8 @@ def started_tasks(directory: str, state: xml.State, table: ProcessTable) -> list
     started = [each for each in state.results.values() if each.task_state is not None]
     facts = [slot_facts(directory, task) for task in started]
     # The files outlive the client, and its pid may have been reused.
-    clients = {pid for *_, pid in facts if pid and (c := procfs.stat(pid)) and "boinc" in c.name}
-    stats = filter(None, map(procfs.stat, procfs.all_pids() if clients else ()))
+    clients = {pid for *_, pid in facts if pid and (c := system.stat(pid)) and "boinc" in c.name}
+    stats = filter(None, map(system.stat, system.all_pids() if clients else ()))
     children = [k for stat in stats if stat.parent in clients and (k := table.get(stat.pid))]
     return [
         task._replace(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_rpc import DEADLINE_SECONDS, Connection, Request
-from accmon.model.text import is_port
+from accmon.formatting.text import is_port
 
 DEFAULT_PORT = 31416
 

@@ -4,13 +4,14 @@ import re
 from collections.abc import Container
 from functools import cache, cached_property
 
-from accmon.collect.backend import Client
+from msgspec.structs import replace
+
 from accmon.collect.jobs import cgroups, containers, trees
 from accmon.collect.processes import Known
-from accmon.model.records import amend
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Job
 from accmon.system.files import read_system, read_text
+from accmon.vendors.backend import Client
 
 # A task, and whether it has a row even while it is on no device.
 Task = tuple[Job, bool]
@@ -74,7 +75,7 @@ class JobNamer:
         }
         # A job may have been described before its user's name was known.
         names: dict[str | None, str | None] = {str(k.uid): k.user for _, k in found if k}
-        jobs = {id: amend(j, user=names.get(j.user, j.user)) for id, j in self._jobs.items()}
+        jobs = {id: replace(j, user=names.get(j.user, j.user)) for id, j in self._jobs.items()}
         return ids, list(jobs.values())
 
     def _followed(self) -> Job | None:
@@ -119,7 +120,7 @@ class JobNamer:
             id = origin.container or ""
             name = containers.container_name(id, known)
             job = Job(f"container:{id[:12]}", "container", name or id[:12])
-        return amend(job, user=known.user, pid=top.stat.pid, started=top.started)
+        return replace(job, user=known.user, pid=top.stat.pid, started=top.started)
 
     def _slurm_job(self, known: Known, id: str) -> tuple[str, str | None]:
         """The job's number where it can be learnt, and the name that its owner gave it."""
@@ -172,5 +173,5 @@ def _placed(job: Job, places: dict[str, dict[str, None]], devices: list[Device])
     if elsewhere and given and all(id in labels for id in given):
         were_given = ", ".join(labels[id] for id in given)
         detail = f"was given {were_given}, but runs on {', '.join(elsewhere)}"
-        return amend(job, devices=used, detail=detail)
-    return amend(job, devices=used, detail=job.detail if job.kind == "boinc" else None)
+        return replace(job, devices=used, detail=detail)
+    return replace(job, devices=used, detail=job.detail if job.kind == "boinc" else None)

@@ -4,10 +4,11 @@ import math
 
 from accmon.accounts import verdicts
 from accmon.accounts.watch import process_key
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.text import DASH, fit
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Device, Process, Timing
-from accmon.model.text import DASH, clean, fit
+from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.outputs import phrases
 from accmon.outputs.columns import (

@@ -1,7 +1,8 @@
 """The main page: a host's devices, and the processes on them."""
 
 from accmon.accounts.watch import Watch
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.devices import named
 from accmon.model.snapshot import Device, Snapshot
 from accmon.outputs import phrases
 from accmon.outputs.columns import (
@@ -153,7 +154,7 @@ class DevicesPage(Page):
             line
             for (severity, text), devices in sorted(about.items(), key=lambda n: n[0][0] != "bad")
             for line in lines.wrapped(
-                f"{phrases.named(devices)}: {text}", self._width - 2, lines.TONES[severity]
+                f"{named(devices)}: {text}", self._width - 2, lines.TONES[severity]
             )
         ]
         notes = lines.indented(notes[: max(room, _FEWEST_NOTE_LINES)])

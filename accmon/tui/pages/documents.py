@@ -1,7 +1,8 @@
 """The pages that are read rather than worked in: doctor, topology, events and the keys."""
 
 from accmon.doctor import checks, layout
-from accmon.model.text import clean, fit
+from accmon.formatting.text import fit
+from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import topology
 from accmon.tui import lines
@@ -108,7 +109,7 @@ _MARKS = (
 
 class HelpPage(_Prose):
     def content(self, width: int, height: int) -> list[Line]:
-        replaying = self.state.transport is not None
+        replaying = self.state.playback is not None
         sections = {
             "Replay": [*_REPLAY] * replaying,
             "Everywhere": [*_EVERYWHERE, *[_PAUSE] * (not replaying)],

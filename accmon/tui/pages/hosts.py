@@ -4,9 +4,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from accmon.accounts.watch import Watch
-from accmon.model import units
+from accmon.formatting import units
+from accmon.formatting.text import DASH, fit, plural
 from accmon.model.snapshot import Device, Snapshot
-from accmon.model.text import DASH, clean, fit, plural
+from accmon.model.text import clean
 from accmon.outputs import phrases
 from accmon.tui import lines
 from accmon.tui.lines import BAD, BOLD, DIM, EMPTY, GOOD, PLAIN, SELECTED, WARN, Line, span

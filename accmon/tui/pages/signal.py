@@ -2,12 +2,13 @@
 
 import signal
 
+from accmon import system
 from accmon.errors import Failure
+from accmon.formatting.text import shorten
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Process
-from accmon.model.text import clean, shorten
+from accmon.model.text import clean
 from accmon.outputs.columns import command_of
-from accmon.system import signals
 from accmon.tui import lines
 from accmon.tui.lines import ALERT, BOLD, DIM, EMPTY, PLAIN, SELECTED, WARN, Line, span
 from accmon.tui.page import Key, Navigator, Page
@@ -79,7 +80,7 @@ class SignalDialog(Page):
     def _send(self) -> None:
         self.navigator.close()
         try:
-            signals.send(self._process, _CHOICES[self._choice])
+            system.send_signal(self._process, _CHOICES[self._choice])
         except Failure as failure:
             self.navigator.say(str(failure))
         else:

@@ -1,1 +1,0 @@
-"""Google TPUs, through sysfs and libtpu's metrics server."""

@@ -1,0 +1,1 @@
+"""How values and text read on a screen: units, durations and cell widths."""

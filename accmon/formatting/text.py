@@ -1,0 +1,104 @@
+"""Fits text to terminal cells."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+DASH = "–"
+
+_ASCII = str.maketrans(
+    "╭╮╰╯─━│▁▂▃▄▅▆▇█▼▲–…°·•●○▶⏸↑↓←→┊",
+    "++++-=|_.,-=+*#v^->'-**o>=^v<>:",
+)
+# Text made only of these takes one cell a character, which spares the look-up of each.
+_NOT_PLAINLY_NARROW = re.compile("[^ -~°·–…•←-↓─-▶▼○●]")
+
+
+def to_ascii(text: str) -> str:
+    """The same text, as many cells wide, in ASCII."""
+    if text.isascii():
+        return text
+    return "".join(
+        each if each.isascii() else "?" * _cells(each) for each in text.translate(_ASCII)
+    )
+
+
+@lru_cache(maxsize=4096)
+def _cells(character: str) -> int:
+    if unicodedata.category(character) in ("Mn", "Me"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def is_narrow(text: str) -> bool:
+    return text.isascii() or not _NOT_PLAINLY_NARROW.search(text)
+
+
+def width(text: str) -> int:
+    return len(text) if is_narrow(text) else sum(map(_cells, text))
+
+
+def crop(text: str, cells: int) -> str:
+    """The longest start of `text` that fits in `cells`."""
+    if is_narrow(text):
+        return text[: max(cells, 0)]
+    for position, character in enumerate(text):
+        cells -= _cells(character)
+        if cells < 0:
+            return text[:position]
+    return text
+
+
+def shorten(text: str, cells: int) -> str:
+    if width(text) <= cells:
+        return text
+    return crop(text, cells - 1) + "…" if cells > 0 else ""
+
+
+def shorten_middle(text: str, cells: int) -> str:
+    """For names that differ only near their ends, as BOINC's tasks do."""
+    if width(text) <= cells:
+        return text
+    end = crop(text[::-1], cells // 2)[::-1]
+    return shorten(text, cells - width(end)) + end
+
+
+def fit(text: str, cells: int, right: bool = False) -> str:
+    """Exactly `cells` wide: padded, or cut with an ellipsis."""
+    if len(text) <= cells and text.isascii():
+        return text.rjust(cells) if right else text.ljust(cells)
+    text = shorten(text, cells)
+    padding = " " * (cells - width(text))
+    return padding + text if right else text + padding
+
+
+def wrap(text: str, cells: int) -> list[str]:
+    """Break at spaces where there are any. Unlike textwrap, this counts cells."""
+    lines = []
+    while len(head := crop(text[: 4 * max(cells, 1)], cells) or text[:1]) < len(text):
+        if text[len(head)] != " " and " " in head.strip():
+            head = head[: head.rindex(" ")]
+        lines.append(head)
+        text = text[len(head) :].removeprefix(" ")
+    return [*lines, text]
+
+
+def is_port(text: str) -> bool:
+    """0 counts: each caller has its own meaning for it."""
+    return text.isascii() and text.isdigit() and int(text[:6]) < 65536
+
+
+def plural(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count} {noun}{ending}"
+
+
+def ranges(numbers: list[int]) -> str:
+    """0,1,2,5 as 0-2,5."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

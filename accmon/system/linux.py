@@ -1,0 +1,253 @@
+"""What only Linux has, or psutil does not give."""
+
+import ctypes
+import fcntl
+import os
+import pwd
+import re
+import resource
+import select
+import signal
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cache
+
+from msgspec import Struct
+
+from accmon import log
+from accmon.system.files import link_target, read_bytes, read_system, read_text, system_path
+
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_PF_KTHREAD = 0x00200000
+# The kernel gives its first PID namespace this fixed inode number.
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+# Looked up now, because the loader's lock may be held when a child of many threads needs it.
+_prctl = ctypes.CDLL(None).prctl
+
+
+# The machine
+
+
+def uptime() -> float:
+    """Seconds since the boot, time spent suspended included."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@cache
+def boot_id() -> int:
+    return int((read_text("/proc/sys/kernel/random/boot_id") or "0")[:8], 16)
+
+
+@cache
+def sees_host_pids() -> bool:
+    """False in a PID namespace, and also where that cannot be told."""
+    try:
+        return os.readlink(system_path("/proc/self/ns/pid")) == _INITIAL_PID_NAMESPACE
+    except FileNotFoundError:
+        # A kernel without PID namespaces has no such link. One with no /proc tells nothing.
+        return os.path.isdir(system_path("/proc/self")) and not _has_container_marker()
+    except OSError as error:
+        log.exception("reading the PID namespace", error)
+        return False
+
+
+def _has_container_marker() -> bool:
+    markers = ("/.dockerenv", "/run/.containerenv", "/.singularity.d", "/run/secrets/kubernetes.io")
+    return any(os.path.exists(system_path(marker)) for marker in markers)
+
+
+@cache
+def in_container() -> bool:
+    namespace = link_target(system_path("/proc/self/ns/pid"))
+    in_namespace = namespace not in (None, _INITIAL_PID_NAMESPACE)
+    return _has_container_marker() or (in_namespace and not on_wsl())
+
+
+@cache
+def on_wsl() -> bool:
+    return os.path.exists(system_path("/dev/dxg"))
+
+
+def shm_usage(pid: int | None = None) -> tuple[int, int]:
+    """Bytes used and in all of our /dev/shm, or of that process's. Raises OSError."""
+    status = os.statvfs(f"/proc/{pid}/root/dev/shm" if pid else system_path("/dev/shm"))
+    return (status.f_blocks - status.f_bfree) * status.f_frsize, status.f_blocks * status.f_frsize
+
+
+def own_user_id() -> int:
+    return os.getuid()
+
+
+def user_name(user_id: int) -> str:
+    """The id itself where it has no name. It may wait on a directory server."""
+    try:
+        return pwd.getpwuid(user_id).pw_name
+    except KeyError:
+        return str(user_id)
+
+
+# Other processes
+
+
+class Stat(Struct, frozen=True):
+    pid: int
+    name: str
+    parent: int
+    cpu_seconds: float
+    # With the pid, this tells one process from a later one that reuses it.
+    start_ticks: int
+    resident_bytes: int
+
+    @property
+    def started_after_boot(self) -> float:
+        return self.start_ticks / TICKS_PER_SECOND
+
+
+def stat(pid: int) -> Stat | None:
+    """None for a process that has ended or is hidden, and for a kernel thread.
+
+    Raises OSError where the look itself fails, as when no descriptor is left.
+    """
+    # For 320 processes psutil takes 49 ms a tick and this 7 ms; the benchmark allows about 53.
+    try:
+        line = read_bytes(f"/proc/{pid}/stat", 1024)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    # The name may hold anything, brackets too. The fields after it are numbered as in proc(5).
+    head, _, tail = line.rpartition(b") ")
+    fields = [b"", b"", b"", *tail.split(b" ", 22)]
+    if len(fields) < 25 or int(fields[9]) & _PF_KTHREAD:
+        return None
+    # A zombie with threads left is a process whose main thread alone has ended.
+    if fields[3] == b"Z" and fields[20] == b"1":
+        return None
+    return Stat(
+        pid,
+        name=head.partition(b"(")[2].decode(errors="replace"),
+        parent=int(fields[4]),
+        cpu_seconds=(int(fields[14]) + int(fields[15])) / TICKS_PER_SECOND,
+        start_ticks=int(fields[22]),
+        resident_bytes=int(fields[24]) * _PAGE_BYTES,
+    )
+
+
+def is_hidden(pid: int) -> bool:
+    """Whether the process exists although /proc does not show it, as under hidepid."""
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        pass
+    return not os.access(f"/proc/{pid}/stat", os.R_OK)
+
+
+def _status_numbers(pid: int, key: str) -> list[int]:
+    _, found, rest = (read_text(f"/proc/{pid}/status") or "").partition(f"\n{key}:")
+    return [int(cell) for cell in rest.partition("\n")[0].split()] if found else []
+
+
+def process_of_thread(thread: int) -> int | None:
+    return next(iter(_status_numbers(thread, "Tgid")), None)
+
+
+def innermost_pid(pid: int) -> int | None:
+    """The pid that the process has in its own PID namespace."""
+    return next(reversed(_status_numbers(pid, "NSpid")), None)
+
+
+def cgroups_of(pid: int | None, limit: int) -> str | None:
+    """The text of a process's cgroup file, or of our own."""
+    return read_system(f"/proc/{pid or 'self'}/cgroup", limit)
+
+
+def open_files(pid: int) -> dict[str, str] | None:
+    """Each descriptor's link and its target, devices too. None where this user may not look."""
+    folder = f"/proc/{pid}/fd"
+    try:
+        links = [f"{folder}/{name}" for name in os.listdir(folder)]
+    except (FileNotFoundError, ProcessLookupError):
+        return {}
+    except PermissionError:
+        return None
+    targets = {link: target for link in links if (target := link_target(link))}
+    return None if links and not targets else targets
+
+
+def holder_of_lock(path: str) -> int | None:
+    """The pid that has locked the file. Anybody may read /proc/locks."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+    match = re.search(rf"(\d+) {file} ", read_text("/proc/locks", 1 << 22) or "")
+    return int(match[1]) if match else None
+
+
+# This process
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take a POSIX lock, which NFS honours and a crash releases. False if another process has it.
+
+    Raises OSError on a file system without locks.
+    """
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def wait_for_input(descriptors: Collection[int], seconds: float) -> list[int]:
+    """The descriptors that have something to read, or have ended."""
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(max(seconds, 0) * 1000)]
+
+
+def reader_has_left() -> bool:
+    """Whether nothing reads our stdout any more. It needs no write to tell."""
+    poll = select.poll()
+    poll.register(1, 0)
+    return bool(poll.poll(0))
+
+
+def allow_descriptors(count: int) -> None:
+    """Raise our own limit on open files to `count`, or as near as the hard limit allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+
+
+def close_descriptors_except(kept: Collection[int]) -> None:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor not in kept:
+            # The listing's own descriptor is in the list, and is already closed.
+            with suppress(OSError):
+                os.close(descriptor)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_with_parent() -> None:
+    """For a child, before its exec. To the kernel, the parent is the thread that forked."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def rename_process(name: bytes) -> None:
+    """For a fork that `pkill` must not take for its parent, by name or by command line."""
+    _prctl(_PR_SET_NAME, name, 0, 0, 0)
+    fields = (read_text("/proc/self/stat") or "").rpartition(") ")[2].split()
+    arguments_start, arguments_end = map(int, fields[45:47] or (0, 0))
+    if room := arguments_end - arguments_start:
+        ctypes.memmove(arguments_start, name[: room - 1].ljust(room, b"\0"), room)

@@ -1,0 +1,210 @@
+"""Runs calls that may never return. This is accmon's one way to put a deadline on work.
+
+The threads are daemons, because concurrent.futures would wait for a stuck call at exit.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from queue import SimpleQueue
+from types import FunctionType
+from typing import Generic, Protocol, TypeVar
+
+from msgspec import Struct
+
+from accmon import log
+
+Value = TypeVar("Value")
+
+# Work that makes no progress for this long counts as hung. A shorter delay is a busy driver.
+HUNG_SECONDS = 2.0
+# After this long without progress, the tasks that are queued behind one get further threads.
+_BLOCKED_SECONDS = 0.25
+_MOST_IDLE_THREADS = 3
+# The file name of the stack frame that names a task in a crash report.
+CRASH_FRAME_FILE = "<task>"
+
+
+class Failed(Struct, frozen=True):
+    """Why a task has no result."""
+
+    # "timeout" or "error", as a reason in `missing`.
+    reason: str
+    # Completes a sentence such as "Reading it ...".
+    what_happened: str
+    crashed: bool = False
+
+
+_idle_threads: list[SimpleQueue[Callable[[], None]]] = []
+_running = threading.local()
+_barred_until: dict[str, float] = {}
+
+
+def bar(until_by_name: dict[str, float]) -> None:
+    """Tasks with these names crashed an earlier process, and are not run before those times."""
+    _barred_until.update(until_by_name)
+
+
+def note_progress() -> None:
+    """For work of many calls, after each: it is slow, and not hung."""
+    if task := getattr(_running, "task", None):
+        task.progress_at = time.monotonic()
+
+
+def _in_background(job: Callable[[], None]) -> None:
+    try:
+        inbox = _idle_threads.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+    inbox.put(job)
+
+
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        inbox.get()()
+        if len(_idle_threads) >= _MOST_IDLE_THREADS:
+            return
+        _idle_threads.append(inbox)
+
+
+def _call(work: Callable[[], Value]) -> Value:
+    return work()
+
+
+class Task(Generic[Value]):
+    """Work that can be run again and again, but never while its last run is still in flight."""
+
+    def __init__(self, name: str, work: Callable[[], Value]) -> None:
+        self.name = name
+        # Readings of time.monotonic(). `progress_at` is None until the work has begun.
+        self.started_at = 0.0
+        self.progress_at: float | None = None
+        self.duration = 0.0
+        self._work = work
+        # After a segfault, this frame in faulthandler's report tells which task was running.
+        code = _call.__code__.replace(co_filename=CRASH_FRAME_FILE, co_name=name)
+        self._call_under_name = FunctionType(code, {})
+        self._outcome: Value | Failed = Failed("pending", "has not begun")
+        self._finished = threading.Event()
+        self._finished.set()
+
+    @property
+    def in_flight(self) -> bool:
+        return not self._finished.is_set()
+
+    @property
+    def is_barred(self) -> bool:
+        return time.monotonic() < _barred_until.get(self.name, 0)
+
+    @property
+    def stalled_seconds(self) -> float:
+        progress_at = self.progress_at
+        return time.monotonic() - progress_at if self.in_flight and progress_at else 0.0
+
+    @property
+    def outcome(self) -> Value | Failed:
+        """Of the latest run."""
+        if self.in_flight:
+            return Failed("timeout", f"has not answered for {self.stalled_seconds:.0f} s")
+        return self._outcome
+
+    def start(self) -> None:
+        """Run it in the background, unless it is in flight."""
+        if self.try_reserve():
+            _in_background(self.run_reserved)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has finished by then."""
+        return _wait(self._finished, seconds)
+
+    def try_reserve(self) -> bool:
+        if self.in_flight:
+            return False
+        self.started_at, self.progress_at = time.monotonic(), None
+        self._finished.clear()
+        return True
+
+    def run_reserved(self) -> None:
+        began = self.progress_at = time.monotonic()
+        _running.task = self
+        try:
+            if self.is_barred:
+                self._outcome = Failed("error", "crashed", crashed=True)
+            else:
+                self._outcome = self._call_under_name(self._work)
+        except Exception as error:
+            log.exception(self.name, error)
+            self._outcome = Failed("error", f"failed with {error!r}")
+        self.duration = time.monotonic() - began
+        self._finished.set()
+
+
+class AnyTask(Protocol):
+    """A Task, whatever its value is."""
+
+    name: str
+
+    @property
+    def in_flight(self) -> bool: ...
+    @property
+    def stalled_seconds(self) -> float: ...
+    def try_reserve(self) -> bool: ...
+    def run_reserved(self) -> None: ...
+
+
+def _wait(event: threading.Event, seconds: float) -> bool:
+    """A task that waits for another, with a deadline, is not hung itself."""
+    deadline = time.monotonic() + seconds
+    while not event.wait(min(deadline - time.monotonic(), _BLOCKED_SECONDS / 2)):
+        note_progress()
+        if time.monotonic() >= deadline:
+            return False
+    note_progress()
+    return True
+
+
+def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
+    """Returns once each task has finished, or has made no progress for `patience` seconds.
+
+    The tasks take turns on one thread, since clusters limit threads and a driver's lock would
+    serialise them anyway. Whenever all that are running are blocked, the threads double.
+    """
+    reserved = [task for task in tasks if task.try_reserve()]
+    queued, all_finished, threads = deque(reserved), threading.Event(), 0
+
+    def run_queued() -> None:
+        while task := _next_of(queued):
+            task.run_reserved()
+        if not any(each.in_flight for each in reserved):
+            all_finished.set()
+
+    while not _are_settled(reserved, patience):
+        blocked = sum(task.stalled_seconds >= _BLOCKED_SECONDS for task in reserved)
+        if queued and blocked >= threads:
+            for _ in range(more := min(max(threads, 1), len(queued))):
+                _in_background(run_queued)
+            threads += more
+        _wait(all_finished, _BLOCKED_SECONDS / 5)
+    for task in reserved:
+        if task.in_flight:
+            log.note(f"{task.name}: no progress for {task.stalled_seconds:.1f} s")
+
+
+def _next_of(queued: deque[AnyTask]) -> AnyTask | None:
+    try:
+        return queued.popleft()
+    except IndexError:
+        return None
+
+
+def _are_settled(tasks: Sequence[AnyTask], patience: float) -> bool:
+    return all(not task.in_flight or task.stalled_seconds >= patience for task in tasks)
+
+
+def run(name: str, work: Callable[[], Value], patience: float = HUNG_SECONDS) -> Value | Failed:
+    """One call, once."""
+    task = Task(name, work)
+    run_all([task], patience)
+    return task.outcome

@@ -1,0 +1,70 @@
+"""What a vendor's folder provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from accmon.model.checks import Checks
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Backend, Device, Process
+
+
+class Readings(Struct, frozen=True):
+    """What one vendor's driver says on one tick."""
+
+    status: Backend
+    devices: tuple[Device, ...] = ()
+    # With only what the driver knows. The collector adds the user, the command and the job,
+    # unless the reader has already given a reason for `command`, such as "other_namespace".
+    processes: tuple[Process, ...] = ()
+    # For each device whose process list could not be read, the reason. The collector keeps the
+    # processes that were last seen there for as long as they live.
+    unread_lists: dict[str, str] = {}
+    # False where the driver fails, and the bus shows nothing for it to drive.
+    needed: bool = True
+
+
+class Reader(ABC):
+    """Reads one vendor's devices. It exists only in the collector's process.
+
+    The collector calls it on a thread, under a deadline. If a method raises, hangs or crashes,
+    the vendor's backend and devices say so, and the other vendors carry on.
+    """
+
+    def waiting_for(self) -> str | None:
+        """Asked again and again before the first tick. None once it is ready."""
+        return None
+
+    @abstractmethod
+    def read(self) -> Readings:
+        """One tick's readings."""
+
+    def between_ticks(self) -> None:
+        """Called every few seconds of a long interval, for what would be lost by the next tick."""
+
+    def close(self) -> None:
+        """Let go of the driver."""
+
+
+class Labels(Struct, frozen=True):
+    """What the vendor's users call the main readings."""
+
+    load: str = "Utilisation"
+    short_load: str = "Util"
+    memory: str = "Memory"
+    short_memory: str = "Mem"
+    instances: str = "Instances"
+
+
+class Vendor(Struct, frozen=True, kw_only=True):
+    """The functions import what they need when they are called, so that a start stays fast."""
+
+    # The `vendor` of its devices, and the `name` of its entry in a snapshot's `backends`.
+    name: str
+    backend: str
+    open_reader: Callable[[Settings], Reader]
+    load_checks: Callable[[], Checks] = Checks
+    # The environment variable with which a program is limited to some of its devices.
+    visibility_variable: str | None = None
+    labels: Labels = Labels()

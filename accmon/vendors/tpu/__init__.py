@@ -1,0 +1,19 @@
+"""Google TPUs, through sysfs and libtpu's metrics server."""
+
+from accmon.model.settings import Settings
+from accmon.vendors.base import Labels, Reader, Vendor
+
+
+def _open_reader(settings: Settings) -> Reader:
+    from accmon.vendors.tpu.vendor import Tpu
+
+    return Tpu(settings)  # type: ignore[return-value]
+
+
+VENDOR = Vendor(
+    name="google",
+    backend="tpu",
+    open_reader=_open_reader,
+    visibility_variable="TPU_VISIBLE_CHIPS",
+    labels=Labels("Duty cycle", "Duty", "HBM", "HBM", "Cores"),
+)

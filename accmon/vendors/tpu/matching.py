@@ -1,0 +1,152 @@
+"""Decides which of the runtimes' rows belong to which chip, or that this cannot be told.
+
+Ids may be slice-wide or may restart at 0 in each job, so they are paired with chips by rank,
+and only when the counts agree.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from accmon.model.snapshot import Instance, Timing
+from accmon.vendors.tpu.chips import Chip
+from accmon.vendors.tpu.runtime import Reply
+
+_BY_CORE = ("memory_total_bytes", "memory_used_bytes")
+_SUMMED = (*_BY_CORE, "hlo_queue_size")
+
+
+class Answer(NamedTuple):
+    reply: Reply
+    # The chips of the process that is known to serve it.
+    chips: frozenset[int] | None
+
+
+class Match(NamedTuple):
+    reply: Reply
+    ids: list[int]
+    # Where those ids stand among all of the reply's.
+    ranks: list[int]
+
+
+def core_ids(reply: Reply, chip: Chip) -> list[int] | None:
+    """The reply's device ids in order. None where one stands twice, as when jobs are merged."""
+    ids: set[int] = set()
+    for key in (*_BY_CORE, "utilization_percent"):
+        rows = reply.gauges.get(key)
+        found = [id for id, _ in rows] if isinstance(rows, list) else []
+        if len(set(found)) < len(found):
+            return None
+        if key in _BY_CORE or not chip.generation.duty_by_chip:
+            ids.update(found)
+        elif not ids:
+            ids.update(2 * id + core for id in found for core in (0, 1))
+    return sorted(ids)
+
+
+def _pair(reply: Reply, chips: Sequence[Chip]) -> dict[int, Match]:
+    ids = core_ids(reply, chips[0]) or []
+    cores = [chip.generation.cores or len(chip.functions) for chip in chips]
+    if sum(cores) != len(ids):
+        return {}
+    matches, start = {}, 0
+    for chip, count in zip(chips, cores, strict=True):
+        matches[chip.index] = Match(
+            reply, ids[start : start + count], [*range(start, start + count)]
+        )
+        start += count
+    return matches
+
+
+def match(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
+    # A reply is by default gathered from all of the host's workers: one of them is enough.
+    for answer in answers:
+        if whole := _pair(answer.reply, chips):
+            return whole
+    matches: dict[int, Match] = {}
+    for answer in answers:
+        if answer.chips:
+            own = [chip for chip in chips if chip.index in answer.chips]
+            matches = _pair(answer.reply, own) | matches
+    if matches or len(answers) < 2:
+        return matches
+    # Workers with ids in common cannot be told apart, and core_ids refuses those.
+    return _pair(_merged([answer.reply for answer in answers]), chips)
+
+
+def _merged(replies: list[Reply]) -> Reply:
+    gauges: dict[str, Any] = dict(replies[0].gauges)
+    for key in (*_BY_CORE, "utilization_percent", "memory_bandwidth_percent", "idle_seconds"):
+        lists = [rows for each in replies if isinstance(rows := each.gauges.get(key), list)]
+        gauges[key] = [row for rows in lists for row in rows] if lists else gauges[key]
+    # Ordinals count from 0 in each worker.
+    gauges["hlo_queue_size"] = "unmatched"
+    return Reply("answering", gauges, [])
+
+
+def _ordinals(found: Match, seen: set[int], chip: Chip) -> list[int]:
+    """HLO rows are named by the same ids as the rest, or else by their rank."""
+    return found.ids if seen <= set(core_ids(found.reply, chip) or ()) else found.ranks
+
+
+def _cells(found: Match, chip: Chip, key: str) -> list[float | None]:
+    """The metric's value for each of the chip's cores."""
+    rows = found.reply.gauges.get(key)
+    if not isinstance(rows, list):
+        return [None] * len(found.ids)
+    if key == "hlo_queue_size":
+        # A device has a row for each type of core.
+        ids = _ordinals(found, {id for id, _ in rows}, chip)
+        queues = [[size for id, size in rows if id == wanted] for wanted in ids]
+        return [sum(sizes) if sizes else None for sizes in queues]
+    values = dict(rows)
+    every_id = core_ids(found.reply, chip) or []
+    if chip.generation.duty_by_chip and key not in _BY_CORE and 2 * len(rows) <= len(every_id):
+        return [values.get(id // 2) for id in found.ids]
+    return [values.get(id) for id in found.ids]
+
+
+def readings(found: Match, chip: Chip) -> tuple[dict[str, Any], dict[str, str]]:
+    """A matched chip's fields of Device, and the reasons for those that are missing."""
+    values: dict[str, Any] = {"runtime_ids": ",".join(map(str, found.ids))}
+    missing = {}
+    cells = {key: _cells(found, chip, key) for key in found.reply.gauges}
+    for key, column in cells.items():
+        known = [value for value in column if value is not None]
+        if len(known) < len(column):
+            rows = found.reply.gauges[key]
+            missing[key] = rows if isinstance(rows, str) else "no_samples"
+        elif key in _SUMMED:
+            values[key] = int(sum(known))
+        else:
+            values[key] = round(min(known) if key == "idle_seconds" else sum(known) / len(known), 2)
+    if len(found.ids) > 1:
+        values["instances"] = tuple(
+            _core(chip, core, cells, missing) for core in range(len(found.ids))
+        )
+    values["timings"] = _timings(found, chip)
+    return values, missing
+
+
+def _core(
+    chip: Chip, core: int, cells: dict[str, list[float | None]], reasons: dict[str, str]
+) -> Instance:
+    values: dict[str, Any] = {key: cells[key][core] for key in (*_BY_CORE, "utilization_percent")}
+    if chip.generation.duty_by_chip:
+        values["utilization_percent"] = None
+    missing = {k: reasons.get(k, "unsupported") for k, value in values.items() if value is None}
+    values.update({key: int(values[key]) for key in _BY_CORE if key not in missing})
+    return Instance(f"{chip.id}/{core}", f"core {core}", missing=missing, **values)
+
+
+def _timings(found: Match, chip: Chip) -> tuple[Timing, ...]:
+    rows = found.reply.timings
+    own = _ordinals(found, {id for id, _ in rows if id is not None}, chip)
+    return tuple(
+        replace(timing, name=f"{timing.name}, core {own.index(id)}")
+        if id is not None and len(own) > 1
+        else timing
+        for id, timing in rows
+        if id is None or id in own
+    )

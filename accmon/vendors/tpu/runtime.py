@@ -1,0 +1,169 @@
+"""Talks to one libtpu metrics server, which lives inside the job's own process."""
+
+import math
+import os
+import re
+import time
+from typing import Any, Literal, NamedTuple
+
+from accmon.model.snapshot import Timing
+from accmon.system.lanes import Lane
+from accmon.vendors.tpu.timings import timing_of
+
+# gRPC's core would write to stderr, and would ask a name server about "localhost".
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+
+import grpc
+from tpu_info.proto import tpu_metric_service_pb2 as messages
+from tpu_info.proto.tpu_metric_service_pb2_grpc import RuntimeMetricServiceStub
+
+DEADLINE_SECONDS = 1.0
+# The runtime itself samples every 5 s.
+_EXTRAS_SECONDS = 5.0
+
+CORE_GAUGES = {
+    "memory_total_bytes": "tpu.runtime.hbm.memory.total.bytes",
+    "memory_used_bytes": "tpu.runtime.hbm.memory.usage.bytes",
+    "utilization_percent": "tpu.runtime.tensorcore.dutycycle.percent",
+}
+EXTRA_GAUGES = {
+    "memory_bandwidth_percent": "tpu.runtime.hbm.utilization.percent",
+    "idle_seconds": "tpu.runtime.tensorcore.idle_duration.seconds",
+    "hlo_queue_size": "hlo.queue.size.gauge",
+}
+_DISTRIBUTIONS = {"HLO execution": "hlo.execution.timing.distribution.microseconds"} | {
+    title: f"megascale.{name}.microsecond.cumulative.distribution"
+    for title, name in {
+        "DCN transfer": "dcn_transfer_latencies",
+        "DCN inbound transfer": "dcn_inbound_transfer_latencies",
+        "host to device": "host_to_device_transfer_latencies",
+        "device to host": "device_to_host_transfer_latencies",
+        "collective": "collective_end_to_end_latencies",
+        "MXLA compute": "mxla_compute_latencies",
+        "TCP round trip": "grpc_tcp_min_rtt",
+    }.items()
+}
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    # Uncapped, the back-off takes many seconds to notice a new job.
+    ("grpc.initial_reconnect_backoff_ms", 400),
+    ("grpc.max_reconnect_backoff_ms", 400),
+)
+_LOCAL = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):(\d+)$")
+
+Rows = list[tuple[int, float]]
+
+
+class Reply(NamedTuple):
+    state: Literal["answering", "refused", "silent"]
+    # By Device field: its rows of (id, value), or the reason why there are none.
+    gauges: dict[str, Rows | str]
+    # With the device's ordinal, or None for one that covers the whole job.
+    timings: list[tuple[int | None, Timing]]
+
+
+def local_port(target: str) -> int | None:
+    match = _LOCAL.match(target)
+    return int(match[2]) if match else None
+
+
+class Endpoint:
+    def __init__(self, target: str) -> None:
+        self.target = target
+        self.port = local_port(target)
+        self.answering_since: float | None = None
+        self.lane = Lane(f"tpu/{target}", self._read)
+        if self.port or target.startswith("unix:"):
+            self._channel = grpc.secure_channel(target, grpc.local_channel_credentials(), _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(target, _OPTIONS)
+        self._get = RuntimeMetricServiceStub(self._channel).GetRuntimeMetric
+        self._extras: dict[str, Any] = {}
+        self._timings: list[tuple[int | None, Timing]] = []
+        self._extras_at = 0.0
+
+    def close(self) -> None:
+        self.lane.retire()
+        self._channel.close()
+
+    def _read(self) -> Reply:
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        core = self._fetch(CORE_GAUGES, deadline)
+        failures = set(core.values()) if all(isinstance(v, str) for v in core.values()) else set()
+        if failures and failures <= {"refused", "timeout"}:
+            self.answering_since, self._extras_at = None, 0.0
+            return Reply("silent" if "timeout" in failures else "refused", {}, [])
+        self.answering_since = self.answering_since or time.monotonic()
+        if time.monotonic() >= self._extras_at:
+            self._extras_at = time.monotonic() + _EXTRAS_SECONDS
+            fetched = self._fetch(
+                EXTRA_GAUGES | _DISTRIBUTIONS, min(deadline, time.monotonic() + 0.4)
+            )
+            self._extras = {key: _rows(fetched[key]) for key in EXTRA_GAUGES}
+            self._timings = [each for t in _DISTRIBUTIONS for each in _timings(t, fetched[t])]
+        gauges = {key: _rows(value) for key, value in core.items()}
+        return Reply("answering", gauges | self._extras, self._timings)
+
+    def _fetch(self, names: dict[str, str], deadline: float) -> dict[str, Any]:
+        """Each metric's rows, or a reason. One that is absent loses only itself."""
+        timeout = max(deadline - time.monotonic(), 0.2)
+        calls = {
+            key: self._get.future(messages.MetricRequest(metric_name=name), timeout=timeout)
+            for key, name in names.items()
+        }
+        return {key: _outcome(call) for key, call in calls.items()}
+
+
+def _outcome(call: Any) -> Any:
+    try:
+        return list(call.result().metric.metrics)
+    except grpc.RpcError as error:
+        code = error.code()
+        if code == grpc.StatusCode.UNAVAILABLE:
+            # A stopped process still accepts connections, and then never shakes hands.
+            return "timeout" if "timed out" in (error.details() or "").lower() else "refused"
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return "timeout"
+        absent = grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED
+        return "unsupported" if code in absent else "error"
+
+
+def _plain(value: Any) -> Any:
+    kind = value.WhichOneof(value.DESCRIPTOR.oneofs[0].name)
+    return getattr(value, kind) if kind else None
+
+
+def _labels(metric: Any) -> dict[str, Any]:
+    pairs = metric.attribute.value.kvlist_attr.attributes
+    return {pair.key: _plain(pair.value) for pair in pairs}
+
+
+def _row_id(metric: Any) -> int | None:
+    """Newer runtimes give an ordinal as a string."""
+    value = _labels(metric).get("device_ordinal", _plain(metric.attribute.value))
+    return int(value) if re.fullmatch("[0-9]{1,9}", str(value)) else None
+
+
+def _rows(metrics: Any) -> Rows | str:
+    if isinstance(metrics, str):
+        return "error" if metrics == "refused" else metrics
+    rows = ((_row_id(metric), _plain(metric.gauge)) for metric in metrics)
+    return [
+        (id, value)
+        for id, value in rows
+        if id is not None
+        and type(value) in (int, float)
+        and math.isfinite(value)
+        and 0 <= value < 1e18
+    ]
+
+
+def _timings(title: str, metrics: Any) -> list[tuple[int | None, Timing]]:
+    found = []
+    for metric in [] if isinstance(metrics, str) else metrics[:256]:
+        labels = _labels(metric)
+        variant = labels.get("buffer-size") or labels.get("core_type")
+        if timing := timing_of(f"{title} {variant}" if variant else title, metric.distribution):
+            found.append((_row_id(metric) if "device_ordinal" in labels else None, timing))
+    return found
