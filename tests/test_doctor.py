@@ -76,6 +76,8 @@ def host(machine, driver):
     for card in CARDS:
         machine.pci(card)
     machine.write("/dev/kmsg", "6,1,1,-;NVRM: loading NVIDIA UNIX x86_64 Kernel Module\n")
+    machine.write("/proc/cpuinfo", "flags\t: fpu vme")
+    machine.write("/sys/class/net/lo/type")
     return machine
 
 

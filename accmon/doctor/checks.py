@@ -2,50 +2,118 @@
 
 import os
 import re
-import threading
-import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 
-from accmon.doctor import cuda, devices, host, process
+from accmon import log, system
+from accmon.doctor import devices, host
 from accmon.doctor.findings import Finding
-from accmon.model.checks import GRAVEST_FIRST, Result
+from accmon.model.checks import GRAVEST_FIRST, Checks, Result, gravest
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
+from accmon.system import tasks
+from accmon.vendors import VENDORS
 
-Check = Callable[[Snapshot], Result | None]
+_GENERIC = Checks(
+    of_snapshot={
+        "driver": devices.driver,
+        "devices": devices.devices,
+        "ecc": devices.ecc,
+        "memory-repair": devices.memory_repair,
+        "slowdown": devices.slowdown,
+        "pcie": devices.pcie,
+        "shm": host.shm,
+        "boinc": host.boinc,
+    },
+    of_process={"process-shm": host.process_shm},
+)
 
-OF_SNAPSHOT: dict[str, Check] = {
-    "driver": devices.driver,
-    "devices": devices.devices,
-    "recovery": devices.recovery,
-    "ecc": devices.ecc,
-    "memory-repair": devices.memory_repair,
-    "slowdown": devices.slowdown,
-    "pcie": devices.pcie,
-    "unowned-memory": devices.unowned_memory,
-    "recent-xids": devices.recent_xids,
-    "shm": devices.shm,
-    "tpu-owners": devices.tpu_owners,
-    "tpu-metrics": devices.tpu_metrics,
-    "boinc": devices.boinc,
-}
-OF_THIS_MACHINE: dict[str, Check] = {
-    "cuda-version": cuda.cuda_version,
-    "cuda-architecture": cuda.cuda_architecture,
-    "bus": host.bus,
-    "kernel-log": host.kernel_log,
-    "iommu": host.iommu,
-    "acs": host.acs,
-    "locked-memory": host.locked_memory,
-}
-OF_PROCESS = {
-    "process-libraries": process.libraries,
-    "process-devices": process.visible_devices,
-    "process-shm": process.shm,
-}
+# An id, and a check that has its arguments.
+_Call = tuple[str, Callable[[], Result | None]]
 
-_PATIENCE_SECONDS = 1.5
+
+@cache
+def _all_checks() -> list[Checks]:
+    return [_GENERIC, *(vendor.load_checks() for vendor in VENDORS)]
+
+
+def of_snapshot(snapshot: Snapshot) -> list[Finding]:
+    return _joined(
+        (id, _attempt(id, partial(check, snapshot)))
+        for checks in _all_checks()
+        for id, check in checks.of_snapshot.items()
+    )
+
+
+def of_this_machine(snapshot: Snapshot, pids: Iterable[int] = ()) -> list[Finding]:
+    findings = _run_with_deadline(
+        [
+            (id, partial(check, snapshot))
+            for checks in _all_checks()
+            for id, check in checks.of_this_machine.items()
+        ]
+    )
+    for pid in pids:
+        findings += _of_process(snapshot, pid)
+    return findings
+
+
+def _of_process(snapshot: Snapshot, pid: int) -> list[Finding]:
+    absence = _run_with_deadline([("process-libraries", partial(_absence, pid))])
+    return absence or _run_with_deadline(
+        [
+            (id, partial(check, snapshot, pid))
+            for checks in _all_checks()
+            for id, check in checks.of_process.items()
+        ]
+    )
+
+
+def _absence(pid: int) -> Result | None:
+    if system.stat(pid):
+        return None
+    if system.is_hidden(pid):
+        return Result("skip", f"Process {pid} is hidden from this user.", "Run accmon as its user.")
+    return Result("fail", f"There is no process {pid} here.", "Take the pid from `accmon --once`.")
+
+
+def _run_with_deadline(calls: list[_Call]) -> list[Finding]:
+    """A dead network mount, or a process that is stuck, can block a read for good."""
+    running = [tasks.Task(id, partial(_attempt, id, check)) for id, check in calls]
+    tasks.run_all(running)
+    late = Result("skip", "This could not be checked: a file that it reads did not answer in time.")
+    outcomes = ((task.name, task.outcome) for task in running)
+    return _joined((id, late if isinstance(each, tasks.Failed) else each) for id, each in outcomes)
+
+
+def _attempt(id: str, check: Callable[[], Result | None]) -> Result | None:
+    try:
+        return check()
+    except OSError as error:
+        log.exception(f"the check {id}", error)
+        reason = error.strerror or str(error)
+        where = f"{error.filename}: " if error.filename else ""
+        return Result("skip", f"This could not be checked: {where}{reason}.")
+    except Exception as error:
+        log.exception(f"the check {id}", error)
+        return Result(
+            "warn",
+            f"This check crashed ({type(error).__name__}), so a fault may have gone unseen.",
+            "Run it again with ACCMON_LOG=FILE, and report the bug with that file.",
+        )
+
+
+def _joined(results: Iterable[tuple[str, Result | None]]) -> list[Finding]:
+    by_id: dict[str, list[Result]] = {}
+    for id, result in results:
+        if result:
+            by_id.setdefault(id, []).append(result)
+    return [_finding(id, gravest(each)) for id, each in by_id.items()]
+
+
+def _finding(id: str, result: Result) -> Finding:
+    fix = result.fix and _safe_to_paste(result.fix)
+    return Finding(id, result.status, _safe_to_paste(result.summary), fix)
 
 
 def _safe_to_paste(text: str) -> str:
@@ -53,44 +121,6 @@ def _safe_to_paste(text: str) -> str:
     home = os.path.expanduser("~")
     text = text.replace(f"{home}/", "~/") if len(home) > 1 else text
     return "\n".join(map(clean, re.sub(r"(?<![\w/])/home/[^/\s]+", "/home/USER", text).split("\n")))
-
-
-def _finding(id: str, check: Callable[[], Result | None]) -> Finding | None:
-    try:
-        result = check()
-    except Exception as error:
-        result = Result("skip", f"This could not be checked ({type(error).__name__}).")
-    if result is None:
-        return None
-    fix = result.fix and _safe_to_paste(result.fix)
-    return Finding(id, result.status, _safe_to_paste(result.summary), fix)
-
-
-def of_snapshot(snapshot: Snapshot) -> list[Finding]:
-    found = (_finding(id, partial(check, snapshot)) for id, check in OF_SNAPSHOT.items())
-    return list(filter(None, found))
-
-
-def of_this_machine(snapshot: Snapshot, pids: Iterable[int] = ()) -> list[Finding]:
-    """Each check has a thread: a dead network mount or a stuck process can block a read."""
-    checks = [(id, partial(check, snapshot)) for id, check in OF_THIS_MACHINE.items()]
-    checks += [
-        (id, partial(each, snapshot, pid)) for pid in pids for id, each in OF_PROCESS.items()
-    ]
-    late = "This could not be checked: a file that it reads did not answer in time."
-    findings: list[Finding | None] = [Finding(id, "skip", late, None) for id, _ in checks]
-
-    def run(position: int) -> None:
-        findings[position] = _finding(*checks[position])
-
-    threads = [threading.Thread(target=run, args=(n,), daemon=True) for n in range(len(checks))]
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    for thread in threads:
-        thread.start()
-        thread.join(0.02)
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
-    return list(filter(None, findings))
 
 
 def gravest_first(findings: list[Finding]) -> list[Finding]:

@@ -5,4 +5,5 @@ would be another file with the same functions.
 """
 
 from accmon.system.linux import *  # noqa: F403
+from accmon.system.linux_details import *  # noqa: F403
 from accmon.system.portable import *  # noqa: F403

@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through NVML."""
 
+from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.vendors.base import Labels, Reader, Vendor
 
@@ -10,10 +11,17 @@ def _open_reader(settings: Settings) -> Reader:
     return Nvidia(settings)  # type: ignore[return-value]
 
 
+def _load_checks() -> Checks:
+    from accmon.vendors.nvidia.checks import CHECKS
+
+    return CHECKS
+
+
 VENDOR = Vendor(
     name="nvidia",
     backend="nvidia",
     open_reader=_open_reader,
+    load_checks=_load_checks,
     visibility_variable="CUDA_VISIBLE_DEVICES",
     labels=Labels(instances="MIG instances"),
 )

@@ -1,35 +1,90 @@
-"""What NVIDIA's Xid error codes mean, and what to do about each."""
+"""NVIDIA's Xid error codes and recovery actions, with the first step that its catalogue gives."""
 
-_APPLICATION = "Restart the application; it is usually a bug there."
+_IGNORE = "Nothing to do unless it recurs."
+_PROGRAM_BUG = "Restart the application; a bug in it is the usual cause."
+_RESTART_PROGRAM = "Restart the application."
+_SEE_OTHER_XID = "Follow the Xid that came with it."
+_NO_ACTION_YET = "NVIDIA's catalogue gives no action for it yet."
+_LOOK_UP = "Look it up in NVIDIA's Xid catalogue."
 _RESET = "Reset the GPU, or reboot."
-_NOTHING = "Nothing to do unless it recurs."
 _NVLINK = "Reset the GPU; if it recurs, have the links inspected."
+_NOT_REPAIRS = {_IGNORE, _PROGRAM_BUG, _RESTART_PROGRAM, _SEE_OTHER_XID, _NO_ACTION_YET, _LOOK_UP}
 
-_XIDS = {
-    13: ("graphics engine exception", _APPLICATION),
-    31: ("GPU memory page fault", _APPLICATION),
-    32: ("corrupt push buffer", _APPLICATION),
-    43: ("GPU stopped processing a faulty application", _NOTHING),
-    45: ("clean-up after an earlier error", _NOTHING),
-    48: ("double-bit ECC error", _RESET),
-    62: ("micro-controller halted", _RESET),
-    63: ("faulty memory was remapped", _NOTHING),
-    64: ("remapping of faulty memory failed", _RESET),
-    74: ("NVLink error", _NVLINK),
-    79: ("GPU has fallen off the bus", "Reboot the host; check its power and cooling."),
-    92: ("high rate of single-bit ECC errors", "Tell the vendor if it recurs."),
-    94: ("contained memory error", "Restart the application."),
-    95: ("uncontained memory error", _RESET),
-    109: ("context switch timed out", _RESET),
-    119: ("GSP firmware timed out", _RESET),
-    120: ("GSP firmware error", _RESET),
-    140: ("unrecovered ECC error", _RESET),
-    143: ("GPU initialisation error", _RESET),
-    145: ("NVLink error", _NVLINK),
-    149: ("NVLink error", _NVLINK),
-    154: ("the recovery action changed", "Follow the Xid that came with it."),
+_COPY_ENGINES = (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136))
+_VIDEO_DECODERS = (68, 83, 84, 88, 89, 96, 97, 98)
+_JPEG_DECODERS = (82, *range(99, 106))
+
+_CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
+    ((8,), "GPU stopped processing", _RESTART_PROGRAM),
+    ((11, 25, 32, 80), "corrupt stream of commands", _RESTART_PROGRAM),
+    ((13,), "graphics engine exception", _PROGRAM_BUG),
+    ((31,), "GPU memory page fault", _PROGRAM_BUG),
+    ((37, 38), "driver firmware error", _IGNORE),
+    (_COPY_ENGINES, "copy engine error", _RESTART_PROGRAM),
+    ((43,), "GPU stopped processing a faulty application", _IGNORE),
+    ((44,), "graphics engine fault in a context switch", _IGNORE),
+    ((45,), "clean-up after an earlier error", _SEE_OTHER_XID),
+    ((46,), "GPU timed out", _RESET),
+    ((48, 171, 172), "double-bit ECC error", _RESET),
+    ((54,), "auxiliary power is not connected", "Check the GPU's power cables."),
+    ((60,), "video processor exception", _RESTART_PROGRAM),
+    ((62,), "micro-controller halted", _RESET),
+    ((63,), "faulty memory was remapped", _IGNORE),
+    ((64,), "remapping of faulty memory failed", _RESET),
+    ((66, 67), "illegal access by the driver", _IGNORE),
+    (_VIDEO_DECODERS, "video decoder error", _RESTART_PROGRAM),
+    ((69,), "graphics engine error", _RESTART_PROGRAM),
+    ((74, *range(144, 151)), "NVLink error", _NVLINK),
+    ((78,), "a vGPU could not start", "Update the vGPU software."),
+    ((79,), "GPU has fallen off the bus", "Reboot the host; check its power and cooling."),
+    (_JPEG_DECODERS, "JPEG decoder error", _RESTART_PROGRAM),
+    ((86, 139), "optical flow engine error", _RESTART_PROGRAM),
+    ((92,), "high rate of single-bit ECC errors", _IGNORE),
+    ((93,), "the infoROM's wear limit was passed", _IGNORE),
+    ((94,), "contained memory error", _RESTART_PROGRAM),
+    ((95,), "uncontained memory error", _RESET),
+    ((106, 107), "test message", _IGNORE),
+    ((109,), "context switch timed out", _RESET),
+    ((110,), "security fault", _RESET),
+    ((119,), "GSP firmware timed out", _RESET),
+    ((120,), "GSP firmware error", _RESET),
+    ((121,), "error on the link between CPU and GPU", _IGNORE),
+    ((136,), "link training failed", _RESET),
+    ((137,), "NVLink privilege error", _IGNORE),
+    ((140,), "unrecovered ECC error", _RESET),
+    ((141,), "CUDA fast path error", _IGNORE),
+    ((142,), "video encoder error", "Ask the GPU's vendor."),
+    ((143,), "GPU initialisation error", _RESET),
+    ((151,), "key rotation error", "Restart the virtual machine."),
+    ((152, 153), "deep learning accelerator error", _IGNORE),
+    ((154,), "the recovery action changed", _SEE_OTHER_XID),
+    ((155,), "NVLink error raised by software", _RESET),
+    ((156,), "a faulty part of the GPU was retired", _RESET),
+    ((157,), "a faulty part of the GPU could not be retired", _IGNORE),
+    ((158,), "fatal timeout", _RESET),
+    ((159,), "error on the coherent link to the CPU", "Follow NVIDIA's procedure for Xid 159."),
+    ((160,), "a memory channel was retired", _IGNORE),
+    ((161,), "a memory channel could not be retired", _IGNORE),
+    ((162, 163, 164, 165), "change in the power smoothing circuit", _NO_ACTION_YET),
+    ((166, 170), "NVLink error in confidential computing", _NO_ACTION_YET),
+    ((167,), "fatal PCIe timeout", _NO_ACTION_YET),
+    ((168,), "reduced memory capacity", _NO_ACTION_YET),
+    ((169,), "security micro-controller halted", _NO_ACTION_YET),
+)
+_XIDS = {code: (meaning, advice) for codes, meaning, advice in _CATALOGUE for code in codes}
+_UNLISTED = ("an error that accmon does not know", _LOOK_UP)
+
+_RECOVER_IMEX_DOMAIN = 5
+_RECOVERY_ACTIONS = {
+    0: "none",
+    1: "reset the GPU",
+    2: "reboot the host",
+    3: "drain peer-to-peer traffic",
+    4: "drain and reset the GPU",
+    _RECOVER_IMEX_DOMAIN: "recover the IMEX domain (NVLink between hosts)",
+    6: "reset the GPU's PCIe bus",
+    7: "reboot the whole system",
 }
-_UNLISTED = ("an error that accmon does not know", "Look it up in NVIDIA's Xid catalogue.")
 
 
 def meaning(code: int) -> str:
@@ -40,6 +95,16 @@ def advice(code: int) -> str:
     return _XIDS.get(code, _UNLISTED)[1]
 
 
-def is_machine_fault(code: int) -> bool:
-    """False for the codes that a healthy machine logs when a program crashes."""
-    return advice(code) not in (_APPLICATION, _NOTHING)
+def needs_repair(code: int) -> bool:
+    """Whether the catalogue asks for something to be done to the GPU or the machine."""
+    return advice(code) not in _NOT_REPAIRS
+
+
+def recovery_action(code: int) -> str:
+    return _RECOVERY_ACTIONS.get(code, f"an action that accmon does not know (code {code})")
+
+
+def recovery_stops_jobs(action: str) -> bool:
+    """Jobs within one host still run on a GPU whose IMEX domain awaits recovery."""
+    harmless = recovery_action(0), recovery_action(_RECOVER_IMEX_DOMAIN)
+    return action in _RECOVERY_ACTIONS.values() and action not in harmless

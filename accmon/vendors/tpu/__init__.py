@@ -1,5 +1,6 @@
 """Google TPUs, through sysfs and libtpu's metrics server."""
 
+from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.vendors.base import Labels, Reader, Vendor
 
@@ -10,10 +11,17 @@ def _open_reader(settings: Settings) -> Reader:
     return Tpu(settings)  # type: ignore[return-value]
 
 
+def _load_checks() -> Checks:
+    from accmon.vendors.tpu.checks import CHECKS
+
+    return CHECKS
+
+
 VENDOR = Vendor(
     name="google",
     backend="tpu",
     open_reader=_open_reader,
+    load_checks=_load_checks,
     visibility_variable="TPU_VISIBLE_CHIPS",
     labels=Labels("Duty cycle", "Duty", "HBM", "HBM", "Cores"),
 )

@@ -2,13 +2,13 @@
 
 import re
 
-from accmon.doctor import runtimes
-from accmon.doctor.devices import backend
-from accmon.doctor.runtimes import Runtime
+from accmon import system
 from accmon.formatting.devices import named
 from accmon.model.checks import Result, gravest
 from accmon.model.snapshot import Device, Snapshot
-from accmon.system import in_container
+from accmon.vendors.nvidia.checks import runtimes
+from accmon.vendors.nvidia.checks.gpus import driver_of, gpus_of
+from accmon.vendors.nvidia.checks.runtimes import Runtime
 from accmon.vendors.nvidia.machine import version_tuple
 
 # The Linux driver that each toolkit first shipped with.
@@ -78,16 +78,16 @@ def _soften(results: list[tuple[list[Runtime], Result]]) -> Result:
 
 
 def cuda_version(snapshot: Snapshot) -> Result | None:
-    if not snapshot.gpus:
+    if not gpus_of(snapshot):
         return None
-    nvidia, found = backend(snapshot, "nvidia"), runtimes.find()
+    nvidia, found = driver_of(snapshot), runtimes.find()
     if not found:
         return Result("skip", "No CUDA runtime was found here to compare with the driver.")
     if not (nvidia and nvidia.driver_version and nvidia.cuda_version):
         return Result("skip", "The driver's CUDA version is unknown, so no runtime was compared.")
     driver, supported = nvidia.driver_version, nvidia.cuda_version
     groups = _by_version(found).values()
-    return _soften([(g, _judge_version(g, driver, supported, snapshot.gpus)) for g in groups])
+    return _soften([(g, _judge_version(g, driver, supported, gpus_of(snapshot))) for g in groups])
 
 
 def _judge_version(
@@ -121,7 +121,7 @@ def _judge_version(
     )
     if bridged:
         summary += " cuda-compat is present, but does not work on this kind of GPU (error 804)."
-    if in_container() or any(each.role == "image" for each in group):
+    if system.in_container() or any(each.role == "image" for each in group):
         summary += " The driver comes from the host, so nothing in the image can update it."
         fix = f"Update the host's driver, or use an image built on CUDA {supported} or older."
     else:
@@ -130,13 +130,17 @@ def _judge_version(
 
 
 def cuda_architecture(snapshot: Snapshot) -> Result | None:
-    if not snapshot.gpus or not (found := runtimes.find()):
+    if not gpus_of(snapshot) or not (found := runtimes.find()):
         return None
-    if not (cards := [gpu for gpu in snapshot.gpus if gpu.compute_capability]):
-        return Result(
-            "skip", "The GPUs' compute capability is unknown, so no runtime was compared."
-        )
-    return _soften([(g, _judge_architecture(g, cards)) for g in _by_version(found).values()])
+    gpus = gpus_of(snapshot)
+    results = []
+    if cards := [gpu for gpu in gpus if gpu.compute_capability]:
+        groups = _by_version(found).values()
+        results.append(_soften([(group, _judge_architecture(group, cards)) for group in groups]))
+    if unknown := [gpu for gpu in gpus if not gpu.compute_capability]:
+        summary = f"{named(unknown)}: the compute capability is unknown, so nothing was compared."
+        results.append(Result("skip", summary))
+    return gravest(results)
 
 
 def _judge_architecture(group: list[Runtime], cards: list[Device]) -> Result:
@@ -155,4 +159,4 @@ def _judge_architecture(group: list[Runtime], cards: list[Device]) -> Result:
                     'Programs fail with "no kernel image is available".',
                     f"Use a build for CUDA {since - 1}.",
                 )
-    return Result("pass", "No CUDA runtime here has dropped these GPUs' architecture.")
+    return Result("pass", f"No CUDA runtime here has dropped the architecture of {named(cards)}.")

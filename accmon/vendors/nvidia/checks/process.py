@@ -8,11 +8,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.doctor.devices import judge_shm
-from accmon.doctor.runtimes import library_path, site_packages
 from accmon.model.checks import Result, gravest
 from accmon.model.snapshot import Snapshot
-from accmon.system.files import link_target, list_directory, read_text
+from accmon.system.files import list_directory
+from accmon.vendors.nvidia.checks.gpus import gpus_of
+from accmon.vendors.nvidia.checks.runtimes import library_path, site_packages
 
 # By file name: its title, and its folder and package among NVIDIA's wheels.
 _FAMILIES = {
@@ -25,7 +25,6 @@ _FAMILIES = {
 # Such as libcudnn_ops.so.9.1.0, libcublasLt.so.12 and the libcudart-1a2b3c4d.so.11.0 of a wheel.
 _LIBRARY = re.compile(r"(libcudart|libcuda|libcudnn|libcublas|libnccl)(?:Lt|_\w+)?(?:-[0-9a-f]{8})?\.so\.?([\d.]*)$")  # fmt: skip # noqa: E501
 _VARIABLES = ("LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_VISIBLE_DEVICES")
-_MAX_MAPS_BYTES = 32 << 20
 
 
 class Library(NamedTuple):
@@ -51,10 +50,10 @@ def _library(root: str, path: str) -> Library | None:
 
 def _environments(pid: int, mapped: list[str], variables: dict[str, str]) -> list[str]:
     """The folders in which the process's own Python environment keeps libraries."""
-    root = f"/proc/{pid}/root"
+    root = system.root_of(pid)
     prefixes = [variables.get("VIRTUAL_ENV") or variables.get("CONDA_PREFIX")]
     for word in (system.arguments(pid) or [])[:1]:
-        program = os.path.join(link_target(f"/proc/{pid}/cwd") or "/", word)
+        program = os.path.join(system.working_folder(pid) or "/", word)
         prefix = os.path.dirname(os.path.dirname(os.path.normpath(program)))
         if any(os.path.exists(f"{root}{prefix}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")):
             # The interpreter that runs decides, whichever environment the shell has active.
@@ -87,18 +86,11 @@ def _on_library_path(root: str, library: Library, directories: list[str]) -> boo
 
 
 def libraries(snapshot: Snapshot, pid: int) -> Result:
-    if system.stat(pid) is None:
-        return Result(
-            "fail", f"There is no process {pid} here.", "Take the pid from `accmon --once`."
-        )
-    maps, root = read_text(f"/proc/{pid}/maps", _MAX_MAPS_BYTES), f"/proc/{pid}/root"
-    if not maps:
-        fix = "Run accmon as that user."
-        return Result(
-            "skip", f"Process {pid} is another user's, so its libraries are unknown.", fix
-        )
-    cells = (line.split(None, 5) for line in maps.splitlines())
-    mapped = list(dict.fromkeys(c[5].removesuffix(" (deleted)") for c in cells if len(c) == 6))
+    try:
+        mapped, root = system.mapped_files(pid), system.root_of(pid)
+    except PermissionError:
+        summary = f"Process {pid} is another user's, so its libraries are unknown."
+        return Result("skip", summary, "Run accmon as that user.")
     # cuDNN and cuBLAS come in several files; one from each folder stands for them all.
     loaded: dict[tuple[str, str], Library] = {}
     for library in filter(None, (_library(root, path) for path in sorted(mapped, key=len))):
@@ -139,8 +131,6 @@ def libraries(snapshot: Snapshot, pid: int) -> Result:
 
 
 def visible_devices(snapshot: Snapshot, pid: int) -> Result | None:
-    if system.stat(pid) is None:
-        return None
     if (variables := system.environment(pid, _VARIABLES)) is None:
         return Result(
             "skip", f"Process {pid} is another user's, so its CUDA_VISIBLE_DEVICES is unknown."
@@ -151,7 +141,7 @@ def visible_devices(snapshot: Snapshot, pid: int) -> Result | None:
         )
     seen = f"Process {pid} started with CUDA_VISIBLE_DEVICES={value[:400]}"
     # CUDA stops at the first entry that names no GPU.
-    first, count = value.partition(",")[0].strip(), len(snapshot.gpus)
+    first, count = value.partition(",")[0].strip(), len(gpus_of(snapshot))
     in_range = first.isascii() and first.isdigit() and (int(first[:9]) < count or not count)
     if in_range or first.startswith(("GPU-", "MIG-")):
         return Result("pass", f"{seen}.")
@@ -160,9 +150,3 @@ def visible_devices(snapshot: Snapshot, pid: int) -> Result | None:
         f"{seen}, which names no GPU. CUDA finds no device, and the job may run on the CPU.",
         "Unset it, or set it to indices from 0. On a cluster, ask the scheduler for a GPU.",
     )
-
-
-def shm(snapshot: Snapshot, pid: int) -> Result | None:
-    if system.stat(pid) is None:
-        return None
-    return judge_shm(*system.shm_usage(pid), f"The /dev/shm of process {pid}")

@@ -1,0 +1,57 @@
+"""What the checks of any vendor's devices share."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from accmon.formatting.devices import named
+from accmon.model.checks import Result, gravest
+from accmon.model.metrics import explain
+from accmon.model.snapshot import Backend, Device, Snapshot
+
+
+def devices_of(snapshot: Snapshot, vendor: str) -> list[Device]:
+    return [device for device in snapshot.devices if device.vendor == vendor]
+
+
+def backend_of(snapshot: Snapshot, name: str) -> Backend | None:
+    everything = (*snapshot.backends, *snapshot.job_sources)
+    return next((each for each in everything if each.name == name), None)
+
+
+def cause_and_fix(detail: str) -> tuple[str, str | None]:
+    """A `detail` gives the cause in its first sentence, and then the fix."""
+    cause, _, fix = detail.partition(". ")
+    return cause[:1].upper() + cause[1:].rstrip(".") + ".", fix or None
+
+
+def unread(device: Device, key: str) -> Result:
+    return Result("skip", f"not checked, since {explain(device.missing.get(key))}.")
+
+
+def by_device(verdicts: Iterable[tuple[Device, Result]]) -> Result | None:
+    """One result, in which each summary follows the names of the devices that it is about."""
+    groups: dict[Result, list[Device]] = {}
+    for device, result in verdicts:
+        groups.setdefault(result, []).append(device)
+    results = [
+        replace(result, summary=f"{named(devices)}: {result.summary}")
+        for result, devices in groups.items()
+    ]
+    return gravest(results) if results else None
+
+
+def judge_reading(
+    devices: Iterable[Device], key: str, judge: Callable[[Device], Result]
+) -> Result | None:
+    """Judge each device that can have the reading. Only one that is well and gave it can pass."""
+
+    def verdict(device: Device) -> Result:
+        if getattr(device, key) is None:
+            return unread(device, key)
+        result = judge(device)
+        if result.status == "pass" and device.state != "ok":
+            return Result("skip", f"not checked, since the device is {device.state}.")
+        return result
+
+    return by_device((each, verdict(each)) for each in devices if each.can_report(key))
