@@ -37,6 +37,18 @@ wheels: $(VENV)/run.stamp
 	$(BIN)/python -m pip download --quiet --dest build/wheels --only-binary :all: \
 		--platform manylinux2014_x86_64 --python-version 3.10 .
 
+.PHONY: hardware hardware-kit
+
+hardware: $(VENV)/hardware.stamp
+	$(BIN)/python -m hardware $(ARGS)
+
+hardware-kit: $(VENV)/dev.stamp
+	$(BIN)/python -m hardware.pack $(ARGS)
+
+$(VENV)/hardware.stamp: $(VENV)/run.stamp
+	$(BIN)/python $(PIP_INSTALL) --editable '.[hardware]'
+	touch $@
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "accmon needs Python 3.10 or later; docs/install.md says how to get one without root")'
 	$(PYTHON) -m venv $(VENV)

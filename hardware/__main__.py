@@ -1,0 +1,113 @@
+"""The command line of `make hardware` and of the packed kit."""
+
+import argparse
+import os
+import platform
+import signal
+import sys
+import time
+from pathlib import Path
+
+from hardware import accmon_cli
+from hardware.commands import CommandError, describe, run
+from hardware.findings import Finding, Skip, skipped
+from hardware.nvidia.checks import CHECKS
+from hardware.nvidia.rig import open_rig
+from hardware.report import Report
+from hardware.runner import Stopped, run_check
+
+_FAILED = 1
+_NOTHING_CHECKED = 3
+_STOP_SIGNALS = (signal.SIGALRM, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main() -> int:
+    options, names = _parse()
+    report = Report(options.report)
+    try:
+        report.write()
+    except OSError as error:
+        sys.exit(f"cannot write {options.report}: {error.strerror}")
+    _prepare_environment()
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop)
+    signal.setitimer(signal.ITIMER_REAL, options.limit)
+    began = time.monotonic()
+    try:
+        report.heading.append(_versions())
+        with open_rig(report, options.gpu, options.time_scale) as rig:
+            print(*report.heading, sep="\n", flush=True)
+            while names:
+                run_check(rig, names[0], CHECKS[names[0]])
+                del names[0]
+                # Written each time, so that a kit that is killed still leaves its findings.
+                report.write()
+    except Skip as reason:
+        report.add(skipped("setup", str(reason)))
+    except CommandError as error:
+        report.add(Finding("setup", "fail", str(error)))
+    except Stopped as reason:
+        report.add(Finding("finished", "fail", f"{reason} before {', '.join(names)}"))
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    report.heading.append(f"{time.monotonic() - began:.0f} s at time scale {options.time_scale:g}")
+    report.write()
+    print(f"{report.totals()}. The report is {report.path}")
+    if report.counts()["fail"]:
+        return _FAILED
+    return 0 if report.counts()["pass"] else _NOTHING_CHECKED
+
+
+def _parse() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="hardware",
+        description="Checks accmon on a real NVIDIA GPU, in about five minutes.",
+        epilog=f"The checks: {', '.join(CHECKS)}",
+    )
+    add = parser.add_argument
+    add("--gpu", help="nvidia-smi's index or UUID (default: the least busy that CUDA may use)")
+    add("--only", metavar="CHECK,...", help="run just these; `job` stands for every `job.*`")
+    add("--report", metavar="FILE", type=Path, default=Path("hardware-report.txt"))
+    add("--limit", metavar="SECONDS", type=_positive, default=540, help="give up then (540)")
+    add("--time-scale", metavar="FACTOR", type=_positive, default=1, help="stretch each wait")
+    options = parser.parse_args()
+    if options.only is None:
+        return options, list(CHECKS)
+    wanted = set(options.only.split(","))
+    if unknown := wanted - {*CHECKS, *(name.partition(".")[0] for name in CHECKS)}:
+        parser.error(f"no such check: {', '.join(sorted(unknown))}")
+    return options, [name for name in CHECKS if wanted & {name, name.partition(".")[0]}]
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < 1e6:
+        raise argparse.ArgumentTypeError("give a number above 0 and below a million")
+    return float(text)
+
+
+def _prepare_environment() -> None:
+    paths = [str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ["ACCMON_BOINC_PORT"] = "0"
+    # Otherwise the driver keeps the compiled kernel in the user's home folder.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
+
+
+def _versions() -> str:
+    reply = run("accmon", accmon_cli.words("--version"))
+    if reply.status != 0:
+        raise CommandError(f"accmon does not start: {describe(reply)}")
+    return (
+        f"{reply.output.strip()}, Python {platform.python_version()}, Linux {platform.release()} "
+        f"on {platform.machine()}, {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime())}"
+    )
+
+
+def _stop(number: int, frame: object) -> None:
+    # A second signal must not cut short the ending of the loads.
+    for each in _STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    raise Stopped("out of time" if number == signal.SIGALRM else "interrupted")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
