@@ -8,20 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.accounts.history import History, Trace
-from accmon.accounts.watch import Watch
 from accmon.collect.jobs import boinc_xml, cgroups
-from accmon.doctor import checks
 from accmon.errors import UsageError
 from accmon.formatting import text
-from accmon.model import wire
-from accmon.model.filters import Filters
 from accmon.model.text import clean
-from accmon.outputs import spreadsheet
-from accmon.outputs.prometheus import Exporter
-from accmon.outputs.text import render
 from accmon.recording import columns
 from accmon.sources import hostnames
-from accmon.sources.demo import DemoSource
 from accmon.sources.lines import LineSplitter
 from tests.standins import boinc
 
@@ -142,42 +134,6 @@ def test_an_unclosed_tag_does_not_take_in_the_secret_after_it():
 @given(st.lists(values, min_size=1, max_size=6))
 def test_columns_give_back_what_was_packed(rows):
     assert columns.unpack(json.loads(json.dumps(columns.pack(rows))), len(rows)) == rows
-
-
-@given(st.data())
-def test_a_mangled_snapshot_is_refused_or_survives_every_output(data):
-    raw = json.loads(wire.encode(DemoSource("volunteer", 1, lambda: 1e9).read(0)[0]))
-    for record in (raw["host"], raw["devices"][0], raw["processes"][0], raw["jobs"][0], raw):
-        if data.draw(st.booleans()):
-            key = data.draw(st.sampled_from(sorted(record)))
-            alike = {int: st.integers(), float: st.floats(), str: st.text(st.characters())}.get(
-                type(record[key]), values
-            )
-            record[key] = data.draw(alike | st.none())
-    with suppress(wire.BadSnapshot):
-        snapshot, watch, exporter = (
-            wire.decode(json.dumps(raw)),
-            Watch("h"),
-            Exporter(Filters(), []),
-        )
-        watch.add(snapshot)
-        exporter.add(snapshot)
-        printed = render(snapshot, watch.ledger, 80, False) + spreadsheet.device_rows(snapshot)
-        assert printed.replace("\n", "").isprintable()
-        assert list(exporter.collect())
-        assert checks.of_snapshot(snapshot)
-
-
-def test_keys_from_another_version_are_ignored_or_marked_unreported():
-    device = {"id": "a", "kind": "npu", "index": 0, "name": "n", "from_the_future": {}}
-    raw = {
-        "schema": 1,
-        "time": "2026-05-13T16:11:53.120Z",
-        "host": {"name": "h"},
-        "devices": [device],
-    }
-    (read,) = wire.to_snapshot(raw).devices
-    assert (read.kind, read.power_watts, read.missing["power_watts"]) == ("npu", None, "unreported")
 
 
 @given(st.lists(st.binary(max_size=9)))

@@ -9,9 +9,10 @@ from accmon.cli.console import emit
 
 
 def _complete_files(command: ArgumentParser) -> None:
+    """Have the shell offer file names where one is wanted. argparse lists its actions only here."""
     for action in command._actions:
         if action.metavar == "FILE" or action.dest == "words":
-            action.complete = shtab.FILE  # type: ignore[attr-defined]
+            vars(action)["complete"] = shtab.FILE
         if isinstance(action.choices, dict):
             for child in action.choices.values():
                 _complete_files(child)

@@ -2,13 +2,15 @@
 
 import argparse
 import math
-from typing import Any
+from collections.abc import Callable
+
+from msgspec import Struct
 
 from accmon import __version__
 from accmon.formatting.text import is_port
+from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL
 
 DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "lab")
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 3600
 
 
 def _interval(text: str) -> float:
@@ -16,7 +18,7 @@ def _interval(text: str) -> float:
         seconds = float(text)
     except ValueError:
         seconds = math.nan
-    if not _SHORTEST_INTERVAL <= seconds <= _LONGEST_INTERVAL:
+    if not SHORTEST_INTERVAL <= seconds <= LONGEST_INTERVAL:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0.1 to 3600")
     return seconds
 
@@ -40,54 +42,70 @@ def _pids(text: str) -> list[int]:
 def _addresses(text: str) -> list[str]:
     for name in (names := _names(text)):
         port = name.rpartition(":")[2]
-        if not (is_port(port) and int(port[:6])) and not name.startswith("unix:"):
+        if not (is_port(port) and int(port) > 0) and not name.startswith("unix:"):
             raise argparse.ArgumentTypeError(f"{name!r} is not a port, or HOST:PORT")
     return names
 
 
-def _flag(help: str) -> dict[str, Any]:
-    return {"action": "store_true", "default": False, "help": help}
+def _whole(text: str) -> list[str]:
+    return [text]
 
 
-def _value(metavar: str, help: str, type: Any = str, default: Any = None) -> dict[str, Any]:
-    return {"metavar": metavar, "help": help, "type": type, "default": default}
+class _Option(Struct, frozen=True):
+    help: str
+    # None for a flag, which takes no value.
+    metavar: str | None = None
+    convert: Callable[[str], object] = str
+    default: object = None
+    choices: tuple[str, ...] | None = None
+    # It may be given again and again, and `convert` gives a list to add each time.
+    repeats: bool = False
 
 
-def _list(metavar: str, help: str, type: Any = _names) -> dict[str, Any]:
-    return _value(metavar, help, type, []) | {"action": "extend"}
+def _flag(help: str) -> _Option:
+    return _Option(help, default=False)
+
+
+def _list(help: str, metavar: str, convert: Callable[[str], object] = _names) -> _Option:
+    return _Option(help, metavar, convert, repeats=True)
 
 
 _OPTIONS = {
     "--once": _flag("print one snapshot and exit"),
     "--json": _flag("print JSON"),
     "--csv": _flag("print CSV"),
-    "--count": _value("N", "with --json or --csv, stop after N snapshots", _positive),
-    "--interval": _value(
-        "SECONDS", "time between readings, 0.1 to 3600 (default 1)", _interval, 1.0
+    "--count": _Option("with --json or --csv, stop after N snapshots", "N", _positive),
+    "--interval": _Option(
+        "time between readings, 0.1 to 3600 (default 1)", "SECONDS", _interval, 1.0
     ),
-    "--device": _list("0,2", "only these devices, by index, range (0-3), id or bus id"),
-    "--user": _list("NAME", "only these users' processes and jobs: one, or a,b"),
-    "--pid": _list("PID", "only these processes and their jobs: one, or 1,2", _pids),
-    "--host": _list("a,b", "watch these hosts over ssh; gpu[01-04] is a range", lambda t: [t]),
-    "--hostfile": _list("FILE", "watch the hosts listed in this file", lambda text: [text]),
-    "--remote-command": _value("COMMAND", "what starts accmon on those hosts"),
+    "--device": _list("only these devices, by index, range (0-3), id or bus id", "0,2"),
+    "--user": _list("only these users' processes and jobs: one, or a,b", "NAME"),
+    "--pid": _list("only these processes and their jobs: one, or 1,2", "PID", _pids),
+    "--host": _list("watch these hosts over ssh; gpu[01-04] is a range", "a,b", _whole),
+    "--hostfile": _list("watch the hosts listed in this file", "FILE", _whole),
+    "--remote-command": _Option("what starts accmon on those hosts", "COMMAND"),
     "--gpm": _flag("also measure SM and tensor activity (Hopper and later)"),
     "--tpu-address": _list(
-        "HOST:PORT", "libtpu metrics servers (default localhost:8431)", _addresses
+        "libtpu metrics servers (default localhost:8431)", "HOST:PORT", _addresses
     ),
     "--demo": _flag("show a simulated machine"),
-    "--demo-machine": _value("NAME", f"which one: {', '.join(DEMO_MACHINES)}")
-    | {"choices": DEMO_MACHINES},
+    "--demo-machine": _Option(
+        f"which one: {', '.join(DEMO_MACHINES)}", "NAME", choices=DEMO_MACHINES
+    ),
     "--ascii": _flag("use ASCII characters only"),
     "--readonly": _flag("never send a signal to a process"),
-    "--report": _value("FILE", "also write the job there, as JSON"),
-    "--keep": _value("AGE", "delete what is older than this (default 30d)", default="30d"),
-    "--since": _value("WHEN", "from 90m, 24h or 7d ago, or from an ISO date or time"),
-    "--until": _value("WHEN", "up to then"),
-    "--table": _value("NAME", "with --csv: jobs (the default) or devices", default="jobs")
-    | {"choices": ("jobs", "devices")},
-    "--listen": _value(
-        "ADDRESS", "where to listen (default 127.0.0.1:9739)", default="127.0.0.1:9739"
+    "--report": _Option("also write the job there, as JSON", "FILE"),
+    "--keep": _Option("delete what is older than this (default 30d)", "AGE", default="30d"),
+    "--since": _Option("from 90m, 24h or 7d ago, or from an ISO date or time", "WHEN"),
+    "--until": _Option("up to then", "WHEN"),
+    "--table": _Option(
+        "with --csv: jobs (the default) or devices",
+        "NAME",
+        default="jobs",
+        choices=("jobs", "devices"),
+    ),
+    "--listen": _Option(
+        "where to listen (default 127.0.0.1:9739)", "ADDRESS", default="127.0.0.1:9739"
     ),
 }
 _FILTERS = "--device --user --pid"
@@ -128,20 +146,33 @@ _HELP_IN = {
 
 
 def _options_of(command: str | None) -> list[str]:
-    return f"{_COMMANDS[command][1]} {_EVERYWHERE * (command != 'completion')}".split()
+    if command == "completion":
+        return []
+    return f"{_COMMANDS[command][1]} {_EVERYWHERE}".split()
 
 
 def _add_options(parser: argparse.ArgumentParser, command: str | None) -> None:
+    """They get no defaults here, or a command's would overwrite what stood before its name."""
     for name in _options_of(command):
-        # With no default here, an option before the command's name survives the subparser.
-        settings: dict[str, Any] = _OPTIONS[name] | {"default": argparse.SUPPRESS}
-        settings["help"] = _HELP_IN.get((command, name), settings["help"])
+        option = _OPTIONS[name]
+        help = _HELP_IN.get((command, name), option.help)
         if name == "--readonly" and command:
-            # Taken, so that an alias can always give it. Only the live view sends signals.
-            settings["help"] = argparse.SUPPRESS
-        if command and settings.get("action") == "extend":
-            settings["dest"] = f"{_destination(name)} after"
-        parser.add_argument(name, **settings)
+            # Accepted, so that an alias can always give it. Only the live view sends signals.
+            help = argparse.SUPPRESS
+        if option.metavar is None:
+            parser.add_argument(name, action="store_true", default=argparse.SUPPRESS, help=help)
+            continue
+        parser.add_argument(
+            name,
+            action="extend" if option.repeats else "store",
+            # A list after the command's name is kept apart, and `parse` joins the two.
+            dest=_destination(name) + (" after" if command and option.repeats else ""),
+            default=argparse.SUPPRESS,
+            type=option.convert,
+            choices=option.choices,
+            metavar=option.metavar,
+            help=help,
+        )
 
 
 def _destination(name: str) -> str:
@@ -149,19 +180,17 @@ def _destination(name: str) -> str:
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
-    # Asking for the terminal's width would import shutil, on every run.
     return argparse.HelpFormatter(prog, max_help_position=30, width=80)
 
 
-def build(words: list[str] | None = None) -> argparse.ArgumentParser:
-    """Given the command line's `words`, only a command that is among them gets its options."""
-    common: dict[str, Any] = {"allow_abbrev": False, "formatter_class": _formatter}
+def build() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "accmon",
         usage="%(prog)s [OPTIONS] [COMMAND ...]",
         description="A terminal monitor for NVIDIA GPUs and Google TPUs. "
         "With no command, it shows the live view; press ? there for the keys.",
-        **common,
+        allow_abbrev=False,
+        formatter_class=_formatter,
     )
     parser.add_argument("--version", action="version", version=f"accmon {__version__}")
     _add_options(parser, None)
@@ -172,13 +201,15 @@ def build(words: list[str] | None = None) -> argparse.ArgumentParser:
         if command is None:
             continue
         description = f"{help[0].upper()}{help[1:]}."
-        wanted = words is None or command in words
         child = commands.add_parser(
-            command, help=help, description=description, add_help=wanted, **common
+            command,
+            help=help,
+            description=description,
+            allow_abbrev=False,
+            formatter_class=_formatter,
         )
-        if wanted:
-            _add_options(child, command)
-            _add_arguments(child, command)
+        _add_options(child, command)
+        _add_arguments(child, command)
     return parser
 
 
@@ -202,17 +233,18 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = build(words)
+    parser = build()
     options, strays = parser.parse_known_args(words)
     given, named = vars(options), {word.partition("=")[0] for word in strays}
     command = f"accmon {options.command or ''}".strip()
-    for name, settings in _OPTIONS.items():
+    for name, option in _OPTIONS.items():
         key = _destination(name)
         if (key in given or name in named) and name not in _options_of(options.command):
             parser.error(f"{name} does not apply to `{command}`")
-        given.setdefault(key, settings["default"])
-        if after := given.pop(f"{key} after", None):
-            given[key] = given[key] + after
+        if option.repeats:
+            given[key] = given.get(key, []) + given.pop(f"{key} after", [])
+        else:
+            given.setdefault(key, option.default)
     options.demo = options.demo or options.demo_machine is not None
     remote = options.host or options.hostfile
     for wrong, message in (

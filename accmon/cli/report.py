@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 
 from accmon.cli import moments
-from accmon.cli.console import complain, emit, settle, terminal_width
+from accmon.cli.console import complain, emit, terminal_width
 from accmon.cli.recordings import open_named
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
@@ -18,10 +18,10 @@ def main(options: Namespace) -> int:
     until = moments.moment("--until", options.until, math.inf)
     if since > until:
         raise UsageError("--since is later than --until")
-    settle()
     recording, hosts = open_named(options)
     spans = [span for host in hosts if (span := recording.span(host))]
-    first, last = min((s[0] for s in spans), default=0), max((s[1] for s in spans), default=0)
+    first = min((start for start, _ in spans), default=0)
+    last = max((end for _, end in spans), default=0)
     report = Report(max(since, first), min(until, last), filters_of(options))
     for host in hosts:
         report.add(host, recording.ledger(host, since, until), recording.events(host, since, until))

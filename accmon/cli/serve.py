@@ -2,8 +2,7 @@
 
 from argparse import Namespace
 
-from accmon import system
-from accmon.cli.console import StopRequest, complain, settle
+from accmon.cli.console import StopRequest, complain
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import Failure, UsageError
 from accmon.formatting.text import is_port
@@ -22,14 +21,14 @@ def main(options: Namespace) -> int:
     host, port = _address(options.listen)
     source = open_source(options)
     try:
+        # Imported only now, so that the collector starts meanwhile and is forked without it.
         from prometheus_client import CollectorRegistry, start_http_server
 
         from accmon.outputs.prometheus import Exporter
 
         stop = StopRequest()
         stop.also = source.interrupt
-        hosts = source.hosts or [system.host_name()] * source.is_local
-        exporter, registry = Exporter(filters_of(options), hosts), CollectorRegistry()
+        exporter, registry = Exporter(source, filters_of(options)), CollectorRegistry()
         registry.register(exporter)
         try:
             server, _ = start_http_server(port, host, registry)
@@ -40,10 +39,8 @@ def main(options: Namespace) -> int:
             ) from None
         shown = f"[{host}]" if ":" in host else host
         complain(f"serving http://{shown}:{server.server_port}/metrics, with no authentication")
-        settle()
         while not stop.made:
-            for snapshot in source.read(1.0):
-                exporter.add(snapshot)
+            exporter.update(1.0)
     finally:
         source.close()
     return 0

@@ -13,19 +13,26 @@ from accmon.model.wire import encode
 from accmon.outputs import topology
 from accmon.outputs.phrases import SIMULATED
 
-_PATIENCE_SECONDS = 4.0
+# At over 2 s, the collector holds its first snapshot back for the map, so a healthy driver
+# answers at once. Faster ticks would also take a slow driver's time from the mapping.
+_INTERVAL_SECONDS = 2.5
+# The collector marks a stalled mapping itself. This limit is for one that crawls.
+_PATIENCE_SECONDS = 45.0
 
 
 def _render(snapshot: Snapshot, with_host: bool) -> str:
-    gpus = snapshot.gpus
-    title = [clean(snapshot.host.name)] * with_host + [SIMULATED] * snapshot.simulated
+    devices = topology.linked_devices(snapshot)
+    title = [clean(snapshot.host.name)] if with_host else []
+    if snapshot.simulated:
+        title.append(SIMULATED)
     sections = [
         ["  ".join(title)] if title else [],
-        topology.matrix(gpus) if gpus else [],
+        topology.matrix(devices) if devices else [],
         wrap(topology.in_words(snapshot), 100),
-        topology.legend(gpus),
+        topology.legend(devices),
     ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n" + "\n" * with_host
+    text = "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return text + ("\n\n" if with_host else "\n")
 
 
 def main(options: Namespace) -> int:
@@ -36,7 +43,7 @@ def main(options: Namespace) -> int:
         waited = time.monotonic() - first_heard.setdefault(snapshot.host.name, time.monotonic())
         return topology.is_mapped(snapshot) or waited > _PATIENCE_SECONDS
 
-    source = open_source(options, interval=0.1)
+    source = open_source(options, interval=_INTERVAL_SECONDS)
     try:
         for whole in take(source, 1, is_ready):
             snapshot = filters.apply(whole)
@@ -45,10 +52,11 @@ def main(options: Namespace) -> int:
                 emit(encode(topology.as_json(snapshot)) + "\n")
             elif snapshot.devices:
                 emit(_render(snapshot, bool(source.hosts)), options.ascii)
+            where = f"{whole.host.name}: " if source.hosts else ""
             if not snapshot.devices:
-                complain(
-                    f"{whole.host.name}: " * bool(source.hosts) + why_none_listed(whole, filters)
-                )
+                complain(where + why_none_listed(whole, filters))
+            elif not topology.is_mapped(snapshot):
+                complain(f"{where}the driver has not given every link in {_PATIENCE_SECONDS:.0f} s")
     finally:
         source.close()
     return 0 if listed else 1

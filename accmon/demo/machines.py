@@ -2,16 +2,20 @@
 
 import math
 
-from accmon.demo.simulation import Load, Machine, Model, Work
-from accmon.model.snapshot import Job
+from accmon.demo.readings import gpu_readings, tpu_readings
+from accmon.demo.simulation import Family, Load, Machine, Model, Work
+from accmon.model.snapshot import Backend, Job
 
 HOUR = 3600
 
-A100 = Model("gpu", "NVIDIA A100-SXM4-40GB", 40, 58, 400, 1410, "8.0")
-H100 = Model("gpu", "NVIDIA H100 80GB HBM3", 79.6, 72, 700, 1980, "9.0")
-RTX_4090 = Model("gpu", "NVIDIA GeForce RTX 4090", 24, 21, 450, 2730, "8.9", has_fan=True)
-RTX_3080 = Model("gpu", "NVIDIA GeForce RTX 3080 Ti", 12, 24, 350, 1905, "8.6", has_fan=True)
-V6E = Model("tpu", "TPU v6e", 31.25)
+_GPUS = Family("gpu", Backend("nvidia", "ok", None, "570.133.20", "12.8"), gpu_readings, True)
+_TPUS = Family("tpu", Backend("tpu", "ok"), tpu_readings, False)
+
+A100 = Model(_GPUS, "NVIDIA A100-SXM4-40GB", 40, 58, 400, 1410, "8.0")
+H100 = Model(_GPUS, "NVIDIA H100 80GB HBM3", 79.6, 72, 700, 1980, "9.0")
+RTX_4090 = Model(_GPUS, "NVIDIA GeForce RTX 4090", 24, 21, 450, 2730, "8.9", has_fan=True)
+RTX_3080 = Model(_GPUS, "NVIDIA GeForce RTX 3080 Ti", 12, 24, 350, 1905, "8.6", has_fan=True)
+V6E = Model(_TPUS, "TPU v6e", 31.25)
 
 
 def _training(period: float, phase: float = 14) -> Load:

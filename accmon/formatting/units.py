@@ -109,7 +109,10 @@ def text(value: object) -> str:
     return clean(str(value))
 
 
-_BY_UNIT: dict[str, Callable[[Any], str]] = {
+# The type of the value depends on the metric.
+_Formatter = Callable[[Any], str]
+
+_BY_UNIT: dict[str, _Formatter] = {
     "bytes_per_second": rate,
     "bytes": size,
     "percent": percent,
@@ -122,7 +125,7 @@ _BY_UNIT: dict[str, Callable[[Any], str]] = {
 }
 
 
-def formatter(metric: Metric) -> Callable[[Any], str]:
+def formatter(metric: Metric) -> _Formatter:
     return _BY_UNIT[metric.unit]
 
 

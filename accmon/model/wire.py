@@ -1,17 +1,21 @@
 """Snapshots to and from JSON. What comes in is untrusted: every value is checked."""
 
 import json
+from functools import cache
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import FieldInfo, fields, replace
 
 from accmon.model.metrics import metrics_of, with_reason
-from accmon.model.snapshot import SCHEMA, Device, Host, Instance, Process, Snapshot
+from accmon.model.snapshot import SCHEMA, Device, Host, Instance, Job, Process, Snapshot, Timing
 from accmon.model.times import epoch
 
 MAX_LINE_BYTES = 16 << 20
+
+# Parsed JSON that nothing has checked yet.
+JsonObject = dict[str, Any]
 
 _decoder = msgspec.json.Decoder(Snapshot)
 
@@ -26,16 +30,24 @@ class NewerSchema(BadSnapshot):
 
 def encode(value: object) -> str:
     """JSON in ASCII, which survives any locale, and can hold a lone surrogate."""
+    # msgspec takes 0.05 ms for a snapshot of 8 GPUs, and json 0.8 ms, but only json escapes.
+    try:
+        text = msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:
+        return _encode_with_escapes(value)
+    return text if text.isascii() and "\x7f" not in text else _encode_with_escapes(value)
+
+
+def _encode_with_escapes(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
 
 
 def decode(line: bytes | str) -> Snapshot:
     try:
-        snapshot = _decoder.decode(line)
+        return _checked(_decoder.decode(line))
     except (ValueError, RecursionError):
         # msgspec's parser refuses the whole line for one lone surrogate, NaN or bad reading.
         return to_snapshot(parse(line))
-    return _checked(snapshot)
 
 
 def parse(line: bytes | str) -> object:
@@ -52,23 +64,24 @@ def to_snapshot(raw: object) -> Snapshot:
     _require_known_schema(raw["schema"])
     try:
         try:
-            snapshot = msgspec.convert(raw, Snapshot)
-        except msgspec.ValidationError:
-            snapshot = msgspec.convert(_without_bad_readings(raw, Snapshot), Snapshot)
+            return _checked(msgspec.convert(raw, Snapshot))
+        except ValueError:
+            return _checked(msgspec.convert(_without_bad_readings(raw, Snapshot), Snapshot))
     except (ValueError, RecursionError) as error:
         raise BadSnapshot(str(error)) from None
-    return _checked(snapshot)
 
 
 _NESTED_RECORDS: dict[str, type[Struct]] = {
     "host": Host,
     "devices": Device,
     "instances": Instance,
+    "timings": Timing,
     "processes": Process,
+    "jobs": Job,
 }
 
 
-def _without_bad_readings(raw: Any, record: type[Struct]) -> Any:
+def _without_bad_readings(raw: object, record: type[Struct]) -> object:
     """`raw` is the JSON of one such record, or of a list of them."""
     if isinstance(raw, list):
         return [_without_bad_readings(each, record) for each in raw]
@@ -77,13 +90,28 @@ def _without_bad_readings(raw: Any, record: type[Struct]) -> Any:
     mended = dict(raw)
     for key in raw.keys() & _NESTED_RECORDS.keys():
         mended[key] = _without_bad_readings(raw[key], _NESTED_RECORDS[key])
-    for key, metric in metrics_of(record).items():
-        try:
-            msgspec.convert(raw.get(key), metric.type)
-        except msgspec.ValidationError:
-            mended[key] = None
-            mended["missing"] = mended.get("missing", {}) | {key: "invalid"}
+    for field in _optional_fields(record):
+        if not _is_valid(raw.get(field.name), field):
+            mended[field.name] = None
+            if field.name in metrics_of(record):
+                mended["missing"] = mended.get("missing", {}) | {field.name: "invalid"}
     return mended
+
+
+@cache
+def _optional_fields(record: type[Struct]) -> list[FieldInfo]:
+    """The fields that may be unknown. Cached, as msgspec takes 1 ms to list a device's."""
+    return [field for field in fields(record) if field.default is None]
+
+
+def _is_valid(value: object, field: FieldInfo) -> bool:
+    try:
+        msgspec.convert(value, field.type)
+        if field.name == "started" and isinstance(value, str):
+            epoch(value)
+    except (ValueError, OverflowError):
+        return False
+    return True
 
 
 def _require_known_schema(schema: int) -> None:

@@ -2,28 +2,33 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Generic
+
+from typing_extensions import NamedTuple, TypeVar
 
 from accmon.accounts import verdicts
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
+from accmon.accounts.totals import Total
 from accmon.formatting import units
 from accmon.formatting.text import DASH, fit, ranges, shorten_middle
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Device, Job, Process, Snapshot
 from accmon.model.text import clean
 
+Row = TypeVar("Row", default=Any)
+Value = TypeVar("Value")
 
-class Column(NamedTuple):
+
+class Column(NamedTuple, Generic[Row]):
     title: str
-    # What it is sorted by. None is unknown, and sorts last.
-    value: Callable[[Any], Any]
-    # The cell's text, from the row.
-    text: Callable[[Any], str]
+    # What a row is sorted by. None is unknown, and sorts last.
+    value: Callable[[Row], Any]
+    text: Callable[[Row], str]
     width: int
     numeric: bool = False
-    # In a narrow window the highest number goes first. 0 never goes.
+    # In a narrow window, the column with the highest number is dropped first. 0 is never dropped.
     spare: int = 0
     cut_middle: bool = False
 
@@ -32,8 +37,13 @@ class Column(NamedTuple):
 
 
 def column(
-    title: str, value: Callable[[Any], Any], show: Callable[[Any], str], width: int, spare: int = 0
-) -> Column:
+    title: str,
+    value: Callable[[Row], Value],
+    show: Callable[[Value], str],
+    width: int = 0,
+    spare: int = 0,
+) -> Column[Row]:
+    """A column that shows the value it is sorted by. All but plain text is aligned right."""
     numeric = show is not units.text
     return Column(title, value, lambda row: show(value(row)), width, numeric, spare)
 
@@ -46,7 +56,7 @@ class ProcessRow(NamedTuple):
 
 
 class JobRow(NamedTuple):
-    """Its words are made on request, since few of a cluster's thousands of rows are on screen."""
+    """A job in a table. Its texts are made on request, as few of a cluster's rows are on screen."""
 
     account: JobAccount
     # None where the job was running when its host was last heard from.
@@ -59,11 +69,13 @@ class JobRow(NamedTuple):
         return [self.ledger.devices[id] for id in ids if id in self.ledger.devices]
 
     def _judgement(self) -> tuple[str, verdicts.Tone]:
-        noun = device_noun({each.kind for each in self._devices() or self.ledger.devices.values()})
-        return verdicts.in_words(self.account, self.current, clean(noun).replace("DEV", "device"))
+        kinds = {each.kind for each in self._devices() or self.ledger.devices.values()}
+        noun = device_noun(kinds) if len(kinds) <= 1 else "device"
+        return verdicts.in_words(self.account, self.current, clean(noun))
 
     @property
     def places(self) -> str:
+        """Such as "GPU 0-3". In brackets where it was given them, and was not seen on them."""
         devices = self._devices()
         places = " ".join(
             f"{kind.upper()} {ranges([each.index for each in devices if each.kind == kind])}"
@@ -107,29 +119,33 @@ def command_of(process: Process) -> str:
 
 
 def place_of(row: ProcessRow, with_kind: bool) -> str:
-    place = (
-        f"{row.device.kind[:1].upper()}{row.device.index}" if with_kind else str(row.device.index)
-    )
+    """Such as "2", "G2" with its kind, or "2:0" for the device's first instance."""
+    prefix = row.device.kind[:1].upper() if with_kind else ""
+    place = clean(f"{prefix}{row.device.index}")
     for position, instance in enumerate(row.device.instances):
         if instance.id == row.process.instance:
-            return clean(f"{place}:{position}")
-    return clean(place)
+            return f"{place}:{position}"
+    return place
 
 
-def _reading(title: str, key: str, width: int, spare: int = 0) -> Column:
+def _reading(title: str, key: str, width: int, spare: int = 0) -> Column[ProcessRow]:
     metric = metrics_of(Process)[key]
     show = units.number if metric.unit == "percent" else units.formatter(metric)
     return column(title, attrgetter(f"process.{key}"), show, width, spare)
 
 
-def process_columns(kinds: set[str]) -> list[Column]:
+def process_columns(kinds: set[str]) -> list[Column[ProcessRow]]:
     noun, mixed = clean(device_noun(kinds)), len(kinds) > 1
     return [
         Column(
-            noun, attrgetter("device.kind", "device.index"), lambda r: place_of(r, mixed), 4, True
+            noun,
+            lambda row: (row.device.kind, row.device.index),
+            lambda row: place_of(row, mixed),
+            4,
+            numeric=True,
         ),
-        column("PID", attrgetter("process.pid"), str, 7),
-        column("TYPE", attrgetter("process.type"), units.text, 4, spare=4),
+        column("PID", lambda row: row.process.pid, str, 7),
+        column("TYPE", lambda row: row.process.type, units.text, 4, spare=4),
         _reading("USER", "user", 8),
         _reading(f"{noun} MEM", "device_memory_bytes", 9),
         _reading(f"{noun}%", "utilization_percent", 5),
@@ -138,13 +154,13 @@ def process_columns(kinds: set[str]) -> list[Column]:
         column("TIME", lambda row: row.snapshot.age_of(row.process), units.clock, 8, spare=3),
         Column(
             "JOB",
-            lambda r: r.job and r.job.name,
-            lambda r: job_title(r.job),
+            lambda row: row.job.name if row.job else None,
+            lambda row: job_title(row.job),
             16,
             spare=2,
             cut_middle=True,
         ),
-        Column("COMMAND", attrgetter("process.command"), lambda r: command_of(r.process), 16),
+        Column("COMMAND", lambda row: row.process.command, lambda row: command_of(row.process), 16),
     ]
 
 
@@ -152,51 +168,47 @@ def energy_of(joules: float | None, estimated: bool) -> str:
     return ("~" if estimated and joules is not None else "") + units.energy(joules)
 
 
-def _account(
-    title: str, key: str, show: Callable[[Any], str], width: int, spare: int = 0
-) -> Column:
-    return column(title, attrgetter(f"account.{key}"), show, width, spare)
+_JOB_COLUMNS: list[Column[JobRow]] = [
+    column("HOST", lambda row: row.host, units.text, 10),
+    Column(
+        "JOB",
+        lambda row: row.account.job.name,
+        lambda row: job_title(row.account.job),
+        20,
+        cut_middle=True,
+    ),
+    column("KIND", lambda row: row.account.job.kind, units.text, 9, spare=8),
+    column("USER", lambda row: row.account.job.user, units.text, 8, spare=3),
+    column("PROJECT", lambda row: row.account.job.project, units.text, 13, spare=4),
+    column("ON", lambda row: row.places, units.text, 7, spare=1),
+    column("DONE", lambda row: row.account.job.progress_percent, units.percent, 5, spare=4),
+    column("LEFT", lambda row: row.account.job.remaining_seconds, units.duration, 7, spare=9),
+    column("TIME", lambda row: row.account.duration_seconds, units.duration, 7, spare=4),
+    column("WATCHED", lambda row: row.account.watched_seconds, units.duration, 8, spare=11),
+    column("MEAN", lambda row: row.account.mean_percent, units.percent, 5, spare=2),
+    column("PEAK", lambda row: row.account.known_peak_percent, units.percent, 5, spare=5),
+    column("ACTIVE", lambda row: row.account.active_percent, units.percent, 7, spare=10),
+    column("PEAK MEM", lambda row: row.account.peak_memory_bytes, units.size, 9, spare=6),
+    Column(
+        "ENERGY",
+        lambda row: row.account.joules,
+        lambda row: energy_of(row.account.joules, row.account.joules_estimated),
+        9,
+        numeric=True,
+        spare=7,
+    ),
+    column("VERDICT", lambda row: row.verdict, units.text, 28),
+]
+JOB_COLUMNS = {each.title: each for each in _JOB_COLUMNS}
 
 
-JOB_COLUMNS = {
-    each.title: each
-    for each in (
-        column("HOST", attrgetter("host"), units.text, 10),
-        Column(
-            "JOB",
-            attrgetter("account.job.name"),
-            lambda r: job_title(r.account.job),
-            20,
-            cut_middle=True,
-        ),
-        _account("KIND", "job.kind", units.text, 9, spare=8),
-        _account("USER", "job.user", units.text, 8, spare=3),
-        _account("PROJECT", "job.project", units.text, 13, spare=4),
-        column("ON", attrgetter("places"), units.text, 7, spare=1),
-        _account("DONE", "job.progress_percent", units.percent, 5, spare=4),
-        _account("LEFT", "job.remaining_seconds", units.duration, 7, spare=9),
-        _account("TIME", "duration_seconds", units.duration, 7, spare=4),
-        _account("WATCHED", "watched_seconds", units.duration, 8, spare=11),
-        _account("MEAN", "mean_percent", units.percent, 5, spare=2),
-        _account("PEAK", "known_peak_percent", units.percent, 5, spare=5),
-        _account("ACTIVE", "active_percent", units.percent, 7, spare=10),
-        _account("PEAK MEM", "peak_memory_bytes", units.size, 9, spare=6),
-        Column(
-            "ENERGY",
-            attrgetter("account.joules"),
-            lambda row: energy_of(row.account.joules, row.account.joules_estimated),
-            9,
-            True,
-            7,
-        ),
-        column("VERDICT", attrgetter("verdict"), units.text, 28),
-    )
-}
-
-
-def job_columns(titles: str, rows: list[JobRow], several_hosts: bool = False) -> list[Column]:
+def job_columns(
+    titles: str, rows: list[JobRow], several_hosts: bool = False
+) -> list[Column[JobRow]]:
     """The named columns, less those that only some kinds of job fill and none here does."""
-    chosen = [JOB_COLUMNS[title] for title in ("HOST," * several_hosts + titles).split(",")]
+    if several_hosts:
+        titles = f"HOST,{titles}"
+    chosen = [JOB_COLUMNS[title] for title in titles.split(",")]
     return [
         each
         for each in chosen
@@ -205,19 +217,18 @@ def job_columns(titles: str, rows: list[JobRow], several_hosts: bool = False) ->
     ]
 
 
-def total_columns(key: str) -> list[Column]:
-    """For rows of Total."""
+def total_columns(key: str) -> list[Column[Total]]:
     return [
-        column(key.upper(), attrgetter("name"), units.text, 12),
-        column("JOBS", attrgetter("jobs"), str, 5),
-        column("USED A DEVICE", attrgetter("jobs_used"), str, 14),
-        column("WATCHED", attrgetter("watched_seconds"), units.duration, 8),
-        column("ACTIVE", attrgetter("active_seconds"), units.duration, 8),
+        column(key.upper(), lambda total: total.name, units.text, 12),
+        column("JOBS", lambda total: total.jobs, str, 5),
+        column("USED A DEVICE", lambda total: total.jobs_used, str, 14),
+        column("WATCHED", lambda total: total.watched_seconds, units.duration, 8),
+        column("ACTIVE", lambda total: total.active_seconds, units.duration, 8),
         Column(
             "ENERGY",
-            attrgetter("energy_joules"),
+            lambda total: total.energy_joules,
             lambda total: energy_of(total.energy_joules, total.energy_estimated),
             10,
-            True,
+            numeric=True,
         ),
     ]

@@ -11,6 +11,7 @@ from accmon.model.text import clean
 Severity = Literal["bad", "warn", "plain"]
 
 SIMULATED = "SIMULATED"
+_FAILING = "it answers, but most of its readings are errors"
 
 
 def versions(snapshot: Snapshot) -> list[tuple[str, str]]:
@@ -45,7 +46,7 @@ def instance_lines(device: Device) -> list[str]:
 def no_processes(snapshot: Snapshot, filtered: bool) -> str:
     if filtered:
         return "No process matches."
-    hidden = any(device.hidden_processes for device in snapshot.devices)
+    hidden = any(device.hidden_processes or not device.is_read for device in snapshot.devices)
     return "No process is visible." if hidden else "No process is using a device."
 
 
@@ -54,11 +55,14 @@ def device_notes(device: Device) -> list[tuple[Severity, str]]:
     notes: list[tuple[Severity, str]] = []
     if device.state != "ok":
         severity: Severity = "plain" if device.state == "asleep" else "bad"
-        notes.append((severity, f"{device.state}: {device.detail or 'no cause is known'}"))
+        cause = _FAILING if device.state == "failing" else "no cause is known"
+        notes.append((severity, f"{device.state}: {device.detail or cause}"))
     if device.xids:
         notes.append(("bad", f"Xid {device.xids[-1].code}, {device.xids[-1].meaning}"))
     if device.ecc_uncorrected_errors:
         notes.append(("bad", f"uncorrected ECC errors: {device.ecc_uncorrected_errors}"))
+    if device.recovery_action not in (None, "none"):
+        notes.append(("warn", f"the driver asks for recovery: {device.recovery_action}"))
     if slowdowns := device.slowdowns:
         notes.append(("warn", f"slowed by its {' and '.join(slowdowns)}"))
     if device.has_unaccounted_memory:

@@ -3,22 +3,26 @@
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import get_args, get_origin
 
+from msgspec import Struct
 from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
+from accmon import system
 from accmon.accounts.job import JobAccount
-from accmon.accounts.ledger import Ledger
 from accmon.accounts.usage import Usage
+from accmon.accounts.watch import Watch
 from accmon.model.filters import Filters
 from accmon.model.metrics import Metric, metrics_of
-from accmon.model.snapshot import SLOWDOWNS, Device, Host, Instance, Snapshot
+from accmon.model.snapshot import SLOWDOWNS, Device, Host, Instance
 from accmon.model.text import clean
+from accmon.sources.base import Source
 
-Labels = dict[str, Any]
+# A label that is None is left out.
+Labels = dict[str, str | None]
 
-_DEVICE_STATES = ("ok", "lost", "unresponsive", "denied", "asleep")
+_DEVICE_STATES = ("ok", "failing", "lost", "unresponsive", "denied", "asleep")
 _VERDICTS = ("used", "idle", "never_opened", "unknown")
 _QUANTILES = {"50": "p50_seconds", "90": "p90_seconds", "95": "p95_seconds", "99.9": "p999_seconds"}
 
@@ -45,20 +49,24 @@ OWN_SERIES = {
 
 def series_name(prefix: str, metric: Metric) -> str | None:
     """Without `accmon_`. None for a list, which has no place in a sample."""
-    kind = str(metric.type)
-    if "tuple" in kind:
+    types = get_args(metric.type)
+    if any(get_origin(each) is tuple for each in types):
         return None
     name = f"{prefix}_{metric.key}".replace("_percent", "_ratio")
-    return name + ("_total" if metric.counter else "_info" if "str" in kind else "")
+    if metric.counter:
+        return f"{name}_total"
+    return f"{name}_info" if str in types else name
 
 
 class _Page:
+    """The series of one scrape."""
+
     def __init__(self) -> None:
         self.families: dict[str, Family] = {}
         self._written: set[tuple[str, ...]] = set()
 
     def add(self, name: str, labels: Labels, value: float | None, help: str = "") -> None:
-        texts = {key: clean(str(each)) for key, each in labels.items() if each is not None}
+        texts = {key: clean(each) for key, each in labels.items() if each is not None}
         # Prometheus rejects a series that stands twice, and a remote host could send one.
         if value is None or (name, *texts.values()) in self._written:
             return
@@ -68,6 +76,14 @@ class _Page:
             base = "accmon_" + name.removesuffix("_total")
             self.families[name] = Family(base, help or OWN_SERIES[name], kind)
         self.families[name].add_sample(f"accmon_{name}", texts, float(value))
+
+    def add_choice(
+        self, name: str, labels: Labels, label: str, usual: Iterable[str], chosen: Iterable[str]
+    ) -> None:
+        """1 for each chosen value of the label, even a newer host's, and 0 for the other usual."""
+        values = dict.fromkeys(usual, 0) | dict.fromkeys(chosen, 1)
+        for text, value in values.items():
+            self.add(name, labels | {label: text}, value)
 
     def add_readings(self, prefix: str, record: Host | Device | Instance, labels: Labels) -> None:
         for metric in metrics_of(type(record)).values():
@@ -82,75 +98,88 @@ class _Page:
                 )
 
 
-class _HostState:
-    def __init__(self) -> None:
-        self.ledger = Ledger()
-        self.latest: Snapshot | None = None
-        self.good_at: float | None = None
-        self.stream: str | None = None
-        self.restarts = 0
+class _Contact(Struct):
+    """When a host last gave readings, by time.monotonic(), and how often its stream has broken."""
+
+    at: float
+    stream: str
+    restarts: int = 0
 
 
 class Exporter(Collector):
-    """A scrape is answered from what `add` has stored, and so never waits on a driver."""
+    """Answers a scrape from the source's accounts, and so never waits on a driver."""
 
-    def __init__(self, filters: Filters, hosts: Iterable[str]) -> None:
-        self._filters = filters
+    def __init__(self, source: Source, filters: Filters) -> None:
+        self._source, self._filters = source, filters
+        # Scrapes come on the HTTP server's threads.
         self._lock = threading.Lock()
-        self._hosts = {name: _HostState() for name in hosts}
+        self._contacts: dict[str, _Contact] = {}
 
-    def add(self, snapshot: Snapshot) -> None:
+    def update(self, timeout: float) -> None:
+        """Take in whatever the source receives within `timeout`."""
+        update = self._source.receive(timeout)
         with self._lock:
-            host = self._hosts.setdefault(snapshot.host.name, _HostState())
-            host.latest = snapshot
-            host.ledger.add(snapshot)
-            host.ledger.forget_old_jobs()
-            if snapshot.host.state == "ok":
-                host.restarts += host.stream not in (None, snapshot.stream)
-                host.good_at, host.stream = time.monotonic(), snapshot.stream
+            for snapshot in self._source.apply(update):
+                if snapshot.host.state == "ok":
+                    self._note_contact(self._source.watch_of(snapshot).host, snapshot.stream)
+
+    def _note_contact(self, host: str, stream: str) -> None:
+        contact = self._contacts.setdefault(host, _Contact(0, stream))
+        if contact.stream != stream:
+            contact.restarts += 1
+        contact.at, contact.stream = time.monotonic(), stream
 
     def collect(self) -> Iterable[Family]:
         page = _Page()
-        for name in list(self._hosts):
+        with self._lock:
+            watches = list(self._source.watches.values())
+        if not watches and self._source.is_local:
+            # Before the first snapshot, this host is there to say that it is not up.
+            watches = [Watch(system.host_name())]
+        for watch in watches:
+            # A host at a time, so that a scrape of many does not hold up the next update.
             with self._lock:
-                self._add_host(page, name, self._hosts[name])
+                self._add_host(page, watch)
         return page.families.values()
 
-    def _add_host(self, page: _Page, name: str, host: _HostState) -> None:
-        labels: Labels = {"host": name}
-        age = None if host.good_at is None else time.monotonic() - host.good_at
-        snapshot = host.latest
-        if snapshot and (snapshot.host.state != "ok" or (age or 0) > snapshot.overdue_after):
+    def _add_host(self, page: _Page, watch: Watch) -> None:
+        snapshot, contact = watch.latest, self._contacts.get(watch.host)
+        labels: Labels = {"host": snapshot.host.name if snapshot else watch.host}
+        age = time.monotonic() - contact.at if contact else None
+        if snapshot and (
+            snapshot.host.state != "ok" or age is None or age > snapshot.overdue_after
+        ):
             snapshot = None
         page.add("up", labels, snapshot is not None)
         page.add("snapshot_age_seconds", labels, age)
-        page.add("collector_restarts_total", labels, host.restarts)
+        page.add("collector_restarts_total", labels, contact.restarts if contact else 0)
         if snapshot is None:
             return
         snapshot = self._filters.apply(snapshot)
         page.add("simulated", labels, snapshot.simulated)
         page.add_readings("host", snapshot.host, labels)
         for backend in (*snapshot.backends, *snapshot.job_sources):
-            state = {"backend": backend.name, "state": backend.state}
-            page.add("backend_state", labels | state | {"driver": backend.driver_version}, 1)
+            state = {
+                "backend": backend.name,
+                "state": backend.state,
+                "driver": backend.driver_version,
+            }
+            page.add("backend_state", labels | state, 1)
         for device in snapshot.devices:
             _add_device(page, device, labels)
         for job in snapshot.jobs:
             if job.state != "finished":
-                _add_job(page, host.ledger.jobs[job.id], host.ledger.usages[job.id], labels)
+                _add_job(page, watch.ledger.jobs[job.id], watch.ledger.usages[job.id], labels)
 
 
 def _add_device(page: _Page, device: Device, labels: Labels) -> None:
-    labels = labels | {"device": device.id, "kind": device.kind, "index": device.index}
+    labels = labels | {"device": device.id, "kind": device.kind, "index": str(device.index)}
     page.add("device_info", labels | {"name": device.name, "bus_id": device.bus_id}, 1)
-    for state in _DEVICE_STATES:
-        page.add("device_state", labels | {"state": state}, device.state == state)
+    page.add_choice("device_state", labels, "state", _DEVICE_STATES, [device.state])
     page.add_readings("device", device, labels)
     if device.throttle_reasons is not None:
-        for reason in sorted(SLOWDOWNS | set(device.throttle_reasons)):
-            page.add(
-                "device_throttled", labels | {"reason": reason}, reason in device.throttle_reasons
-            )
+        reasons = sorted(SLOWDOWNS | set(device.throttle_reasons))
+        page.add_choice("device_throttled", labels, "reason", reasons, device.throttle_reasons)
     for instance in device.instances:
         page.add_readings("instance", instance, labels | {"instance_id": instance.id})
     for timing in device.timings:
@@ -176,5 +205,4 @@ def _add_job(page: _Page, account: JobAccount, usage: Usage, labels: Labels) -> 
     progress = job.progress_percent
     page.add("job_progress_ratio", labels, None if progress is None else progress / 100)
     page.add("job_energy_joules_total", labels, account.joules)
-    for verdict in _VERDICTS:
-        page.add("job_verdict", labels | {"verdict": verdict}, account.verdict == verdict)
+    page.add_choice("job_verdict", labels, "verdict", _VERDICTS, [account.verdict])

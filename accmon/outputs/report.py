@@ -1,7 +1,12 @@
 """What each job and device did over a stretch of a recording, as text, JSON or CSV."""
 
+from collections import Counter
+from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.events import Event
@@ -16,7 +21,6 @@ from accmon.model.text import clean
 from accmon.model.times import instant, local
 from accmon.outputs import spreadsheet
 from accmon.outputs.columns import (
-    JOB_COLUMNS,
     Column,
     JobRow,
     column,
@@ -36,6 +40,25 @@ class DeviceRow(NamedTuple):
     events: int
 
 
+class DeviceSummary(Struct):
+    """A device in `report --json`, and a row of `--table devices`. The field names are public."""
+
+    host: str
+    id: str
+    kind: str
+    index: int
+    name: str
+    bus_id: str | None
+    watched_seconds: float | None
+    idle_seconds: float | None
+    utilization_mean_percent: float | None
+    utilization_peak_percent: float | None
+    memory_peak_bytes: int | None
+    energy_joules: float | None
+    throttled_seconds: float | None
+    events: int
+
+
 class Report:
     def __init__(self, since: float, until: float, filters: Filters) -> None:
         self._since, self._until, self._filters = since, until, filters
@@ -51,10 +74,12 @@ class Report:
         ledger.join_sleepers()
         wanted = ledger.wanted_devices(self._filters)
         self._events += [each for each in events if each.device is None or each.device in wanted]
+        event_counts = Counter(event.device for event in events)
         for id, each in sorted(wanted.items(), key=lambda item: (item[1].kind, item[1].index)):
-            self.devices.append(DeviceRow(each, host, sum(event.device == id for event in events)))
+            self.devices.append(DeviceRow(each, host, event_counts[id]))
         for account in sorted(ledger.jobs.values(), key=attrgetter("first_seen")):
             if account.passes(self._filters, wanted):
+                # Stored times are rounded to the millisecond.
                 running = account.last_seen >= ledger.until - 0.01
                 current = running and account.job.state != "finished"
                 self.jobs.append(JobRow(account, current, host, ledger))
@@ -64,10 +89,10 @@ class Report:
         tasks = [each for each in accounts if each.job.kind in ("boinc", "fah")]
         return {"user": totals_by("user", accounts), "project": totals_by("project", tasks)}
 
-    def _job_objects(self) -> list[dict[str, Any]]:
+    def _job_objects(self) -> list[dict[str, object]]:
         return [_job_object(row.host, row.account, bool(row.current)) for row in self.jobs]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         totals, covered = self._totals(), bool(self.devices or self.jobs)
         return {
             "schema": SCHEMA,
@@ -75,7 +100,7 @@ class Report:
             "since": instant(self._since) if covered else None,
             "until": instant(self._until) if covered else None,
             "jobs": self._job_objects(),
-            "devices": list(map(_device_object, self.devices)),
+            "devices": list(map(_device_summary, self.devices)),
             "users": list(map(_rounded, map(vars, totals["user"]))),
             "projects": list(map(_rounded, map(vars, totals["project"]))),
             "events": [
@@ -85,99 +110,113 @@ class Report:
         }
 
     def as_csv(self, which: str) -> str:
+        header: Iterable[str]
+        rows: list[Iterable[object]]
         if which == "jobs":
-            blank = _job_object("", JobAccount(Job("", "process", ""), 0, 0), True)
-            objects = self._job_objects()
+            header = _job_object("", JobAccount(Job("", "process", ""), 0, 0), True).keys()
+            rows = [each.values() for each in self._job_objects()]
         else:
-            blank = _device_object(DeviceRow(DeviceAccount(), "", 0))
-            objects = list(map(_device_object, self.devices))
-        rows = ([*each.values(), self._simulated] for each in objects)
-        return spreadsheet.rows([[*blank, "simulated"], *rows])
+            header = DeviceSummary.__struct_fields__
+            rows = [astuple(_device_summary(row)) for row in self.devices]
+        return spreadsheet.rows([[*header, "simulated"], *([*r, self._simulated] for r in rows)])
 
     def as_text(self, width: int | None) -> str:
         several = len(self._hosts) > 1
-        title = ["accmon report", *[SIMULATED] * self._simulated]
+        title = ["accmon report", SIMULATED] if self._simulated else ["accmon report"]
         title.append(plural(len(self._hosts), "host") if several else clean(self._hosts[0]))
         title.append(f"{local(self._since)} to {local(self._until)}")
+        sections = [
+            ["  ".join(title)],
+            self._job_lines(several, width),
+            table(self._device_columns(several, width), self.devices, width),
+        ]
+        for key, totals in self._totals().items():
+            if totals:
+                sections.append(table(total_columns(key), totals, width))
+        sections.append(self._event_lines(several))
+        return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+    def _job_lines(self, several: bool, width: int | None) -> list[str]:
+        if not self.jobs:
+            return ["No job matches." if any(self._filters) else "No job was seen."]
         titles = "JOB,USER,PROJECT,ON,TIME,WATCHED,MEAN,PEAK,PEAK MEM,ENERGY,VERDICT"
         jobs = table(job_columns(titles, self.jobs, several), self.jobs, width)
         if any(row.account.joules_estimated for row in self.jobs):
             jobs.append("~ marks an estimate: the job shared a device.")
         if any(row.places.startswith("(") for row in self.jobs):
             jobs.append("(Brackets) mark a device that the job was given, and was not seen on.")
-        sections = [
-            ["  ".join(title)],
-            jobs
-            if self.jobs
-            else ["No job matches." if any(self._filters) else "No job was seen."],
-        ]
-        sections.append(
-            table(
-                [JOB_COLUMNS["HOST"]] * several + self._device_columns(width), self.devices, width
-            )
-        )
-        for key, totals in self._totals().items():
-            sections.append(table(total_columns(key), totals, width) if totals else [])
-        sections.append(self._event_lines(several))
-        return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+        return jobs
 
-    def _device_columns(self, width: int | None) -> list[Column]:
+    def _device_columns(self, several: bool, width: int | None) -> list[Column[DeviceRow]]:
+        # The graph gets what the other columns' 78 cells leave.
         cells = min(max((width or 200) - 78, _SPARKLINE_CELLS // 2), _SPARKLINE_CELLS)
 
         def graph(row: DeviceRow) -> str:
             means = row.account.profile.columns(self._since, self._until, cells)
             return units.sparkline(means)
 
-        def hours(seconds: float | None) -> str:
-            return (
-                units.duration(seconds)
-                if (seconds or 0) < 3600
-                else f"{(seconds or 0) / 3600:.1f} h"
-            )
-
-        return [
-            column("DEVICE", attrgetter("account.label"), units.text, 0),
-            column("NAME", attrgetter("account.name"), units.text, 0, spare=3),
-            column("USE OVER TIME", graph, units.text, 0),
-            column("MEAN", attrgetter("account.mean_percent"), units.percent, 0),
-            column("WATCHED", attrgetter("account.watched_seconds"), hours, 0, spare=2),
-            column("IDLE", attrgetter("account.idle_seconds"), hours, 0),
-            column("ENERGY", attrgetter("account.joules"), units.energy, 0),
-            column("THROTTLED", attrgetter("account.throttled_seconds"), units.duration, 0),
-            column("EVENTS", attrgetter("events"), str, 0, spare=1),
+        columns: list[Column[DeviceRow]] = [
+            column("HOST", lambda row: row.host, units.text, 10),
+            column("DEVICE", lambda row: row.account.label, units.text),
+            column("NAME", lambda row: row.account.name, units.text, spare=3),
+            column("USE OVER TIME", graph, units.text),
+            column("MEAN", lambda row: row.account.mean_percent, units.percent),
+            column("WATCHED", lambda row: row.account.watched_seconds, _hours, spare=2),
+            column("IDLE", lambda row: row.account.idle_seconds, _hours),
+            column("ENERGY", lambda row: row.account.joules, units.energy),
+            column("THROTTLED", lambda row: row.account.throttled_seconds, units.duration),
+            column("EVENTS", lambda row: row.events, str, spare=1),
         ]
+        return columns if several else columns[1:]
 
     def _event_lines(self, several: bool) -> list[str]:
         # Throttling is in the table already, and would crowd out the rarer and graver kinds.
         events = sorted((e for e in self._events if e.kind != "throttle"), key=attrgetter("time"))
-        lines = [
-            clean(f"{local(each.time)}  {f'{each.host}  ' * several}{each.text}")
-            for each in events[-_EVENTS_PRINTED:]
-        ]
+        lines = []
+        for event in events[-_EVENTS_PRINTED:]:
+            text = f"{event.host}  {event.text}" if several else event.text
+            lines.append(clean(f"{local(event.time)}  {text}"))
         if (earlier := len(events) - _EVENTS_PRINTED) > 0:
             lines.insert(0, f"({plural(earlier, 'earlier event')}; --json lists them all)")
         return lines
 
 
-def _rounded(values: dict[str, Any]) -> dict[str, Any]:
+def _hours(seconds: float | None) -> str:
+    if seconds is None or seconds < 3600:
+        return units.duration(seconds)
+    return f"{seconds / 3600:.1f} h"
+
+
+def _round(value: float | None) -> float | None:
+    return None if value is None else round(value, 2)
+
+
+def _rounded(values: dict[str, object]) -> dict[str, object]:
     return {key: round(each, 2) if type(each) is float else each for key, each in values.items()}
 
 
-def _job_object(host: str, account: JobAccount, current: bool) -> dict[str, Any]:
-    return {"host": host} | account.summary() | ({} if current else {"state": "finished"})
+def _job_object(host: str, account: JobAccount, current: bool) -> dict[str, object]:
+    summary: dict[str, object] = {"host": host, **account.summary()}
+    if not current:
+        summary["state"] = "finished"
+    return summary
 
 
-def _device_object(row: DeviceRow) -> dict[str, Any]:
+def _device_summary(row: DeviceRow) -> DeviceSummary:
     account = row.account
-    identity = {key: getattr(account, key) for key in ("id", "kind", "index", "name", "bus_id")}
-    figures = {
-        "watched_seconds": account.watched_seconds,
-        "idle_seconds": account.idle_seconds,
-        "utilization_mean_percent": account.mean_percent,
-        "utilization_peak_percent": account.peak_percent,
-        "memory_peak_bytes": account.peak_memory_bytes,
-        "energy_joules": account.joules,
-        "throttled_seconds": account.throttled_seconds,
-        "events": row.events,
-    }
-    return {"host": row.host} | identity | _rounded(figures)
+    return DeviceSummary(
+        row.host,
+        account.id,
+        account.kind,
+        account.index,
+        account.name,
+        account.bus_id,
+        watched_seconds=_round(account.watched_seconds),
+        idle_seconds=_round(account.idle_seconds),
+        utilization_mean_percent=_round(account.mean_percent),
+        utilization_peak_percent=_round(account.peak_percent),
+        memory_peak_bytes=account.peak_memory_bytes,
+        energy_joules=_round(account.joules),
+        throttled_seconds=_round(account.throttled_seconds),
+        events=row.events,
+    )

@@ -1,15 +1,15 @@
-"""How a host's GPUs are connected: as nvidia-smi's matrix, in words, and as JSON."""
+"""How a host's devices are connected: as a matrix, in words, and as JSON."""
 
 from collections.abc import Sequence
-from itertools import combinations
-from operator import attrgetter
-from typing import Any
+from itertools import combinations, permutations
+
+from msgspec import Struct
 
 from accmon.formatting import units
 from accmon.formatting.text import ranges
 from accmon.model.snapshot import SCHEMA, Device, Snapshot
 from accmon.model.text import clean
-from accmon.outputs.columns import column
+from accmon.outputs.columns import Column, column
 from accmon.outputs.tables import table
 
 LEGEND = {
@@ -21,29 +21,76 @@ LEGEND = {
     "SYS": "SYS   between NUMA nodes, over the link between CPUs",
     "?": "?     the driver does not say",
 }
+_UNKNOWN = "?"
+# What joins a pair, by the name of its link without the count.
+_NVLINK, _SWITCH, _CPU = "NVLink", "a PCIe switch", "the CPU"
+_ROUTES = {"NV": _NVLINK, "PIX": _SWITCH, "PXB": _SWITCH, "PHB": _CPU, "NODE": _CPU, "SYS": _CPU}
+
+
+class Place(Struct):
+    """A device in `topo --json`. The field names are public."""
+
+    id: str
+    kind: str
+    index: int
+    name: str
+    bus_id: str | None
+    cpu_affinity: str | None
+    numa_affinity: str | None
+
+
+class Topology(Struct):
+    """What `topo --json` prints. The field names are public."""
+
+    schema: int
+    host: str
+    simulated: bool
+    devices: list[Place]
+    matrix: list[list[str | None]]
+    summary: str | None
+
+
+def linked_devices(snapshot: Snapshot) -> list[Device]:
+    """The devices that belong in the matrix."""
+    return [d for d in snapshot.devices if d.can_report("links") or d.links is not None]
 
 
 def is_mapped(snapshot: Snapshot) -> bool:
-    return all(gpu.missing.get("links") != "pending" for gpu in snapshot.gpus)
+    return all(device.missing.get("links") != "pending" for device in snapshot.devices)
 
 
 def link(one: Device, other: Device) -> str:
     if one is other:
         return "X"
-    return clean(one.links[other.index]) if one.links and 0 <= other.index < len(one.links) else "?"
+    # A driver lists the paths to its own devices only.
+    if one.vendor == other.vendor and one.links and 0 <= other.index < len(one.links):
+        return clean(one.links[other.index])
+    return _UNKNOWN
 
 
-def matrix(gpus: Sequence[Device]) -> list[str]:
-    columns = [column("", lambda gpu: f"GPU{gpu.index}", units.text, 0)]
-    for other in gpus:
-        columns.append(column(f"GPU{other.index}", lambda g, o=other: link(g, o), units.text, 0))  # type: ignore[misc]
-    columns.append(column("CPU Affinity", attrgetter("cpu_affinity"), units.text, 0))
-    columns.append(column("NUMA", attrgetter("numa_affinity"), units.text, 0))
-    return table(columns, gpus)
+def _link_type(one: Device, other: Device) -> str:
+    return link(one, other).rstrip("0123456789") or _UNKNOWN
 
 
-def legend(gpus: Sequence[Device]) -> list[str]:
-    used = {link(one, other).rstrip("0123456789") for one, other in combinations(gpus, 2)}
+def _heading(device: Device) -> str:
+    return clean(f"{device.kind.upper()}{device.index}")
+
+
+def matrix(devices: Sequence[Device]) -> list[str]:
+    def links_to(other: Device) -> Column[Device]:
+        return column(_heading(other), lambda device: link(device, other), units.text)
+
+    columns: list[Column[Device]] = [
+        column("", _heading, units.text),
+        *map(links_to, devices),
+        column("CPU Affinity", lambda device: device.cpu_affinity, units.text),
+        column("NUMA", lambda device: device.numa_affinity, units.text),
+    ]
+    return table(columns, devices)
+
+
+def legend(devices: Sequence[Device]) -> list[str]:
+    used = {_link_type(one, other) for one, other in permutations(devices, 2)}
     return [text for name, text in LEGEND.items() if name in used]
 
 
@@ -65,45 +112,44 @@ def _groups(pairs: list[tuple[int, int]]) -> str:
 
 
 def in_words(snapshot: Snapshot) -> str:
-    gpus = snapshot.gpus
-    if not gpus:
-        return "TPU chips are joined by their own interconnect, which the host does not describe."
-    if len(gpus) == 1:
-        return "Only one GPU is listed, so there is no link to show."
+    devices = linked_devices(snapshot)
+    if not devices:
+        kinds = " and ".join(sorted({device.kind.upper() for device in snapshot.devices}))
+        return clean(f"The host does not describe how its {kinds} chips are joined.")
+    if len(devices) == 1:
+        return clean(f"Only one {devices[0].kind.upper()} is listed, so there is no link to show.")
     pairs: dict[str, list[tuple[int, int]]] = {}
-    for one, other in combinations(gpus, 2):
-        name = link(one, other)
-        route = {"PIX": "switch", "PXB": "switch", "PHB": "cpu", "NODE": "cpu", "SYS": "cpu"}
-        way = "nvlink" if name.startswith("NV") else route.get(name, "unknown")
-        pairs.setdefault(way, []).append((one.index, other.index))
-    only = len(pairs) == 1
+    for one, other in combinations(devices, 2):
+        name = _link_type(one, other)
+        pairs.setdefault(_ROUTES.get(name, name), []).append((one.index, other.index))
+    alike = len(pairs) == 1
     clauses = []
-    if "nvlink" in pairs:
-        clauses.append(f"NVLink joins {'every pair' if only else _groups(pairs['nvlink'])}")
-    elif "unknown" not in pairs:
+    if pairs.keys() <= {_SWITCH, _CPU}:
         clauses.append("There is no NVLink")
-    if "switch" in pairs:
-        clauses.append(f"a PCIe switch joins {'every pair' if only else _groups(pairs['switch'])}")
-    if "unknown" in pairs:
-        clauses.append(
-            f"the path is not known for {'any pair' if only else _groups(pairs['unknown'])}"
-        )
-    if "cpu" in pairs:
-        clauses.append(
-            "every pair goes through the CPU" if only else "the other pairs go through the CPU"
-        )
+    # A link that is not in _ROUTES, such as another vendor's, goes by its own name.
+    for route in [_NVLINK, *sorted(pairs.keys() - {_NVLINK, _CPU, _UNKNOWN})]:
+        if route in pairs:
+            clauses.append(f"{route} joins {'every pair' if alike else _groups(pairs[route])}")
+    if _UNKNOWN in pairs:
+        which = "any pair" if alike else _groups(pairs[_UNKNOWN])
+        clauses.append(f"the path is not known for {which}")
+    if _CPU in pairs:
+        clauses.append(f"{'every pair goes' if alike else 'the other pairs go'} through the CPU")
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def as_json(snapshot: Snapshot) -> dict[str, Any]:
-    gpus = snapshot.gpus
-    keys = "id", "kind", "index", "name", "bus_id", "cpu_affinity", "numa_affinity"
-    return {
-        "schema": SCHEMA,
-        "host": snapshot.host.name,
-        "simulated": snapshot.simulated,
-        "devices": [{key: getattr(device, key) for key in keys} for device in snapshot.devices],
-        "matrix": [[None if (name := link(a, b)) == "?" else name for b in gpus] for a in gpus],
-        "summary": in_words(snapshot) if snapshot.devices else None,
-    }
+def as_json(snapshot: Snapshot) -> Topology:
+    linked = linked_devices(snapshot)
+    links = [[link(one, other) for other in linked] for one in linked]
+    return Topology(
+        SCHEMA,
+        snapshot.host.name,
+        snapshot.simulated,
+        devices=[
+            Place(d.id, d.kind, d.index, d.name, d.bus_id, d.cpu_affinity, d.numa_affinity)
+            for d in snapshot.devices
+        ],
+        matrix=[[None if name == _UNKNOWN else name for name in row] for row in links],
+        summary=in_words(snapshot) if snapshot.devices else None,
+    )

@@ -16,10 +16,11 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.model.snapshot import Job, Snapshot
-from accmon.model.wire import encode, parse, to_snapshot
+from accmon.model.wire import JsonObject, decode, encode, to_snapshot
 from accmon.recording import changes, columns
 
 MAX_BYTES = 256 << 20
+_MOST_SNAPSHOTS = 1000
 _PROFILE_POINTS = 12
 
 _job_figures = attrgetter(*(each.name for each in fields(JobAccount)[1:]))
@@ -49,10 +50,10 @@ def dump_snapshots(lead: Snapshot | None, snapshots: Sequence[Snapshot]) -> byte
     return _dump([lead is not None, len(rows), columns.pack(rows)])
 
 
-def load_raw_snapshots(blob: bytes) -> tuple[Any, list[Any]]:
+def load_raw_snapshots(blob: bytes) -> tuple[JsonObject | None, list[JsonObject]]:
     """The lead or None, and the snapshots, as JSON objects."""
     has_lead, count, packed = _load(blob)
-    if count > 1000:
+    if count > _MOST_SNAPSHOTS:
         raise ValueError("a block holds too many snapshots")
     rows = columns.unpack(packed, count)
     return (rows[0], rows[1:]) if has_lead else (None, rows)
@@ -67,19 +68,22 @@ def dump_tail(previous: Snapshot | None, snapshots: list[Snapshot], is_first: bo
 def load_tail(rows: Iterable[bytes]) -> tuple[Snapshot | None, list[Snapshot]]:
     """The lead or None, and the snapshots."""
     lines = [line for blob in rows for line in _inflate(blob).split(b"\n")]
-    raws: list[Any] = []
+    snapshots: list[Snapshot] = []
     for line in filter(None, lines):
-        is_change = line.startswith(b"+")
-        raws.append(changes.applied(raws[-1], json.loads(line[1:])) if is_change else parse(line))
-    snapshots = list(map(to_snapshot, raws))
+        if line.startswith(b"+"):
+            before = msgspec.to_builtins(snapshots[-1])
+            snapshots.append(to_snapshot(changes.applied(before, json.loads(line[1:]))))
+        else:
+            snapshots.append(decode(line))
     return (snapshots[0], snapshots[1:]) if lines and lines[0] else (None, snapshots)
 
 
-def _rounded(figures: Iterable[Any]) -> list[Any]:
+def _rounded(figures: Iterable[object]) -> list[object]:
     return [round(each, 3) if type(each) is float else each for each in figures]
 
 
-def _job_row(account: JobAccount) -> list[Any]:
+def _job_row(account: JobAccount) -> list[object]:
+    """The job, without the keys that have their defaults, and then the account's figures."""
     told = {k: v for k, v in asdict(account.job).items() if k == "kind" or v != _JOB_DEFAULTS[k]}
     return [told, *_rounded(_job_figures(account))]
 

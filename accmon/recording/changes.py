@@ -3,15 +3,15 @@
 docs/recording-format.md describes them. The recorder itself writes whole snapshots.
 """
 
-from typing import Any
+from accmon.model.wire import JsonObject
 
 
-def applied(before: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def applied(before: JsonObject, changes: JsonObject) -> JsonObject:
     after = dict(before)
     for key, value in changes.items():
         if key == "host":
             after[key] = before[key] | value
-        elif isinstance(value, dict) and isinstance(before.get(key), list):
+        elif isinstance(value, dict) and isinstance(before.get(key), list | tuple):
             after[key] = list(before[key])
             for position, inner in value.items():
                 after[key][int(position)] = before[key][int(position)] | inner

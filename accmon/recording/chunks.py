@@ -28,7 +28,7 @@ def rows_in(snapshot: Snapshot) -> int:
 
 
 def host_key(snapshot: Snapshot) -> str:
-    """SQLite takes only valid Unicode."""
+    """The host's name as it is stored. SQLite takes only valid Unicode."""
     return clean(snapshot.host.name)
 
 
@@ -49,7 +49,7 @@ def add_events(db: sqlite3.Connection, events: Iterable[Event]) -> None:
 def add_snapshots(
     db: sqlite3.Connection, host: str, lead: Snapshot | None, snapshots: list[Snapshot]
 ) -> None:
-    """As one chunk, or as several: at a step back of the clock, a long gap, or a backlog."""
+    """Store them as a chunk. A step back of the clock, a long gap or a backlog starts another."""
     start = 0
     for end in range(1, len(snapshots) + 1):
         if end < len(snapshots) and end - start < 2 * CHUNK_SNAPSHOTS:
@@ -87,7 +87,7 @@ def _add_chunk(
 
 
 def _traces(history: History, seconds: float, finest: int) -> list[Trace]:
-    """In the finest tier that holds the whole stretch."""
+    """The graphs, in the finest tier from `finest` on that holds that many seconds."""
     fitting = (n for n, (step, kept) in enumerate(TIERS) if n >= finest and step * kept > seconds)
     return history.traces(next(fitting, len(TIERS) - 1))
 
@@ -108,6 +108,7 @@ def _carry_jobs_forward(db: sqlite3.Connection, host: str, ledger: Ledger) -> by
 
 
 def _roll_up(db: sqlite3.Connection, host: str) -> None:
+    """Once enough chunks belong to no rollup, store their sum as one."""
     loose = "FROM chunks WHERE host = ? AND rollup IS NULL"
     if db.execute(f"SELECT count(*) {loose}", (host,)).fetchone()[0] < ROLLUP_CHUNKS:
         return

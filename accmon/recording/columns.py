@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 
-def pack(values: Sequence[Any]) -> list[Any]:
+def pack(values: Sequence[Any]) -> list[object]:
     """`values` may hold records, which count as objects."""
     first = values[0]
     if isinstance(first, Struct):
@@ -31,9 +31,7 @@ def pack(values: Sequence[Any]) -> list[Any]:
         return ["+", [first, *map(sub, values[1:], values)]]
     if kinds == {dict} and len(set(map(tuple, values))) == 1:
         columns = zip(first, zip(*map(dict.values, values), strict=True), strict=True)
-        count = len(values)
-        # Most columns are constant, and this spares them the call.
-        return ["{", {k: ["=", c[0]] if c.count(c[0]) == count else pack(c) for k, c in columns}]
+        return ["{", {key: pack(column) for key, column in columns}]
     if kinds <= {list, tuple}:
         lengths = list(map(len, values))
         items = [[each[n] for each in values if n < len(each)] for n in range(max(lengths))]
@@ -43,6 +41,7 @@ def pack(values: Sequence[Any]) -> list[Any]:
 
 
 def unpack(column: list[Any], count: int) -> list[Any]:
+    """The `count` values of a packed column. Rows share the objects that never change."""
     form, content = column[:2]
     if form == "=":
         return [content] * count
@@ -51,6 +50,7 @@ def unpack(column: list[Any], count: int) -> list[Any]:
     if form == "*":
         return list(chain.from_iterable(map(repeat, content, column[2])))
     if form == "{":
+        # Most keys never change, so each row starts as a copy of those.
         varying = {key: unpack(each, count) for key, each in content.items() if each[0] != "="}
         template = {key: each[1] for key, each in content.items()}
         rows = [template.copy() for _ in range(count)]
@@ -59,7 +59,7 @@ def unpack(column: list[Any], count: int) -> list[Any]:
                 row[key] = value
         return rows
     lengths = unpack(content, count)
-    lists: list[list[Any]] = [[] for _ in lengths]
+    lists: list[list[object]] = [[] for _ in lengths]
     for position, items in enumerate(column[2]):
         long_enough = [
             each for each, length in zip(lists, lengths, strict=True) if position < length

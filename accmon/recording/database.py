@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
+from accmon import log
 from accmon.errors import Failure
 
 APPLICATION_ID = int.from_bytes(b"ACMN", "big")
@@ -41,7 +42,7 @@ COMMIT;
 
 
 def connect(path: str) -> sqlite3.Connection:
-    """An empty path gives a scratch database, which vanishes when it is closed."""
+    """Open the file. An empty path gives a scratch database, which vanishes when it is closed."""
     # An absolute path, so that no file's name is taken for ":memory:" or a URI.
     target = path and os.path.abspath(path)
     connection = sqlite3.connect(target, timeout=5, isolation_level=None, check_same_thread=False)
@@ -52,7 +53,7 @@ def connect(path: str) -> sqlite3.Connection:
 
 
 def require_recording(path: str, header: bytes) -> None:
-    """Judged from the first 100 bytes, because merely opening a database can change it."""
+    """Refuse any other file. Only the header is read, as opening a database can change it."""
     if not header.startswith(SQLITE_MAGIC) or len(header) < 100:
         raise Failure(f"{path} is not an accmon recording")
     version, _, application = struct.unpack_from(">iii", header, 60)
@@ -66,7 +67,7 @@ def require_recording(path: str, header: bytes) -> None:
 
 
 def create(path: str) -> None:
-    """It appears whole or not at all, and only its owner may read it."""
+    """Make an empty recording. It appears whole or not at all, and only its owner may read it."""
     partial = f"{path}.new"
     try:
         for leftover in (partial, f"{partial}-journal"):
@@ -89,8 +90,11 @@ def transaction(connection: sqlite3.Connection, kind: str = "") -> Iterator[None
         connection.execute("COMMIT")
     finally:
         if connection.in_transaction:
-            with suppress(sqlite3.Error):
+            try:
                 connection.execute("ROLLBACK")
+            except sqlite3.Error as error:
+                # The failure that led here is on its way up, and says more.
+                log.exception("rolling back a recording", error)
 
 
 @contextmanager
@@ -108,4 +112,5 @@ def explained(path: str) -> Iterator[None]:
             ) from None
         raise Failure(f"{path}: {error}") from None
     except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
+        log.exception("decoding a recording", error)
         raise Failure(f"{path} is damaged ({error})") from None

@@ -1,4 +1,4 @@
-"""Where the default recording is. Asking costs no import of SQLite."""
+"""Where the default recording is."""
 
 import os
 

@@ -3,18 +3,16 @@
 import math
 import sqlite3
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-from msgspec.structs import replace
 
 from accmon.accounts.events import Event
 from accmon.accounts.history import TIERS
 from accmon.accounts.ledger import FINISHED_JOBS_KEPT, Ledger
 from accmon.accounts.watch import EVENTS_KEPT, Watch
-from accmon.model.snapshot import Job, Snapshot
+from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch
-from accmon.model.wire import to_snapshot
+from accmon.model.wire import JsonObject, to_snapshot
 from accmon.recording import blobs, database
 
 # The id of the tail, which comes after every chunk.
@@ -23,7 +21,7 @@ _DAY = TIERS[-1][0] * TIERS[-1][1]
 _FINE_SECONDS = TIERS[0][0] * TIERS[0][1]
 
 
-def _ready(row: Any) -> Snapshot:
+def _decoded(row: Snapshot | JsonObject) -> Snapshot:
     return row if isinstance(row, Snapshot) else to_snapshot(row)
 
 
@@ -31,30 +29,16 @@ class Block(NamedTuple):
     """A chunk or the tail. A chunk's snapshots stay JSON objects until they are needed."""
 
     id: int
-    lead: Any
-    rows: list[Any]
+    lead: Snapshot | JsonObject | None
+    rows: Sequence[Snapshot | JsonObject]
     times: list[float]
 
     def snapshot(self, position: int) -> Snapshot:
-        return _ready(self.rows[position])
-
-    def snapshots(self, positions: Iterable[int]) -> Iterator[Snapshot]:
-        """Where a chunk's jobs never change, its rows share one list, which is read once."""
-        shared = None
-        jobs: tuple[Job, ...] = ()
-        for row in map(self.rows.__getitem__, positions):
-            if isinstance(row, Snapshot):
-                yield row
-            elif shared is not None and row.get("jobs") is shared:
-                yield replace(to_snapshot(row | {"jobs": []}), jobs=jobs)
-            else:
-                snapshot = to_snapshot(row)
-                shared, jobs = row.get("jobs"), snapshot.jobs
-                yield snapshot
+        return _decoded(self.rows[position])
 
     def before(self, position: int) -> Snapshot | None:
-        raw = self.rows[position - 1] if position else self.lead
-        return _ready(raw) if raw else None
+        row = self.rows[position - 1] if position else self.lead
+        return _decoded(row) if row else None
 
 
 class Recording:
@@ -77,6 +61,7 @@ class Recording:
             return [name for (name,) in self._all("SELECT name FROM hosts ORDER BY rowid")]
 
     def span(self, host: str) -> tuple[float, float] | None:
+        """The times of the host's first and last snapshots."""
         newest = "SELECT last FROM chunks WHERE host = ? ORDER BY first DESC LIMIT 1"
         with database.explained(self.path), database.transaction(self._db):
             times = [self._one("SELECT min(first) FROM chunks WHERE host = ?", host)]
@@ -100,10 +85,11 @@ class Recording:
             with database.transaction(self._db):
                 pieces = self._pieces(host, since, until)
                 tail = self._tail_blobs(host)
-            for _, summarised, blob in sorted(pieces):
-                total.merge(
-                    blobs.load_ledger(blob) if summarised else _fold(_chunk(0, blob), since, until)
-                )
+            for id, is_ledger, blob in sorted(pieces):
+                if is_ledger:
+                    total.merge(blobs.load_ledger(blob))
+                else:
+                    total.merge(_fold(_chunk(id, blob), since, until))
             total.merge(_fold(_tail(tail), since, until))
         return total
 
@@ -119,6 +105,7 @@ class Recording:
             f"SELECT id FROM rollups WHERE host = ?1 AND {overlap} AND NOT ({inside})",
             *(host, since, until),
         )
+        # The chunks of rollups that the stretch cuts, of deleted ones (0), and of none yet (NULL).
         for (rollup,) in [*cut, (0,), (None,)]:
             pieces += self._all(
                 f"SELECT id, {inside}, CASE WHEN {inside} THEN ledger ELSE snapshots END "
@@ -159,12 +146,12 @@ class Recording:
                 block = self._read_block(host, self._block_at(host, moment))
                 position = bisect_right(block.times, moment)
                 began = block.times[0] if position else moment
-                self._recall_jobs(watch, block if position else None, began)
-                self._recall_graphs(watch, began)
+                self._restore_jobs(watch, block if position else None, began)
+                self._restore_graphs(watch, began)
             if position and (lead := block.before(0)):
                 watch.follow(lead)
-            for snapshot in block.snapshots(range(position)):
-                watch.add(snapshot)
+            for earlier in range(position):
+                watch.add(block.snapshot(earlier))
         watch.events.clear()
         watch.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
         return watch, block, position
@@ -178,7 +165,8 @@ class Recording:
         id: int | None = self._one("SELECT min(id) FROM chunks WHERE host = ?", host)
         return found[0][0] if found else id
 
-    def _recall_jobs(self, watch: Watch, block: Block | None, began: float) -> None:
+    def _restore_jobs(self, watch: Watch, block: Block | None, began: float) -> None:
+        """Put in the accounts of jobs as they stood when the block began."""
         # Where the tail begins, each job's whole account is still the one from before.
         until = math.inf if block and block.id == TAIL else began
         query = "SELECT account FROM jobs WHERE host = ? AND last < ? ORDER BY last DESC LIMIT ?"
@@ -189,7 +177,8 @@ class Recording:
         for (blob,) in found:
             watch.ledger.jobs.update({each.job.id: each for each in blobs.load_jobs(blob)})
 
-    def _recall_graphs(self, watch: Watch, began: float) -> None:
+    def _restore_graphs(self, watch: Watch, began: float) -> None:
+        """Put in a day of graphs: coarse ones from rollups, and the latest from chunks."""
         values = watch.host, began - _DAY, began
         hours = self._all(
             "SELECT last, traces FROM rollups WHERE host = ? AND last > ? AND last < ? "
@@ -217,8 +206,9 @@ def _tail(parts: list[bytes]) -> Block:
 
 
 def _fold(block: Block, since: float, until: float) -> Ledger:
+    """The accounts of the block's snapshots between those times."""
     wanted = [position for position, time in enumerate(block.times) if since <= time <= until]
     ledger = Ledger(block.before(wanted[0]) if wanted else None)
-    for snapshot in block.snapshots(wanted):
-        ledger.add(snapshot)
+    for position in wanted:
+        ledger.add(block.snapshot(position))
     return ledger

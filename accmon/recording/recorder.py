@@ -1,34 +1,33 @@
 """Appends to a recording. Snapshots go to its tail within seconds, and are sealed into chunks."""
 
-import errno
-import fcntl
+import math
 import os
 import sqlite3
 import stat
 import time
-from contextlib import suppress
-from dataclasses import dataclass, field
 
-from accmon import system
+from msgspec import Struct
+
+from accmon import log, system
 from accmon.accounts.events import Event, EventFinder
 from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
 from accmon.recording import blobs, chunks, database
+from accmon.recording.lock import RecordingLock
 
 FLUSH_SECONDS = 4.0
 _MOST_UNWRITTEN = 600
 
 
-@dataclass
-class _Host:
+class _Host(Struct):
+    """What is waiting to be written of one host, and how full its tail is."""
+
     finder: EventFinder
     written: Snapshot | None = None
-    unwritten: list[Snapshot] = field(default_factory=list)
+    unwritten: list[Snapshot] = []
     tail_count: int = 0
     tail_rows: int = 0
     tail_began: float = 0.0
-    # The tail's lead and snapshots, which spare reading it back. Too costly for many hosts.
-    held: tuple[Snapshot | None, list[Snapshot]] | None = None
 
 
 class Recorder:
@@ -36,12 +35,12 @@ class Recorder:
         self._path, self._keep = path, keep
         self._hosts: dict[str, _Host] = {}
         self._events: list[Event] = []
-        self._flushed_at = self._pruned_at = -FLUSH_SECONDS
-        self._began = time.time(), time.clock_gettime(time.CLOCK_BOOTTIME)
+        self._flush_due = self._prune_due = -math.inf
+        self._began_at, self._began_uptime = time.time(), system.uptime()
         with database.explained(path):
             real = os.path.realpath(path)
             _holds_recording(path)
-            self._lock = _Lock(real)
+            self._lock = RecordingLock(real)
             try:
                 if not _holds_recording(path):
                     database.create(real)
@@ -66,26 +65,22 @@ class Recorder:
         self._hosts[name].unwritten.append(snapshot)
         self._events += self._hosts[name].finder.add(snapshot)
 
-    @property
-    def seconds_to_flush(self) -> float:
-        return self._flushed_at + FLUSH_SECONDS - time.monotonic()
-
     def tend(self) -> None:
+        """Write what is due. Call it at least once a second."""
         with database.explained(self._path):
             try:
-                if self.seconds_to_flush <= 0:
+                if time.monotonic() >= self._flush_due:
                     self.flush()
                 # One host at a time, so that many of them cannot hold up the next flush.
-                if full := next(
-                    (name for name, h in self._hosts.items() if self._is_full(h)), None
-                ):
-                    self._seal(full)
+                if full := [name for name, host in self._hosts.items() if self._is_full(host)]:
+                    self._seal(full[0])
                     self._prune()
             except sqlite3.OperationalError as error:
                 # Somebody is reading for long. The snapshots wait in memory, up to a point.
                 waiting = max((len(host.unwritten) for host in self._hosts.values()), default=0)
                 if "locked" not in str(error) or waiting > _MOST_UNWRITTEN:
                     raise
+                log.exception("writing a recording that is being read", error)
 
     def close(self) -> None:
         try:
@@ -118,38 +113,33 @@ class Recorder:
                 row = name, min(times), max(times), len(times), blob
                 self._db.execute("INSERT INTO tail VALUES (NULL, ?, ?, ?, ?, ?)", row)
             chunks.add_events(self._db, self._events)
-        self._events, self._flushed_at = [], time.monotonic()
+        self._events, self._flush_due = [], time.monotonic() + FLUSH_SECONDS
         for host in waiting.values():
             if not host.tail_count:
                 host.tail_began = host.unwritten[0].timestamp
-                host.held = host.written, []
-            if host.held and len(self._hosts) == 1:
-                host.held[1].extend(host.unwritten)
-            else:
-                host.held = None
             host.tail_count += len(host.unwritten)
             host.tail_rows += sum(map(chunks.rows_in, host.unwritten))
             host.written, host.unwritten = host.unwritten[-1], []
 
     def _seal(self, name: str) -> None:
-        host = self._hosts.get(name)
+        """Turn the host's tail into chunks."""
         query = "SELECT snapshots FROM tail WHERE host = ? ORDER BY id"
         with database.transaction(self._db, "IMMEDIATE"):
-            held = host.held if host else None
-            tail = held or blobs.load_tail(blob for (blob,) in self._db.execute(query, (name,)))
-            chunks.add_snapshots(self._db, name, *tail)
+            lead, snapshots = blobs.load_tail(blob for (blob,) in self._db.execute(query, (name,)))
+            chunks.add_snapshots(self._db, name, lead, snapshots)
             self._db.execute("DELETE FROM tail WHERE host = ?", (name,))
-        if host:
-            host.tail_count, host.tail_rows, host.held = 0, 0, None
+        if host := self._hosts.get(name):
+            host.tail_count = host.tail_rows = 0
 
     def _prune(self) -> None:
-        if self._pruned_at > 0 and time.monotonic() - self._pruned_at < min(600, self._keep / 4):
+        """Now and then, delete what is older than `keep`."""
+        if time.monotonic() < self._prune_due:
             return
-        self._pruned_at = time.monotonic()
+        self._prune_due = time.monotonic() + min(600, self._keep / 4)
         # A clock that jumps ahead by a year must not take the whole recording with it.
-        elapsed = time.clock_gettime(time.CLOCK_BOOTTIME) - self._began[1]
+        now = min(time.time(), self._began_at + system.uptime() - self._began_uptime)
         with database.transaction(self._db, "IMMEDIATE"):
-            chunks.delete_before(self._db, min(time.time(), self._began[0] + elapsed) - self._keep)
+            chunks.delete_before(self._db, now - self._keep)
         self._db.executescript("PRAGMA incremental_vacuum")
 
 
@@ -165,39 +155,3 @@ def _holds_recording(path: str) -> bool:
         with open(path, "rb") as file:
             database.require_recording(path, file.read(100))
     return status.st_size > 0
-
-
-class _Lock:
-    """A POSIX lock, which NFS honours and a crash releases.
-
-    It is on a file of its own, because SQLite drops every lock on the database with its own.
-    """
-
-    def __init__(self, path: str) -> None:
-        self._path = f"{path}.lock"
-        while True:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            try:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                holder = os.read(self._descriptor, 200).decode(errors="replace")
-                os.close(self._descriptor)
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise Failure(
-                        f"another accmon is already recording to {path} ({holder})"
-                    ) from None
-                raise Failure(
-                    f"{path} is on a file system without locks; record elsewhere"
-                ) from None
-            # The last holder may have removed the file between our opening and locking it.
-            if os.fstat(self._descriptor).st_nlink:
-                break
-            os.close(self._descriptor)
-        with suppress(OSError):
-            os.ftruncate(self._descriptor, 0)
-            os.write(self._descriptor, f"pid {os.getpid()} on {system.host_name()}".encode())
-
-    def release(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._path)
-        os.close(self._descriptor)

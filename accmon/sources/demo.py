@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from accmon.accounts.watch import Watch
 from accmon.demo.machines import MACHINES
-from accmon.demo.simulation import snapshot_at
+from accmon.demo.simulation import Machine, snapshot_at
 from accmon.sources.base import Source, Update
 
 # Seconds ago: ten minutes in coarse steps, and then the last one second by second.
@@ -15,26 +15,28 @@ _PAST = (*range(600, 65, -5), *range(65, 0, -1))
 class DemoSource(Source):
     def __init__(self, name: str, interval: float, clock: Callable[[], float] = time.time) -> None:
         self._machines = MACHINES[name]
-        super().__init__([each.name for each in self._machines] if name == "lab" else ())
+        super().__init__([each.name for each in self._machines] if len(self._machines) > 1 else ())
         self._interval, self._clock = interval, clock
         self._began = clock()
         self._due = 0.0
-        self._recalled = False
+        self._gave_past = False
 
     def receive(self, timeout: float) -> Update:
         self._wakeup.wait(min(timeout, self._due - time.monotonic()))
+        # The wait counts whole milliseconds, and may end a little early.
         if time.monotonic() < self._due - 0.002:
             return Update()
         self._due = time.monotonic() + self._interval
         now = self._clock()
         snapshots = [snapshot_at(each, self._began, now, self._interval) for each in self._machines]
-        return Update(snapshots, self._past() if self.keeps_history else ())
+        if self.keeps_history and not self._gave_past:
+            self._gave_past = True
+            return Update(snapshots, [self._past(machine) for machine in self._machines])
+        return Update(snapshots)
 
-    def _past(self) -> list[Watch]:
-        watches = []
-        for machine in () if self._recalled else self._machines:
-            watches.append(Watch(machine.name))
-            for ago in _PAST:
-                watches[-1].add(snapshot_at(machine, self._began, self._began - ago, 1.0))
-        self._recalled = True
-        return watches
+    def _past(self, machine: Machine) -> Watch:
+        """Accounts of the last ten minutes, so that the view starts with full graphs."""
+        watch = Watch(machine.name)
+        for ago in _PAST:
+            watch.add(snapshot_at(machine, self._began, self._began - ago, 1.0))
+        return watch

@@ -12,7 +12,11 @@ MAX_FILE_BYTES = 1 << 20
 
 # Nothing that a shell or ssh would read as anything but a name. ssh pastes the name into a
 # ProxyCommand, so this matters although accmon itself starts no shell.
-_NAME = re.compile(r"(\w[\w.@+-]{0,127}@)?(\w[\w.-]{0,252}|[0-9a-f]{0,4}:[0-9a-f]{0,4}:[0-9a-f:.]{1,40})", re.ASCII | re.I)  # fmt: skip # noqa: E501
+_USER = r"\w[\w.@+-]{0,127}"
+_HOST = r"\w[\w.-]{0,252}"
+_IPV6 = r"[0-9a-f]{0,4}:[0-9a-f]{0,4}:[0-9a-f:.]{1,40}"
+_NAME = re.compile(f"({_USER}@)?({_HOST}|{_IPV6})", re.ASCII | re.IGNORECASE)
+# One item of a list. Commas and spaces part the items, except inside brackets.
 _ITEM = re.compile(r"(?:[^\s,;\[]|\[[^\[\]]*\]|\[)+")
 _TOO_MANY = f"more than {MAX_HOSTS} hosts; for a fleet, use `accmon serve` and Prometheus"
 
@@ -59,6 +63,7 @@ def expand(text: str) -> Iterator[str]:
         if len(item) > 2048:
             raise ValueError(f"{item[:80]!r}... is too long for a host name")
         parts = re.split(r"\[([^\[\]]*)\]", item)
+        # Plain text and the insides of brackets alternate.
         choices = [_numbers(part) if n % 2 else [part] for n, part in enumerate(parts)]
         hosts = ["".join(each) for each in islice(product(*choices), MAX_HOSTS + 1)]
         if len(hosts) > MAX_HOSTS:

@@ -2,22 +2,20 @@
 
 import os
 import shlex
-import signal
 import subprocess
 import time
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from accmon.model.metrics import Record
+from accmon import log, system
 from accmon.model.settings import Settings
 from accmon.model.snapshot import HostState, Snapshot
-from accmon.model.times import epoch, instant
+from accmon.model.times import Instant, epoch, instant
 from accmon.model.wire import BadSnapshot, decode
 from accmon.sources.backoff import Backoff
 from accmon.sources.base import status_snapshot
 from accmon.sources.lines import LineSplitter
-from accmon.system import end_with_parent
 
 # Nothing here touches host key checking, authentication or the route: those are the user's.
 _SSH_OPTIONS = (
@@ -29,6 +27,7 @@ _SSH_OPTIONS = (
     "ForwardX11=no",
 )
 _NOT_FOUND = 127
+_SSH_FAILED = 255
 # Run by sh, since the login shell may be csh or fish. A shell without a terminal often has no
 # ~/.local/bin in its PATH.
 _LAUNCHER = 'PATH="$PATH:$HOME/.local/bin:$HOME/bin:/usr/local/bin"; exec accmon "$@"'
@@ -36,10 +35,14 @@ _FIRST_ANSWER_SECONDS = 12.0
 _GIVE_UP_SECONDS = 60.0
 _MAX_NOISE_BYTES = 1 << 20
 _TOLERATED_SKEW = 2.0
+# How the far end's stderr begins while any vendor's driver is slow to start.
+_DRIVER_IS_STARTING = b"Waiting for the "
 
 
 def ssh_command(host: str, settings: Settings, remote_command: str | None) -> list[str]:
-    words = ["--json", "--interval", f"{settings.interval:g}", *["--gpm"] * settings.gpm]
+    words = ["--json", "--interval", f"{settings.interval:g}"]
+    if settings.gpm:
+        words.append("--gpm")
     words += [f"--tpu-address={address}" for address in settings.tpu_addresses]
     program = remote_command or f"sh -c {shlex.quote(_LAUNCHER)} accmon"
     options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
@@ -47,11 +50,14 @@ def ssh_command(host: str, settings: Settings, remote_command: str | None) -> li
 
 
 class Remote:
+    """Its owner calls `tend` a few times a second, and `receive` when a descriptor has input."""
+
     def __init__(self, name: str, settings: Settings, remote_command: str | None) -> None:
         self.name = name
         self._interval = settings.interval
         self._command = ssh_command(name, settings, remote_command)
         self._process: subprocess.Popen[bytes] | None = None
+        # Those of stdout and stderr, for as long as each is open.
         self.descriptors: list[int] = []
         self._backoff = Backoff()
         self._problem: str | None = None
@@ -63,6 +69,7 @@ class Remote:
         self._errors = b""
         self._noise = 0
         self._started_at = self._heard_at = time.monotonic()
+        # A longer silence is reported.
         self._patience = _FIRST_ANSWER_SECONDS
         self._stream: str | None = None
         self._skew = 0.0
@@ -99,8 +106,8 @@ class Remote:
                 stderr=subprocess.PIPE,
                 env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
                 start_new_session=True,
-                # It would notice that we are gone only at its next write.
-                preexec_fn=end_with_parent,
+                # Otherwise ssh would notice that we are gone only at its next write.
+                preexec_fn=system.end_with_parent,
             )
         except OSError as error:
             self._fail(f"cannot run ssh: {error.strerror}")
@@ -121,22 +128,27 @@ class Remote:
             if not (data := os.read(descriptor, 1 << 16)):
                 self._fail(self._why_it_ended())
             for line in self._lines.feed(data):
-                if snapshot := self._take(line):
+                if snapshot := self._parse_line(line):
                     snapshots.append(snapshot)
         except BadSnapshot as error:
             self._fail(f"it sent something unreadable: {error}")
         return snapshots
 
     def _read_errors(self) -> None:
-        if len(self.descriptors) > 1:
-            with suppress(BlockingIOError):
-                if not (data := os.read(self.descriptors[1], 1 << 16)):
-                    del self.descriptors[1]
-                self._errors = (self._errors + data)[-4096:]
-                if b"Waiting for the NVIDIA driver" in data:
-                    self._patience = _FIRST_ANSWER_SECONDS + Settings().startup_limit
+        """Keep the end of stderr, which holds ssh's reason if the connection fails."""
+        if len(self.descriptors) < 2:
+            return
+        try:
+            data = os.read(self.descriptors[1], 1 << 16)
+        except BlockingIOError:
+            return  # It has said nothing more.
+        if not data:
+            del self.descriptors[1]
+        self._errors = (self._errors + data)[-4096:]
+        if self._stream is None and _DRIVER_IS_STARTING in self._errors:
+            self._patience = _FIRST_ANSWER_SECONDS + Settings().startup_limit
 
-    def _take(self, line: bytes) -> Snapshot | None:
+    def _parse_line(self, line: bytes) -> Snapshot | None:
         # A login script may print anything, and need not end its last line.
         start = line.find(b'{"schema"')
         if start < 0:
@@ -149,7 +161,7 @@ class Remote:
             skew = time.time() - snapshot.timestamp
             self._stream, self._skew = snapshot.stream, skew if abs(skew) > _TOLERATED_SKEW else 0
         self._heard_at, self._problem, self._noise = time.monotonic(), None, 0
-        self._patience = 2 * self._interval + 4
+        self._patience = snapshot.overdue_after
         self._status_due = 0.0
         # It is known by the name that the user gave, and cannot pass itself off as another.
         snapshot = replace(snapshot, host=replace(snapshot.host, name=self.name))
@@ -157,6 +169,7 @@ class Remote:
 
     def _why_it_ended(self) -> str:
         assert self._process is not None
+        # ssh may close its output a moment before it exits.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.1)
         self._read_errors()
@@ -170,10 +183,13 @@ class Remote:
             )
         if "Permission denied (" in reason:
             return f"{reason} accmon types no password: set up a key or an agent."
-        if self._stream is not None and status != 255:
+        ended = "the connection ended"
+        if status is not None:
+            ended += f" (exit status {status})"
+        if self._stream is not None and status != _SSH_FAILED:
             # What is in stderr by now is most likely the login banner.
-            return f"the connection ended (exit status {status})"
-        return reason or f"the connection ended (exit status {status})"
+            return ended
+        return reason or ended
 
     def _fail(self, problem: str) -> None:
         self.hang_up()
@@ -182,36 +198,43 @@ class Remote:
         self._backoff.failed(self._started_at)
 
     def hang_up(self) -> None:
-        """The far end exits by itself once nothing reads it."""
+        """Ask ssh to end. The far end exits by itself once nothing reads it."""
         self.descriptors = []
         if self._process and self._process.poll() is None:
             # The group holds any ProxyCommand too.
-            with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGTERM)
+            try:
+                system.terminate_group(self._process.pid)
+            except OSError as error:
+                log.exception("ending ssh", error)
 
     def reap(self) -> None:
+        """Wait for ssh to end after `hang_up`, kill it if it does not, and close its pipes."""
         if process := self._process:
             self._process = self._stream = None
-            try:
-                process.wait(0.2)
-            except subprocess.TimeoutExpired:
-                process.kill()
             with process:
-                pass
+                try:
+                    process.wait(0.2)
+                except subprocess.TimeoutExpired:
+                    process.kill()
 
 
 def _on_our_clock(snapshot: Snapshot, skew: float) -> Snapshot:
-    def moved(row: Record, key: str) -> Record:
-        value = getattr(row, key)
-        seconds = value and min(max(epoch(value) + skew, 0), time.time() + 86400)
-        return replace(row, **{key: instant(seconds)}) if value else row
+    """The snapshot with `skew` seconds added to every time in it."""
+    latest = time.time() + 86400
 
+    def moved(when: Instant) -> Instant:
+        return instant(min(max(epoch(when) + skew, 0), latest))
+
+    # Processes and their jobs share their starts, so each is converted once.
+    starts = {each.started for each in snapshot.processes} | {j.started for j in snapshot.jobs}
+    started = {when: moved(when) if when else None for when in starts}
     return replace(
-        moved(snapshot, "time"),
-        processes=tuple(moved(process, "started") for process in snapshot.processes),
-        jobs=tuple(moved(job, "started") for job in snapshot.jobs),
+        snapshot,
+        time=moved(snapshot.time),
+        processes=tuple(replace(p, started=started[p.started]) for p in snapshot.processes),
+        jobs=tuple(replace(job, started=started[job.started]) for job in snapshot.jobs),
         devices=tuple(
-            replace(device, xids=tuple(moved(xid, "time") for xid in device.xids))
+            replace(device, xids=tuple(replace(xid, time=moved(xid.time)) for xid in device.xids))
             for device in snapshot.devices
         ),
     )

@@ -64,10 +64,12 @@ class ReplaySource(Source):
         self.marks = sorted({event.time for event in events})
         self._cursors: list[_Cursor] = []
         self._restored: list[Watch] = []
+        # Requests from the view's thread: every step, and only the latest seek.
         self._steps: deque[int] = deque()
         self._targets: deque[float] = deque(maxlen=1)
         self._moved_at = time.monotonic()
-        self._interval = 1.0
+        # Those of the last snapshot that was played.
+        self._interval, self._overdue_after = 1.0, 0.0
         self.seek(since)
 
     def toggle(self) -> None:
@@ -116,9 +118,13 @@ class ReplaySource(Source):
             watch, block, position = self._recording.watch_at(host, moment)
             self._restored.append(watch)
             self._cursors.append(_Cursor(self._recording, host, block, position))
-            self._interval = watch.latest.interval_seconds if watch.latest else self._interval
+            if watch.latest:
+                self._note_pace(watch.latest)
         self._moved_at = time.monotonic()
         self._arrive(moment)
+
+    def _note_pace(self, snapshot: Snapshot) -> None:
+        self._interval, self._overdue_after = snapshot.interval_seconds, snapshot.overdue_after
 
     def _arrive(self, moment: float) -> None:
         # A seek that came in meanwhile has already said where we are going.
@@ -128,6 +134,7 @@ class ReplaySource(Source):
     def _take_step(self, direction: int) -> list[Snapshot]:
         if direction > 0:
             return self._take_until(self._next_time(), once=True)
+        # Times are whole milliseconds, so this is just before the snapshot on show.
         self._jump(max(max(each.last_time for each in self._cursors) - 0.0005, self.start))
         self._arrive(max(each.last_time for each in self._cursors))
         return []
@@ -143,23 +150,22 @@ class ReplaySource(Source):
             return []
         # A gap is skipped, and after a step back of the clock, time runs on from there.
         stepped_back = any(each.next_time() < each.last_time for each in self._cursors)
-        if stepped_back or upcoming - goal > 2 * self._interval + 4:
+        if stepped_back or upcoming - goal > self._overdue_after:
             goal = upcoming
         return self._take_until(goal)
 
     def _take_until(self, goal: float, once: bool = False) -> list[Snapshot]:
+        """Each host's snapshots up to `goal`, or up to a step back of its clock."""
         if goal == math.inf:
             return []
         snapshots = []
         for cursor in self._cursors:
-            taken = 0
-            while cursor.next_time() <= goal and not (
-                taken and (once or cursor.next_time() < cursor.last_time)
-            ):
+            while cursor.next_time() <= goal:
                 snapshots.append(cursor.advance())
-                taken += 1
+                if once or cursor.next_time() < cursor.last_time:
+                    break
         if snapshots:
-            self._interval = snapshots[-1].interval_seconds
+            self._note_pace(snapshots[-1])
         at_end = self._next_time() == math.inf
         self._arrive(max(each.last_time for each in self._cursors) if at_end else goal)
         return snapshots

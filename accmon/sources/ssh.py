@@ -1,9 +1,8 @@
 """Other hosts, each through one long-lived run of the user's own ssh client."""
 
-import resource
 import time
-from contextlib import suppress
 
+from accmon import system
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
 from accmon.sources.base import Source, Update
@@ -12,6 +11,8 @@ from accmon.sources.remote import Remote
 # sshd turns away more than ten logins at a time, and the hosts may share one jump host.
 _CONNECTIONS_PER_ROUND = 8
 _ROUND_SECONDS = 0.25
+# A poll of 256 hosts costs 0.11 ms. Letting input gather makes it 50 polls a second, not 256.
+_GATHER_SECONDS = 0.02
 
 
 class SshSource(Source):
@@ -19,24 +20,31 @@ class SshSource(Source):
         super().__init__(hosts)
         self._remotes = [Remote(host, settings, remote_command) for host in hosts]
         self._round_at = 0.0
-        _allow_descriptors(2 * len(hosts) + 64)
+        self._poll_at = 0.0
+        system.allow_descriptors(2 * len(hosts) + 64)
 
     def receive(self, timeout: float) -> Update:
+        if (early := min(timeout, self._poll_at - time.monotonic())) > 0:
+            time.sleep(early)
         snapshots = self._tend() if time.monotonic() >= self._round_at else []
         owners = {each: remote for remote in self._remotes for each in remote.descriptors}
         wait = 0 if snapshots else min(timeout, self._round_at - time.monotonic())
         for descriptor in self._wakeup.wait(wait, *owners):
             snapshots += owners[descriptor].receive(descriptor)
+        if snapshots:
+            self._poll_at = time.monotonic() + _GATHER_SECONDS
         return Update(snapshots)
 
     def _tend(self) -> list[Snapshot]:
+        """Connect a few hosts, and return a status for each that has no readings."""
         self._round_at = time.monotonic() + _ROUND_SECONDS
         statuses, connections = [], 0
         for remote in self._remotes:
             was_connecting = remote.is_connecting
             if status := remote.tend(may_connect=connections < _CONNECTIONS_PER_ROUND):
                 statuses.append(status)
-            connections += remote.is_connecting and not was_connecting
+            if remote.is_connecting and not was_connecting:
+                connections += 1
         return statuses
 
     def pause(self) -> None:
@@ -44,10 +52,3 @@ class SshSource(Source):
             remote.hang_up()
         for remote in self._remotes:
             remote.reap()
-
-
-def _allow_descriptors(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))

@@ -220,6 +220,11 @@ def reader_has_left() -> bool:
     return bool(poll.poll(0))
 
 
+def terminate_group(leader: int) -> None:
+    """Ask a process that leads a session of its own to end, and its children too."""
+    os.killpg(leader, signal.SIGTERM)
+
+
 def allow_descriptors(count: int) -> None:
     """Raise our own limit on open files to `count`, or as near as the hard limit allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

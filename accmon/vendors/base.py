@@ -55,6 +55,8 @@ class Labels(Struct, frozen=True):
     memory: str = "Memory"
     short_memory: str = "Mem"
     instances: str = "Instances"
+    # Where the vendor's own tool counts memory in MiB, --once does too, so that the two compare.
+    memory_in_mebibytes: bool = False
 
 
 class Vendor(Struct, frozen=True, kw_only=True):

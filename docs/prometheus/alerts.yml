@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: "{{ $labels.host }}: {{ $labels.kind }} {{ $labels.index }} is {{ $labels.state }}"
 
+      - alert: AcceleratorFailing
+        expr: accmon_device_state{state="failing"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.host }}: {{ $labels.kind }} {{ $labels.index }} answers with errors; see `accmon doctor`"
+
       - alert: NewXid
         expr: increase(accmon_device_xid_errors_total[10m]) > 0
         labels: {severity: warning}

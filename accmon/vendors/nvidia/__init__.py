@@ -23,5 +23,5 @@ VENDOR = Vendor(
     open_reader=_open_reader,
     load_checks=_load_checks,
     visibility_variable="CUDA_VISIBLE_DEVICES",
-    labels=Labels(instances="MIG instances"),
+    labels=Labels(instances="MIG instances", memory_in_mebibytes=True),
 )

@@ -1,0 +1,47 @@
+"""Keeps a second recorder away from a recording."""
+
+import os
+
+from accmon import log, system
+from accmon.errors import Failure
+
+
+class RecordingLock:
+    """It is on a file of its own, because SQLite drops every lock on the database with its own."""
+
+    def __init__(self, path: str) -> None:
+        self._path = f"{path}.lock"
+        while True:
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            if refusal := self._try_lock(path):
+                os.close(self._descriptor)
+                raise Failure(refusal)
+            # The last holder may have removed the file between our opening and locking it.
+            if os.fstat(self._descriptor).st_nlink:
+                break
+            os.close(self._descriptor)
+        try:
+            os.ftruncate(self._descriptor, 0)
+            os.write(self._descriptor, f"pid {os.getpid()} on {system.host_name()}".encode())
+        except OSError as error:
+            # The lock holds without the name. A full disk is reported at the first flush.
+            log.exception("naming the holder of a recording's lock", error)
+
+    def _try_lock(self, path: str) -> str | None:
+        """None once the lock is ours, and otherwise why it is not."""
+        try:
+            if system.try_lock(self._descriptor):
+                return None
+        except OSError as error:
+            log.exception("locking a recording", error)
+            return f"{path} is on a file system without locks; record elsewhere"
+        holder = os.read(self._descriptor, 200).decode(errors="replace")
+        return f"another accmon is already recording to {path} ({holder})"
+
+    def release(self) -> None:
+        try:
+            os.unlink(self._path)
+        except OSError as error:
+            # A file that is left behind holds no lock, and stops nobody.
+            log.exception("removing a recording's lock file", error)
+        os.close(self._descriptor)

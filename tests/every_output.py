@@ -1,0 +1,38 @@
+"""Sends snapshots through a source, and on to every plain output."""
+
+from prometheus_client import generate_latest
+
+from accmon.model.filters import Filters
+from accmon.model.wire import encode
+from accmon.outputs import spreadsheet, text, topology
+from accmon.outputs.prometheus import Exporter
+from accmon.outputs.report import Report
+from accmon.sources.base import Source, Update
+
+
+class Given(Source):
+    def __init__(self, snapshots):
+        super().__init__()
+        self.waiting = list(snapshots)
+
+    def receive(self, timeout):
+        waiting, self.waiting = self.waiting, []
+        return Update(waiting)
+
+
+def every_output(snapshots):
+    source = Given(snapshots)
+    exporter = Exporter(source, Filters())
+    exporter.update(0)
+    (watch,) = source.watches.values()
+    last, linked = watch.latest, topology.linked_devices(watch.latest)
+    report = Report(snapshots[0].timestamp, last.timestamp, Filters())
+    report.add(watch.host, watch.ledger, [])
+    return {
+        "text": text.render(last, watch.ledger, 100, False),
+        "csv": spreadsheet.device_rows(last),
+        "metrics": generate_latest(exporter).decode(),
+        "matrix": "\n".join(topology.matrix(linked)),
+        "topo": encode(topology.as_json(last)),
+        "report": report.as_text(100) + report.as_csv("jobs") + encode(report.as_json()),
+    }
