@@ -25,11 +25,10 @@ def readings(record, prefix):
     for metric in metrics_of(record).values():
         name = prefix and series_name(prefix, metric)
         only = f" ({metric.only.upper()} only)" if metric.only else ""
-        yield [
-            f"`{metric.key}`",
-            metric.help + only,
-            *[f"`accmon_{name}`" if name else ""] * bool(prefix),
-        ]
+        row = [f"`{metric.key}`", metric.help + only]
+        if prefix:
+            row.append(f"`accmon_{name}`" if name else "")
+        yield row
 
 
 def render():

@@ -23,6 +23,7 @@ from accmon.tui.shell import Shell
 from accmon.tui.state import Preferences, State
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import print_table
+from tests.every_output import Given
 from tests.standins.nvml import GIB, Driver
 from tests.view import Scripted
 
@@ -62,13 +63,15 @@ def ticks(driver):
 
 
 def soak(directory, driver):
-    state, exporter = State(Scripted(), Preferences(), print), Exporter(Filters(), [])
+    scraped = Given([])
+    state, exporter = State(Scripted(), Preferences(), print), Exporter(scraped, Filters())
     shell, own, rows = Shell(state, print), psutil.Process(), []
     settle()
     with closing(Recorder(str(directory / "soak.db"), 30 * DAY)) as recorder:
         for tick, snapshot in enumerate(ticks(driver), 1):
             state.absorb([], [snapshot])
-            exporter.add(snapshot)
+            scraped.waiting.append(snapshot)
+            exporter.update(0)
             recorder.add(snapshot)
             if tick % 20 == 0:
                 recorder.flush()
