@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from accmon.model.snapshot import Host
 from accmon.model.times import instant
 from tests.machine import ACCMON
 from tests.snapshots import (
@@ -178,3 +179,10 @@ def test_a_recording_in_format_1_opens_whole(machine):
     assert holds(machine.json("report", path), json.loads((FIXTURES / "format-1.json").read_text()))
     counts = {host: len(snapshots_in(path, host)) for host in ("node", "den", "tpu-vm-0")}
     assert counts == {"node": 3700, "den": 70, "tpu-vm-0": 70}
+
+
+def test_a_failed_hosts_snapshot_that_names_jobs_counts_for_nothing(machine, tmp_path):
+    good = [snapshot(second, [gpu(0, 50)], [process("train", 50)]) for second in range(3)]
+    failed = replace(snapshot(3, [], [process("ghost", 50)]), host=Host("node", "failed"))
+    report = machine.json("report", write_lines(tmp_path / "lines", [*good, failed]))
+    assert [(job["name"], job["watched_seconds"]) for job in report["jobs"]] == [("train", 2)]

@@ -14,7 +14,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.every_output import every_output
 from tests.machine import REPOSITORY, descendants
+from tests.snapshots import gpu, snapshot
 from tests.standins.nvml import GIB, uuid
 from tests.standins.sshd import free_port
 from tests.standins.tpu import TpuJob, install_chips, usual_metrics
@@ -138,3 +140,21 @@ def test_prometheus_scrapes_with_the_shipped_files_and_their_alerts_fire(machine
     wait_for(lambda: alerts() == {"AcceleratorLost", "NewXid", "JobHoldsAcceleratorIdle"})
     server.process.kill()
     wait_for(lambda: "AcceleratorsUnwatched" in alerts())
+
+
+@needs_prometheus
+def test_the_alert_for_a_failing_device_fires_for_it_alone(tmp_path):
+    devices = gpu(0), gpu(1, None, state="failing")
+    lines = every_output([snapshot(0, devices)])["metrics"].splitlines()
+    samples = [line.rsplit(" ", 1) for line in lines if line.startswith("accmon_device_state")]
+    firing = 'sum by (index) (ALERTS{alertname="AcceleratorFailing", alertstate="firing"})'
+    expected = [{"labels": '{index="1"}', "value": 1}]
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": f"{value}+0x5"} for name, value in samples],
+        "promql_expr_test": [{"expr": firing, "eval_time": "3m", "exp_samples": expected}],
+    }
+    path = tmp_path / "rules.yml"
+    path.write_text(json.dumps({"rule_files": [str(SHIPPED / "alerts.yml")], "tests": [case]}))
+    done = subprocess.run(["promtool", "test", "rules", path], text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,7 +1,14 @@
 """`accmon topo`."""
 
+import json
+from types import SimpleNamespace
+
 import pytest
 
+from accmon.cli import parser, topo
+from accmon.sources.base import Source, Update
+from tests.snapshots import gpu as a_gpu
+from tests.snapshots import snapshot
 from tests.standins.nvml import bus
 from tests.terminal import wait_for
 
@@ -89,3 +96,29 @@ def test_at_a_long_interval_the_map_is_not_left_to_a_later_snapshot(machine, dri
 
     # On a machine that is short of CPU, the map may miss the snapshot's deadline.
     assert wait_for(first_links, "the map") == ["X", "SYS"]
+
+
+class SlowMapping(Source):
+    """Each snapshot comes ten seconds of its own clock after the last."""
+
+    def __init__(self, mapped_at):
+        super().__init__()
+        self.now, self.mapped_at = 0, mapped_at
+
+    def receive(self, timeout):
+        self.now += 10
+        second = {"missing": {"links": "pending"}}
+        if self.now >= self.mapped_at:
+            second = {"links": ("PIX", "X")}
+        return Update([snapshot(self.now, [a_gpu(0, links=("X", "PIX")), a_gpu(1, **second)])])
+
+
+@pytest.mark.parametrize(("mapped_at", "last_link"), [(50, "PIX"), (500, None)])
+def test_it_waits_for_a_slow_mapping_but_not_for_ever(monkeypatch, capfd, mapped_at, last_link):
+    source = SlowMapping(mapped_at)
+    monkeypatch.setattr(topo, "open_source", lambda *_, **__: source)
+    monkeypatch.setattr(topo, "time", SimpleNamespace(monotonic=lambda: source.now))
+    assert topo.main(parser.parse(["topo", "--json"])) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out)["matrix"] == [["X", "PIX"], [last_link, "X"]]
+    assert ("has not given every link" in err) == (last_link is None)

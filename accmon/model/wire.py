@@ -100,7 +100,7 @@ def _without_bad_readings(raw: object, record: type[Struct]) -> object:
 
 @cache
 def _optional_fields(record: type[Struct]) -> list[FieldInfo]:
-    """The fields that may be unknown. Cached, as msgspec takes 1 ms to list a device's."""
+    """The fields that may be unknown. Cached, as msgspec takes 0.4 ms to list a device's."""
     return [field for field in fields(record) if field.default is None]
 
 

@@ -67,8 +67,9 @@ def _add_chunk(
     ledger, history = Ledger(lead), History()
     for snapshot in snapshots:
         seconds = snapshot.seconds_since(ledger.previous)
-        ledger.add(snapshot)
-        history.add(snapshot.timestamp, seconds, percentages(snapshot, ledger.usages))
+        judged = ledger.add(snapshot)
+        if judged.host.state == "ok":
+            history.add(judged.timestamp, seconds, percentages(judged, ledger.usages))
     first, last = snapshots[0].timestamp, snapshots[-1].timestamp
     db.execute(
         "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?)",
