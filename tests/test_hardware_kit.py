@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -373,6 +374,9 @@ LIES = [
     ("job.pair", shares(lambda share: 100 - share if share else 0), "spin.pmon"),
     ("job.beside", processes(lambda t: [(p, b, 100 // len(t)) for p, b, _ in t]), "hold.verdict"),
     ("samples", shares(lambda share: share // 2), "share"),
+    ("samples", shares(lambda share: share // 2), "utilization_mean_percent"),
+    ("samples", lambda gpus: gpus.driver.set(depth=3), "depth"),
+    ("samples", setting(sampled_until=time.time_ns() // 1000), "device_clock"),
     ("pcie", keys(lambda true: {"pcie_kib": true["pcie_kib"][::-1]}), "copy-in.rx_gb"),
     ("energy", setting(power=100_000), "joules"),
     ("gpm", keys(lambda _: {"gpm": (100, 0)}), "quarter.sm_percent"),
@@ -433,7 +437,7 @@ def test_a_lie_is_caught(request, open_machine, check, lie, finding):
 
 def assert_every_check_ran_and_none_failed(run):
     assert run.status == 0
-    # A busy test machine is too noisy for the first, and the others need real root.
+    # A busy test machine may be too noisy for the first, and the others need real root.
     may_skip = {"overhead", "pids.other-user", "pids.unprivileged"}
     for check in CHECKS.keys() - may_skip:
         assert any(name.startswith(check) for name in run.named("pass")), check
@@ -441,8 +445,17 @@ def assert_every_check_ran_and_none_failed(run):
 
 @proof
 def test_the_whole_run_passes_on_true_stand_ins(open_machine):
-    GpuMachine(open_machine)
+    GpuMachine(open_machine, branch=610)
     assert_every_check_ran_and_none_failed(Run(open_machine))
+
+
+@proof
+@pytest.mark.parametrize("branch", [450, 470, 535])
+def test_old_drivers_are_checked_too(machine, branch):
+    GpuMachine(machine, branch)
+    run = Run(machine, "--only", "processes,job.spin,samples,calls", "--time-scale", 0.4)
+    assert run.status == 0
+    assert run.named("pass") >= {"processes.pids", "job.spin.figures", "calls.errors"}
 
 
 @proof

@@ -33,6 +33,12 @@ def _ask_all(**questions: Callable[[], object]) -> dict[str, object]:
 
 def watch(handle: Any) -> None:
     """Who is on the GPU, until this process is ended or its reader has gone."""
+    # Without persistence mode, each nvidia-smi and accmon would start every closed GPU afresh.
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            nvml.nvmlDeviceGetHandleByIndex(index)
+        except nvml.NVMLError as error:
+            print(f"GPU {index} stays closed: NVML error {error.value}", file=sys.stderr)
     while True:
         answers = _ask_all(
             compute=lambda: nvml_calls.process_ids(handle, "Compute"),

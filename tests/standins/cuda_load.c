@@ -20,13 +20,15 @@
 
 #define MULTIPROCESSORS 108
 #define BYTES_PER_NANOSECOND 24
+#define SHORTEST_KERNEL_NS 2000000
+#define CATCH_UP_NS 100000000
 #define BUFFER_ADDRESS 0x7f0000000000ULL
 #define HANDLE(type, number) ((type)(0x7e0000000000ULL + number))
 
-/* gpu_machine.py reads all of these, and writes the last. */
-static volatile struct { uint64_t gpu, bytes, busy_ns, busy_since, blocks, copied_in, copied_out, delay_ns; } *state;
+/* gpu_machine.py writes the last two of these, and reads the others. */
+static volatile struct { uint64_t gpu, bytes, busy_ns, busy_since, blocks, copied_in, copied_out, delay_ns, bytes_shown; } *state;
 static int initialised, is_current, state_file;
-static uint64_t kernel_ns, result;
+static uint64_t kernel_ns, result, paced_until;
 
 static int has_fault(const char *name) {
     const char *fault = getenv("FAKE_CUDA_FAULT");
@@ -90,7 +92,17 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) {
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { ENTER_CONTEXT(); is_current = 0; close(state_file); return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { ENTER_INITIALISED(); NEED(context == HANDLE(CUcontext, 1), INVALID_CONTEXT); is_current = 1; return CUDA_SUCCESS; }
 
-CUresult cuMemAlloc(CUdeviceptr *out, size_t size) { ENTER_CONTEXT(); state->bytes += size; *out = BUFFER_ADDRESS; return CUDA_SUCCESS; }
+CUresult cuMemAlloc(CUdeviceptr *out, size_t size) {
+    ENTER_CONTEXT();
+    state->bytes += size;
+    /* A real driver lists the memory by the time the call returns. */
+    for (int waits = 0; state->bytes_shown != state->bytes; waits++) {
+        NEED(waits < 3000, TIMEOUT);
+        usleep(10000);
+    }
+    *out = BUFFER_ADDRESS;
+    return CUDA_SUCCESS;
+}
 CUresult cuMemAllocHost(void **out, size_t size) { ENTER_CONTEXT(); *out = malloc(size); return CUDA_SUCCESS; }
 
 static CUresult copy(volatile uint64_t *counter, CUdeviceptr device, const void *host, size_t size) {
@@ -133,8 +145,13 @@ CUresult cuCtxSynchronize(void) {
     ENTER_CONTEXT();
     uint64_t since = state->busy_since;
     if (!since) return CUDA_SUCCESS;
-    /* No kernel takes under 2 ms here, which keeps the tests' CPU use low. */
-    sleep_until(since + (kernel_ns > 2000000 ? kernel_ns : 2000000) + state->delay_ns);
+    if (kernel_ns > SHORTEST_KERNEL_NS) {
+        sleep_until(since + kernel_ns);
+    } else {
+        /* Short kernels keep to a timetable, so that their rate is steady on a busy test machine. */
+        if (paced_until + CATCH_UP_NS < since) paced_until = since;
+        sleep_until(paced_until += SHORTEST_KERNEL_NS + state->delay_ns);
+    }
     result = kernel_ns;
     state->busy_since = 0;
     state->busy_ns += now_ns() - since;

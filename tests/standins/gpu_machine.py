@@ -72,7 +72,7 @@ class GpuMachine:
     neighbours   (pid, bytes, percent) of other people's jobs on GPU 0
     nvml_lie     given GPU 0's true processes and NVML keys, returns those that NVML is to give
     smi_lie      changes what nvidia-smi is to print, in place
-    delay_ns     returns how much longer each kernel is to take
+    delay_ns     returns how much longer each short kernel is to take
     """
 
     def __init__(self, machine, branch=550):
@@ -84,7 +84,7 @@ class GpuMachine:
         self._folder, self._smi_state = machine.directory / "cuda", machine.directory / "smi.json"
         self._folder.mkdir()
         self._folder.chmod(0o777)
-        self._counters, self._shown = {}, {}
+        self._counters, self._pcie_counters, self._shown = {}, {}, {}
         self._install()
         self._lock, self._ended, self._error = threading.Lock(), threading.Event(), None
         self.step()
@@ -131,6 +131,10 @@ class GpuMachine:
             partial = self._smi_state.with_suffix(".partial")
             partial.write_text(json.dumps(state))
             partial.replace(self._smi_state)
+            for load in loads:
+                with load["path"].open("r+b") as file:
+                    file.seek(_STATE.size)
+                    file.write(struct.pack("2Q", self.delay_ns(), load["bytes"]))
 
     def _measure(self, path):
         """What one process has done since the last step. None if it has no context."""
@@ -140,7 +144,6 @@ class GpuMachine:
             if kind == fcntl.F_UNLCK:
                 return None
             gpu, size, busy, since, blocks, *copied = _STATE.unpack(file.read(_STATE.size))
-            os.pwrite(file.fileno(), struct.pack("Q", self.delay_ns()), _STATE.size)
         now = time.monotonic_ns()
         counters = [now, busy + (now - since if since else 0), *copied]
         before = self._counters.get(path, [now - _STEP_SECONDS * 1e9, 0, 0, 0])
@@ -151,8 +154,15 @@ class GpuMachine:
         percent = 100 if share > 0.75 else 5 * round(20 * share)
         if rx + tx > 0.001:
             percent = 30
-        rates = {"rx": round(rx * 1e9), "tx": round(tx * 1e9)}
-        return {"gpu": gpu, "pid": pid, "bytes": size, "percent": percent, "blocks": blocks} | rates
+        more = {"path": path, "rx": round(rx * 1e9), "tx": round(tx * 1e9)}
+        return {"gpu": gpu, "pid": pid, "bytes": size, "percent": percent, "blocks": blocks} | more
+
+    def _counter_at(self, name, rate):
+        """The start and the rate of a counter of NVML's that changes its rate without a jump."""
+        start, old_rate = self._pcie_counters.get(name, (0, 0))
+        start = (start + round((old_rate - rate) * (time.time() % 1e6))) % 2**64
+        self._pcie_counters[name] = start, rate
+        return start, rate
 
     def _show(self, index, loads):
         processes = [(each["pid"], each["bytes"], each["percent"]) for each in loads]
@@ -162,6 +172,8 @@ class GpuMachine:
         rx, tx = (sum(each[key] for each in loads) for key in ("rx", "tx"))
         activity = sum(each["percent"] * each["blocks"] for each in loads) // _MULTIPROCESSORS
         keys = {"pcie_kib": (tx >> 10, rx >> 10), "gpm": (min(activity, 100), 0)}
+        for field, rate in ((197, tx), (198, rx)):
+            keys[f"field.{field}"] = self._counter_at((index, field), rate)
         shown = self.nvml_lie(processes, keys) if index == 0 else (processes, keys)
         if shown != self._shown.get(index):
             self._shown[index] = shown

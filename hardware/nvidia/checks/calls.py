@@ -8,12 +8,13 @@ from hardware.findings import Finding, judged
 from hardware.nvidia import probe
 from hardware.nvidia.rig import Rig
 
-# Answers that mean "not here", and no fault.
+# Answers that mean "not here" or "ask again", and no fault.
 _ORDINARY_CODES = {
     2: "INVALID_ARGUMENT",
     3: "NOT_SUPPORTED",
     4: "NO_PERMISSION",
     6: "NOT_FOUND",
+    7: "INSUFFICIENT_SIZE",
     13: "FUNCTION_NOT_FOUND",
     25: "ARGUMENT_VERSION_MISMATCH",
     26: "DEPRECATED",
