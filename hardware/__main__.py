@@ -6,6 +6,7 @@ import platform
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from hardware import accmon_cli
@@ -38,7 +39,7 @@ def main() -> int:
         with open_rig(report, options.gpu, options.time_scale) as rig:
             print(*report.heading, sep="\n", flush=True)
             while names:
-                run_check(rig, names[0], CHECKS[names[0]])
+                run_check(names[0], partial(CHECKS[names[0]], rig), report, rig.neighbours)
                 del names[0]
                 # Written each time, so that a kit that is killed still leaves its findings.
                 report.write()

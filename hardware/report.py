@@ -1,12 +1,15 @@
 """The report: a line for each finding, then the raw replies behind them."""
 
 import json
+import os
+import sys
 from collections import Counter
 from pathlib import Path
 
 from hardware.findings import Finding
 
 _REPLY_CHARACTERS = 3000
+_KIT_FOLDER = str(Path(__file__).resolve().parent.parent)
 
 
 class Report:
@@ -42,9 +45,9 @@ class Report:
         lines = [*self.heading, self.totals(), "", *map(_line, self.findings)]
         text = "\n".join([*lines, "", "Raw replies", *self._replies, ""])
         # The paths in an error message may hold the user's name.
-        home = Path.home()
-        if home != home.parent:
-            text = text.replace(f"{home}/", "~/")
+        for folder in (_KIT_FOLDER, sys.prefix, sys.base_prefix, os.path.expanduser("~")):
+            if folder != "/":
+                text = text.replace(f"{folder}/", ".../")
         self.path.write_text(text, encoding="utf-8")
 
 

@@ -15,15 +15,19 @@ import time
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from hardware import pack
+from hardware.findings import Finding
 from hardware.nvidia import cuda, smi
 from hardware.nvidia.checks import CHECKS, fields, job_figures, overhead, samples
 from hardware.nvidia.checks.job_runs import JobRun
 from hardware.nvidia.neighbours import sign_of_others
+from hardware.report import Report
+from hardware.runner import run_check
 from tests.machine import REPOSITORY, Machine, can_unshare, descendants, is_gone
 from tests.standins.gpu_machine import GpuMachine, cuda_header
 from tests.standins.nvml import GIB, MIB, uuid
@@ -31,6 +35,8 @@ from tests.terminal import wait_for
 
 SECRET = "hunter2-token"
 KIT = sys.executable, "-m", "hardware"
+# Unlike one in a home folder, any user can run it.
+SYSTEM_PYTHON = shutil.which("python3", path=os.defpath)
 
 
 def proof(test):
@@ -155,6 +161,19 @@ def test_an_interrupted_run_ends_its_load_and_writes_its_report(machine, gpus):
 def test_a_machine_without_a_gpu_is_no_pass(machine):
     run = Run(machine, env={"PATH": str(machine.directory)})
     assert (run.status, run.statuses) == (3, {"setup": "skip"})
+
+
+def test_a_check_that_breaks_is_a_failure_and_keeps_what_it_found(tmp_path):
+    def check():
+        yield Finding("first", "pass", "")
+        raise KeyError("verdict")
+
+    report = Report(tmp_path / "report.txt")
+    run_check("x", check, report, SimpleNamespace(begin_check=lambda: None, end_check=lambda: None))
+    report.write()
+    text = report.path.read_text()
+    assert "pass  x.first" in text and re.search(r"FAIL  x +the check broke: KeyError", text)
+    assert "hardware/runner.py" in text and str(REPOSITORY) not in text
 
 
 def a_run(mode="spin", load=100, pmon=(99,) * 8, is_listed=True, **account):
@@ -425,7 +444,7 @@ def test_a_lie_is_caught(request, open_machine, check, lie, finding):
     if check.startswith("pids") and not (os.geteuid() == 0 and can_unshare("-pf")):
         pytest.skip("needs root")
     if check == "pids.unprivileged":
-        kit = shutil.which("python3", path=os.defpath), request.getfixturevalue("packed_kit")
+        kit = SYSTEM_PYTHON, request.getfixturevalue("packed_kit")
     gpus = GpuMachine(open_machine)
     lie(gpus)
     gpus.step()
@@ -465,6 +484,24 @@ def test_the_whole_run_fails_nothing_beside_a_busy_neighbour(machine, gpus):
     assert run.status == 0 and SECRET not in run.report
     assert run.named("pass") >= {"job.spin.verdict", "job.hold.verdict", "processes.pids"}
     assert run.named("skip") >= {"readings.load.moving", "samples.share", "pcie", "gpm"}
+
+
+@proof
+def test_a_hung_driver_ends_the_run_at_its_limit(machine, gpus):
+    gpus.driver.fault(0, "nvmlDeviceGetFanSpeed", "hang")
+    run = Run(machine, "--only", "kernel,calls,overhead", "--limit", 8)
+    assert run.statuses == {"kernel": "pass", "finished": "fail"}
+    assert "out of time before calls, overhead" in run.report
+
+
+@proof
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_other_users_are_named_rightly(open_machine, packed_kit):
+    GpuMachine(open_machine)
+    run = quickly(
+        open_machine, "pids.other-user,pids.unprivileged", kit=(SYSTEM_PYTHON, packed_kit)
+    )
+    assert run.statuses == {"pids.other-user": "pass", "pids.unprivileged": "pass"}
 
 
 @proof

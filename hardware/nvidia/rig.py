@@ -15,7 +15,7 @@ from hardware.report import Report
 
 # A load that the kit fails to stop ends by itself.
 _LONGEST_LOAD_SECONDS = 180.0
-# Three contexts take about 1.5 GiB on a large GPU, and a neighbour must not run short for them.
+# Two contexts take over 1 GiB on a large GPU, and a neighbour must not run short for them.
 _SPARE_BYTES = 3 << 30
 
 

@@ -1,5 +1,8 @@
 """Every check, in the order in which they run. A check takes the Rig, and yields Findings."""
 
+from collections.abc import Callable, Iterator
+
+from hardware.findings import Finding
 from hardware.nvidia.checks import (
     calls,
     energy,
@@ -14,9 +17,9 @@ from hardware.nvidia.checks import (
     topology,
     traffic,
 )
-from hardware.runner import Check
+from hardware.nvidia.rig import Rig
 
-CHECKS: dict[str, Check] = {
+CHECKS: dict[str, Callable[[Rig], Iterator[Finding]]] = {
     "readings.idle": readings.idle,
     "topology": topology.matrix,
     "nvlink": traffic.nvlink,

@@ -7,7 +7,7 @@ from statistics import median
 
 from hardware import accmon_cli
 from hardware.commands import Command, CommandError, describe, python_module
-from hardware.findings import Finding, judged, skipped
+from hardware.findings import Finding, skipped
 from hardware.nvidia.load import Load
 from hardware.nvidia.rig import Rig
 
@@ -51,11 +51,12 @@ def judge(unwatched: list[float], rates: dict[str, list[float]]) -> Finding:
     percents = {name: 100 * (1 - median(values) / base) for name, values in rates.items()}
     figures = ", ".join(f"{name} {percent:.1f}%" for name, percent in percents.items())
     text = f"slower by: {figures}; noise {noise:.1f}%; accmon's limit {_LIMIT_PERCENT:g}%"
-    if abs(percents["accmon"] - _LIMIT_PERCENT) < noise / 2 or (
-        percents["accmon"] <= _LIMIT_PERCENT < noise / 2
-    ):
-        return skipped("", f"too noisy to judge ({text})")
-    return judged("", percents["accmon"] <= _LIMIT_PERCENT, text, needs_gpu_alone=True)
+    margin = noise / 2
+    if percents["accmon"] - margin > _LIMIT_PERCENT:
+        return Finding("", "fail", text, needs_gpu_alone=True)
+    if max(percents["accmon"], 0) + margin <= _LIMIT_PERCENT:
+        return Finding("", "pass", text, needs_gpu_alone=True)
+    return skipped("", f"too noisy to judge ({text})")
 
 
 def _rate(rig: Rig, load: Load) -> float:
