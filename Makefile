@@ -27,8 +27,8 @@ install: $(VENV)/run.stamp
 benchmark: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.benchmark $(ARGS)
 
-screenshots: $(VENV)/run.stamp
-	$(BIN)/python screenshots/generate.py
+screenshots: $(VENV)/dev.stamp
+	$(BIN)/python -m screenshots.generate
 
 docs: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.reference > docs/fields.md

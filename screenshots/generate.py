@@ -10,11 +10,9 @@ import time
 from html import escape
 from pathlib import Path
 
-from accmon.model.units import BLOCKS
-
+from accmon.formatting.units import BLOCKS
 from accmon.sources.demo import DemoSource
-from accmon.tui.app import Monitor
-from accmon.tui.state import Preferences
+from tests.view import view_of
 
 MOMENT = 1778688713.0
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 9, 19, 14
@@ -47,7 +45,8 @@ BOX_PATHS = {
 
 
 def shapes_of(character, style, x, y, theme):
-    ink = theme[style.color.name if style.color and not style.color.is_default else "text"]
+    color = style.color
+    ink = theme[NAMES[color.number + 1] if color and not color.is_default else "text"]
     if style.reverse:
         yield f'<rect x="{x}" y="{y}" width="{CELL_WIDTH}" height="{CELL_HEIGHT}" fill="{ink}"/>'
         ink = theme["background"]
@@ -80,12 +79,9 @@ def as_svg(strips, size, theme):
 
 
 async def capture(machine, size, keys):
-    app = Monitor(DemoSource(machine, 3600, lambda: MOMENT), Preferences())
-    async with app.run_test(size=size) as pilot:
-        while app.state.now != MOMENT:
-            await pilot.pause(0.02)
-        await pilot.press(*keys, "ctrl+l")
-        return [app.canvas.render_line(y) for y in range(size[1])]
+    async with view_of(DemoSource(machine, 3600, lambda: MOMENT), size) as view:
+        await view.press(*keys)
+        return view.strips
 
 
 def main():

@@ -83,7 +83,8 @@ class Terminal:
         os.write(self.master, keys.encode())
 
     def click(self, word):
-        y, line = next((y, each) for y, each in enumerate(self.text.split("\n")) if word in each)
+        rows = self.wait_for(word).split("\n")
+        y, line = next((y, each) for y, each in enumerate(rows) if word in each)
         place = f"0;{line.index(word) + 1};{y + 1}"
         self.send(f"\x1b[<{place}M\x1b[<{place}m")
 

@@ -107,7 +107,7 @@ def test_the_live_view_starts_from_the_default_recording(machine, driver, damage
     if damaged:
         os.truncate(path, 5000)
     terminal = machine.terminal()
-    terminal.wait_for("A100")
+    terminal.wait_for("A100", "No history" if damaged else "q quit")
     terminal.send("w")
     assert ("████" in terminal.wait_for("graphs 10m", "q quit")) != damaged
     terminal.send("2")

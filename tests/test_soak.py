@@ -7,24 +7,23 @@ import sys
 
 import psutil
 
-from accmon.tui.shell import Shell
-from accmon.tui.state import Preferences, State
 from tests.machine import descendants, is_gone
 from tests.snapshots import churn
 from tests.standins.nvml import GIB, MIB
 from tests.terminal import wait_for
-from tests.view import Scripted
+from tests.view import Scripted, view_of
 
 
-def test_the_views_memory_is_flat_as_jobs_come_and_go():
-    state = State(Scripted(), Preferences(), lambda _: None)
-    shell, blocks = Shell(state, lambda: None), []
-    for tick, snapshot in enumerate(churn(12_000, gpus=2, processes=4, lifetime=40), 1):
-        state.absorb([], [snapshot])
-        if tick % 6000 == 0:
-            shell.draw(120, 40)
-            gc.collect()
-            blocks.append(sys.getallocatedblocks())
+async def test_the_views_memory_is_flat_as_jobs_come_and_go():
+    snapshots, blocks = churn(12_000, gpus=2, processes=4, lifetime=40), []
+    async with view_of(Scripted(next(snapshots))) as view:
+        for tick, snapshot in enumerate(snapshots, 2):
+            view.apply(snapshot)
+            if tick % 6000 == 0:
+                view.app.show_frame()
+                await view.settle()
+                gc.collect()
+                blocks.append(sys.getallocatedblocks())
     # 600 jobs came and went in between. Keeping them would take over 10,000 blocks.
     assert blocks[1] - blocks[0] < 2500
 

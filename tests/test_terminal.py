@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import termios
 
 import psutil
@@ -234,3 +235,58 @@ def test_a_tick_sends_only_what_changed(machine, driver):
     driver.set(0, temperature=66)
     terminal.wait_for("66°C")
     assert len(terminal.received) - frame < frame / 4
+
+
+def test_keys_typed_ahead_of_the_filter_opening_go_into_it(machine, driver):
+    driver.run(0, (machine.sleeper("quick"), GIB, 5), (machine.sleeper("slow"), GIB, 5))
+    terminal = live(machine, size=(200, 30))
+    terminal.wait_for("quick", "slow")
+    terminal.send("21/quick\r")
+    terminal.wait_until(lambda text: "/quick" in text.split("\n")[1] and "slow" not in text)
+
+
+def test_a_byte_that_is_not_utf_8_does_not_end_the_view(machine, driver):
+    terminal = live(machine)
+    os.write(terminal.master, b"\xff")
+    wait_for(lambda: terminal.pump() or terminal.received.count(ENTER_SCREEN) == 2)
+    terminal.send("2")
+    terminal.wait_for("No job has been seen")
+
+
+def altered(machine, change):
+    """The command, after `change` has run in its process."""
+    code = f"{change}\nfrom accmon.cli.main import run\nrun()"
+    terminal = Terminal([sys.executable, "-c", code, "--interval", "0.1"], machine.env)
+    machine.on_exit(terminal.close)
+    return terminal
+
+
+# As if a later Textual had renamed the attributes that accmon reads.
+WITHOUT_PRIVATE_ATTRIBUTES = """
+from accmon.tui import private
+private.getattr = lambda thing, name, default: getattr(thing, name + "_renamed", default)
+"""
+CRASH_ON_JOBS = """
+from accmon.tui.screens.jobs import JobsScreen
+def load(self, body):
+    command = "somebody's " + "secret"
+    raise ValueError("a bug")
+JobsScreen.load = load
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [("", b"a bug"), (WITHOUT_PRIVATE_ATTRIBUTES, b"the live view crashed")]
+)
+def test_it_works_with_or_without_private_attributes_and_a_crash_prints_no_locals(
+    machine, driver, change, words
+):
+    terminal = altered(machine, change + CRASH_ON_JOBS)
+    terminal.wait_for("A100", "q quit")
+    driver.set(0, temperature=66)
+    terminal.wait_for("66°C")
+    terminal.send("2")
+    assert terminal.exit_status() == 1
+    assert is_restored(terminal)
+    assert words in terminal.received.rpartition(LEAVE_SCREEN)[2]
+    assert b"secret" not in terminal.received

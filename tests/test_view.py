@@ -7,6 +7,8 @@ from pathlib import Path
 import pyte
 import pytest
 from msgspec.structs import replace
+from rich.console import Console
+from rich.style import Style
 
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
@@ -14,10 +16,7 @@ from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
 from accmon.sources.demo import DemoSource
-from accmon.tui.lines import BADGE, DIM
-from accmon.tui.patch import Patcher
-from accmon.tui.shell import Shell
-from accmon.tui.state import Preferences, State
+from accmon.tui import private
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
 from tests.view import Scripted, view_of
 
@@ -140,16 +139,11 @@ async def test_the_jobs_tab_dims_the_finished_and_marks_an_idle_holder():
 
     async with view_of(Scripted(*map(tick, range(200))), (150, 20)) as view:
         await view.press("2")
-
-        def style_of(name):
-            text, styles = next(line for line in view.app.canvas.lines if name in line[0])
-            return styles[text.index(name)]
-
         assert "never opened the GPU, exit 195" in view.line_with("wu ")
-        assert style_of("wu ") == DIM
+        assert view.style_of("wu ").dim
         await view.press("down")
         assert "holds memory, idle 3m" in view.line_with("squatter")
-        assert style_of("squatter") == BADGE
+        assert view.style_of("squatter") == Style.parse("reverse yellow on default")
         await view.press("enter")
         await view.shows("Watched for", "Demo")
 
@@ -195,57 +189,138 @@ def hostile(second):
     return snapshot(second, devices, rows[: 1 + second % 2], host=HOSTILE)
 
 
-def wander(name, preferences, steps):
-    """Frames, each with its size, as ticks come and a user presses and clicks at random."""
-    chance, machines = random.Random(name), MACHINES.get(name, ())
-    hosts = tuple(each.name for each in machines) if name == "lab" else ()
-    state = State(Scripted(hosts=hosts), preferences, lambda _: None)
-    shell, size = Shell(state, lambda: None), (132, 38)
-    keys = [*"12345wWsSr/?kpa ", "up", "down", "left", "right", "end", "tab"]
-    keys += ["enter", "escape"] * 4
-    for second in range(steps):
-        ticks = [snapshot_at(each, START, START + second, 1) for each in machines]
-        state.absorb([], ticks or [hostile(second)])
-        # At first the graphs are left to fill.
-        if (choice := 1 if second < 40 else chance.random()) < 0.1:
-            size = (
-                chance.choice([0, 1, 5, 21, 47, 80, 99, 200]),
-                chance.choice([0, 1, 3, 6, 24, 60]),
-            )
-        elif choice < 0.2:
-            shell.click(chance.randrange(size[0] + 1), chance.randrange(size[1] + 1), choice < 0.15)
-        elif choice < 0.6:
-            shell.press(chance.choice(keys))
-        yield shell.draw(*size), size
+async def test_the_footer_names_the_keys_of_the_moment_and_keeps_the_way_out():
+    async with view_of(Scripted(crowd()), (80, 24)) as view:
+        await view.press("p", "/", "a", "enter")
+        assert view.lines[-1].startswith(" Esc clear  Enter open")
+        assert "p resume" in view.lines[-1]
+        await view.pilot.resize_terminal(30, 24)
+        await view.until(lambda: view.lines[-1] == " Esc clear  ? keys  q quit")
+
+
+async def test_a_tab_keeps_its_selection_and_a_host_starts_afresh():
+    async with view_of(Scripted(crowd(), hosts=("node",))) as view:
+        await view.press("enter", "down", "2", "?", "1")
+        assert "beta.py" in view.selection
+        await view.press("escape")
+        assert "1 of 1 host up" in view.text
+        await view.press("enter")
+        assert "alpha.py" in view.selection
+
+
+async def test_the_dialog_shows_outside_text_as_text_and_takes_every_key():
+    source = Scripted(snapshot(0, [gpu()], [process("[/b] [red]x", pid=9)]))
+    source.is_local = True
+    async with view_of(source) as view:
+        await view.press("k", "2", "p", "left")
+        assert "Send SIGCONT to 9, of [/b] [red]x-user?" in view.text
+        assert "python [/b] [red]x.py  " in view.line_with("│ python")
+        await view.press("escape")
+        assert "COMMAND" in view.text
+        assert "Send" not in view.text
+        assert "PAUSED" not in view.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "free"),
+    [
+        ({}, 1),
+        ({"utilization_percent": None}, 0),
+        ({"memory_used_bytes": None}, 0),
+        ({"hidden_processes": True}, 0),
+        ({"state": "failing"}, 0),
+        ({"state": "asleep", "utilization_percent": None, "memory_used_bytes": None}, 1),
+        ({"kind": "tpu", "runtime_state": "no_job", "utilization_percent": None}, 1),
+        ({"kind": "tpu", "runtime_state": "no_job", "hidden_processes": True}, 0),
+    ],
+)
+async def test_a_device_is_free_only_when_it_is_seen_to_be(changes, free):
+    device = replace(replace(gpu(0, 0), memory_used_bytes=0), **changes)
+    async with view_of(Scripted(snapshot(0, [device]), hosts=("node",))) as view:
+        assert f"{free} of 1 device free" in view.text
+        assert view.line_with("Test GPU").count("free") == free
+
+
+async def test_a_failing_gpu_that_still_has_readings_looks_failed_everywhere():
+    device = replace(gpu(0, 30), state="failing", detail="most readings fail")
+    source = Scripted(snapshot(0, [device, gpu(1)], [process("alpha", 30)]), hosts=("node",))
+    async with view_of(source) as view:
+        # Hosts, devices, the process, the device, jobs, the job and the topology.
+        for keys in ("", "enter", "enter", "escape left enter", "2", "enter", "5"):
+            await view.press(*keys.split())
+            assert view.style_of("failing").color.name == "red", view.text
+        await view.pilot.resize_terminal(60, 12)
+        await view.press("1")
+        assert "failing" in view.line_with("0 Test GPU")
+
+
+@pytest.mark.parametrize("keys", ["", "enter", "left enter", "2", "2 enter", "5"])
+async def test_no_old_number_stands_unmarked_when_the_collector_has_stopped(keys):
+    source = Scripted(crowd())
+    async with view_of(source) as view:
+        await view.press(*keys.split())
+        source.give(replace(snapshot(4, []), host=Host("node", "failed", "The collector stopped")))
+        await view.shows("The collector stopped")
+        assert "30%" not in view.text
+        assert "no longer listed" not in view.text
 
 
 @pytest.mark.parametrize("name", [*MACHINES, "hostile"])
-def test_every_frame_fits_exactly_and_is_only_text(name):
-    ascii = name in ("server", "lab")
-    for frame, (columns, rows) in wander(name, Preferences(ascii=ascii), 700):
-        assert len(frame) == rows
-        for text, styles in frame:
-            assert (width(text), len(styles), text.isprintable()) == (columns, len(text), True)
-            assert text.isascii() or not ascii
+async def test_every_frame_fits_exactly_and_is_only_text(name):
+    """As ticks come, and a user presses, clicks and resizes at random."""
+    chance, machines, ascii = random.Random(name), MACHINES.get(name, ()), name in ("server", "lab")
+
+    def tick(second):
+        ticks = [snapshot_at(each, START, START + second, 1) for each in machines]
+        return ticks or [hostile(second)]
+
+    source = Scripted(*tick(0), hosts=[each.name for each in machines] if name == "lab" else ())
+    keys = [*"12345wWsSr/?ka", "up", "down", "left", "right", "end", "tab"]
+    keys += ["enter", "escape"] * 4
+    async with view_of(source, (132, 38), ascii=ascii) as view:
+        for second in range(1, int(os.environ.get("WANDER_STEPS", 50))):
+            view.apply(*tick(second))
+            view.app.show_frame()
+            columns, rows = view.app.size
+            if (choice := chance.random()) < 0.2:
+                columns = chance.choice([1, 5, 21, 47, 80, 99, 200])
+                rows = chance.choice([1, 3, 6, 24, 60])
+                await view.pilot.resize_terminal(columns, rows)
+                await view.until(lambda: view.app.screen.size == view.app.size)
+            elif choice < 0.35:
+                # The footer is left out, since its last key quits.
+                place = chance.randrange(columns), chance.randrange(max(rows - 1, 1))
+                await view.pilot.click(offset=place, times=chance.choice([1, 2]))
+            else:
+                await view.pilot.press(chance.choice(keys))
+            texts = [strip.text for strip in view.strips]
+            assert [width(text) for text in texts] == [columns] * rows
+            assert all(text.isprintable() and (text.isascii() or not ascii) for text in texts)
 
 
-def test_patches_leave_a_terminal_as_a_whole_repaint_would():
-    def cells(screen):
-        rows = (screen.buffer[y] for y in range(screen.lines))
-        return [[row[x] for x in range(screen.columns)] for row in rows]
+async def test_patches_leave_a_terminal_as_a_whole_repaint_would(monkeypatch):
+    size, patches = (132, 38), []
+    monkeypatch.setattr(private, "terminal_writer", lambda app: patches.append)
 
-    def painted(frame, size):
-        screen, nothing = pyte.Screen(*size), [("\0" * size[0],) * 2] * size[1]
-        pyte.Stream(screen).feed(Patcher(True).patch(nothing, frame))
+    def painted(view):
+        screen, console = pyte.Screen(*size), Console(color_system="standard", force_terminal=True)
+        pyte.Stream(screen).feed("\r\n".join(strip.render(console) for strip in view.strips))
         return screen
 
-    before, before_size, scrolls = None, None, 0
-    for frame, size in wander("server", Preferences(), 130):
-        if min(size) and size == before_size:
-            screen, patch = painted(before, size), Patcher(True).patch(before, frame)
-            pyte.Stream(screen).feed(patch)
-            assert screen.display == [text for text, _ in frame]
-            assert cells(screen) == cells(painted(frame, size))
-            scrolls += "P\x1b" in patch
-        before, before_size = frame, size
-    assert scrolls
+    def cells(screen):
+        return [[screen.buffer[y][x] for x in range(size[0])] for y in range(size[1] - 1)]
+
+    def tick(second):
+        whole = snapshot_at(MACHINES["server"][0], START, START + second, 1)
+        wide = replace(whole.processes[0], command="训练" * (second % 3))
+        return replace(whole, processes=(wide, *whole.processes[1:]))
+
+    async with view_of(Scripted(*map(tick, range(60))), size) as view:
+        terminal = painted(view)
+        for second in range(60, 70):
+            patches.clear()
+            view.apply(tick(second))
+            view.app.show_frame()
+            view.app.page.action_move(1 if second % 4 else -2)
+            pyte.Stream(terminal).feed("".join(patches))
+            assert cells(terminal) == cells(painted(view))

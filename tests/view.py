@@ -5,9 +5,10 @@ import time
 from contextlib import asynccontextmanager
 from queue import Empty, SimpleQueue
 
+from textual.strip import Strip
+
 from accmon.sources.base import Source, Update
 from accmon.tui.app import Monitor
-from accmon.tui.lines import SELECTED
 from accmon.tui.state import Preferences
 from tests.terminal import PATIENCE
 
@@ -37,9 +38,14 @@ class View:
         self.pilot, self.app = pilot, pilot.app
 
     @property
+    def strips(self):
+        """Textual has no public way to read a screen, other than as a picture."""
+        update = self.app.screen._compositor.render_update(True, self.app._background_screens)
+        return [Strip.join(row) for row in update.strips]
+
+    @property
     def lines(self):
-        rows = range(self.app.size.height)
-        return [self.app.canvas.render_line(y).text.rstrip() for y in rows]
+        return [strip.text.rstrip() for strip in self.strips]
 
     @property
     def text(self):
@@ -48,9 +54,12 @@ class View:
     @property
     def selection(self):
         """The highlighted text below the tabs."""
-        body = self.app.canvas.lines[2:]
-        marked = (c for line in body for c, style in zip(*line, strict=True) if style == SELECTED)
+        segments = (each for strip in self.strips[2:] for each in strip)
+        marked = (each.text for each in segments if each.style and each.style.reverse)
         return " ".join("".join(marked).split())
+
+    def style_of(self, words):
+        return next(each.style for strip in self.strips for each in strip if words in each.text)
 
     def line_with(self, words):
         return next(line for line in self.lines if words in line)
@@ -66,10 +75,22 @@ class View:
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
+        await self.settle()
+
+    async def settle(self):
+        """Wait for the layout, and then for the footer, which is put together after it."""
+        await self.pilot.pause()
+        await self.until(lambda: self.lines[-1])
+        await self.pilot.pause()
+
+    def apply(self, *snapshots):
+        """As if the source had given them, but at once."""
+        self.app.state.apply(Update(snapshots))
 
     async def click(self, words, times=1):
         line = self.line_with(words)
         await self.pilot.click(offset=(line.index(words), self.lines.index(line)), times=times)
+        await self.settle()
 
 
 @asynccontextmanager
@@ -77,5 +98,7 @@ async def view_of(source, size=(120, 30), **preferences):
     app = Monitor(source, Preferences(**preferences))
     async with app.run_test(size=size) as pilot:
         view = View(pilot)
-        await view.until(lambda: app.state.now and app.canvas.lines == app.shell.draw(*size))
+        await view.until(lambda: app.state.now)
+        app.show_frame()
+        await view.settle()
         yield view

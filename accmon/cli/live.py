@@ -4,38 +4,40 @@ import math
 import os
 import sys
 from argparse import Namespace
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
-from accmon import system
+from accmon import log, system
 from accmon.accounts.watch import Watch
-from accmon.cli.console import needs_ascii, settle
+from accmon.cli.console import needs_ascii
 from accmon.cli.sources import filters_of
 from accmon.errors import Failure
+from accmon.recording.location import default_path
 from accmon.sources.base import Source
-from accmon.tui.app import Monitor
 from accmon.tui.state import Preferences
+from accmon.tui.terminal import TerminalMonitor
 
 
-def _recorded_past(hosts: tuple[str, ...]) -> list[Watch]:
+def _recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[Watch]:
     """Graphs and finished jobs from the default recording. A bad one is no reason to fail."""
-    from accmon.recording.location import default_path
+    if not os.path.isfile(path := default_path()):
+        return []
+    # Most machines have no recording, and are spared the import of SQLite.
+    from accmon.recording.opening import open_recording
 
     watches = []
-    if os.path.isfile(path := default_path()):
-        from accmon.recording.opening import open_recording
-
-        with suppress(Failure), closing(open_recording(path, _ignore, _ignore)) as recording:
+    try:
+        with closing(open_recording(path, warn, log.note)) as recording:
             for host in set(hosts) & set(recording.hosts()):
                 watch, *_ = recording.watch_at(host, math.inf)
                 if not watch.ledger.simulated:
                     watch.as_background()
                     watches.append(watch)
+    except Exception as error:
+        log.exception("reading the default recording", error)
+        warn(f"No history: {error if isinstance(error, Failure) else f'{path} cannot be read'}")
     return watches
-
-
-def _ignore(_: str) -> None:
-    pass
 
 
 def show(source: Source, options: Namespace) -> int:
@@ -45,8 +47,8 @@ def show(source: Source, options: Namespace) -> int:
         ascii=needs_ascii(options.ascii, sys.stdout),
         color=not os.environ.get("NO_COLOR"),
     )
-    live = not options.demo and source.playback is None
+    is_live = not options.demo and source.playback is None
     hosts = source.hosts or (system.host_name(),)
-    app = Monitor(source, preferences, partial(_recorded_past, hosts) if live else list)
-    settle()
-    return app.run_to_end()
+    load_past = partial(_recorded_past, hosts) if is_live else None
+    TerminalMonitor(source, preferences, load_past).run_to_end()
+    return 0

@@ -1,6 +1,5 @@
 """The entry point: runs one command, and turns every way of failing into a sentence."""
 
-import gc
 import os
 import sys
 from contextlib import suppress
@@ -36,8 +35,6 @@ def main(words: list[str]) -> int:
 
 
 def run() -> NoReturn:
-    # Imports make no garbage. Whatever runs for long turns collection on again: see `settle`.
-    gc.disable()
     status = main(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError, ValueError):

@@ -240,6 +240,11 @@ def close_descriptors_except(kept: Collection[int]) -> None:
                 os.close(descriptor)
 
 
+def suspend_own_job() -> None:
+    """Stop as on Ctrl-Z, with any script around us. Does nothing if no shell could resume us."""
+    os.killpg(0, signal.SIGTSTP)
+
+
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

@@ -1,111 +1,124 @@
-"""The Textual application: it owns the terminal, and passes keys and snapshots to the shell."""
+"""The Textual application: it takes in updates, moves between screens, and has the global keys."""
 
-import asyncio
-import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from textual import events
-from textual.app import App, ComposeResult
+from textual.app import App
 from textual.binding import BindingType
+from textual.filter import LineFilter
+from textual.reactive import Reactive
 
-from accmon.accounts.watch import Watch
-from accmon.errors import Failure
 from accmon.sources.base import Source
-from accmon.tui.canvas import Canvas
-from accmon.tui.driver import TerminalDriver
-from accmon.tui.feed import Feed
-from accmon.tui.shell import Shell
-from accmon.tui.state import Preferences, State
+from accmon.tui.feed import Feed, PastLoader
+from accmon.tui.screens.base import Page, bind
+from accmon.tui.screens.devices import DevicesScreen
+from accmon.tui.screens.documents import DoctorScreen, EventsScreen, TopologyScreen
+from accmon.tui.screens.help import HelpScreen
+from accmon.tui.screens.hosts import HostsScreen
+from accmon.tui.screens.jobs import JobsScreen
+from accmon.tui.state import HOST_TABS, Preferences, State
+from accmon.tui.widgets.line_view import line_filters
+
+_TAB_SCREENS: dict[str, Callable[[State], Page]] = {
+    "Hosts": HostsScreen,
+    "Devices": DevicesScreen,
+    "Jobs": JobsScreen,
+    "Doctor": DoctorScreen,
+    "Events": EventsScreen,
+    "Topology": TopologyScreen,
+}
+# These work in a dialog too, and while a filter is being typed.
+_ALWAYS_ALLOWED = ("quit", "suspend_process", "repaint")
 
 # Many hosts report at as many moments, and one frame can show several of them.
-_FRAME_SECONDS, _MANY_HOSTS_FRAME_SECONDS, _CLUSTER_FRAME_SECONDS = 0.05, 0.5, 1.0
+_FRAME_SECONDS = 0.05
+_MANY_HOSTS_FRAME_SECONDS = 0.5
+_CLUSTER_FRAME_SECONDS = 1.0
 _CLUSTER_HOSTS = 32
-_LEAVING_SECONDS = 5
 
 
 class Monitor(App[None], inherit_bindings=False):
+    CSS_PATH = "app.tcss"
     ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = []
-    CSS = "Screen { overflow: hidden; }"
+    ALLOW_SELECT = False
+    theme = Reactive("ansi-dark")
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(bind(str(tab + 1), f"choose_tab({tab})") for tab in range(len(HOST_TABS))),
+        bind("tab", "next_tab(1)"),
+        bind("shift+tab", "next_tab(-1)"),
+        bind("w", "change_window(1)", "w window"),
+        bind("W", "change_window(-1)"),
+        bind("p,space", "pause", "p pause"),
+        bind("?,f1,h", "help", "? keys"),
+        bind("q,Q,f10,ctrl+c,ctrl+q", "quit", "q quit"),
+        bind("ctrl+z", "suspend_process"),
+        bind("ctrl+l", "repaint"),
+    ]
 
     def __init__(
-        self, source: Source, preferences: Preferences, past: Callable[[], list[Watch]] = list
+        self,
+        source: Source,
+        preferences: Preferences,
+        load_past: PastLoader | None = None,
     ) -> None:
-        super().__init__(TerminalDriver, ansi_color=True)
-        self._feed = Feed(source, past)
-        self.state = State(source, preferences, self._feed.set_paused)
-        self.shell = Shell(self.state, self.exit)
-        self._drawn_at = 0.0
-        self._draw_due = False
-        self._failure: Failure | None = None
+        super().__init__(ansi_color=True)
+        self.animation_level = "none"
+        self.state = State(source, preferences)
+        self.feed = Feed(source, load_past, self.post_message)
+        self.failure: Exception | None = None
+        # A tab's screen is kept once it has been shown, with its selection, order and filter.
+        self._tab_screens: dict[tuple[str | None, str], Page] = {}
+        self._next_frame_at = 0.0
+        self._frame_is_scheduled = False
 
-    def compose(self) -> ComposeResult:
-        driver = self._driver
-        write = None if driver is None or driver.is_headless else driver.write
-        self.canvas = Canvas(self.state.preferences.color, write)
-        yield self.canvas
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return line_filters(self.state.preferences)
 
-    def on_mount(self) -> None:
-        self._events = asyncio.get_running_loop()
-        self._feed.start(self._notify)
-        if not self.is_headless:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, self._leave)
-        self.app_resume_signal.subscribe(self, lambda _: self._draw(whole=True))
+    def get_default_screen(self) -> Page:
+        return self._screen_of_tab()
 
-    def _leave(self, *_: object) -> None:
-        # A stalled terminal blocks the event loop, and then the alarm ends the process.
-        signal.alarm(_LEAVING_SECONDS)
-        with suppress(RuntimeError):
-            self._events.call_soon_threadsafe(self._guarded, self.exit)
+    def on_load(self) -> None:
+        self.feed.start()
 
     def on_unmount(self) -> None:
-        self._feed.stop()
+        self.feed.stop()
 
-    def run_to_end(self) -> int:
-        """The exit status. Raises what went wrong, once the terminal is back as it was."""
-        try:
-            self.run()
-        finally:
-            self._feed.stop()
-        if self._failure:
-            raise self._failure
-        if self._exception:
-            raise self._exception
-        return self.state.conclude()
+    @property
+    def page(self) -> Page | None:
+        """The page that is in view, even if a dialog covers it."""
+        return next((each for each in reversed(self.screen_stack) if isinstance(each, Page)), None)
 
-    def _fatal_error(self) -> None:
-        # Textual's own prints every local variable, other people's command lines among them.
-        self._close_messages_no_wait()
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.MouseDown) and self.page:
+            self.page.say("")
+        await super().on_event(event)
 
-    def _notify(self) -> None:
-        with suppress(RuntimeError):
-            self._events.call_soon_threadsafe(self._guarded, self._take_news)
+    def on_feed_warned(self, message: Feed.Warned) -> None:
+        if self.page:
+            self.page.say(message.text)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
-        """Called by the event loop itself, which costs a fraction of a Textual message."""
-        try:
-            with self._context():
-                work()
-        except Exception as error:
-            self._exception = error
-            self.exit()
+    def on_feed_failed(self, message: Feed.Failed) -> None:
+        self.failure = message.error
+        self.exit()
 
-    def _take_news(self) -> None:
-        if self._feed.failure:
-            self._failure = self._feed.failure
-            self.exit()
-        for watches, snapshots in self._feed.take():
-            self.state.absorb(watches, snapshots)
-        if not self._draw_due:
-            if (wait := self._drawn_at + self._frame_seconds() - time.monotonic()) <= 0:
-                self._draw_news()
-            else:
-                self._draw_due = True
-                self._events.call_later(wait, self._guarded, self._draw_news)
+    def on_feed_received(self, message: Feed.Received) -> None:
+        self.state.apply(message.update)
+        self.feed.acknowledge()
+        if self._frame_is_scheduled:
+            return
+        if (wait := self._next_frame_at - time.monotonic()) > 0:
+            self._frame_is_scheduled = True
+            self.set_timer(wait, self.show_frame)
+        else:
+            self.show_frame()
+
+    def show_frame(self) -> None:
+        self._frame_is_scheduled = False
+        self._next_frame_at = time.monotonic() + self._frame_seconds()
+        if self.page:
+            self.page.reload()
 
     def _frame_seconds(self) -> float:
         hosts = len(self.state.watches)
@@ -113,38 +126,69 @@ class Monitor(App[None], inherit_bindings=False):
             return _FRAME_SECONDS
         return _MANY_HOSTS_FRAME_SECONDS if hosts < _CLUSTER_HOSTS else _CLUSTER_FRAME_SECONDS
 
-    def _draw_news(self) -> None:
-        self._draw_due, self._drawn_at = False, time.monotonic()
-        self._draw()
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action in _ALWAYS_ALLOWED:
+            return True
+        page = self.screen
+        if not isinstance(page, Page) or page.is_typing:
+            return False
+        if action == "change_window":
+            return page.HAS_GRAPHS
+        if action == "pause":
+            return self.state.playback is None
+        return True
 
-    def _draw(self, whole: bool = False) -> None:
-        if not self._exit:
-            self.canvas.show(self.shell.draw(*self.size), whole)
+    def _screen_of_tab(self) -> Page:
+        title = self.state.tabs[self.state.tab]
+        key = self.state.open_host, title
+        if key not in self._tab_screens:
+            self._tab_screens[key] = _TAB_SCREENS[title](self.state)
+            self.install_screen(self._tab_screens[key], repr(key))
+        return self._tab_screens[key]
 
-    def on_resize(self, event: events.Resize) -> None:
-        if hasattr(self, "canvas"):
-            self.canvas.show(self.shell.draw(*event.size), whole=True)
+    async def action_choose_tab(self, tab: int) -> None:
+        if tab >= len(self.state.tabs):
+            return
+        self.state.tab = tab
+        screen = self._screen_of_tab()
+        # The first tab stays at the bottom of the stack, and any other lies directly on it.
+        depth = 1 if screen is self.screen_stack[0] else 2
+        while len(self.screen_stack) > depth:
+            await self.pop_screen()
+        if len(self.screen_stack) < depth:
+            await self.push_screen(screen)
+        elif screen is not self.screen:
+            await self.switch_screen(screen)
 
-    def on_key(self, event: events.Key) -> None:
-        event.prevent_default()
-        if event.key == "ctrl+z" and isinstance(self._driver, TerminalDriver):
-            self._driver.suspend()
+    async def action_next_tab(self, direction: int) -> None:
+        await self.action_choose_tab((self.state.tab + direction) % len(self.state.tabs))
+
+    async def action_open_host(self, host: str | None) -> None:
+        """None goes back to the overview of all hosts."""
+        previous = self.state.open_host
+        self.state.choose_host(host)
+        await self.action_choose_tab(0)
+        # Screens kept for each host of a cluster would fill memory.
+        if previous is not None:
+            for key in [key for key in self._tab_screens if key[0] == previous]:
+                screen = self._tab_screens.pop(key)
+                self.uninstall_screen(screen)
+                await screen.remove()
+
+    def action_change_window(self, direction: int) -> None:
+        self.state.change_window(direction)
+        self.show_frame()
+
+    def action_pause(self) -> None:
+        self.state.paused = not self.state.paused
+        self.feed.set_paused(self.state.paused)
+        self.show_frame()
+
+    async def action_help(self) -> None:
+        if isinstance(self.screen, HelpScreen):
+            await self.pop_screen()
         else:
-            self.shell.press(event.character or "" if event.is_printable else event.key)
-            self._draw(whole=event.key == "ctrl+l")
+            await self.push_screen(HelpScreen(self.state))
 
-    def on_paste(self, event: events.Paste) -> None:
-        self.shell.paste(event.text)
-        self._draw()
-
-    def on_click(self, event: events.Click) -> None:
-        self.shell.click(int(event.screen_x), int(event.screen_y), double=event.chain > 1)
-        self._draw()
-
-    def on_mouse_scroll_down(self) -> None:
-        self.shell.press("down")
-        self._draw()
-
-    def on_mouse_scroll_up(self) -> None:
-        self.shell.press("up")
-        self._draw()
+    def action_repaint(self) -> None:
+        self.screen.refresh()

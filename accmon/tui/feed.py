@@ -1,79 +1,89 @@
-"""Reads a source on a thread of its own, so that no key ever waits for it."""
+"""Waits for a source on a thread of its own, so that no key ever waits for it."""
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
+
+from textual.message import Message
 
 from accmon.accounts.watch import Watch
-from accmon.errors import Failure
-from accmon.model.snapshot import Snapshot
-from accmon.sources.base import Source
-
-Batch = tuple[list[Watch], list[Snapshot]]
+from accmon.sources.base import Source, Update
 
 # While the terminal is stalled, the source is left to wait instead of filling memory.
-_MOST_WAITING = 256
+_MOST_UNACKNOWLEDGED = 256
+_RECEIVE_SECONDS = 2.0
+_STOP_SECONDS = 0.7
+
+# Gives what is known from before the source began. Its argument shows the user a warning.
+PastLoader = Callable[[Callable[[str], None]], list[Watch]]
 
 
 class Feed:
-    def __init__(self, source: Source, past: Callable[[], list[Watch]]) -> None:
-        self._source, self._past = source, past
-        source.keeps_history = True
-        self._changed = threading.Condition()
-        self._batches: list[Batch] = []
-        self._paused = self._stopped = False
-        self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
-        self.failure: Failure | None = None
+    @dataclass
+    class Received(Message):
+        update: Update
 
-    def start(self, notify: Callable[[], None]) -> None:
-        """`notify` is called, from the thread, when there is something new to take."""
-        self._notify = notify
+    @dataclass
+    class Warned(Message):
+        text: str
+
+    @dataclass
+    class Failed(Message):
+        error: Exception
+
+    def __init__(
+        self,
+        source: Source,
+        load_past: PastLoader | None,
+        post: Callable[[Message], object],
+    ) -> None:
+        self._source, self._load_past, self._post = source, load_past, post
+        self._free_slots = threading.Semaphore(_MOST_UNACKNOWLEDGED)
+        self._unpaused = threading.Event()
+        self._unpaused.set()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
-    def take(self) -> list[Batch]:
-        with self._changed:
-            batches, self._batches = self._batches, []
-            self._changed.notify()
-        return batches
+    def acknowledge(self) -> None:
+        """Call this once for each update that has been applied."""
+        self._free_slots.release()
 
     def set_paused(self, paused: bool) -> None:
-        with self._changed:
-            self._paused = paused
-            self._changed.notify()
+        if paused:
+            self._unpaused.clear()
+        else:
+            self._unpaused.set()
         self._source.interrupt()
 
     def stop(self) -> None:
         self._stopped = True
+        self._free_slots.release()
         self.set_paused(False)
         if self._thread.is_alive():
-            self._thread.join(0.7)
+            self._thread.join(_STOP_SECONDS)
 
     def _run(self) -> None:
         try:
-            watches = self._past()
+            if self._load_past:
+                self._deliver(Update(restored=self._load_past(self._warn)))
             while not self._stopped:
-                if self._paused:
-                    self._source.pause()
-                    self._wait_until(lambda: not self._paused)
-                elif len(self._batches) >= _MOST_WAITING:
-                    self._wait_until(lambda: self._paused or not self._batches)
+                if self._unpaused.is_set():
+                    self._deliver(self._source.receive(_RECEIVE_SECONDS))
                 else:
-                    update = self._source.receive(2.0)
-                    self._deliver(([*watches, *update.restored], list(update.snapshots)))
-                    watches = []
+                    self._source.pause()
+                    self._unpaused.wait()
         except Exception as error:
-            self.failure = error if isinstance(error, Failure) else Failure(f"unexpected {error!r}")
-            self._notify()
+            self._post(self.Failed(error))
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or condition())
+    def _warn(self, text: str) -> None:
+        self._post(self.Warned(text))
 
-    def _deliver(self, batch: Batch) -> None:
-        # An empty batch still lets a replay's position move on.
-        if not any(batch) and self._source.playback is None:
-            return
-        with self._changed:
-            first = not self._batches
-            self._batches.append(batch)
-        if first and not self._stopped:
-            self._notify()
+    def _deliver(self, update: Update) -> None:
+        # An empty update still lets a replay's position move on.
+        if update.snapshots or update.restored or self._source.playback:
+            self._free_slots.acquire()
+            if not self._stopped:
+                self._post(self.Received(update))

@@ -1,4 +1,4 @@
-"""The overview of 64 hosts, each through its own ssh connection to a real sshd on loopback."""
+"""The overview of 256 hosts, each through its own ssh connection to a real sshd on loopback."""
 
 import sys
 import time
@@ -12,8 +12,8 @@ from tests.benchmark.workload import BIN, busy_machine, capture, print_table, tr
 from tests.standins.sshd import SSHD, Sshd
 from tests.terminal import Terminal, wait_for
 
-HOSTS, SECONDS = 64, 20
-# 64 collectors would compete with the view for this machine, so the far end only repeats one.
+HOSTS, SECONDS = 256, 20
+# So many collectors would compete with the view for this machine, so the far end only repeats one.
 FAR_END = """
 import itertools, sys, time
 for line in itertools.cycle(open(sys.argv[1])):

@@ -1,5 +1,6 @@
 """A week of the busy machine, written through the recorder at speed, and then read."""
 
+import asyncio
 import random
 import subprocess
 import time
@@ -8,16 +9,14 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from accmon.cli.console import settle
 from accmon.model.times import instant
 from accmon.model.wire import decode
 from accmon.recording.opening import open_recording
 from accmon.sources.replay import ReplaySource
-from accmon.tui.shell import Shell
-from accmon.tui.state import Preferences, State
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import BIN, busy_machine, capture, print_table
 from tests.snapshots import write_recording
+from tests.view import view_of
 
 DAY, CAPTURED, JOB_SECONDS = 86400, 120, 6 * 3600
 
@@ -57,20 +56,20 @@ def report_cost(environment, *arguments):
     return f"{median(times):.2f} s, {int(done.stderr) >> 10} MiB"
 
 
-def seek_times(path):
+async def seek_times(path):
     """From the request to the finished frame."""
     recording, chance, times = open_recording(str(path), print, print), random.Random(1), []
     with closing(ReplaySource(recording, recording.hosts(), 0)) as source:
-        state = State(source, Preferences(), print)
-        shell = Shell(state, print)
-        settle()
-        for _ in range(100):
-            began = time.perf_counter()
-            source.seek(chance.uniform(source.start, source.end))
-            snapshots = source.read(1)
-            state.absorb(source.past(), snapshots)
-            shell.draw(*SIZE)
-            times.append(1000 * (time.perf_counter() - began))
+        source.playing = False
+        async with view_of(source, SIZE) as view:
+            await view.until(lambda: view.app.state.watch)
+            for _ in range(100):
+                before, began = view.app.state.watch, time.perf_counter()
+                source.seek(chance.uniform(source.start, source.end))
+                while view.app.state.watch is before:
+                    await asyncio.sleep(0.001)
+                view.app.show_frame()
+                times.append(1000 * (time.perf_counter() - began))
     return f"median {median(times):.0f} ms, slowest {max(times):.0f} ms"
 
 
@@ -84,7 +83,7 @@ def run(directory):
         "Bytes a snapshot": lambda days, path: path.stat().st_size // (days * DAY),
         "`report`, all of it": lambda _, path: report_cost(machine, path),
         "`report --since 20h`": lambda _, path: report_cost(machine, path, "--since", "20h"),
-        "A seek in `replay`": lambda _, path: seek_times(path),
+        "A seek in `replay`": lambda _, path: asyncio.run(seek_times(path)),
     }
     rows = [[title, *map(measure, paths, paths.values())] for title, measure in measures.items()]
     print_table(["", "1 day", "7 days"], rows)

@@ -1,5 +1,6 @@
 """A week's worth of ticks at speed, from the stand-in driver to every long-running consumer."""
 
+import asyncio
 import gc
 import multiprocessing
 import os
@@ -11,7 +12,6 @@ from contextlib import closing
 import psutil
 from msgspec.structs import replace
 
-from accmon.cli.console import settle
 from accmon.collect.collector import Collector
 from accmon.model import changes
 from accmon.model.filters import Filters
@@ -19,13 +19,11 @@ from accmon.model.settings import Settings
 from accmon.model.times import instant
 from accmon.outputs.prometheus import Exporter
 from accmon.recording.recorder import Recorder
-from accmon.tui.shell import Shell
-from accmon.tui.state import Preferences, State
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import print_table
 from tests.every_output import Given
 from tests.standins.nvml import GIB, Driver
-from tests.view import Scripted
+from tests.view import Scripted, view_of
 
 DAY, GPUS, JOBS, NEW_JOB_EVERY = 86400, 2, 8, 120
 
@@ -63,13 +61,20 @@ def ticks(driver):
 
 
 def soak(directory, driver):
+    asyncio.run(soak_in_view(directory, ticks(driver)))
+
+
+async def soak_in_view(directory, snapshots):
+    async with view_of(Scripted(next(snapshots)), SIZE) as view:
+        await consume(directory, snapshots, view)
+
+
+async def consume(directory, snapshots, view):
     scraped = Given([])
-    state, exporter = State(Scripted(), Preferences(), print), Exporter(scraped, Filters())
-    shell, own, rows = Shell(state, print), psutil.Process(), []
-    settle()
+    exporter, own, rows = Exporter(scraped, Filters()), psutil.Process(), []
     with closing(Recorder(str(directory / "soak.db"), 30 * DAY)) as recorder:
-        for tick, snapshot in enumerate(ticks(driver), 1):
-            state.absorb([], [snapshot])
+        for tick, snapshot in enumerate(snapshots, 2):
+            view.apply(snapshot)
             scraped.waiting.append(snapshot)
             exporter.update(0)
             recorder.add(snapshot)
@@ -77,10 +82,10 @@ def soak(directory, driver):
                 recorder.flush()
                 recorder.tend()
             if tick % 100 == 0:
-                shell.press("tab")
-                shell.press("w" if tick % 700 == 0 else "down")
-                shell.draw(*SIZE)
+                view.app.show_frame()
                 exporter.collect()
+            if tick % 1000 == 0:
+                await view.press("tab", "w" if tick % 7000 == 0 else "down")
             if tick % DAY == 0:
                 gc.collect()
                 memory = f"{own.memory_info().rss / 2**20:.1f}"

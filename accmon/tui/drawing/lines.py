@@ -1,9 +1,11 @@
 """A line of the screen: its text, and beside it one style letter for each character.
 
 Two parallel strings are cheap to join, cut and compare, which is most of what a tick does.
+Textual's ordinary widgets cost 0.49 to 0.66 of nvitop's CPU, and the limit is 0.4.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 from accmon.formatting import text as cells
 
@@ -12,8 +14,8 @@ Line = tuple[str, str]
 PLAIN, BOLD, DIM = " ", "b", "d"
 GOOD, WARN, BAD, ACCENT = "g", "y", "r", "c"
 TITLE, ALERT, SELECTED, BADGE = "C", "R", "s", "Y"
-# Graphs have letters of their own, so that the painter can find them and scroll them.
-LOAD, MEMORY, HEAT, POWER, FADED = "1", "2", "3", "4", "5"
+# Graphs have letters of their own, so that a selected row can leave them as they are.
+LOAD, MEMORY, HEAT, POWER, FADED = GRAPH_STYLES = "1", "2", "3", "4", "5"
 
 # The terminal's own 16 colours and default background, so that any light or dark theme fits.
 # Each is (attribute, colour).
@@ -41,6 +43,8 @@ EMPTY: Line = ("", "")
 SPACE: Line = (" ", PLAIN)
 GAP: Line = ("  ", PLAIN * 2)
 
+_SAME_LETTERS = re.compile(r"(.)\1*")
+
 
 def span(text: str, style: str = PLAIN) -> Line:
     return text, style * len(text)
@@ -52,12 +56,26 @@ def join(*parts: Line) -> Line:
 
 
 def apart(parts: Iterable[Line], gap: Line = GAP) -> Line:
+    """The parts that are not empty, with a gap between each two."""
     kept = [part for part in parts if part[0]]
     return gap[0].join([part[0] for part in kept]), gap[1].join([part[1] for part in kept])
 
 
 def labelled(label: str, value: str, style: str = PLAIN) -> Line:
     return f"{label} {value}", DIM * (len(label) + 1) + style * len(value)
+
+
+def runs(line: Line) -> Iterator[tuple[str, str]]:
+    """Each stretch of text that has one style, with that style's letter."""
+    text, styles = line
+    return ((text[run.start() : run.end()], run[1]) for run in _SAME_LETTERS.finditer(styles))
+
+
+def in_ascii(line: Line) -> Line:
+    text = cells.to_ascii(line[0])
+    if len(text) == len(line[0]):
+        return text, line[1]
+    return join(*(span(cells.to_ascii(part), style) for part, style in runs(line)))
 
 
 def width(line: Line) -> int:
@@ -94,6 +112,11 @@ def as_many_as_fit(parts: Iterable[Line], count: int) -> Line:
 
 def wrapped(text: str, count: int, style: str = PLAIN) -> list[Line]:
     return [span(each, style) for each in cells.wrap(text, max(count, 1))]
+
+
+def paragraph(text: str, count: int, style: str = PLAIN) -> list[Line]:
+    """Wrapped, with a margin of one cell on each side."""
+    return indented(wrapped(text, count - 2, style))
 
 
 def indented(lines: Iterable[Line], by: int = 1) -> list[Line]:

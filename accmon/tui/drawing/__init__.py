@@ -1,0 +1,1 @@
+"""Turns readings into styled lines of text. Nothing here knows of Textual."""

@@ -1,0 +1,1 @@
+"""One Textual screen for each tab, page of details and dialog."""

@@ -1,0 +1,235 @@
+"""What every page has: the header, the tabs, a replay's timeline, the footer, and their keys."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import ActiveBinding, Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.geometry import Size
+from textual.screen import Screen
+from textual.widgets import Footer, Static
+
+from accmon.formatting import units
+from accmon.model.text import clean
+from accmon.tui.drawing import lines
+from accmon.tui.drawing.lines import Line
+from accmon.tui.state import State
+from accmon.tui.widgets.header import Header, Status, TabBar
+from accmon.tui.widgets.line_view import LineView
+from accmon.tui.widgets.timeline import Timeline
+
+# More rows than any list has.
+_ALL_ROWS = 1 << 30
+
+
+def bind(keys: str, action: str, hint: str = "") -> Binding:
+    """`hint` is what the footer shows, such as "q quit".
+
+    Textual handles priority bindings in the order typed. With others, the letters after a quick
+    `/` could act as commands before the filter has opened.
+    """
+    key, _, word = hint.partition(" ")
+    return Binding(keys, action, word, show=bool(hint), key_display=key, priority=True)
+
+
+class Page(Screen[None], inherit_bindings=False):
+    """A subclass puts its widgets in `compose_body`, and gives them their data in `load`."""
+
+    AUTO_FOCUS = ""
+    HAS_GRAPHS = True
+    # False for a page that opens on top of a tab.
+    IS_TAB = True
+    BINDINGS: ClassVar[list[BindingType]] = [
+        bind("escape,backspace", "back", "Esc back"),
+        bind("space,p", "replay_toggle", "Space pause"),
+        bind("[", "replay_skip(-60)", "[] seek"),
+        bind("]", "replay_skip(60)"),
+        bind("{", "replay_skip(-3600)"),
+        bind("}", "replay_skip(3600)"),
+        bind("g", "replay_skip(-1e12)"),
+        bind("G", "replay_skip(1e12)"),
+        bind("comma", "replay_step(-1)", ",. step"),
+        bind(".", "replay_step(1)"),
+        bind("-,_", "replay_speed(-1)", "-+ speed"),
+        bind("+,=", "replay_speed(1)"),
+        bind("n", "replay_event(1)", "n event"),
+        bind("N", "replay_event(-1)"),
+        bind("up", "move(-1)"),
+        bind("down", "move(1)", "↑↓ scroll"),
+        bind("pageup", "move_page(-1)"),
+        bind("pagedown", "move_page(1)"),
+        bind("home", "move_to_end(-1)"),
+        bind("end", "move_to_end(1)"),
+    ]
+
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        self.state = state
+        self._message = Static(id="message", markup=False)
+        self._hints_in_footer: dict[str, str] = {}
+
+    # What a subclass provides
+
+    def compose_body(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def load(self, body: Size) -> None:
+        """Give the widgets what the state holds now."""
+
+    def move(self, rows: int) -> None:
+        """Move the selection, or scroll."""
+        raise NotImplementedError
+
+    @property
+    def page_rows(self) -> int:
+        return max(self.body_size.height - 1, 1)
+
+    @property
+    def is_typing(self) -> bool:
+        return False
+
+    def remarks(self) -> list[Line]:
+        """For the space beside the tabs."""
+        window = lines.labelled("graphs", units.duration(self.state.window))
+        return [window] if self.HAS_GRAPHS else []
+
+    def hints(self) -> dict[str, str]:
+        """By action, the footer's words that differ from BINDINGS just now. "" hides a key."""
+        state, hints = self.state, {"move(1)": ""}
+        if self.IS_TAB:
+            hints["back"] = "" if state.open_host is None else "hosts"
+        if state.paused:
+            hints["pause"] = "resume"
+        if state.playback and not state.playback.playing:
+            hints["replay_toggle"] = "play"
+        return hints
+
+    # Drawing
+
+    def compose(self) -> ComposeResult:
+        yield Header(self.state)
+        with Horizontal(id="tab-row"):
+            yield TabBar(self.state)
+            yield Status(self.state, self.remarks)
+        with Vertical(id="body"):
+            yield from self.compose_body()
+        if self.state.playback:
+            yield Timeline(self.state, self.state.playback)
+        yield Footer()
+        yield self._message
+
+    @property
+    def body_size(self) -> Size:
+        """Known before Textual's layout, so that the body can be shared out in one pass."""
+        width, height = self.app.size
+        return Size(width, max(height - (4 if self.state.playback else 3), 0))
+
+    def on_mount(self) -> None:
+        self._line_views = list(self.query(LineView))
+        # A new layout changes which rows are in view, and the status and footer say so.
+        self.screen_layout_refresh_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_screen_resume(self) -> None:
+        for view in self._line_views:
+            view.repaint()
+        self.reload()
+
+    def on_resize(self) -> None:
+        self.reload()
+        self.refresh_bindings()
+
+    def reload(self) -> None:
+        if self.is_mounted:
+            self.load(self.body_size)
+            self.redraw()
+
+    def redraw(self) -> None:
+        for view in self._line_views:
+            view.redraw()
+        if (hints := self.hints()) != self._hints_in_footer:
+            self._hints_in_footer = hints
+            self.refresh_bindings()
+
+    def say(self, message: str) -> None:
+        """Show this in place of the footer, until the next key or click."""
+        if message:
+            self._message.update(clean(message))
+        self._message.display = bool(message)
+
+    @property
+    def active_bindings(self) -> dict[str, ActiveBinding]:
+        """What the footer shows: the hints of the moment, and only as many as fit."""
+        hints = self.hints()
+        shown: dict[str, Binding] = {}
+        active = super().active_bindings
+        for each in active.values():
+            binding = each.binding
+            word = hints.get(binding.action, binding.description)
+            if binding.show and word and binding.action not in shown:
+                shown[binding.action] = replace(binding, description=word)
+        bindings = list(shown.values())
+        # The last two, which lead to all the others and out, always stay.
+        while len(bindings) > 2 and sum(map(_footer_cells, bindings)) > self.app.size.width:
+            del bindings[-3]
+        return {each.key: active[each.key]._replace(binding=each) for each in bindings}
+
+    # Keys
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return self.state.playback is not None or not action.startswith("replay_")
+
+    async def action_back(self) -> None:
+        if not self.IS_TAB:
+            await self.app.pop_screen()
+        elif self.state.open_host is not None:
+            await self.app.run_action("open_host(None)")
+        else:
+            await self.app.run_action("choose_tab(0)")
+
+    def action_move(self, rows: int) -> None:
+        self.move(rows)
+        self.redraw()
+
+    def action_move_page(self, direction: int) -> None:
+        self.action_move(direction * self.page_rows)
+
+    def action_move_to_end(self, direction: int) -> None:
+        self.action_move(direction * _ALL_ROWS)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(-1)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(1)
+
+    # A replay answers each of these with an update, which redraws the page.
+
+    def action_replay_toggle(self) -> None:
+        if playback := self.state.playback:
+            playback.toggle()
+
+    def action_replay_skip(self, seconds: float) -> None:
+        if playback := self.state.playback:
+            playback.seek(playback.position + seconds)
+
+    def action_replay_step(self, direction: int) -> None:
+        if playback := self.state.playback:
+            playback.step(direction)
+
+    def action_replay_speed(self, direction: int) -> None:
+        if playback := self.state.playback:
+            playback.change_speed(direction)
+
+    def action_replay_event(self, direction: int) -> None:
+        if playback := self.state.playback:
+            marks, now = playback.marks, playback.position
+            at = bisect_right(marks, now) if direction > 0 else bisect_left(marks, now) - 1
+            if 0 <= at < len(marks):
+                playback.playing = False
+                playback.seek(marks[at])
+
+
+def _footer_cells(binding: Binding) -> int:
+    return len(f" {binding.key_display} {binding.description} ")

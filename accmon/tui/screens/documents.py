@@ -1,0 +1,118 @@
+"""Pages of text that scroll, and the tabs that are such: doctor, events and topology."""
+
+from textual.app import ComposeResult
+
+from accmon.doctor import checks, layout
+from accmon.doctor.findings import Finding
+from accmon.model.text import clean
+from accmon.model.times import local
+from accmon.outputs import topology
+from accmon.tui.drawing import lines, notes
+from accmon.tui.drawing.lines import BAD, BOLD, DIM, EMPTY, GOOD, PLAIN, TITLE, WARN, Line, span
+from accmon.tui.screens.base import Page
+from accmon.tui.state import State
+from accmon.tui.widgets.scrolling import Document
+
+_STATUS_STYLES = {
+    "fail": lines.ALERT,
+    "warn": WARN,
+    "note": lines.ACCENT,
+    "skip": DIM,
+    "pass": GOOD,
+}
+_NEEDS_SOMEBODY = ("fail", "warn")
+_EVENT_STYLES = {"xid": BAD, "state": BAD, "throttle": WARN, "gap": DIM}
+# By the first two letters of a word in the topology's matrix.
+_LINK_STYLES = {"NV": GOOD, "GP": BOLD, "X": DIM, "SY": WARN}
+_WIDEST_PROSE = 120
+_MOST_EVENTS = 500
+
+
+class DocumentPage(Page):
+    HAS_GRAPHS = False
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._document = Document(state, self.content)
+
+    def content(self, width: int, height: int) -> list[Line]:
+        """All of it, however much fits in `height`."""
+        raise NotImplementedError
+
+    def compose_body(self) -> ComposeResult:
+        yield self._document
+
+    def move(self, rows: int) -> None:
+        self._document.move(rows)
+
+    def hints(self) -> dict[str, str]:
+        return super().hints() | {"move(1)": "scroll" if self._document.overflows else ""}
+
+
+class DoctorScreen(DocumentPage):
+    def content(self, width: int, height: int) -> list[Line]:
+        drawn: list[Line] = []
+        for watch in self.state.shown_watches:
+            findings = checks.gravest_first(self.state.findings.of(watch))
+            if self.state.watch is None:
+                findings = [each for each in findings if each.status in _NEEDS_SOMEBODY]
+                if findings:
+                    drawn.append(span(clean(watch.host), TITLE))
+            for finding in findings:
+                drawn += _finding(finding, min(width - 2, _WIDEST_PROSE))
+        if not drawn:
+            has_data = any(watch.last_good for watch in self.state.shown_watches)
+            text = "Nothing has been found wrong." if has_data else "Nothing has been checked yet."
+            drawn.append(span(text, DIM))
+        if not self.state.is_local:
+            note = (
+                "CUDA, the bus and the kernel log are checked only by `accmon doctor` on the host."
+            )
+            drawn += [EMPTY, *lines.wrapped(note, width - 2, DIM)]
+        return [EMPTY, *lines.indented(drawn)]
+
+
+def _finding(finding: Finding, width: int) -> list[Line]:
+    label_style = _STATUS_STYLES[finding.status]
+    style = DIM if finding.status == "skip" else PLAIN
+    drawn = [
+        lines.join(span(text[: layout.INDENT], label_style), span(text[layout.INDENT :], style))
+        for text in layout.lines_of(finding, width, cut_words=True)
+    ]
+    return [*drawn, EMPTY] if finding.status in _NEEDS_SOMEBODY else drawn
+
+
+class EventsScreen(DocumentPage):
+    def content(self, width: int, height: int) -> list[Line]:
+        events = [event for watch in self.state.shown_watches for event in watch.events]
+        events.sort(key=lambda event: event.time, reverse=True)
+        drawn: list[Line] = []
+        for event in events[:_MOST_EVENTS]:
+            host = EMPTY if self.state.watch else span(clean(event.host), TITLE)
+            lead = lines.join(lines.apart((span(local(event.time), DIM), host)), lines.GAP)
+            style, margin = _EVENT_STYLES.get(event.kind, PLAIN), lines.width(lead)
+            first, *rest = lines.wrapped(clean(event.text), max(width - 2 - margin, 20), style)
+            drawn += [lines.join(lead, first), *lines.indented(rest, margin)]
+        quiet = "No Xid, slowdown, lost device or gap has been seen since the watching began."
+        return [EMPTY, *lines.indented(drawn or lines.wrapped(quiet, width - 2, DIM))]
+
+
+class TopologyScreen(DocumentPage):
+    def content(self, width: int, height: int) -> list[Line]:
+        watch = self.state.watch
+        snapshot = self.state.snapshot_of(watch)
+        troubles = notes.troubles(watch, snapshot.devices, width) if watch and snapshot else []
+        if snapshot is None or not snapshot.devices or not topology.is_mapped(snapshot):
+            return [EMPTY, *troubles, span(" No topology is known yet.", DIM)]
+        linked = topology.linked_devices(snapshot)
+        drawn = lines.wrapped(topology.in_words(snapshot), min(width - 2, _WIDEST_PROSE), BOLD)
+        if linked:
+            titles, *rows = topology.matrix(linked)
+            drawn += [EMPTY, span(titles, BOLD), *map(_matrix_row, rows), EMPTY]
+            drawn += [span(each, DIM) for each in topology.legend(linked)]
+        return [EMPTY, *troubles, *lines.indented(drawn)]
+
+
+def _matrix_row(text: str) -> Line:
+    styles = (_LINK_STYLES.get(word[:2], PLAIN) * len(word) for word in text.split(" "))
+    return text, PLAIN.join(styles)

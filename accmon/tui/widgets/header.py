@@ -1,0 +1,74 @@
+"""The two lines at the top of every page: which machine this is, the tabs, and the status."""
+
+from collections.abc import Callable
+
+from textual.widgets import Tab, Tabs
+
+from accmon.doctor.findings import alarms
+from accmon.formatting.text import plural
+from accmon.model.text import clean
+from accmon.model.times import local
+from accmon.outputs import phrases
+from accmon.tui.drawing import lines
+from accmon.tui.drawing.lines import ALERT, BADGE, BOLD, DIM, EMPTY, TITLE, Line, span
+from accmon.tui.state import State
+from accmon.tui.widgets.line_view import LineView
+
+
+class Header(LineView):
+    def _identity(self) -> list[Line]:
+        state, watches = self.state, self.state.shown_watches
+        parts = [span(" accmon", TITLE)]
+        if any(each.latest and each.latest.simulated for each in watches):
+            parts.append(span(f" {phrases.SIMULATED} ", BADGE))
+        if state.paused:
+            parts.append(span(" PAUSED ", BADGE))
+        if state.watch:
+            parts.append(span(clean(state.watch.host), BOLD))
+        elif state.has_many_hosts:
+            parts.append(span(plural(len(watches), "host"), BOLD))
+        if problems := sum(alarms(state.findings.of(each)) for each in watches):
+            parts.append(span(plural(problems, "problem"), ALERT))
+        return parts
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        identity, watch, now = self._identity(), self.state.watch, self.state.now
+        pattern = "%Y-%m-%d %H:%M:%S " if self.state.playback else "%H:%M:%S "
+        clock = EMPTY if now is None else span(local(now, pattern), DIM)
+        versions, loads = [], []
+        if watch and watch.latest and watch.latest.host.state == "ok":
+            versions = [lines.labelled(*pair) for pair in phrases.versions(watch.latest)]
+            loads = [lines.labelled(*pair) for pair in phrases.host_load(watch.latest.host)]
+        # A narrow window loses the host's figures from the last, and the versions before the CPU.
+        while loads and lines.width(lines.apart([*identity, *versions, *loads, clock])) > width:
+            if len(loads) == 1 and versions:
+                versions.pop()
+            else:
+                loads.pop()
+        return [lines.spread(lines.apart(identity + versions), lines.apart([*loads, clock]), width)]
+
+
+class TabBar(Tabs, can_focus=False):
+    """Each tab has its own screens, so a click switches screens and leaves this bar as it is."""
+
+    def __init__(self, state: State) -> None:
+        labels = [f" {number} {title} " for number, title in enumerate(state.tabs, 1)]
+        self._bar = [Tab(label, id=f"tab-{tab}") for tab, label in enumerate(labels)]
+        super().__init__(*self._bar, active=f"tab-{state.tab}")
+        self.styles.width = sum(map(len, labels))
+
+    def on_tab_clicked(self, event: Tab.Clicked) -> None:
+        event.prevent_default()
+        self.app.simulate_key(str(self._bar.index(event.tab) + 1))
+
+
+class Status(LineView):
+    """As many of a page's remarks as fit beside the tabs."""
+
+    def __init__(self, state: State, remarks: Callable[[], list[Line]]) -> None:
+        super().__init__(state)
+        self._remarks = remarks
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        fitting = lines.as_many_as_fit(self._remarks(), width - 2)
+        return [lines.spread(EMPTY, lines.join(fitting, lines.SPACE), width)]

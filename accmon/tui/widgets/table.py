@@ -1,0 +1,152 @@
+"""A table that sorts, and fits its columns to the width."""
+
+from collections.abc import Sequence
+
+from textual import events
+
+from accmon.outputs.columns import Column
+from accmon.tui.drawing import lines
+from accmon.tui.drawing.lines import BOLD, DIM, GRAPH_STYLES, PLAIN, SELECTED, TITLE, Line, span
+from accmon.tui.state import State
+from accmon.tui.widgets.scrolling import Row, RowList
+
+# The last column gets this much before any other grows.
+_AMPLE_CELLS = 40
+
+
+class Table(RowList[Row]):
+    """Textual's DataTable draws every cell again when one changes: 130 ms a tick for 40 rows."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.text_when_empty = ""
+        self._columns: Sequence[Column[Row]] = ()
+        self._unsorted: list[Row] = []
+        # The title of the column that the user has chosen to sort by.
+        self._sort_title: str | None = None
+        self._descending = True
+        # The columns that fit, each with its width.
+        self._shown: list[tuple[Column[Row], int]] = []
+        # The longest text that each column has shown. It never falls, so columns do not jitter.
+        self._longest: dict[str, int] = {}
+
+    def style_of(self, row: Row, column: Column[Row]) -> str:
+        return PLAIN
+
+    def sorts_by_default(self, column: Column[Row]) -> bool:
+        return False
+
+    def starts_descending(self, column: Column[Row]) -> bool:
+        return column.numeric
+
+    def show(self, columns: Sequence[Column[Row]], rows: list[Row]) -> None:
+        self._columns, self._unsorted = columns, rows
+        self._sort()
+
+    def _sort_column(self) -> Column[Row] | None:
+        if self._sort_title is None:
+            return next(filter(self.sorts_by_default, self._columns), None)
+        return next((each for each in self._columns if each.title == self._sort_title), None)
+
+    def _sort(self) -> None:
+        """Unknown values go last, in either direction."""
+        rows = self._unsorted
+        if column := self._sort_column():
+            known = [row for row in rows if column.value(row) is not None]
+            unknown = [row for row in rows if column.value(row) is None]
+            rows = sorted(known, key=column.value, reverse=self._descending) + unknown
+        self.set_rows(rows)
+
+    def reverse(self) -> None:
+        self._descending = not self._descending
+        self._sort()
+
+    def sort_by(self, column: Column[Row]) -> None:
+        current = self._sort_column()
+        if current and current.title == column.title:
+            self.reverse()
+        else:
+            self._sort_title, self._descending = column.title, self.starts_descending(column)
+            self._sort()
+
+    def sort_by_next(self, direction: int) -> None:
+        columns = [column for column, _ in self._shown] or list(self._columns)
+        titles, current = [column.title for column in columns], self._sort_column()
+        if current and current.title in titles:
+            self.sort_by(columns[(titles.index(current.title) + direction) % len(columns)])
+        elif columns:
+            self.sort_by(columns[0 if direction > 0 else -1])
+
+    def on_click(self, event: events.Click) -> None:
+        if event.y > 0:
+            return
+        right_edge = 0
+        for column, cells in self._shown:
+            right_edge += cells + 1
+            if event.x < right_edge:
+                self.sort_by(column)
+                self.redraw()
+                return
+
+    def _least_cells(self, column: Column[Row]) -> int:
+        # A title has room for the arrow after it.
+        title_cells = len(column.title) + 1
+        if column.numeric:
+            return max(column.width, title_cells)
+        # One more blank sets text off from the number before it.
+        return max(min(column.width, self._longest[column.title]), title_cells) + 1
+
+    def _lay_out(self, width: int, rows: list[Row]) -> list[tuple[Column[Row], int]]:
+        """Spare columns go until the rest fit. Text that is cut then shares what is left."""
+        columns, longest = list(self._columns), self._longest
+        for each in columns:
+            lengths = [] if each.numeric else [len(each.text(row)) for row in rows]
+            longest[each.title] = max([longest.get(each.title, 0), *lengths])
+        least = {each.title: self._least_cells(each) for each in columns}
+        while (left := width + 1 - sum(least[each.title] + 1 for each in columns)) < 0:
+            first_to_go = max(columns, key=lambda each: each.spare)
+            if not first_to_go.spare:
+                break
+            columns.remove(first_to_go)
+        *others, last = columns
+        kept_for_last = max(min(longest[last.title], _AMPLE_CELLS) - last.width, 0)
+        layout = []
+        for column in others:
+            cut = longest[column.title] + 1 - least[column.title]
+            extra = max(min(cut, left - kept_for_last), 0)
+            left -= extra
+            layout.append((column, least[column.title] + extra))
+        return [*layout, (last, max(least[last.title] + left, 1))]
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        if not self._columns:
+            return []
+        in_view = self.scroll_into_view()
+        self._shown = self._lay_out(width, self.rows[in_view.start : in_view.stop])
+        body = [self._draw_row(position) for position in in_view]
+        return [self._draw_titles(), *(body or [span(f" {self.text_when_empty}", DIM)])]
+
+    def _draw_titles(self) -> Line:
+        sort_column, arrow = self._sort_column(), "▼" if self._descending else "▲"
+        titles = (
+            span(_cell(column.title + arrow, column, cells), TITLE)
+            if column is sort_column
+            else span(_cell(column.title, column, cells), BOLD)
+            for column, cells in self._shown
+        )
+        return lines.apart(titles, lines.SPACE)
+
+    def _draw_row(self, position: int) -> Line:
+        row, selected = self.rows[position], self.shows_selection and position == self.position
+        parts = []
+        for column, cells in self._shown:
+            style = self.style_of(row, column)
+            # A graph in reverse would read upside down.
+            if selected and style not in GRAPH_STYLES:
+                style = SELECTED
+            parts.append(span(_cell(column.text(row), column, cells), style))
+        return lines.apart(parts, span(" ", SELECTED if selected else PLAIN))
+
+
+def _cell(text: str, column: Column[Row], cells: int) -> str:
+    return column.cell(text, cells) if column.numeric else " " + column.cell(text, cells - 1)
