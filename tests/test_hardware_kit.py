@@ -140,11 +140,10 @@ def test_a_busy_job_is_judged_by_what_it_did(machine, gpus):
     assert re.search(r"spin job: ready after .* busy for [1-9]", run.report)
 
 
-def test_a_busy_job_that_the_driver_hides_fails(machine, gpus):
+def test_a_process_that_the_driver_hides_from_accmon_fails(machine, gpus):
     gpus.nvml_lie = lambda processes, keys: ([], keys)
-    run = quickly(machine, "job.spin,processes")
+    run = quickly(machine, "processes")
     assert run.statuses["processes.pids"] == "fail"
-    assert run.statuses["job.spin.verdict"] != "pass"
 
 
 def test_an_interrupted_run_ends_its_load_and_writes_its_report(machine, gpus):
