@@ -1,5 +1,6 @@
 """The overview of 256 hosts, each through its own ssh connection to a real sshd on loopback."""
 
+import re
 import sys
 import time
 from contextlib import closing
@@ -10,7 +11,7 @@ import psutil
 from tests.benchmark.peers import SIZE, drain, running_cost
 from tests.benchmark.workload import BIN, busy_machine, capture, print_table, tree
 from tests.standins.sshd import SSHD, Sshd
-from tests.terminal import Terminal, wait_for
+from tests.terminal import Terminal
 
 HOSTS, SECONDS = 256, 20
 # So many collectors would compete with the view for this machine, so the far end only repeats one.
@@ -40,6 +41,17 @@ def key_times(terminal, tab, name):
     return [answer_time(terminal, *each) for each in keys]
 
 
+def wait_for_hosts(terminal):
+    """In steps, since so many handshakes take longer than one wait allows."""
+
+    def hosts_up(text):
+        found = re.search(rf"(\d+) of {HOSTS} hosts up", text)
+        return int(found[1]) if found else 0
+
+    for count in range(32, HOSTS + 1, 32):
+        terminal.wait_until(lambda text, count=count: hosts_up(text) >= count, f"{count} hosts")
+
+
 def run(directory):
     if not SSHD:
         print("sshd is not installed.")
@@ -51,7 +63,7 @@ def run(directory):
         command = [BIN / "accmon", "--host", f"gpu[1-{HOSTS}]", "--remote-command", far_end]
         machine["PATH"] = f"{sshd.bin}:{machine['PATH']}"
         with closing(Terminal(command, machine, SIZE)) as terminal:
-            wait_for(lambda: f"{HOSTS} of {HOSTS} hosts up" in terminal.text, "the hosts")
+            wait_for_hosts(terminal)
             terminal.stop_emulating()
             rows = []
             for title, tab, name in (("Hosts", "1", b"LOAD"), ("Jobs", "2", b"VERDICT")):
