@@ -3,6 +3,7 @@
 import os
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import pyte
 import pytest
@@ -200,12 +201,20 @@ async def test_the_footer_names_the_keys_of_the_moment_and_keeps_the_way_out():
 
 async def test_a_tab_keeps_its_selection_and_a_host_starts_afresh():
     async with view_of(Scripted(crowd(), hosts=("node",))) as view:
-        await view.press("enter", "down", "2", "?", "1")
+        await view.press("enter", "down", "2", "?", "1", "?", "?")
         assert "beta.py" in view.selection
         await view.press("escape")
         assert "1 of 1 host up" in view.text
         await view.press("enter")
         assert "alpha.py" in view.selection
+
+
+async def test_a_source_that_fails_ends_the_view_with_its_error():
+    source, error = Scripted(crowd()), OSError("broken")
+    async with view_of(source) as view:
+        source.receive = Mock(side_effect=error)
+        source.interrupt()
+        await view.until(lambda: view.app.failure is error)
 
 
 async def test_the_dialog_shows_outside_text_as_text_and_takes_every_key():
@@ -278,7 +287,7 @@ async def test_every_frame_fits_exactly_and_is_only_text(name):
     keys = [*"12345wWsSr/?ka", "up", "down", "left", "right", "end", "tab"]
     keys += ["enter", "escape"] * 4
     async with view_of(source, (132, 38), ascii=ascii) as view:
-        for second in range(1, int(os.environ.get("WANDER_STEPS", 50))):
+        for second in range(1, 50):
             view.apply(*tick(second))
             view.app.show_frame()
             columns, rows = view.app.size

@@ -19,6 +19,7 @@ class Scripted(Source):
     def __init__(self, *snapshots, hosts=()):
         super().__init__(hosts)
         self._batches = SimpleQueue()
+        self.first = snapshots
         self.give(*snapshots)
 
     def give(self, *snapshots):
@@ -93,12 +94,19 @@ class View:
         await self.settle()
 
 
+def has_arrived(source):
+    """Whether the first update is in the accounts. A long one goes in a few snapshots at a time."""
+    times = [watch.latest.time for watch in source.watches.values() if watch.latest]
+    first = getattr(source, "first", ())
+    return first[-1].time in times if first else bool(times)
+
+
 @asynccontextmanager
 async def view_of(source, size=(120, 30), **preferences):
     app = Monitor(source, Preferences(**preferences))
     async with app.run_test(size=size) as pilot:
         view = View(pilot)
-        await view.until(lambda: app.state.now)
+        await view.until(lambda: has_arrived(source))
         app.show_frame()
         await view.settle()
         yield view

@@ -1,7 +1,8 @@
 """The Textual application: it takes in updates, moves between screens, and has the global keys."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
 from textual import events
@@ -21,7 +22,7 @@ from accmon.tui.screens.jobs import JobsScreen
 from accmon.tui.state import HOST_TABS, Preferences, State
 from accmon.tui.widgets.line_view import line_filters
 
-_TAB_SCREENS: dict[str, Callable[[State], Page]] = {
+_TAB_SCREENS: dict[str, type[Page]] = {
     "Hosts": HostsScreen,
     "Devices": DevicesScreen,
     "Jobs": JobsScreen,
@@ -66,10 +67,11 @@ class Monitor(App[None], inherit_bindings=False):
         super().__init__(ansi_color=True)
         self.animation_level = "none"
         self.state = State(source, preferences)
-        self.feed = Feed(source, load_past, self.post_message)
+        self.feed = Feed(source, load_past, partial(self.call_later, self._say))
         self.failure: Exception | None = None
-        # A tab's screen is kept once it has been shown, with its selection, order and filter.
-        self._tab_screens: dict[tuple[str | None, str], Page] = {}
+        # By host and tab. A screen that has been shown keeps its selection, order and filter,
+        # and comes back in half of the time that a new one takes.
+        self._kept_screens: dict[tuple[str | None, int, type[Page]], Page] = {}
         self._next_frame_at = 0.0
         self._frame_is_scheduled = False
 
@@ -80,7 +82,7 @@ class Monitor(App[None], inherit_bindings=False):
         return self._screen_of_tab()
 
     def on_load(self) -> None:
-        self.feed.start()
+        self.run_worker(self._take_updates())
 
     def on_unmount(self) -> None:
         self.feed.stop()
@@ -90,22 +92,29 @@ class Monitor(App[None], inherit_bindings=False):
         """The page that is in view, even if a dialog covers it."""
         return next((each for each in reversed(self.screen_stack) if isinstance(each, Page)), None)
 
-    async def on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.Key | events.MouseDown) and self.page:
-            self.page.say("")
-        await super().on_event(event)
-
-    def on_feed_warned(self, message: Feed.Warned) -> None:
+    def _say(self, message: str) -> None:
         if self.page:
-            self.page.say(message.text)
+            self.page.say(message)
 
-    def on_feed_failed(self, message: Feed.Failed) -> None:
-        self.failure = message.error
-        self.exit()
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.MouseDown) and not event.is_forwarded:
+            self._say("")
+            self.feed.hold()
+            await super().on_event(event)
+            self.call_after_refresh(self.feed.release)
+        else:
+            await super().on_event(event)
 
-    def on_feed_received(self, message: Feed.Received) -> None:
-        self.state.apply(message.update)
-        self.feed.acknowledge()
+    async def _take_updates(self) -> None:
+        try:
+            async for update in self.feed.updates():
+                self.state.apply(update)
+                self._schedule_frame()
+        except Exception as error:
+            self.failure = error
+            self.exit()
+
+    def _schedule_frame(self) -> None:
         if self._frame_is_scheduled:
             return
         if (wait := self._next_frame_at - time.monotonic()) > 0:
@@ -138,13 +147,15 @@ class Monitor(App[None], inherit_bindings=False):
             return self.state.playback is None
         return True
 
+    def _kept_screen(self, screen_type: type[Page]) -> Page:
+        key = self.state.open_host, self.state.tab, screen_type
+        if key not in self._kept_screens:
+            self._kept_screens[key] = screen_type(self.state)
+            self.install_screen(self._kept_screens[key], repr(key))
+        return self._kept_screens[key]
+
     def _screen_of_tab(self) -> Page:
-        title = self.state.tabs[self.state.tab]
-        key = self.state.open_host, title
-        if key not in self._tab_screens:
-            self._tab_screens[key] = _TAB_SCREENS[title](self.state)
-            self.install_screen(self._tab_screens[key], repr(key))
-        return self._tab_screens[key]
+        return self._kept_screen(_TAB_SCREENS[self.state.tabs[self.state.tab]])
 
     async def action_choose_tab(self, tab: int) -> None:
         if tab >= len(self.state.tabs):
@@ -170,8 +181,8 @@ class Monitor(App[None], inherit_bindings=False):
         await self.action_choose_tab(0)
         # Screens kept for each host of a cluster would fill memory.
         if previous is not None:
-            for key in [key for key in self._tab_screens if key[0] == previous]:
-                screen = self._tab_screens.pop(key)
+            for key in [key for key in self._kept_screens if key[0] == previous]:
+                screen = self._kept_screens.pop(key)
                 self.uninstall_screen(screen)
                 await screen.remove()
 
@@ -188,7 +199,7 @@ class Monitor(App[None], inherit_bindings=False):
         if isinstance(self.screen, HelpScreen):
             await self.pop_screen()
         else:
-            await self.push_screen(HelpScreen(self.state))
+            await self.push_screen(self._kept_screen(HelpScreen))
 
     def action_repaint(self) -> None:
         self.screen.refresh()
