@@ -22,6 +22,11 @@ def open_file() -> None:
     _descriptor()
 
 
+def reopen() -> None:
+    """For a fork that has closed its descriptors."""
+    _descriptor.cache_clear()
+
+
 def note(text: str) -> None:
     # One write to a file in append mode, so that the lines of several processes stay whole.
     line = f"{instant(time.time())} [{os.getpid()}] {text}\n".encode(errors="backslashreplace")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.standins.nvml import Driver
+from tests.standins.nvml import Driver, compile_library
 from tests.terminal import PATIENCE, Terminal, wait_for
 
 ACCMON = Path(sys.executable).with_name("accmon")
@@ -70,8 +70,6 @@ class Machine:
         self.directory = directory
         self.root = directory / "root"
         (self.root / "dev" / "shm").mkdir(parents=True)
-        (self.root / "sys" / "bus").mkdir(parents=True)
-        (self.root / "proc" / "self").mkdir(parents=True)
         self.env = {
             "PATH": "/usr/bin:/bin",
             "HOME": str(directory),
@@ -86,10 +84,15 @@ class Machine:
         # Ahead of any real driver, and the same as having none.
         self.gpus(0).fault(None, "nvmlInitWithFlags", 9)
 
-    def gpus(self, count=2, branch=550):
-        self.driver = Driver(self.directory, count, branch)
+    def gpus(self, count=2, branch=550, directory=None):
+        self.driver = Driver(directory or self.directory, count, branch)
         self.env.update(self.driver.env)
         return self.driver
+
+    def preload(self, source, **variables):
+        """Put one of the stand-ins for a slow system ahead of the C library."""
+        library = compile_library(source, "preload.so") / "preload.so"
+        self.env |= {"LD_PRELOAD": str(library)} | {k: str(v) for k, v in variables.items()}
 
     def without_library(self):
         del self.env["LD_LIBRARY_PATH"]
@@ -159,9 +162,9 @@ class Machine:
     def snapshot(self, *arguments, **options):
         return self.json("--once", *arguments, **options)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, before=(), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return self.spawn(ACCMON, *arguments, **(pipes | options))
+        return self.spawn(*before, ACCMON, *arguments, **(pipes | options))
 
     def stream(self, *arguments):
         return Stream(self.start("--json", "--interval", "0.1", *arguments))

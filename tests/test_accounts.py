@@ -98,11 +98,14 @@ def test_never_opened_needs_every_process_list(devices, verdict):
     ("loads", "listed", "kind", "verdict"),
     [
         ([0, 90], [], "boinc", "unknown"),
-        ([90, 90], [], "boinc", "never_opened"),
+        ([90, 90], [], "boinc", "unknown"),
         ([0, 90], [process("other", 90)], "process", "never_opened"),
         ([0, 90], [process("xorg", 0, type="G")], "process", "unknown"),
         ([0, 5], [process("xorg", 0, type="G")], "process", "never_opened"),
-        ([0, 90], [process("xorg", 0, type="G")], "boinc", "never_opened"),
+        ([0, 90], [process("xorg", 0, type="G")], "boinc", "unknown"),
+        ([90, 90], [process("other", 20)], "process", "unknown"),
+        ([20, 90], [process("other", 20)], "process", "never_opened"),
+        ([90, 90], [process("unmeasured")], "process", "never_opened"),
     ],
 )
 def test_work_that_no_listed_process_explains_may_be_the_jobs(loads, listed, kind, verdict):

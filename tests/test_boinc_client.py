@@ -38,7 +38,8 @@ exit 42'"""
 # The interpreter may be under a directory that only root can enter, so the watcher imports
 # all that it needs first. From then on it has no privilege at all.
 WATCHER = f"""
-import os, sys, encodings.idna, encodings.unicode_escape
+import os, sys, encodings.ascii, encodings.idna, encodings.unicode_escape
+import accmon.vendors.nvidia.reader.driver, accmon.vendors.tpu.reader.driver
 import accmon.cli.main, accmon.cli.monitor, accmon.cli.snapshots, accmon.collect.main
 import accmon.outputs.phrases, accmon.sources.local, ctypes
 accmon.cli.main.parser.parse([])

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.machine import ACCMON, REPOSITORY, Stream
-from tests.standins.nvml import GIB, uuid
+from tests.standins.nvml import GIB, PROMPT, uuid
 from tests.standins.sshd import SSHD, Sshd, write_script
 from tests.terminal import wait_for
 
@@ -141,6 +141,8 @@ def released(machine, released_source):
 def test_the_released_version_and_this_one_work_together(machine, driver, released, released_end):
     client, host = (released, ACCMON) if released_end == "client" else (ACCMON, released)
     pid = start_slurm_job(machine, driver)
+    # The released version takes the host's clock for the driver's.
+    driver.set(None, PROMPT)
     driver.set(0, power=62_500, throttle=0x4)
     driver.set(1, mig=(1, 1), util=None)
     driver.set("1/0", uuid="MIG-0", name="MIG 1g.5gb", instance=(2, 0), memory=(GIB, 5 * GIB, 0))

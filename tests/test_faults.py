@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from tests.machine import can_unshare, descendants, is_gone
-from tests.standins.nvml import GIB, bus, compile_library, uuid
+from tests.standins.nvml import GIB, bus, uuid
 from tests.terminal import wait_for
 
 
@@ -171,10 +171,12 @@ def test_a_call_that_is_still_out_is_not_made_again(machine, driver):
     driver.set(
         **{"log": driver.log, "0.fault.nvmlDeviceGetPowerUsage": "hang", "0.temperature": 50}
     )
+    stream.until(lambda snapshot: states(snapshot) == ["unresponsive", "ok"])
+    made = [call for call, device in driver.calls() if device == "0"]
     driver.set(1, temperature=77)
-    hung = stream.until(lambda snapshot: states(snapshot) == ["unresponsive", "ok"])
-    assert [each["temperature_celsius"] for each in hung["devices"]] == [None, 77]
-    assert driver.calls().count(("nvmlDeviceGetPowerUsage", "0")) == 1
+    hung = stream.until(lambda snapshot: snapshot["devices"][1]["temperature_celsius"] == 77)
+    assert hung["devices"][0]["temperature_celsius"] is None
+    assert [call for call, device in driver.calls() if device == "0"] == made
     driver.fault(0, "nvmlDeviceGetPowerUsage", None)
     stream.until(lambda snapshot: snapshot["devices"][0]["temperature_celsius"] == 50)
 
@@ -199,9 +201,8 @@ def test_a_gpu_that_hung_once_is_read_again_at_a_long_interval(machine, driver):
 
 
 def test_a_user_name_that_comes_late_replaces_the_id(machine, driver):
-    library = compile_library("slow_users.c", "slow_users.so") / "slow_users.so"
     gate = machine.directory / "gate"
-    machine.env |= {"LD_PRELOAD": str(library), "USERS_GATE": str(gate)}
+    machine.preload("slow_users.c", USERS_GATE=gate)
     driver.run(0, (machine.sleeper(), GIB, 70))
     stream = machine.stream()
 
@@ -291,7 +292,6 @@ def test_the_open_module_translates_pids_so_they_are_believed(machine, driver):
 
 @pytest.mark.skipif(not can_unshare("-rpf", "--mount-proc"), reason="no PID namespaces here")
 def test_a_real_pid_namespace_is_recognised(machine, driver):
-    (machine.root / "proc/self").rmdir()
     machine.link("/proc/self", "/proc/self")
     driver.run(0, (1, GIB, 5))
     (process,) = machine.snapshot(before=("unshare", "-rpf", "--mount-proc"))["processes"]

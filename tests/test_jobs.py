@@ -167,9 +167,9 @@ def test_a_volunteer_clients_key_is_left_out_of_its_command(machine, driver):
 
 def test_one_snapshot_judges_a_job_by_the_last_few_seconds(machine, driver):
     recent, long_ago = machine.sleeper(), machine.sleeper()
-    driver.run(
-        0, (recent, GIB, 0), (long_ago, GIB, 0), shares=[f"{recent}:60:3000", f"{long_ago}:60:9000"]
-    )
+    driver.run(0, (recent, GIB, 0), (long_ago, GIB, 0))
+    driver.burst(0, long_ago, 60, began_ago=8, ended_ago=6)
+    driver.burst(0, recent, 60, began_ago=2, ended_ago=1.4)
     snapshot = machine.snapshot()
     assert [each["utilization_percent"] for each in snapshot["processes"]] == [0, 0]
     assert [each["verdict"] for each in snapshot["jobs"]] == ["used", "idle"]
@@ -198,7 +198,7 @@ def test_a_sample_that_names_a_thread_counts_for_its_process(machine, driver):
     driver.run(
         0,
         (process.pid, GIB, 0),
-        shares=[f"{int(process.stdout.readline())}:45:0", f"{process.pid}:250:0"],
+        shares=[f"{int(process.stdout.readline())}:45", f"{process.pid}:250"],
     )
     assert machine.snapshot()["processes"][0]["utilization_percent"] == 45
 

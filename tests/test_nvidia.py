@@ -1,6 +1,7 @@
 """What the installed command reads from a healthy driver."""
 
 import getpass
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -10,9 +11,8 @@ import pytest
 
 from accmon.model.metrics import REASONS, metrics_of
 from accmon.model.snapshot import Device, Host, Process
-from tests.machine import ACCMON
+from tests.machine import ACCMON, REPOSITORY
 from tests.standins.nvml import BRANCHES, GIB, MIB, NO_VALUE, bus, uuid
-from tests.terminal import wait_for
 
 
 def test_nvitop_reads_the_stand_in_as_scripted(machine, driver):
@@ -261,7 +261,7 @@ def test_a_card_that_a_container_was_not_given_is_not_called_lost(machine):
 def test_traffic_comes_from_counters_where_the_driver_has_them(machine):
     driver = machine.gpus(1, 610)
     rates = {198: 8_000_000, 197: 1_000_000, 139: 5_000_000, 138: 0}
-    driver.set(0, {f"field.{field}": (0, rate) for field, rate in rates.items()})
+    driver.set(0, {f"field.{field}": (2**32, rate) for field, rate in rates.items()})
     driver.start_log()
     stream = machine.stream()
     assert stream.next()["devices"][0]["missing"]["pcie_rx_bytes_per_second"] == "pending"
@@ -271,14 +271,18 @@ def test_traffic_comes_from_counters_where_the_driver_has_them(machine):
     assert ("nvmlDeviceGetPcieThroughput", "0") not in driver.calls()
 
 
-@pytest.mark.parametrize("declared", [True, False])
-def test_a_counter_that_wraps_gives_way_to_the_sample(machine, declared):
+@pytest.mark.parametrize(("narrow", "rate"), [("declared", 25e9), ("hidden", 25e9), (None, 26e9)])
+def test_a_pcie_counter_of_32_bits_gives_way_to_the_sample(machine, narrow, rate):
     driver = machine.gpus(1, 610)
-    driver.set(0, {"field.197": 9000, "field.198": 9000}, narrow=declared or None)
+    counters = {"field.197": (0, 26 * 10**9), "field.198": (0, 26 * 10**9)}
+    driver.set(0, counters, narrow=narrow, pcie_kib=(25 * 10**9 // 1024,) * 2)
     stream = machine.stream()
-    stream.next()
-    driver.set(0, {"field.198": 9000 if declared else 5})
-    stream.until(lambda each: each["devices"][0]["pcie_rx_bytes_per_second"] == 3000 * 1024)
+
+    def received(snapshot):
+        return snapshot["devices"][0]["pcie_rx_bytes_per_second"]
+
+    stream.until(lambda snapshot: received(snapshot) == pytest.approx(rate, rel=0.01))
+    assert min(filter(None, map(received, stream.seen))) > 2**32 / 0.5
 
 
 def test_a_process_that_only_encodes_video_uses_the_gpu(machine, driver):
@@ -328,27 +332,29 @@ def test_clocks_and_the_link_are_read_again_as_soon_as_load_begins(machine, driv
     assert busy["devices"][0]["pcie_generation"] == 4
 
 
-def test_driver_calls_stay_within_their_budget_and_only_read(machine):
+def test_driver_calls_stay_within_their_budget(machine):
     driver = machine.gpus(1)
-    driver.run(0, (machine.sleeper(), GIB, 50), samples=[50])
+    driver.run(0, (machine.sleeper(), GIB, 50))
     driver.start_log()
     machine.accmon("--json", "--count", 20, "--interval", 0.1)
-    wait_for(lambda: ("nvmlShutdown", "-") in driver.calls(), "NVML's shutdown")
-    counts = Counter(call for call, _ in driver.calls())
-    assert [counts[f"nvmlDeviceGet{each}"] for each in ("Name", "UUID", "FanSpeed")] == [1, 1, 1]
-    on_every_tick = {
-        call.removeprefix("nvmlDeviceGet") for call, n in counts.items() if 20 <= n < 30
-    }
-    assert on_every_tick - {"nvmlEventSetWait_v2"} == {
+    counts = Counter(call.removeprefix("nvmlDeviceGet") for call, _ in driver.calls())
+    # The topology asks about each of 36 links, once.
+    assert {call for call, count in counts.items() if count >= 20} - {"NvLinkState"} == {
+        "nvmlEventSetWait_v2",
         "UtilizationRates",
         "MemoryInfo_v2",
-        "Temperature",
-        "PowerUsage",
-        "CurrentClocksEventReasons",
+        "FieldValues",
         "Samples",
         "ComputeRunningProcesses_v2",
         "ProcessUtilization",
     }
-    assert not [
-        call for call in counts if "DeviceSet" in call or "Reset" in call or "Clear" in call
-    ]
+    assert [counts[each] for each in ("Name", "UUID", "MaxClockInfo", "PowerUsage")] == [1, 1, 1, 0]
+
+
+def test_the_source_names_no_function_that_changes_a_setting():
+    """The stand-in has no such function, so a call to one would not show in its log."""
+    source = "".join(each.read_text() for each in (REPOSITORY / "accmon").rglob("*.py"))
+    named = set(re.findall(r"\bnvml[A-Z][A-Za-z0-9]+\b", source)) - {"nvmlLib", "nvmlReturn"}
+    reading = r"nvml(System|Device)Get|nvmlGpm(Mig)?(Sample|Metrics|Query)|nvmlEvent(Set|Type)"
+    others = {name for name in named if not re.match(reading, name)}
+    assert others == {"nvmlInit", "nvmlDeviceRegisterEvents", "nvmlShutdown"}

@@ -28,7 +28,7 @@ while True:
 
 def wait_for_ticks(driver, count):
     def ticks():
-        return driver.calls().count(("nvmlDeviceGetUtilizationRates", "0"))
+        return driver.calls().count(("nvmlDeviceGetMemoryInfo_v2", "0"))
 
     goal = ticks() + count
     wait_for(lambda: ticks() >= goal, "more ticks")
@@ -37,7 +37,7 @@ def wait_for_ticks(driver, count):
 class Run:
     """A command whose orphaned grandchild is the one that may use the GPU."""
 
-    def __init__(self, machine, driver):
+    def __init__(self, machine, driver, *options, before=()):
         driver.start_log()
         self.path = machine.directory / "report.json"
         script = "(setsid sleep 600 >/dev/null 2>&1 & echo $!); read line; exit 3"
@@ -47,14 +47,16 @@ class Run:
             self.path,
             "--interval",
             0.1,
+            *options,
             "--",
             "sh",
             "-c",
             script,
             stdin=subprocess.PIPE,
+            before=before,
         )
-        self.worker = int(self.process.stdout.readline())
-        machine.on_exit(lambda: os.kill(self.worker, signal.SIGKILL))
+        self.worker = worker = int(self.process.stdout.readline())
+        machine.on_exit(lambda: os.kill(worker, signal.SIGKILL))
         wait_for_ticks(driver, 3)
 
     def finish(self):
@@ -67,7 +69,8 @@ def test_the_whole_tree_is_followed_and_summed_up(machine, driver):
     driver.run(1, (machine.sleeper(), GIB, 99))
     run = Run(machine, driver)
     driver.run(0, (run.worker, 6 * GIB, 80), throttle=4)
-    wait_for_ticks(driver, 5)
+    # A share is the mean of a second, which these ticks outlast.
+    wait_for_ticks(driver, 15)
     job, summary = run.finish()
     assert (job["verdict"], job["utilization_peak_percent"], job["device_memory_peak_bytes"]) == (
         "used",
@@ -98,7 +101,7 @@ def test_a_neighbours_work_is_not_the_commands(machine, driver):
 
 
 def test_a_burst_by_nobody_listed_leaves_the_verdict_open(machine, driver):
-    driver.set(0, samples=[0, 90, 0])
+    driver.burst(0, None, 90, began_ago=0.4)
     assert Run(machine, driver).finish()[0]["verdict"] == "unknown"
 
 

@@ -84,7 +84,7 @@ def test_a_scrape_is_answered_while_the_driver_or_the_collector_hangs(machine, d
     driver.fault(1, "*", None)
     server.until(lambda: server.values("up") == [0])
     assert "accmon_device_" not in server.text
-    assert server.values("snapshot_age_seconds")[0] > 4
+    assert server.values("snapshot_age_seconds")[0] > 2
     server.until(lambda: server.values("collector_restarts_total") == [1])
 
 

@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from accmon.vendors.tpu.owners import is_another_person
 from tests.machine import ACCMON, REPOSITORY, can_unshare
 from tests.standins.sshd import free_port
 from tests.standins.tpu import DUTY, GIB, TOTAL, USED, TpuJob, install_chips, usual_metrics
@@ -115,10 +114,27 @@ def test_further_metrics_are_read_and_an_absent_one_loses_only_itself(machine):
     assert "Fan" not in terminal.wait_for("TPU 1", "HLO execution", "2.5 ms", "DCN transfer")
 
 
-def test_only_another_persons_unreadable_process_casts_doubt_on_an_idle_chip():
-    # Root, a daemon, a dynamic user, nobody, and this user's own sshd.
-    assert not any(map(is_another_person, (0, 101, 62000, 65534, os.getuid())))
-    assert all(map(is_another_person, {1001, 3_141_592_653} - {os.getuid()}))
+@pytest.mark.parametrize(
+    ("enable", "state"), [(None, "owner_hidden"), ("1", "owner_hidden"), ("0", "no_job")]
+)
+def test_where_owners_cannot_be_seen_only_sysfs_can_say_that_there_is_no_job(
+    machine, closed_port, enable, state
+):
+    install_chips(machine)
+    machine.enter_container()
+    for function in (machine.root / "sys/bus/pci/devices").iterdir() if enable else ():
+        (function / "enable").write_text(enable)
+    snapshot = read(machine, closed_port)
+    assert column(snapshot, "runtime_state") == [state] * 4
+    assert column(snapshot, "hidden_processes") == [state != "no_job"] * 4
+
+
+def test_a_bus_that_cannot_be_read_is_not_one_without_tpus(machine):
+    machine.write("/sys/bus/pci/devices", "no directory")
+    backend = machine.snapshot(status=1)["backends"][1]
+    assert (backend["state"], "cannot be read" in backend["detail"]) == ("failed", True)
+    machine.gpus(1)
+    assert [each["state"] for each in machine.snapshot()["backends"]] == ["ok", "unknown"]
 
 
 def test_no_job_is_not_zero_percent(machine, closed_port):

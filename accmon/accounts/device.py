@@ -1,15 +1,14 @@
 """One device's account."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, added, larger
+from accmon.accounts.load import device_joules, device_load
 from accmon.accounts.profile import Profile
-from accmon.accounts.usage import device_joules, device_load
 from accmon.model.snapshot import Device
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class DeviceAccount:
+class DeviceAccount(Struct):
     """The fields after `profile` are stored by position in recordings: add new ones at the end."""
 
     profile: Profile = field(default_factory=Profile)
@@ -29,7 +28,8 @@ class DeviceAccount:
 
     def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
         self._describe(device)
-        self.watched_seconds += seconds * device.is_read
+        watched = seconds if device.is_read and device.covers_interval else 0.0
+        self.watched_seconds += watched
         mean, peak = device_load(device, fresh=seconds > 0)
         if mean is not None:
             weight = seconds or LONE_SAMPLE_SECONDS
@@ -38,8 +38,8 @@ class DeviceAccount:
             self.peak_percent = max(self.peak_percent or 0, peak or 0)
             self.profile.add(now, weight, mean)
         # A sleeping GPU and a TPU with no job report no load, and are idle all the same.
-        if mean is not None or device.state == "asleep" or device.runtime_state == "no_job":
-            self.idle_seconds = (self.idle_seconds or 0.0) + (0.0 if peak else seconds)
+        if mean is not None or device.is_dormant:
+            self.idle_seconds = (self.idle_seconds or 0.0) + (0.0 if peak else watched)
         if device.memory_used_bytes is not None:
             self.peak_memory_bytes = max(self.peak_memory_bytes or 0, device.memory_used_bytes)
         if seconds and (joules := device_joules(device, before, seconds)) is not None:

@@ -6,6 +6,7 @@ max() the way to join cells.
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
@@ -176,8 +177,5 @@ def _grid(second: int, window: int, count: int) -> tuple[int, int, int, list[sli
     last = ((newest + 1) * count - 1) // cells
     edges = [column * cells // count for column in range(last - count + 1, last + 2)]
     first = edges[0]
-    spans = [
-        slice(low - first, max(high, low + 1) - first)
-        for low, high in zip(edges, edges[1:], strict=False)  # noqa: RUF007
-    ]
+    spans = [slice(low - first, max(high, low + 1) - first) for low, high in pairwise(edges)]
     return tier, first, first + spans[-1].stop, spans

@@ -1,9 +1,9 @@
 """One job's account. Two accounts of consecutive stretches merge into the account of both."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from accmon.accounts.usage import Usage
@@ -15,10 +15,14 @@ from accmon.model.times import instant
 LONE_SAMPLE_SECONDS = 0.001
 # A job is called idle only if at least this share of its ticks could be judged.
 _ENOUGH_SEEN = 0.9
+# A tick in which its device clearly worked, perhaps for it, weighs as many ticks that went unseen.
+_CONTESTED_TICK_WEIGHT = 60
 _PIDS_KEPT = 64
 
+Quantity = TypeVar("Quantity", int, float)
 
-def larger(one: float | None, other: float | None) -> Any:
+
+def larger(one: Quantity | None, other: Quantity | None) -> Quantity | None:
     return other if one is None or (other is not None and other > one) else one
 
 
@@ -27,8 +31,7 @@ def added(one: float | None, other: float | None) -> float | None:
     return one if other is None else (one or 0.0) + other
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class JobAccount:
+class JobAccount(Struct):
     """The fields after `job` are stored by position in recordings: add new ones at the end."""
 
     job: Job
@@ -57,8 +60,7 @@ class JobAccount:
     last_used: float | None = None
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
-        if job is not self.job:
-            self._describe(job)
+        self._describe(job, job.verdict if usage.out_of_view else "unknown")
         if job.state != "running" and not usage.opened:
             self.holding_seconds, self.only_held = 0.0, False
             self.age = larger(self.age, age)
@@ -66,9 +68,11 @@ class JobAccount:
             return
         self.last_seen = now
         self.age = larger(self.age, age)
-        self.watched_seconds += seconds if usage.on_read_device or not usage.opened else 0.0
-        self.ticks += 1
-        self.unseen_ticks += not usage.seen
+        self.watched_seconds += seconds if usage.watched else 0.0
+        if usage.seen:
+            self.ticks += 1
+        else:
+            self.miss(_CONTESTED_TICK_WEIGHT if usage.may_have_worked else 1)
         self.opened = self.opened or usage.opened
         self._note_pids(usage.pids)
         self._add_load(usage, now, seconds, age)
@@ -78,7 +82,9 @@ class JobAccount:
             self.joules = (self.joules or 0.0) + usage.joules
         self.joules_estimated = self.joules_estimated or usage.shared
         if usage.throttled is not None:
-            self.throttled_seconds = (self.throttled_seconds or 0.0) + seconds * usage.throttled
+            self.throttled_seconds = added(
+                self.throttled_seconds, seconds if usage.throttled else 0.0
+            )
 
     def miss(self, ticks: int) -> None:
         self.ticks += ticks
@@ -97,16 +103,17 @@ class JobAccount:
                 self.last_used = now
                 if self.first_used is None:
                     self.first_used, self.age_at_first_use = now, age
-        if peak or not (usage.computing and usage.memory_bytes != 0):
+        if peak or usage.may_have_worked or not (usage.computing and usage.memory_bytes != 0):
             self.holding_seconds, self.only_held = 0.0, False
         elif usage.seen:
             self.holding_seconds += seconds
 
-    def _describe(self, job: Job) -> None:
-        if job.user is None and self.job.user is not None:
-            # A suspended task has no process to take its owner from.
-            job = replace(job, user=self.job.user)
-        self.job = job
+    def _describe(self, job: Job, verdict_from_elsewhere: Verdict) -> None:
+        """`job.verdict` is kept only for what the job did on devices that a filter left out."""
+        if verdict_from_elsewhere == "unknown" and self.job.verdict == "used":
+            verdict_from_elsewhere = "used"
+        # A suspended task has no process to take its owner from.
+        self.job = replace(job, user=job.user or self.job.user, verdict=verdict_from_elsewhere)
         self._note_devices(job.devices)
 
     def _note_devices(self, devices: tuple[str, ...]) -> None:
@@ -118,7 +125,7 @@ class JobAccount:
             self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
 
     def merge(self, later: "JobAccount") -> None:
-        self._describe(later.job)
+        self._describe(later.job, later.job.verdict)
         self._note_devices(later.devices)
         self._note_pids(later.pids)
         if later.ticks or later.job.state != "finished":
@@ -139,11 +146,20 @@ class JobAccount:
         self.joules = added(self.joules, later.joules)
         self.joules_estimated = self.joules_estimated or later.joules_estimated
         self.throttled_seconds = added(self.throttled_seconds, later.throttled_seconds)
-        self.holding_seconds = later.holding_seconds + self.holding_seconds * later.only_held
+        self.holding_seconds = later.holding_seconds + (
+            self.holding_seconds if later.only_held else 0
+        )
         self.only_held = self.only_held and later.only_held
 
     @property
     def verdict(self) -> Verdict:
+        own = self._own_verdict
+        return (
+            self.job.verdict if own == "unknown" and self.job.verdict in ("used", "idle") else own
+        )
+
+    @property
+    def _own_verdict(self) -> Verdict:
         if self.peak_percent:
             return "used"
         if self.opened:
@@ -159,7 +175,7 @@ class JobAccount:
 
     @property
     def is_measured(self) -> bool:
-        return self.measured_seconds > 0 and self.verdict != "unknown"
+        return self.measured_seconds > 0 and self._own_verdict != "unknown"
 
     @property
     def mean_percent(self) -> float | None:
@@ -179,7 +195,7 @@ class JobAccount:
             self.devices + (job.assigned_devices or ()), wanted_devices
         )
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, object]:
         """The job as `report` and `run --report` give it. The keys are public."""
         figures = {
             "duration_seconds": self.duration_seconds,

@@ -22,11 +22,14 @@ class Ledger:
         self.simulated = False
         # The time of the last snapshot that held readings.
         self.until = 0.0
+        # How long was watched between the last two snapshots.
+        self.last_seconds = 0.0
 
     def add(self, snapshot: Snapshot) -> Snapshot:
         """The one fold. Returns the snapshot with each job's verdict filled in."""
         previous, self.previous = self.previous, snapshot
         now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
+        self.last_seconds = seconds
         self.simulated = self.simulated or snapshot.simulated
         if snapshot.host.state != "ok":
             # Nothing is known of the jobs, so their accounts stand as they are.
@@ -36,7 +39,9 @@ class Ledger:
         for job in snapshot.jobs:
             account = self.jobs.get(job.id)
             if account is None:
-                account = self.jobs[job.id] = JobAccount(job, now, now, job.devices)
+                account = self.jobs[job.id] = JobAccount(
+                    replace(job, verdict="unknown"), now, now, job.devices
+                )
             age = snapshot.age_of(job) if job.elapsed_seconds is None else job.elapsed_seconds
             # A job cannot have been watched for longer than it has lived.
             watched = seconds if age is None or age > seconds or account.ticks else age

@@ -1,15 +1,14 @@
 """Utilisation over time, in a bounded number of points, for one sparkline of a whole run."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 _POINTS = 64
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Profile:
+class Profile(Struct):
     """Each point is [start, end, seconds measured, percent times seconds]."""
 
-    points: list[list[float]] = field(default_factory=list)
+    points: list[list[float]] = []
 
     def add(self, end: float, seconds: float, percent: float) -> None:
         self.extend([[end - seconds, end, seconds, percent * seconds]])

@@ -1,13 +1,13 @@
 """Jobs added up by user or by project."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from accmon.accounts.job import JobAccount
 
 
-@dataclass
-class Total:
+class Total(Struct):
     """The field names are public, in `report --json`."""
 
     name: str | None
@@ -24,9 +24,10 @@ def totals_by(key: str, accounts: Iterable[JobAccount]) -> list[Total]:
     totals: dict[str | None, Total] = {}
     for account in accounts:
         name = getattr(account.job, key)
-        total = totals.get(name) or totals.setdefault(name, Total(name))
+        total = totals.setdefault(name, Total(name))
         total.jobs += 1
-        total.jobs_used += account.verdict == "used"
+        if account.verdict == "used":
+            total.jobs_used += 1
         total.watched_seconds += account.watched_seconds
         if account.is_measured:
             active = min(account.active_seconds, account.watched_seconds)

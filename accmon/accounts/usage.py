@@ -1,25 +1,31 @@
 """What each job did in one tick. A neighbour's load is never credited to it."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from functools import cached_property
 
+from msgspec import Struct
+
+from accmon.accounts.load import CLEAR_WORK_PERCENT, device_joules, device_load, unclaimed_load
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Snapshot
 
-Rows = dict[str | None, list[Process]]
+# A mean and a peak, in percent.
+Load = tuple[float, float]
 
-_MORE_THAN_A_DESKTOP = 30
 
-
-@dataclass(slots=True, eq=False, repr=False)
-class Usage:
+class Usage(Struct):
     """One job's share of one tick."""
 
     opened: bool = False
     # False where the job may have done something that this tick could not see.
     seen: bool = True
-    # Whether any device that it has open could be read.
-    on_read_device: bool = False
-    # The mean over the devices that it has open, or over those with a figure.
-    percent: float | None = None
+    # Whether the tick's seconds count as watched for it.
+    watched: bool = False
+    # True where its device was clearly at work, and that work may have been this job's.
+    may_have_worked: bool = False
+    # True where it may be on a device that the snapshot leaves out.
+    out_of_view: bool = False
+    # Its share of each device that it has open, where there is a figure.
+    percents: tuple[float, ...] = ()
     peak: float | None = None
     memory_bytes: int | None = None
     joules: float | None = None
@@ -30,147 +36,181 @@ class Usage:
 
     @property
     def known_percent(self) -> float | None:
-        """A job that is surely on no device uses none of one."""
-        return 0.0 if self.percent is None and self.seen else self.percent
-
-
-def device_joules(device: Device, before: Device | None, seconds: float) -> float | None:
-    if before and device.energy_joules is not None and before.energy_joules is not None:
-        # The counter restarts with the driver, and on some cards it never leaves 0.
-        joules = device.energy_joules - before.energy_joules
-        if seconds and joules >= 0 and device.energy_joules:
-            return joules
-    return None if device.power_watts is None else device.power_watts * seconds
-
-
-def device_load(device: Device, fresh: bool) -> tuple[float | None, float | None]:
-    """Mean and peak. The sample buffer counts only if `fresh`: all of it is about this tick."""
-    now = device.utilization_percent
-    if not fresh or device.utilization_mean_percent is None:
-        return now, now
-    return device.utilization_mean_percent, max(device.utilization_peak_percent or 0, now or 0)
+        """The mean over its devices. A job that is surely on none uses none of one."""
+        if self.percents:
+            return sum(self.percents) / len(self.percents)
+        return 0.0 if self.seen else None
 
 
 def usage_by_job(snapshot: Snapshot, previous: Snapshot | None, seconds: float) -> dict[str, Usage]:
     """`seconds` have been watched since `previous`."""
-    rows: dict[str, Rows] = {}
-    for process in snapshot.processes:
-        rows.setdefault(process.device, {}).setdefault(process.job, []).append(process)
+    tick = _Tick(snapshot, previous if seconds else None, seconds)
     usages = {job.id: Usage() for job in snapshot.jobs}
-    percents: dict[str, list[float]] = {}
-    earlier = {device.id: device for device in previous.devices} if previous and seconds else {}
     for device in snapshot.devices:
-        if here := rows.get(device.id):
-            loads = {
-                job: _load(own) or _load_if_alone(device, here, snapshot, previous, seconds)
-                for job, own in here.items()
-            }
-            joules = device_joules(device, earlier.get(device.id), seconds)
-            _credit(device, here, loads, joules, usages, percents)
-    for id, values in percents.items():
-        usages[id].percent = sum(values) / len(values)
+        if device.id in tick.rows:
+            tick.credit(device, usages)
     for job in snapshot.jobs:
-        if not usages[job.id].opened:
-            usages[job.id].seen = _is_surely_off_devices(job, snapshot, previous, rows)
+        usage = usages[job.id]
+        if not usage.opened:
+            usage.seen, usage.watched = tick.is_surely_off_devices(job), tick.covers_interval
+        if snapshot.hidden_devices:
+            _allow_for_hidden_devices(job, usage, snapshot)
     return usages
 
 
-def _load(own: list[Process]) -> tuple[float, float] | None:
+def _allow_for_hidden_devices(job: Job, usage: Usage, snapshot: Snapshot) -> None:
+    """Only the verdict that the job got before the filter covers the devices that were left out."""
+    shown = {device.id for device in snapshot.devices}
+    if job.devices and not shown.issuperset(job.devices):
+        usage.opened, usage.seen, usage.out_of_view = True, False, True
+    elif not usage.opened and job.verdict != "never_opened":
+        usage.seen, usage.out_of_view = False, True
+
+
+def _by_device(snapshot: Snapshot | None) -> dict[str, list[Process]]:
+    rows: defaultdict[str, list[Process]] = defaultdict(list)
+    for process in snapshot.processes if snapshot else ():
+        rows[process.device].append(process)
+    return dict(rows)
+
+
+class _Tick:
+    """A snapshot beside the one before it, which is None across a gap."""
+
+    def __init__(self, snapshot: Snapshot, previous: Snapshot | None, seconds: float) -> None:
+        self._snapshot, self._previous, self._seconds = snapshot, previous, seconds
+        self.rows = _by_device(snapshot)
+        self._devices_before = {each.id: each for each in previous.devices} if previous else {}
+
+    @cached_property
+    def _rows_before(self) -> dict[str, list[Process]]:
+        return _by_device(self._previous)
+
+    @cached_property
+    def covers_interval(self) -> bool:
+        return all(device.covers_interval for device in self._snapshot.devices)
+
+    def credit(self, device: Device, usages: dict[str, Usage]) -> None:
+        by_job: defaultdict[str | None, list[Process]] = defaultdict(list)
+        for row in self.rows[device.id]:
+            by_job[row.job].append(row)
+        loads = {job: _own_load(own) for job, own in by_job.items()}
+        is_contested = not all(load and load[1] for load in loads.values()) and (
+            self._lasting_unclaimed_load(device) >= CLEAR_WORK_PERCENT
+        )
+        if (
+            is_contested
+            or device.missing.get("utilization_percent", "unsupported") != "unsupported"
+        ):
+            # A share of 0 stands only where the device's own figures agree.
+            loads = {job: load if load and load[1] else None for job, load in loads.items()}
+        if len(loads) == 1:
+            loads = {job: load or self._load_if_alone(device, job) for job, load in loads.items()}
+        shared = device.is_read and (len(loads) > 1 or device.hidden_processes)
+        energies = self._split_energy(device, loads, shared)
+        watched = device.is_read and device.covers_interval
+        throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
+        for job, own in by_job.items():
+            if job is None or job not in usages:
+                continue
+            usage = usages[job]
+            _add_processes(usage, own, loads[job])
+            usage.watched = usage.watched or watched
+            usage.may_have_worked = usage.may_have_worked or (is_contested and not loads[job])
+            usage.shared = usage.shared or shared
+            usage.throttled = usage.throttled or throttled
+            if job in energies:
+                usage.joules = (usage.joules or 0) + energies[job]
+
+    def _split_energy(
+        self, device: Device, loads: dict[str | None, Load | None], shared: bool
+    ) -> dict[str | None, float]:
+        """By load, or evenly when all are idle."""
+        joules = device_joules(device, self._devices_before.get(device.id), self._seconds)
+        if joules is None:
+            return {}
+        total = sum(load[0] for load in loads.values() if load)
+        if device.hidden_processes or None in loads.values():
+            total = max(total, device.utilization_percent or 0)
+        return {
+            job: joules * (load[0] / total if shared and load and total else 1 / len(loads))
+            for job, load in loads.items()
+            if load or not shared
+        }
+
+    def _load_if_alone(self, device: Device, job: str | None) -> Load | None:
+        """The device's own figures, where they can be nobody else's."""
+        if device.partitions or device.hidden_processes or device.utilization_percent is None:
+            return None
+        # What the device reads now may be the tail of a neighbour that has just left.
+        if any(row.job != job for row in self._rows_before.get(device.id, ())):
+            return None
+        age = self._snapshot.age_of(self.rows[device.id][0]) or 0
+        mean, peak = device_load(device, self._previous is not None or age >= FIRST_WINDOW_SECONDS)
+        if mean is None or peak is None or not (peak or device.covers_interval):
+            return None
+        return mean, peak
+
+    def _lasting_unclaimed_load(self, device: Device) -> float:
+        """Shares lag the device when work begins or ends, so a gap must stand for two ticks."""
+        load = unclaimed_load(device, self.rows.get(device.id, ()))
+        if load and (before := self._devices_before.get(device.id)):
+            return min(load, unclaimed_load(before, self._rows_before.get(device.id, ())))
+        return load
+
+    def is_surely_off_devices(self, job: Job) -> bool:
+        # A BOINC task with a detail and no pid is one whose process could not be found.
+        return self._sees_every_user and not (
+            job.pid is None and job.kind == "boinc" and job.detail
+        )
+
+    @cached_property
+    def _sees_every_user(self) -> bool:
+        """Whether each device's users are all listed, and account for its work."""
+        snapshot = self._snapshot
+        if not snapshot.devices or any(each.state == "failed" for each in snapshot.backends):
+            return False
+        return self.covers_interval and not any(
+            not device.is_read or device.hidden_processes or self._has_stray_work(device)
+            for device in snapshot.devices
+        )
+
+    def _has_stray_work(self, device: Device) -> bool:
+        """Work that is nobody's may be that of a process that came and went between two ticks."""
+        listed = [*self.rows.get(device.id, ()), *self._rows_before.get(device.id, ())]
+        peak = max(device.utilization_peak_percent or 0, device.utilization_percent or 0)
+        if not listed:
+            return peak > 0
+        none_worked = all(
+            (row.utilization_percent == 0 or row.missing.get("utilization_percent") == "no_samples")
+            and not row.utilization_peak_percent
+            for row in listed
+        )
+        # One doubt lasts a job's whole life, so a desktop's unbooked drawing must not raise it.
+        work = peak if none_worked else self._lasting_unclaimed_load(device)
+        return work >= CLEAR_WORK_PERCENT
+
+
+def _own_load(rows: list[Process]) -> Load | None:
     """From the driver's own figures. Some work is proof enough; none is only if all are known."""
     total = peak = 0.0
-    complete = True
-    for process in own:
-        if process.utilization_percent is None:
-            complete = False
-        else:
-            total += process.utilization_percent
-            peak = max(peak, process.utilization_peak_percent or 0)
-    return (min(total, 100), min(max(peak, total), 100)) if complete or total or peak else None
+    is_complete = True
+    for row in rows:
+        is_complete = is_complete and row.utilization_percent is not None
+        total += row.utilization_percent or 0
+        peak = max(peak, row.utilization_peak_percent or 0)
+    return (min(total, 100), min(max(peak, total), 100)) if is_complete or total or peak else None
 
 
-def _load_if_alone(
-    device: Device, here: Rows, snapshot: Snapshot, previous: Snapshot | None, seconds: float
-) -> tuple[float, float] | None:
-    if device.instances and device.kind == "gpu":
-        return None
-    if len(here) > 1 or device.hidden_processes:
-        return None
-    ((job, own),) = here.items()
-    if previous and seconds:
-        # What the device reads now may be the tail of a neighbour that has just left.
-        if any(each.device == device.id and each.job != job for each in previous.processes):
-            return None
-        fresh = True
+def _add_processes(usage: Usage, rows: list[Process], load: Load | None) -> None:
+    usage.opened = True
+    for row in rows:
+        usage.pids += (row.pid,)
+        usage.computing = usage.computing or row.type != "G"
+        if row.device_memory_bytes is not None:
+            usage.memory_bytes = (usage.memory_bytes or 0) + row.device_memory_bytes
+    if load:
+        usage.percents += (load[0],)
+        usage.peak = max(usage.peak or 0, load[1])
     else:
-        fresh = (snapshot.age_of(own[0]) or 0) >= FIRST_WINDOW_SECONDS
-    mean, peak = device_load(device, fresh)
-    return None if mean is None or peak is None else (mean, peak)
-
-
-def _credit(
-    device: Device,
-    here: Rows,
-    loads: dict[str | None, tuple[float, float] | None],
-    joules: float | None,
-    usages: dict[str, Usage],
-    percents: dict[str, list[float]],
-) -> None:
-    shared = device.is_read and (len(here) > 1 or device.hidden_processes)
-    throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
-    all_load = sum(load[0] for load in loads.values() if load)
-    if device.hidden_processes or None in loads.values():
-        all_load = max(all_load, device.utilization_percent or 0)
-    for job, own in here.items():
-        if job is None or job not in usages:
-            continue
-        usage, load = usages[job], loads[job]
-        usage.opened = True
-        usage.on_read_device = usage.on_read_device or device.is_read
-        usage.shared = usage.shared or shared
-        usage.throttled = usage.throttled or throttled
-        for process in own:
-            usage.pids += (process.pid,)
-            usage.computing = usage.computing or process.type != "G"
-            if process.device_memory_bytes is not None:
-                usage.memory_bytes = (usage.memory_bytes or 0) + process.device_memory_bytes
-        if load:
-            percents.setdefault(job, []).append(load[0])
-            usage.peak = max(usage.peak or 0, load[1])
-        else:
-            usage.seen = False
-        if joules is not None and (load or not shared):
-            part = load[0] / all_load if shared and load and all_load else 1 / len(here)
-            usage.joules = (usage.joules or 0) + joules * part
-
-
-def _is_surely_off_devices(
-    job: Job, snapshot: Snapshot, previous: Snapshot | None, rows: dict[str, Rows]
-) -> bool:
-    if job.pid is None and job.kind == "boinc" and job.detail:
-        return False
-    if not snapshot.devices or any(each.state == "failed" for each in snapshot.backends):
-        return False
-    for device in snapshot.devices:
-        if device.hidden_processes or device.state not in ("ok", "asleep"):
-            return False
-        # Work that is nobody's may be that of a process that came and went between two ticks.
-        if _has_stray_work(device, rows.get(device.id, {}), previous, job):
-            return False
-    return True
-
-
-def _has_stray_work(device: Device, here: Rows, previous: Snapshot | None, job: Job) -> bool:
-    load = max(device.utilization_peak_percent or 0, device.utilization_percent or 0)
-    before = [each for each in previous.devices if each.id == device.id] if previous else []
-    # A load that stands from one tick to the next is not that of a process that neither saw.
-    if not load or all(each.utilization_percent for each in (device, *before)):
-        return False
-    listed = [process for own in here.values() for process in own]
-    listed += [each for each in previous.processes if each.device == device.id] if previous else []
-    if not listed:
-        return True
-    # A desktop's drawing is not always booked to it, and one doubt would last a task's whole life.
-    idle = all(
-        each.utilization_percent == 0 and not each.utilization_peak_percent for each in listed
-    )
-    return idle and load >= _MORE_THAN_A_DESKTOP and job.kind == "process"
+        usage.seen = False

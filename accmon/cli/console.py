@@ -1,8 +1,6 @@
 """Data goes to stdout, and everything else to stderr."""
 
-import gc
 import os
-import select
 import signal
 import sys
 from collections.abc import Callable
@@ -51,19 +49,8 @@ def terminal_width() -> int | None:
         return None
 
 
-def reader_has_left() -> bool:
-    """Noticed without a write, so that a dropped ssh connection ends us at any interval."""
-    poll = select.poll()
-    poll.register(1, 0)
-    return bool(poll.poll(0))
-
-
 def settle() -> None:
     """For a command that runs for long, once its imports are done."""
-    gc.freeze()
-    # A round of snapshots is thousands of objects with no cycle, and is not worth searching.
-    gc.set_threshold(20_000)
-    gc.enable()
 
 
 class StopRequest:

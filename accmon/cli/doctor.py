@@ -9,11 +9,11 @@ from accmon.cli.console import emit, terminal_width
 from accmon.cli.sources import filters_of, open_source, why_none_listed
 from accmon.doctor import checks, layout
 from accmon.errors import UsageError
-from accmon.model.snapshot import SCHEMA, Snapshot
+from accmon.model.snapshot import SCHEMA, Snapshot, status_snapshot
 from accmon.model.wire import encode
 from accmon.outputs import topology
 from accmon.outputs.phrases import SIMULATED
-from accmon.sources.base import Source, status_snapshot
+from accmon.sources.base import Source
 
 # With the checks' own patience, these keep the whole command within 10 s on a hung driver.
 _STARTUP_SECONDS = 5.0

@@ -2,86 +2,79 @@
 
 import math
 import os
-import pwd
 import shlex
 import sys
 import threading
 from argparse import Namespace
-from contextlib import suppress
 
 from msgspec.structs import replace
 
+from accmon import log, system
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
-from accmon.cli.console import needs_ascii, settle, tell
+from accmon.cli.console import needs_ascii, tell
 from accmon.cli.sources import filters_of, settings_of, why_none_listed
 from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.formatting.text import shorten, to_ascii
-from accmon.model.snapshot import SCHEMA, Job, Snapshot
+from accmon.model.settings import Followed
+from accmon.model.snapshot import FIRST_WINDOW_SECONDS, SCHEMA, Job, Snapshot
 from accmon.model.times import instant
 from accmon.model.wire import encode
 from accmon.outputs.run_summary import summary
 from accmon.sources.local import LocalSource
 
-_REST_SECONDS = 5.0
 # More than the default interval leaves unwatched after the last tick.
 _NOTABLE_TAIL_SECONDS = 2.0
 
 
 class Follower:
-    def __init__(
-        self, options: Namespace, words: list[str], root: int, leader: int, started: float
-    ) -> None:
-        self._options = options
+    def __init__(self, options: Namespace, words: list[str], followed: Followed) -> None:
+        self._options, self._followed = options, followed
         self._filters = filters_of(options)
         self._name = shorten(shlex.join([os.path.basename(words[0]), *words[1:]]), 60)
-        self._leader, self._started = leader, started
         self._ledger, self._profile = Ledger(), Profile()
         self._account: JobAccount | None = None
         self._problem: str | None = None
         self._lock = threading.Lock()
         self._ended = False
-        settings = settings_of(
-            options, topology=False, unattended=True, follow_root=root, follow_leader=leader
-        )
-        self._source = LocalSource(settings)
+        settings = replace(settings_of(options), topology=False, unattended=True, followed=followed)
+        self._source = LocalSource(settings, may_fork=True)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
-        settle()
 
     def _watch(self) -> None:
         try:
             while not self._ended:
                 self._take(self._options.interval + 1)
-                if not self._ended:
-                    self._source.rest(_REST_SECONDS)
             self._take(0)
         except Exception as error:
+            log.exception("watching the command", error)
             self._problem = f"the watching failed: {error!r}"
         finally:
             self._source.close()
 
     def _take(self, timeout: float) -> None:
-        for snapshot in self._source.read(timeout):
-            with self._lock:
+        update = self._source.receive(timeout)
+        with self._lock:
+            for snapshot in self._source.apply(update):
                 self._add(snapshot)
 
     def _add(self, whole: Snapshot) -> None:
-        snapshot = self._filters.apply(whole)
-        self._problem = None if snapshot.devices else self._why_no_device(whole)
-        # The other jobs' processes stay, as neighbours. Their accounts are not needed.
-        jobs = tuple(
-            replace(j, started=instant(self._started)) for j in whole.jobs if j.pid == self._leader
-        )
-        seconds = snapshot.seconds_since(self._ledger.previous)
-        self._ledger.add(replace(snapshot, jobs=jobs))
+        jobs = tuple(job for job in whole.jobs if job.pid == self._followed.leader)
+        shown = self._filters.apply(whole)
+        self._problem = None if shown.devices else self._why_no_device(whole)
+        if self._filters.devices:
+            # The figures are those of the chosen devices. The job brings its verdict from all.
+            self._ledger.add(replace(shown, jobs=jobs))
+        else:
+            self._ledger = self._source.watch_of(whole).ledger
         for job in jobs:
-            self._account, usage = self._ledger.jobs[job.id], self._ledger.usages[job.id]
-            if (percent := usage.known_percent) is not None:
-                weight = seconds or LONE_SAMPLE_SECONDS
-                self._profile.add(snapshot.timestamp, weight, percent)
+            self._account = self._ledger.jobs[job.id]
+            if (percent := self._ledger.usages[job.id].known_percent) is not None:
+                weight = self._ledger.last_seconds or LONE_SAMPLE_SECONDS
+                self._profile.add(whole.timestamp, weight, percent)
 
     def _why_no_device(self, whole: Snapshot) -> str:
         if whole.devices or whole.host.state != "ok":
@@ -95,22 +88,8 @@ class Follower:
         self._thread.join(1.0)
         # Never released: whatever comes later must not change the account as it is read.
         self._lock.acquire()
-        unwatched = Job("process:unwatched", "process", "", pid=self._leader)
-        account = self._account or JobAccount(unwatched, self._started, self._started + seconds)
-        account.age = seconds
-        tail = self._started + seconds - account.last_seen
-        if tail > _NOTABLE_TAIL_SECONDS and account.verdict != "used":
-            account.miss(ticks=math.ceil(tail / self._options.interval))
-            self._problem = self._problem or f"its last {units.duration(tail)} were not watched"
-        account.job = replace(
-            account.job,
-            name=self._name,
-            user=_own_name(),
-            started=instant(self._started),
-            state="finished",
-            exit_status=status,
-        )
-        text = summary(account, self._ledger, self._profile, self._started, self._problem)
+        account, started = self._final_account(status, seconds), self._followed.started
+        text = summary(account, self._ledger, self._profile, started, self._problem)
         tell(to_ascii(text) if needs_ascii(self._options.ascii, sys.stderr) else text)
         if path := self._options.report:
             try:
@@ -119,8 +98,27 @@ class Follower:
             except OSError as error:
                 raise Failure(f"cannot write the report to {path}: {error.strerror}") from None
 
-
-def _own_name() -> str:
-    with suppress(KeyError):
-        return pwd.getpwuid(os.getuid()).pw_name
-    return str(os.getuid())
+    def _final_account(self, status: int, seconds: float) -> JobAccount:
+        started = self._followed.started
+        unwatched = Job("process:unwatched", "process", "", pid=self._followed.leader)
+        account = self._account or JobAccount(unwatched, started, started + seconds)
+        account.age = seconds
+        head, tail = account.first_seen - started, started + seconds - account.last_seen
+        # The first tick looks back, through the driver's samples.
+        unseen = (head if head > FIRST_WINDOW_SECONDS else 0) + (
+            tail if tail > _NOTABLE_TAIL_SECONDS else 0
+        )
+        gaps = account.last_seen - account.first_seen - account.watched_seconds
+        unseen += gaps if gaps > _NOTABLE_TAIL_SECONDS else 0
+        if unseen and account.verdict != "used":
+            account.miss(ticks=math.ceil(unseen / self._options.interval))
+            self._problem = self._problem or f"{units.duration(unseen)} of it were not watched"
+        account.job = replace(
+            account.job,
+            name=self._name,
+            user=system.user_name(system.own_user_id()),
+            started=instant(started),
+            state="finished",
+            exit_status=status,
+        )
+        return account

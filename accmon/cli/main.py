@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from accmon import log
 from accmon.cli import parser
 from accmon.cli.console import complain
 from accmon.errors import Failure
@@ -15,6 +16,10 @@ _INTERRUPTED = 130
 
 def main(words: list[str]) -> int:
     options = parser.parse(words)
+    try:
+        log.open_file()
+    except OSError as error:
+        complain(f"no log is kept: ACCMON_LOG cannot be written ({error.strerror})")
     try:
         command = import_module(f"accmon.cli.{options.command or 'monitor'}")
         status: int = command.main(options)
@@ -27,6 +32,7 @@ def main(words: list[str]) -> int:
         # Whoever was reading has had enough, as `head` does.
         return 0
     except Exception as error:
+        log.exception("the command", error)
         if os.environ.get("ACCMON_DEBUG"):
             raise
         complain(f"unexpected {error!r}. ACCMON_DEBUG=1 shows where; please report it.")

@@ -5,7 +5,7 @@ from argparse import Namespace
 from contextlib import closing
 
 from accmon.cli import moments
-from accmon.cli.console import StopRequest, complain, settle
+from accmon.cli.console import StopRequest, complain
 from accmon.cli.sources import filters_of, open_source, why_none_listed
 from accmon.errors import UsageError
 from accmon.recording import database
@@ -35,7 +35,6 @@ def main(options: Namespace) -> int:
     ):
         stop.also = source.interrupt
         complain(f"recording to {path}; Ctrl-C ends it")
-        settle()
         stopping = False
         while not stopping:
             # What has come in by the request to stop is still to be taken.

@@ -4,8 +4,10 @@ import os
 import time
 from argparse import Namespace
 
+from accmon import log
 from accmon.cli.console import complain
 from accmon.errors import Failure, UsageError
+from accmon.model.settings import Followed
 from accmon.system.supervisor import Supervisor
 
 
@@ -22,13 +24,15 @@ def main(options: Namespace) -> int:
     try:
         from accmon.cli.follow import Follower
 
-        follower = Follower(options, words, os.getpid(), command.pid, started)
+        follower = Follower(options, words, Followed(os.getpid(), command.pid, started))
     except Exception as error:
+        log.exception("starting to watch", error)
         complain(f"the command runs, but cannot be watched: {error!r}")
     status = command.wait()
     try:
         if follower:
             follower.conclude(status, time.monotonic() - began)
     except Exception as error:
+        log.exception("summing up", error)
         complain(str(error) if isinstance(error, Failure) else f"no summary: {error!r}")
     return status

@@ -6,8 +6,9 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from accmon import system
 from accmon.accounts.ledger import Ledger
-from accmon.cli.console import complain, emit, reader_has_left, settle, terminal_width
+from accmon.cli.console import complain, emit, terminal_width
 from accmon.cli.sources import filters_of, why_none_listed
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import encode
@@ -26,7 +27,7 @@ def take(
     ordered_until = time.monotonic() + (_ORDER_SECONDS if count == 1 else 0)
     held: list[Snapshot] = []
     announced = done = False
-    while not done and not reader_has_left():
+    while not done and not system.reader_has_left():
         for snapshot in source.read(1.0):
             if snapshot.host.state == "starting":
                 if source.is_local and not announced:
@@ -59,8 +60,6 @@ def print_snapshots(source: Source, options: Namespace) -> int:
     filters, format_snapshot = filters_of(options), _formatter(options)
     plain = not (options.json or options.csv)
     count = 1 if plain or options.once else options.count or math.inf
-    if count > 1:
-        settle()
     complaints: dict[str, str | None] = {}
     listed = False
     for whole in take(source, count):

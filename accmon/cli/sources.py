@@ -1,7 +1,9 @@
 """Turns the shared options into a source and filters."""
 
+import threading
 from argparse import Namespace
-from typing import Any
+
+from msgspec.structs import replace
 
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
@@ -13,8 +15,8 @@ def filters_of(options: Namespace) -> Filters:
     return Filters(tuple(options.device), tuple(options.user), tuple(options.pid))
 
 
-def settings_of(options: Namespace, **more: Any) -> Settings:
-    return Settings(options.interval, options.gpm, tuple(options.tpu_address))._replace(**more)
+def settings_of(options: Namespace) -> Settings:
+    return Settings(options.interval, options.gpm, tuple(options.tpu_address))
 
 
 def hosts_of(options: Namespace) -> list[str]:
@@ -25,9 +27,9 @@ def hosts_of(options: Namespace) -> list[str]:
     return hostnames.gather(options.host, options.hostfile)
 
 
-def open_source(options: Namespace, **more: Any) -> Source:
+def open_source(options: Namespace, **more: float) -> Source:
     """`more` are further Settings."""
-    settings = settings_of(options, **more)
+    settings = replace(settings_of(options), **more)
     if options.demo:
         from accmon.sources.demo import DemoSource
 
@@ -38,7 +40,7 @@ def open_source(options: Namespace, **more: Any) -> Source:
         return SshSource(hosts, settings, options.remote_command)
     from accmon.sources.local import LocalSource
 
-    return LocalSource(settings)
+    return LocalSource(settings, may_fork=threading.active_count() == 1)
 
 
 def why_none_listed(snapshot: Snapshot, filters: Filters) -> str:

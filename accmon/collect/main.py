@@ -1,81 +1,101 @@
-"""The collector's life: it ticks until its parent closes the control pipe, or dies."""
+"""The collector's process: it ticks until its parent closes the control pipe, or dies.
+
+It writes a line for each snapshot. A blank line says that it is alive, and one that starts with
+`#error` why it is ending. After a crash, the last lines are faulthandler's report.
+"""
 
 import faulthandler
-import gc
-import os
-import select
-import signal
+import math
+import threading
 import time
-from contextlib import suppress
 from itertools import count
-from typing import NoReturn
 
+from accmon import __version__, log, system
 from accmon.collect.collector import Collector
-from accmon.collect.relay import Relay, Steps
 from accmon.model.settings import Settings
+from accmon.model.snapshot import status_snapshot
 from accmon.model.wire import encode
 
-_SHUTDOWN_SECONDS = 0.3
+_HEARTBEAT_SECONDS = 1.2
+# A command that `accmon run` follows may be over within one ordinary interval.
 _EAGER_TICKS, _EAGER_INTERVAL = 10, 0.2
+# Drivers keep 12 s of samples or more, so within a longer interval they are read this often.
+_BETWEEN_TICKS_SECONDS = 4.0
 
 
-def serve(settings: Settings, control: int, output: int) -> NoReturn:
-    # Its report names the lane, and so the device. Reading the stacks of the other threads,
+class _Output:
+    def __init__(self, descriptor: int) -> None:
+        self._file = open(descriptor, "w", encoding="ascii", errors="backslashreplace")  # noqa: SIM115
+        self._lock = threading.Lock()
+        self._sent_at = time.monotonic()
+
+    def send(self, line: str) -> None:
+        with self._lock:
+            print(line, file=self._file, flush=True)
+            self._sent_at = time.monotonic()
+
+    def send_heartbeats(self) -> None:
+        """So that the parent can tell a slow tick, or a long interval, from a stopped process."""
+        while True:
+            time.sleep(max(self._sent_at + _HEARTBEAT_SECONDS - time.monotonic(), 0))
+            if time.monotonic() - self._sent_at >= _HEARTBEAT_SECONDS:
+                try:
+                    self.send("")
+                except BrokenPipeError:
+                    return
+
+
+def serve(settings: Settings, control: int, output: int) -> int:
+    """Returns the exit status."""
+    # Its report names the task, and so the device. Reading the stacks of the other threads,
     # which are still running, would sometimes crash before it got that far.
     faulthandler.enable(output, all_threads=False)
-    signalled, note_signal = os.pipe2(os.O_NONBLOCK)
-    signal.set_wakeup_fd(note_signal)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    Relay(_live(settings, [control, signalled], output)).run()
-
-
-def _send(output: int, line: str) -> None:
-    """To the parent: a snapshot, or a note that starts with #."""
-    data = memoryview(line.encode(errors="replace") + b"\n")
-    while data:
-        data = data[os.write(output, data) :]
-
-
-def _live(settings: Settings, stops: list[int], output: int) -> Steps[None]:
-    status = 0
+    stops = [control, system.descriptor_for_stop_signals()]
+    lines = _Output(output)
+    log.note(f"collector {__version__} starts, at an interval of {settings.interval:g} s")
     try:
+        threading.Thread(target=lines.send_heartbeats, daemon=True).start()
         collector = Collector(settings)
         try:
-            yield from _tick(collector, settings, stops, output)
+            if _start(collector, settings, stops, lines):
+                _tick_until_stopped(collector, settings, stops, lines)
         finally:
-            collector.close(time.monotonic() + _SHUTDOWN_SECONDS)
+            collector.close()
     except BrokenPipeError:
-        pass
+        log.note("the parent has gone")
     except Exception as error:
-        status = 1
-        with suppress(OSError):
-            _send(output, f"#error {error!r}")
-    finally:
-        # Threads may be stuck in the driver, and a forked child must not run its parent's clean-up.
-        os._exit(status)
+        log.exception("collecting", error)
+        lines.send(f"#error {error!r}")
+        return 1
+    return 0
 
 
-def _tick(collector: Collector, settings: Settings, stops: list[int], output: int) -> Steps[None]:
-    def told_to_stop(until: float) -> bool:
-        return bool(select.select(stops, [], [], max(until - time.monotonic(), 0))[0])
-
+def _start(collector: Collector, settings: Settings, stops: list[int], lines: _Output) -> bool:
+    """Whether it got ready before it was told to stop."""
     announce_at = time.monotonic() + 1
-    while waiting := collector.prepare(time.monotonic() + 0.1):
-        if told_to_stop(0):
-            return
+    while waiting := collector.waiting_for():
+        if system.wait_for_input(stops, 0):
+            return False
         if time.monotonic() >= announce_at:
             announce_at += 1
-            _send(output, encode(waiting))
-    gc.freeze()
-    gc.enable()
+            status = status_snapshot(system.host_name(), "starting", waiting, settings.interval)
+            lines.send(encode(status))
+    return True
+
+
+def _tick_until_stopped(
+    collector: Collector, settings: Settings, stops: list[int], lines: _Output
+) -> None:
     due = time.monotonic()
     for tick in count():
-        _send(output, encode((yield from collector.tick())))
-        # A command that `accmon run` follows may be over within one ordinary interval.
-        eager = settings.follow_leader and tick < _EAGER_TICKS
-        interval = min(settings.interval, _EAGER_INTERVAL) if eager else settings.interval
+        lines.send(encode(collector.tick()))
+        interval = settings.interval
+        if settings.followed and tick < _EAGER_TICKS:
+            interval = min(interval, _EAGER_INTERVAL)
         # After a slow tick, carry on from now instead of catching up in a burst.
         due = max(due + interval, time.monotonic() + interval / 10)
-        if told_to_stop(due):
-            return
+        for steps_left in range(math.ceil(interval / _BETWEEN_TICKS_SECONDS), 0, -1):
+            if system.wait_for_input(stops, (due - time.monotonic()) / steps_left):
+                return
+            if steps_left > 1:
+                collector.between_ticks()

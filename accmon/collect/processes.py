@@ -1,223 +1,198 @@
-"""Adds what /proc knows to the pids that the drivers name."""
+"""What the system knows of the processes that the drivers name, and of their ancestors."""
 
-import pwd
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 
-from msgspec.structs import replace
-
 from accmon import system
-from accmon.model.snapshot import Job, Process
+from accmon.model.snapshot import Job
 from accmon.model.times import Instant, instant
-from accmon.system.lanes import Guard
-from accmon.vendors.backend import Client
+from accmon.system import tasks
+from accmon.system.tasks import Failed, Task
 
-MAX_COMMAND_BYTES = 32 << 10
-# With thousands of processes each gets less, so that a snapshot stays within its line limit.
-_ALL_COMMANDS_BYTES = 6 << 20
-_REREAD_SECONDS = 60.0
-_UNATTENDED_SECONDS = 4.9
-# Well within the usual limit of 1024 descriptors.
-_MOST_FILES_KEPT = 600
-_FROM_PROC = ("user", "command", "started", "cpu_percent", "host_memory_bytes")
-_BLANK = Process(0, "", "C")
-# The volunteer clients take their account keys as options.
-_ACCOUNT_KEY = re.compile(r"(--(?:attach_project \S+|passkey|account-token)[ =])\S+")
-
-
+MAX_COMMAND_LENGTH = 32 << 10
 RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 # All that is ever kept of a process's environment.
 _VARIABLES = (*RANK_VARIABLES, "SLURM_JOB_ID", "SLURM_JOB_NAME", "HOSTNAME")
+# The volunteer clients take their account keys as options.
+_ACCOUNT_KEY = re.compile(r"(--(?:attach_project \S+|passkey|account-token)[ =])\S+")
+_LONGEST_REREAD_SECONDS = 60.0
+_UNATTENDED_SECONDS = 4.9
+_MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
+# A command line or a user's name that takes longer than this is left to a later tick.
+_PATIENCE_SECONDS = 0.3
+# Each read that is stuck keeps a thread.
+_MOST_STUCK = 32
 
-# Its arguments and variables. Reading either blocks while the process is stuck in the kernel.
-Texts = tuple[list[str], dict[str, str]]
 
-
-class Known:
+class TrackedProcess:
     """One live process. What seldom changes is read once in a while."""
 
     def __init__(self, stat: system.Stat, user_names: dict[int, str]) -> None:
         self.stat = stat
-        self._user_names = user_names
-        self.sampled_at = 0.0
-        self.reread_at = 0.0
+        # False while it lives, but /proc no longer shows it.
+        self.is_visible = True
         self.cpu_percent: float | None = None
         self.uid: int | None = None
-        self.arguments: list[str] = []
-        self.variables: dict[str, str] = {}
-        self.command: str | None = None
         self.started: Instant | None = None
-        self.ancestors: list[Known] = []
+        self.arguments: list[str] = []
+        self.command: str | None = None
+        self.variables: dict[str, str] = {}
+        # The nearest first.
+        self.ancestors: list[TrackedProcess] = []
         self.parents: tuple[str, ...] = ()
         self.job: Job | None = None
+        # By system.uptime().
+        self.sampled_at: float | None = None
+        self.reread_at = 0.0
+        # Its own task, because the read blocks while the process is stuck in the kernel.
+        self.text_reader = Task("process texts", self._read_texts)
+        self._user_names = user_names
 
     @property
     def user(self) -> str | None:
         """The user id stands in until a slow directory server has given the name."""
         return None if self.uid is None else self._user_names.get(self.uid) or str(self.uid)
 
+    def sample(self, stat: system.Stat, uptime: float) -> None:
+        """CPU use is since the last sample, and at first since the process began."""
+        if self.sampled_at is None:
+            used, seconds = stat.cpu_seconds, uptime - stat.started_after_boot
+        else:
+            used, seconds = stat.cpu_seconds - self.stat.cpu_seconds, uptime - self.sampled_at
+        if seconds > 0:
+            self.cpu_percent = round(100 * used / seconds, 1)
+        self.stat, self.sampled_at, self.is_visible = stat, uptime, True
+
+    def _read_texts(self) -> None:
+        arguments = system.arguments(self.stat.pid)
+        if arguments is None:
+            return
+        self.variables = system.environment(self.stat.pid, _VARIABLES) or {}
+        command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{self.stat.name}]"
+        self.command = shortened(command, MAX_COMMAND_LENGTH)
+        self.arguments = _leading(arguments, MAX_COMMAND_LENGTH)
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[:length] + "…"
+
+
+def _leading(words: list[str], length: int) -> list[str]:
+    kept = []
+    for word in words:
+        if length <= 0:
+            break
+        kept.append(word[:length])
+        length -= len(word) + 1
+    return kept
+
 
 class ProcessTable:
-    def __init__(self, unattended: bool) -> None:
-        self._period = _UNATTENDED_SECONDS if unattended else 0.0
-        self._guard = Guard("proc")
-        self._known: dict[int, Known] = {}
-        self._seen: dict[int, Known | None] = {}
-        self._texts: dict[int, Texts] = {}
-        self._users: dict[int, str] = {}
-        self._nameless: set[int] = set()
-        self._boot_time = 0.0
-        self._clock_offset = 0.0
-        self._uptime = 0.0
-        self._command_limit = MAX_COMMAND_BYTES
+    """It keeps a process for as long as that is asked about on every tick."""
 
-    def begin_tick(self, pids: set[int]) -> None:
-        self._known = {pid: known for pid, known in self._seen.items() if known}
-        self._seen = {}
-        self._uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
-        self._command_limit = min(MAX_COMMAND_BYTES, _ALL_COMMANDS_BYTES // (len(pids) + 1))
+    def __init__(self, unattended: bool) -> None:
+        self._sample_period = _UNATTENDED_SECONDS if unattended else 0.0
+        self._last_tick: dict[int, TrackedProcess] = {}
+        self._this_tick: dict[int, TrackedProcess | None] = {}
+        self._texts_due: list[TrackedProcess] = []
+        self._stuck: list[TrackedProcess] = []
+        self._user_names: dict[int, str] = {}
+        self._user_lookups: dict[int, Task[None]] = {}
+        self._uptime = self._boot_time = self._clock_offset = 0.0
+
+    def begin_tick(self, pids: Iterable[int]) -> None:
+        """Raises OSError where the system cannot be asked, as when no descriptor is left."""
+        self._last_tick = {pid: each for pid, each in self._this_tick.items() if each}
+        self._this_tick = {}
+        self._uptime = system.uptime()
         offset = time.time() - self._uptime
         if abs(offset - self._clock_offset) > 0.01:
             # A step of the clock moves the boot time, and every start time with it.
             self._clock_offset, self._boot_time = offset, system.boot_time()
-            for known in self._known.values():
-                known.reread_at = 0.0
-        self._read_ahead(pids - self._known.keys())
-        for uid in list(self._nameless):
-            self._look_up_user(uid)
+            for process in self._last_tick.values():
+                process.started = self._start_of(process)
+        for pid in pids:
+            self._refresh(pid)
+        self._read_slow_facts()
 
-    def _read_ahead(self, pids: set[int]) -> None:
-        """One hand-over to the guard for all new processes, instead of one for each."""
-        texts: dict[int, Texts] = {}
+    def get(self, pid: int) -> TrackedProcess | None:
+        if pid not in self._this_tick:
+            self._refresh(pid)
+            self._read_slow_facts()
+        return self._this_tick[pid]
 
-        def read() -> None:
-            for pid in pids:
-                texts[pid] = _read_texts(pid, self._command_limit)
+    def ended_among(self, pids: Collection[int]) -> set[int]:
+        """Those that were there on the last tick, and are now seen to be gone."""
+        return {pid for pid in pids if pid in self._last_tick and not self._this_tick.get(pid)}
 
-        if len(pids) > 1:
-            self._guard.call("new processes", read)
-        self._texts = dict(texts)
+    def _start_of(self, process: TrackedProcess) -> Instant:
+        return instant(self._boot_time + process.stat.started_after_boot)
 
-    def get(self, pid: int) -> Known | None:
-        if pid in self._seen:
-            return self._seen[pid]
-        known = self._known.get(pid)
-        if known and self._uptime < min(known.sampled_at + self._period, known.reread_at):
-            self._seen[pid] = known
-            return known
-        stat = self._stat(pid)
-        if stat is None:
-            self._seen[pid] = None
-            return None
-        if known is None or known.stat.start_ticks != stat.start_ticks:
-            known = Known(stat, self._users)
-        self._seen[pid] = known
-        last = known.stat
-        self._sample_cpu(known, stat)
-        if not known.reread_at or last.name != stat.name or last.parent != stat.parent:
-            self._read_identity(known)
-        elif self._uptime >= known.reread_at:
-            self._read_command(known)
-        return known
-
-    def _stat(self, pid: int) -> system.Stat | None:
-        return system.stat(pid)
-
-    def age(self, known: Known) -> float:
-        return self._uptime - known.stat.start_ticks / system.TICKS_PER_SECOND
-
-    def _sample_cpu(self, known: Known, stat: system.Stat) -> None:
-        if stat is known.stat and known.sampled_at:
-            known.cpu_percent, known.sampled_at = 0.0, self._uptime
-            return
-        if known.sampled_at:
-            ticks, seconds = (
-                stat.cpu_seconds - known.stat.cpu_seconds,
-                self._uptime - known.sampled_at,
-            )
-        else:
-            ticks, seconds = stat.cpu_seconds, self.age(known)
-        if seconds > 0:
-            known.cpu_percent = round(100 * ticks / seconds, 1)
-        known.stat, known.sampled_at = stat, self._uptime
-
-    def _read_identity(self, known: Known) -> None:
-        stat = known.stat
-        known.started = instant(self._boot_time + stat.start_ticks / system.TICKS_PER_SECOND)
-        if (uid := system.user_id(stat.pid)) is not None:
-            known.uid = uid
-            self._look_up_user(known.uid)
-        self._read_command(known)
-        parent = self.get(stat.parent) if stat.parent else None
-        known.ancestors = [parent, *parent.ancestors[:63]] if parent else []
-        known.parents = tuple(f"{each.stat.pid} {each.stat.name}" for each in known.ancestors[:12])
-
-    def _read_command(self, known: Known) -> None:
-        stat, limit = known.stat, self._command_limit
-        # A young process is the likeliest to retitle itself.
-        known.reread_at = self._uptime + min(max(4 * self.age(known), 1.0), _REREAD_SECONDS)
-        texts = self._texts.pop(stat.pid, None)
-        texts = texts or self._guard.call(stat.pid, partial(_read_texts, stat.pid, limit))
-        if texts is None:
-            known.reread_at = self._uptime + 1
-            return
-        arguments, known.variables = texts
-        if arguments != known.arguments or known.command is None:
-            known.arguments = arguments
-            command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{stat.name}]"
-            known.command = command[:limit] + "…" if len(command) >= limit else command
-
-    def _look_up_user(self, uid: int) -> None:
-        def look_up() -> None:
-            try:
-                self._users[uid] = pwd.getpwuid(uid).pw_name
-            except KeyError:
-                self._users[uid] = str(uid)
-            self._nameless.discard(uid)
-
-        if uid not in self._users:
-            self._nameless.add(uid)
-            # It may go to a directory server that is slow or down.
-            self._guard.call("users", look_up)
-
-
-def _read_texts(pid: int, limit: int) -> Texts:
-    return system.arguments(pid) or [], system.environment(pid, _VARIABLES) or {}
-
-
-def describe(client: Client, known: Known | None, job: str | None) -> Process:
-    if known is None:
-        return undescribed([client], "gone")[0]
-    missing = client.missing
-    if known.uid is None or known.command is None or known.cpu_percent is None:
-        reasons = {"user": "gone", "command": "timeout", "cpu_percent": "pending"}
-        missing = missing | {
-            key: why for key, why in reasons.items() if getattr(known, key) is None
-        }
-    return replace(
-        _BLANK,
-        **client.values,
-        pid=client.pid,
-        user=known.user,
-        command=known.command,
-        started=known.started,
-        cpu_percent=known.cpu_percent,
-        host_memory_bytes=known.stat.resident_bytes,
-        parents=known.parents,
-        job=job,
-        missing=missing,
-    )
-
-
-def undescribed(clients: Iterable[Client], reason: str) -> list[Process]:
-    return [
-        Process(
-            client.pid,
-            missing=client.missing
-            | dict.fromkeys(_FROM_PROC, reason if client.confirmed else "other_namespace"),
-            **client.values,
+    def _refresh(self, pid: int) -> TrackedProcess | None:
+        if pid in self._this_tick:
+            return self._this_tick[pid]
+        tasks.note_progress("reading /proc")
+        process = self._last_tick.get(pid)
+        if process and self._uptime < min(
+            (process.sampled_at or 0) + self._sample_period, process.reread_at
+        ):
+            self._this_tick[pid] = process
+            return process
+        if (stat := system.stat(pid)) is None:
+            if process:
+                process.is_visible = False
+            self._this_tick[pid] = process if process and system.is_hidden(pid) else None
+            return self._this_tick[pid]
+        if process is None or process.stat.start_ticks != stat.start_ticks:
+            process = TrackedProcess(stat, self._user_names)
+        self._this_tick[pid] = process
+        before = process.stat
+        has_changed = not process.started or (before.name, before.parent) != (
+            stat.name,
+            stat.parent,
         )
-        for client in clients
-    ]
+        process.sample(stat, self._uptime)
+        if has_changed:
+            self._identify(process)
+        if has_changed or self._uptime >= process.reread_at:
+            self._texts_due.append(process)
+        return process
+
+    def _identify(self, process: TrackedProcess) -> None:
+        process.uid = system.user_id(process.stat.pid)
+        parent = self._refresh(process.stat.parent) if process.stat.parent else None
+        process.ancestors = [parent, *parent.ancestors][:_MOST_ANCESTORS] if parent else []
+        nearest = process.ancestors[:_PARENTS_SHOWN]
+        process.parents = tuple(f"{each.stat.pid} {each.stat.name}" for each in nearest)
+        process.started = self._start_of(process)
+        if process.uid is not None and process.uid not in self._user_names:
+            uid = process.uid
+            self._user_lookups.setdefault(uid, Task("user name", partial(self._name_user, uid)))
+
+    def _name_user(self, uid: int) -> None:
+        self._user_names[uid] = system.user_name(uid)
+
+    def _read_slow_facts(self) -> None:
+        """Those whose reading can block: users' names, command lines and environments."""
+        due, self._texts_due = self._texts_due, []
+        self._stuck = [each for each in self._stuck if each.text_reader.in_flight]
+        while due and (room := _MOST_STUCK - len(self._stuck)) > 0:
+            batch, due = [each for each in due[:room] if each not in self._stuck], due[room:]
+            tasks.run_all([each.text_reader for each in batch], _PATIENCE_SECONDS)
+            for process in batch:
+                self._schedule_reread(process)
+        self._user_lookups = {
+            uid: task for uid, task in self._user_lookups.items() if uid not in self._user_names
+        }
+        if not any(task.in_flight for task in self._user_lookups.values()):
+            tasks.run_all(self._user_lookups.values(), _PATIENCE_SECONDS)
+
+    def _schedule_reread(self, process: TrackedProcess) -> None:
+        # A young process is the likeliest to retitle itself.
+        age = self._uptime - process.stat.started_after_boot
+        wait = 1.0 if isinstance(process.text_reader.outcome, Failed) else max(4 * age, 1.0)
+        process.reread_at = self._uptime + min(wait, _LONGEST_REREAD_SECONDS)
+        if process.text_reader.in_flight:
+            self._stuck.append(process)

@@ -77,5 +77,9 @@ class Filters(NamedTuple):
             )
         ]
         return replace(
-            snapshot, devices=tuple(devices), processes=tuple(processes), jobs=tuple(jobs)
+            snapshot,
+            hidden_devices=snapshot.hidden_devices or len(devices) < len(snapshot.devices),
+            devices=tuple(devices),
+            processes=tuple(processes),
+            jobs=tuple(jobs),
         )

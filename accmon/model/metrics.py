@@ -103,8 +103,3 @@ def with_reason(record: Record, reason: str) -> Record:
 
 def explain(reason: str | None) -> str:
     return REASONS.get(reason or "unreported", reason or "")
-
-
-def unknown(record: type[Struct], known: Mapping[str, object], reason: str) -> dict[str, str]:
-    """The `missing` entries for every reading of `record` that has no value in `known`."""
-    return {key: reason for key in metrics_of(record) if known.get(key) is None}

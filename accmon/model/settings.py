@@ -1,9 +1,20 @@
 """What the collector is asked to do."""
 
-from typing import NamedTuple
+from msgspec import Struct
+
+from accmon.model.snapshot import Snapshot
 
 
-class Settings(NamedTuple):
+class Followed(Struct, frozen=True):
+    """The command of `accmon run`. Every descendant of `root` belongs to its job."""
+
+    root: int
+    leader: int
+    # Seconds since 1970.
+    started: float
+
+
+class Settings(Struct, frozen=True):
     interval: float = 1.0
     gpm: bool = False
     tpu_addresses: tuple[str, ...] = ()
@@ -13,8 +24,8 @@ class Settings(NamedTuple):
     unattended: bool = False
     # A large host without persistence mode takes 30 s to initialise.
     startup_limit: float = 45.0
-    # For `accmon run`: every descendant of this pid belongs to one job, led by `follow_leader`.
-    follow_root: int | None = None
-    follow_leader: int | None = None
-    # The lanes in which an earlier collector crashed.
-    crashed: tuple[str, ...] = ()
+    followed: Followed | None = None
+    # The tasks that crashed an earlier collector, each with the time.monotonic() of its next try.
+    barred_until: dict[str, float] = {}
+    # That collector's last snapshot, so that a crash ends no job and takes no device's name.
+    earlier: Snapshot | None = None

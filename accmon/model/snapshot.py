@@ -4,13 +4,14 @@ The field names are the JSON keys, so they are public. A reading that is None ha
 under the same name in its record's `missing`.
 """
 
+import time
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
-from accmon.model.metrics import Amount, Count, Integer, Metric, Number, metrics_of
-from accmon.model.times import Instant, epoch
+from accmon.model.metrics import Amount, Count, Integer, Metric, Number, metrics_of, with_reason
+from accmon.model.times import Instant, epoch, instant
 
 SCHEMA = 1
 
@@ -26,7 +27,7 @@ Interval = Annotated[float, Meta(ge=SHORTEST_INTERVAL, le=LONGEST_INTERVAL)]
 
 if TYPE_CHECKING:
     HostState = Literal["ok", "starting", "unreachable", "failed"]
-    BackendState = Literal["ok", "absent", "failed"]
+    BackendState = Literal["ok", "absent", "failed", "unknown"]
     DeviceState = Literal["ok", "failing", "lost", "unresponsive", "denied", "asleep"]
     ProcessType = Literal["C", "G", "C+G", "M"]
     JobKind = Literal["boinc", "fah", "slurm", "pod", "container", "process"]
@@ -347,6 +348,11 @@ class Device(Struct, frozen=True):
         return self.state in ("ok", "asleep") and not late
 
     @property
+    def covers_interval(self) -> bool:
+        """False where the driver had dropped some of the samples since the last reading."""
+        return self.missing.get("utilization_mean_percent") != "partial"
+
+    @property
     def memory_percent(self) -> float | None:
         if self.memory_used_bytes is None or not self.memory_total_bytes:
             return None
@@ -455,4 +461,15 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     @property
     def overdue_after(self) -> float:
         """Seconds without a next snapshot after which the watching counts as broken."""
-        return 2 * self.interval_seconds + 4
+        return overdue_after(self.interval_seconds)
+
+
+def overdue_after(interval: float) -> float:
+    """The one rule for stale readings."""
+    return 2 * interval + 4
+
+
+def status_snapshot(name: str, state: HostState, detail: str, interval: float) -> Snapshot:
+    """A snapshot with no readings, which says why."""
+    host = with_reason(Host(name, state, detail), "pending" if state == "starting" else "timeout")
+    return Snapshot(schema=SCHEMA, time=instant(time.time()), interval_seconds=interval, host=host)

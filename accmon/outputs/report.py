@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.events import Event
@@ -101,8 +101,8 @@ class Report:
             "until": instant(self._until) if covered else None,
             "jobs": self._job_objects(),
             "devices": list(map(_device_summary, self.devices)),
-            "users": list(map(_rounded, map(vars, totals["user"]))),
-            "projects": list(map(_rounded, map(vars, totals["project"]))),
+            "users": list(map(_rounded, map(asdict, totals["user"]))),
+            "projects": list(map(_rounded, map(asdict, totals["project"]))),
             "events": [
                 each._asdict() | {"time": instant(each.time)}
                 for each in sorted(self._events, key=attrgetter("time"))

@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from operator import attrgetter
 from typing import Any
 
@@ -23,8 +22,8 @@ MAX_BYTES = 256 << 20
 _MOST_SNAPSHOTS = 1000
 _PROFILE_POINTS = 12
 
-_job_figures = attrgetter(*(each.name for each in fields(JobAccount)[1:]))
-_device_figures = attrgetter(*(each.name for each in fields(DeviceAccount)[1:]))
+_job_figures = attrgetter(*JobAccount.__struct_fields__[1:])
+_device_figures = attrgetter(*DeviceAccount.__struct_fields__[1:])
 _JOB_DEFAULTS = asdict(Job("", "process", ""))
 
 

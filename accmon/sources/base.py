@@ -1,15 +1,12 @@
 """What every source of snapshots provides."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from accmon.accounts.watch import Watch
-from accmon.model.metrics import with_reason
-from accmon.model.snapshot import SCHEMA, Host, HostState, Snapshot
-from accmon.model.times import instant
+from accmon.model.snapshot import Snapshot
 from accmon.sources.playback import PlaybackControls
 from accmon.sources.wakeup import WakeupPipe
 
@@ -72,9 +69,3 @@ class Source(ABC):
 
     def close(self) -> None:
         self.pause()
-
-
-def status_snapshot(name: str, state: HostState, detail: str, interval: float) -> Snapshot:
-    """A snapshot with no readings, which says why."""
-    host = with_reason(Host(name, state, detail), "timeout")
-    return Snapshot(schema=SCHEMA, time=instant(time.time()), interval_seconds=interval, host=host)

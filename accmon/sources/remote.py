@@ -10,11 +10,10 @@ from msgspec.structs import replace
 
 from accmon import log, system
 from accmon.model.settings import Settings
-from accmon.model.snapshot import HostState, Snapshot
+from accmon.model.snapshot import HostState, Snapshot, status_snapshot
 from accmon.model.times import Instant, epoch, instant
 from accmon.model.wire import BadSnapshot, decode
 from accmon.sources.backoff import Backoff
-from accmon.sources.base import status_snapshot
 from accmon.sources.lines import LineSplitter
 
 # Nothing here touches host key checking, authentication or the route: those are the user's.

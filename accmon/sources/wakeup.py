@@ -1,8 +1,9 @@
 """Lets one thread wake another that is waiting for input."""
 
 import os
-import select
 from contextlib import suppress
+
+from accmon import system
 
 
 class WakeupPipe:
@@ -17,10 +18,7 @@ class WakeupPipe:
 
     def wait(self, timeout: float, *descriptors: int) -> list[int]:
         """The descriptors that have something to read."""
-        poll = select.poll()
-        for descriptor in (self._read_end, *descriptors):
-            poll.register(descriptor, select.POLLIN)
-        ready = [descriptor for descriptor, _ in poll.poll(max(timeout, 0) * 1000)]
+        ready = system.wait_for_input((self._read_end, *descriptors), timeout)
         if self._read_end in ready:
             os.read(self._read_end, 1 << 16)
             ready.remove(self._read_end)

@@ -50,7 +50,7 @@ def sees_host_pids() -> bool:
         return os.readlink(system_path("/proc/self/ns/pid")) == _INITIAL_PID_NAMESPACE
     except FileNotFoundError:
         # A kernel without PID namespaces has no such link. One with no /proc tells nothing.
-        return os.path.isdir(system_path("/proc/self")) and not _has_container_marker()
+        return os.path.isdir("/proc/self") and not _has_container_marker()
     except OSError as error:
         log.exception("reading the PID namespace", error)
         return False
@@ -211,6 +211,15 @@ def wait_for_input(descriptors: Collection[int], seconds: float) -> list[int]:
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)
     return [descriptor for descriptor, _ in poll.poll(max(seconds, 0) * 1000)]
+
+
+def descriptor_for_stop_signals() -> int:
+    """From now on SIGTERM and SIGINT only make this descriptor readable."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    return readable
 
 
 def reader_has_left() -> bool:

@@ -50,7 +50,7 @@ def functions(vendor_id: str) -> list[Function]:
         everything = map(Function, sorted(os.listdir(system_path(_DEVICES))))
     except FileNotFoundError:
         # A machine can have no PCI bus, but every Linux has /sys/bus where sysfs is mounted.
-        os.listdir(system_path("/sys/bus"))
+        os.listdir("/sys/bus")
         return []
     return [each for each in everything if _vendor_id(each) == vendor_id]
 

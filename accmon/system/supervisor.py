@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from accmon.system.files import read_bytes
-from accmon.system.linux import adopt_orphans, rename_process
+from accmon.system.linux import adopt_orphans, close_descriptors_except, rename_process
 
 _FORWARDED = {
     signal.SIGHUP,
@@ -80,10 +80,7 @@ class _Witness:
         if self._pid == 0:
             try:
                 rename_process(b"signal-witness")
-                for name in os.listdir("/proc/self/fd"):
-                    if int(name) not in (questions, answer):
-                        with suppress(OSError):
-                            os.close(int(name))
+                close_descriptors_except((questions, answer))
                 while number := os.read(questions, 1):
                     os.write(answer, b"y" if signal.sigtimedwait(number, self.PATIENCE) else b"n")
             finally:

@@ -21,7 +21,7 @@ Value = TypeVar("Value")
 HUNG_SECONDS = 2.0
 # After this long without progress, the tasks that are queued behind one get further threads.
 _BLOCKED_SECONDS = 0.25
-_MOST_IDLE_THREADS = 3
+_MOST_IDLE_THREADS = 4
 # The file name of the stack frame that names a task in a crash report.
 CRASH_FRAME_FILE = "<task>"
 
@@ -36,7 +36,10 @@ class Failed(Struct, frozen=True):
     crashed: bool = False
 
 
-_idle_threads: list[SimpleQueue[Callable[[], None]]] = []
+# A job for a thread. It returns what announces its end, to be called once the thread is idle again.
+_Job = Callable[[], Callable[[], None]]
+
+_idle_threads: list[SimpleQueue[_Job]] = []
 _running = threading.local()
 _barred_until: dict[str, float] = {}
 
@@ -46,13 +49,13 @@ def bar(until_by_name: dict[str, float]) -> None:
     _barred_until.update(until_by_name)
 
 
-def note_progress() -> None:
-    """For work of many calls, after each: it is slow, and not hung."""
+def note_progress(next_step: str) -> None:
+    """For work of many calls, before each: it may be slow, but it is not hung."""
     if task := getattr(_running, "task", None):
-        task.progress_at = time.monotonic()
+        task.progress_at, task.step = time.monotonic(), next_step
 
 
-def _in_background(job: Callable[[], None]) -> None:
+def _in_background(job: _Job) -> None:
     try:
         inbox = _idle_threads.pop()
     except IndexError:
@@ -61,12 +64,13 @@ def _in_background(job: Callable[[], None]) -> None:
     inbox.put(job)
 
 
-def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
-    while True:
-        inbox.get()()
-        if len(_idle_threads) >= _MOST_IDLE_THREADS:
-            return
-        _idle_threads.append(inbox)
+def _serve(inbox: SimpleQueue[_Job]) -> None:
+    stays = True
+    while stays:
+        announce_end = inbox.get()()
+        if stays := len(_idle_threads) < _MOST_IDLE_THREADS:
+            _idle_threads.append(inbox)
+        announce_end()
 
 
 def _call(work: Callable[[], Value]) -> Value:
@@ -82,6 +86,7 @@ class Task(Generic[Value]):
         self.started_at = 0.0
         self.progress_at: float | None = None
         self.duration = 0.0
+        self.step = ""
         self._work = work
         # After a segfault, this frame in faulthandler's report tells which task was running.
         code = _call.__code__.replace(co_filename=CRASH_FRAME_FILE, co_name=name)
@@ -93,10 +98,6 @@ class Task(Generic[Value]):
     @property
     def in_flight(self) -> bool:
         return not self._finished.is_set()
-
-    @property
-    def is_barred(self) -> bool:
-        return time.monotonic() < _barred_until.get(self.name, 0)
 
     @property
     def stalled_seconds(self) -> float:
@@ -113,7 +114,7 @@ class Task(Generic[Value]):
     def start(self) -> None:
         """Run it in the background, unless it is in flight."""
         if self.try_reserve():
-            _in_background(self.run_reserved)
+            _in_background(self._run_as_job)
 
     def wait(self, seconds: float) -> bool:
         """Whether it has finished by then."""
@@ -127,10 +128,13 @@ class Task(Generic[Value]):
         return True
 
     def run_reserved(self) -> None:
+        self._run_as_job()()
+
+    def _run_as_job(self) -> Callable[[], None]:
         began = self.progress_at = time.monotonic()
         _running.task = self
         try:
-            if self.is_barred:
+            if began < _barred_until.get(self.name, 0):
                 self._outcome = Failed("error", "crashed", crashed=True)
             else:
                 self._outcome = self._call_under_name(self._work)
@@ -138,13 +142,14 @@ class Task(Generic[Value]):
             log.exception(self.name, error)
             self._outcome = Failed("error", f"failed with {error!r}")
         self.duration = time.monotonic() - began
-        self._finished.set()
+        return self._finished.set
 
 
 class AnyTask(Protocol):
     """A Task, whatever its value is."""
 
     name: str
+    step: str
 
     @property
     def in_flight(self) -> bool: ...
@@ -158,10 +163,10 @@ def _wait(event: threading.Event, seconds: float) -> bool:
     """A task that waits for another, with a deadline, is not hung itself."""
     deadline = time.monotonic() + seconds
     while not event.wait(min(deadline - time.monotonic(), _BLOCKED_SECONDS / 2)):
-        note_progress()
+        note_progress("waiting")
         if time.monotonic() >= deadline:
             return False
-    note_progress()
+    note_progress("waiting")
     return True
 
 
@@ -174,9 +179,12 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
     reserved = [task for task in tasks if task.try_reserve()]
     queued, all_finished, threads = deque(reserved), threading.Event(), 0
 
-    def run_queued() -> None:
+    def run_queued() -> Callable[[], None]:
         while task := _next_of(queued):
             task.run_reserved()
+        return announce_end
+
+    def announce_end() -> None:
         if not any(each.in_flight for each in reserved):
             all_finished.set()
 
@@ -189,7 +197,19 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
         _wait(all_finished, _BLOCKED_SECONDS / 5)
     for task in reserved:
         if task.in_flight:
-            log.note(f"{task.name}: no progress for {task.stalled_seconds:.1f} s")
+            log.note(f"{task.name}: no progress for {task.stalled_seconds:.1f} s in {task.step}")
+
+
+def start_in_turn(tasks: Sequence[AnyTask]) -> None:
+    """Run them in the background, on one thread. Those behind one that blocks are not begun."""
+
+    def run_each() -> Callable[[], None]:
+        for task in tasks:
+            if task.try_reserve():
+                task.run_reserved()
+        return lambda: None
+
+    _in_background(run_each)
 
 
 def _next_of(queued: deque[AnyTask]) -> AnyTask | None:

@@ -21,8 +21,8 @@ class Readings(Struct, frozen=True):
     # For each device whose process list could not be read, the reason. The collector keeps the
     # processes that were last seen there for as long as they live.
     unread_lists: dict[str, str] = {}
-    # False where the driver fails, and the bus shows nothing for it to drive.
-    needed: bool = True
+    # Stands in for `status` where another vendor has devices, and this one's failure is no fault.
+    status_beside_others: Backend | None = None
 
 
 class Reader(ABC):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.standins.nvml import GIB, Driver
+from tests.standins.nvml import GIB, PROMPT, Driver
 
 BIN = Path(sys.executable).parent
 # A process's CPU clock, as clock_getcpuclockid(3) names it. /proc counts only whole 10 ms.
@@ -26,9 +26,9 @@ def busy_machine(directory, processes=32, gpus=8):
         for gpu in range(gpus):
             own = sleepers[gpu::gpus]
             rows = [(each.pid, 32 * GIB // len(own), max(96 // len(own), 2)) for each in own]
-            driver.run(gpu, *rows, util=(100, 60), samples=[100] * 30, temperature=78)
+            driver.run(gpu, *rows, util=(100, 60), temperature=78)
             driver.count_energy(gpu, 390)
-        driver.set(vary=1, frozen=1)
+        driver.set(None, PROMPT, vary=1, frozen=1)
         environment = {**os.environ, **driver.env, "LANG": "C.UTF-8"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         # As on a machine without BOINC, its port refuses every connection.

@@ -5,9 +5,20 @@
  * A key that is absent makes its call return NOT_SUPPORTED. nvml.py writes the file.
  *
  *   0.fault.nvmlDeviceGetFanSpeed 999   that call returns this code; * stands for every call
- *   0.fault.* hang | segv | sleep 300   it never returns, crashes, or takes so many ms
+ *   0.fault.field.147 999               so does that entry of a call for field values
+ *   0.fault.* sleep 300 | segv          it takes so many ms, or crashes
+ *   0.fault.* hang | hang_all           it does not return; hang_all keeps the driver's lock too
+ *   0.fault.* once 2 | once segv        only the first such call of any process fails
  *   log PATH                            append every call to this file
  *   vary 1                              load, temperature and power change with the clock
+ *
+ * These make it as awkward as real drivers are reported to be. nvml.py turns them on by default.
+ *
+ *   delay US       each call takes this long, under one lock for all GPUs
+ *   clock MS       samples are stamped this far from the host's clock; "boot" counts from the boot
+ *   depth N        only the last N samples are kept. They are a sixth of a second apart
+ *   linger MS      a process with a hung call takes this long to end, even after SIGKILL
+ *   hotplug 1      without it, a GPU that is added shows only after a shutdown and a new start
  *
  * -DBRANCH=n exports what that driver branch does. 535 is its early form with 32-byte entries.
  */
@@ -16,16 +27,24 @@
 #include <fcntl.h>
 #include <nvml.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
+#include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define MAX_GPUS 64
 #define MIG_SLOTS 7
 #define TABLE_SIZE 16384
+#define SAMPLE_US 166667
+#define MAX_SAMPLED 4096
 
 typedef unsigned long long u64;
 typedef unsigned int u32;
@@ -36,7 +55,8 @@ static struct nvmlDevice_st devices[MAX_GPUS][1 + MIG_SLOTS];
 static Script *script;
 static struct stat loaded;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int sessions, has_faults, xids_delivered;
+static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+static int sessions, has_faults, xids_delivered, delay_us, count_at_start;
 static const char *log_path;
 
 static u64 now_us(void) {
@@ -59,6 +79,11 @@ static const char *get(nvmlDevice_t device, const char *key) {
     if (device) stpcpy(stpcpy(stpcpy(full, device->name), "."), key);
     Script *current = script;
     return current->entries[slot_of(current, device ? full : key)].value;
+}
+
+static long long setting(const char *key) {
+    const char *text = get(NULL, key);
+    return text ? atoll(text) : 0;
 }
 
 /* A script is freed only long after it was replaced: another thread may still be reading it. */
@@ -93,13 +118,66 @@ static void reload(void) {
         script = next;
         loaded = status;
         log_path = get(NULL, "log");
+        delay_us = setting("delay");
     }
     if (file) fclose(file);
     pthread_mutex_unlock(&lock);
 }
 
+/* A thread that is stuck in the kernel cannot be killed. The nearest thing outside the kernel is a
+ * thread whose tracer holds it at its exit. Returns the tracer, which is no child of ours. */
+static pid_t hold_at_exit(int milliseconds) {
+    pid_t thread = syscall(SYS_gettid), tracer = 0;
+    int told[2], status;
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+    if (!milliseconds || pipe(told)) return 0;
+    pid_t middle = fork();
+    if (!middle) {
+        if (fork()) _exit(0);
+        tracer = ptrace(PTRACE_SEIZE, thread, 0, PTRACE_O_TRACEEXIT) ? 0 : getpid();
+        if (write(told[1], &tracer, sizeof tracer) < 0 || !tracer) _exit(0);
+        for (int descriptor = 0; descriptor < 1024; descriptor++) close(descriptor);
+        while (waitpid(thread, &status, __WALL) > 0 && WIFSTOPPED(status) && status >> 16 != PTRACE_EVENT_EXIT) {
+            if (status >> 16 != PTRACE_EVENT_STOP) ptrace(PTRACE_CONT, thread, 0, WSTOPSIG(status));
+            else ptrace(WSTOPSIG(status) == SIGTRAP ? PTRACE_CONT : PTRACE_LISTEN, thread, 0, 0);
+        }
+        usleep(1000 * milliseconds);
+        _exit(0);
+    }
+    close(told[1]);
+    waitpid(middle, NULL, 0);
+    if (read(told[0], &tracer, sizeof tracer) < 0) tracer = 0;
+    close(told[0]);
+    return tracer;
+}
+
+static const char *fault_of(nvmlDevice_t device, const char *function) {
+    char key[160];
+    snprintf(key, sizeof key, "fault.%s", function);
+    const char *fault = get(device, key);
+    return fault ? fault : get(device, "fault.*");
+}
+
+static int is_hang(const char *fault) { return fault && !strncmp(fault, "hang", 4); }
+
+static void hang(nvmlDevice_t device, const char *function, int locked) {
+    pid_t tracer = hold_at_exit(setting("linger"));
+    if (locked) pthread_mutex_lock(&driver_lock);
+    while (is_hang(fault_of(device, function))) usleep(20000), reload();
+    if (locked) pthread_mutex_unlock(&driver_lock);
+    if (tracer) kill(tracer, SIGKILL);
+}
+
+/* A file remembers it, since the process may not survive. */
+static int is_first_time(nvmlDevice_t device, const char *function) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.once.%d.%s", getenv("FAKE_NVML"), device ? device->gpu : -1, function);
+    return !mkdir(path, 0700);
+}
+
+static nvmlReturn_t apply_fault(nvmlDevice_t device, const char *function);
+
 static nvmlReturn_t enter(nvmlDevice_t device, const char *function) {
-    char text[160];
     reload();
     if (log_path) {
         int file = open(log_path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
@@ -107,18 +185,23 @@ static nvmlReturn_t enter(nvmlDevice_t device, const char *function) {
         close(file);
     }
     if (!sessions && strncmp(function, "nvmlInit", 8)) return NVML_ERROR_UNINITIALIZED;
-    if (!has_faults) return NVML_SUCCESS;
-    snprintf(text, sizeof text, "fault.%s", function);
-    for (;;) {
-        const char *fault = get(device, text);
-        if (!fault) fault = get(device, "fault.*");
-        if (!fault) return NVML_SUCCESS;
-        if (!strcmp(fault, "segv")) *(volatile int *)NULL = 0;
-        if (!strncmp(fault, "sleep ", 6)) return usleep(1000 * atoi(fault + 6)), NVML_SUCCESS;
-        if (strcmp(fault, "hang")) return atoi(fault);
-        usleep(20000);
-        reload();
+    pthread_mutex_lock(&driver_lock);
+    if (delay_us) usleep(delay_us);
+    pthread_mutex_unlock(&driver_lock);
+    return apply_fault(device, function);
+}
+
+static nvmlReturn_t apply_fault(nvmlDevice_t device, const char *function) {
+    const char *fault = has_faults ? fault_of(device, function) : NULL;
+    if (is_hang(fault)) {
+        hang(device, function, !strcmp(fault, "hang_all"));
+        fault = fault_of(device, function);
     }
+    if (fault && !strncmp(fault, "once ", 5)) fault = is_first_time(device, function) ? fault + 5 : NULL;
+    if (!fault) return NVML_SUCCESS;
+    if (!strcmp(fault, "segv")) *(volatile int *)NULL = 0;
+    if (!strncmp(fault, "sleep ", 6)) return usleep(1000 * atoi(fault + 6)), NVML_SUCCESS;
+    return atoi(fault);
 }
 
 #define ENTER(device) do { nvmlReturn_t code = enter(device, __func__); if (code) return code; } while (0)
@@ -148,7 +231,17 @@ static u64 varied(u64 value, u64 span, u64 salt) {
 #define STRING(function, key) \
     nvmlReturn_t function(nvmlDevice_t device, char *out, u32 size) { DEVICE(text, key); snprintf(out, size, "%s", text); return 0; }
 
-nvmlReturn_t nvmlInitWithFlags(u32 flags) { ENTER(NULL); sessions++; return 0; }
+static int visible_count(void) { return get(NULL, "hotplug") ? setting("count") : count_at_start; }
+
+nvmlReturn_t nvmlInitWithFlags(u32 flags) {
+    char path[4096];
+    ENTER(NULL);
+    if (!sessions++) count_at_start = setting("count");
+    /* It tells nvml.py that from now on somebody may be watching. */
+    snprintf(path, sizeof path, "%s.started", getenv("FAKE_NVML"));
+    mkdir(path, 0700);
+    return 0;
+}
 nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 nvmlReturn_t nvmlShutdown(void) { ENTER(NULL); sessions--; return 0; }
 const char *nvmlErrorString(nvmlReturn_t code) { return "stand-in error"; }
@@ -156,7 +249,7 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *out, u32 size) { ENTER(NULL); NEED
 nvmlReturn_t nvmlSystemGetNVMLVersion(char *out, u32 size) { return nvmlSystemGetDriverVersion(out, size); }
 nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *out) { ENTER(NULL); NEED(text, NULL, "cuda"); *out = nth(text, 0); return 0; }
 nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *out) { return nvmlSystemGetCudaDriverVersion(out); }
-nvmlReturn_t nvmlDeviceGetCount_v2(u32 *out) { ENTER(NULL); NEED(text, NULL, "count"); *out = nth(text, 0); return 0; }
+nvmlReturn_t nvmlDeviceGetCount_v2(u32 *out) { ENTER(NULL); *out = visible_count(); return 0; }
 
 static nvmlDevice_t handle(int gpu, int slot) {
     nvmlDevice_t device = &devices[gpu][slot + 1];
@@ -177,7 +270,7 @@ static nvmlDevice_t find(const char *key, const char *value) {
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(u32 index, nvmlDevice_t *out) {
-    if (index >= MAX_GPUS || !get(handle(index, -1), "uuid")) return NVML_ERROR_INVALID_ARGUMENT;
+    if (index >= visible_count() || !get(handle(index, -1), "uuid")) return NVML_ERROR_INVALID_ARGUMENT;
     ENTER(handle(index, -1));
     *out = handle(index, -1);
     return 0;
@@ -220,6 +313,8 @@ nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, u32 *out) { ENT
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, u32 slot, nvmlDevice_t *out) {
     ENTER(device);
     if (slot >= MIG_SLOTS || !get(handle(device->gpu, slot), "uuid")) return NVML_ERROR_NOT_FOUND;
+    const char *fault = fault_of(handle(device->gpu, slot), __func__);
+    if (fault) return atoi(fault);
     *out = handle(device->gpu, slot);
     return 0;
 }
@@ -241,13 +336,15 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, u32 *out) {
     DEVICE(text, "temperature"); *out = varied(nth(text, 0), 20, device->gpu + 200); return 0;
 }
-nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, u32 *out) {
-    DEVICE(text, "power"); *out = varied(nth(text, 0), nth(text, 0) / 2, device->gpu + 300); return 0;
+static nvmlReturn_t power(nvmlDevice_t device, u32 *out) {
+    NEED(text, device, "power"); *out = varied(nth(text, 0), nth(text, 0) / 2, device->gpu + 300); return 0;
 }
 /* The counter runs at the scripted power. */
-nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, u64 *out) {
-    DEVICE(text, "energy_since"); *out = (now_us() - nth(text, 0)) / 1000 * nth(text, 1) / 1000; return 0;
+static nvmlReturn_t energy(nvmlDevice_t device, u64 *out) {
+    NEED(text, device, "energy_since"); *out = (now_us() - nth(text, 0)) / 1000 * nth(text, 1) / 1000; return 0;
 }
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, u32 *out) { ENTER(device); return power(device, out); }
+nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, u64 *out) { ENTER(device); return energy(device, out); }
 nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, u32 *out) { DEVICE(text, "clocks"); *out = nth(text, type); return 0; }
 nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t device, nvmlClockType_t type, u32 *out) { DEVICE(text, "max_clocks"); *out = nth(text, type); return 0; }
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter, u64 *out) {
@@ -290,51 +387,135 @@ static nvmlReturn_t processes(nvmlDevice_t device, const char *key, u32 *count, 
 PROCESSES(Compute, , "compute", nvmlProcessInfo_v1_t, 16)
 PROCESSES(Graphics, , "graphics", nvmlProcessInfo_v1_t, 16)
 
-/* "shares PID:PERCENT:MS_AGO ...": idle processes have no sample. With "video", it is the encoder's. */
-nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, u32 *count, u64 since) {
-    DEVICE(text, "shares");
-    u32 capacity = out ? *count : 0, found = 0;
-    for (char *end = (char *)text; *end;) {
-        nvmlProcessUtilizationSample_t sample = {.pid = strtoul(end, &end, 0)};
-        sample.smUtil = strtoul(end + 1, &end, 0);
-        sample.smUtil = varied(sample.smUtil, sample.smUtil, sample.pid);
-        if (get(device, "video")) sample.encUtil = sample.smUtil, sample.smUtil = 0;
-        sample.timeStamp = now_us() - 1000 * strtoull(end + 1, &end, 0);
-        if (sample.timeStamp > since && found++ < capacity) out[found - 1] = sample;
-    }
-    *count = found;
-    return !found ? NVML_ERROR_NOT_FOUND : found > capacity ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+/* What a GPU does now is "util LOAD ..." and "shares PID:PERCENT ...". What it did before is
+ * "past UNTIL LOAD PID:PERCENT ...;UNTIL ...", the oldest first, in the host's microseconds.
+ * Samples are numbered from 1970 by the host's clock. "sampled_until US" stops them. */
+typedef struct { long long first, last; } Span;
+typedef struct { u32 pid; u64 sum, stamp; } Share;
+
+static long long clock_offset(void) {
+    static long long boot;
+    const char *text = get(NULL, "clock");
+    struct timespec up;
+    if (!text || strcmp(text, "boot")) return 1000 * setting("clock");
+    if (!boot && !clock_gettime(CLOCK_BOOTTIME, &up)) boot = now_us() - up.tv_sec * 1000000LL;
+    return -boot;
 }
 
-/* "samples PERCENT ...": the newest first, a sixth of a second apart. */
+static u64 stamp_of(long long sample) { return sample * SAMPLE_US + clock_offset(); }
+
+static Span kept_since(nvmlDevice_t device, u64 since) {
+    const char *stopped = get(device, "sampled_until");
+    long long last = (stopped ? nth(stopped, 0) : now_us()) / SAMPLE_US, oldest = last - setting("depth") + 1;
+    long long first = ((long long)since - clock_offset()) / SAMPLE_US + 1;
+    return (Span){first > oldest ? first : oldest, last};
+}
+
+/* The stretch after *past, or NULL at the end. Its samples are those up to *last. */
+static const char *next_stretch(const char **past, long long *last) {
+    char *rest;
+    if (!*past || !**past) return NULL;
+    *last = strtoull(*past, &rest, 0) / SAMPLE_US;
+    *past = strchrnul(rest, ';');
+    *past += **past == ';';
+    return rest;
+}
+
+static u32 load_at(nvmlDevice_t device, long long sample) {
+    const char *past = get(device, "past"), *stretch, *now = get(device, "util");
+    long long last;
+    while ((stretch = next_stretch(&past, &last)))
+        if (sample <= last) return nth(stretch, 0);
+    return now ? varied(nth(now, 0), nth(now, 0), sample) : 0;
+}
+
 nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type, u64 since, nvmlValueType_t *kind, u32 *count, nvmlSample_t *out) {
-    DEVICE(text, "samples");
-    u32 found = 0;
+    DEVICE(text, "sampled");
+    NEED(load, device, "util");
+    Span span = kept_since(device, since);
+    u32 capacity = *count;
+    if (span.first > span.last) return NVML_ERROR_NOT_FOUND;
     *kind = NVML_VALUE_TYPE_UNSIGNED_INT;
-    u64 taken = now_us();
-    for (char *end = (char *)text; *end && taken > since; found++, taken -= 166667) {
-        u32 percent = strtoul(end, &end, 0);
-        if (out && found >= *count) return NVML_ERROR_INSUFFICIENT_SIZE;
-        if (out) out[found] = (nvmlSample_t){taken, {.uiVal = varied(percent, percent, found + 9 * device->gpu)}};
-    }
-    *count = found;
-    return found ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+    *count = span.last - span.first + 1;
+    if (!out) return NVML_SUCCESS;
+    if (*count > capacity) return NVML_ERROR_INSUFFICIENT_SIZE;
+    /* It is a ring, so the oldest need not come first. */
+    for (long long sample = span.first; sample <= span.last; sample++)
+        out[sample % *count] = (nvmlSample_t){stamp_of(sample), {.uiVal = load_at(device, sample)}};
+    return NVML_SUCCESS;
 }
 
-/* "field.ID VALUE [PER_SECOND]", of 32 bits with "narrow". The NVLink counters are scripted as the sum of all links. */
+static u32 add_shares(Share *shares, u32 found, const char *text, Span span) {
+    u32 earlier = found;
+    for (char *end = (char *)text; span.first <= span.last && *end && *end != ';' && found < MAX_SAMPLED;) {
+        u32 pid = strtoul(end, &end, 0), percent = strtoul(end + 1, &end, 0), at = 0;
+        while (at < earlier && shares[at].pid != pid) at++;
+        if (at == earlier) shares[at = found++] = (Share){pid};
+        shares[at].sum += varied(percent, percent, pid) * (span.last - span.first + 1);
+        shares[at].stamp = stamp_of(span.last);
+    }
+    return found;
+}
+
+/* One row for each process that worked: its mean over the samples asked for, as `sum`, and the
+ * time of its last. */
+static u32 shares_since(nvmlDevice_t device, u64 since, Share *shares) {
+    Span whole = kept_since(device, since), part = whole;
+    const char *past = get(device, "past"), *stretch;
+    u32 found = 0;
+    long long last, count = whole.last - whole.first + 1;
+    while ((stretch = next_stretch(&past, &last))) {
+        char *after_load;
+        strtoul(stretch, &after_load, 0);
+        found = add_shares(shares, found, after_load, (Span){part.first, last < whole.last ? last : whole.last});
+        if (last >= part.first) part.first = last + 1;
+    }
+    found = add_shares(shares, found, get(device, "shares"), part);
+    for (u32 n = 0; n < found; n++) shares[n].sum = (shares[n].sum + count - 1) / count;
+    return found;
+}
+
+/* With "video" the work is the encoder's. "zeros 1" makes this call give 0, and 2 its successor too. */
+#define FILL_SHARES(out, count, since, zeros_from) \
+    DEVICE(text, "shares"); \
+    Share shares[MAX_SAMPLED]; \
+    u32 capacity = out ? count : 0; \
+    const char *zeros = get(device, "zeros"); \
+    count = shares_since(device, since, shares); \
+    for (u32 n = 0; n < count && n < capacity; n++) { \
+        memset(&out[n], 0, sizeof out[n]); \
+        out[n].pid = shares[n].pid, out[n].timeStamp = shares[n].stamp; \
+        if (!zeros || nth(zeros, 0) < zeros_from) *(get(device, "video") ? &out[n].encUtil : &out[n].smUtil) = shares[n].sum; \
+    } \
+    return !count ? NVML_ERROR_NOT_FOUND : count > capacity ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS
+
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, u32 *count, u64 since) {
+    FILL_SHARES(out, *count, since, 1);
+}
+
+/* "field.ID VALUE [PER_SECOND]". With "narrow declared" or "narrow hidden" it wraps at 32 bits, and
+ * says so or does not. The NVLink counters are scripted as the sum of all links. */
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
     ENTER(device);
     for (nvmlFieldValue_t *each = values; each < values + count; each++) {
         char key[32];
         sprintf(key, "field.%u", each->fieldId);
-        const char *text = get(device, key);
+        const char *text = get(device, key), *narrow = get(device, "narrow"), *fault = has_faults ? fault_of(device, key) : NULL;
         int link_counter = each->fieldId == 138 || each->fieldId == 139;
         if (BRANCH < 555 && each->fieldId >= 197) text = NULL;
-        each->nvmlReturn = text ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
-        each->valueType = get(device, "narrow") ? NVML_VALUE_TYPE_UNSIGNED_INT : NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+        each->nvmlReturn = fault && atoi(fault) ? atoi(fault) : text ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        each->valueType = narrow && !strcmp(narrow, "declared") ? NVML_VALUE_TYPE_UNSIGNED_INT : NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
         each->timestamp = now_us();
         each->value.ullVal = text ? nth(text, 0) + (u64)(nth(text, 1) * (now_us() % 1000000000000 / 1e6)) : 0;
+        if (narrow) each->value.ullVal &= 0xFFFFFFFF;
         if (link_counter && each->scopeId != 0xFFFFFFFF) each->value.ullVal /= 12;
+        /* These two are served by the same work as their calls, and so share those calls' faults. */
+        if (each->fieldId == NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION)
+            each->nvmlReturn = apply_fault(device, "nvmlDeviceGetTotalEnergyConsumption") ?: energy(device, &each->value.ullVal);
+        if (each->fieldId == NVML_FI_DEV_POWER_INSTANT && BRANCH >= 535) {
+            each->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+            each->nvmlReturn = apply_fault(device, "nvmlDeviceGetPowerUsage") ?: power(device, &each->value.uiVal);
+        }
     }
     return 0;
 }
@@ -435,6 +616,10 @@ nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
 
 #if BRANCH > 535
 nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device, nvmlProcessDetailList_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
+nvmlReturn_t nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice_t device, nvmlProcessesUtilizationInfo_t *request) {
+    if (request->version != nvmlProcessesUtilizationInfo_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    FILL_SHARES(request->procUtilArray, request->processSamplesCount, request->lastSeenTimeStamp, 2);
+}
 #endif
 
 #if BRANCH >= 565

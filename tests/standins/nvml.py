@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import time
 from importlib.metadata import files
@@ -17,6 +18,10 @@ BRANCHES = {
     550: ("550.127.08", 12040),
     610: ("610.57.04", 13030),
 }
+AWKWARD = {"delay": 200, "clock": "boot", "depth": 72, "linger": 1000}
+# For measuring a monitor's own cost, and for the tools that take the host's clock for the driver's.
+PROMPT = {"delay": 0, "clock": 0}
+_LONGEST_PAST_SECONDS = 60
 _HERE = Path(__file__).parent
 _BUILD = _HERE.parent.parent / "build" / "standins"
 
@@ -75,6 +80,7 @@ def a100(index):
         "mig": (0, 0),
         "capability": (8, 0),
         "shares": "",
+        "sampled": 1,
         "field.82": 48,
     }
 
@@ -84,15 +90,28 @@ class Driver:
 
     def __init__(self, directory, count=2, branch=550):
         self.path = Path(directory) / "nvml.script"
+        shutil.rmtree(f"{self.path}.started", ignore_errors=True)
         self.log = Path(directory) / "nvml.log"
         self.env = {"LD_LIBRARY_PATH": str(build(branch)), "FAKE_NVML": str(self.path)}
         self.keys = {"count": count, "driver": BRANCHES[branch][0], "cuda": BRANCHES[branch][1]}
+        self._past = {}
         for index in range(count):
             self.keys.update({f"{index}.{key}": value for key, value in a100(index).items()})
-        self.set()
+        self.set(None, AWKWARD)
+
+    def add_gpu(self):
+        index = self.keys["count"]
+        self.keys["count"] += 1
+        self.set(index, a100(index))
 
     def set(self, device=None, keys=(), /, **more):
-        """A value of None removes the key."""
+        """A value of None removes the key.
+
+        Once a program has started the driver, the load so far stays in the samples. Before that,
+        a new load is as if it had always been so.
+        """
+        if {"util", "shares"} & {*keys, *more} and Path(f"{self.path}.started").exists():
+            more["past"] = self._with_stretch(device, 0, *self._work_of(device))
         prefix = "" if device is None else f"{device}."
         self.keys.update({prefix + key: value for key, value in dict(keys, **more).items()})
         lines = (
@@ -106,6 +125,25 @@ class Driver:
         os.utime(partial, ns=(time.time_ns(), time.time_ns()))
         partial.replace(self.path)
 
+    def _work_of(self, device):
+        load, *_ = self.keys.get(f"{device}.util") or (0,)
+        return load, self.keys.get(f"{device}.shares") or ()
+
+    def _with_stretch(self, device, seconds_ago, load, shares):
+        now = time.time()
+        past = [
+            each for each in self._past.get(device, []) if each[0] > now - _LONGEST_PAST_SECONDS
+        ]
+        self._past[device] = [*past, (now - seconds_ago, " ".join([str(load), *shares]))]
+        return ";".join(f"{int(until * 1e6)} {work}" for until, work in self._past[device])
+
+    def burst(self, device, pid, percent, began_ago, ended_ago=0):
+        """Put work into the samples that was over before anybody asked. Give the oldest first."""
+        load, shares = self._work_of(device)
+        self._with_stretch(device, began_ago, load, shares)
+        shares = [*shares, f"{pid}:{percent}"] if pid else shares
+        self.set(device, past=self._with_stretch(device, ended_ago, load + percent, shares))
+
     def fault(self, device, function, fault):
         self.set(device, {f"fault.{function}": fault})
 
@@ -114,7 +152,7 @@ class Driver:
         load = min(sum(percent for *_, percent in processes), 100)
         keys = {
             "compute": [f"{pid}:{memory}" for pid, memory, _ in processes],
-            "shares": [f"{pid}:{percent}:0" for pid, _, percent in processes if percent],
+            "shares": [f"{pid}:{percent}" for pid, _, percent in processes if percent],
             "memory": (sum(memory for _, memory, _ in processes), 40 * GIB, 600 * MIB),
             "util": (load, load // 2),
         }

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -10,10 +10,10 @@ from accmon import system
 from accmon.collect.jobs import boinc_files as files
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_poll import Poll, Poller
-from accmon.collect.jobs.naming import Task
-from accmon.collect.processes import Known, ProcessTable
+from accmon.collect.jobs.naming import Claim
+from accmon.collect.processes import ProcessTable, TrackedProcess
 from accmon.model.snapshot import Backend, Device, Job
-from accmon.system.lanes import Lane
+from accmon.system.tasks import Failed, Task
 
 _RETRY_SECONDS = 3.0
 _FINISHED_SECONDS = 60.0
@@ -23,8 +23,7 @@ _OTHER_VENDORS = ("amd", "ati", "intel", "apple")
 class Boinc:
     def __init__(self) -> None:
         self.status = Backend("boinc", "absent")
-        self._poller = Poller()
-        self._lane = Lane("boinc", self._poller.poll)
+        self._poll_task = Task("boinc", Poller().poll)
         self._poll = Poll(problem="has not answered yet")
         self._listed: dict[tuple[str, str], Job] = {}
         self._finished: dict[tuple[str, str], tuple[float, Job]] = {}
@@ -34,27 +33,29 @@ class Boinc:
         self._from_files: Poll | None = None
         self._file_state: tuple[float, xml.State] | None = None
 
-    def due(self) -> list[Lane[Poll]]:
-        waited = time.monotonic() - self._lane.started_at
-        return [self._lane] if self._poll.state or waited >= _RETRY_SECONDS else []
+    def polling(self) -> list[Task[Poll]]:
+        """For the caller to run, before `take_poll`."""
+        waited = time.monotonic() - self._poll_task.started_at
+        return [self._poll_task] if self._poll.state or waited >= _RETRY_SECONDS else []
 
-    def finish(self, deadline: float) -> None:
-        poll = self._lane.result(deadline)
-        self._poll = poll or (Poll(problem="is not answering") if self._lane.out else self._poll)
+    def take_poll(self) -> None:
+        outcome = self._poll_task.outcome
+        if isinstance(outcome, Failed):
+            outcome = Poll(problem=f"cannot be asked: the request {outcome.what_happened}")
+        self._poll = outcome
 
     def tasks(
-        self, table: ProcessTable, devices: list[Device], on_devices: Iterable[Known]
-    ) -> list[Task]:
+        self, table: ProcessTable, devices: Sequence[Device], on_devices: Iterable[TrackedProcess]
+    ) -> list[Claim]:
         poll = self._poll if self._poll.state else self._read_files(table, on_devices)
         problem = self._poll.problem
         if poll is None or poll.state is None:
-            state = "failed" if problem else "absent"
             detail = f"The BOINC client {problem}." if problem else "no BOINC client is running"
-            self.status = Backend("boinc", state, detail)  # type: ignore[arg-type]
+            self.status = Backend("boinc", "failed" if problem else "absent", detail)
             # A silent client's tasks go on, so their processes keep their names.
             stale = {"progress_percent": None, "elapsed_seconds": None, "remaining_seconds": None}
             alive = [job for job in self._listed.values() if job.pid and table.get(job.pid)]
-            return [(replace(job, **stale, detail=detail), True) for job in alive]
+            return [Claim(replace(job, **stale, detail=detail)) for job in alive]
         detail_of_files = f"The BOINC client {problem or 'serves no RPC'}, so its files are read."
         note = poll.suspension if poll is self._poll else detail_of_files
         self.status = Backend("boinc", "ok" if poll is self._poll else "failed", note)
@@ -62,14 +63,14 @@ class Boinc:
         self._forget_all_but(poll.tasks)
         on_gpu = {task.key: jobs[task.key] for task in poll.tasks if task.gpu}
         finished = self._note_finished(on_gpu, poll, poll.state)
-        return [(job, key in on_gpu) for key, job in jobs.items()] + [(j, True) for j in finished]
+        return [*(Claim(job, key in on_gpu) for key, job in jobs.items()), *map(Claim, finished)]
 
     def _forget_all_but(self, tasks: list[xml.Result]) -> None:
         pids, keys = {task.pid for task in tasks}, {task.key for task in tasks}
         self._local_pids = {pid: each for pid, each in self._local_pids.items() if pid in pids}
         self._assignments = {key: v for key, v in self._assignments.items() if key[0] in keys}
 
-    def _read_files(self, table: ProcessTable, on_devices: Iterable[Known]) -> Poll | None:
+    def _read_files(self, table: ProcessTable, on_devices: Iterable[TrackedProcess]) -> Poll | None:
         if time.monotonic() >= self._files_at:
             self._files_at, self._from_files = time.monotonic() + _RETRY_SECONDS, None
             if directory := files.data_directory(on_devices):
@@ -93,11 +94,11 @@ class Boinc:
         poll: Poll,
         state: xml.State,
         table: ProcessTable,
-        devices: list[Device],
+        devices: Sequence[Device],
     ) -> Job:
         running = task.task_state == xml.EXECUTING
         pid = self._local_pid(task.pid, table) if task.pid and task.task_state else None
-        known = table.get(pid) if pid else None
+        tracked = table.get(pid) if pid else None
         foreign = (task.gpu or "").lower().startswith(_OTHER_VENDORS)
         detail = None
         if not running:
@@ -115,14 +116,14 @@ class Boinc:
             task.name,
             project=state.projects.get(task.url, task.url),
             application=state.applications.get((task.url, task.workunit)),
-            user=known.user if known else None,
-            pid=pid if known and not foreign else None,
+            user=tracked.user if tracked else None,
+            pid=pid if tracked and not foreign else None,
             state="running" if running else "suspended",
             detail=detail,
             progress_percent=None if done is None else round(100 * done, 2),
             elapsed_seconds=None if task.elapsed is None else round(task.elapsed),
             remaining_seconds=None if task.remaining is None else round(task.remaining),
-            assigned_devices=self._assigned(task, state, devices, known)
+            assigned_devices=self._assigned(task, state, devices, tracked)
             if running and task.gpu and not foreign
             else None,
         )
@@ -133,12 +134,20 @@ class Boinc:
         return self._local_pids[pid]
 
     def _assigned(
-        self, task: xml.Result, state: xml.State, devices: list[Device], known: Known | None
+        self,
+        task: xml.Result,
+        state: xml.State,
+        devices: Sequence[Device],
+        tracked: TrackedProcess | None,
     ) -> tuple[str, ...] | None:
-        gpus = {_address(d.bus_id): d.id for d in devices if d.kind == "gpu" and d.bus_id}
+        gpus = {
+            _address(d.bus_id): d.id
+            for d in devices
+            if d.bus_id and d.can_report("compute_capability")
+        }
         key = task.key, task.pid, task.ordinals, *gpus.values()
         if key not in self._assignments:
-            addresses = _assigned_addresses(task, state, len(gpus), known)
+            addresses = _assigned_addresses(task, state, len(gpus), tracked)
             complete = addresses and all(each in gpus for each in addresses)
             self._assignments[key] = tuple(gpus[each] for each in addresses) if complete else None
         return self._assignments[key]
@@ -170,14 +179,14 @@ def _address(bus_id: str) -> tuple[int, ...]:
 
 
 def _assigned_addresses(
-    task: xml.Result, state: xml.State, gpu_count: int, known: Known | None
+    task: xml.Result, state: xml.State, gpu_count: int, tracked: TrackedProcess | None
 ) -> list[tuple[int, int, int]]:
     """BOINC numbers GPUs as CUDA does, fastest first, so the PCI address is the way to NVML's."""
     used, ordinals = state.cuda_addresses, task.ordinals
     # With one GPU in use, BOINC names no number.
     if not ordinals and len(used) == 1:
         return used
-    directory = files.data_directory([known] if known else ())
+    directory = files.data_directory([tracked] if tracked else ())
     if not ordinals and directory and (ordinal := files.slot_facts(directory, task)[0]) is not None:
         ordinals = (ordinal,)
     # The state leaves out GPUs that BOINC ignores, which shifts the numbers.
@@ -188,10 +197,10 @@ def _assigned_addresses(
 
 def _find_locally(pid: int, table: ProcessTable) -> int | None:
     """The client may be in another PID namespace than we are."""
-    known = table.get(pid)
-    if known and (
-        "projects/" in (known.command or "")
-        or any(files.is_client(a.stat) for a in known.ancestors)
+    tracked = table.get(pid)
+    if tracked and (
+        "projects/" in (tracked.command or "")
+        or any(files.is_client(a.stat) for a in tracked.ancestors)
     ):
         return pid
     stats = [stat for each in system.all_pids() if (stat := system.stat(each))]
@@ -199,4 +208,4 @@ def _find_locally(pid: int, table: ProcessTable) -> int | None:
     for stat in stats:
         if stat.parent in clients and system.innermost_pid(stat.pid) == pid:
             return stat.pid
-    return pid if known and pid != 1 and system.sees_host_pids() else None
+    return pid if tracked and pid != 1 and system.sees_host_pids() else None

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from accmon import system
 from accmon.collect.jobs import boinc_xml as xml
-from accmon.collect.processes import Known, ProcessTable
-from accmon.system.files import link_target, read_system, read_text, system_path
+from accmon.collect.processes import ProcessTable, TrackedProcess
+from accmon.system.files import read_system, read_text, system_path
 
 _INIT_DATA_BYTES = 1 << 20
 
@@ -19,12 +19,12 @@ def is_client(process: system.Stat) -> bool:
     return process.name in ("boinc", "boinc_client")
 
 
-def data_directory(processes: Iterable[Known] = ()) -> str | None:
+def data_directory(processes: Iterable[TrackedProcess] = ()) -> str | None:
     """`processes` may descend from a client that runs somewhere unusual."""
     candidates = [os.environ.get("ACCMON_BOINC_DIR")]
     for client in (each for one in processes for each in one.ancestors if is_client(each.stat)):
         words = client.arguments
-        candidates.append(link_target(f"/proc/{client.stat.pid}/cwd"))
+        candidates.append(system.working_folder(client.stat.pid))
         candidates.append(words[words.index("--dir") + 1] if "--dir" in words[:-1] else None)
     for line in (read_system("/etc/boinc-client/config.properties") or "").splitlines():
         if line.startswith("data_dir="):
@@ -67,30 +67,20 @@ def started_tasks(directory: str, state: xml.State, table: ProcessTable) -> list
 
 
 def _pid_of(
-    directory: str, task: xml.Result, tasks: list[xml.Result], children: list[Known]
+    directory: str, task: xml.Result, tasks: list[xml.Result], children: list[TrackedProcess]
 ) -> int | None:
     slot = os.path.realpath(f"{directory}/slots/{task.slot}")
     pids = [child.stat.pid for child in children]
     for pid in pids:
-        if link_target(f"/proc/{pid}/cwd") == slot:
+        if system.working_folder(pid) == slot:
             return pid
-    if (locker := _locker(f"{slot}/boinc_lockfile")) in pids:
+    # Every BOINC application locks a file in its slot.
+    if (locker := system.holder_of_lock(f"{slot}/boinc_lockfile")) in pids:
         return locker
     folder = f"projects/{project_folder(task.url)}/"
     runners = [child.stat.pid for child in children if folder in (child.command or "")]
     peers = [each for each in tasks if each.url == task.url and each.task_state == xml.EXECUTING]
     return runners[0] if len(runners) == 1 and peers == [task] else None
-
-
-def _locker(path: str) -> int | None:
-    """Every BOINC application locks a file in its slot, and anybody may read /proc/locks."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
-    match = re.search(rf"(\d+) {file} ", read_text("/proc/locks", 1 << 22) or "")
-    return int(match[1]) if match else None
 
 
 def project_folder(url: str) -> str:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_rpc import DEADLINE_SECONDS, Connection, Request
@@ -11,12 +12,12 @@ from accmon.formatting.text import is_port
 DEFAULT_PORT = 31416
 
 
-class Poll(NamedTuple):
+class Poll(Struct, frozen=True):
     # None where the client did not answer.
     state: xml.State | None = None
-    tasks: list[xml.Result] = []  # noqa: RUF012
+    tasks: list[xml.Result] = []
     suspension: str | None = None
-    exit_statuses: dict[tuple[str, str], int | None] = {}  # noqa: RUF012
+    exit_statuses: dict[tuple[str, str], int | None] = {}
     # Completes "The BOINC client ...". None where there simply is none.
     problem: str | None = None
 

@@ -1,6 +1,6 @@
 """BOINC's GUI RPC on loopback. Only these four read-only requests exist; none needs a password."""
 
-import _socket
+import socket
 import time
 from enum import Enum
 
@@ -20,8 +20,7 @@ class Connection:
     """Every failure is an OSError whose text holds nothing that the client sent."""
 
     def __init__(self, port: int) -> None:
-        # `socket` adds nothing that is needed here, and a twentieth to a one-shot run.
-        self._socket = _socket.socket()
+        self._socket = socket.socket()
         try:
             self._socket.settimeout(DEADLINE_SECONDS)
             self._socket.connect(("127.0.0.1", port))

@@ -2,28 +2,28 @@
 
 import json
 import os
-from typing import Any
+from itertools import pairwise
 
-from accmon.collect.processes import Known
+from accmon.collect.processes import TrackedProcess
 from accmon.system.files import list_directory, read_system, read_text, system_path
 
 _MAX_BYTES = 4 << 20
 _PODMAN_LIST = "containers/storage/overlay-containers/containers.json"
 
 
-def _json(text: str | None) -> Any:
+def _json(text: str | None) -> object:
     try:
         return json.loads(text or "")
     except (ValueError, RecursionError):
         return None
 
 
-def container_name(id: str, process: Known) -> str | None:
+def container_name(id: str, process: TrackedProcess) -> str | None:
     # Podman's monitor has the name on its command line, which everybody can read.
     for ancestor in process.ancestors:
         words = ancestor.arguments
         if ancestor.stat.name == "conmon" and id in words:
-            for flag, value in zip(words, words[1:], strict=False):  # noqa: RUF007
+            for flag, value in pairwise(words):
                 if flag in ("-n", "--name"):
                     return value
     data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")

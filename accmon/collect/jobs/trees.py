@@ -6,8 +6,9 @@ busy one, and that is worse than listing two workers apart.
 
 import os
 from collections.abc import Container
+from itertools import pairwise
 
-from accmon.collect.processes import RANK_VARIABLES, Known
+from accmon.collect.processes import RANK_VARIABLES, TrackedProcess
 
 _LAUNCHERS = frozenset(
     {
@@ -43,7 +44,7 @@ def program(arguments: list[str]) -> str:
     words = arguments[0].split() or [""] if len(arguments) == 1 else arguments
     executable = os.path.basename(words[0])
     if executable.rstrip("0123456789.") in _INTERPRETERS:
-        for before, word in zip(words, words[1:], strict=False):  # noqa: RUF007
+        for before, word in pairwise(words):
             if word in ("-c", "-e"):
                 break
             if not word.startswith("-") and before not in _OPTIONS_WITH_VALUE:
@@ -51,7 +52,7 @@ def program(arguments: list[str]) -> str:
     return executable
 
 
-def title(leader: Known) -> str:
+def title(leader: TrackedProcess) -> str:
     name = program(leader.arguments) or leader.stat.name
     script = next((word for word in leader.arguments[1:] if word.endswith(".py")), None)
     if _is_launcher(leader) and script and os.path.basename(script) != name:
@@ -59,24 +60,24 @@ def title(leader: Known) -> str:
     return name
 
 
-def _is_launcher(process: Known) -> bool:
+def _is_launcher(process: TrackedProcess) -> bool:
     name = program(process.arguments)
     return name in _LAUNCHERS or (name.endswith(".py") and "launch" in name)
 
 
-def _is_boundary(process: Known) -> bool:
+def _is_boundary(process: TrackedProcess) -> bool:
     if process.stat.pid == 1 and not _is_launcher(process):
         return True
     return "term" in process.stat.name or process.stat.name.startswith(_HOSTS)
 
 
-def _is_worker_of(child: Known, parent: Known) -> bool:
+def _is_worker_of(child: TrackedProcess, parent: TrackedProcess) -> bool:
     """A fork, or a child of Python's multiprocessing."""
     spawned = any("multiprocessing" in word for word in child.arguments[:5])
     return spawned or (bool(child.arguments) and child.arguments == parent.arguments)
 
 
-def leader_of(process: Known, computing: Container[int]) -> Known:
+def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProcess:
     """`computing` holds the pids that compute on a device."""
     leader = process
     ranked = any(name in process.variables for name in RANK_VARIABLES) or any(

@@ -6,9 +6,11 @@ from accmon.vendors.base import Labels, Reader, Vendor
 
 
 def _open_reader(settings: Settings) -> Reader:
-    from accmon.vendors.nvidia.vendor import Nvidia
-
-    return Nvidia(settings)  # type: ignore[return-value]
+    try:
+        from accmon.vendors.nvidia.reader.driver import NvidiaReader
+    except AttributeError as error:
+        raise ImportError(f"another package may have replaced pynvml: {error}") from error
+    return NvidiaReader(settings)
 
 
 def _load_checks() -> Checks:

@@ -2,18 +2,23 @@
 
 from typing import Literal
 
-from accmon import system
+from accmon import log, system
 from accmon.formatting.text import plural
 from accmon.model.snapshot import DeviceState
-from accmon.system.files import read_text
-from accmon.vendors.nvidia import library, machine
+from accmon.system import pci
+from accmon.vendors.nvidia import codes, machine
+
+LIBRARY = "libnvidia-ml.so.1"
 
 ASLEEP = "It is asleep to save power. accmon leaves it so, and reads it once something wakes it."
-# In place of an error code.
-CRASH = -1
-_CRASHED = (
-    "The driver crashed while reading it, so accmon no longer asks. "
+UNBOUND = "No driver is bound to the card."
+CRASHED = (
+    "The driver crashed while reading it, so accmon asks again only now and then. "
     "Look for Xid lines in the kernel log; a driver update or a reboot usually helps."
+)
+FAILING = (
+    "The driver returns errors for most of its readings, which nvidia-smi shows as ERR!. "
+    "End its jobs and reset the GPU, or reboot; the kernel log's Xid lines give the cause."
 )
 START_CRASHED = (
     "The NVIDIA driver crashed as it started. Update or reinstall it (on WSL, in Windows)."
@@ -27,12 +32,13 @@ _PERMISSION = (
     "on a cluster, ask the scheduler for a GPU."
 )
 _DEVICE_FAULTS = {
-    library.GPU_IS_LOST: "The GPU is lost: it has fallen off the bus. Reboot the host; "
+    codes.GPU_IS_LOST: "The GPU is lost: it has fallen off the bus. Reboot the host; "
     "if it recurs, check its power and cooling.",
-    16: "The GPU needs a reset. End its jobs and run `nvidia-smi --gpu-reset` as root, or reboot.",
-    8: "The GPU has too little power. Check its power cables.",
-    11: "The kernel has a problem with the GPU's interrupts. Reboot the host.",
-    14: "The GPU's infoROM is corrupt. Ask its vendor for service.",
+    codes.RESET_REQUIRED: "The GPU needs a reset. "
+    "End its jobs and run `nvidia-smi --gpu-reset` as root, or reboot.",
+    codes.INSUFFICIENT_POWER: "The GPU has too little power. Check its power cables.",
+    codes.IRQ_ISSUE: "The kernel has a problem with the GPU's interrupts. Reboot the host.",
+    codes.CORRUPTED_INFOROM: "The GPU's infoROM is corrupt. Ask its vendor for service.",
 }
 
 
@@ -43,28 +49,40 @@ def not_answering(seconds: float) -> str:
     )
 
 
+def own_fault(work: str, what_happened: str) -> str:
+    return f"{work} {what_happened}. If it recurs, please report it, with ACCMON_LOG=FILE's log."
+
+
 def device_failure(code: int, others_work: bool) -> tuple[DeviceState, str]:
-    if code == CRASH:
-        return "lost", _CRASHED
-    if code == library.NO_PERMISSION:
+    if code == codes.NO_PERMISSION:
         return "denied", _PERMISSION
     # A container loses all of its GPUs at once. One alone has fallen off the bus.
-    if code == library.UNKNOWN and system.in_container() and not others_work:
+    if code == codes.UNKNOWN and system.in_container() and not others_work:
         return "denied", _ACCESS_REMOVED
     other = f"The GPU is lost: the driver cannot reach it (error {code}). Reboot the host."
     return "lost", _DEVICE_FAULTS.get(code, other)
 
 
+def _cards() -> list[pci.Function] | None:
+    try:
+        return machine.cards()
+    except OSError as error:
+        log.exception("reading the PCI bus", error)
+        return None
+
+
 def no_library(error: OSError) -> tuple[Literal["absent", "failed"], str]:
-    if f"{library.NAME}: cannot open shared object" not in str(error):
-        return "failed", f"{library.NAME} does not load ({error}). Reinstall the NVIDIA driver."
-    missing = f"no NVIDIA driver library ({library.NAME})"
+    if f"{LIBRARY}: cannot open shared object" not in str(error):
+        return "failed", f"{LIBRARY} does not load ({error}). Reinstall the NVIDIA driver."
+    missing = f"no NVIDIA driver library ({LIBRARY})"
     if system.in_container():
         return "absent", (
             f"{missing} in this container. If the host has a GPU, start the container with "
             "--gpus all, and with `utility` among NVIDIA_DRIVER_CAPABILITIES."
         )
-    if cards := machine.cards():
+    if (cards := _cards()) is None:
+        return "absent", f"{missing}, and the PCI bus cannot be read to look for a card"
+    if cards:
         return "absent", (
             f"{missing}, though the PCI bus has {plural(len(cards), 'NVIDIA card')}. "
             "Install the NVIDIA driver."
@@ -72,28 +90,28 @@ def no_library(error: OSError) -> tuple[Literal["absent", "failed"], str]:
     return "absent", f"{missing}, and no NVIDIA card on the PCI bus"
 
 
-def start_failure(code: int) -> str:
-    if code == 9:
-        return _not_loaded()
-    if code == 18:
-        module = machine.kernel_module()
+def start_failure(code: int, library_path: str) -> str:
+    if code == codes.DRIVER_NOT_LOADED:
+        return _not_loaded(library_path)
+    if code == codes.LIB_RM_VERSION_MISMATCH:
+        module, version = machine.kernel_module(), library_path.rpartition(".so.")[2]
         return (
             f"Driver/library version mismatch: the kernel module is "
             f"{module.version if module else 'one version'} and the library is "
-            f"{_library_version() or 'another'}, as after an upgrade. Reboot the host."
+            f"{version if '.' in version else 'another'}, as after an upgrade. Reboot the host."
         )
-    if code == library.NO_PERMISSION:
+    if code == codes.NO_PERMISSION:
         return _PERMISSION
-    if code == 17:
+    if code == codes.OPERATING_SYSTEM:
         return (
             "The operating system blocks access to the GPU. On WSL, update the Windows driver "
             "and check that the GPU is not in TCC mode."
         )
-    if code == 28:
+    if code == codes.GPU_NOT_FOUND:
         return no_gpu()
-    if code == library.UNKNOWN and system.in_container():
+    if code == codes.UNKNOWN and system.in_container():
         return _ACCESS_REMOVED
-    what = "Unknown Error" if code == library.UNKNOWN else f"NVML error {code}"
+    what = "Unknown Error" if code == codes.UNKNOWN else f"NVML error {code}"
     other = f"The NVIDIA driver does not start ({what}). Read the kernel log, and reboot the host."
     return _DEVICE_FAULTS.get(code, other)
 
@@ -107,25 +125,15 @@ def no_gpu() -> str:
     )
 
 
-def _not_loaded() -> str:
+def _not_loaded(library_path: str) -> str:
     start = "The NVIDIA driver is not loaded"
-    if "/stubs/" in (_library_path() or ""):
+    if "/stubs/" in library_path:
         return (
             f"{start}: the CUDA toolkit's stub library was found. Take stubs/ off the library path."
         )
-    if any(card.driver == "nouveau" for card in machine.cards()):
+    if any(card.driver == "nouveau" for card in _cards() or ()):
         return f"{start}: nouveau holds the card. Blacklist nouveau and reboot."
     return (
         f"{start}. Run `modprobe nvidia` as root on the host. If that fails, rebuild the module "
         "for this kernel (DKMS), and check that Secure Boot accepts it."
     )
-
-
-def _library_path() -> str | None:
-    lines = (read_text("/proc/self/maps", 1 << 20) or "").splitlines()
-    return next((line.split(None, 5)[-1] for line in lines if "libnvidia-ml.so" in line), None)
-
-
-def _library_version() -> str | None:
-    version = (_library_path() or "").rpartition(".so.")[2]
-    return version if "." in version else None

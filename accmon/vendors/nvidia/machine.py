@@ -6,7 +6,7 @@ import re
 from msgspec import Struct
 
 from accmon.system import pci
-from accmon.system.files import read_system, system_path
+from accmon.system.files import list_directory, read_system, system_path
 
 _VENDOR_ID = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -21,6 +21,13 @@ def cards() -> list[pci.Function]:
     """GPUs alone, without their audio functions and NVSwitches. Raises OSError."""
     functions = pci.functions(_VENDOR_ID)
     return [each for each in functions if (each.read("class") or "").startswith(_DISPLAY_CLASS)]
+
+
+def device_nodes() -> set[str]:
+    """Such as nvidia0. A container that is given another GPU gets another of these."""
+    return {
+        name for name in list_directory(system_path("/dev")) if re.fullmatch(r"nvidia\d+", name)
+    }
 
 
 def runs_persistence_daemon() -> bool:

@@ -6,9 +6,9 @@ from accmon.vendors.base import Labels, Reader, Vendor
 
 
 def _open_reader(settings: Settings) -> Reader:
-    from accmon.vendors.tpu.vendor import Tpu
+    from accmon.vendors.tpu.reader.driver import TpuReader
 
-    return Tpu(settings)  # type: ignore[return-value]
+    return TpuReader(settings)
 
 
 def _load_checks() -> Checks:

@@ -2,20 +2,25 @@
 
 import os
 import time
-from typing import Any
+from typing import TypeVar
 
-from accmon import system
-from accmon.model.metrics import unknown
-from accmon.model.snapshot import Device, Instance
-from accmon.system.lanes import Lane
-from accmon.vendors.backend import Client
-from accmon.vendors.tpu import matching
-from accmon.vendors.tpu.chips import Chip
-from accmon.vendors.tpu.owners import PORTS_VARIABLE, Owner, OwnerSearch, Survey, ports_in
-from accmon.vendors.tpu.runtime import CORE_GAUGES, EXTRA_GAUGES, Endpoint, Reply, local_port
+from accmon.model.metrics import Missing, with_readings, with_reason
+from accmon.model.snapshot import Backend, Device, Process
+from accmon.system.tasks import Failed, Task
+from accmon.vendors.base import Readings
+from accmon.vendors.tpu.reader import matching
+from accmon.vendors.tpu.reader.chips import Chip
+from accmon.vendors.tpu.reader.owners import PORTS_VARIABLE, Owner, OwnerSearch, Survey, ports_in
+from accmon.vendors.tpu.reader.runtime import CORE_GAUGES, EXTRA_GAUGES, Endpoint, Reply, local_port
+
+Value = TypeVar("Value")
 
 DEFAULT_TARGET = "localhost:8431"
 _WARM_UP_SECONDS = 15.0
+# Owners name further ports, so the first snapshot waits for a slow search. Later ones do not.
+_FIRST_SEARCH_SECONDS, _SEARCH_SECONDS = 1.4, 0.05
+_OLDEST_SURVEY_SECONDS = 10.0
+_REPLY_SECONDS = 1.6
 
 _DETAILS = {
     "no_job": "No job is using it.",
@@ -23,8 +28,8 @@ _DETAILS = {
     f"{PORTS_VARIABLE}=8431,8432,8433,8434, or name its port with --tpu-address.",
     "warming_up": "Its job is warming up; metrics usually follow within seconds.",
     "not_answering": "The job's metrics server is not answering. The job may be stopped or stuck.",
-    "owner_hidden": "No metrics are served. Another user may hold it, which is not visible to "
-    "this one. To tell, run accmon as that user, or with sudo.",
+    "owner_hidden": "No metrics are served. It may be held by another user, or outside this "
+    "container, which cannot be seen from here. To tell, run accmon on the host with sudo.",
     "unmatched": "The runtime's rows cannot be matched to chips. Give each job a port of its own "
     f"with {PORTS_VARIABLE}, and run accmon as a user who can see the jobs.",
     "pending": "Still looking for the process that holds it.",
@@ -37,27 +42,22 @@ class Poller:
         self._chips = chips
         self._named = [f"localhost:{each}" if each.isdigit() else each for each in addresses]
         self._search = OwnerSearch(chips)
-        self._searcher = Lane("tpu/owners", self._search.survey)
+        self._searcher = Task("tpu/owners", self._search.survey)
         self._survey: Survey | None = None
         self._endpoints: dict[int | str, Endpoint] = {}
         self._served: set[str] = set()
         self._first = True
 
-    def start(self) -> None:
-        self._searcher.start()
-        # Owners name further ports. Only the first snapshot waits for a slow search.
-        self._searcher.wait(time.monotonic() + 0.05)
-        self._follow_survey()
+    def read(self) -> Readings:
+        self._update_survey()
+        self._update_endpoints()
+        # These calls wait on the network, so they are made side by side and not in turn.
+        deadline = time.monotonic() + _REPLY_SECONDS
         for endpoint in self._endpoints.values():
-            endpoint.lane.start()
-
-    def finish(self, deadline: float) -> tuple[list[Device], list[Client]]:
-        if self._first:
-            self._first = False
-            self._searcher.wait(deadline - 0.6)
-            for endpoint in self._follow_survey():
-                endpoint.lane.start()
-        replies = {each: each.lane.result(deadline) or _SILENT for each in self._endpoints.values()}
+            endpoint.task.start()
+        for endpoint in self._endpoints.values():
+            endpoint.task.wait(deadline - time.monotonic())
+        replies = {each: _value_of(each.task) or _SILENT for each in self._endpoints.values()}
         answering = {each: reply for each, reply in replies.items() if reply.state == "answering"}
         served = {endpoint.target for endpoint in answering}
         if served - self._served:
@@ -69,11 +69,21 @@ class Poller:
         ]
         matches = matching.match(self._chips, answers)
         devices = [self._device(chip, matches.get(chip.index), replies) for chip in self._chips]
-        return devices, [client for device in devices for client in self._clients(device)]
+        processes = [row for device in devices for row in self._processes(device)]
+        unread = {each.id: "pending" for each in devices if self._survey is None}
+        return Readings(Backend("tpu", "ok"), tuple(devices), tuple(processes), unread)
 
-    def _follow_survey(self) -> list[Endpoint]:
-        """Keep one endpoint for each target that is named now. Returns the new ones."""
-        self._survey = self._searcher.take() or self._survey
+    def _update_survey(self) -> None:
+        if isinstance(late := self._searcher.outcome, Survey):
+            self._survey = late
+        self._searcher.start()
+        self._searcher.wait(_FIRST_SEARCH_SECONDS if self._first else _SEARCH_SECONDS)
+        self._first = False
+        is_stuck = self._searcher.stalled_seconds > _OLDEST_SURVEY_SECONDS
+        self._survey = None if is_stuck else _value_of(self._searcher) or self._survey
+
+    def _update_endpoints(self) -> None:
+        """Keep one endpoint for each target that is named now."""
         ports = ports_in(os.environ.get(PORTS_VARIABLE, ""))
         for owner in self._owners():
             ports |= owner.named_ports
@@ -83,9 +93,9 @@ class Poller:
             wanted.setdefault(local_port(target) or target, target)
         for key in self._endpoints.keys() - wanted.keys():
             self._endpoints.pop(key).close()
-        added = {key: Endpoint(each) for key, each in wanted.items() if key not in self._endpoints}
-        self._endpoints.update(added)
-        return list(added.values())
+        for key, target in wanted.items():
+            if key not in self._endpoints:
+                self._endpoints[key] = Endpoint(target)
 
     def _owners(self, chip: int | None = None) -> list[Owner]:
         owners = self._survey.owners if self._survey else ()
@@ -102,32 +112,39 @@ class Poller:
         return chip_sets.pop() if len(chip_sets) == 1 else None
 
     def _others_may_hold(self) -> bool:
-        return self._survey is None or self._survey.unreadable_people or not system.sees_host_pids()
+        return self._survey is None or bool(self._survey.maybe_held)
 
     def _device(
         self, chip: Chip, found: matching.Match | None, replies: dict[Endpoint, Reply]
     ) -> Device:
         owned = bool(self._owners(chip.index))
-        values: dict[str, Any]
+        readings: dict[str, object]
         if found:
-            state = "serving"
-            values, reasons = matching.readings(found, chip)
-            if not owned and self._survey:
-                values["detail"] = "Its owner is not visible to this user."
+            state, readings = "serving", matching.readings(found, chip)
+            detail = (
+                "Its owner is not visible to this user." if self._survey and not owned else None
+            )
         else:
             state = self._silence(chip, replies)
-            reasons = dict.fromkeys([*CORE_GAUGES, *EXTRA_GAUGES, "runtime_ids"], state)
-            values = {"detail": self._detail(state), "instances": _idle_cores(chip, state)}
-        if state == "not_answering":
-            values["state"] = "unresponsive"
-        values.setdefault("memory_total_bytes", chip.generation.memory_bytes)
-        values.update(runtime_state=state, hidden_processes=not owned and state != "no_job")
-        missing = {
-            key: reasons.get(key, why)
-            for key, why in unknown(Device, values, "unsupported").items()
-        }
-        name, bus_id = chip.generation.name, chip.functions[0].bus_id
-        return Device(chip.id, "tpu", chip.index, name, bus_id, missing=missing, **values)
+            detail = _DETAILS[state]
+            readings = dict.fromkeys([*CORE_GAUGES, *EXTRA_GAUGES, "runtime_ids"], Missing(state))
+            cores = [matching.core_of(chip, n) for n in range(chip.generation.cores or 1)]
+            if len(cores) > 1:
+                readings["instances"] = tuple(with_reason(core, state) for core in cores)
+        if isinstance(readings["memory_total_bytes"], Missing) and chip.generation.memory_bytes:
+            readings["memory_total_bytes"] = chip.generation.memory_bytes
+        device = Device(
+            chip.id,
+            "tpu",
+            chip.index,
+            chip.generation.name,
+            chip.functions[0].bus_id,
+            state="unresponsive" if state == "not_answering" else "ok",
+            detail=detail,
+            runtime_state=state,
+            hidden_processes=not owned and state != "no_job",
+        )
+        return with_reason(with_readings(device, readings), "unsupported")
 
     def _silence(self, chip: Chip, replies: dict[Endpoint, Reply]) -> str:
         """Why a chip has no readings."""
@@ -147,8 +164,7 @@ class Poller:
             return "warming_up" if owners[0].age < _WARM_UP_SECONDS else "no_metrics"
         if self._survey is None:
             return "pending"
-        hidden = chip.index in self._survey.claimed or self._survey.unreadable_people
-        return "owner_hidden" if hidden else "no_job"
+        return "owner_hidden" if chip.index in self._survey.maybe_held else "no_job"
 
     def _mismatch(self, chip: Chip, endpoint: Endpoint, reply: Reply) -> str:
         if all(reply.gauges[key] == "unsupported" for key in CORE_GAUGES):
@@ -163,39 +179,27 @@ class Poller:
         young = time.monotonic() - (endpoint.answering_since or 0) < _WARM_UP_SECONDS
         return "warming_up" if unsettled and young else settled
 
-    def _detail(self, state: str) -> str:
-        if state != "no_job" or self._survey is None:
-            return _DETAILS[state]
-        if not system.sees_host_pids():
-            return "No job in this container is using it. Owners outside are not visible."
-        if self._survey.unreadable:
-            return "No job is seen on it. One run by root would not be visible to this user."
-        return _DETAILS[state]
-
-    def _clients(self, device: Device) -> list[Client]:
+    def _processes(self, device: Device) -> list[Process]:
         """One process at a time can use a chip. Its forks merely inherit the descriptor."""
-        clients = []
-        for position, owner in enumerate(self._owners(device.index)):
-            shares = {
-                "device_memory_bytes": "memory_used_bytes",
-                "utilization_percent": "utilization_percent",
-                "utilization_peak_percent": "utilization_percent",
-            }
-            values = {
-                key: None if position else getattr(device, source) for key, source in shares.items()
-            }
-            missing = {
-                key: device.missing.get(source, "unsupported")
-                for key, source in shares.items()
-                if values[key] is None
-            }
-            clients.append(Client(owner.pid, values | {"device": device.id, "type": "C"}, missing))
-        return clients
+
+        def of_chip(key: str) -> object:
+            return Missing(device.missing[key]) if key in device.missing else getattr(device, key)
+
+        readings = {
+            "device_memory_bytes": of_chip("memory_used_bytes"),
+            "utilization_percent": of_chip("utilization_percent"),
+            "utilization_peak_percent": of_chip("utilization_percent"),
+        }
+        of_fork = dict.fromkeys(readings, Missing("unsupported"))
+        return [
+            with_readings(Process(owner.pid, device.id, "C"), of_fork if position else readings)
+            for position, owner in enumerate(self._owners(device.index))
+        ]
 
 
-def _idle_cores(chip: Chip, reason: str) -> tuple[Instance, ...]:
-    cores = chip.generation.cores or 1
-    return tuple(
-        Instance(f"{chip.id}/{core}", f"core {core}", missing=unknown(Instance, {}, reason))
-        for core in range(cores if cores > 1 else 0)
-    )
+def _value_of(task: Task[Value]) -> Value | None:
+    """None while there is none. A task that raised or crashed makes the whole reader fail."""
+    outcome = task.outcome
+    if isinstance(outcome, Failed) and outcome.reason == "error":
+        raise RuntimeError(f"{task.name} {outcome.what_happened}")
+    return None if isinstance(outcome, Failed) else outcome

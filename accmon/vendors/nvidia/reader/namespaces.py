@@ -4,6 +4,8 @@ In a container, older drivers give the host's pids, and one of those can equal a
 local process's.
 """
 
+from collections.abc import Collection
+
 from accmon import system
 from accmon.system.files import system_path
 from accmon.vendors.nvidia import machine
@@ -14,14 +16,12 @@ _FIRST_TRANSLATING = (535, 113, 1)
 
 class PidCheck:
     def __init__(self) -> None:
+        # The pid and start time of each process that was seen to have a GPU open.
         self._proven: set[tuple[int, int]] = set()
-        self._translates = False
-        if not system.sees_host_pids() and (module := machine.kernel_module()):
-            version, is_open = module.version, module.is_open
-            self._translates = is_open and machine.version_tuple(version) >= _FIRST_TRANSLATING
+        self._trusts_all = system.sees_host_pids() or _module_translates()
 
-    def confirmed(self, pids: set[int]) -> set[int]:
-        if system.sees_host_pids() or self._translates:
+    def confirmed(self, pids: Collection[int]) -> Collection[int]:
+        if self._trusts_all:
             return pids
         nodes = system_path("/dev/nvidia"), system_path("/dev/dxg")
         proven, unreadable = set(), set()
@@ -36,8 +36,11 @@ class PidCheck:
         self._proven = proven
         holders = {pid for pid, _ in proven}
         # Another user's process is believed only if all the evidence says that the pids are ours.
-        return pids if holders and holders | unreadable == pids else holders
+        return pids if holders and holders | unreadable == set(pids) else holders
 
 
-def process_of_thread(thread: int) -> int | None:
-    return system.process_of_thread(thread)
+def _module_translates() -> bool:
+    module = machine.kernel_module()
+    if module is None or not module.is_open:
+        return False
+    return machine.version_tuple(module.version) >= _FIRST_TRANSLATING

@@ -1,14 +1,15 @@
 """Finds TPU chips in sysfs. No device node is ever opened: that would lock out the next job."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from accmon.system import pci
 from accmon.system.files import list_directory, system_path
 
 GIB = 1 << 30
+_VENDOR_ID = "0x1ae0"
 
 
-class Generation(NamedTuple):
+class Generation(Struct, frozen=True):
     name: str
     memory_bytes: int | None
     # How many ids the runtime gives one chip. None where that is not known yet.
@@ -26,8 +27,8 @@ _NEWER = {
 }
 
 
-class Chip(NamedTuple):
-    index: int  # type: ignore[assignment]
+class Chip(Struct, frozen=True):
+    index: int
     generation: Generation
     functions: tuple[pci.Function, ...]
     nodes: tuple[str, ...]
@@ -38,8 +39,9 @@ class Chip(NamedTuple):
 
 
 def find_chips() -> list[Chip]:
+    """Raises OSError where the bus cannot be read."""
     by_slot: dict[str, tuple[Generation, list[pci.Function]]] = {}
-    for function in pci.functions("0x1ae0"):
+    for function in pci.functions(_VENDOR_ID):
         if generation := _generation(function):
             slot = function.address.rpartition(".")[0]
             by_slot.setdefault(slot, (generation, []))[1].append(function)

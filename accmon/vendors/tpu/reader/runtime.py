@@ -4,11 +4,11 @@ import math
 import os
 import re
 import time
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from accmon.model.snapshot import Timing
-from accmon.system.lanes import Lane
-from accmon.vendors.tpu.timings import timing_of
+from accmon.system.tasks import Task
+from accmon.vendors.tpu.reader.timings import Message, timing_of
 
 # gRPC's core would write to stderr, and would ask a name server about "localhost".
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -73,25 +73,24 @@ class Endpoint:
         self.target = target
         self.port = local_port(target)
         self.answering_since: float | None = None
-        self.lane = Lane(f"tpu/{target}", self._read)
+        self.task = Task(f"tpu/{target}", self._read)
         if self.port or target.startswith("unix:"):
             self._channel = grpc.secure_channel(target, grpc.local_channel_credentials(), _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(target, _OPTIONS)
         self._get = RuntimeMetricServiceStub(self._channel).GetRuntimeMetric
-        self._extras: dict[str, Any] = {}
+        self._extras: dict[str, Rows | str] = {}
         self._timings: list[tuple[int | None, Timing]] = []
         self._extras_at = 0.0
 
     def close(self) -> None:
-        self.lane.retire()
         self._channel.close()
 
     def _read(self) -> Reply:
         deadline = time.monotonic() + DEADLINE_SECONDS
         core = self._fetch(CORE_GAUGES, deadline)
-        failures = set(core.values()) if all(isinstance(v, str) for v in core.values()) else set()
-        if failures and failures <= {"refused", "timeout"}:
+        failures = [each for each in core.values() if each in ("refused", "timeout")]
+        if len(failures) == len(core):
             self.answering_since, self._extras_at = None, 0.0
             return Reply("silent" if "timeout" in failures else "refused", {}, [])
         self.answering_since = self.answering_since or time.monotonic()
@@ -105,7 +104,7 @@ class Endpoint:
         gauges = {key: _rows(value) for key, value in core.items()}
         return Reply("answering", gauges | self._extras, self._timings)
 
-    def _fetch(self, names: dict[str, str], deadline: float) -> dict[str, Any]:
+    def _fetch(self, names: dict[str, str], deadline: float) -> dict[str, list[Message] | str]:
         """Each metric's rows, or a reason. One that is absent loses only itself."""
         timeout = max(deadline - time.monotonic(), 0.2)
         calls = {
@@ -115,7 +114,7 @@ class Endpoint:
         return {key: _outcome(call) for key, call in calls.items()}
 
 
-def _outcome(call: Any) -> Any:
+def _outcome(call: grpc.Future) -> list[Message] | str:
     try:
         return list(call.result().metric.metrics)
     except grpc.RpcError as error:
@@ -129,23 +128,23 @@ def _outcome(call: Any) -> Any:
         return "unsupported" if code in absent else "error"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Message) -> object:
     kind = value.WhichOneof(value.DESCRIPTOR.oneofs[0].name)
     return getattr(value, kind) if kind else None
 
 
-def _labels(metric: Any) -> dict[str, Any]:
+def _labels(metric: Message) -> dict[str, object]:
     pairs = metric.attribute.value.kvlist_attr.attributes
     return {pair.key: _plain(pair.value) for pair in pairs}
 
 
-def _row_id(metric: Any) -> int | None:
+def _row_id(metric: Message) -> int | None:
     """Newer runtimes give an ordinal as a string."""
     value = _labels(metric).get("device_ordinal", _plain(metric.attribute.value))
-    return int(value) if re.fullmatch("[0-9]{1,9}", str(value)) else None
+    return int(str(value)) if re.fullmatch("[0-9]{1,9}", str(value)) else None
 
 
-def _rows(metrics: Any) -> Rows | str:
+def _rows(metrics: list[Message] | str) -> Rows | str:
     if isinstance(metrics, str):
         return "error" if metrics == "refused" else metrics
     rows = ((_row_id(metric), _plain(metric.gauge)) for metric in metrics)
@@ -153,13 +152,14 @@ def _rows(metrics: Any) -> Rows | str:
         (id, value)
         for id, value in rows
         if id is not None
-        and type(value) in (int, float)
+        and isinstance(value, int | float)
+        and not isinstance(value, bool)
         and math.isfinite(value)
         and 0 <= value < 1e18
     ]
 
 
-def _timings(title: str, metrics: Any) -> list[tuple[int | None, Timing]]:
+def _timings(title: str, metrics: list[Message] | str) -> list[tuple[int | None, Timing]]:
     found = []
     for metric in [] if isinstance(metrics, str) else metrics[:256]:
         labels = _labels(metric)

@@ -4,12 +4,15 @@ from typing import Any
 
 from accmon.model.snapshot import Timing
 
+# protobuf's messages have no type annotations.
+Message = Any
+
 _QUANTILES = (0.5, 0.9, 0.95, 0.999)
 _MAX_BUCKETS = 1024
 _LONGEST_MICROSECONDS = 1e15
 
 
-def timing_of(name: str, distribution: Any) -> Timing | None:
+def timing_of(name: str, distribution: Message) -> Timing | None:
     """None for an empty distribution, which has no percentiles."""
     if distribution.count <= 0 or not 0 <= distribution.mean < _LONGEST_MICROSECONDS:
         return None
@@ -26,7 +29,7 @@ def _seconds(microseconds: float) -> float:
     return float(f"{microseconds / 1e6:.4g}")
 
 
-def _bounds(options: Any) -> list[float]:
+def _bounds(options: Message) -> list[float]:
     """The upper edge of every bucket but the last, which has none."""
     if options.HasField("exponential_buckets"):
         shape = options.exponential_buckets

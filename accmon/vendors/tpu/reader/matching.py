@@ -5,13 +5,14 @@ and only when the counts agree.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from accmon.model.metrics import Missing, with_readings
 from accmon.model.snapshot import Instance, Timing
-from accmon.vendors.tpu.chips import Chip
-from accmon.vendors.tpu.runtime import Reply
+from accmon.vendors.tpu.reader.chips import Chip
+from accmon.vendors.tpu.reader.runtime import Reply
 
 _BY_CORE = ("memory_total_bytes", "memory_used_bytes")
 _SUMMED = (*_BY_CORE, "hlo_queue_size")
@@ -76,7 +77,7 @@ def match(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
 
 
 def _merged(replies: list[Reply]) -> Reply:
-    gauges: dict[str, Any] = dict(replies[0].gauges)
+    gauges = dict(replies[0].gauges)
     for key in (*_BY_CORE, "utilization_percent", "memory_bandwidth_percent", "idle_seconds"):
         lists = [rows for each in replies if isinstance(rows := each.gauges.get(key), list)]
         gauges[key] = [row for rows in lists for row in rows] if lists else gauges[key]
@@ -107,37 +108,37 @@ def _cells(found: Match, chip: Chip, key: str) -> list[float | None]:
     return [values.get(id) for id in found.ids]
 
 
-def readings(found: Match, chip: Chip) -> tuple[dict[str, Any], dict[str, str]]:
-    """A matched chip's fields of Device, and the reasons for those that are missing."""
-    values: dict[str, Any] = {"runtime_ids": ",".join(map(str, found.ids))}
-    missing = {}
-    cells = {key: _cells(found, chip, key) for key in found.reply.gauges}
-    for key, column in cells.items():
-        known = [value for value in column if value is not None]
-        if len(known) < len(column):
-            rows = found.reply.gauges[key]
-            missing[key] = rows if isinstance(rows, str) else "no_samples"
-        elif key in _SUMMED:
-            values[key] = int(sum(known))
-        else:
-            values[key] = round(min(known) if key == "idle_seconds" else sum(known) / len(known), 2)
-    if len(found.ids) > 1:
+def readings(found: Match, chip: Chip) -> dict[str, object]:
+    """A matched chip's fields of Device, each a value or Missing."""
+    values: dict[str, object] = {"runtime_ids": ",".join(map(str, found.ids))}
+    by_core: list[dict[str, object]] = [{} for _ in found.ids]
+    for key, rows in found.reply.gauges.items():
+        cells = _cells(found, chip, key)
+        known = [cell for cell in cells if cell is not None]
+        missing = Missing(rows if isinstance(rows, str) else "no_samples")
+        values[key] = _combined(key, known) if len(known) == len(cells) else missing
+        for core, cell in zip(by_core, cells, strict=True):
+            if key in _BY_CORE:
+                core[key] = missing if cell is None else int(cell)
+            elif key == "utilization_percent" and chip.generation.duty_by_chip:
+                core[key] = Missing("unsupported")
+            elif key == "utilization_percent":
+                core[key] = missing if cell is None else cell
+    if len(by_core) > 1:
         values["instances"] = tuple(
-            _core(chip, core, cells, missing) for core in range(len(found.ids))
+            with_readings(core_of(chip, n), c) for n, c in enumerate(by_core)
         )
-    values["timings"] = _timings(found, chip)
-    return values, missing
+    return values | {"timings": _timings(found, chip)}
 
 
-def _core(
-    chip: Chip, core: int, cells: dict[str, list[float | None]], reasons: dict[str, str]
-) -> Instance:
-    values: dict[str, Any] = {key: cells[key][core] for key in (*_BY_CORE, "utilization_percent")}
-    if chip.generation.duty_by_chip:
-        values["utilization_percent"] = None
-    missing = {k: reasons.get(k, "unsupported") for k, value in values.items() if value is None}
-    values.update({key: int(values[key]) for key in _BY_CORE if key not in missing})
-    return Instance(f"{chip.id}/{core}", f"core {core}", missing=missing, **values)
+def _combined(key: str, cores: list[float]) -> float:
+    if key in _SUMMED:
+        return int(sum(cores))
+    return round(min(cores) if key == "idle_seconds" else sum(cores) / len(cores), 2)
+
+
+def core_of(chip: Chip, number: int) -> Instance:
+    return Instance(f"{chip.id}/{number}", f"core {number}")
 
 
 def _timings(found: Match, chip: Chip) -> tuple[Timing, ...]:

@@ -1,0 +1,51 @@
+"""What a device's own figures say about one tick, and whether its processes account for that."""
+
+from collections.abc import Sequence
+
+from accmon.model.snapshot import Device, Process
+
+# A desktop's drawing is not always booked to a process.
+_DESKTOP_PERCENT = 10
+# Shares are sampled, and add up only roughly. Beyond this much, the gap is clearly somebody's work.
+CLEAR_WORK_PERCENT = 30
+
+
+def is_explained(load: float, booked: float, has_desktop: bool) -> bool:
+    """Whether the shares that are `booked` to processes account for the device's load."""
+    if booked:
+        return load - booked <= _DESKTOP_PERCENT + booked / 3
+    return load <= (_DESKTOP_PERCENT if has_desktop else 0)
+
+
+def device_load(device: Device, fresh: bool) -> tuple[float | None, float | None]:
+    """Mean and peak. The sample buffer counts only if `fresh`: all of it is about this tick."""
+    now = device.utilization_percent
+    if not fresh:
+        return now, now
+    mean = now if device.utilization_mean_percent is None else device.utilization_mean_percent
+    return mean, None if mean is None else max(device.utilization_peak_percent or 0, now or 0, mean)
+
+
+def device_joules(device: Device, before: Device | None, seconds: float) -> float | None:
+    if before and device.energy_joules is not None and before.energy_joules is not None:
+        # The counter restarts with the driver, and on some cards it never leaves 0.
+        joules = device.energy_joules - before.energy_joules
+        if seconds and joules >= 0 and device.energy_joules:
+            return joules
+    return None if device.power_watts is None else device.power_watts * seconds
+
+
+def unclaimed_load(device: Device, rows: Sequence[Process]) -> float:
+    """The load that stands beyond the shares of the device's processes, or 0 if they explain it."""
+    load, _ = device_load(device, fresh=True)
+    booked = 0.0
+    for row in rows:
+        if (
+            row.utilization_percent is None
+            and row.missing.get("utilization_percent") != "no_samples"
+        ):
+            # The driver measures no process, so this one may well be the cause.
+            return 0
+        booked += row.utilization_percent or row.utilization_peak_percent or 0
+    has_desktop = any("G" in row.type for row in rows)
+    return 0 if not load or is_explained(load, booked, has_desktop) else load - booked

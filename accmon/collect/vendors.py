@@ -1,0 +1,93 @@
+"""Runs one vendor's Reader. Whatever that raises, hangs on or crashes in becomes a state."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from accmon.model.metrics import with_reason
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Backend, Device, DeviceState
+from accmon.system.tasks import Failed, Task
+from accmon.vendors.base import Reader, Readings, Vendor
+
+_REOPEN_SECONDS = 5.0
+
+
+class VendorRunner:
+    """The methods that return `task` have set it up for the caller to run."""
+
+    def __init__(self, vendor: Vendor, settings: Settings) -> None:
+        self._vendor, self._settings = vendor, settings
+        self._reader: Reader | None = None
+        self._step: Callable[[Reader], object] = Reader.waiting_for
+        # One task for every step, so that a reader is never in two of them at once.
+        self.task = Task(vendor.backend, self._run_step)
+        self._ready_by = time.monotonic() + settings.startup_limit
+        self._is_reading = False
+        earlier = settings.earlier.devices if settings.earlier else ()
+        self._devices = tuple(each for each in earlier if each.vendor == vendor.name)
+
+    def _run_step(self) -> object:
+        self._reader = self._reader or self._vendor.open_reader(self._settings)
+        return self._step(self._reader)
+
+    def _set_up(self, step: Callable[[Reader], object]) -> list[Task[object]]:
+        if self.task.in_flight:
+            return []
+        self._step = step
+        return [self.task]
+
+    def starting(self) -> list[Task[object]]:
+        return self._set_up(lambda reader: reader.waiting_for())
+
+    def reading(self) -> list[Task[object]]:
+        waited = time.monotonic() - self.task.started_at
+        due = (
+            self._set_up(lambda reader: reader.read())
+            if self._reader or waited >= _REOPEN_SECONDS
+            else []
+        )
+        self._is_reading = bool(due)
+        return due
+
+    def between_ticks(self) -> list[Task[object]]:
+        return self._set_up(lambda reader: reader.between_ticks()) if self._reader else []
+
+    def closing(self) -> list[Task[object]]:
+        return self._set_up(lambda reader: reader.close()) if self._reader else []
+
+    def waiting_for(self) -> str | None:
+        """After `starting` has run."""
+        if self.task.in_flight and time.monotonic() < self._ready_by:
+            return f"Waiting for the {self._vendor.backend} driver to start."
+        outcome = self.task.outcome
+        return outcome if isinstance(outcome, str) else None
+
+    def readings(self) -> Readings:
+        """After `reading` has run. If that failed, the last devices stay, without readings."""
+        outcome = self.task.outcome
+        if isinstance(outcome, Readings) and self._is_reading:
+            name = self._vendor.name
+            self._devices = tuple(
+                each if each.vendor == name else replace(each, vendor=name)
+                for each in outcome.devices
+            )
+            return replace(outcome, devices=self._devices)
+        failed = outcome if isinstance(outcome, Failed) else Failed("timeout", "answered too late")
+        detail = f"The {self._vendor.backend} reader {failed.what_happened}. {_advice(failed)}"
+        state: DeviceState = "unresponsive" if failed.reason == "timeout" else "failing"
+        devices = tuple(_unread(each, state, detail, failed.reason) for each in self._devices)
+        return Readings(Backend(self._vendor.backend, "failed", detail), devices)
+
+
+def _advice(failed: Failed) -> str:
+    if failed.crashed or failed.reason == "timeout":
+        return "Look in the kernel log; a driver update or a reboot usually helps."
+    return "Install accmon afresh. If it recurs, please report it, with ACCMON_LOG=FILE's log."
+
+
+def _unread(device: Device, state: DeviceState, detail: str, reason: str) -> Device:
+    identity = device.id, device.kind, device.index, device.name, device.bus_id
+    row = Device(*identity, state, detail, vendor=device.vendor, hidden_processes=True)
+    return with_reason(row, reason)

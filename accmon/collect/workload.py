@@ -1,0 +1,141 @@
+"""Adds users, commands and jobs to the drivers' process rows.
+
+A process stays listed until it is seen to be gone: a failure to look ends no job.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from accmon.collect.jobs.boinc import Boinc
+from accmon.collect.jobs.naming import JobNamer
+from accmon.collect.processes import ProcessTable, TrackedProcess, shortened
+from accmon.model.metrics import Missing, with_readings, with_reason
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Device, Job, Process
+from accmon.system import tasks
+from accmon.system.tasks import Failed, Task
+
+# JSON may spell a character in 12 bytes, and a snapshot must stay within its 16 MiB.
+_ALL_COMMANDS_LENGTH = 1 << 20
+_DRIVER_READINGS = ("device_memory_bytes", "utilization_percent", "utilization_peak_percent")
+
+
+class Workload(Struct, frozen=True):
+    processes: Sequence[Process] = ()
+    jobs: Sequence[Job] = ()
+    # The devices with a process that could not be identified, and so may belong to any job.
+    with_strangers: frozenset[str] = frozenset()
+    problem: str | None = None
+
+
+class WorkloadReader:
+    def __init__(self, settings: Settings, boinc: Boinc) -> None:
+        self._boinc = boinc
+        self._table = ProcessTable(settings.unattended)
+        self._namer = JobNamer(settings.followed)
+        self._task = Task("processes", self._describe_all)
+        self._listed: Sequence[Process] = ()
+        self._unlisted: Sequence[Process] = ()
+        self._devices: Sequence[Device] = ()
+        # Pids that a driver still lists, although their processes were seen to end.
+        self._ended: set[int] = set()
+        earlier = settings.earlier
+        self._last = Workload(earlier.processes, earlier.jobs) if earlier else Workload()
+
+    def read(
+        self, listed: Sequence[Process], devices: Sequence[Device], unread: Mapping[str, str]
+    ) -> Workload:
+        """`unread` has the reason for each device whose list of processes is incomplete."""
+        present = {(row.pid, row.device) for row in listed} if unread else set()
+        unlisted = [
+            _without_readings(row, unread[row.device])
+            for row in self._last.processes
+            if row.device in unread and row.started and (row.pid, row.device) not in present
+        ]
+        if self._task.in_flight:
+            outcome: Workload | Failed = Failed("timeout", "has not answered")
+        else:
+            self._listed, self._unlisted, self._devices = listed, unlisted, devices
+            tasks.run_all([self._task])
+            outcome = self._task.outcome
+        if isinstance(outcome, Failed):
+            outcome = self._from_memory([*listed, *unlisted], outcome)
+        self._last = outcome
+        return replace(outcome, processes=_with_short_commands(outcome.processes))
+
+    def _describe_all(self) -> Workload:
+        table = self._table
+        pids = {row.pid for row in (*self._listed, *self._unlisted) if _is_local(row)}
+        table.begin_tick(pids)
+        self._ended = (self._ended & pids) | table.ended_among(pids)
+        found = [(row, table.get(row.pid) if _is_local(row) else None) for row in self._listed]
+        found += [(row, tracked) for row in self._unlisted if (tracked := table.get(row.pid))]
+        boinc_tasks = self._boinc.tasks(table, self._devices, [each for _, each in found if each])
+        job_ids, jobs = self._namer.name(found, boinc_tasks, self._devices)
+        return Workload(
+            [_describe(*each, job) for each, job in zip(found, job_ids, strict=True)],
+            jobs,
+            frozenset(row.device for row, each in found if not each and row.pid not in self._ended),
+        )
+
+    def _from_memory(self, rows: Sequence[Process], failure: Failed) -> Workload:
+        """For when the system cannot be asked: who was who on the last tick."""
+        known = {row.pid: row for row in self._last.processes if row.job}
+        processes = [
+            with_reason(_named_as(row, known[row.pid]) if row.pid in known else row, failure.reason)
+            for row in rows
+        ]
+        strangers = frozenset(row.device for row in processes if row.job is None)
+        problem = f"Reading the system's processes {failure.what_happened}."
+        return Workload(processes, self._last.jobs, strangers, problem)
+
+
+def _is_local(row: Process) -> bool:
+    return "command" not in row.missing
+
+
+def _without_readings(row: Process, reason: str) -> Process:
+    bare = Process(row.pid, row.device, row.type, row.instance)
+    return with_readings(bare, dict.fromkeys(_DRIVER_READINGS, Missing(reason)))
+
+
+def _named_as(row: Process, before: Process) -> Process:
+    return replace(
+        row,
+        user=before.user,
+        command=before.command,
+        started=before.started,
+        parents=before.parents,
+        job=before.job,
+    )
+
+
+def _describe(row: Process, tracked: TrackedProcess | None, job: str | None) -> Process:
+    if tracked is None:
+        return with_reason(row, row.missing.get("command", "gone"))
+    row = replace(
+        row,
+        user=tracked.user,
+        command=tracked.command,
+        started=tracked.started,
+        cpu_percent=tracked.cpu_percent if tracked.is_visible else None,
+        host_memory_bytes=tracked.stat.resident_bytes if tracked.is_visible else None,
+        parents=tracked.parents,
+        job=job,
+    )
+    if None not in (row.user, row.command, row.cpu_percent):
+        return row
+    if tracked.text_reader.in_flight:
+        return with_reason(row, "timeout")
+    return with_reason(
+        row, "pending" if tracked.is_visible and row.user and row.command else "gone"
+    )
+
+
+def _with_short_commands(rows: Sequence[Process]) -> Sequence[Process]:
+    if sum(len(row.command or "") for row in rows) <= _ALL_COMMANDS_LENGTH:
+        return rows
+    length = _ALL_COMMANDS_LENGTH // len(rows)
+    return [replace(row, command=row.command and shortened(row.command, length)) for row in rows]

@@ -1,0 +1,186 @@
+"""One GPU through its whole life: opening, reading, hanging, getting lost, sleeping."""
+
+import time
+
+import pynvml as nvml
+from msgspec.structs import replace
+
+from accmon import system
+from accmon.model.metrics import Missing, with_readings, with_reason
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Device, DeviceState
+from accmon.system import pci
+from accmon.system.tasks import AnyTask, Failed, Task
+from accmon.vendors.nvidia import codes, explain
+from accmon.vendors.nvidia.reader.events import XidWatch
+from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, call
+from accmon.vendors.nvidia.reader.open_gpu import GpuReading, OpenGpu
+from accmon.vendors.nvidia.reader.retry import Retry
+
+_REOPEN_SECONDS = 3.0
+
+
+class Gpu:
+    """`card` is given only where a GPU may be asleep, and is then opened by its address."""
+
+    def __init__(
+        self, index: int, card: pci.Function | None, xids: XidWatch, settings: Settings
+    ) -> None:
+        self.index = index
+        self.opened: OpenGpu | None = None
+        # This tick's, if it has one.
+        self.reading: GpuReading | None = None
+        self._card, self._xids, self._settings = card, xids, settings
+        self._identity = _first_identity(index, card, settings)
+        self._identification = Retry()
+        # NVML's code for why it is not open.
+        self._failure: int | None = None
+        self._has_opened = False
+        self._asleep = False
+        self._between_ticks = False
+        # Two tasks, so that a GPU that crashes the driver when it is read can still be named.
+        self.opener = Task(f"nvidia/{index}/open", self._open)
+        self.task = Task(f"nvidia/{index}", self._read)
+
+    @property
+    def bus_id(self) -> str | None:
+        return self._identity.bus_id
+
+    @property
+    def tasks(self) -> list[AnyTask]:
+        opened = self.opened
+        return [self.opener, self.task, *([opened.pcie.sampler] if opened else [])]
+
+    @property
+    def is_usable(self) -> bool:
+        return self.reading is not None
+
+    @property
+    def is_withheld(self) -> bool:
+        """A container sees the whole bus, and its driver only the cards that it was given."""
+        return self._failure == codes.NOT_FOUND and not self._has_opened and system.in_container()
+
+    def begin_tick(self) -> None:
+        self.reading = None
+        self._asleep = self._card is not None and self._card.asleep
+
+    @property
+    def wants_opening(self) -> bool:
+        waited = time.monotonic() - self.opener.started_at
+        return self.opened is None and not self._asleep and waited >= _REOPEN_SECONDS
+
+    def reading_task(self, between_ticks: bool = False) -> AnyTask | None:
+        if self.opened is None or self._asleep or self.task.in_flight:
+            return None
+        self._between_ticks = between_ticks
+        return self.task
+
+    def take_reading(self) -> None:
+        """For after the task has run on this tick. A later answer would be an old one."""
+        outcome = self.task.outcome
+        self.reading = None if isinstance(outcome, Failed) else outcome
+
+    def close(self, failure: int | None = None) -> None:
+        opened, self.opened, self._failure = self.opened, None, failure
+        if opened:
+            opened.close()
+
+    def _open(self) -> None:
+        label = f"GPU {self.index}"
+        try:
+            if self._card:
+                pointer = call(label, nvml.nvmlDeviceGetHandleByPciBusId, self._card.bus_id)
+            else:
+                pointer = call(label, nvml.nvmlDeviceGetHandleByIndex, self.index)
+            handle = Handle(pointer, label)
+            self._identify(handle)
+        except DriverError as error:
+            self._failure = error.code
+            return
+        self._has_opened = True
+        self.opened = OpenGpu(handle, self.task.name, self._settings)
+
+    def _identify(self, handle: Handle) -> None:
+        """What cannot be read now keeps the value that it had, and is asked for again."""
+        bus_id = attempt(lambda: str(handle.ask(nvml.nvmlDeviceGetPciInfo).busId))
+        name = attempt(lambda: handle.text("nvmlDeviceGetName"))
+        uuid = attempt(lambda: handle.text("nvmlDeviceGetUUID"))
+        if problems := [each for each in (uuid, bus_id, name) if isinstance(each, Missing)]:
+            self._identification.failed(problems[0])
+        else:
+            self._identification.succeeded()
+        known = self._identity
+        if isinstance(bus_id, str) and bus_id:
+            id = f"PCI-{bus_id}" if known.id.startswith("GPU-unknown") else known.id
+            known = replace(known, id=id, bus_id=bus_id)
+            if self._card is None and pci.at(bus_id).read("power/control") == "auto":
+                self._card = pci.at(bus_id)
+        self._identity = replace(
+            known,
+            id=uuid if isinstance(uuid, str) else known.id,
+            name=name if isinstance(name, str) else known.name,
+        )
+
+    def _read(self) -> GpuReading | None:
+        if (opened := self.opened) is None:
+            return None
+        try:
+            if self._between_ticks:
+                opened.read_samples()
+                return None
+            if self._identification.problem and self._identification.is_due:
+                self._identify(opened.handle)
+            self._xids.register(opened.handle, self._identity.id)
+            reading = opened.read(self._identity.id)
+        except DriverError as error:
+            # A handle that has failed is never used again: that has crashed other monitors.
+            self.close(error.code)
+            return None
+        self._failure = None
+        return reading
+
+    def device(self, layout: dict[str, object], others_work: bool) -> Device:
+        """Its row for this tick. `layout` has its readings of the topology."""
+        id = self._identity.id
+        row = replace(self._identity, xids=self._xids.latest[id])
+        if (reading := self.reading) is None:
+            state, detail, reason = self._why_unread(others_work)
+            # Nothing runs on a sleeping GPU.
+            row = replace(row, state=state, detail=detail, hidden_processes=state != "asleep")
+            row = with_reason(replace(row, xid_errors=self._xids.seen_on(id) or None), reason)
+        else:
+            row = replace(
+                row, instances=reading.instances, hidden_processes=reading.hidden_processes
+            )
+            if reading.is_failing:
+                row = replace(row, state="failing", detail=explain.FAILING)
+            elif problem := reading.list_problem:
+                row = replace(row, detail=f"Its process list cannot be read ({problem.reason}).")
+            readings = {**reading.readings, **layout, "xid_errors": self._xids.count_of(id)}
+            row, reason = with_reason(with_readings(row, readings), "unsupported"), "unsupported"
+        return row if row.bus_id else with_readings(row, {"bus_id": Missing(reason)})
+
+    def _why_unread(self, others_work: bool) -> tuple[DeviceState, str, str]:
+        """Its state, the detail of that, and the reason for its missing readings."""
+        if self._asleep:
+            return "asleep", explain.ASLEEP, "asleep"
+        task = self.task if self.opened or self.task.in_flight else self.opener
+        if task.in_flight:
+            return "unresponsive", explain.not_answering(task.stalled_seconds), "timeout"
+        if isinstance(failed := task.outcome, Failed) and failed.reason == "error":
+            if failed.crashed:
+                return "lost", explain.CRASHED, "lost"
+            return "failing", explain.own_fault("Reading it", failed.what_happened), "error"
+        if self._failure:
+            state, detail = explain.device_failure(self._failure, others_work)
+            return state, detail, state
+        return "unresponsive", "The driver has not yet answered for it.", "timeout"
+
+
+def _first_identity(index: int, card: pci.Function | None, settings: Settings) -> Device:
+    """What it goes by until the driver names it."""
+    for each in settings.earlier.devices if settings.earlier else ():
+        if (each.vendor, each.index) == ("nvidia", index) and card is None:
+            return Device(each.id, "gpu", index, each.name, each.bus_id, vendor="nvidia")
+    id = f"PCI-{card.bus_id}" if card else f"GPU-unknown-{index}"
+    return Device(id, "gpu", index, "NVIDIA GPU", card.bus_id if card else None, vendor="nvidia")

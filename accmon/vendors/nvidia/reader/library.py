@@ -1,0 +1,145 @@
+"""Loads NVML. Every call goes through `call`, which notes its progress and logs its trouble."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pynvml as nvml
+from msgspec import Struct
+
+from accmon import log
+from accmon.model.metrics import Missing
+from accmon.system import tasks
+from accmon.system.files import read_text, system_path
+from accmon.vendors.nvidia import codes, explain
+
+Value = TypeVar("Value")
+# pynvml has no type annotations.
+Function = Callable[..., Any]
+
+_WSL_FOLDER = "/usr/lib/wsl/lib"
+_SLOW_CALL_SECONDS = 0.05
+# No sample yet, a buffer to grow, and no event.
+_ORDINARY_CODES = (codes.NOT_FOUND, codes.INSUFFICIENT_SIZE, codes.TIMEOUT)
+_REASONS = {codes.NO_PERMISSION: "denied", codes.NOT_FOUND: "no_samples", codes.TIMEOUT: "timeout"}
+
+
+class DriverError(Exception):
+    def __init__(self, code: int) -> None:
+        super().__init__(f"NVML error {code}")
+        self.code = code
+
+    @property
+    def is_unsupported(self) -> bool:
+        return self.code in codes.UNSUPPORTED
+
+    @property
+    def missing(self) -> Missing:
+        return Missing("unsupported" if self.is_unsupported else _REASONS.get(self.code, "error"))
+
+
+def load() -> None:
+    """Raises OSError with the loader's own reason, which pynvml would hide."""
+    if nvml.nvmlLib is None:
+        try:
+            nvml.nvmlLib = ctypes.CDLL(explain.LIBRARY)
+        except OSError as error:
+            try:
+                nvml.nvmlLib = ctypes.CDLL(system_path(f"{_WSL_FOLDER}/{explain.LIBRARY}"))
+            except OSError:
+                raise error from None
+
+
+def loaded_path() -> str:
+    lines = (read_text("/proc/self/maps", 1 << 20) or "").splitlines()
+    return next((line.split(None, 5)[-1] for line in lines if "libnvidia-ml.so" in line), "")
+
+
+def symbol(name: str) -> Function:
+    """The library's own function, for a call that pynvml lacks or gets wrong."""
+
+    def function(*arguments: object) -> None:
+        if not has_symbol(name):
+            raise nvml.NVMLError(codes.FUNCTION_NOT_FOUND)
+        if code := getattr(nvml.nvmlLib, name)(*arguments):
+            raise nvml.NVMLError(code)
+
+    function.__name__ = name
+    return function
+
+
+def has_symbol(name: str) -> bool:
+    return hasattr(nvml.nvmlLib, name)
+
+
+def call(purpose: str, function: Function, *arguments: object) -> Any:
+    """Raises DriverError. `purpose` tells the log which reading the call was for."""
+    step = f"{function.__name__} for {purpose}"
+    tasks.note_progress(step)
+    began = time.monotonic()
+    try:
+        return function(*arguments)
+    except nvml.NVMLError as error:
+        if error.value not in _ORDINARY_CODES:
+            log.note(f"{step}: error {error.value}")
+        raise DriverError(error.value) from None
+    finally:
+        if (seconds := time.monotonic() - began) >= _SLOW_CALL_SECONDS:
+            log.note(f"{step}: took {seconds * 1000:.0f} ms")
+
+
+def text(purpose: str, name: str, *arguments: object) -> str | None:
+    """None where it is not UTF-8: some WSL drivers return rubbish for a name."""
+    buffer = ctypes.create_string_buffer(96)
+    call(purpose, symbol(name), *arguments, buffer, ctypes.c_uint(len(buffer)))
+    decoded = buffer.value.decode(errors="replace")
+    return None if "\ufffd" in decoded else decoded or None
+
+
+def attempt(read: Callable[[], Value]) -> Value | Missing:
+    """The value, or why there is none. Raises DriverError only if the whole device is out."""
+    try:
+        return read()
+    except DriverError as error:
+        if error.code in codes.FATAL:
+            raise
+        return error.missing
+
+
+class Handle(Struct, frozen=True):
+    """A GPU or a MIG instance, as NVML knows it."""
+
+    pointer: Any
+    # For the log, such as "GPU 0" and "power_watts".
+    label: str
+    reading: str = "its identity"
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.label}, {self.reading}"
+
+    @property
+    def address(self) -> int:
+        """pynvml's handles do not compare equal, so they are told apart by where they point."""
+        return ctypes.cast(self.pointer, ctypes.c_void_p).value or 0
+
+    def for_reading(self, reading: str) -> "Handle":
+        return Handle(self.pointer, self.label, reading)
+
+    def ask(self, function: Function, *arguments: object) -> Any:
+        return call(self.purpose, function, self.pointer, *arguments)
+
+    def text(self, name: str) -> str | None:
+        return text(self.purpose, name, self.pointer)
+
+
+def first_supported(*reads: Callable[[], Value]) -> Value:
+    """For a call that has several forms, of which a driver may lack some."""
+    for read in reads[:-1]:
+        try:
+            return read()
+        except DriverError as error:
+            if not error.is_unsupported:
+                raise
+    return reads[-1]()

@@ -1,0 +1,101 @@
+"""A GPU's MIG instances. Their handles are fetched anew each tick, since they get reused."""
+
+from functools import partial
+
+import pynvml as nvml
+from msgspec import Struct
+
+from accmon.model.metrics import Missing, with_readings
+from accmon.model.snapshot import Instance
+from accmon.vendors.nvidia import codes
+from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt
+from accmon.vendors.nvidia.reader.probes import memory_of
+from accmon.vendors.nvidia.reader.rates import Gpm
+
+
+class Partitions(Struct):
+    instances: list[Instance] = []
+    # By the instance's id.
+    handles: dict[str | None, Handle] = {}
+    # Why some instance may be absent from these.
+    problem: Missing | None = None
+
+    @property
+    def memory_used(self) -> int | None:
+        """Compute instances share their GPU instance's memory, so each of those counts once."""
+        used = {each.gpu_instance_id: each.memory_used_bytes for each in self.instances}
+        if self.problem or not used or None in used.values():
+            return None
+        return sum(filter(None, used.values()))
+
+
+class MigReader:
+    def __init__(self, parent: Handle, use_gpm: bool) -> None:
+        self._parent = parent.for_reading("its MIG instances")
+        self._use_gpm = use_gpm
+        self._gpm: dict[int, Gpm] = {}
+        self._identities: dict[str, Instance] = {}
+
+    def read(self) -> Partitions:
+        slots = attempt(lambda: int(self._parent.ask(nvml.nvmlDeviceGetMaxMigDeviceCount)))
+        if isinstance(slots, Missing):
+            return Partitions(problem=slots)
+        found, identities = Partitions(), {}
+        activities: dict[int | None, float | Missing] = {}
+        for slot in range(slots):
+            opened = attempt(partial(self._open, slot))
+            if isinstance(opened, Missing):
+                found.problem = opened
+            elif opened:
+                handle, identity = opened
+                if identity.gpu_instance_id not in activities:
+                    activities[identity.gpu_instance_id] = self._activity(identity.gpu_instance_id)
+                identities[identity.id], found.handles[identity.id] = identity, handle
+                found.instances.append(
+                    _read(identity, handle, activities[identity.gpu_instance_id])
+                )
+        self._identities = identities
+        for gone in [each for each in self._gpm if each not in activities]:
+            self._gpm.pop(gone).close()
+        return found
+
+    def _open(self, slot: int) -> tuple[Handle, Instance] | None:
+        """None for an empty slot, which may lie between two full ones."""
+        try:
+            pointer = self._parent.ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, slot)
+        except DriverError as error:
+            if error.code == codes.NOT_FOUND:
+                return None
+            raise
+        handle = Handle(pointer, f"{self._parent.label} MIG slot {slot}")
+        id = handle.text("nvmlDeviceGetUUID") or f"MIG-slot-{slot}"
+        return handle, self._identities.get(id) or _identify(handle, id)
+
+    def _activity(self, gpu_instance: int | None) -> float | Missing:
+        if not self._use_gpm or gpu_instance is None:
+            return Missing("unsupported")
+        gpm = self._gpm.setdefault(gpu_instance, Gpm(gpu_instance))
+        return attempt(lambda: gpm.read(self._parent)[0])
+
+    def close(self) -> None:
+        for gpm in self._gpm.values():
+            gpm.close()
+
+
+def _identify(handle: Handle, id: str) -> Instance:
+    name = handle.text("nvmlDeviceGetName") or ""
+    return Instance(
+        id,
+        name[name.index("MIG") :] if "MIG" in name else "MIG",
+        handle.ask(nvml.nvmlDeviceGetGpuInstanceId),
+        handle.ask(nvml.nvmlDeviceGetComputeInstanceId),
+    )
+
+
+def _read(identity: Instance, handle: Handle, activity: float | Missing) -> Instance:
+    memory = attempt(lambda: memory_of(handle.for_reading("memory_used_bytes")))
+    used, total = (memory, memory) if isinstance(memory, Missing) else memory
+    return with_readings(
+        identity,
+        {"utilization_percent": activity, "memory_used_bytes": used, "memory_total_bytes": total},
+    )

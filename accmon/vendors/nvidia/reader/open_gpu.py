@@ -1,0 +1,210 @@
+"""Reads one GPU that has been opened: its probes, its instances and its processes."""
+
+import time
+
+from msgspec import Struct
+
+from accmon import system
+from accmon.model.metrics import Missing, with_readings
+from accmon.model.settings import Settings
+from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Instance, Process
+from accmon.vendors.nvidia import codes
+from accmon.vendors.nvidia.reader import rates
+from accmon.vendors.nvidia.reader.library import DriverError, Handle
+from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
+from accmon.vendors.nvidia.reader.namespaces import PidCheck
+from accmon.vendors.nvidia.reader.probes import PROBES, TICK, Probe
+from accmon.vendors.nvidia.reader.processes import ProcessLists
+from accmon.vendors.nvidia.reader.schedule import Schedule
+from accmon.vendors.nvidia.reader.shares import Load, Shares
+
+# One reading that fails is nvidia-smi's ERR! in one cell. This many of these are a failing GPU.
+_FAILING_COUNT = 3
+_VITAL_READINGS = frozenset(
+    {
+        "utilization_percent",
+        "memory_used_bytes",
+        "temperature_celsius",
+        "power_watts",
+        "fan_percent",
+        "performance_state",
+        "sm_clock_hertz",
+    }
+)
+# On the host the driver lists every process, so only a large remainder casts doubt on the list.
+_DOUBTFUL_MEMORY_BYTES = 1 << 30
+# The samples still name a process for a moment after it has left the list.
+_LEAVING_SECONDS = 2.5
+# As the kernel cuts nvidia-cuda-mps-server short.
+_MPS_SERVER = "nvidia-cuda-mps"
+
+
+class GpuReading(Struct, frozen=True):
+    # By key of Device, a value or Missing.
+    readings: dict[str, object]
+    instances: tuple[Instance, ...]
+    processes: list[Process]
+    list_problem: Missing | None
+    hidden_processes: bool
+    is_failing: bool
+
+
+class OpenGpu:
+    def __init__(self, handle: Handle, task_name: str, settings: Settings) -> None:
+        self.handle = handle
+        self.pcie = rates.PcieTraffic(handle, task_name, settings.unattended)
+        self._gpm = rates.Gpm()
+        self._schedule = Schedule(handle, [*PROBES, *self._probes_with_memory(settings)])
+        self._mig = MigReader(handle, settings.gpm)
+        self._lists = ProcessLists()
+        self._shares = Shares(handle)
+        self._pid_check = PidCheck()
+        # What a followed command did before the first tick counts too.
+        self._looks_back = settings.followed is not None
+        self._unaccounted: int | Missing | None = None
+        self._listed_at: dict[int, float] = {}
+        self._is_mps_server: dict[int, bool] = {}
+
+    def _probes_with_memory(self, settings: Settings) -> list[Probe]:
+        """Those that need to remember an earlier reading."""
+        return [
+            Probe(
+                TICK,
+                "pcie_rx_bytes_per_second pcie_tx_bytes_per_second",
+                self.pcie.read,
+                rates.PCIE_FIELDS,
+            ),
+            Probe(
+                TICK,
+                "nvlink_rx_bytes_per_second nvlink_tx_bytes_per_second",
+                rates.CounterRates(rates.NVLINK_FIELDS, 1024).read,
+                rates.NVLINK_FIELDS,
+            ),
+            Probe(
+                TICK,
+                "sm_activity_percent tensor_activity_percent",
+                lambda gpu, _: self._gpm.read(gpu) if settings.gpm else Missing("off"),
+            ),
+        ]
+
+    def read(self, device_id: str) -> GpuReading:
+        """Raises DriverError when the device as a whole is out."""
+        self._schedule.run_due()
+        errors = self._schedule.error_codes
+        all_fail = errors.keys() >= {"utilization_percent", "temperature_celsius"}
+        if all_fail and errors.get("memory_used_bytes") in (codes.UNKNOWN, codes.UNINITIALIZED):
+            raise DriverError(errors["memory_used_bytes"])
+        readings = dict(self._schedule.readings)
+        partitions = self._mig.read() if readings["mig_enabled"] is True else Partitions()
+        if (
+            isinstance(readings["memory_used_bytes"], Missing)
+            and partitions.memory_used is not None
+        ):
+            readings["memory_used_bytes"] = partitions.memory_used
+        strays = self._read_processes(partitions, readings)
+        load = self._shares.of_device()
+        readings["utilization_mean_percent"] = load.mean
+        readings["utilization_peak_percent"] = load.peak
+        problem = partitions.problem or self._lists.problem
+        readings["memory_unaccounted_bytes"] = unaccounted = problem or self._remainder(readings)
+        serves_others = self._mps_server_may_work()
+        has_mps_clients = any(each.type == "M" for each in self._lists.holders.values())
+        hidden = problem or strays or (serves_others and not has_mps_clients)
+        processes = self._rows(device_id, strays, serves_others)
+        self._shares.start_interval()
+        return GpuReading(
+            readings,
+            tuple(partitions.instances),
+            processes,
+            problem,
+            hidden_processes=bool(hidden) or self._hides_holders(unaccounted),
+            is_failing=len(errors.keys() & _VITAL_READINGS) >= _FAILING_COUNT,
+        )
+
+    def read_samples(self, load_now: int | Missing | None = None) -> None:
+        holders = self._lists.holders
+        desktop = any("Graphics" in each.lists for each in holders.values())
+        self._shares.read(holders, desktop, load_now)
+
+    def _read_processes(self, partitions: Partitions, readings: dict[str, object]) -> set[int]:
+        """Returns the pids that the samples name, and no list."""
+        # Under MIG the parent's list needs privilege, and each instance's does not.
+        targets = partitions.handles or {None: self.handle}
+        listed_before = self._lists.holders
+        self._lists.read(targets)
+        if self._remainder(readings) != self._unaccounted:
+            self._lists.read_skipped()
+        load_now = readings["utilization_percent"]
+        self.read_samples(load_now if isinstance(load_now, int | Missing) else None)
+        now = time.monotonic()
+        self._listed_at = {
+            p: at for p, at in self._listed_at.items() if now - at < _LEAVING_SECONDS
+        }
+        unlisted = self._shares.working_pids(self._looks_back) - listed_before.keys()
+        unlisted -= self._listed_at.keys()
+        if unlisted - self._lists.holders.keys():
+            # It may have opened the GPU a moment ago.
+            self._lists.read(targets)
+            self._lists.read_skipped()
+        self._listed_at.update(dict.fromkeys(self._lists.holders, now))
+        self._unaccounted = self._remainder(readings)
+        return unlisted - self._lists.holders.keys()
+
+    def _remainder(self, readings: dict[str, object]) -> int | Missing:
+        """The memory in use that no listed process holds."""
+        used = readings["memory_used_bytes"]
+        if isinstance(used, Missing):
+            return used
+        held = [each.memory_bytes for each in self._lists.holders.values()]
+        known = [size for size in held if isinstance(size, int)]
+        if not isinstance(used, int) or readings["memory_shared"] is True or len(known) < len(held):
+            return Missing("unsupported")
+        return max(used - sum(known), 0)
+
+    def _hides_holders(self, unaccounted: int | Missing) -> bool:
+        if not self._lists.holders and system.on_wsl():
+            return True
+        if not system.sees_host_pids():
+            return isinstance(unaccounted, Missing) or unaccounted >= NOTABLE_MEMORY_BYTES
+        if self._lists.holders or isinstance(unaccounted, Missing):
+            return False
+        return unaccounted >= _DOUBTFUL_MEMORY_BYTES
+
+    def _mps_server_may_work(self) -> bool:
+        """An MPS server is booked with the work of its clients, which may not be listed."""
+        known = self._is_mps_server
+        self._is_mps_server = {
+            pid: known[pid] if pid in known else _is_named(pid, _MPS_SERVER)
+            for pid in self._lists.holders
+        }
+        servers = [pid for pid, is_server in self._is_mps_server.items() if is_server]
+        return any(self._shares.of_process(pid).peak != 0 for pid in servers)
+
+    def _rows(self, device_id: str, strays: set[int], serves_others: bool) -> list[Process]:
+        confirmed = self._pid_check.confirmed(self._lists.holders)
+        rows = []
+        for pid, holder in self._lists.holders.items():
+            load = self._shares.of_process(pid)
+            if load.peak == 0 and strays and not system.sees_host_pids():
+                load = Load(Missing("other_namespace"), Missing("other_namespace"))
+            elif load.peak == 0 and (holder.type == "M" or (serves_others and holder.type != "G")):
+                load = Load(Missing("no_samples"), Missing("no_samples"))
+            readings: dict[str, object] = {
+                "device_memory_bytes": holder.memory_bytes,
+                "utilization_percent": load.mean,
+                "utilization_peak_percent": load.peak,
+            }
+            if pid not in confirmed:
+                readings["command"] = Missing("other_namespace")
+            row = Process(pid, device_id, holder.type, instance=next(iter(holder.memory)))
+            rows.append(with_readings(row, readings))
+        return rows
+
+    def close(self) -> None:
+        self._gpm.close()
+        self._mig.close()
+
+
+def _is_named(pid: int, name: str) -> bool:
+    stat = system.stat(pid)
+    return stat is not None and stat.name == name

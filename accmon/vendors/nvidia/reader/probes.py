@@ -1,0 +1,238 @@
+"""Which NVML call gives which readings of a Device, and how often it is made."""
+
+import math
+from collections.abc import Callable
+
+import pynvml as nvml
+from msgspec import Struct
+
+from accmon import system
+from accmon.model.metrics import Missing
+from accmon.vendors.nvidia import xids
+from accmon.vendors.nvidia.reader.fields import Field, FieldValues
+from accmon.vendors.nvidia.reader.library import DriverError, Function, Handle, first_supported
+
+# Seconds between two reads.
+TICK, OFTEN, SOMETIMES, RARELY, ONCE = 0.0, 2.0, 5.0, 15.0, math.inf
+
+_UNSUPPORTED = Missing("unsupported")
+_MEMORY_TEMP = Field(nvml.NVML_FI_DEV_MEMORY_TEMP)
+_ENERGY = Field(nvml.NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION)
+_POWER_AVERAGE = Field(nvml.NVML_FI_DEV_POWER_AVERAGE)
+_POWER_INSTANT = Field(nvml.NVML_FI_DEV_POWER_INSTANT)
+_RECOVERY_ACTION = Field(nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
+
+_IDLE_BIT = 0x1
+_THROTTLE_BITS = {
+    0x2: "application clock setting",
+    0x4: "power limit",
+    0x8: "hardware slowdown",
+    0x10: "sync boost",
+    0x20: "thermal limit",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+    0x100: "display clock setting",
+    0x200: "board limit",
+    0x400: "reliability limit",
+}
+_COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "exclusive process"}
+_INTEGRATED_NAMES = ("GB10", "Spark", "Orin", "Thor", "Tegra", "nvgpu")
+
+Read = Callable[[Handle, FieldValues], object]
+
+
+class Probe(Struct, frozen=True):
+    period: float
+    # Keys of Device, apart by spaces. With several, `read` returns a tuple of as many values.
+    keys: str
+    # It may return Missing in place of a value, or raise DriverError.
+    read: Read
+    # The field values that `read` looks at.
+    fields: tuple[Field, ...] = ()
+    # Whether it is also read at once when load begins or ends, or throttling changes.
+    follows_load: bool = False
+
+
+def _call(function: Function, *arguments: int, then: Function = int) -> Read:
+    """One call with the GPU's handle and these arguments. `then` converts its result."""
+    return lambda gpu, _: then(gpu.ask(function, *arguments))
+
+
+def _clock(function: Function, clock: int) -> Read:
+    return _call(function, clock, then=lambda megahertz: megahertz * 1_000_000)
+
+
+def _first_of_pair(function: Function, then: Function = int) -> Read:
+    return _call(function, then=lambda pair: then(pair[0]))
+
+
+def _watts(milliwatts: int) -> float:
+    return round(milliwatts / 1000, 1)
+
+
+def _utilization(gpu: Handle, _: FieldValues) -> tuple[int | Missing, ...]:
+    rates = gpu.ask(nvml.nvmlDeviceGetUtilizationRates)
+    return tuple(each if each <= 100 else Missing("invalid") for each in (rates.gpu, rates.memory))
+
+
+def memory_of(handle: Handle) -> tuple[int, int]:
+    """Bytes used and in all. Only the second version leaves out what is reserved."""
+    memory = first_supported(
+        lambda: handle.ask(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2),
+        lambda: handle.ask(nvml.nvmlDeviceGetMemoryInfo),
+    )
+    return memory.used, memory.total
+
+
+def _memory(gpu: Handle, _: FieldValues) -> tuple[int, int, bool]:
+    try:
+        used, total = memory_of(gpu)
+        if total:
+            return used, total, False
+    except DriverError as error:
+        if not error.is_unsupported or not _is_integrated(gpu):
+            raise
+    return *system.host_memory(), True
+
+
+def _is_integrated(gpu: Handle) -> bool:
+    """Whether a GPU that reports no memory has none of its own, rather than just not telling."""
+    name = gpu.text("nvmlDeviceGetName") or ""
+    return any(mark in name for mark in _INTEGRATED_NAMES)
+
+
+def _temperature(gpu: Handle, _: FieldValues) -> object:
+    return first_supported(
+        lambda: gpu.ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU),
+        lambda: gpu.ask(nvml.nvmlDeviceGetTemperatureV, nvml.NVML_TEMPERATURE_GPU),
+    )
+
+
+def _power(gpu: Handle, fields: FieldValues) -> float:
+    """The call gives the average where a card has one, and else the instant figure."""
+    return _watts(
+        first_supported(
+            lambda: fields[_POWER_AVERAGE],
+            lambda: fields[_POWER_INSTANT],
+            lambda: gpu.ask(nvml.nvmlDeviceGetPowerUsage),
+        )
+    )
+
+
+def _energy(gpu: Handle, fields: FieldValues) -> int:
+    millijoules: int = first_supported(
+        lambda: fields[_ENERGY], lambda: gpu.ask(nvml.nvmlDeviceGetTotalEnergyConsumption)
+    )
+    return millijoules // 1000
+
+
+def _power_limit(gpu: Handle, _: FieldValues) -> float:
+    return _watts(
+        first_supported(
+            lambda: gpu.ask(nvml.nvmlDeviceGetEnforcedPowerLimit),
+            lambda: gpu.ask(nvml.nvmlDeviceGetPowerManagementLimit),
+        )
+    )
+
+
+def _throttle_reasons(gpu: Handle, _: FieldValues) -> tuple[str, ...]:
+    mask = first_supported(
+        lambda: gpu.ask(nvml.nvmlDeviceGetCurrentClocksEventReasons),
+        lambda: gpu.ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons),
+    )
+    bits = (1 << shift for shift in range(mask.bit_length()) if mask >> shift & 1)
+    return tuple(_THROTTLE_BITS.get(bit, f"reason {bit:#x}") for bit in bits if bit != _IDLE_BIT)
+
+
+def _performance_state(state: int) -> str | Missing:
+    return _UNSUPPORTED if state == nvml.NVML_PSTATE_UNKNOWN else f"P{state}"
+
+
+def _memory_repair(gpu: Handle, _: FieldValues) -> str:
+    *_counts, pending, failed = first_supported(
+        lambda: gpu.ask(nvml.nvmlDeviceGetRemappedRows),
+        # Before Ampere, whole pages are retired instead.
+        lambda: (gpu.ask(nvml.nvmlDeviceGetRetiredPagesPendingStatus), False),
+    )
+    if failed:
+        return "failed"
+    return "pending" if pending else "none"
+
+
+PROBES = (
+    Probe(TICK, "utilization_percent memory_bandwidth_percent", _utilization),
+    Probe(TICK, "memory_used_bytes memory_total_bytes memory_shared", _memory),
+    Probe(TICK, "power_watts", _power, (_POWER_AVERAGE, _POWER_INSTANT)),
+    Probe(TICK, "energy_joules", _energy, (_ENERGY,)),
+    Probe(OFTEN, "temperature_celsius", _temperature, follows_load=True),
+    Probe(OFTEN, "throttle_reasons", _throttle_reasons, follows_load=True),
+    Probe(
+        SOMETIMES,
+        "sm_clock_hertz",
+        _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
+        follows_load=True,
+    ),
+    Probe(SOMETIMES, "encoder_percent", _first_of_pair(nvml.nvmlDeviceGetEncoderUtilization)),
+    Probe(SOMETIMES, "decoder_percent", _first_of_pair(nvml.nvmlDeviceGetDecoderUtilization)),
+    Probe(SOMETIMES, "fan_percent", _call(nvml.nvmlDeviceGetFanSpeed), follows_load=True),
+    Probe(
+        SOMETIMES,
+        "memory_temperature_celsius",
+        # Cards without the sensor may answer 0.
+        lambda _, fields: fields[_MEMORY_TEMP] or _UNSUPPORTED,
+        (_MEMORY_TEMP,),
+    ),
+    Probe(
+        RARELY,
+        "performance_state",
+        _call(nvml.nvmlDeviceGetPerformanceState, then=_performance_state),
+        follows_load=True,
+    ),
+    Probe(
+        RARELY,
+        "memory_clock_hertz",
+        _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM),
+        follows_load=True,
+    ),
+    Probe(
+        RARELY,
+        "pcie_generation",
+        _call(nvml.nvmlDeviceGetCurrPcieLinkGeneration),
+        follows_load=True,
+    ),
+    Probe(RARELY, "pcie_width", _call(nvml.nvmlDeviceGetCurrPcieLinkWidth), follows_load=True),
+    Probe(RARELY, "power_limit_watts", _power_limit),
+    Probe(RARELY, "persistence_enabled", _call(nvml.nvmlDeviceGetPersistenceMode, then=bool)),
+    Probe(RARELY, "display_active", _call(nvml.nvmlDeviceGetDisplayActive, then=bool)),
+    Probe(
+        RARELY,
+        "compute_mode",
+        _call(nvml.nvmlDeviceGetComputeMode, then=lambda n: _COMPUTE_MODES.get(n, f"code {n}")),
+    ),
+    Probe(RARELY, "mig_enabled", _first_of_pair(nvml.nvmlDeviceGetMigMode, bool)),
+    Probe(
+        RARELY,
+        "ecc_uncorrected_errors",
+        _call(
+            nvml.nvmlDeviceGetTotalEccErrors,
+            nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+            nvml.NVML_VOLATILE_ECC,
+        ),
+    ),
+    Probe(RARELY, "memory_repair", _memory_repair),
+    Probe(
+        RARELY,
+        "recovery_action",
+        lambda _, fields: xids.recovery_action(fields[_RECOVERY_ACTION]),
+        (_RECOVERY_ACTION,),
+    ),
+    Probe(ONCE, "ecc_enabled", _first_of_pair(nvml.nvmlDeviceGetEccMode, bool)),
+    Probe(ONCE, "sm_clock_max_hertz", _clock(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM)),
+    Probe(ONCE, "pcie_generation_max", _call(nvml.nvmlDeviceGetMaxPcieLinkGeneration)),
+    Probe(ONCE, "pcie_width_max", _call(nvml.nvmlDeviceGetMaxPcieLinkWidth)),
+    Probe(
+        ONCE,
+        "compute_capability",
+        _call(nvml.nvmlDeviceGetCudaComputeCapability, then=lambda pair: f"{pair[0]}.{pair[1]}"),
+    ),
+)

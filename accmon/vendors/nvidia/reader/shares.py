@@ -1,0 +1,133 @@
+"""Turns a GPU's samples into its own mean and peak, and each process's share.
+
+The driver gives no row for an idle process, but also none, or 0, for a busy one on some cards.
+So a process is at 0 only where the device's own figures agree.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from accmon import system
+from accmon.accounts.load import is_explained
+from accmon.model.metrics import Missing
+from accmon.vendors.nvidia.reader.buffers import Sample
+from accmon.vendors.nvidia.reader.library import Handle
+from accmon.vendors.nvidia.reader.samples import DeviceLoad, DeviceSampler, ProcessSampler
+
+_PARTIAL = Missing("partial")
+_NO_SAMPLES = Missing("no_samples")
+
+
+class Load(Struct, frozen=True):
+    mean: float | Missing
+    peak: float | Missing
+
+
+class _Stretch(Struct):
+    """One reading of the buffers. A long interval has several, since the buffers are short."""
+
+    seconds: float
+    device: DeviceLoad | Missing
+    # By pid: its mean, and its highest sample.
+    means: dict[int, float] = {}
+    peaks: dict[int, float] = {}
+    # Why a process without a sample may have worked all the same.
+    doubt: Missing | None = None
+    # Those that worked just before, where the device still shows load and no process does.
+    maybe_working: set[int] = set()
+
+
+class Shares:
+    def __init__(self, handle: Handle) -> None:
+        self._device_sampler = DeviceSampler(handle)
+        self._process_sampler = ProcessSampler(handle)
+        self._stretches: list[_Stretch] = []
+        self._read_at: float | None = None
+        self._last_means: dict[int, float] = {}
+        self._has_seen_work = False
+
+    def start_interval(self) -> None:
+        self._stretches = []
+
+    def read(self, listed: Collection[int], desktop: bool, load_now: int | Missing | None) -> None:
+        """`load_now` is the device's utilisation, or None between two ticks."""
+        read_at, self._read_at = self._read_at, time.monotonic()
+        stretch = _Stretch(self._read_at - (read_at or 0), self._device_sampler.read())
+        self._stretches.append(stretch)
+        device = None if isinstance(stretch.device, Missing) else stretch.device
+        now = load_now if isinstance(load_now, int) else 0
+        busy = bool(now or (device and device.mean))
+        if listed or busy:
+            loads = self._process_sampler.read(device, busy, first=read_at is None)
+            if isinstance(loads, Missing):
+                stretch.doubt = loads
+                return
+            for pid, percents in _by_process(loads.samples, listed).items():
+                stretch.means[pid] = sum(percents) / len(percents)
+            for pid, percents in _by_process(loads.samples + loads.earlier, listed).items():
+                stretch.peaks[pid] = max(percents)
+        means_before, self._last_means = self._last_means, stretch.means
+        self._has_seen_work = self._has_seen_work or any(stretch.peaks.values())
+        booked = sum(stretch.means.values())
+        if device and (device.mean or booked):
+            # These samples cover the same time as the shares.
+            load = device.mean
+        else:
+            # The utilisation covers about a second, and may still show the last tick's work.
+            load = now
+            if now and not booked:
+                stretch.maybe_working = {pid for pid, share in means_before.items() if share}
+            booked = max(booked, sum(means_before.values()))
+        if isinstance(load_now, Missing):
+            stretch.doubt = load_now
+        elif device and not device.is_whole:
+            stretch.doubt = _PARTIAL
+        elif not is_explained(load, booked, desktop and self._has_seen_work):
+            stretch.doubt = _NO_SAMPLES
+
+    def of_device(self) -> Load:
+        loads = [each.device for each in self._stretches if not isinstance(each.device, Missing)]
+        percents = [sample.percent for each in loads for sample in each.earlier + each.samples]
+        if not percents and isinstance(problem := self._stretches[-1].device, Missing):
+            return Load(problem, problem)
+        if len(loads) < len(self._stretches) or not all(each.is_whole for each in loads):
+            return Load(_PARTIAL, max(percents) or _PARTIAL)
+        return Load(round(sum(percents) / len(percents), 1), max(percents))
+
+    def of_process(self, pid: int) -> Load:
+        doubt: Missing | None = None
+        peak = seconds = total = 0.0
+        for stretch in self._stretches:
+            peak = max(peak, stretch.peaks.get(pid, 0))
+            share = stretch.means.get(pid, 0)
+            if not share and (stretch.doubt or pid in stretch.maybe_working):
+                doubt = stretch.doubt or _NO_SAMPLES
+            else:
+                seconds += stretch.seconds
+                total += share * stretch.seconds
+        if doubt and not total:
+            return Load(doubt, int(peak) or doubt)
+        # A little work is never rounded down to none.
+        mean = max(round(total / seconds, 1), 0.1) if total else 0.0
+        return Load(int(mean) if mean.is_integer() else mean, int(peak))
+
+    def working_pids(self, include_earlier: bool) -> set[int]:
+        """Those that the samples name, whether or not the driver lists them."""
+        return {
+            pid
+            for stretch in self._stretches
+            for pid, percent in (stretch.peaks if include_earlier else stretch.means).items()
+            if percent
+        }
+
+
+def _by_process(samples: list[Sample], listed: Collection[int]) -> dict[int, list[int]]:
+    percents: defaultdict[int, list[int]] = defaultdict(list)
+    for sample in samples:
+        # Some drivers name the thread that submitted the work.
+        pid = sample.pid if sample.pid in listed else system.process_of_thread(sample.pid)
+        percents[pid or sample.pid].append(sample.percent)
+    return percents
