@@ -9,6 +9,9 @@ from hardware.nvidia.checks import job_figures
 from hardware.nvidia.checks.job_runs import JobRun, run_jobs
 from hardware.nvidia.rig import Rig
 
+# accmon's first tick covers the last 5 s. An earlier check's job in them would be unexplained work.
+_LOOK_BACK_SECONDS = 5.5
+
 
 def never(rig: Rig) -> Iterator[Finding]:
     yield from _single(rig, "never", 4)
@@ -45,8 +48,7 @@ def pair(rig: Rig) -> Iterator[Finding]:
 def beside_a_busy_job(rig: Rig) -> Iterator[Finding]:
     """A neighbour's load must not be credited to a job that does nothing."""
     with rig.load("spin"):
-        # Until the load has shown in the driver's figures, accmon cannot tell whose it is.
-        time.sleep(1.5)
+        time.sleep(_LOOK_BACK_SECONDS)
         runs = run_jobs(rig, ["hold", "never"], rig.seconds(6))
     for run in runs:
         yield from _named_after(run, _common(rig, run))
