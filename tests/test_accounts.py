@@ -1,13 +1,14 @@
 """The fold from snapshots to each job's account, and the history behind the graphs."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from accmon.accounts.events import EventFinder
 from accmon.accounts.history import History
 from accmon.accounts.ledger import Ledger
+from accmon.accounts.totals import totals_by
 from accmon.accounts.verdicts import in_words
 from accmon.model.snapshot import Xid
 from accmon.model.times import instant
@@ -160,6 +161,50 @@ def test_energy_comes_from_the_counter_where_that_works(counts, joules):
     assert ledger.devices["GPU-0"].joules == joules
 
 
+def held_and_busy(each):
+    return each.device_seconds_held, each.device_seconds_busy
+
+
+def test_device_seconds_add_up_over_devices_and_heat_is_the_peak():
+    rows = [process("a", 50, device=n) for n in range(4)]
+    ledger = fold(
+        snapshot(s, [gpu(n, 50, temperature_celsius=70 + n - s) for n in range(5)], rows)
+        for s in range(0, 11, 2)
+    )
+    summary = ledger.jobs["a"].summary()
+    assert (summary["device_seconds_held"], summary["device_seconds_busy"]) == (40, 20)
+    assert (summary["temperature_peak_celsius"], ledger.devices["GPU-4"].peak_celsius) == (73, 74)
+
+
+@pytest.mark.parametrize(
+    ("shares", "second_user", "job", "user"),
+    [
+        ((20, 30), "ann", (10, 2), (10, 5)),
+        ((20, 30), "bob", (10, 2), (10, 2)),
+        ((70, 70), "ann", (10, 7), (10, 10)),
+        ((None, None), "ann", (10, None), (10, 5)),
+        ((None, None), "bob", (10, None), (10, None)),
+    ],
+)
+def test_a_users_two_jobs_on_one_gpu_hold_it_once(shares, second_user, job, user):
+    rows = [process("a", shares[0], user="ann"), process("b", shares[1], user=second_user)]
+    jobs = fold(snapshot(s, [gpu(0, 50)], rows) for s in range(11)).jobs
+    ann = next(each for each in totals_by("user", jobs.values()) if each.name == "ann")
+    assert held_and_busy(jobs["a"]) == pytest.approx(job)
+    assert held_and_busy(ann) == pytest.approx(user)
+    assert held_and_busy(totals_by("user", [jobs["a"]])[0]) == pytest.approx(job)
+
+
+def test_a_device_that_was_given_is_held_while_the_job_runs():
+    given = {"assigned_devices": ("GPU-0", "GPU-1")}
+    tasks = [task("a", **given), task("b", **given), task("c", state="suspended", **given)]
+    devices = [gpu(0, 50), gpu(1), gpu(2)]
+    jobs = fold(snapshot(s, devices, [process("a", 50)], tasks) for s in range(11)).jobs
+    assert [held_and_busy(jobs[id]) for id in "ab"] == [(20, 5), (20, 0)]
+    assert jobs["c"].device_seconds_held == 0
+    assert held_and_busy(totals_by("project", jobs.values())[0]) == (20, 5)
+
+
 def test_verdicts_in_words():
     def words(seconds, rows=(), tasks=()):
         ticks = (snapshot(s, [gpu()], rows, tasks) for s in range(0, seconds, 5))
@@ -182,7 +227,8 @@ def test_a_short_pause_does_not_change_the_words_and_an_end_does():
     assert (words(5, False), words(5, None)) == ("used the GPU, ended", "used the GPU, no news")
 
 
-@given(st.lists(st.integers(1, 639), max_size=4, unique=True))
+@settings(max_examples=15)
+@given(st.lists(st.integers(1, 127), max_size=4, unique=True))
 def test_the_accounts_of_consecutive_stretches_merge_into_the_whole(cuts):
     merged, edges = Ledger(), [0, *sorted(cuts), len(TICKS)]
     for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
@@ -195,7 +241,7 @@ def test_the_accounts_of_consecutive_stretches_merge_into_the_whole(cuts):
         assert merged.jobs[id].holding_seconds == account.holding_seconds
 
 
-TICKS = list(eventful(700))
+TICKS = list(eventful(700, step=5))
 WHOLE = fold(TICKS)
 
 

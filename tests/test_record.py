@@ -135,7 +135,7 @@ def other_database(path):
 
 def newer_recording(path):
     with closing(sqlite3.connect(write_recording(path, eventful(3)))) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
 
 
 @pytest.mark.parametrize("command", ["record", "report", "replay"])
@@ -144,7 +144,7 @@ def newer_recording(path):
     [
         (lambda path: path.write_text("my thesis\n"), "accmon recording"),
         (other_database, "an SQLite database, but not an accmon recording"),
-        (newer_recording, "in format 2, and this accmon reads format 1"),
+        (newer_recording, "in format 3, and this accmon reads formats 1 to 2"),
     ],
 )
 def test_another_file_is_refused_by_name_and_left_untouched(machine, command, make, words):

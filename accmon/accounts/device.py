@@ -25,6 +25,7 @@ class DeviceAccount(Struct):
     idle_seconds: float | None = None
     joules: float | None = None
     throttled_seconds: float | None = None
+    peak_celsius: float | None = None
 
     def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
         self._describe(device)
@@ -42,6 +43,7 @@ class DeviceAccount(Struct):
             self.idle_seconds = (self.idle_seconds or 0.0) + (0.0 if peak else watched)
         if device.memory_used_bytes is not None:
             self.peak_memory_bytes = max(self.peak_memory_bytes or 0, device.memory_used_bytes)
+        self.peak_celsius = larger(self.peak_celsius, device.temperature_celsius)
         if seconds and (joules := device_joules(device, before, seconds)) is not None:
             self.joules = (self.joules or 0.0) + joules
         if device.throttle_reasons is not None:
@@ -60,6 +62,7 @@ class DeviceAccount(Struct):
         self.percent_seconds += later.percent_seconds
         self.peak_percent = larger(self.peak_percent, later.peak_percent)
         self.peak_memory_bytes = larger(self.peak_memory_bytes, later.peak_memory_bytes)
+        self.peak_celsius = larger(self.peak_celsius, later.peak_celsius)
         self.idle_seconds = added(self.idle_seconds, later.idle_seconds)
         self.joules = added(self.joules, later.joules)
         self.throttled_seconds = added(self.throttled_seconds, later.throttled_seconds)

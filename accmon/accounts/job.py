@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
+from accmon.accounts.device_time import DeviceTime
 from accmon.accounts.usage import Usage
 from accmon.model.filters import Filters
-from accmon.model.snapshot import Job, Verdict
+from accmon.model.snapshot import Finding, Job, Verdict
 from accmon.model.times import instant
 
 # The weight of a snapshot that follows a gap. It covers no time, yet is all that --once has.
@@ -38,17 +39,17 @@ class JobAccount(Struct):
     first_seen: float
     last_seen: float
     devices: tuple[str, ...] = ()
-    age: float | None = None
+    age: int | float | None = None
     watched_seconds: float = 0.0
     ticks: int = 0
     unseen_ticks: int = 0
     opened: bool = False
     first_used: float | None = None
-    age_at_first_use: float | None = None
+    age_at_first_use: int | float | None = None
     measured_seconds: float = 0.0
     percent_seconds: float = 0.0
     active_seconds: float = 0.0
-    peak_percent: float | None = None
+    peak_percent: int | float | None = None
     peak_memory_bytes: int | None = None
     joules: float | None = None
     joules_estimated: bool = False
@@ -58,6 +59,11 @@ class JobAccount(Struct):
     only_held: bool = True
     pids: tuple[int, ...] = ()
     last_used: float | None = None
+    # None where part of the account is from format 1, which lacks this and what follows.
+    device_time: DeviceTime | None = field(default_factory=DeviceTime)
+    peak_celsius: int | float | None = None
+    # Every finding that it has had, cleared or not.
+    findings: tuple[Finding, ...] = ()
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         self._describe(job, job.verdict if usage.out_of_view else "unknown")
@@ -78,6 +84,9 @@ class JobAccount(Struct):
         self._add_load(usage, now, seconds, age)
         if usage.memory_bytes is not None:
             self.peak_memory_bytes = max(self.peak_memory_bytes or 0, usage.memory_bytes)
+        for place in usage.places:
+            if place.rows:
+                self.peak_celsius = larger(self.peak_celsius, place.device.temperature_celsius)
         if usage.joules is not None and seconds:
             self.joules = (self.joules or 0.0) + usage.joules
         self.joules_estimated = self.joules_estimated or usage.shared
@@ -150,6 +159,11 @@ class JobAccount(Struct):
             self.holding_seconds if later.only_held else 0
         )
         self.only_held = self.only_held and later.only_held
+        if self.device_time and later.device_time:
+            self.device_time = self.device_time.plus(later.device_time)
+        else:
+            self.device_time = None
+        self.peak_celsius = larger(self.peak_celsius, later.peak_celsius)
 
     @property
     def verdict(self) -> Verdict:
@@ -189,6 +203,16 @@ class JobAccount(Struct):
     def known_peak_percent(self) -> float | None:
         return self.peak_percent if self.is_measured else None
 
+    @property
+    def device_seconds_held(self) -> float | None:
+        return self.device_time.own.held if self.device_time else None
+
+    @property
+    def device_seconds_busy(self) -> float | None:
+        if self.device_time is None or self._own_verdict == "unknown":
+            return None
+        return self.device_time.own.busy if self.device_time.own.held else 0.0
+
     def passes(self, filters: Filters, wanted_devices: Collection[str]) -> bool:
         job = self.job
         return filters.wants_owner(job.user, (job.pid, *self.pids)) and filters.wants_place(
@@ -207,10 +231,13 @@ class JobAccount(Struct):
             "device_memory_peak_bytes": self.peak_memory_bytes,
             "energy_joules": self.joules,
             "throttled_seconds": self.throttled_seconds,
+            "device_seconds_held": self.device_seconds_held,
+            "device_seconds_busy": self.device_seconds_busy,
+            "temperature_peak_celsius": self.peak_celsius,
         }
         return (
             asdict(self.job)
-            | {"devices": self.devices, "verdict": self.verdict}
+            | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
             | {"first_used": None if self.first_used is None else instant(self.first_used)}
             | {key: None if value is None else round(value, 2) for key, value in figures.items()}

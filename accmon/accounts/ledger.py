@@ -5,6 +5,7 @@ from copy import copy
 from msgspec.structs import replace
 
 from accmon.accounts.device import DeviceAccount
+from accmon.accounts.device_time import Holder, book
 from accmon.accounts.job import JobAccount
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.filters import Filters
@@ -36,6 +37,7 @@ class Ledger:
             return replace(snapshot, jobs=())
         self.until = now
         self.usages = usage_by_job(snapshot, previous, seconds)
+        holders: dict[str, list[Holder]] = {device.id: [] for device in snapshot.devices}
         for job in snapshot.jobs:
             account = self.jobs.get(job.id)
             if account is None:
@@ -46,11 +48,18 @@ class Ledger:
             # A job cannot have been watched for longer than it has lived.
             watched = seconds if age is None or age > seconds or account.ticks else age
             account.add(job, self.usages[job.id], now, watched, age)
+            if account.device_time:
+                for place in self.usages[job.id].places:
+                    percent = place.load[0] if place.load else None
+                    holder = Holder(account.job, account.device_time, watched, percent)
+                    holders[place.device.id].append(holder)
         earlier = {device.id: device for device in previous.devices} if previous else {}
         for device in snapshot.devices:
             if device.id not in self.devices:
                 self.devices[device.id] = DeviceAccount()
             self.devices[device.id].add(device, earlier.get(device.id), now, seconds)
+            if device.is_read:
+                book(device, holders[device.id])
         jobs = tuple(replace(job, verdict=self.jobs[job.id].verdict) for job in snapshot.jobs)
         return replace(snapshot, jobs=jobs)
 

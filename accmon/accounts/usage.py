@@ -12,6 +12,17 @@ from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Sn
 Load = tuple[float, float]
 
 
+class Place(Struct):
+    """One job on one device, in one tick."""
+
+    device: Device
+    # Its processes there. There are none on a device that it was given and has not opened.
+    rows: list[Process]
+    load: Load | None
+    # Whether the device's own readings can be nobody else's.
+    alone: bool
+
+
 class Usage(Struct):
     """One job's share of one tick."""
 
@@ -33,6 +44,7 @@ class Usage(Struct):
     throttled: bool | None = None
     computing: bool = False
     pids: tuple[int, ...] = ()
+    places: tuple[Place, ...] = ()
 
     @property
     def known_percent(self) -> float | None:
@@ -53,6 +65,8 @@ def usage_by_job(snapshot: Snapshot, previous: Snapshot | None, seconds: float) 
         usage = usages[job.id]
         if not usage.opened:
             usage.seen, usage.watched = tick.is_surely_off_devices(job), tick.covers_interval
+        if job.assigned_devices and job.state == "running":
+            usage.places += tick.unopened_places(job, usage)
         if snapshot.hidden_devices:
             _allow_for_hidden_devices(job, usage, snapshot)
     return usages
@@ -115,12 +129,29 @@ class _Tick:
                 continue
             usage = usages[job]
             _add_processes(usage, own, loads[job])
+            usage.places += (Place(device, own, loads[job], not shared),)
             usage.watched = usage.watched or watched
             usage.may_have_worked = usage.may_have_worked or (is_contested and not loads[job])
             usage.shared = usage.shared or shared
             usage.throttled = usage.throttled or throttled
             if job in energies:
                 usage.joules = (usage.joules or 0) + energies[job]
+
+    def unopened_places(self, job: Job, usage: Usage) -> tuple[Place, ...]:
+        """The devices that the job was given, and is not on."""
+        opened, given = {place.device.id for place in usage.places}, job.assigned_devices or ()
+        if not opened.issubset(given):
+            # Its scheduler numbers the devices in another way, so these may not be its own.
+            return ()
+        return tuple(
+            Place(device, [], self._load_if_absent(device), device.id not in self.rows)
+            for device in self._snapshot.devices
+            if device.id in given and device.id not in opened
+        )
+
+    def _load_if_absent(self, device: Device) -> Load | None:
+        is_sure = device.is_read and not device.hidden_processes
+        return (0, 0) if is_sure and not self._has_stray_work(device) else None
 
     def _split_energy(
         self, device: Device, loads: dict[str | None, Load | None], shared: bool

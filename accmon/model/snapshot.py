@@ -33,9 +33,20 @@ if TYPE_CHECKING:
     JobKind = Literal["boinc", "fah", "slurm", "pod", "container", "process"]
     JobState = Literal["running", "suspended", "finished"]
     Verdict = Literal["used", "idle", "never_opened", "unknown"]
+    FindingKind = Literal[
+        "idle",
+        "unused_device",
+        "imbalance",
+        "starved",
+        "stalled",
+        "memory_growth",
+        "throttled",
+        "orphaned",
+    ]
 else:
     # A newer accmon may send values that this one does not know, so decoding takes any text.
     HostState = BackendState = DeviceState = ProcessType = JobKind = JobState = Verdict = str
+    FindingKind = str
 
 # For snapshots from before devices had a `vendor`.
 _VENDOR_BY_KIND = {"gpu": "nvidia", "tpu": "google"}
@@ -397,6 +408,17 @@ class Process(Struct, frozen=True):
     missing: dict[str, str] = {}
 
 
+class Finding(Struct, frozen=True):
+    """Something that is wrong with a job."""
+
+    kind: FindingKind
+    # When the pattern began, which is minutes before it is first reported.
+    since: Instant
+    devices: tuple[str, ...]
+    # The evidence in numbers, and what to try.
+    summary: str
+
+
 class Job(Struct, frozen=True):
     """The work that some processes, or none yet, belong to."""
 
@@ -418,6 +440,7 @@ class Job(Struct, frozen=True):
     assigned_devices: tuple[str, ...] | None = None
     devices: tuple[str, ...] = ()
     verdict: Verdict = "unknown"
+    findings: tuple[Finding, ...] = ()
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):

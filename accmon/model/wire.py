@@ -125,6 +125,7 @@ def _checked(snapshot: Snapshot) -> Snapshot:
     times = {snapshot.time}
     times.update(row.started for row in snapshot.processes if row.started is not None)
     times.update(job.started for job in snapshot.jobs if job.started is not None)
+    times.update(finding.since for job in snapshot.jobs for finding in job.findings)
     times.update(xid.time for device in snapshot.devices for xid in device.xids)
     try:
         for each in times:

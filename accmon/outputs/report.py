@@ -1,12 +1,12 @@
 """What each job and device did over a stretch of a recording, as text, JSON or CSV."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.events import Event
@@ -32,6 +32,13 @@ from accmon.outputs.tables import table
 
 _SPARKLINE_CELLS = 32
 _EVENTS_PRINTED = 20
+# The CSV columns that follow `simulated`, in order. A new one goes at the end.
+_LATER_COLUMNS = (
+    "device_seconds_held",
+    "device_seconds_busy",
+    "temperature_peak_celsius",
+    "findings",
+)
 
 
 class DeviceRow(NamedTuple):
@@ -57,6 +64,7 @@ class DeviceSummary(Struct):
     energy_joules: float | None
     throttled_seconds: float | None
     events: int
+    temperature_peak_celsius: float | None
 
 
 class Report:
@@ -110,15 +118,20 @@ class Report:
         }
 
     def as_csv(self, which: str) -> str:
-        header: Iterable[str]
-        rows: list[Iterable[object]]
+        keys: Collection[str]
         if which == "jobs":
-            header = _job_object("", JobAccount(Job("", "process", ""), 0, 0), True).keys()
-            rows = [each.values() for each in self._job_objects()]
+            keys = _job_object("", JobAccount(Job("", "process", ""), 0, 0), True).keys()
+            rows = [
+                each | {"findings": tuple(dict.fromkeys(f.kind for f in row.account.findings))}
+                for row, each in zip(self.jobs, self._job_objects(), strict=True)
+            ]
         else:
-            header = DeviceSummary.__struct_fields__
-            rows = [astuple(_device_summary(row)) for row in self.devices]
-        return spreadsheet.rows([[*header, "simulated"], *([*r, self._simulated] for r in rows)])
+            keys = DeviceSummary.__struct_fields__
+            rows = [asdict(_device_summary(row)) for row in self.devices]
+        header = [key for key in keys if key not in _LATER_COLUMNS]
+        header += ["simulated", *(key for key in _LATER_COLUMNS if key in keys)]
+        rows = [row | {"simulated": self._simulated} for row in rows]
+        return spreadsheet.rows([header, *([row[key] for key in header] for row in rows)])
 
     def as_text(self, width: int | None) -> str:
         several = len(self._hosts) > 1
@@ -219,4 +232,5 @@ def _device_summary(row: DeviceRow) -> DeviceSummary:
         energy_joules=_round(account.joules),
         throttled_seconds=_round(account.throttled_seconds),
         events=row.events,
+        temperature_peak_celsius=account.peak_celsius,
     )

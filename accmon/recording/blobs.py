@@ -7,9 +7,10 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from accmon.accounts.device import DeviceAccount
+from accmon.accounts.device_time import DeviceTime, Seconds
 from accmon.accounts.history import Trace
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
@@ -25,6 +26,8 @@ _PROFILE_POINTS = 12
 _job_figures = attrgetter(*JobAccount.__struct_fields__[1:])
 _device_figures = attrgetter(*DeviceAccount.__struct_fields__[1:])
 _JOB_DEFAULTS = asdict(Job("", "process", ""))
+# What a job's account from format 1 has in place of the later fields.
+_FORMAT_1_LACKS = {"device_time": None}
 
 
 def _dump(value: object) -> bytes:
@@ -78,7 +81,14 @@ def load_tail(rows: Iterable[bytes]) -> tuple[Snapshot | None, list[Snapshot]]:
 
 
 def _rounded(figures: Iterable[object]) -> list[object]:
-    return [round(each, 3) if type(each) is float else each for each in figures]
+    return [
+        round(each, 3)
+        if type(each) is float
+        else _rounded(astuple(each))
+        if isinstance(each, DeviceTime | Seconds)
+        else each
+        for each in figures
+    ]
 
 
 def _job_row(account: JobAccount) -> list[object]:
@@ -88,9 +98,8 @@ def _job_row(account: JobAccount) -> list[object]:
 
 
 def _job_account(row: list[Any]) -> JobAccount:
-    account = JobAccount(msgspec.convert(_JOB_DEFAULTS | row[0], Job), *row[1:])
-    account.devices, account.pids = tuple(account.devices), tuple(account.pids)
-    return account
+    stored = dict(zip(JobAccount.__struct_fields__, row, strict=False))
+    return msgspec.convert(_FORMAT_1_LACKS | stored | {"job": _JOB_DEFAULTS | row[0]}, JobAccount)
 
 
 def dump_jobs(accounts: Iterable[JobAccount]) -> bytes:

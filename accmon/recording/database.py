@@ -11,7 +11,7 @@ from accmon import log
 from accmon.errors import Failure
 
 APPLICATION_ID = int.from_bytes(b"ACMN", "big")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SQLITE_MAGIC = b"SQLite format 3\0"
 
 # No WAL: it needs shared memory, which a network file system cannot give. The SQL stays within
@@ -59,10 +59,10 @@ def require_recording(path: str, header: bytes) -> None:
     version, _, application = struct.unpack_from(">iii", header, 60)
     if application != APPLICATION_ID:
         raise Failure(f"{path} is an SQLite database, but not an accmon recording")
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise Failure(
-            f"{path} is a recording in format {version}, and this accmon reads format "
-            f"{FORMAT_VERSION}. Use a newer accmon."
+            f"{path} is a recording in format {version}, and this accmon reads formats "
+            f"1 to {FORMAT_VERSION}. Use a newer accmon."
         )
 
 
@@ -80,6 +80,11 @@ def create(path: str) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    """From SQLite, since after a crash the header may hold a change that it will roll back."""
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
 @contextmanager

@@ -45,10 +45,18 @@ class Recorder:
                 if not _holds_recording(path):
                     database.create(real)
                 self._db = database.connect(real)
+                if database.version_of(self._db) < database.FORMAT_VERSION:
+                    self._upgrade()
                 self._seal_leftovers()
             except BaseException:
                 self._lock.release()
                 raise
+
+    def _upgrade(self) -> None:
+        """From format 1, in one transaction. Its chunks stay as they are, and join no rollup."""
+        with database.transaction(self._db, "IMMEDIATE"):
+            self._db.execute("UPDATE chunks SET rollup = 0 WHERE rollup IS NULL")
+            self._db.execute(f"PRAGMA user_version = {database.FORMAT_VERSION}")
 
     def _seal_leftovers(self) -> None:
         for (host,) in self._db.execute("SELECT DISTINCT host FROM tail").fetchall():
