@@ -49,10 +49,6 @@ def terminal_width() -> int | None:
         return None
 
 
-def settle() -> None:
-    """For a command that runs for long, once its imports are done."""
-
-
 class StopRequest:
     """Notes a signal to stop, for a loop that must finish its step first."""
 

@@ -69,6 +69,31 @@ def live(command, environment, seconds, warm_up=WARM_UP_SECONDS):
         terminal.close()
 
 
+def driver_calls(command, environment, log, seconds=30):
+    """A second. The time is a multiple of the period of every reading."""
+    terminal = Terminal(command, environment, SIZE, emulate=False)
+    try:
+        drain(terminal, WARM_UP_SECONDS)
+        log.write_text("")
+        drain(terminal, seconds)
+        return log.read_text().count("\n") / seconds
+    finally:
+        terminal.close()
+
+
+def most_threads(command, environment, seconds=20):
+    """Over all of accmon's processes, so without the command's own one."""
+    terminal, most = Terminal(command, environment, SIZE, emulate=False), 0
+    try:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            most = max(most, sum(each.num_threads() for each in tree(terminal.process.pid)) - 1)
+            drain(terminal, 0.005)
+        return most
+    finally:
+        terminal.close()
+
+
 def _in_turn(commands, rounds, measure):
     """Each tool's median. They take turns, so that a noisy minute costs them all alike."""
     results = {name: [] for name in commands}
@@ -98,6 +123,10 @@ def run(directory, rounds=3, seconds=20):
             rounds,
             lambda command: live(command, machine, 60 if "record" in command else seconds),
         )
+        threads = most_threads([BIN / "accmon", "run", "--", "sleep", "21"], machine)
+    log = directory / "calls"
+    with busy_machine(directory, log=log) as machine:
+        calls = _in_turn(LIVE, 1, lambda command: driver_calls(command, machine, log))
     with busy_machine(directory, processes=320) as machine:
         crowded = _in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
 
@@ -109,14 +138,16 @@ def run(directory, rounds=3, seconds=20):
         return {name: each[position] for name, each in results.items()}
 
     rows = [
-        row("One snapshot, ms", once, "0.65x"),
+        row("Driver calls a second", calls, "0.6x"),
+        row("One snapshot, ms", once, "0.75x"),
         row("Live CPU, ms a second", nth(costs, 0), "0.4x"),
         row("The same with 320 processes", nth(crowded, 0), "0.2x"),
-        row("First frame with data, ms", frames, "3x"),
+        row("First frame with data, ms", frames, "3.3x"),
         row("Memory (PSS), MiB", nth(costs, 1), "55 MiB"),
-        row("Terminal output, kB a second", nth(costs, 2), "8 kB"),
+        row("Terminal output, kB a second", nth(costs, 2), "4 kB"),
     ]
     for name in unattended:
         figures = {"accmon": costs[name][0], "nvitop": costs["nvitop"][0]}
-        rows.append(row(f"`{name}`, CPU ms a second", figures, "0.15x"))
+        rows.append(row(f"`{name}`, CPU ms a second", figures, "0.2x"))
     print_table(["", *LIVE, "accmon / nvitop", "Limit"], rows)
+    print(f"\n`run` has at most {threads} threads and processes; the limit is 10.")

@@ -13,35 +13,25 @@ import psutil
 from msgspec.structs import replace
 
 from accmon.collect.collector import Collector
-from accmon.model import changes
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
 from accmon.model.times import instant
+from accmon.model.wire import decode, encode
 from accmon.outputs.prometheus import Exporter
 from accmon.recording.recorder import Recorder
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import print_table
 from tests.every_output import Given
-from tests.standins.nvml import GIB, Driver
+from tests.standins.nvml import GIB, PROMPT, Driver
 from tests.view import Scripted, view_of
 
 DAY, GPUS, JOBS, NEW_JOB_EVERY = 86400, 2, 8, 120
 
 
-def take(collector):
-    steps = collector.tick()
-    try:
-        while True:
-            for lane in next(steps):
-                lane.start()
-    except StopIteration as done:
-        return done.value
-
-
 def ticks(driver):
     """As the parent reads them, stamped a second apart, while real processes come and go."""
-    collector, writer, reader = Collector(Settings()), changes.Writer(), changes.Reader()
-    while collector.prepare(time.monotonic() + 1):
+    collector = Collector(Settings())
+    while collector.waiting_for():
         pass
     jobs, start = deque(), time.time()
     try:
@@ -53,8 +43,8 @@ def ticks(driver):
                         ended.kill()
                 for gpu in range(GPUS):
                     driver.run(gpu, *((job.pid, GIB, 20) for job in jobs if job.pid % GPUS == gpu))
-            snapshot = replace(take(collector), time=instant(start + tick), stream="soak")
-            yield reader.snapshot(writer.line(snapshot).encode())
+            snapshot = replace(collector.tick(), time=instant(start + tick), stream="soak")
+            yield decode(encode(snapshot))
     finally:
         for job in jobs:
             job.kill()
@@ -95,7 +85,7 @@ async def consume(directory, snapshots, view):
 
 def run(directory):
     driver = Driver(directory, GPUS)
-    driver.set(vary=1)
+    driver.set(None, PROMPT, vary=1)
     # The loader reads its path at the start of a process, so the soak gets a new one.
     os.environ.update(driver.env, ACCMON_BOINC_PORT="0")
     child = multiprocessing.get_context("spawn").Process(target=soak, args=(directory, driver))

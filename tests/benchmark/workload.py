@@ -18,7 +18,7 @@ _CPU_CLOCK = 2
 
 
 @contextmanager
-def busy_machine(directory, processes=32, gpus=8):
+def busy_machine(directory, processes=32, gpus=8, log=None):
     """The environment of a machine whose GPUs change on every tick, under real processes."""
     sleepers = [subprocess.Popen(["sleep", "86400"]) for _ in range(processes)]
     try:
@@ -28,7 +28,7 @@ def busy_machine(directory, processes=32, gpus=8):
             rows = [(each.pid, 32 * GIB // len(own), max(96 // len(own), 2)) for each in own]
             driver.run(gpu, *rows, util=(100, 60), temperature=78)
             driver.count_energy(gpu, 390)
-        driver.set(None, PROMPT, vary=1, frozen=1)
+        driver.set(None, PROMPT, vary=1, frozen=1, log=log)
         environment = {**os.environ, **driver.env, "LANG": "C.UTF-8"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         # As on a machine without BOINC, its port refuses every connection.
