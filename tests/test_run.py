@@ -101,8 +101,17 @@ def test_a_neighbours_work_is_not_the_commands(machine, driver):
 
 
 def test_a_burst_by_nobody_listed_leaves_the_verdict_open(machine, driver):
+    run = Run(machine, driver)
     driver.burst(0, None, 90, began_ago=0.4)
-    assert Run(machine, driver).finish()[0]["verdict"] == "unknown"
+    wait_for_ticks(driver, 3)
+    assert run.finish()[0]["verdict"] == "unknown"
+
+
+def test_work_from_before_the_command_began_is_not_held_against_it(machine, driver):
+    driver.run(0, (machine.sleeper(), GIB, 30))
+    driver.burst(0, 4_000_000, 60, began_ago=3, ended_ago=0.5)
+    driver.burst(1, 4_000_001, 90, began_ago=3, ended_ago=0.5)
+    assert Run(machine, driver).finish()[0]["verdict"] == "never_opened"
 
 
 def test_an_end_that_was_not_watched_leaves_the_verdict_open(machine, driver):

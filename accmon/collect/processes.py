@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import partial
 
 from accmon import system
@@ -19,6 +19,8 @@ _VARIABLES = (*RANK_VARIABLES, "SLURM_JOB_ID", "SLURM_JOB_NAME", "HOSTNAME")
 _ACCOUNT_KEY = re.compile(r"(--(?:attach_project \S+|passkey|account-token)[ =])\S+")
 _LONGEST_REREAD_SECONDS = 60.0
 _UNATTENDED_SECONDS = 4.9
+# With 300 processes, CPU and RAM are read every 3 s, and so on. It saves 5 ms a second there.
+_CROWD = 100
 _MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
 # A command line or a user's name that takes longer than this is left to a later tick.
 _PATIENCE_SECONDS = 0.3
@@ -93,7 +95,7 @@ class ProcessTable:
     """It keeps a process for as long as that is asked about on every tick."""
 
     def __init__(self, unattended: bool) -> None:
-        self._sample_period = _UNATTENDED_SECONDS if unattended else 0.0
+        self._shortest_period = self._sample_period = _UNATTENDED_SECONDS if unattended else 0.0
         self._last_tick: dict[int, TrackedProcess] = {}
         self._this_tick: dict[int, TrackedProcess | None] = {}
         self._texts_due: list[TrackedProcess] = []
@@ -102,11 +104,15 @@ class ProcessTable:
         self._user_lookups: dict[int, Task[None]] = {}
         self._uptime = self._boot_time = self._clock_offset = 0.0
 
-    def begin_tick(self, pids: Iterable[int]) -> None:
+    def begin_tick(self, pids: Collection[int]) -> None:
         """Raises OSError where the system cannot be asked, as when no descriptor is left."""
         self._last_tick = {pid: each for pid, each in self._this_tick.items() if each}
         self._this_tick = {}
         self._uptime = system.uptime()
+        crowd_period = len(pids) // _CROWD - 0.1
+        self._sample_period = max(
+            self._shortest_period, crowd_period if len(pids) >= 2 * _CROWD else 0
+        )
         offset = time.time() - self._uptime
         if abs(offset - self._clock_offset) > 0.01:
             # A step of the clock moves the boot time, and every start time with it.

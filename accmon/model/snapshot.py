@@ -65,7 +65,11 @@ SLOWDOWNS = frozenset(
 )
 
 
-class Host(Struct, frozen=True):
+class _Record(Struct, frozen=True, gc=False):
+    """No record is part of a cycle, so the garbage collector need not search them."""
+
+
+class Host(_Record, frozen=True):
     """The machine itself. Where `state` is not ok, the snapshot holds no readings."""
 
     name: str
@@ -81,7 +85,7 @@ class Host(Struct, frozen=True):
     missing: dict[str, str] = {}
 
 
-class Backend(Struct, frozen=True):
+class Backend(_Record, frozen=True):
     """How one source of facts is doing: a vendor's driver, or the BOINC client."""
 
     name: str
@@ -91,7 +95,7 @@ class Backend(Struct, frozen=True):
     cuda_version: str | None = None
 
 
-class Instance(Struct, frozen=True):
+class Instance(_Record, frozen=True):
     """A MIG instance, or one core of a TPU chip."""
 
     id: str
@@ -110,7 +114,7 @@ class Instance(Struct, frozen=True):
     missing: dict[str, str] = {}
 
 
-class Xid(Struct, frozen=True):
+class Xid(_Record, frozen=True):
     """An error that the NVIDIA driver reported."""
 
     time: Instant
@@ -118,7 +122,7 @@ class Xid(Struct, frozen=True):
     meaning: str
 
 
-class Timing(Struct, frozen=True):
+class Timing(_Record, frozen=True):
     """A distribution that a TPU runtime has gathered since its job began."""
 
     name: str
@@ -130,7 +134,7 @@ class Timing(Struct, frozen=True):
     p999_seconds: Number | None = None
 
 
-class Device(Struct, frozen=True):
+class Device(_Record, frozen=True):
     """A GPU, or a TPU chip."""
 
     id: str
@@ -378,7 +382,7 @@ class Device(Struct, frozen=True):
         return (self.memory_unaccounted_bytes or 0) >= NOTABLE_MEMORY_BYTES
 
 
-class Process(Struct, frozen=True):
+class Process(_Record, frozen=True):
     """One process on one device."""
 
     pid: Integer
@@ -408,7 +412,7 @@ class Process(Struct, frozen=True):
     missing: dict[str, str] = {}
 
 
-class Finding(Struct, frozen=True):
+class Finding(_Record, frozen=True):
     """Something that is wrong with a job."""
 
     kind: FindingKind
@@ -419,7 +423,7 @@ class Finding(Struct, frozen=True):
     summary: str
 
 
-class Job(Struct, frozen=True):
+class Job(_Record, frozen=True):
     """The work that some processes, or none yet, belong to."""
 
     id: str
@@ -443,7 +447,7 @@ class Job(Struct, frozen=True):
     findings: tuple[Finding, ...] = ()
 
 
-class Snapshot(Struct, frozen=True, kw_only=True):
+class Snapshot(_Record, frozen=True, kw_only=True):
     """One host at one moment."""
 
     schema: int

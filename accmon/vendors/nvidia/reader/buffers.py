@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable
 from ctypes import Array, byref, c_char, c_uint, c_ulonglong
 from functools import partial
+from operator import attrgetter
 
 import pynvml as nvml
 from msgspec import Struct
@@ -55,7 +56,7 @@ def _entries(fill: Callable[[Array[c_char], c_uint], object], layout: str) -> li
             capacity = min(2 * max(capacity, count.value), _LARGEST_CAPACITY)
         else:
             size = min(count.value, capacity) * struct.calcsize(layout)
-            return list(struct.iter_unpack(layout, buffer.raw[:size]))
+            return list(struct.iter_unpack(layout, memoryview(buffer).cast("B")[:size]))
     raise DriverError(codes.INSUFFICIENT_SIZE)
 
 
@@ -97,7 +98,7 @@ def _sampled(fill: Callable[[Array[c_char], c_uint], object], layout: str) -> li
 
 def _believable(samples: list[Sample], since: int) -> list[Sample]:
     kept = [each for each in samples if each.stamp > since and each.percent <= 100]
-    return sorted(kept, key=lambda each: each.stamp)
+    return sorted(kept, key=attrgetter("stamp"))
 
 
 def load_samples(handle: Handle, since: int) -> list[Sample]:

@@ -37,6 +37,7 @@ _DOUBTFUL_MEMORY_BYTES = 1 << 30
 _LEAVING_SECONDS = 2.5
 # As the kernel cuts nvidia-cuda-mps-server short.
 _MPS_SERVER = "nvidia-cuda-mps"
+_UNSUPPORTED = Missing("unsupported")
 
 
 class GpuReading(Struct, frozen=True):
@@ -57,11 +58,11 @@ class OpenGpu:
         self._schedule = Schedule(handle, [*PROBES, *self._probes_with_memory(settings)])
         self._mig = MigReader(handle, settings.gpm)
         self._lists = ProcessLists()
-        self._shares = Shares(handle)
+        self._shares = Shares(handle, settings.followed.started if settings.followed else 0)
         self._pid_check = PidCheck()
         # What a followed command did before the first tick counts too.
         self._looks_back = settings.followed is not None
-        self._unaccounted: int | Missing | None = None
+        self._unaccounted: int | Missing = Missing("pending")
         self._listed_at: dict[int, float] = {}
         self._is_mps_server: dict[int, bool] = {}
 
@@ -106,10 +107,10 @@ class OpenGpu:
         readings["utilization_mean_percent"] = load.mean
         readings["utilization_peak_percent"] = load.peak
         problem = partitions.problem or self._lists.problem
-        readings["memory_unaccounted_bytes"] = unaccounted = problem or self._remainder(readings)
+        readings["memory_unaccounted_bytes"] = unaccounted = problem or self._unaccounted
         serves_others = self._mps_server_may_work()
-        has_mps_clients = any(each.type == "M" for each in self._lists.holders.values())
-        hidden = problem or strays or (serves_others and not has_mps_clients)
+        types = (each.type for each in self._lists.holders.values())
+        hidden = problem or strays or (serves_others and "M" not in types)
         processes = self._rows(device_id, strays, serves_others)
         self._shares.start_interval()
         return GpuReading(
@@ -123,7 +124,7 @@ class OpenGpu:
 
     def read_samples(self, load_now: int | Missing | None = None) -> None:
         holders = self._lists.holders
-        desktop = any("Graphics" in each.lists for each in holders.values())
+        desktop = any("G" in each.type for each in holders.values())
         self._shares.read(holders, desktop, load_now)
 
     def _read_processes(self, partitions: Partitions, readings: dict[str, object]) -> set[int]:
@@ -156,10 +157,9 @@ class OpenGpu:
         if isinstance(used, Missing):
             return used
         held = [each.memory_bytes for each in self._lists.holders.values()]
-        known = [size for size in held if isinstance(size, int)]
-        if not isinstance(used, int) or readings["memory_shared"] is True or len(known) < len(held):
-            return Missing("unsupported")
-        return max(used - sum(known), 0)
+        if not isinstance(used, int) or readings["memory_shared"] is True or None in held:
+            return _UNSUPPORTED
+        return max(used - sum(filter(None, held)), 0)
 
     def _hides_holders(self, unaccounted: int | Missing) -> bool:
         if not self._lists.holders and system.on_wsl():
@@ -189,14 +189,16 @@ class OpenGpu:
                 load = Load(Missing("other_namespace"), Missing("other_namespace"))
             elif load.peak == 0 and (holder.type == "M" or (serves_others and holder.type != "G")):
                 load = Load(Missing("no_samples"), Missing("no_samples"))
+            row = Process(pid, device_id, holder.type, instance=next(iter(holder.memory)))
             readings: dict[str, object] = {
-                "device_memory_bytes": holder.memory_bytes,
+                "device_memory_bytes": _UNSUPPORTED
+                if holder.memory_bytes is None
+                else holder.memory_bytes,
                 "utilization_percent": load.mean,
                 "utilization_peak_percent": load.peak,
             }
             if pid not in confirmed:
                 readings["command"] = Missing("other_namespace")
-            row = Process(pid, device_id, holder.type, instance=next(iter(holder.memory)))
             rows.append(with_readings(row, readings))
         return rows
 

@@ -15,27 +15,25 @@ from accmon.vendors.nvidia.reader.library import Handle, attempt
 # The graphics list costs milliseconds, and it and the MPS list are empty on most servers.
 _EMPTY_LIST_SECONDS = 4.9
 _UNSUPPORTED = Missing("unsupported")
+_TYPES: dict[str, ProcessType] = {"Compute": "C", "Graphics": "G", "MPSCompute": "M"}
 
 
 class Holder(Struct):
     """One process, however many of the driver's lists it is in."""
 
-    lists: set[str] = set()
+    type: ProcessType
     # By MIG instance, or under None. A pid listed twice for one instance holds that memory once.
-    memory: dict[str | None, int | None] = {}
+    memory: dict[str | None, int | None]
+    # The sum of those.
+    memory_bytes: int | None
 
-    @property
-    def type(self) -> ProcessType:
-        if "MPSCompute" in self.lists:
-            return "M"
-        if "Graphics" in self.lists:
-            return "C+G" if "Compute" in self.lists else "G"
-        return "C"
-
-    @property
-    def memory_bytes(self) -> int | Missing:
-        sizes = self.memory.values()
-        return _UNSUPPORTED if None in sizes else sum(filter(None, sizes))
+    def merge(self, type: ProcessType, instance: str | None, size: int | None) -> None:
+        if type != self.type:
+            self.type = "M" if "M" in (type, self.type) else "C+G"
+        sizes = [each for each in (self.memory.get(instance), size) if each is not None]
+        self.memory[instance] = max(sizes, default=None)
+        is_known = None not in self.memory.values()
+        self.memory_bytes = sum(filter(None, self.memory.values())) if is_known else None
 
 
 class ProcessLists:
@@ -86,7 +84,8 @@ class ProcessLists:
         else:
             self._empty_at[key] = time.monotonic()
         for row in rows:
-            holder = self.holders.setdefault(row.pid, Holder())
-            holder.lists.add(kind)
-            sizes = [n for n in (holder.memory.get(instance), row.memory_bytes) if n is not None]
-            holder.memory[instance] = max(sizes, default=None)
+            if holder := self.holders.get(row.pid):
+                holder.merge(_TYPES[kind], instance, row.memory_bytes)
+            else:
+                size = row.memory_bytes
+                self.holders[row.pid] = Holder(_TYPES[kind], {instance: size}, size)

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from accmon.model.metrics import Missing
-from accmon.model.snapshot import FIRST_WINDOW_SECONDS
 from accmon.vendors.nvidia.reader import buffers
 from accmon.vendors.nvidia.reader.buffers import Sample
 from accmon.vendors.nvidia.reader.library import DriverError, Handle
@@ -72,25 +71,30 @@ class DeviceSampler:
         self._bookmarks = _Bookmarks()
         self._retry = Retry()
 
-    def read(self) -> DeviceLoad | Missing:
-        return self._retry.run(self._read) or Missing("no_samples")
+    def read(self, look_back: float) -> DeviceLoad | Missing:
+        """A first reply reaches `look_back` seconds into the past."""
+        return self._retry.run(lambda: self._read(look_back)) or Missing("no_samples")
 
-    def _read(self) -> DeviceLoad | None:
+    def _read(self, look_back: float) -> DeviceLoad | None:
         since = self._bookmarks.window_start()
         if not (samples := buffers.load_samples(self._handle, since)):
             self._bookmarks.check_for_rewind(lambda: buffers.load_samples(self._handle, 0))
             return None
-        load = DeviceLoad(since, samples, _follows(since, samples)) if since else _first(samples)
+        load = (
+            DeviceLoad(since, samples, _follows(since, samples))
+            if since
+            else _first(samples, look_back)
+        )
         if not since and load.since:
             self._bookmarks.add(load.since, seconds_ago=1)
         self._bookmarks.add(samples[-1].stamp)
         return load
 
 
-def _first(samples: list[Sample]) -> DeviceLoad:
+def _first(samples: list[Sample], look_back: float) -> DeviceLoad:
     newest = samples[-1].stamp
-    older = [each for each in samples if each.stamp <= newest - _SECOND]
-    recent = [each for each in older if each.stamp > newest - FIRST_WINDOW_SECONDS * _SECOND]
+    older = [each for each in samples if each.stamp <= newest - min(look_back, 1) * _SECOND]
+    recent = [each for each in older if each.stamp > newest - look_back * _SECOND]
     return DeviceLoad(older[-1].stamp if older else 0, samples[len(older) :], earlier=recent)
 
 
@@ -115,11 +119,13 @@ class ProcessSampler:
         self._prefers_newer = False
         self._shares_device_clock = False
 
-    def read(self, device: DeviceLoad | None, busy: bool, first: bool) -> ProcessLoads | Missing:
-        """`busy` is whether the device itself shows any load."""
-        return self._retry.run(lambda: self._read(device, busy, first))
+    def read(
+        self, device: DeviceLoad | None, busy: bool, look_back: float | None
+    ) -> ProcessLoads | Missing:
+        """`busy` is whether the device shows any load. Only a first reply has a `look_back`."""
+        return self._retry.run(lambda: self._read(device, busy, look_back))
 
-    def _read(self, device: DeviceLoad | None, busy: bool, first: bool) -> ProcessLoads:
+    def _read(self, device: DeviceLoad | None, busy: bool, look_back: float | None) -> ProcessLoads:
         own_reply: list[Sample] = []
         if not (device and self._shares_device_clock):
             own_reply = self._fetch(self._bookmarks.window_start(), busy)
@@ -132,17 +138,17 @@ class ProcessSampler:
             # The driver averages over the whole request, and the device's stamps keep that short
             # even after a long rest, when the processes' own newest stamp is old.
             samples = self._fetch(device.since, busy)
-        elif first:
+        elif look_back:
             # Without a clock, only the device's load tells that the newest rows are recent.
             samples = _within(own_reply, _SAME_MOMENT) if busy and not device else []
         else:
             samples = own_reply
         if newest := samples or own_reply:
             self._bookmarks.add(newest[-1].stamp)
-        if not first:
+        if not look_back:
             return ProcessLoads(samples)
         now = device.samples[-1].stamp if device else None
-        return ProcessLoads(samples, _within(own_reply, FIRST_WINDOW_SECONDS * _SECOND, now))
+        return ProcessLoads(samples, _within(own_reply, look_back * _SECOND, now))
 
     def _fetch(self, since: int, busy: bool) -> list[Sample]:
         """From the older call, unless that gives nothing for a busy GPU and the newer does."""

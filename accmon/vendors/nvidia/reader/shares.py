@@ -13,6 +13,7 @@ from msgspec import Struct
 from accmon import system
 from accmon.accounts.load import is_explained
 from accmon.model.metrics import Missing
+from accmon.model.snapshot import FIRST_WINDOW_SECONDS
 from accmon.vendors.nvidia.reader.buffers import Sample
 from accmon.vendors.nvidia.reader.library import Handle
 from accmon.vendors.nvidia.reader.samples import DeviceLoad, DeviceSampler, ProcessSampler
@@ -41,7 +42,9 @@ class _Stretch(Struct):
 
 
 class Shares:
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle, not_before: float) -> None:
+        """Work from before `not_before`, in seconds since 1970, is left out of the first reading."""
+        self._not_before = not_before
         self._device_sampler = DeviceSampler(handle)
         self._process_sampler = ProcessSampler(handle)
         self._stretches: list[_Stretch] = []
@@ -55,20 +58,25 @@ class Shares:
     def read(self, listed: Collection[int], desktop: bool, load_now: int | Missing | None) -> None:
         """`load_now` is the device's utilisation, or None between two ticks."""
         read_at, self._read_at = self._read_at, time.monotonic()
-        stretch = _Stretch(self._read_at - (read_at or 0), self._device_sampler.read())
+        look_back = min(max(time.time() - self._not_before, 0.2), FIRST_WINDOW_SECONDS)
+        seconds = look_back if read_at is None else self._read_at - read_at
+        stretch = _Stretch(seconds, self._device_sampler.read(look_back))
         self._stretches.append(stretch)
         device = None if isinstance(stretch.device, Missing) else stretch.device
         now = load_now if isinstance(load_now, int) else 0
         busy = bool(now or (device and device.mean))
         if listed or busy:
-            loads = self._process_sampler.read(device, busy, first=read_at is None)
+            loads = self._process_sampler.read(device, busy, look_back if read_at is None else None)
             if isinstance(loads, Missing):
                 stretch.doubt = loads
                 return
             for pid, percents in _by_process(loads.samples, listed).items():
-                stretch.means[pid] = sum(percents) / len(percents)
-            for pid, percents in _by_process(loads.samples + loads.earlier, listed).items():
-                stretch.peaks[pid] = max(percents)
+                stretch.means[pid], stretch.peaks[pid] = (
+                    sum(percents) / len(percents),
+                    max(percents),
+                )
+            for pid, percents in _by_process(loads.earlier, listed).items():
+                stretch.peaks[pid] = max(stretch.peaks.get(pid, 0), *percents)
         means_before, self._last_means = self._last_means, stretch.means
         self._has_seen_work = self._has_seen_work or any(stretch.peaks.values())
         booked = sum(stretch.means.values())
