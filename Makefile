@@ -32,6 +32,7 @@ screenshots: $(VENV)/dev.stamp
 
 docs: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.reference > docs/fields.md
+	$(BIN)/python -m tests.test_public
 
 wheels: $(VENV)/run.stamp
 	$(BIN)/python -m pip download --quiet --dest build/wheels --only-binary :all: \

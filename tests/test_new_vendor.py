@@ -17,8 +17,7 @@ def toy(machine):
     package = shutil.copytree(REPOSITORY / "accmon", machine.directory / "site/accmon")
     shutil.copytree(REPOSITORY / "tests/standins/toy", package / "vendors/toy")
     listing = package / "vendors/__init__.py"
-    with_toy = listing.read_text().replace("import nvidia, tpu", "import nvidia, toy, tpu")
-    listing.write_text(with_toy.replace("tpu.VENDOR", "tpu.VENDOR, toy.VENDOR"))
+    listing.write_text(listing.read_text().replace('"tpu",\n', '"tpu",\n    "toy",\n'))
     file = machine.write("/toy", str(machine.sleeper("--spin")))
     machine.env |= {"PYTHONPATH": str(package.parent), "TOY": str(file)}
     return file

@@ -1,8 +1,6 @@
 """Names that programs rely on, as the installed command prints them.
 
-fixtures/public.txt may grow, and must never lose a line. This prints the present list:
-
-    .venv/bin/python -m tests.test_public
+fixtures/public.txt may grow, and must never lose a line. `make docs` adds the new names to it.
 """
 
 import csv
@@ -179,8 +177,8 @@ def listing(lines):
     return "\n".join(sorted(lines, key=lambda line: re.sub(r" (\d) ", r" 0\1 ", line)))
 
 
-def present_list():
-    found = set()
+def with_new_names():
+    found = set(PROMISED)
     for source in SOURCES:
         with tempfile.TemporaryDirectory() as folder, closing(Machine(Path(folder))) as machine:
             found.update(source(machine))
@@ -188,4 +186,4 @@ def present_list():
 
 
 if __name__ == "__main__":
-    print(present_list())
+    (Path(__file__).parent / "fixtures" / "public.txt").write_text(with_new_names() + "\n")

@@ -325,7 +325,7 @@ class Device(_Record, frozen=True):
         Count | None, Metric("HLO queue", "Programs waiting to run", only="tpu")
     ] = None
     vendor: str = ""
-    # CSV columns follow this order, so a new reading goes just above this comment.
+    # CSV columns follow this order, so a new reading goes here, just above this comment.
 
     # True where something may be using the device that `processes` does not name.
     hidden_processes: bool = False
@@ -468,10 +468,6 @@ class Snapshot(_Record, frozen=True, kw_only=True):
     @property
     def timestamp(self) -> float:
         return epoch(self.time)
-
-    @property
-    def gpus(self) -> list[Device]:
-        return [device for device in self.devices if device.kind == "gpu"]
 
     def age_of(self, row: Process | Job) -> float | None:
         return None if row.started is None else max(self.timestamp - epoch(row.started), 0.0)

@@ -1,10 +1,17 @@
 """The kinds of accelerator that accmon reads. A vendor is one folder, and one line here."""
 
-from accmon.model.snapshot import Device
-from accmon.vendors import nvidia, tpu
-from accmon.vendors.base import Labels
+from importlib import import_module
 
-VENDORS = (nvidia.VENDOR, tpu.VENDOR)
+from accmon.model.snapshot import Device
+from accmon.vendors.base import Labels, Vendor
+
+# Each has a `VENDOR`. Their devices are listed in this order.
+_FOLDERS = (
+    "nvidia",
+    "tpu",
+)
+
+VENDORS: tuple[Vendor, ...] = tuple(import_module(f"{__name__}.{each}").VENDOR for each in _FOLDERS)
 
 
 def labels_of(device: Device) -> Labels:

@@ -43,7 +43,7 @@ class _Stretch(Struct):
 
 class Shares:
     def __init__(self, handle: Handle, not_before: float) -> None:
-        """Work from before `not_before`, in seconds since 1970, is left out of the first reading."""
+        """Work from before `not_before`, in seconds since 1970, is not looked back at."""
         self._not_before = not_before
         self._device_sampler = DeviceSampler(handle)
         self._process_sampler = ProcessSampler(handle)
