@@ -225,7 +225,11 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         parser.add_argument(
             "shell", choices=("bash", "zsh", "tcsh"), help="the shell to complete in"
         )
-    elif command in ("record", "report", "replay"):
+    elif command == "report":
+        parser.usage += " [FILE ...]"
+        help = "recordings, or what `accmon --json` wrote (default: this host's recording)"
+        parser.add_argument("files", nargs="*", metavar="FILE", help=help)
+    elif command in ("record", "replay"):
         parser.usage += " [FILE]"
         also = "" if command == "record" else ", or what `accmon --json` wrote"
         help = f"a recording{also} (default: this host's, in ~/.local/state/accmon)"
@@ -235,6 +239,9 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 def parse(words: list[str]) -> argparse.Namespace:
     parser = build()
     options, strays = parser.parse_known_args(words)
+    if options.command == "report" and not any(word.startswith("-") for word in strays):
+        # argparse takes only the files that stand together, with no option between them.
+        options.files, strays = options.files + strays, []
     given, named = vars(options), {word.partition("=")[0] for word in strays}
     command = f"accmon {options.command or ''}".strip()
     for name, option in _OPTIONS.items():

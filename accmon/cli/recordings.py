@@ -1,4 +1,4 @@
-"""What `report` and `replay` share: opening the file, and choosing its hosts."""
+"""What `report` and `replay` share: opening the files, and choosing their hosts."""
 
 import os
 import sys
@@ -17,8 +17,33 @@ _LOG_EVERY = 5
 
 
 def open_named(options: Namespace) -> tuple[Recording, list[str]]:
-    wanted, shown = hosts_of(options), 0
-    path = "/dev/stdin" if options.file == "-" else options.file or default_path()
+    (recording,), hosts = open_all([options.file], options)
+    return recording, hosts
+
+
+def open_all(names: list[str], options: Namespace) -> tuple[list[Recording], list[str]]:
+    """The recordings, each once, and those of their hosts that the options ask for."""
+    wanted = hosts_of(options)
+    paths = ["/dev/stdin" if name == "-" else name or default_path() for name in names or [""]]
+    # A pipe can be read only once, and opening a database again would drop its locks.
+    distinct = {os.path.realpath(path): path for path in paths}
+    recordings = list(map(_open, distinct.values()))
+    hosts = list(dict.fromkeys(host for each in recordings for host in each.hosts()))
+    chosen = [host for host in hosts if not wanted or host in wanted]
+    if hosts and not chosen:
+        raise Failure(f"{files_have(recordings)} none of those hosts, only {', '.join(hosts)}")
+    return recordings, chosen
+
+
+def files_have(recordings: list[Recording]) -> str:
+    """The start of a sentence about what they hold."""
+    if len(recordings) == 1:
+        return f"{recordings[0].path} has"
+    return f"the {len(recordings)} files have"
+
+
+def _open(path: str) -> Recording:
+    shown = 0
 
     def progress(text: str) -> None:
         nonlocal shown
@@ -29,12 +54,7 @@ def open_named(options: Namespace) -> tuple[Recording, list[str]]:
         shown += 1
 
     try:
-        recording = open_recording(path, complain, progress)
+        return open_recording(path, complain, progress)
     finally:
         if shown and os.isatty(2):
             print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
-    hosts = recording.hosts()
-    chosen = [host for host in hosts if not wanted or host in wanted]
-    if hosts and not chosen:
-        raise Failure(f"{recording.path} has none of those hosts, only {', '.join(hosts)}")
-    return recording, chosen

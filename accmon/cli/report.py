@@ -5,12 +5,13 @@ from argparse import Namespace
 
 from accmon.cli import moments
 from accmon.cli.console import complain, emit, terminal_width
-from accmon.cli.recordings import open_named
+from accmon.cli.recordings import files_have, open_all
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
 from accmon.model.times import local
 from accmon.model.wire import encode
 from accmon.outputs.report import Report
+from accmon.sources.combined import combine
 
 
 def main(options: Namespace) -> int:
@@ -18,13 +19,14 @@ def main(options: Namespace) -> int:
     until = moments.moment("--until", options.until, math.inf)
     if since > until:
         raise UsageError("--since is later than --until")
-    recording, hosts = open_named(options)
-    spans = [span for host in hosts if (span := recording.span(host))]
+    recordings, hosts = open_all(options.files, options)
+    spans = [span for host in hosts for each in recordings if (span := each.span(host))]
     first = min((start for start, _ in spans), default=0)
     last = max((end for _, end in spans), default=0)
     report = Report(max(since, first), min(until, last), filters_of(options))
     for host in hosts:
-        report.add(host, recording.ledger(host, since, until), recording.events(host, since, until))
+        for record in combine(recordings, host, since, until):
+            report.add(host, record.ledger, record.events)
     if options.json:
         emit(encode(report.as_json()) + "\n")
     elif options.csv:
@@ -33,7 +35,8 @@ def main(options: Namespace) -> int:
         emit(report.as_text(terminal_width()), options.ascii)
     if report.devices:
         return 0
-    covers = f"It covers {local(first)} to {local(last)}." if spans else "It holds no snapshot."
+    subject = "It covers" if len(recordings) == 1 else "They cover"
+    covers = f"{subject} {local(first)} to {local(last)}." if spans else "No snapshot is there."
     lacks = "no such device" if options.device else "no readings"
-    complain(f"{recording.path} has {lacks} in that time. {covers}")
+    complain(f"{files_have(recordings)} {lacks} in that time. {covers}")
     return 1
