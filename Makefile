@@ -29,6 +29,7 @@ benchmark: $(VENV)/dev.stamp
 
 screenshots: $(VENV)/dev.stamp
 	$(BIN)/python -m screenshots.generate
+	$(BIN)/python -m screenshots.report
 
 docs: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.reference > docs/fields.md

@@ -7,6 +7,7 @@ from accmon.model.wire import encode
 from accmon.outputs import spreadsheet, text, topology
 from accmon.outputs.prometheus import Exporter
 from accmon.outputs.report import Report
+from accmon.outputs.report_text import as_text
 from accmon.sources.base import Source, Update
 
 
@@ -34,5 +35,5 @@ def every_output(snapshots):
         "metrics": generate_latest(exporter).decode(),
         "matrix": "\n".join(topology.matrix(linked)),
         "topo": encode(topology.as_json(last)),
-        "report": report.as_text(100) + report.as_csv("jobs") + encode(report.as_json()),
+        "report": as_text(report, 100) + report.as_csv("jobs") + encode(report.as_json()),
     }

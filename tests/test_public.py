@@ -115,7 +115,7 @@ def command_line(machine):
 def reports(machine):
     path = shutil.copy(FIXTURES / "format-1.db", machine.directory)
     yield from keys(machine.json("report", path), "key report ")
-    for table in ("jobs", "devices"):
+    for table in ("jobs", "devices", "users"):
         done = machine.accmon("report", path, "--csv", "--table", table)
         yield from columns(done, f"report-{table}")
     machine.gpus()

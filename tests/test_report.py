@@ -86,7 +86,7 @@ def test_the_text_has_jobs_devices_and_totals(machine):
     text = machine.accmon("report", path).stdout
     found = [line.split() for line in text.splitlines()]
     assert "2026-05-13 16:00:00 to 2026-05-13 18:00:00" in text
-    assert f"GPU 1 Test GPU {'▁' * 32} 0% 2.0 h 2.0 h 200.0 Wh 0s 0" in map(" ".join, found)
+    assert f"GPU 1 Test GPU {'▁' * 32} 0% 2.0 h 2.0 h 200.0 Wh – 0s 0" in map(" ".join, found)
     assert "never opened the GPU" in next(line for line in text.splitlines() if "wu2" in line)
     assert {"GPUGRID", "Einstein", "boinc"} <= {cells[0] for cells in found if cells}
     assert "\x1b" not in text

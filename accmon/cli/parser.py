@@ -99,11 +99,13 @@ _OPTIONS = {
     "--since": _Option("from 90m, 24h or 7d ago, or from an ISO date or time", "WHEN"),
     "--until": _Option("up to then", "WHEN"),
     "--table": _Option(
-        "with --csv: jobs (the default) or devices",
+        "with --csv: jobs (the default), devices or users",
         "NAME",
         default="jobs",
-        choices=("jobs", "devices"),
+        choices=("jobs", "devices", "users"),
     ),
+    "--price": _Option("add the energy's cost, at this price for a kWh", "PER_KWH"),
+    "--html": _Option("write a page with graphs to this file", "FILE"),
     "--listen": _Option(
         "where to listen (default 127.0.0.1:9739)", "ADDRESS", default="127.0.0.1:9739"
     ),
@@ -122,8 +124,8 @@ _COMMANDS = {
     ),
     "record": ("record to a file, unattended", f"--keep {_FILTERS} {_COLLECTOR} {_ELSEWHERE}"),
     "report": (
-        "say what each job and device in a recording did",
-        f"--since --until --json --csv --table {_FILTERS} --host --hostfile",
+        "say what each job and device in recordings did",
+        f"--since --until --json --csv --table --price --html {_FILTERS} --host --hostfile",
     ),
     "replay": ("show a recording in the live view", f"--since {_FILTERS} --host --hostfile"),
     "doctor": (

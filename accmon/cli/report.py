@@ -5,12 +5,15 @@ from argparse import Namespace
 
 from accmon.cli import moments
 from accmon.cli.console import complain, emit, terminal_width
+from accmon.cli.page_file import refuse_recording, write_page
 from accmon.cli.recordings import files_have, open_all
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
 from accmon.model.times import local
 from accmon.model.wire import encode
 from accmon.outputs.report import Report
+from accmon.outputs.report_price import parse_price
+from accmon.outputs.report_text import as_text
 from accmon.sources.combined import combine
 
 
@@ -19,20 +22,30 @@ def main(options: Namespace) -> int:
     until = moments.moment("--until", options.until, math.inf)
     if since > until:
         raise UsageError("--since is later than --until")
+    price = None if options.price is None else parse_price(options.price)
+    if options.html == "-" and (options.json or options.csv):
+        raise UsageError("--html - and --json or --csv would both print; give --html a file")
+    if options.html is not None:
+        refuse_recording(options.html, options.files)
     recordings, hosts = open_all(options.files, options)
     spans = [span for host in hosts for each in recordings if (span := each.span(host))]
     first = min((start for start, _ in spans), default=0)
     last = max((end for _, end in spans), default=0)
-    report = Report(max(since, first), min(until, last), filters_of(options))
-    for host in hosts:
-        for record in combine(recordings, host, since, until):
-            report.add(host, record.ledger, record.events)
+    report = Report(max(since, first), min(until, last), filters_of(options), price)
+    records = [record for host in hosts for record in combine(recordings, host, since, until)]
+    for record in records:
+        report.add(record.host, record.ledger, record.events)
+    if options.html and report.devices:
+        # Jinja2 is slow to import, and only the page needs it.
+        from accmon.outputs.report_page import as_html
+
+        write_page(options.html, as_html(report, records))
     if options.json:
         emit(encode(report.as_json()) + "\n")
     elif options.csv:
         emit(report.as_csv(options.table), options.ascii)
-    elif report.devices or report.jobs:
-        emit(report.as_text(terminal_width()), options.ascii)
+    elif not options.html and (report.devices or report.jobs):
+        emit(as_text(report, terminal_width()), options.ascii)
     if report.devices:
         return 0
     subject = "It covers" if len(recordings) == 1 else "They cover"

@@ -10,10 +10,8 @@ from msgspec.structs import replace
 from accmon.accounts.events import Event
 from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
+from accmon.recording.pieces import MARGIN, pieces
 from accmon.recording.reader import Recording
-
-# Times are whole milliseconds, so a bound moved by this much passes one snapshot at most.
-_MARGIN = 0.0004
 
 
 class Stretch(Struct, frozen=True):
@@ -32,6 +30,11 @@ class HostRecord(Struct, frozen=True):
     events: list[Event]
     # Where the accounts came from, in order of time.
     stretches: list[Stretch]
+
+    def pieces(self, longest: float) -> Iterator[Ledger]:
+        """The same accounts, not yet added up."""
+        for each in self.stretches:
+            yield from pieces(each.recording, self.host, each.first, each.last, longest)
 
 
 class _Share(Struct, frozen=True):
@@ -107,11 +110,11 @@ def _unbroken(host: str, share: _Share, shares: list[_Share]) -> Iterator[Stretc
     first = _first_reading(share)
     gaps = {each.time for each in share.events if each.kind == "gap" and each.time > first}
     for resumed in sorted(gaps):
-        last = share.recording.ledger(host, first, resumed - _MARGIN).until
+        last = share.recording.ledger(host, first, resumed - MARGIN).until
         if last:
-            yield Stretch(share.recording, first, last + _MARGIN)
+            yield Stretch(share.recording, first, last + MARGIN)
         first = resumed
-    yield Stretch(share.recording, first, share.ledger.until + _MARGIN)
+    yield Stretch(share.recording, first, share.ledger.until + MARGIN)
 
 
 def _first_reading(share: _Share) -> float:
@@ -126,8 +129,8 @@ def _outside(stretch: Stretch, taken: list[Stretch]) -> list[Stretch]:
     """What is left of the stretch. `taken` is in order of time."""
     left, first = [], stretch.first
     for each in taken:
-        left.append(replace(stretch, first=first, last=min(stretch.last, each.first - _MARGIN)))
-        first = max(first, each.last + _MARGIN)
+        left.append(replace(stretch, first=first, last=min(stretch.last, each.first - MARGIN)))
+        first = max(first, each.last + MARGIN)
     left.append(replace(stretch, first=first))
     return [each for each in left if each.first <= each.last]
 
@@ -144,7 +147,7 @@ def _events(host: str, shares: list[_Share], taken: list[Stretch]) -> list[Event
                 events.append(event)
     last = math.inf
     for stretch in taken:
-        if stretch.first - last > 1.5 * _MARGIN:
+        if stretch.first - last > 1.5 * MARGIN:
             text = f"not watched for {units.duration(max(stretch.first - last, 1))}"
             events.append(Event(stretch.first, host, None, "gap", text))
         last = stretch.last

@@ -1,0 +1,114 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+from collections.abc import Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from msgspec import Struct
+
+from accmon import __version__
+from accmon.formatting import units
+from accmon.formatting.text import plural
+from accmon.model.text import clean
+from accmon.model.times import epoch, local
+from accmon.outputs.columns import JobRow, energy_of, job_title
+from accmon.outputs.report import Report
+from accmon.outputs.report_graphs import Axis, Graph, Series
+from accmon.outputs.report_summary import hours, summarize, unused_seconds
+from accmon.outputs.report_timeline import Timeline, timeline
+from accmon.sources.combined import HostRecord
+
+_TIMELINE_COLUMNS = 336
+_JOB_COLUMNS = 96
+# A stored account has 12 points of each device, so this many of them give a point to a column.
+_FEWEST_PIECES = _TIMELINE_COLUMNS // 12
+# These keep the page under 3 MB, however many jobs and events there were.
+_MOST_CARDS = 200
+_MOST_LISTED = 3000
+_MOST_EVENTS = 200
+_USER_COLOURS = 8
+
+
+class Card(Struct, frozen=True):
+    row: JobRow
+    load: Graph | None
+    memory: Graph | None
+
+
+def as_html(report: Report, records: Sequence[HostRecord]) -> str:
+    """`records` are those that were added to the report."""
+    axis = Axis(report.since, report.until, _TIMELINE_COLUMNS)
+    longest = (report.until - report.since) / _FEWEST_PIECES
+    series = {each.ledger: Series(each.pieces(longest)) for each in records}
+    summary = summarize(report)
+    ranked = sorted(report.jobs, key=_importance, reverse=True)
+    cards = [_card(row, series[row.ledger]) for row in ranked[:_MOST_CARDS]]
+    # JobRow cannot be hashed, so the anchors go by the machine and the job's id.
+    anchors = {(each.row.ledger, each.row.account.job.id): n for n, each in enumerate(cards, 1)}
+    totals = report.totals()
+    for group in totals.values():
+        group.sort(key=lambda total: -(total.device_seconds_held or 0))
+    colours = {total.name: n for n, total in enumerate(totals["user"][:_USER_COLOURS])}
+    machines = [
+        (each.host, _timelines(report, each, series[each.ledger], axis)) for each in records
+    ]
+    events = report.notable_events()
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            report=report,
+            summary=summary,
+            totals=totals,
+            machines=[(host, timelines) for host, timelines in machines if timelines],
+            ticks=axis.ticks(),
+            cards=cards,
+            listed=ranked[_MOST_CARDS : _MOST_CARDS + _MOST_LISTED],
+            events=events[-_MOST_EVENTS:],
+            event_count=len(events),
+            anchors=anchors,
+            colours=colours,
+            version=__version__,
+        )
+    )
+
+
+def _importance(row: JobRow) -> tuple[bool, float, float]:
+    account = row.account
+    return bool(account.findings), account.device_seconds_held or 0, account.watched_seconds
+
+
+def _card(row: JobRow, series: Series) -> Card:
+    axis = Axis(row.account.first_seen, row.account.last_seen, _JOB_COLUMNS)
+    return Card(row, *series.job_graphs(row.account, axis))
+
+
+def _timelines(report: Report, record: HostRecord, series: Series, axis: Axis) -> list[Timeline]:
+    jobs = [row for row in report.jobs if row.ledger is record.ledger]
+    return [
+        timeline(row, jobs, record.events, series, axis)
+        for row in report.devices
+        if record.ledger.devices.get(row.account.id) is row.account
+    ]
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("accmon.outputs", "report_templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Escaping leaves control characters and lone surrogates. Markup is not a plain str.
+        finalize=lambda value: clean(value) if type(value) is str else value,
+    )
+    environment.globals.update(
+        units=units,
+        plural=plural,
+        epoch=epoch,
+        local=local,
+        hours=hours,
+        energy_of=energy_of,
+        job_title=job_title,
+        unused_seconds=unused_seconds,
+    )
+    return environment

@@ -1,0 +1,137 @@
+"""What a report leads with, as text and as a page: the waste, the energy and the findings."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from accmon.accounts.job import JobAccount
+from accmon.accounts.totals import totals_by
+from accmon.formatting import units
+from accmon.formatting.text import DASH, plural
+from accmon.model.snapshot import Finding
+from accmon.model.text import clean
+from accmon.outputs.columns import JobRow, device_noun, energy_of
+from accmon.outputs.report import Report
+
+_WORST_JOBS = 5
+# A job that kept its devices this busy is not named for the rest, however large it is.
+_WELL_USED = 0.8
+# Nor is one that has less than this share of all that went unused.
+_NOTABLE_SHARE = 0.01
+
+
+class Summary(Struct, frozen=True):
+    # Such as "GPU-hours".
+    unit: str
+    # Device-seconds of the jobs whose load is known. None where there is no such job.
+    held: float | None
+    busy: float | None
+    # What the figures above leave out, in sentences.
+    caveats: list[str]
+    worst: list[JobRow]
+    energy: str
+    cost: str | None
+    # Whose energy it is, as in "8 GPUs".
+    energy_of: str
+    # Those of the jobs that held most come first.
+    findings: list[tuple[JobRow, Finding]]
+
+    @property
+    def unused(self) -> float | None:
+        return None if self.held is None or self.busy is None else max(self.held - self.busy, 0)
+
+    @property
+    def unused_percent(self) -> float | None:
+        return 100 * self.unused / self.held if self.held and self.unused is not None else None
+
+
+def hours(seconds: float | None) -> str:
+    """Device-seconds as a number of hours."""
+    if seconds is None:
+        return DASH
+    value = seconds / 3600
+    if 0 < value < 0.005:
+        return "<0.01"
+    return f"{value:.{0 if value >= 100 or not value else 1 if value >= 10 else 2}f}"
+
+
+def unused_seconds(account: JobAccount) -> float | None:
+    held, busy = account.device_seconds_held, account.device_seconds_busy
+    return None if held is None or busy is None else max(held - busy, 0)
+
+
+def summarize(report: Report) -> Summary:
+    kinds = {row.account.kind for row in report.devices}
+    noun = clean(device_noun(kinds)) if len(kinds) <= 1 else "device"
+    measured = [row for row in report.jobs if unused_seconds(row.account) is not None]
+    held, busy = _held_and_busy(measured)
+    if report.filters.by_owner:
+        energies = [row.account.joules for row in report.jobs]
+        estimated, whose = any(row.account.joules_estimated for row in report.jobs), "job"
+    else:
+        energies, estimated, whose = [row.account.joules for row in report.devices], False, noun
+    joules, known = _sum(energies), sum(1 for each in energies if each is not None)
+    of_all = plural(len(energies), whose)
+    by_size = sorted(report.jobs, key=lambda row: -(row.account.device_seconds_held or 0))
+    return Summary(
+        f"{noun}-hours",
+        held,
+        busy,
+        _caveats(report.jobs),
+        _worst(measured),
+        energy_of(joules, estimated),
+        report.price.cost_text(joules, estimated) if report.price else None,
+        f"{known} of {of_all}" if 0 < known < len(energies) else of_all,
+        [(row, finding) for row in by_size for finding in row.account.findings],
+    )
+
+
+def _sum(values: Iterable[float | None]) -> float | None:
+    known = [each for each in values if each is not None]
+    return sum(known) if known else None
+
+
+def _held_and_busy(rows: list[JobRow]) -> tuple[float | None, float | None]:
+    users = totals_by("user", [row.account for row in rows])
+    held = _sum(each.device_seconds_held for each in users)
+    # Users who share a device each hold it, yet together for no longer than it was watched.
+    watched = {
+        (row.ledger, id): row.ledger.devices[id].watched_seconds
+        for row in rows
+        for id in row.account.devices + (row.account.job.assigned_devices or ())
+        if id in row.ledger.devices
+    }
+    busy = _sum(each.device_seconds_busy for each in users)
+    return held and min(held, sum(watched.values())), busy
+
+
+def _worst(rows: list[JobRow]) -> list[JobRow]:
+    unused = [(unused_seconds(row.account) or 0, row) for row in rows]
+    least = _NOTABLE_SHARE * sum(seconds for seconds, _ in unused)
+    notable = [
+        (seconds, row)
+        for seconds, row in unused
+        if seconds > max(least, (1 - _WELL_USED) * (row.account.device_seconds_held or 0))
+        and not _shared_well_used_devices(row)
+    ]
+    return [row for _, row in sorted(notable, key=lambda pair: -pair[0])[:_WORST_JOBS]]
+
+
+def _shared_well_used_devices(row: JobRow) -> bool:
+    """What such a job left unused, its neighbours used."""
+    devices = [row.ledger.devices[id] for id in row.account.devices if id in row.ledger.devices]
+    well_used = all((each.mean_percent or 0) >= 100 * _WELL_USED for each in devices)
+    return row.account.joules_estimated and well_used
+
+
+def _caveats(rows: list[JobRow]) -> list[str]:
+    accounts = [row.account for row in rows]
+    old = [each for each in accounts if each.device_seconds_held is None]
+    blind = [each for each in accounts if each.device_seconds_held and unused_seconds(each) is None]
+    caveats = []
+    if old:
+        caveats.append(f"Not counted: {plural(len(old), 'job')} that an older accmon recorded.")
+    if blind:
+        held = units.duration(_sum(each.device_seconds_held for each in blind))
+        caveats.append(f"Not counted: {plural(len(blind), 'job')} of unknown load ({held} held).")
+    return caveats

@@ -1,0 +1,154 @@
+"""`accmon report --html`."""
+
+import html
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from accmon.cli.main import main
+from accmon.model.snapshot import Xid
+from accmon.model.times import instant
+from tests.browser import CHROMIUM, chromium
+from tests.snapshots import START, gpu, process, snapshot, task, write_lines, write_recording
+from tests.week import repeat
+
+HOSTILE = '"><img src=x onerror=alert(1)>{{7*7}}'
+
+
+def every(step, until, devices, rows, **more):
+    return [
+        snapshot(n, devices, rows, interval_seconds=step, **more) for n in range(0, until, step)
+    ]
+
+
+def page_of(path, *options):
+    page = path.with_suffix(".html")
+    assert main(["report", str(path), "--html", str(page), *options]) == 0
+    return page
+
+
+def heights(markup):
+    """For each graph, the percentage that it draws in each column. None is a gap."""
+    graphs = []
+    for columns, path in re.findall(
+        r'"0 0 (\d+) 100"[^>]*>\s*<path[^>]*>\s*<path.*?d="(.*?)"', markup
+    ):
+        values = [None] * int(columns)
+        for start, steps in re.findall(r"M(\d+) 100(.*?)V100z", path):
+            run = [
+                100 - int(y) for y, n in re.findall(r"V(\d+)h(\d+)", steps) for _ in range(int(n))
+            ]
+            values[int(start) : int(start) + len(run)] = run
+        graphs.append(values)
+    return graphs
+
+
+@pytest.fixture
+def small(tmp_path):
+    return write_lines(tmp_path / "a.jsonl", every(1, 5, [gpu(0, 50)], [process("train", 50)]))
+
+
+def test_graphs_show_means_and_leave_a_gap_empty(tmp_path):
+    device = gpu(0, 100, utilization_mean_percent=40, utilization_peak_percent=100)
+    ticks = every(10, 3001, [device], [process("train", 40, utilization_peak_percent=100)])
+    path = write_recording(tmp_path / "a.db", ticks[:101] + ticks[200:])
+    timeline, load, memory = heights(page_of(path).read_text())
+    for graph, level in (timeline, 40), (load, 40), (memory, 100):
+        third = len(graph) // 3
+        assert set(graph[2 : third - 4]) == set(graph[-third + 4 :]) == {level}
+        assert set(graph[third + 4 : -third - 4]) == {None}
+
+
+def test_a_jobs_graph_has_none_of_its_neighbours_load(tmp_path):
+    ticks = every(10, 2001, [gpu(0, 90)], [process("light", 20), process("heavy", 70)])
+    timeline, light, _, heavy, _ = heights(page_of(write_lines(tmp_path / "a", ticks)).read_text())
+    assert (set(timeline), set(light), set(heavy)) == ({90}, {20}, {70})
+
+
+def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path):
+    def tick(second):
+        rows = [process(f"sweep-{second // 900}-{n}.py", second % 97, n) for n in range(8)]
+        return snapshot(second, [gpu(n, second % 97) for n in range(8)], rows, interval_seconds=900)
+
+    path = write_recording(tmp_path / "a.db", map(tick, range(0, 6 * 3600, 900)))
+    page = page_of(repeat(path, 6 * 3600, 28), "--price", "€0.25")
+    assert int(re.search(r"· (\d+) jobs", page.read_text())[1]) > 4000
+    assert "Not listed: the" in page.read_text()
+    assert page.stat().st_size < 3_000_000
+
+
+def test_a_failed_write_leaves_the_old_page_and_nothing_else(machine, small):
+    page = machine.write("/out/page.html", "the old page")
+    # The limit would cut Python's own cache files short too.
+    machine.env["PYTHONDONTWRITEBYTECODE"] = "1"
+    done = machine.accmon(
+        "report", small, "--html", page, before=["prlimit", "--fsize=4000"], status=1
+    )
+    assert f"cannot write the page to {page}" in done.stderr
+    assert (os.listdir(page.parent), page.read_text()) == (["page.html"], "the old page")
+
+
+def test_the_page_keeps_the_link_and_the_mode_of_what_it_replaces(tmp_path, small):
+    target = tmp_path / "private.html"
+    target.touch(0o600)
+    small.with_suffix(".html").symlink_to(target)
+    assert page_of(small).is_symlink()
+    assert (target.stat().st_mode & 0o777, "train" in target.read_text()) == (0o600, True)
+
+
+def test_the_page_never_replaces_a_recording(tmp_path, small, capsys):
+    for recording in small, write_recording(tmp_path / "a.db", [snapshot(0, [gpu()])]):
+        before = recording.read_bytes()
+        assert main(["report", "--html", str(recording), str(small)]) == 2
+        assert f"would overwrite the recording {recording}" in capsys.readouterr().err
+        assert recording.read_bytes() == before
+
+
+def test_only_the_page_imports_jinja(small):
+    script = "import sys; from accmon.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, "report", small], text=True)
+    assert "accmon.outputs.report_text" in modules
+    assert "jinja2" not in modules
+
+
+# The page may hold no script, so a second page frames it at a phone's width and measures it.
+PHONE = """<!DOCTYPE html><iframe src="a.html" width="360" height="740"></iframe><pre></pre><script>
+onload = () => {
+  const page = frames[0].document, all = (what) => [...page.querySelectorAll(what)];
+  document.querySelector("pre").textContent = JSON.stringify({
+    active: all("img, script, link, [src], [onerror], a[href]:not([href^='#'])").length,
+    broken_links: all("a[href]").filter((a) => !page.querySelector(a.hash)).length,
+    fetched: frames[0].performance.getEntriesByType("resource").length,
+    width: page.documentElement.scrollWidth,
+    background: frames[0].getComputedStyle(page.body).backgroundColor,
+    titles: all("h1, .card h3").map((each) => each.textContent),
+    drawn: all(".timeline .area").map((each) => each.getBoundingClientRect().width > 300),
+  });
+};
+</script>"""
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_in_a_dark_phones_browser_it_fits_and_outside_text_stays_text(tmp_path):
+    name = HOSTILE + "w" * 90 + "\x1b\udc80"
+    device = replace(gpu(0, 50, xids=(Xid(instant(START), 48, HOSTILE),)), name=HOSTILE)
+    rows, tasks = [process("a", 50, user=HOSTILE)], [replace(task("a"), name=name, project=HOSTILE)]
+    ticks = every(5, 300, [device], rows, tasks=tasks, host=HOSTILE)
+    page_of(write_lines(tmp_path / "a", ticks), "--price", "0.25")
+    (phone := tmp_path / "phone.html").write_text(PHONE)
+    options = "--dump-dom", "--allow-file-access-from-files", "--force-dark-mode"
+    dom = chromium(phone, tmp_path / "profile", *options, "--blink-settings=preferredColorScheme=0")
+    assert json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom)[1])) == {
+        "active": 0,
+        "broken_links": 0,
+        "fetched": 0,
+        "width": 360,
+        "background": "rgb(18, 22, 29)",
+        "titles": [HOSTILE, HOSTILE + "w" * 90 + "\\x1b\\udc80"],
+        "drawn": [True],
+    }

@@ -1,0 +1,43 @@
+"""A long recording made cheaply: one stretch's stored accounts, again and again."""
+
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from accmon.recording import blobs, database
+
+
+def shifted(blob, seconds):
+    """The same accounts that much later, of other jobs."""
+    ledger = blobs.load_ledger(blob)
+    ledger.until += seconds
+    for account in ledger.jobs.values():
+        account.job = replace(account.job, id=f"{account.job.id}/{seconds}")
+        account.first_seen += seconds
+        account.last_seen += seconds
+    for device in ledger.devices.values():
+        for point in device.profile.points:
+            point[:2] = point[0] + seconds, point[1] + seconds
+    return blobs.dump_ledger(ledger)
+
+
+def repeat(path, seconds, times):
+    """The copies come before the original, and hold no snapshots: only a whole report works."""
+    with closing(database.connect(str(path))) as db, database.transaction(db):
+        rollups = db.execute("SELECT id, host, first, last, ledger FROM rollups").fetchall()
+        chunks = db.execute("SELECT rollup, host, first, last, ledger FROM chunks").fetchall()
+        # The reader adds accounts up in the order of their chunks' ids.
+        db.execute("UPDATE chunks SET id = id + ?", (times * len(chunks),))
+        columns, chunk_id = "host, first, last, ledger", 0
+        for shift in range(-(times - 1) * seconds, 0, seconds):
+            copies = {}
+            for id, host, first, last, blob in rollups:
+                row = host, first + shift, last + shift, shifted(blob, shift)
+                query = f"INSERT INTO rollups ({columns}) VALUES (?, ?, ?, ?)"
+                copies[id] = db.execute(query, row).lastrowid
+            for rollup, host, first, last, blob in chunks:
+                chunk_id += 1
+                row = host, first + shift, last + shift, shifted(blob, shift)
+                query = f"INSERT INTO chunks (id, rollup, {columns}) VALUES (?, ?, ?, ?, ?, ?)"
+                db.execute(query, (chunk_id, copies.get(rollup), *row))
+    return path
