@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.standins.cuda import build_libcuda
 from tests.standins.nvml import Driver, compile_library
 from tests.terminal import PATIENCE, Terminal, wait_for
 
@@ -87,6 +88,7 @@ class Machine:
     def gpus(self, count=2, branch=550, directory=None):
         self.driver = Driver(directory or self.directory, count, branch)
         self.env.update(self.driver.env)
+        self.env["LD_LIBRARY_PATH"] += f":{build_libcuda()}"
         return self.driver
 
     def preload(self, source, **variables):

@@ -26,7 +26,7 @@ def test_a_third_vendors_device_reaches_every_output(machine, tmp_path, kind):
     assert header[:7] == [kind.upper(), "NAME", "BUS", "ID", "UTIL", "MEMORY", "TEMP"]
     assert row[:7] == ["0", "Toy", "–", "37%", "1.0/8.0", "GiB", "55°C"]
     assert not any(word in printed["text"] + printed["topo"] for word in ("MIG", "NVLink", "TPU"))
-    assert printed["csv"].endswith(",toy\n")
+    assert "toy" in printed["csv"].strip().split(",")
     labels = f'device="toy-0",host="node",index="0",kind="{kind}"'
     assert f"accmon_device_temperature_celsius{{{labels}}} 55.0" in printed["metrics"]
     (device,) = machine.json("report", write_recording(tmp_path / "toy.db", snapshots))["devices"]

@@ -116,7 +116,7 @@ class Volunteer:
     def __init__(self, machine, *options):
         self.machine, self.data = machine, machine.directory / "boinc"
         self.driver = machine.gpus()
-        libraries = shutil.copytree(machine.env["LD_LIBRARY_PATH"], machine.directory / "lib")
+        libraries = shutil.copytree(self.driver.env["LD_LIBRARY_PATH"], machine.directory / "lib")
         cuda = shutil.copytree(compile_library("cuda.c", "libcuda.so"), machine.directory / "cuda")
         machine.env |= {"LD_LIBRARY_PATH": str(libraries), "ACCMON_BOINC_PORT": ""}
         lay_out_project(self.data)

@@ -1,15 +1,18 @@
 """The doctor passes only on what it has seen. Each case stands beside its healthy twin."""
 
 import pytest
+from msgspec.structs import replace
 
-from accmon.doctor import checks, layout
-from accmon.doctor.findings import alarms
-from accmon.model.checks import Checks
+from accmon.doctor import checks, layout, report
+from accmon.doctor.checks import Observation
+from accmon.doctor.places import Place
+from accmon.model.checks import Checks, Result
 from accmon.model.snapshot import Device
 from accmon.vendors.nvidia import xids
-from accmon.vendors.nvidia.checks.errors import judge_xids, xids_in
+from accmon.vendors.nvidia.checks.errors import judge_xids
+from tests.doctor import bare_metal, examine
 from tests.snapshots import gpu, snapshot
-from tests.test_doctor import examine, host  # noqa: F401
+from tests.standins.nvml import bus
 
 WELL = {
     "utilization_percent": 90,
@@ -26,8 +29,15 @@ WELL = {
 OF_READINGS = "devices", "ecc", "memory-repair", "recovery", "slowdown", "pcie", "unowned-memory"
 
 
+def report_on(*devices):
+    """As if CUDA had started on GPU 0."""
+    taken = snapshot(0, devices)
+    started = Observation("cuda-start", Result("pass", "", effect="starts", devices=("GPU-0",)))
+    return report.build(taken, [*checks.observe_snapshot(taken), started], Place())
+
+
 def judged(*devices):
-    return {each.id: each for each in checks.of_snapshot(snapshot(0, devices))}
+    return {each.id: each for each in report_on(*devices).checks}
 
 
 def statuses(*devices):
@@ -91,29 +101,27 @@ def test_any_pending_recovery_action_is_at_least_a_warning(code):
 )
 def test_an_xid_gets_the_catalogues_action_and_no_wrong_blame(code, status, words):
     result = judge_xids([code])
-    assert (result.status, words in result.summary + result.fix) == (status, True)
-    assert ("bug" in result.summary + result.fix) == (code == 31)
+    text = f"{result.summary} {result.fix}"
+    assert (result.status, words in text, "bug" in text) == (status, True, code == 31)
 
 
-def test_each_form_of_an_xid_line_is_found():
-    text = (
-        "4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 48, pid=7, name=python\n"
-        "4,2,2,-;NVRM: Xid (PCI:0000:3b:00 GPU-I:05): 94, Contained\n"
-        "4,3,3,-;NVRM: Xid (PCI:0000:5e:00 GPU-I:05 GPU-CI:00): 95, Uncontained\n"
-        "4,4,4,-;NVRM: Xid (0000:01:00): 79, GPU has fallen off the bus.\n"
-        "6,5,5,-;nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal\n"
-    )
-    assert xids_in(text) == {"0000:3b:00": [48, 94], "0000:5e:00": [95], "0000:01:00": [79]}
-
-
-def test_a_check_that_crashes_is_counted_as_a_warning(monkeypatch):
-    broken = Checks(of_snapshot={"ecc": lambda snapshot: 1 / 0})
-    before = checks.of_snapshot(snapshot(0, [gpu(0, **WELL)]))
-    everything = [*checks._all_checks(), broken]
+def test_a_check_that_crashes_is_counted_and_leaves_the_answer_open(monkeypatch):
+    before = report_on(gpu(0, **WELL))
+    everything = [*checks._all_checks(), Checks(of_snapshot={"ecc": lambda snapshot: 1 / 0})]
     monkeypatch.setattr(checks, "_all_checks", lambda: everything)
-    after = checks.of_snapshot(snapshot(0, [gpu(0, **WELL)]))
-    assert (alarms(before), alarms(after), len(after)) == (0, 1, len(before))
-    assert "1 warned" in layout.tally(after)
+    after = report_on(gpu(0, **WELL))
+    assert (before.answer.can_start, after.answer.can_start) == (True, None)
+    assert (before.alarms, after.alarms, len(after.checks)) == (0, 1, len(before.checks))
+    assert "ecc crashed" in after.answer.summary
+    assert "1 warned" in layout.tally(after.checks)
+
+
+def test_a_vendors_checks_that_do_not_load_count_as_a_crash(monkeypatch):
+    broken = replace(checks.VENDORS[0], load_checks=lambda: 1 / 0)
+    monkeypatch.setattr(checks, "VENDORS", [broken])
+    monkeypatch.setattr(checks, "_all_checks", checks._all_checks.__wrapped__)
+    found = report_on(gpu(0, **WELL))
+    assert (found.answer.can_start, found.alarms) == (None, 1)
 
 
 def test_a_tpu_whose_owner_cannot_be_seen_is_not_passed():
@@ -126,21 +134,22 @@ def test_a_tpu_whose_owner_cannot_be_seen_is_not_passed():
     assert list(map(owners, states)) == ["pass", "skip", "skip", "note"]
 
 
-@pytest.mark.parametrize(("links", "status"), [(("X", "NV4"), "pass"), (("X", "?"), "skip")])
-def test_unknown_links_are_not_taken_for_nvlink(links, status):
-    pair = snapshot(0, [gpu(0, links=links, bus_id=None), gpu(1, links=links[::-1], bus_id=None)])
-    (iommu,) = (each for each in checks.of_this_machine(pair) if each.id == "iommu")
-    assert ("NVLink joins" in iommu.summary) == (status == "pass")
+def test_unknown_links_are_not_taken_for_nvlink(machine, driver):
+    driver.set(None, {"0.nvlink.0": bus(1), "1.nvlink.0": bus(0)})
+    assert "NVLink joins every pair" in examine(machine).said("acs")
+    driver.fault(1, "nvmlDeviceGetNvLinkState", 999)
+    driver.fault(0, "nvmlDeviceGetNvLinkState", 999)
+    assert examine(machine).status("acs") == "skip"
 
 
-def test_files_that_cannot_be_read_leave_their_checks_unmade(host):  # noqa: F811
-    ids = "bus", "kernel-log", "iommu", "locked-memory"
-    before = examine(host)
-    assert {before[id]["status"] for id in ids} == {"pass"}
-    host.write("/dev/kmsg", "")
-    host.write("/sys/class/infiniband", "no folder")
-    (host.root / "proc/cpuinfo").unlink()
-    (host.root / "sys/bus/pci/devices/0000:99:00.0/vendor").mkdir(parents=True)
-    after = examine(host)
-    assert {after[id]["status"] for id in ids if id in after} == {"skip"}
-    assert "Is a directory" in after["bus"]["summary"]
+def test_files_that_cannot_be_read_leave_their_checks_unmade(machine):
+    bare_metal(machine)
+    machine.write("/dev/kmsg", "")
+    machine.write("/sys/class/infiniband", "no folder")
+    (machine.root / "proc/cpuinfo").unlink()
+    found = examine(machine)
+    assert {found.status(id) for id in ("kernel-log", "iommu", "locked-memory")} == {"skip"}
+    assert found.status("bus") == "pass"
+    (machine.root / "sys/bus/pci/devices/0000:99:00.0/vendor").mkdir(parents=True)
+    found = examine(machine)
+    assert (found.status("bus"), "Is a directory" in found.said("bus")) == ("skip", True)

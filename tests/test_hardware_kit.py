@@ -86,12 +86,15 @@ def kit_processes(*words):
 
 def test_true_readings_pass_and_the_gpu_is_chosen_by_uuid(machine, gpus):
     # CUDA offers only its device 0, which is NVML's GPU 1.
-    run = quickly(machine, "readings.idle,topology,processes", env={"FAKE_CUDA_VISIBLE": "1"})
+    run = quickly(
+        machine, "readings.idle,topology,processes,doctor", env={"FAKE_CUDA_VISIBLE": "1"}
+    )
     assert "GPU 1 of 2" in run.report
     assert run.status == 0
     assert run.named("pass") >= {
         *("readings.idle.gpus", "readings.idle.fixed", "readings.idle.moving"),
         *("topology.matrix", "topology.cpu_affinity", "processes.pids", "processes.memory_mib"),
+        *("doctor.starts", "doctor.empty", "doctor.negative", "doctor.repeat"),
     }
     assert '"power.draw":"250.00"' in run.report and '"power_watts":250' in run.report
 
@@ -378,6 +381,7 @@ LIES = [
     ("readings.idle", setting(power_limit=300_000), "power_limit_watts"),
     ("topology", lambda gpus: gpus.driver.set(None, {"0.path.1": 30, "1.path.0": 30}), "matrix"),
     ("nvlink", setting(**{"field.138": (0, 10**6)}), "tx_mb"),
+    ("doctor", setting(uuid=uuid(7)), ""),
     ("job.never", processes(lambda _: [(p, GIB, 0) for p in kit_processes("never")]), "verdict"),
     ("job.hold", shares(lambda share: 60), "verdict"),
     ("kernel", cuda_fault("skip kernels"), ""),

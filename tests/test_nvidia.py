@@ -192,7 +192,7 @@ def test_what_is_supported_is_asked_again_after_mig_is_turned_off(machine, drive
 
 
 def test_wsl_has_its_library_elsewhere_and_a_name_that_is_not_utf8(machine, driver):
-    machine.link("/usr/lib/wsl/lib", machine.env["LD_LIBRARY_PATH"])
+    machine.link("/usr/lib/wsl/lib", driver.env["LD_LIBRARY_PATH"])
     machine.write("/dev/dxg")
     machine.without_library()
     driver.set(0, name="\udcf8\udc95rubbish")

@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.machine import Machine
 from tests.standins.boinc import BoincServer, result
 from tests.standins.nvml import GIB
+from tests.standins.sshd import write_script
 from tests.standins.tpu import TpuJob, install_chips, usual_metrics
 from tests.terminal import PATIENCE
 
@@ -138,6 +139,10 @@ def readings(machine):
         return [*keys(found, "key doctor "), *(f"check {each['id']}" for each in found["checks"])]
 
     yield from gather(examine, "check ")
+    # An ssh that fails is enough for a report on several hosts.
+    write_script(machine.directory / "bin" / "ssh", "exit 255")
+    no_ssh = "env", f"PATH={machine.directory}/bin"
+    yield from keys(machine.json("doctor", "--host", "a", before=no_ssh, status=1), "key doctor ")
 
     server = machine.start("serve", "--listen", "0", "--interval", "0.1", "--gpm", *tpu)
     url = re.search(r"http://\S+/metrics", server.stderr.readline().decode())[0]

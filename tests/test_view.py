@@ -169,12 +169,16 @@ async def test_long_task_names_keep_the_ends_that_tell_them_apart():
         assert [view.line_with(each)[:6] for each in ("1234_0", "5678_0")] == [" e14s5"] * 2
 
 
-async def test_doctors_findings_are_counted_in_the_header_and_listed_on_their_tab():
+async def test_doctors_alarms_are_counted_in_the_header_and_listed_on_their_tab():
     sick = snapshot(0, [gpu(0, ecc_uncorrected_errors=3, memory_repair="pending")])
     async with view_of(Scripted(sick)) as view:
         assert "2 problems" in view.lines[0]
         await view.click("Doctor")
+        assert view.lines[3].startswith(" A job cannot start here. GPU 0: 3 uncorrected")
         assert "FAIL  ecc: GPU 0: 3 uncorrected" in view.text
+        assert "no thermal" not in view.text
+        await view.press("enter")
+        assert "pass  slowdown: GPU 0: no thermal" in view.text
 
 
 async def test_filters_apply_to_the_view():

@@ -1,15 +1,21 @@
 """`accmon doctor`."""
 
+import os
+import shutil
 import time
 from argparse import Namespace
 from contextlib import closing
 
 from accmon import __version__, system
 from accmon.cli.console import emit, terminal_width
-from accmon.cli.sources import filters_of, open_source, why_none_listed
-from accmon.doctor import checks, layout
+from accmon.cli.sources import filters_of, hosts_of, open_source, why_none_listed
+from accmon.doctor import checks, lab, layout, places, report
+from accmon.doctor.report import Report
 from accmon.errors import UsageError
-from accmon.model.snapshot import SCHEMA, Snapshot, status_snapshot
+from accmon.frameworks import trial
+from accmon.frameworks.environments import FRAMEWORKS
+from accmon.model.checks import Request
+from accmon.model.snapshot import Snapshot, status_snapshot
 from accmon.model.wire import encode
 from accmon.outputs import topology
 from accmon.outputs.phrases import SIMULATED
@@ -18,9 +24,13 @@ from accmon.sources.base import Source
 # With the checks' own patience, these keep the whole command within 10 s on a hung driver.
 _STARTUP_SECONDS = 5.0
 _SNAPSHOT_SECONDS = 7.0
+_TRIALS_END_SECONDS = 8.0
+_LEAST_TRIAL_SECONDS = 1.5
+# For ssh to connect, and the doctor there to start and run.
+_HOST_SECONDS = 30.0
 
 
-def _examine(source: Source) -> Snapshot:
+def _first_full_snapshot(source: Source) -> Snapshot:
     """The first snapshot with the topology in it, or else the last one that came in time."""
     deadline = time.monotonic() + _SNAPSHOT_SECONDS
     best = status_snapshot(system.host_name(), "failed", "The collector did not answer.", 1)
@@ -33,24 +43,78 @@ def _examine(source: Source) -> Snapshot:
     return best
 
 
-def main(options: Namespace) -> int:
+def _of_one_host(options: Namespace) -> Report:
+    python = options.python and _interpreter(options.python)
+    deadline = time.monotonic() + _TRIALS_END_SECONDS + _extra_seconds(options)
     with closing(open_source(options, interval=0.1, startup_limit=_STARTUP_SECONDS)) as source:
-        whole = _examine(source)
+        whole = _first_full_snapshot(source)
     filters = filters_of(options)._replace(pids=())
     snapshot = filters.apply(whole)
     if whole.devices and not snapshot.devices:
         raise UsageError(why_none_listed(whole, filters))
-    findings = checks.of_snapshot(snapshot)
-    if source.is_local:
-        findings += checks.of_this_machine(whole, options.pid)
-    findings = checks.gravest_first(findings)
+    observations = checks.observe_snapshot(snapshot)
+    if not source.is_local:
+        return report.build(snapshot, observations, places.Place())
+    request = Request(
+        deadline=max(deadline, time.monotonic() + _LEAST_TRIAL_SECONDS),
+        devices=tuple(device.id for device in snapshot.devices),
+        pids=tuple(options.pid),
+        python=python,
+        may_try=True,
+        may_wake=bool(python),
+    )
+    observations += checks.observe_machine(whole, request)
+    return report.build(snapshot, observations, places.here())
+
+
+def _interpreter(name: str) -> str:
+    """`name` is a path, a command on PATH, or the folder of an environment."""
+    name = os.path.expanduser(name)
+    if not (path := shutil.which(f"{name}/bin/python" if os.path.isdir(name) else name)):
+        raise UsageError(f"--python: {name} is no program that can be run")
+    return os.path.abspath(path)
+
+
+def _extra_seconds(options: Namespace) -> float:
+    return len(FRAMEWORKS) * trial.SECONDS_EACH if options.python else 0
+
+
+def _of_several_hosts(options: Namespace, hosts: list[str]) -> Report:
+    if options.pid:
+        raise UsageError("--pid names a process of this machine, so it cannot go with --host")
+    words = [f"--device={each}" for each in options.device]
+    words += [f"--tpu-address={each}" for each in options.tpu_address]
+    if options.python:
+        words.append(f"--python={options.python}")
+    return lab.examine(
+        hosts, words, options.remote_command, _HOST_SECONDS + _extra_seconds(options)
+    )
+
+
+def _as_text(found: Report, options: Namespace) -> str:
+    columns = terminal_width()
+    width = min(max(columns or 100, 40), 100)
+    answer = layout.answer_text(found.answer)
+    if found.simulated:
+        answer = f"{SIMULATED}  {answer}"
+    # In a pipe the answer is one line, for `head -1`.
+    lines = [*(layout.wrap_words(answer, width) if columns else [answer]), ""]
+    # A pass of the frameworks names the environment, which may not be the one that the user meant.
+    unfolded = {each.id for each in found.checks if each.id.startswith(("process-", "framework"))}
+    if options.python:
+        unfolded.add("cuda-start")
+    for entry in layout.folded(found.checks, unfolded, "--json gives each in full"):
+        lines += layout.lines_of(entry, width)
+        if entry.is_alarm:
+            lines.append("")
+    return "\n".join([*lines, "", f"accmon doctor {__version__}: {layout.tally(found.checks)}", ""])
+
+
+def main(options: Namespace) -> int:
+    hosts = hosts_of(options)
+    found = _of_several_hosts(options, hosts) if hosts else _of_one_host(options)
     if options.json:
-        listed = [finding._asdict() for finding in findings]
-        emit(encode({"schema": SCHEMA, "simulated": whole.simulated, "checks": listed}) + "\n")
+        emit(encode(found) + "\n")
     else:
-        width = min(max(terminal_width() or 100, 40), 100)
-        lines = [f"accmon doctor {__version__}" + f"  {SIMULATED}" * whole.simulated, ""]
-        for finding in findings:
-            lines += layout.lines_of(finding, width) + [""] * (finding.status in ("fail", "warn"))
-        emit("\n".join([*lines, "", layout.tally(findings), ""]), options.ascii)
-    return int(any(finding.status == "fail" for finding in findings))
+        emit(_as_text(found, options), options.ascii)
+    return 1 if any(entry.status == "fail" for entry in found.checks) else 0

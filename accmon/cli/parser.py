@@ -94,6 +94,7 @@ _OPTIONS = {
     ),
     "--ascii": _flag("use ASCII characters only"),
     "--readonly": _flag("never send a signal to a process"),
+    "--python": _Option("have this interpreter's frameworks compute on each device", "PATH"),
     "--report": _Option("also write the job there, as JSON", "FILE"),
     "--keep": _Option("delete what is older than this (default 30d)", "AGE", default="30d"),
     "--since": _Option("from 90m, 24h or 7d ago, or from an ISO date or time", "WHEN"),
@@ -129,8 +130,8 @@ _COMMANDS = {
     ),
     "replay": ("show a recording in the live view", f"--since {_FILTERS} --host --hostfile"),
     "doctor": (
-        "say what is wrong on this machine, and the fix",
-        "--json --pid --device --tpu-address --demo --demo-machine",
+        "say whether a job can start here, and if not, why",
+        f"--json --pid --python --device --tpu-address {_ELSEWHERE}",
     ),
     "topo": ("show how the devices are connected", f"--json --device {_ELSEWHERE}"),
     "serve": ("serve Prometheus metrics", f"--listen {_FILTERS} {_COLLECTOR} {_ELSEWHERE}"),
@@ -138,6 +139,8 @@ _COMMANDS = {
 }
 _HELP_IN = {
     ("doctor", "--pid"): "also inspect this process: its CUDA libraries, devices and /dev/shm",
+    ("doctor", "--host"): "examine these hosts over ssh; gpu[01-04] is a range",
+    ("doctor", "--hostfile"): "examine the hosts listed in this file",
     ("report", "--host"): "only these hosts",
     ("report", "--hostfile"): "only the hosts listed in this file",
     ("replay", "--host"): "only these hosts",
@@ -262,6 +265,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         (options.once and options.count, "choose one of --once and --count"),
         (options.count and not (options.json or options.csv), "--count needs --json or --csv"),
         (options.demo and remote, "--demo simulates its own hosts; try --demo-machine lab"),
+        (options.demo and options.python, "--python needs a real machine, and not --demo"),
         (options.remote_command and not remote, "--remote-command needs --host or --hostfile"),
     ):
         if wrong:

@@ -1,23 +1,24 @@
 """The list of checks, and how they are run. The ids are public."""
 
-import os
-import re
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
+from msgspec import Struct
+
 from accmon import log, system
-from accmon.doctor import devices, host
-from accmon.doctor.findings import Finding
-from accmon.model.checks import GRAVEST_FIRST, Checks, Result, gravest
+from accmon.doctor import devices, holders, host
+from accmon.model.checks import Checks, Outcome, Request, Result
 from accmon.model.snapshot import Snapshot
-from accmon.model.text import clean
 from accmon.system import tasks
 from accmon.vendors import VENDORS
+from accmon.vendors.base import Vendor
+from accmon.vendors.judging import about
 
 _GENERIC = Checks(
     of_snapshot={
         "driver": devices.driver,
-        "devices": devices.devices,
+        "devices": lambda snapshot: devices.devices(snapshot) + holders.full_memory(snapshot),
         "ecc": devices.ecc,
         "memory-repair": devices.memory_repair,
         "slowdown": devices.slowdown,
@@ -25,48 +26,95 @@ _GENERIC = Checks(
         "shm": host.shm,
         "boinc": host.boinc,
     },
+    of_this_machine={"devices": holders.orphans},
     of_process={"process-shm": host.process_shm},
+    trials={"framework": host.frameworks_without_devices},
 )
+# For a trial to end its program and report, once its deadline has passed.
+_TRIAL_GRACE_SECONDS = 0.5
 
-# An id, and a check that has its arguments.
-_Call = tuple[str, Callable[[], Result | None]]
+_Task = tasks.Task[list[Result]]
+
+
+class Observation(Struct, frozen=True):
+    """One result of one check."""
+
+    id: str
+    result: Result
+    # The process that the check was of, if any.
+    pid: int | None = None
 
 
 @cache
 def _all_checks() -> list[Checks]:
-    return [_GENERIC, *(vendor.load_checks() for vendor in VENDORS)]
+    return [_GENERIC, *map(_checks_of, VENDORS)]
 
 
-def of_snapshot(snapshot: Snapshot) -> list[Finding]:
-    return _joined(
-        (id, _attempt(id, partial(check, snapshot)))
+def _checks_of(vendor: Vendor) -> Checks:
+    try:
+        return vendor.load_checks()
+    except Exception as error:
+        log.exception(f"loading the checks of {vendor.name}", error)
+        # Reported each time, as any check that crashes is.
+        return Checks(of_snapshot={"driver": partial(_raise, error)})
+
+
+def _raise(error: Exception, snapshot: Snapshot) -> None:
+    raise error.with_traceback(None)
+
+
+def observe_snapshot(snapshot: Snapshot) -> list[Observation]:
+    return [
+        Observation(id, result)
         for checks in _all_checks()
         for id, check in checks.of_snapshot.items()
-    )
+        for result in _attempt(id, partial(check, snapshot), snapshot)
+    ]
 
 
-def of_this_machine(snapshot: Snapshot, pids: Iterable[int] = ()) -> list[Finding]:
-    findings = _run_with_deadline(
-        [
-            (id, partial(check, snapshot))
-            for checks in _all_checks()
-            for id, check in checks.of_this_machine.items()
-        ]
-    )
-    for pid in pids:
-        findings += _of_process(snapshot, pid)
-    return findings
+def is_trial(id: str) -> bool:
+    return any(id in checks.trials for checks in _all_checks())
 
 
-def _of_process(snapshot: Snapshot, pid: int) -> list[Finding]:
-    absence = _run_with_deadline([("process-libraries", partial(_absence, pid))])
-    return absence or _run_with_deadline(
-        [
-            (id, partial(check, snapshot, pid))
-            for checks in _all_checks()
-            for id, check in checks.of_process.items()
-        ]
-    )
+def observe_machine(snapshot: Snapshot, request: Request) -> list[Observation]:
+    """Each check is a task: a dead network mount, or a stuck process, can block a read for good."""
+
+    def task(id: str, check: Callable[[], Outcome]) -> _Task:
+        return tasks.Task(id, partial(_attempt, id, check, snapshot))
+
+    trials = [
+        task(id, partial(check, snapshot, request))
+        for checks in _all_checks()
+        for id, check in checks.trials.items()
+    ]
+    of_machine = [
+        task(id, partial(check, snapshot, request))
+        for checks in _all_checks()
+        for id, check in checks.of_this_machine.items()
+    ]
+    of_processes = {
+        task(id, check): pid for pid in request.pids for id, check in _of_process(snapshot, pid)
+    }
+    for trial in trials:
+        trial.start()
+    tasks.run_all([*of_machine, *of_processes])
+    for trial in trials:
+        trial.wait(request.deadline + _TRIAL_GRACE_SECONDS - time.monotonic())
+    return [
+        Observation(each.name, result, of_processes.get(each))
+        for each in (*trials, *of_machine, *of_processes)
+        for result in _results(each, snapshot)
+    ]
+
+
+def _of_process(snapshot: Snapshot, pid: int) -> list[tuple[str, Callable[[], Outcome]]]:
+    if absence := _absence(pid):
+        return [("process-libraries", lambda: absence)]
+    return [
+        (id, partial(check, snapshot, pid))
+        for checks in _all_checks()
+        for id, check in checks.of_process.items()
+    ]
 
 
 def _absence(pid: int) -> Result | None:
@@ -77,51 +125,39 @@ def _absence(pid: int) -> Result | None:
     return Result("fail", f"There is no process {pid} here.", "Take the pid from `accmon --once`.")
 
 
-def _run_with_deadline(calls: list[_Call]) -> list[Finding]:
-    """A dead network mount, or a process that is stuck, can block a read for good."""
-    running = [tasks.Task(id, partial(_attempt, id, check)) for id, check in calls]
-    tasks.run_all(running)
-    late = Result("skip", "This could not be checked: a file that it reads did not answer in time.")
-    outcomes = ((task.name, task.outcome) for task in running)
-    return _joined((id, late if isinstance(each, tasks.Failed) else each) for id, each in outcomes)
+def _results(task: _Task, snapshot: Snapshot) -> list[Result]:
+    if not isinstance(outcome := task.outcome, tasks.Failed):
+        return outcome
+    summary = f"The check {task.name} was not made, since a file did not answer in time."
+    return [about(snapshot.devices, Result("skip", summary, effect="unknown"))]
 
 
-def _attempt(id: str, check: Callable[[], Result | None]) -> Result | None:
+def _attempt(id: str, check: Callable[[], Outcome], snapshot: Snapshot) -> list[Result]:
+    results = []
     try:
-        return check()
+        for result in _each_of(check()):
+            results.append(result)
     except OSError as error:
         log.exception(f"the check {id}", error)
-        reason = error.strerror or str(error)
         where = f"{error.filename}: " if error.filename else ""
-        return Result("skip", f"This could not be checked: {where}{reason}.")
+        summary = f"Not checked: {where}{error.strerror or error}."
+        # The user's frameworks and CUDA's start are what the answer is about.
+        skip = Result("skip", summary, effect="unknown" if is_trial(id) else None)
+        results.append(about(snapshot.devices, skip))
     except Exception as error:
         log.exception(f"the check {id}", error)
-        return Result(
+        crash = Result(
             "warn",
-            f"This check crashed ({type(error).__name__}), so a fault may have gone unseen.",
+            f"The check {id} crashed ({type(error).__name__}), so a fault may have gone unseen.",
             "Run it again with ACCMON_LOG=FILE, and report the bug with that file.",
+            "unknown",
         )
+        results.append(about(snapshot.devices, crash))
+    return results
 
 
-def _joined(results: Iterable[tuple[str, Result | None]]) -> list[Finding]:
-    by_id: dict[str, list[Result]] = {}
-    for id, result in results:
-        if result:
-            by_id.setdefault(id, []).append(result)
-    return [_finding(id, gravest(each)) for id, each in by_id.items()]
-
-
-def _finding(id: str, result: Result) -> Finding:
-    fix = result.fix and _safe_to_paste(result.fix)
-    return Finding(id, result.status, _safe_to_paste(result.summary), fix)
-
-
-def _safe_to_paste(text: str) -> str:
-    """Home directories carry user names."""
-    home = os.path.expanduser("~")
-    text = text.replace(f"{home}/", "~/") if len(home) > 1 else text
-    return "\n".join(map(clean, re.sub(r"(?<![\w/])/home/[^/\s]+", "/home/USER", text).split("\n")))
-
-
-def gravest_first(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: GRAVEST_FIRST.index(finding.status))
+def _each_of(outcome: Outcome) -> Iterator[Result]:
+    if isinstance(outcome, Result):
+        yield outcome
+    elif outcome is not None:
+        yield from outcome

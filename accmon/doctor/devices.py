@@ -1,9 +1,11 @@
 """Checks of any vendor's driver and devices. They need only a snapshot."""
 
+import re
+
 from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.formatting.text import plural
-from accmon.model.checks import Result, gravest
+from accmon.model.checks import Fix, Result, as_root
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Backend, Device, Host, Snapshot
 from accmon.vendors import VENDORS
@@ -22,50 +24,58 @@ def _unread_host(host: Host) -> Result:
             "The driver did not start in time, so no device was checked. It may be hung, or only "
             "slow: with several cards and no persistence mode, it can take 30 s.",
             "`accmon --once` waits long enough to tell. Persistence mode makes it start at once.",
+            "unknown",
         )
     if host.state == "unreachable":
         summary = f"The host cannot be reached, so its driver was not checked: {host.detail}"
-        return Result("fail", summary, f"See whether `ssh {host.name} accmon --once` works.")
+        return Result(
+            "fail", summary, f"See whether `ssh {host.name} accmon --once` works.", "unknown"
+        )
     fix = "If it recurs, read the kernel log, and install accmon afresh."
-    return Result("fail", f"Nothing could be read. {host.detail}", fix)
+    return Result("fail", f"Nothing could be read: {host.detail}", fix, "unknown")
 
 
-def driver(snapshot: Snapshot) -> Result:
+def _placed(fix: str | None) -> Fix:
+    """A snapshot's advice is the same everywhere, and only its words show that it needs root."""
+    text = fix or "Read the kernel log, and reboot the host."
+    return Fix(text, needs_root=bool(re.search("[Rr]eboot|as root|[Ii]nstall the", text)))
+
+
+def driver(snapshot: Snapshot) -> list[Result]:
     if snapshot.host.state != "ok":
-        return _unread_host(snapshot.host)
-    results = [result for each in snapshot.backends if (result := _backend(snapshot, each))]
-    if results:
-        return gravest(results)
+        return [_unread_host(snapshot.host)]
+    if results := [result for each in snapshot.backends if (result := _backend(snapshot, each))]:
+        return results
     if snapshot.devices:
-        return Result("skip", f"{named(snapshot.devices)}: nothing is known of the driver.")
-    absences = [cause_and_fix(each.detail) for each in snapshot.backends if each.detail]
-    causes = [cause for cause, _ in absences]
-    return Result(
-        "fail",
-        " ".join(["No accelerator was found, so jobs will run on the CPU or fail.", *causes]),
-        " ".join(fix for _, fix in absences if fix)
-        or "If this machine should have one, check that the card is seated or attached to the VM.",
+        return [Result("skip", f"{named(snapshot.devices)}: nothing is known of the driver.")]
+    absences = [each.detail.partition(". ") for each in snapshot.backends if each.detail]
+    causes = "; ".join(cause.rstrip(".") for cause, _, _ in absences) or "no driver lists one"
+    fix = " ".join(fix for _, _, fix in absences if fix) or (
+        "If this machine should have one, check that the card is seated or attached to the VM."
     )
+    return [Result("fail", f"accmon finds no accelerator: {causes}.", _placed(fix))]
 
 
 def _backend(snapshot: Snapshot, backend: Backend) -> Result | None:
     name = backend.name.upper()
-    if backend.state not in ("ok", "absent"):
+    if backend.state not in ("ok", "absent", "failed"):
+        cause, fix = cause_and_fix(backend.detail or f"The {name} backend is {backend.state}")
+        return Result("skip", cause, fix, "unknown")
+    if backend.state == "failed":
         cause, fix = cause_and_fix(backend.detail or f"The {name} backend is {backend.state}")
         summary = f"{cause} No job can use its devices until that is mended."
-        return Result("fail", summary, fix or "Read the kernel log, and reboot the host.")
+        return Result("fail", summary, _placed(fix))
     vendor = next((each.name for each in VENDORS if each.backend == backend.name), backend.name)
     if not (listed := devices_of(snapshot, vendor)):
         return None
     if backend.driver_version:
-        cuda = f", with CUDA {backend.cuda_version}" if backend.cuda_version else ""
-        return Result("pass", f"{name} driver {backend.driver_version} is loaded{cuda}.")
+        return Result("pass", f"{name} driver {backend.driver_version} is loaded.")
     if all(each.state == "asleep" for each in listed):
         return Result("skip", f"The {name} driver was not asked: that would wake {named(listed)}.")
     return Result("pass", f"{named(listed)}: listed, with no driver version to show.")
 
 
-def devices(snapshot: Snapshot) -> Result | None:
+def devices(snapshot: Snapshot) -> list[Result]:
     working_vendors = {each.vendor for each in snapshot.devices if each.state == "ok"}
     return by_device(
         (each, _device(each, each.vendor in working_vendors)) for each in snapshot.devices
@@ -82,23 +92,31 @@ def _device(device: Device, others_work: bool) -> Result:
         return Result("note", "asleep, and so not checked.")
     cause, fix = cause_and_fix(device.detail or "No cause is known")
     if device.state == "denied" and others_work:
-        return Result("note", "not open to this user.", fix)
-    outcome = "jobs are likely to fail" if device.state == "failing" else "no job can start"
-    summary = f"{device.state}, so {outcome} there. {cause}"
-    return Result("fail", summary, fix or "Read the kernel log, and reboot the host.")
+        return Result("note", "not open to this user.", fix, "in_use")
+    if device.state != "denied":
+        return Result("fail", f"{device.state}: {cause}", _placed(fix), "stops")
+    return Result("fail", f"denied: {cause}", fix or "Ask for access to it.", "stops")
 
 
 def _answers(device: Device) -> Result:
     for key in _BASIC_READINGS:
         if (reason := device.missing.get(key)) in ("error", "timeout", "invalid"):
             title = metrics_of(Device)[key].title.lower()
-            return Result("skip", f"found, but with no reading of {title}: {explain(reason)}.")
+            return Result(
+                "skip",
+                f"found, but with no reading of {title}: {explain(reason)}.",
+                effect="unknown",
+            )
     if all(getattr(device, key) is None for key in _BASIC_READINGS):
         return Result("skip", "found, but it gives no load, memory or temperature.")
     return Result("pass", "found and answering.")
 
 
-def ecc(snapshot: Snapshot) -> Result | None:
+def _at_the_machine(text: str) -> Fix:
+    return Fix(text, in_slurm_job=f"Pass this on to the cluster's administrators: {text}")
+
+
+def ecc(snapshot: Snapshot) -> list[Result]:
     def judge(device: Device) -> Result:
         if not device.ecc_uncorrected_errors:
             return Result("pass", "no uncorrected ECC error.")
@@ -106,13 +124,16 @@ def ecc(snapshot: Snapshot) -> Result | None:
             "fail",
             f"{plural(device.ecc_uncorrected_errors, 'uncorrected ECC error')} since the driver "
             "was loaded. Results from it may be wrong, and jobs may crash.",
-            "End its jobs and reset the GPU, or reboot. If errors return, have it replaced.",
+            as_root(
+                "End its jobs and reset the GPU, or reboot. If errors return, have it replaced."
+            ),
+            "stops",
         )
 
     return judge_reading(snapshot.devices, "ecc_uncorrected_errors", judge)
 
 
-def memory_repair(snapshot: Snapshot) -> Result | None:
+def memory_repair(snapshot: Snapshot) -> list[Result]:
     def judge(device: Device) -> Result:
         if device.memory_repair == "none":
             return Result("pass", "no remap of faulty memory is pending.")
@@ -120,40 +141,43 @@ def memory_repair(snapshot: Snapshot) -> Result | None:
             return Result(
                 "warn",
                 "a remap of faulty memory is pending. Until then the fault can hit another job.",
-                "End its jobs and reset the GPU, or reboot.",
+                as_root("End its jobs and reset the GPU, or reboot."),
             )
         if device.memory_repair == "failed":
             return Result(
                 "fail",
                 "a remap of faulty memory has failed, so the fault stays in use.",
-                "Take the GPU out of service and ask its vendor to replace it.",
+                as_root("Take the GPU out of service and ask its vendor to replace it."),
+                "stops",
             )
         return Result("skip", f"this accmon does not know the state {device.memory_repair!r}.")
 
     return judge_reading(snapshot.devices, "memory_repair", judge)
 
 
-def slowdown(snapshot: Snapshot) -> Result | None:
+def slowdown(snapshot: Snapshot) -> list[Result]:
     def judge(device: Device) -> Result:
         if "power brake" in device.slowdowns:
             return Result(
                 "warn",
                 "the power brake is on, which cuts the clocks by half or more.",
-                "Check the power supply and the GPU's cables, and the server's power policy.",
+                _at_the_machine(
+                    "Check the power supply, the GPU's cables and the server's power policy."
+                ),
             )
         if _DANGEROUS_SLOWDOWNS & set(device.slowdowns):
             return Result(
                 "warn",
                 f"slowed by its {' and '.join(device.slowdowns)} at "
                 f"{units.celsius(device.temperature_celsius)}, so jobs run slower than they could.",
-                "Check its fans, dust and airflow, and the room's temperature.",
+                _at_the_machine("Check its fans, dust and airflow, and the room's temperature."),
             )
         return Result("pass", "no thermal or power-brake slowdown.")
 
     return judge_reading(snapshot.devices, "throttle_reasons", judge)
 
 
-def pcie(snapshot: Snapshot) -> Result | None:
+def pcie(snapshot: Snapshot) -> list[Result]:
     return judge_reading(snapshot.devices, "pcie_generation", _pcie_link)
 
 
@@ -173,7 +197,9 @@ def _pcie_link(device: Device) -> Result:
         return Result(
             "warn",
             f"under load at {link}. Copies to and from the host are slow.",
-            "Reseat the card, avoid risers, and check the slot's lanes and BIOS setting.",
+            _at_the_machine(
+                "Reseat the card, avoid risers, and check the slot's lanes and BIOS setting."
+            ),
         )
     if not all((generation, best, lanes, most)):
         return Result("skip", f"not judged, since the driver gives only {link}.")

@@ -1,9 +1,10 @@
-"""Checks that concern no device: shared memory, and the BOINC client."""
+"""Checks that concern no device: shared memory, the BOINC client, and frameworks on the CPU."""
 
 from accmon import system
 from accmon.formatting import units
 from accmon.formatting.text import plural
-from accmon.model.checks import Result
+from accmon.frameworks import trial
+from accmon.model.checks import Fix, Request, Result
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import backend_of
@@ -36,7 +37,13 @@ def _judge_shm(used: int, total: int, whose: str) -> Result:
         return Result("warn", f"{whose} is only {units.size(total)}, Docker's default. {why}", grow)
     if total and used >= _NEARLY_FULL * total:
         summary = f"{whose} is nearly full: {units.used_of(used, total)}. {why}"
-        return Result("warn", summary, f"Delete what dead jobs left there. {grow}")
+        clear = "Delete what dead jobs left there."
+        fix = Fix(
+            f"{clear} Root can also enlarge it: `mount -o remount,size=50% /dev/shm`.",
+            in_container=f"{clear} {grow}",
+            in_slurm_job=f"{clear} Tell the administrators if it is not yours.",
+        )
+        return Result("warn", summary, fix)
     return Result("pass", f"{whose} has room: {units.used_of(used, total or None)} in use.")
 
 
@@ -56,3 +63,16 @@ def boinc(snapshot: Snapshot) -> Result | None:
         return Result("note", f"{client.detail}, so its GPU tasks wait.", fix)
     tasks = sum(job.kind == "boinc" for job in snapshot.jobs)
     return Result("pass", f"The BOINC client answers, and has {plural(tasks, 'GPU task')}.")
+
+
+def frameworks_without_devices(snapshot: Snapshot, request: Request) -> list[Result]:
+    """Where there is a device, its vendor tries the frameworks."""
+    if snapshot.devices or not request.python:
+        return []
+    results = []
+    for each in trial.run_all(request.python, "cpu", {}, request.deadline):
+        tried = trial.as_a_whole(each, "CPU device", (), f"Install {each.framework} afresh.")
+        results.append(
+            Result("note" if tried.status == "pass" else tried.status, tried.summary, tried.fix)
+        )
+    return results or [Result("skip", f"{request.python} has no framework that accmon knows.")]

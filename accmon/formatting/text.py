@@ -100,3 +100,8 @@ def ranges(numbers: list[int]) -> str:
         else:
             runs.append([number, number])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def capitalized(text: str) -> str:
+    """Unlike str.capitalize, this leaves the rest as it is."""
+    return text[:1].upper() + text[1:]

@@ -25,6 +25,8 @@ REASONS = {
     "invalid": "the value that was given cannot be right",
     "gone": "the process has ended, or is hidden from this user",
     "other_namespace": "the pid may belong to another PID namespace",
+    "kernel_memory": "the kernel manages the device's memory, and its page cache has no owner",
+    "outside_wsl": "programs in Windows hold memory too, and WSL does not list them",
     "no_job": "no job is running",
     "no_metrics": "the job serves no metrics",
     "warming_up": "the job is still warming up",

@@ -325,6 +325,15 @@ class Device(_Record, frozen=True):
         Count | None, Metric("HLO queue", "Programs waiting to run", only="tpu")
     ] = None
     vendor: str = ""
+    fabric_state: Annotated[
+        str | None,
+        Metric(
+            "NVLink fabric",
+            "Its part in a switched fabric: not started, in progress, completed, failed, "
+            "unhealthy or limited",
+            only="gpu",
+        ),
+    ] = None
     # CSV columns follow this order, so a new reading goes here, just above this comment.
 
     # True where something may be using the device that `processes` does not name.

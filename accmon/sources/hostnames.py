@@ -1,10 +1,11 @@
 """Host lists as people write them: on the command line, or in a file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice, product
 
 from accmon.errors import UsageError
+from accmon.formatting.text import ranges
 from accmon.system.encodings import encoding_of
 
 MAX_HOSTS = 256
@@ -86,3 +87,23 @@ def _numbers(text: str) -> list[str]:
             raise ValueError(_TOO_MANY)
         numbers += [str(number).zfill(len(match[1])) for number in span]
     return numbers
+
+
+def compress(hosts: Iterable[str]) -> str:
+    """a, gpu01, gpu02, gpu07 as a,gpu[01-02,07], which `expand` reads back."""
+    # By what stands before and after the last number, and the width to which that is padded.
+    families: dict[tuple[str, str, int], list[int]] = {}
+    for host in sorted(hosts, key=lambda each: not re.search(r"(?<![0-9])0[0-9]+[^0-9]*$", each)):
+        match = re.fullmatch(r"(.*?)([0-9]{1,9})([^0-9]*)", host)
+        if match is None:
+            families[host, "", 0] = []
+            continue
+        start, digits, end = match.groups()
+        is_padded = digits != str(int(digits)) or (start, end, len(digits)) in families
+        families.setdefault((start, end, len(digits) if is_padded else 1), []).append(int(digits))
+    return ",".join(_family(*key, numbers) for key, numbers in sorted(families.items()))
+
+
+def _family(start: str, end: str, width: int, numbers: list[int]) -> str:
+    listed = re.sub("[0-9]+", lambda match: match[0].zfill(width), ranges(numbers))
+    return f"{start}[{listed}]{end}" if len(numbers) > 1 else f"{start}{listed}{end}"

@@ -1,7 +1,6 @@
 """One other host: its ssh connection, and what comes through it. All of that is untrusted."""
 
 import os
-import shlex
 import subprocess
 import time
 from contextlib import suppress
@@ -13,23 +12,10 @@ from accmon.model.settings import Settings
 from accmon.model.snapshot import HostState, Snapshot, status_snapshot
 from accmon.model.times import Instant, epoch, instant
 from accmon.model.wire import BadSnapshot, decode
+from accmon.sources import ssh_command
 from accmon.sources.backoff import Backoff
 from accmon.sources.lines import LineSplitter
 
-# Nothing here touches host key checking, authentication or the route: those are the user's.
-_SSH_OPTIONS = (
-    "BatchMode=yes",
-    "ConnectTimeout=10",
-    "ServerAliveInterval=5",
-    "ServerAliveCountMax=3",
-    "ClearAllForwardings=yes",
-    "ForwardX11=no",
-)
-_NOT_FOUND = 127
-_SSH_FAILED = 255
-# Run by sh, since the login shell may be csh or fish. A shell without a terminal often has no
-# ~/.local/bin in its PATH.
-_LAUNCHER = 'PATH="$PATH:$HOME/.local/bin:$HOME/bin:/usr/local/bin"; exec accmon "$@"'
 _FIRST_ANSWER_SECONDS = 12.0
 _GIVE_UP_SECONDS = 60.0
 _MAX_NOISE_BYTES = 1 << 20
@@ -38,14 +24,11 @@ _TOLERATED_SKEW = 2.0
 _DRIVER_IS_STARTING = b"Waiting for the "
 
 
-def ssh_command(host: str, settings: Settings, remote_command: str | None) -> list[str]:
+def _arguments(settings: Settings) -> list[str]:
     words = ["--json", "--interval", f"{settings.interval:g}"]
     if settings.gpm:
         words.append("--gpm")
-    words += [f"--tpu-address={address}" for address in settings.tpu_addresses]
-    program = remote_command or f"sh -c {shlex.quote(_LAUNCHER)} accmon"
-    options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
-    return ["ssh", "-T", *options, "--", host, f"{program} {shlex.join(words)}"]
+    return words + [f"--tpu-address={address}" for address in settings.tpu_addresses]
 
 
 class Remote:
@@ -54,7 +37,7 @@ class Remote:
     def __init__(self, name: str, settings: Settings, remote_command: str | None) -> None:
         self.name = name
         self._interval = settings.interval
-        self._command = ssh_command(name, settings, remote_command)
+        self._command = ssh_command.build(name, _arguments(settings), remote_command)
         self._process: subprocess.Popen[bytes] | None = None
         # Those of stdout and stderr, for as long as each is open.
         self.descriptors: list[int] = []
@@ -97,13 +80,12 @@ class Remote:
     def _connect(self) -> None:
         self._reset()
         try:
-            # With no terminal and no askpass, not even a jump host can ask for a password.
             self._process = subprocess.Popen(
                 self._command,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
+                env=os.environ | ssh_command.VARIABLES,
                 start_new_session=True,
                 # Otherwise ssh would notice that we are gone only at its next write.
                 preexec_fn=system.end_with_parent,
@@ -175,17 +157,12 @@ class Remote:
         status = self._process.returncode
         lines = self._errors.decode(errors="replace").strip().splitlines()
         reason = lines[-1].strip()[:300] if lines else ""
-        if status == _NOT_FOUND:
-            return (
-                "accmon is not installed there. Copy the checkout over and run `make install` "
-                "in it, or give its path with --remote-command."
-            )
-        if "Permission denied (" in reason:
-            return f"{reason} accmon types no password: set up a key or an agent."
+        if known := ssh_command.known_failure(status, reason):
+            return known
         ended = "the connection ended"
         if status is not None:
             ended += f" (exit status {status})"
-        if self._stream is not None and status != _SSH_FAILED:
+        if self._stream is not None and status != ssh_command.SSH_FAILED:
             # What is in stderr by now is most likely the login banner.
             return ended
         return reason or ended

@@ -7,9 +7,8 @@ from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
 from accmon.sources.base import Source, Update
 from accmon.sources.remote import Remote
+from accmon.sources.ssh_command import MOST_LOGINS_AT_ONCE
 
-# sshd turns away more than ten logins at a time, and the hosts may share one jump host.
-_CONNECTIONS_PER_ROUND = 8
 _ROUND_SECONDS = 0.25
 # A poll of 256 hosts costs 0.11 ms. Letting input gather makes it 50 polls a second, not 256.
 _GATHER_SECONDS = 0.02
@@ -41,7 +40,7 @@ class SshSource(Source):
         statuses, connections = [], 0
         for remote in self._remotes:
             was_connecting = remote.is_connecting
-            if status := remote.tend(may_connect=connections < _CONNECTIONS_PER_ROUND):
+            if status := remote.tend(may_connect=connections < MOST_LOGINS_AT_ONCE):
                 statuses.append(status)
             if remote.is_connecting and not was_connecting:
                 connections += 1

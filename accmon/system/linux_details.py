@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+from collections.abc import Collection
 
 from accmon.system.files import read_bytes, system_path
 
@@ -56,7 +57,40 @@ def root_of(pid: int) -> str:
 
 
 def mapped_files(pid: int) -> list[str]:
-    """The files that the process has in memory, each once, by its own paths."""
+    """The files that the process has in memory, each once, by its own paths.
+
+    One that has been replaced since then ends in " (deleted)".
+    """
     lines = _text(f"/proc/{pid}/maps", _MOST_MAPS_BYTES).splitlines()
     rows = (line.split(None, 5) for line in lines)
-    return list(dict.fromkeys(row[5].removesuffix(" (deleted)") for row in rows if len(row) == 6))
+    return list(dict.fromkeys(row[5] for row in rows if len(row) == 6))
+
+
+def starting_variables(pid: int, names: Collection[str]) -> dict[str, str] | None:
+    """Those of `names` that the process started with. None where it has overwritten them.
+
+    A process that retitles itself may leave NULs or its title there, before a part that is intact.
+    """
+    entries = _text(f"/proc/{pid}/environ", 8 << 20).removesuffix("\0").split("\0")
+    if not all("=" in entry for entry in entries):
+        return None
+    pairs = (entry.partition("=") for entry in entries)
+    return {name: value for name, _, value in pairs if name in names}
+
+
+def group_and_session(pid: int) -> tuple[int, int]:
+    """The pids of their leaders. One that is in an outer PID namespace is 0."""
+    return os.getpgid(pid), os.getsid(pid)
+
+
+def page_cache_without_cpus() -> int:
+    """Bytes of page cache on the NUMA nodes that have memory and no CPU."""
+    nodes, total = system_path("/sys/devices/system/node"), 0
+    for name in os.listdir(nodes):
+        if re.fullmatch("node[0-9]+", name) and not _text(f"{nodes}/{name}/cpulist").strip():
+            if not (
+                match := re.search(r"FilePages: +([0-9]+) kB", _text(f"{nodes}/{name}/meminfo"))
+            ):
+                raise OSError(f"the meminfo of NUMA {name} has no FilePages")
+            total += int(match[1]) << 10
+    return total

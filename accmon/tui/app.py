@@ -15,7 +15,8 @@ from accmon.sources.base import Source
 from accmon.tui.feed import Feed, PastLoader
 from accmon.tui.screens.base import Page, bind
 from accmon.tui.screens.devices import DevicesScreen
-from accmon.tui.screens.documents import DoctorScreen, EventsScreen, TopologyScreen
+from accmon.tui.screens.doctor import DoctorScreen
+from accmon.tui.screens.documents import EventsScreen, TopologyScreen
 from accmon.tui.screens.help import HelpScreen
 from accmon.tui.screens.hosts import HostsScreen
 from accmon.tui.screens.jobs import JobsScreen

@@ -9,7 +9,7 @@ from accmon.model.snapshot import Snapshot
 from accmon.outputs import phrases
 from accmon.sources.base import Source, Update
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.findings import Findings
+from accmon.tui.reports import Reports
 
 WINDOW_SECONDS = (60, 600, 3600, 6 * 3600, 24 * 3600)
 HOST_TABS = ("Devices", "Jobs", "Doctor", "Events", "Topology")
@@ -32,7 +32,7 @@ class State:
         self.is_local = source.is_local
         self.may_signal = source.is_local and not preferences.readonly
         self.has_many_hosts = bool(source.hosts)
-        self.findings = Findings(preferences.filters, source.is_local)
+        self.reports = Reports(preferences.filters, source.is_local)
         self.tab = 0
         self.window = WINDOW_SECONDS[0]
         self.paused = False
@@ -46,10 +46,10 @@ class State:
     def apply(self, update: Update) -> None:
         for watch in update.restored:
             self._limit_process_graphs(watch)
-            self.findings.forget(watch)
+            self.reports.forget(watch)
         snapshots = self._source.apply(update)
         for watch in (*update.restored, *map(self._source.watch_of, snapshots)):
-            self.findings.update(watch)
+            self.reports.update(watch)
             if watch.last_good and watch.last_good.devices:
                 self._has_listed_a_device = True
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from accmon.formatting.devices import named
-from accmon.model.checks import Result, gravest
+from accmon.formatting.text import capitalized
+from accmon.model.checks import Result
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Backend, Device, Snapshot
 
@@ -22,28 +23,33 @@ def backend_of(snapshot: Snapshot, name: str) -> Backend | None:
 def cause_and_fix(detail: str) -> tuple[str, str | None]:
     """A `detail` gives the cause in its first sentence, and then the fix."""
     cause, _, fix = detail.partition(". ")
-    return cause[:1].upper() + cause[1:].rstrip(".") + ".", fix or None
+    return capitalized(cause).rstrip(".") + ".", fix or None
 
 
 def unread(device: Device, key: str) -> Result:
     return Result("skip", f"not checked, since {explain(device.missing.get(key))}.")
 
 
-def by_device(verdicts: Iterable[tuple[Device, Result]]) -> Result | None:
-    """One result, in which each summary follows the names of the devices that it is about."""
+def about(devices: Iterable[Device], result: Result) -> Result:
+    """The result, with these as the devices that its effect is about."""
+    return replace(result, devices=tuple(device.id for device in devices))
+
+
+def by_device(verdicts: Iterable[tuple[Device, Result | None]]) -> list[Result]:
+    """Each distinct result once, after the names of the devices that it is about."""
     groups: dict[Result, list[Device]] = {}
     for device, result in verdicts:
-        groups.setdefault(result, []).append(device)
-    results = [
-        replace(result, summary=f"{named(devices)}: {result.summary}")
+        if result:
+            groups.setdefault(result, []).append(device)
+    return [
+        about(devices, replace(result, summary=f"{named(devices)}: {result.summary}"))
         for result, devices in groups.items()
     ]
-    return gravest(results) if results else None
 
 
 def judge_reading(
     devices: Iterable[Device], key: str, judge: Callable[[Device], Result]
-) -> Result | None:
+) -> list[Result]:
     """Judge each device that can have the reading. Only one that is well and gave it can pass."""
 
     def verdict(device: Device) -> Result:

@@ -33,6 +33,16 @@ def doctor_with_a_hung_driver(machine):
     return timed(lambda: machine.accmon("doctor", status=1))
 
 
+def doctor_on_a_healthy_machine(machine):
+    machine.gpus(8)
+    return timed(lambda: machine.accmon("doctor"))
+
+
+def doctor_with_a_hung_cuinit(machine):
+    machine.gpus(8).set(None, {"cuda.init": "hang"})
+    return timed(lambda: machine.accmon("doctor"))
+
+
 def once_with_a_hung_tpu_server(machine):
     job = TpuJob(machine, install_chips(machine), dict.fromkeys(usual_metrics([0]), "hang"))
     return timed(lambda: machine.snapshot("--tpu-address", job.address))
@@ -49,7 +59,9 @@ def a_later_tpu_job_appears(machine):
 CASES = (
     ("`--once`, with one hung GPU", once_with_a_hung_gpu, 5),
     ("`q`, with one hung GPU", quit_with_a_hung_gpu, 1),
+    ("`doctor`, on a healthy machine", doctor_on_a_healthy_machine, 3),
     ("`doctor`, with a hung driver", doctor_with_a_hung_driver, 10),
+    ("`doctor`, with a hung `cuInit`", doctor_with_a_hung_cuinit, 10),
     ("`--once`, with a hung TPU server", once_with_a_hung_tpu_server, 3),
     ("A TPU job appears after its server starts", a_later_tpu_job_appears, 2),
 )

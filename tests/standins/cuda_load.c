@@ -52,7 +52,15 @@ static void sleep_until(uint64_t end) {
 
 static int device_count(void) { return getenv("FAKE_CUDA_VISIBLE") ? 1 : 2; }
 
-CUresult cuInit(unsigned flags) { ENTER(); NEED(!flags, INVALID_VALUE); initialised = 1; return CUDA_SUCCESS; }
+CUresult cuInit(unsigned flags) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    ENTER();
+    NEED(!flags, INVALID_VALUE);
+    NEED(!visible || (*visible && *visible != '-'), NO_DEVICE);
+    NEED(!visible || strcmp(visible, "0,0"), INVALID_DEVICE);
+    initialised = 1;
+    return CUDA_SUCCESS;
+}
 CUresult cuGetErrorName(CUresult error, const char **out) { *out = "CUDA_ERROR_OF_THE_STAND_IN"; return CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *out) { ENTER_INITIALISED(); *out = device_count(); return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *out, int ordinal) { ENTER_INITIALISED(); NEED(ordinal < device_count(), INVALID_DEVICE); *out = ordinal; return CUDA_SUCCESS; }

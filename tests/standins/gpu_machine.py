@@ -8,9 +8,9 @@ import struct
 import sys
 import threading
 import time
-from importlib.metadata import files
 from pathlib import Path
 
+from tests.standins.cuda import cuda_header
 from tests.standins.nvml import GIB, MIB, bus, compile_library, uuid
 
 WATTS = 250
@@ -18,10 +18,6 @@ _MULTIPROCESSORS = 108
 _STEP_SECONDS = 0.14
 _STATE = struct.Struct("7Q")
 _LOCK = struct.Struct("hhqqi4x")
-
-
-def cuda_header():
-    return next(each for each in files("nvidia-cuda-runtime") if each.name == "cuda.h").locate()
 
 
 def build_cuda():
@@ -102,7 +98,7 @@ class GpuMachine:
         # accmon must see which PID namespace it is really in.
         machine.link("/proc/self/ns", "/proc/self/ns")
         machine.env["PATH"] = f"{tool.parent}:{machine.env['PATH']}"
-        machine.env["LD_LIBRARY_PATH"] += f":{build_cuda()}"
+        machine.env["LD_LIBRARY_PATH"] = f"{build_cuda()}:{machine.env['LD_LIBRARY_PATH']}"
         machine.env |= {"FAKE_CUDA": str(self._folder), "FAKE_SMI": str(self._smi_state)}
         for index in range(2):
             self.driver.count_energy(index, WATTS)

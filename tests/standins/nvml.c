@@ -614,7 +614,23 @@ nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
 }
 #endif
 
+#if BRANCH >= 535
+/* "fabric STATE STATUS HEALTH" */
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *out) {
+    DEVICE(text, "fabric");
+    *out = (nvmlGpuFabricInfo_t){.state = nth(text, 0), .status = nth(text, 1)};
+    return 0;
+}
+#endif
+
 #if BRANCH > 535
+SCALAR(nvmlDeviceGetNumaNodeId, u32, "numa_node", 0)
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *out) {
+    if (BRANCH < 580 || out->version != nvmlGpuFabricInfo_v3) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    DEVICE(text, "fabric");
+    out->state = nth(text, 0), out->status = nth(text, 1), out->healthSummary = nth(text, 2);
+    return 0;
+}
 nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device, nvmlProcessDetailList_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice_t device, nvmlProcessesUtilizationInfo_t *request) {
     if (request->version != nvmlProcessesUtilizationInfo_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;

@@ -47,6 +47,7 @@ class Sshd:
             f"ListenAddress 127.0.0.1:{self.port}\nHostKey {directory}/host\n"
             f"AuthorizedKeysFile {directory}/user.pub\nBanner {directory}/banner\n"
             "PidFile none\nStrictModes no\nUsePAM no\nPermitUserRC no\nMaxStartups 100\n"
+            "AcceptEnv BROKEN\n"
             f"PasswordAuthentication yes\nPermitRootLogin yes\nSetEnv {settings}\n"
         )
         (directory / "known_hosts").write_text("here " + (directory / "host.pub").read_text())

@@ -41,6 +41,8 @@ def install_chips(machine, generation="v6e", count=4):
         **{"class": "0x020000"},
     )
     machine.link("/sys/bus/pci/devices/0000:00:03.0/iommu_group", "../../kernel/iommu_groups/9")
+    if vfio:
+        machine.write("/dev/vfio/vfio")
     chips = []
     for chip in range(count):
         chips.append([])

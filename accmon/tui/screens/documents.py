@@ -1,9 +1,7 @@
-"""Pages of text that scroll, and the tabs that are such: doctor, events and topology."""
+"""Pages of text that scroll, and the tabs that are such: events and topology."""
 
 from textual.app import ComposeResult
 
-from accmon.doctor import checks, layout
-from accmon.doctor.findings import Finding
 from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import topology
@@ -13,18 +11,10 @@ from accmon.tui.screens.base import Page
 from accmon.tui.state import State
 from accmon.tui.widgets.scrolling import Document
 
-_STATUS_STYLES = {
-    "fail": lines.ALERT,
-    "warn": WARN,
-    "note": lines.ACCENT,
-    "skip": DIM,
-    "pass": GOOD,
-}
-_NEEDS_SOMEBODY = ("fail", "warn")
 _EVENT_STYLES = {"xid": BAD, "state": BAD, "throttle": WARN, "gap": DIM}
 # By the first two letters of a word in the topology's matrix.
 _LINK_STYLES = {"NV": GOOD, "GP": BOLD, "X": DIM, "SY": WARN}
-_WIDEST_PROSE = 120
+WIDEST_PROSE = 120
 _MOST_EVENTS = 500
 
 
@@ -47,39 +37,6 @@ class DocumentPage(Page):
 
     def hints(self) -> dict[str, str]:
         return super().hints() | {"move(1)": "scroll" if self._document.overflows else ""}
-
-
-class DoctorScreen(DocumentPage):
-    def content(self, width: int, height: int) -> list[Line]:
-        drawn: list[Line] = []
-        for watch in self.state.shown_watches:
-            findings = checks.gravest_first(self.state.findings.of(watch))
-            if self.state.watch is None:
-                findings = [each for each in findings if each.status in _NEEDS_SOMEBODY]
-                if findings:
-                    drawn.append(span(clean(watch.host), TITLE))
-            for finding in findings:
-                drawn += _finding(finding, min(width - 2, _WIDEST_PROSE))
-        if not drawn:
-            has_data = any(watch.last_good for watch in self.state.shown_watches)
-            text = "Nothing has been found wrong." if has_data else "Nothing has been checked yet."
-            drawn.append(span(text, DIM))
-        if not self.state.is_local:
-            note = (
-                "CUDA, the bus and the kernel log are checked only by `accmon doctor` on the host."
-            )
-            drawn += [EMPTY, *lines.wrapped(note, width - 2, DIM)]
-        return [EMPTY, *lines.indented(drawn)]
-
-
-def _finding(finding: Finding, width: int) -> list[Line]:
-    label_style = _STATUS_STYLES[finding.status]
-    style = DIM if finding.status == "skip" else PLAIN
-    drawn = [
-        lines.join(span(text[: layout.INDENT], label_style), span(text[layout.INDENT :], style))
-        for text in layout.lines_of(finding, width, cut_words=True)
-    ]
-    return [*drawn, EMPTY] if finding.status in _NEEDS_SOMEBODY else drawn
 
 
 class EventsScreen(DocumentPage):
@@ -105,7 +62,7 @@ class TopologyScreen(DocumentPage):
         if snapshot is None or not snapshot.devices or not topology.is_mapped(snapshot):
             return [EMPTY, *troubles, span(" No topology is known yet.", DIM)]
         linked = topology.linked_devices(snapshot)
-        drawn = lines.wrapped(topology.in_words(snapshot), min(width - 2, _WIDEST_PROSE), BOLD)
+        drawn = lines.wrapped(topology.in_words(snapshot), min(width - 2, WIDEST_PROSE), BOLD)
         if linked:
             titles, *rows = topology.matrix(linked)
             drawn += [EMPTY, span(titles, BOLD), *map(_matrix_row, rows), EMPTY]

@@ -21,6 +21,8 @@ _TABLES = (
     ("mouse", "click to select, sort or switch tabs; double-click to open"),
 )
 _SIGNAL = ("k", "send a signal to the process, after asking")
+_PASSES = ("Enter", "show or fold the checks that passed")
+_TRY = ("t", "try whether CUDA starts, which wakes a GPU that is asleep")
 _REPLAY = (
     ("Space", "pause or play"),
     (", .", "step one snapshot back or ahead"),
@@ -45,6 +47,7 @@ class HelpScreen(DocumentPage):
         else:
             sections = {"Everywhere": (*_EVERYWHERE, _PAUSE)}
         sections["Tables"] = (*_TABLES, _SIGNAL) if self.state.may_signal else _TABLES
+        sections["Doctor"] = (_TRY, _PASSES) if self.state.is_local else (_PASSES,)
         drawn: list[Line] = []
         for title, keys in sections.items():
             drawn += [EMPTY, span(title, BOLD)]

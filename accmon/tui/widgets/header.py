@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from textual.widgets import Tab, Tabs
 
-from accmon.doctor.findings import alarms
 from accmon.formatting.text import plural
 from accmon.model.text import clean
 from accmon.model.times import local
@@ -27,7 +26,8 @@ class Header(LineView):
             parts.append(span(clean(state.watch.host), BOLD))
         elif state.has_many_hosts:
             parts.append(span(plural(len(watches), "host"), BOLD))
-        if problems := sum(alarms(state.findings.of(each)) for each in watches):
+        reports = filter(None, map(state.reports.of, watches))
+        if problems := sum(report.alarms for report in reports):
             parts.append(span(plural(problems, "problem"), ALERT))
         return parts
 

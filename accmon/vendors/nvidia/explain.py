@@ -31,6 +31,9 @@ _PERMISSION = (
     "This user may not open /dev/nvidia*. Check the files' modes and your groups; "
     "on a cluster, ask the scheduler for a GPU."
 )
+_FROM_WINDOWS = (
+    "WSL takes its driver from Windows: update it there, and remove any Linux driver from WSL."
+)
 _DEVICE_FAULTS = {
     codes.GPU_IS_LOST: "The GPU is lost: it has fallen off the bus. Reboot the host; "
     "if it recurs, check its power and cooling.",
@@ -80,6 +83,8 @@ def no_library(error: OSError) -> tuple[Literal["absent", "failed"], str]:
             f"{missing} in this container. If the host has a GPU, start the container with "
             "--gpus all, and with `utility` among NVIDIA_DRIVER_CAPABILITIES."
         )
+    if system.on_wsl():
+        return "absent", f"{missing} in WSL. {_FROM_WINDOWS}"
     if (cards := _cards()) is None:
         return "absent", f"{missing}, and the PCI bus cannot be read to look for a card"
     if cards:
@@ -131,6 +136,8 @@ def _not_loaded(library_path: str) -> str:
         return (
             f"{start}: the CUDA toolkit's stub library was found. Take stubs/ off the library path."
         )
+    if system.on_wsl():
+        return f"{start}. {_FROM_WINDOWS}"
     if any(card.driver == "nouveau" for card in _cards() or ()):
         return f"{start}: nouveau holds the card. Blacklist nouveau and reboot."
     return (

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from hardware.findings import Finding
 from hardware.nvidia.checks import (
     calls,
+    doctor,
     energy,
     gpm,
     jobs,
@@ -23,6 +24,7 @@ CHECKS: dict[str, Callable[[Rig], Iterator[Finding]]] = {
     "readings.idle": readings.idle,
     "topology": topology.matrix,
     "nvlink": traffic.nvlink,
+    "doctor": doctor.tries_cuda,
     # Before any load, whose samples would rightly make accmon doubt this job.
     "job.never": jobs.never,
     "job.hold": jobs.hold,

@@ -7,7 +7,7 @@ import struct
 from accmon import system
 from accmon.formatting import units
 from accmon.formatting.devices import named
-from accmon.model.checks import Result
+from accmon.model.checks import Fix, Request, Result, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci
 from accmon.system.files import read_bytes
@@ -40,7 +40,7 @@ def _card(gpu: Device) -> pci.Function:
     return pci.at(gpu.bus_id or "")
 
 
-def iommu(snapshot: Snapshot) -> Result | None:
+def iommu(snapshot: Snapshot, request: Request) -> Result | None:
     if len(gpus := gpus_of(snapshot)) < 2:
         return None
     if result := _exemption(gpus, "the IOMMU"):
@@ -52,7 +52,9 @@ def iommu(snapshot: Snapshot) -> Result | None:
             "warn",
             f"{named(translated)}: the IOMMU translates addresses on bare metal. CUDA does not "
             "support PCIe peer-to-peer copies then, and multi-GPU jobs can hang or corrupt data.",
-            "Boot with iommu=pt, or turn the IOMMU off. NCCL_P2P_DISABLE=1 avoids it meanwhile.",
+            as_root(
+                "NCCL_P2P_DISABLE=1 avoids it. To mend it, boot with iommu=pt or the IOMMU off."
+            ),
         )
     unknown = any(mode != "identity" for _, mode in modes)
     if unknown and "iommu=pt" not in system.kernel_parameters():
@@ -79,7 +81,7 @@ def _acs_control(bridge: str) -> int | None:
     return 0
 
 
-def acs(snapshot: Snapshot) -> Result | None:
+def acs(snapshot: Snapshot, request: Request) -> Result | None:
     if len(gpus := gpus_of(snapshot)) < 2:
         return None
     if result := _exemption(gpus, "ACS"):
@@ -96,7 +98,7 @@ def acs(snapshot: Snapshot) -> Result | None:
             "warn",
             f"ACS is on at the PCIe switch ports {', '.join(enabled)}. It sends GPU-to-GPU traffic "
             "through the CPU, which slows NCCL or hangs it.",
-            "Turn ACS off in the BIOS, unless this host runs virtual machines.",
+            as_root("Turn ACS off in the BIOS, unless this host runs virtual machines."),
         )
     if None in controls.values():
         fix = "Run `sudo lspci -vvv | grep ACSCtl`, and look for SrcValid+."
@@ -104,7 +106,7 @@ def acs(snapshot: Snapshot) -> Result | None:
     return Result("pass", "No PCIe switch above the GPUs has ACS on.")
 
 
-def locked_memory(snapshot: Snapshot) -> Result | None:
+def locked_memory(snapshot: Snapshot, request: Request) -> Result | None:
     if not gpus_of(snapshot):
         return None
     if not system.has_infiniband():
@@ -116,5 +118,9 @@ def locked_memory(snapshot: Snapshot) -> Result | None:
         "warn",
         f"Locked memory is limited to {units.size(limit)} on a host with InfiniBand. NCCL then "
         "fails to register its buffers.",
-        "Run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1.",
+        Fix(
+            "Run `ulimit -l unlimited`. If that is refused, root must raise that limit.",
+            in_container="Start the container with --ulimit memlock=-1.",
+            in_slurm_job="Submit with --propagate=NONE, to leave the login node's limit behind.",
+        ),
     )

@@ -2,22 +2,30 @@
 
 import os
 import re
-import shutil
-import sys
 from collections.abc import Iterator
 from glob import escape, glob
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from accmon.system.files import list_directory, read_text, system_path
+from msgspec import Struct
 
+from accmon.frameworks import builds
+from accmon.frameworks.builds import Build
+from accmon.frameworks.environments import Environment
+from accmon.system.files import list_directory, read_bytes, read_text, system_path
+
+_RUNTIME_PACKAGE = r"nvidia_cuda_runtime(_cu\d+)?|cuda_cudart|cudatoolkit"
+_TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
 _VERSION = r"([0-9]{1,2})\.([0-9]{1,2})"
 
 
-class Runtime(NamedTuple):
-    version: tuple[int, int]
+class Runtime(Struct, frozen=True):
+    # (12,) where only the major version is known.
+    version: tuple[int, ...]
     origin: str
-    # "spare" is a toolkit that is installed, and that nothing points to.
+    # "spare" is one that is installed, and that nothing points to.
     role: Literal["image", "toolkit", "python", "spare"]
+    # The framework that needs it, if that is how it was found.
+    build: Build | None = None
 
 
 def _version(pattern: str, text: str | None) -> tuple[int, int] | None:
@@ -28,10 +36,6 @@ def _version(pattern: str, text: str | None) -> tuple[int, int] | None:
 def library_path(value: str | None = None) -> list[str]:
     text = os.environ.get("LD_LIBRARY_PATH", "") if value is None else value
     return [directory for directory in text.split(":")[:64] if directory]
-
-
-def site_packages(prefix: str) -> list[str]:
-    return sorted(glob(f"{escape(prefix)}/lib/python3*/*-packages"))
 
 
 def _in_directory(directory: str) -> tuple[int, int] | None:
@@ -50,38 +54,37 @@ def _of_toolkit(home: str) -> tuple[int, int] | None:
     )
 
 
-def _python_prefix() -> str:
-    """The environment that `python` would run in, which need not be accmon's own."""
-    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    python = shutil.which("python") or shutil.which("python3")
-    return active or (os.path.dirname(os.path.dirname(python)) if python else sys.prefix)
+def _of_python(environment: Environment) -> Iterator[Runtime]:
+    needing = [build for build in builds.read_all(environment) if build.cuda]
+    for build in needing:
+        yield Runtime(build.cuda, build.title, "python", build)
+    for package in environment.packages():
+        is_runtime = re.fullmatch(_RUNTIME_PACKAGE, package.name)
+        if is_runtime and (version := _version("^{}", package.version)):
+            # An upgrade of a framework leaves the former major version's wheels behind.
+            is_left_over = needing and all(build.cuda[0] != version[0] for build in needing)
+            origin = f"the package {package.name.replace('_', '-')}"
+            yield Runtime(version, origin, "spare" if is_left_over else "python")
 
 
-def _of_python() -> Iterator[Runtime]:
-    prefix = _python_prefix()
-    places = [*library_path(os.environ.get("PYTHONPATH", "")), *site_packages(prefix)]
-    if not os.path.exists(f"{prefix}/pyvenv.cfg"):
-        places += site_packages(os.path.expanduser("~/.local"))
-        places += site_packages(system_path("/usr/local")) if prefix == "/usr" else []
-    for place in [*places, f"{prefix}/conda-meta"]:
-        if version := _version(r"cuda\b[^=\n]*= *['\"]{}", read_text(f"{place}/torch/version.py")):
-            yield Runtime(version, "the torch wheel", "python")
-        for name in list_directory(place):
-            pattern = r"^(?:nvidia_cuda_runtime(?:_cu\d+)?|cuda-cudart|cudatoolkit)-{}"
-            if version := _version(pattern, name) if name.endswith(("-info", ".json")) else None:
-                kind = "conda package" if name.endswith(".json") else "wheel"
-                package = re.split(r"-\d", name)[0].replace("_", "-")
-                yield Runtime(version, f"the {package} {kind}", "python")
-            elif match := re.match(r"(cupy_cuda|jax_cuda)(\d\d)(?:x|_plugin)-.*-info$", name):
-                yield Runtime((int(match[2]), 0), f"the {match[1]}{match[2]} wheel", "python")
+def is_any_installed(environment: Environment) -> bool:
+    """Whether a framework that brings no CUDA libraries of its own may find some."""
+    if any(runtime.build is None for runtime in find(environment)):
+        return True
+    return b"libcudart.so" in _loader_cache()
 
 
-def find() -> list[Runtime]:
-    found = list(_of_python())
+def _loader_cache() -> bytes:
+    path = system_path("/etc/ld.so.cache")
+    return read_bytes(path, 16 << 20) if os.path.exists(path) else b""
+
+
+def find(environment: Environment | None) -> list[Runtime]:
+    found = list(_of_python(environment)) if environment else []
     for name, pattern in (("CUDA_VERSION", "^{}"), ("NVIDIA_REQUIRE_CUDA", "cuda>={}")):
         if version := _version(pattern, os.environ.get(name)):
             found.append(Runtime(version, f"the image's {name}", "image"))
-    for name in ("CUDA_HOME", "CUDA_PATH"):
+    for name in _TOOLKIT_VARIABLES:
         if os.environ.get(name) and (version := _of_toolkit(os.environ[name])):
             found.append(Runtime(version, f"the toolkit in {name}", "toolkit"))
     for directory in library_path():
@@ -90,6 +93,16 @@ def find() -> list[Runtime]:
     if version := _of_toolkit(system_path("/usr/local/cuda")):
         found.append(Runtime(version, "the toolkit in /usr/local/cuda", "spare"))
     return list(dict.fromkeys(found))
+
+
+def unreadable_toolkits() -> list[str]:
+    """The variables that name a toolkit whose version file tells nothing."""
+    homes = {name: os.environ.get(name) for name in _TOOLKIT_VARIABLES}
+    return [
+        name
+        for name, home in homes.items()
+        if home and os.path.lexists(f"{home}/version.json") and not _of_toolkit(home)
+    ]
 
 
 def forward_compatibility_driver() -> str | None:

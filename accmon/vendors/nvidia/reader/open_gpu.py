@@ -13,7 +13,7 @@ from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.library import DriverError, Handle
 from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
-from accmon.vendors.nvidia.reader.probes import PROBES, TICK, Probe
+from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, PROBES, TICK, Probe
 from accmon.vendors.nvidia.reader.processes import ProcessLists
 from accmon.vendors.nvidia.reader.schedule import Schedule
 from accmon.vendors.nvidia.reader.shares import Load, Shares
@@ -107,7 +107,12 @@ class OpenGpu:
         readings["utilization_mean_percent"] = load.mean
         readings["utilization_peak_percent"] = load.peak
         problem = partitions.problem or self._lists.problem
-        readings["memory_unaccounted_bytes"] = unaccounted = problem or self._unaccounted
+        unaccounted = problem or self._unaccounted
+        if readings.pop(IS_NUMA_NODE) is True:
+            unaccounted = problem or Missing("kernel_memory")
+        elif system.on_wsl():
+            unaccounted = problem or Missing("outside_wsl")
+        readings["memory_unaccounted_bytes"] = unaccounted
         serves_others = self._mps_server_may_work()
         types = (each.type for each in self._lists.holders.values())
         hidden = problem or strays or (serves_others and "M" not in types)

@@ -9,11 +9,14 @@ from msgspec import Struct
 from accmon import system
 from accmon.model.metrics import Missing
 from accmon.vendors.nvidia import xids
+from accmon.vendors.nvidia.reader import fabric
 from accmon.vendors.nvidia.reader.fields import Field, FieldValues
 from accmon.vendors.nvidia.reader.library import DriverError, Function, Handle, first_supported
 
 # Seconds between two reads.
 TICK, OFTEN, SOMETIMES, RARELY, ONCE = 0.0, 2.0, 5.0, 15.0, math.inf
+# No key of Device. A GH200 or GB200 gives its memory to the kernel, as a NUMA node.
+IS_NUMA_NODE = "is_numa_node"
 
 _UNSUPPORTED = Missing("unsupported")
 _MEMORY_TEMP = Field(nvml.NVML_FI_DEV_MEMORY_TEMP)
@@ -226,8 +229,10 @@ PROBES = (
         lambda _, fields: xids.recovery_action(fields[_RECOVERY_ACTION]),
         (_RECOVERY_ACTION,),
     ),
+    Probe(RARELY, "fabric_state", fabric.read_state),
     Probe(ONCE, "ecc_enabled", _first_of_pair(nvml.nvmlDeviceGetEccMode, bool)),
     Probe(ONCE, "sm_clock_max_hertz", _clock(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM)),
+    Probe(ONCE, IS_NUMA_NODE, _call(nvml.nvmlDeviceGetNumaNodeId, then=lambda node: node >= 0)),
     Probe(ONCE, "pcie_generation_max", _call(nvml.nvmlDeviceGetMaxPcieLinkGeneration)),
     Probe(ONCE, "pcie_width_max", _call(nvml.nvmlDeviceGetMaxPcieLinkWidth)),
     Probe(

@@ -3,10 +3,9 @@
 from msgspec import Struct
 
 from accmon.system import pci
-from accmon.system.files import list_directory, system_path
+from accmon.vendors.tpu.nodes import VENDOR_ID, nodes_of, uses_vfio
 
 GIB = 1 << 30
-_VENDOR_ID = "0x1ae0"
 
 
 class Generation(Struct, frozen=True):
@@ -16,7 +15,10 @@ class Generation(Struct, frozen=True):
     cores: int | None
     # On v2 and v3 memory is reported by core, and the duty cycle by chip.
     duty_by_chip: bool = False
-    vfio: bool = True
+
+    @property
+    def vfio(self) -> bool:
+        return uses_vfio(self.name)
 
 
 # Ids that tpu-info does not list yet.
@@ -41,12 +43,12 @@ class Chip(Struct, frozen=True):
 def find_chips() -> list[Chip]:
     """Raises OSError where the bus cannot be read."""
     by_slot: dict[str, tuple[Generation, list[pci.Function]]] = {}
-    for function in pci.functions(_VENDOR_ID):
+    for function in pci.functions(VENDOR_ID):
         if generation := _generation(function):
             slot = function.address.rpartition(".")[0]
             by_slot.setdefault(slot, (generation, []))[1].append(function)
     return [
-        Chip(index, generation, tuple(functions), _nodes(index, generation, functions))
+        Chip(index, generation, tuple(functions), nodes_of(index, generation.name, functions))
         for index, (generation, functions) in enumerate(by_slot.values())
     ]
 
@@ -65,12 +67,4 @@ def _generation(function: pci.Function) -> Generation | None:
     early = name in ("v2", "v3")
     # tpu-info's figure is for a core on v2 and v3, and for the chip afterwards.
     memory = memory_gib * GIB * (cores if early else 1)
-    return Generation(f"TPU {name}", memory, cores, early, vfio=not early and name != "v4")
-
-
-def _nodes(index: int, generation: Generation, functions: list[pci.Function]) -> tuple[str, ...]:
-    if generation.vfio:
-        groups = (function.link("iommu_group") for function in functions)
-        return tuple(system_path(f"/dev/vfio/{group}") for group in groups if group)
-    names = list_directory(f"{functions[0].path}/accel") or [f"accel{index}"]
-    return (system_path(f"/dev/{names[0]}"),)
+    return Generation(f"TPU {name}", memory, cores, early)

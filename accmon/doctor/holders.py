@@ -1,0 +1,90 @@
+"""Devices whose memory is taken: by a job at work, or by workers that have lost their launcher."""
+
+from accmon import system
+from accmon.formatting import units
+from accmon.model.checks import Fix, Request, Result
+from accmon.model.snapshot import Device, Process, Snapshot
+from accmon.vendors.judging import by_device
+
+# The driver's own reserve and a job's context each take some hundreds of MiB.
+_CONTEXT_BYTES = 1 << 30
+_NEARLY_ALL = 0.9
+_MUCH = 0.25
+_ADOPTERS = ("systemd", "init", "tini", "docker-init", "dumb-init")
+
+
+def full_memory(snapshot: Snapshot) -> list[Result]:
+    return by_device((device, _fullness(device)) for device in snapshot.devices)
+
+
+def _fullness(device: Device) -> Result | None:
+    used, total = device.memory_used_bytes, device.memory_total_bytes
+    # A device with a runtime takes one job at a time anyway, and the kernel frees its own caches.
+    is_kernels = device.missing.get("memory_unaccounted_bytes") == "kernel_memory"
+    if (
+        used is None
+        or not total
+        or device.runtime_state
+        or is_kernels
+        or used < _NEARLY_ALL * total
+    ):
+        return None
+    if total - used >= _CONTEXT_BYTES:
+        return Result("note", "over 90% of its memory is in use, so only a small job will fit.")
+    fix = "Wait for its jobs, which `accmon --once` shows, or use another device."
+    return Result("note", "its memory is full, with no room for another job.", fix, "in_use")
+
+
+def orphans(snapshot: Snapshot, request: Request) -> list[Result]:
+    return by_device((device, _orphans_on(device, snapshot)) for device in snapshot.devices)
+
+
+def _orphans_on(device: Device, snapshot: Snapshot) -> Result | None:
+    total = device.memory_total_bytes
+    # Without a start time, the pid may be from another namespace.
+    idle = [
+        each
+        for each in snapshot.processes
+        if each.device == device.id and each.started and each.type != "G" and _is_idle(each, device)
+    ]
+    left = [each for each in idle if _has_lost_its_launcher(each.pid)]
+    held = sum(each.device_memory_bytes or 0 for each in left)
+    if not total or held < _MUCH * total:
+        return None
+    pids = [str(each.pid) for each in left]
+    is_ours = all(system.user_id(each.pid) == system.own_user_id() for each in left)
+    kill = f"If it is not wanted, run `kill {' '.join(pids)}`."
+    return Result(
+        "warn",
+        f"pid {', '.join(pids)}, idle and with its launcher gone, holds {units.size(held)}, which "
+        f"is {100 * held / total:.0f}% of the memory.",
+        kill if is_ours else Fix(f"It is another user's. {kill}", needs_root=True),
+        "stops" if held >= _NEARLY_ALL * total else None,
+    )
+
+
+def _is_idle(process: Process, device: Device) -> bool:
+    if process.utilization_percent is None:
+        return device.utilization_percent == 0
+    return process.utilization_percent == 0 and not process.utilization_peak_percent
+
+
+def _has_lost_its_launcher(pid: int) -> bool:
+    """Its parent alone does not tell: a service's is pid 1 too, and an orphan's need not be."""
+    stat = system.stat(pid)
+    parent = stat and stat.parent and system.stat(stat.parent)
+    if not parent:
+        return False
+    try:
+        group, session = system.group_and_session(pid)
+        is_adopted = parent.pid == 1 or system.group_and_session(parent.pid)[1] != session
+    except ProcessLookupError:
+        return False
+    if session == pid:
+        # torchrun gives each worker a session of its own, as a service has.
+        return parent.name in _ADOPTERS and bool(system.environment(pid, ["TORCHELASTIC_RUN_ID"]))
+    return is_adopted and (_is_gone(group) or _is_gone(session))
+
+
+def _is_gone(pid: int) -> bool:
+    return pid > 0 and system.stat(pid) is None and not system.is_hidden(pid)

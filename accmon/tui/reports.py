@@ -1,0 +1,137 @@
+"""Keeps the doctor's reports up to date, without running its checks on every tick."""
+
+import time
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from accmon.accounts.watch import Watch
+from accmon.doctor import checks, places, report
+from accmon.doctor.checks import Observation
+from accmon.doctor.report import Report
+from accmon.model.checks import Request, Result
+from accmon.model.filters import Filters
+from accmon.model.snapshot import Snapshot
+from accmon.outputs import topology
+from accmon.system import tasks
+
+_RECHECK_SECONDS = 5.0
+_RECHECK_MACHINE_SECONDS = 300.0
+_TRIAL_SECONDS = 30.0
+
+
+class _Checked(NamedTuple):
+    at: float
+    states: tuple[str, ...]
+    report: Report
+
+
+def _states(snapshot: Snapshot) -> tuple[str, ...]:
+    """A change in any of these is a reason to check again early."""
+    backends = (each.state for each in snapshot.backends)
+    return snapshot.host.state, *backends, *(each.state for each in snapshot.devices)
+
+
+class _MachineChecks:
+    """One run of the checks of this machine. They can block, so they run as a task."""
+
+    def __init__(self, snapshot: Snapshot, filters: Filters, may_try: bool) -> None:
+        self.snapshot = snapshot
+        request = Request(
+            deadline=time.monotonic() + _TRIAL_SECONDS,
+            devices=tuple(device.id for device in filters.apply(snapshot).devices),
+            may_try=may_try,
+            may_wake=may_try,
+        )
+        self.task = tasks.Task("doctor", partial(checks.observe_machine, snapshot, request))
+        self.task.start()
+
+    def observations(self, latest: Snapshot) -> list[Observation]:
+        outcome = self.task.outcome
+        if isinstance(outcome, tasks.Failed):
+            summary = f"Checking this machine {outcome.what_happened}."
+            everything = tuple(device.id for device in latest.devices)
+            fix = "Run `accmon doctor`."
+            return [Observation("driver", Result("warn", summary, fix, "unknown", everything))]
+        # A GPU that was asleep has another id once it wakes.
+        id_at = {device.bus_id: device.id for device in latest.devices if device.bus_id}
+        new_ids = {each.id: id_at.get(each.bus_id or "", each.id) for each in self.snapshot.devices}
+
+        def renamed(result: Result) -> Result:
+            return replace(result, devices=tuple(new_ids.get(id, id) for id in result.devices))
+
+        return [replace(each, result=renamed(each.result)) for each in outcome]
+
+
+class Reports:
+    def __init__(self, filters: Filters, is_local: bool) -> None:
+        self._filters, self._is_local = filters, is_local
+        self._by_host: dict[str, _Checked] = {}
+        self._running: _MachineChecks | None = None
+        self._trying: _MachineChecks | None = None
+        # The latest of each that has finished. They stand while the checks run again.
+        self._finished: _MachineChecks | None = None
+        self._tried: _MachineChecks | None = None
+
+    def of(self, watch: Watch) -> Report | None:
+        checked = self._by_host.get(watch.host)
+        return checked.report if checked else None
+
+    def forget(self, watch: Watch) -> None:
+        self._by_host.pop(watch.host, None)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._running is not None or self.is_trying
+
+    @property
+    def is_trying(self) -> bool:
+        return self._trying is not None
+
+    @property
+    def tried_at(self) -> float | None:
+        return self._tried.snapshot.timestamp if self._tried else None
+
+    def start_trying(self, watch: Watch) -> None:
+        """Only the user starts this, since it changes the machine and may wake a GPU."""
+        if watch.latest and not self.is_trying:
+            self._trying = _MachineChecks(watch.latest, self._filters, may_try=True)
+
+    def update(self, watch: Watch) -> None:
+        snapshot = watch.latest
+        if snapshot is None or snapshot.host.state == "starting":
+            self.forget(watch)
+            return
+        now, states, last = snapshot.timestamp, _states(snapshot), self._by_host.get(watch.host)
+        has_news = self._take_finished()
+        if has_news or not last or last.states != states or abs(now - last.at) >= _RECHECK_SECONDS:
+            self._by_host[watch.host] = _Checked(now, states, self._build(snapshot))
+        if self._is_local and topology.is_mapped(snapshot) and self._machine_is_due(states):
+            self._running = _MachineChecks(snapshot, self._filters, may_try=False)
+
+    def _take_finished(self) -> bool:
+        before = self._finished, self._tried
+        if self._running and not self._running.task.in_flight:
+            self._finished, self._running = self._running, None
+        if self._trying and not self._trying.task.in_flight:
+            self._tried, self._trying = self._trying, None
+            self._finished = self._tried
+        return before != (self._finished, self._tried)
+
+    def _machine_is_due(self, states: tuple[str, ...]) -> bool:
+        if self.is_busy or self._finished is None:
+            return not self.is_busy
+        is_unchanged = states == _states(self._finished.snapshot)
+        wait = _RECHECK_MACHINE_SECONDS if is_unchanged else _RECHECK_SECONDS
+        return time.monotonic() - self._finished.task.started_at >= wait
+
+    def _build(self, whole: Snapshot) -> Report:
+        of_machine = self._finished.observations(whole) if self._finished else []
+        if self._tried:
+            tried = [each for each in self._tried.observations(whole) if checks.is_trial(each.id)]
+            of_machine = tried + [each for each in of_machine if not checks.is_trial(each.id)]
+        # --user and --pid must not hide the process that has taken a device.
+        snapshot = Filters(self._filters.devices).apply(whole)
+        place = places.here() if self._is_local else places.Place()
+        return report.build(snapshot, checks.observe_snapshot(snapshot) + of_machine, place)
