@@ -11,8 +11,9 @@ PIP_INSTALL := -m pip install --quiet --only-binary grpcio,psutil,protobuf,msgsp
 run: $(VENV)/run.stamp
 	@$(BIN)/accmon $(ARGS)
 
+# Most tests spend their time waiting, hence more workers than cores.
 test: $(VENV)/dev.stamp
-	$(BIN)/pytest -n 3 $(ARGS)
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 6 $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -288,5 +288,6 @@ def test_it_works_with_or_without_private_attributes_and_a_crash_prints_no_local
     terminal.send("2")
     assert terminal.exit_status() == 1
     assert is_restored(terminal)
-    assert words in terminal.received.rpartition(LEAVE_SCREEN)[2]
+    # A tick may meet the bug before the key does, and then accmon has the exception itself.
+    assert re.search(words + b"|a bug", terminal.received.rpartition(LEAVE_SCREEN)[2])
     assert b"secret" not in terminal.received

@@ -10,13 +10,14 @@ from textual.binding import ActiveBinding, Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.geometry import Size
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Static
 
 from accmon.formatting import units
 from accmon.model.text import clean
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import Line
 from accmon.tui.state import State
+from accmon.tui.widgets.footer import KeyHints
 from accmon.tui.widgets.header import Header, Status, TabBar
 from accmon.tui.widgets.line_view import LineView
 from accmon.tui.widgets.timeline import Timeline
@@ -118,7 +119,7 @@ class Page(Screen[None], inherit_bindings=False):
             yield from self.compose_body()
         if self.state.playback:
             yield Timeline(self.state, self.state.playback)
-        yield Footer()
+        yield KeyHints()
         yield self._message
 
     @property
