@@ -118,6 +118,7 @@ def test_an_end_that_was_not_watched_leaves_the_verdict_open(machine, driver):
     driver.start_log()
     process = machine.start("run", "--interval", 60, "cat", stdin=subprocess.PIPE)
     wait_for(lambda: driver.calls().count(("nvmlDeviceGetUtilizationRates", "0")) == 11, "a rest")
+    driver.fault(0, "nvmlDeviceGetMemoryInfo_v2", "hang")
     # The length of the stretch that no tick sees is what this is about.
     time.sleep(3)
     summary = process.communicate(timeout=30)[1].decode()

@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 import threading
+import time
 from argparse import Namespace
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from accmon.sources.local import LocalSource
 
 # More than the default interval leaves unwatched after the last tick.
 _NOTABLE_TAIL_SECONDS = 2.0
+_LAST_TICK_SECONDS = 0.8
 
 
 class Follower:
@@ -49,11 +51,22 @@ class Follower:
             while not self._ended:
                 self._take(self._options.interval + 1)
             self._take(0)
+            self._take_last_tick()
         except Exception as error:
             log.exception("watching the command", error)
             self._problem = f"the watching failed: {error!r}"
         finally:
             self._source.close()
+
+    def _take_last_tick(self) -> None:
+        """Its only work may have come after the last tick."""
+        if self._account and self._account.verdict != "used":
+            asked_at = time.time()
+            self._source.ask_for_tick()
+            while (
+                self._account.last_seen < asked_at and time.time() < asked_at + _LAST_TICK_SECONDS
+            ):
+                self._take(0.05)
 
     def _take(self, timeout: float) -> None:
         update = self._source.receive(timeout)
@@ -103,6 +116,7 @@ class Follower:
         unwatched = Job("process:unwatched", "process", "", pid=self._followed.leader)
         account = self._account or JobAccount(unwatched, started, started + seconds)
         account.age = seconds
+        account.watched_seconds = min(account.watched_seconds, seconds)
         head, tail = account.first_seen - started, started + seconds - account.last_seen
         # The first tick looks back, through the driver's samples.
         unseen = (head if head > FIRST_WINDOW_SECONDS else 0) + (

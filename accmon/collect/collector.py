@@ -85,7 +85,7 @@ def _unread_lists(readings: Readings) -> dict[str, str]:
     return readings.unread_lists | {
         device.id: device.missing.get("utilization_percent", "error")
         for device in readings.devices
-        if not device.is_read and device.hidden_processes
+        if device.state == "asleep" or (not device.is_read and device.hidden_processes)
     }
 
 

@@ -1,11 +1,13 @@
 """The collector's process: it ticks until its parent closes the control pipe, or dies.
 
+A byte on that pipe asks for a tick at once.
 It writes a line for each snapshot. A blank line says that it is alive, and one that starts with
 `#error` why it is ending. After a crash, the last lines are faulthandler's report.
 """
 
 import faulthandler
 import math
+import os
 import threading
 import time
 from itertools import count
@@ -74,13 +76,18 @@ def _start(collector: Collector, settings: Settings, stops: list[int], lines: _O
     """Whether it got ready before it was told to stop."""
     announce_at = time.monotonic() + 1
     while waiting := collector.waiting_for():
-        if system.wait_for_input(stops, 0):
+        if (ready := system.wait_for_input(stops, 0)) and not _is_request_for_tick(ready, stops):
             return False
         if time.monotonic() >= announce_at:
             announce_at += 1
             status = status_snapshot(system.host_name(), "starting", waiting, settings.interval)
             lines.send(encode(status))
     return True
+
+
+def _is_request_for_tick(ready: list[int], stops: list[int]) -> bool:
+    control = stops[0]
+    return ready == [control] and bool(os.read(control, 1))
 
 
 def _tick_until_stopped(
@@ -95,7 +102,10 @@ def _tick_until_stopped(
         # After a slow tick, carry on from now instead of catching up in a burst.
         due = max(due + interval, time.monotonic() + interval / 10)
         for steps_left in range(math.ceil(interval / _BETWEEN_TICKS_SECONDS), 0, -1):
-            if system.wait_for_input(stops, (due - time.monotonic()) / steps_left):
-                return
+            if ready := system.wait_for_input(stops, (due - time.monotonic()) / steps_left):
+                if not _is_request_for_tick(ready, stops):
+                    return
+                due = time.monotonic()
+                break
             if steps_left > 1:
                 collector.between_ticks()

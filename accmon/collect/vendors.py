@@ -12,6 +12,7 @@ from accmon.system.tasks import Failed, Task
 from accmon.vendors.base import Reader, Readings, Vendor
 
 _REOPEN_SECONDS = 5.0
+_NO_LONGER_LISTED = "The driver no longer lists it. Unless it was removed, look in the kernel log."
 
 
 class VendorRunner:
@@ -27,6 +28,7 @@ class VendorRunner:
         self._is_reading = False
         earlier = settings.earlier.devices if settings.earlier else ()
         self._devices = tuple(each for each in earlier if each.vendor == vendor.name)
+        self._have_answered = {each.id for each in self._devices if each.state != "asleep"}
 
     def _run_step(self) -> object:
         self._reader = self._reader or self._vendor.open_reader(self._settings)
@@ -69,16 +71,30 @@ class VendorRunner:
         outcome = self.task.outcome
         if isinstance(outcome, Readings) and self._is_reading:
             name = self._vendor.name
-            self._devices = tuple(
+            listed = [
                 each if each.vendor == name else replace(each, vendor=name)
                 for each in outcome.devices
-            )
+            ]
+            self._have_answered.update(each.id for each in listed if each.state == "ok")
+            self._devices = (*listed, *self._vanished(listed, outcome.status))
             return replace(outcome, devices=self._devices)
         failed = outcome if isinstance(outcome, Failed) else Failed("timeout", "answered too late")
         detail = f"The {self._vendor.backend} reader {failed.what_happened}. {_advice(failed)}"
         state: DeviceState = "unresponsive" if failed.reason == "timeout" else "failing"
         devices = tuple(_unread(each, state, detail, failed.reason) for each in self._devices)
         return Readings(Backend(self._vendor.backend, "failed", detail), devices)
+
+    def _vanished(self, devices: list[Device], status: Backend) -> list[Device]:
+        """A device that was there and is no longer listed is lost. Its jobs may still live."""
+        # A device's id changes when its driver first names it, so its address counts too.
+        listed = {each.id for each in devices} | {each.bus_id for each in devices if each.bus_id}
+        detail = (status.state == "failed" and status.detail) or _NO_LONGER_LISTED
+        return [
+            _unread(each, "lost", detail, "lost")
+            for each in self._devices
+            if each.id in self._have_answered
+            and listed.isdisjoint((each.id, each.bus_id or each.id))
+        ]
 
 
 def _advice(failed: Failed) -> str:
@@ -90,4 +106,4 @@ def _advice(failed: Failed) -> str:
 def _unread(device: Device, state: DeviceState, detail: str, reason: str) -> Device:
     identity = device.id, device.kind, device.index, device.name, device.bus_id
     row = Device(*identity, state, detail, vendor=device.vendor, hidden_processes=True)
-    return with_reason(row, reason)
+    return with_reason(replace(row, xids=device.xids), reason)

@@ -19,6 +19,7 @@ from accmon.system.tasks import Failed, Task
 
 # JSON may spell a character in 12 bytes, and a snapshot must stay within its 16 MiB.
 _ALL_COMMANDS_LENGTH = 1 << 20
+_IDENTITY_READINGS = ("user", "command", "started")
 _DRIVER_READINGS = ("device_memory_bytes", "utilization_percent", "utilization_peak_percent")
 
 
@@ -74,10 +75,31 @@ class WorkloadReader:
         found += [(row, tracked) for row in self._unlisted if (tracked := table.get(row.pid))]
         boinc_tasks = self._boinc.tasks(table, self._devices, [each for _, each in found if each])
         job_ids, jobs = self._namer.name(found, boinc_tasks, self._devices)
+        rows = [_describe(*each, job) for each, job in zip(found, job_ids, strict=True)]
         return Workload(
-            [_describe(*each, job) for each, job in zip(found, job_ids, strict=True)],
-            jobs,
+            *self._with_departed_named(rows, jobs),
             frozenset(row.device for row, each in found if not each and row.pid not in self._ended),
+        )
+
+    def _with_departed_named(
+        self, rows: list[Process], jobs: Sequence[Job]
+    ) -> tuple[list[Process], Sequence[Job]]:
+        """A reader may give a last row for a process that has worked and ended since a tick ago."""
+        departed = {
+            row.pid
+            for row in rows
+            if row.job is None and row.missing.get("device_memory_bytes") == "gone"
+        }
+        if not departed:
+            return rows, jobs
+        known = {row.pid: row for row in self._last.processes if row.pid in departed and row.job}
+        lacking = {row.job for row in known.values()} - {job.id for job in jobs}
+        return (
+            [
+                with_reason(_named_as(row, known[row.pid]), "gone") if row.pid in known else row
+                for row in rows
+            ],
+            [*jobs, *(job for job in self._last.jobs if job.id in lacking)],
         )
 
     def _from_memory(self, rows: Sequence[Process], failure: Failed) -> Workload:
@@ -109,6 +131,7 @@ def _named_as(row: Process, before: Process) -> Process:
         started=before.started,
         parents=before.parents,
         job=before.job,
+        missing={key: why for key, why in row.missing.items() if key not in _IDENTITY_READINGS},
     )
 
 

@@ -97,7 +97,7 @@ def with_reason(record: Record, reason: str) -> Record:
     """A copy in which each unknown reading that has no reason yet has this one."""
     missing: dict[str, str] = record.missing  # type: ignore[attr-defined]
     readings = _all_readings(type(record))(record)
-    # Most records need nothing, and this tells so in a fifth of the time that the search takes.
+    # Most records need nothing, and counting tells so sooner than the search does.
     if readings.count(None) == len(missing):
         return record
     unknown = (

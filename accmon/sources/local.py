@@ -167,6 +167,10 @@ class LocalSource(Source):
         else:
             self._start_collector()
 
+    def ask_for_tick(self) -> None:
+        if self._collector:
+            self._collector.send(b"\n")
+
     def pause(self) -> None:
         self._stop_collector()
         # A reset in the meantime may cure a GPU that crashed the driver.

@@ -17,7 +17,7 @@ from accmon.system.linux import close_descriptors_except, wait_for_input
 # The child's work, given its control pipe and its output pipe. It returns the exit status.
 Entry = Callable[[int, int], int]
 
-# So that a parent that is held up for some seconds does not make the child miss ticks.
+# So that neither side has to wait when the other is held up for some seconds.
 PIPE_BYTES = 1 << 20
 _POLITE_SECONDS = 0.4
 # The parent's import path is passed on whole, so the working directory cannot shadow a module.
@@ -33,9 +33,10 @@ class Child:
         control, self._control = os.pipe()
         self.output, output = os.pipe()
         try:
-            fcntl.fcntl(output, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+            for pipe in (output, control):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         except OSError as error:
-            log.exception("enlarging the child's pipe", error)
+            log.exception("enlarging the child's pipes", error)
         self.started_at = time.monotonic()
         self.status: int | None = None
         self._is_stopped = False

@@ -1,6 +1,7 @@
 """NVIDIA's Reader: starts the driver, notices new GPUs, and reads them all on each tick."""
 
 import time
+from collections.abc import Sequence
 
 import pynvml as nvml
 from msgspec.structs import replace
@@ -31,7 +32,10 @@ class NvidiaReader(Reader):
         self._settings = settings
         self._status = Backend("nvidia", "ok")
         self._is_started = False
-        self._xids = XidWatch()
+        self._waits_for_a_card = False
+        earlier = settings.earlier.devices if settings.earlier else ()
+        self._devices = tuple(each for each in earlier if each.vendor == "nvidia")
+        self._xids = XidWatch(self._devices)
         self._use([])
         self._starter = Task("nvidia/start", self._start)
         self._counter = Task("nvidia/count", self._has_new_gpu)
@@ -46,7 +50,11 @@ class NvidiaReader(Reader):
         self._ready_by = self._began + patience
         self._starter.start()
 
-    def _use(self, gpus: list[Gpu]) -> None:
+    def _use(self, cards: Sequence[pci.Function | None]) -> None:
+        gpus = [
+            Gpu(index, card, self._xids, self._settings, self._devices)
+            for index, card in enumerate(cards)
+        ]
         self._gpus, self._mapper = gpus, Mapper(gpus)
 
     def _look_at_bus(self) -> None:
@@ -88,8 +96,9 @@ class NvidiaReader(Reader):
         some_sleep = any(card.asleep for card in self._cards)
         if some_sleep and len(self._gpus) != len(self._cards):
             # The driver would wake a card to number it, so they are opened by their addresses.
-            self._use([Gpu(n, c, self._xids, self._settings) for n, c in enumerate(self._cards)])
-        if some_sleep and all(card.asleep for card in self._cards):
+            self._use(self._cards)
+        self._waits_for_a_card = some_sleep and all(card.asleep for card in self._cards)
+        if self._waits_for_a_card:
             bound = any(card.driver for card in self._cards)
             self._status = Backend("nvidia", "ok", None if bound else explain.UNBOUND)
             return
@@ -98,7 +107,7 @@ class NvidiaReader(Reader):
         if not self._is_started:
             return
         if not some_sleep and len(self._gpus) != count:
-            self._use([Gpu(index, None, self._xids, self._settings) for index in range(count)])
+            self._use([None] * count)
         self._xids.open()
         for gpu in self._gpus:
             gpu.begin_tick()
@@ -120,8 +129,12 @@ class NvidiaReader(Reader):
         count = attempt(lambda: int(call("the number of GPUs", nvml.nvmlDeviceGetCount)))
         return isinstance(count, int) and count > self._count
 
+    def _has_card_woken(self) -> bool:
+        return self._waits_for_a_card and not all(card.asleep for card in self._cards)
+
     def _start_again_if_needed(self) -> None:
-        if time.monotonic() - self._checked_at < _RECHECK_SECONDS or self._starter.in_flight:
+        is_due = time.monotonic() - self._checked_at >= _RECHECK_SECONDS or self._has_card_woken()
+        if not is_due or self._starter.in_flight:
             return
         self._checked_at = time.monotonic()
         if self._is_started:
@@ -141,6 +154,7 @@ class NvidiaReader(Reader):
         gpus = [gpu for gpu in gpus if not gpu.is_withheld]
         some_work = any(gpu.reading for gpu in gpus)
         devices = [gpu.device(self._mapper.readings_of(gpu), some_work) for gpu in gpus]
+        self._devices = tuple(devices) or self._devices
         status = self._backend()
         return Readings(
             status,
@@ -196,7 +210,7 @@ class NvidiaReader(Reader):
         return replace(device, detail=" ".join(details)) if details else device
 
     def between_ticks(self) -> None:
-        if self._is_started and not self._starter.in_flight:
+        if not self._starter.in_flight:
             for gpu in self._gpus:
                 gpu.begin_tick()
             tasks.run_all(

@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import pynvml as nvml
 
 from accmon.model.metrics import Missing
-from accmon.model.snapshot import Xid
+from accmon.model.snapshot import Device, Xid
 from accmon.model.times import instant
 from accmon.system.tasks import Failed, Task
 from accmon.vendors.nvidia import codes, xids
@@ -19,11 +20,14 @@ _XIDS_KEPT = 8
 
 
 class XidWatch:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Sequence[Device]) -> None:
         self.task = Task("nvidia/events", self._drain)
         # By device id, so that they outlast a new start of the driver.
         self.latest: defaultdict[str, tuple[Xid, ...]] = defaultdict(tuple)
         self._counts: Counter[str] = Counter()
+        for device in earlier:
+            self.latest[device.id] = device.xids
+            self._counts[device.id] = device.xid_errors or len(device.xids)
         self._forget_queue()
 
     def _forget_queue(self) -> None:
@@ -31,6 +35,7 @@ class XidWatch:
         self._creation = Retry()
         self._registrations: defaultdict[str, Retry] = defaultdict(Retry)
         self._id_by_address: dict[int, str] = {}
+        self._registered: set[tuple[int, str]] = set()
 
     def open(self) -> None:
         if self._queue is None:
@@ -39,7 +44,7 @@ class XidWatch:
 
     def register(self, handle: Handle, device_id: str) -> None:
         """Cheap once it has worked. The GPU's own task calls it, in case that GPU hangs."""
-        if self._queue is None or self._id_by_address.get(handle.address) == device_id:
+        if self._queue is None or (handle.address, device_id) in self._registered:
             return
         request = nvml.nvmlDeviceRegisterEvents, nvml.nvmlEventTypeXidCriticalError, self._queue
         result = self._registrations[device_id].run(
@@ -47,6 +52,11 @@ class XidWatch:
         )
         if not isinstance(result, Missing):
             self._id_by_address[handle.address] = device_id
+            self._registered.add((handle.address, device_id))
+
+    def forget(self, handle: Handle) -> None:
+        """A GPU that is opened again may get the same handle, and needs registering again."""
+        self._registered.discard((handle.address, self._id_by_address.get(handle.address, "")))
 
     def count_of(self, device_id: str) -> int | Missing:
         """Unknown unless the queue has just been read for this device."""

@@ -1,6 +1,7 @@
 """One GPU through its whole life: opening, reading, hanging, getting lost, sleeping."""
 
 import time
+from collections.abc import Sequence
 
 import pynvml as nvml
 from msgspec.structs import replace
@@ -24,20 +25,26 @@ class Gpu:
     """`card` is given only where a GPU may be asleep, and is then opened by its address."""
 
     def __init__(
-        self, index: int, card: pci.Function | None, xids: XidWatch, settings: Settings
+        self,
+        index: int,
+        card: pci.Function | None,
+        xids: XidWatch,
+        settings: Settings,
+        earlier: Sequence[Device],
     ) -> None:
         self.index = index
         self.opened: OpenGpu | None = None
         # This tick's, if it has one.
         self.reading: GpuReading | None = None
         self._card, self._xids, self._settings = card, xids, settings
-        self._identity = _first_identity(index, card, settings)
+        self._identity = _first_identity(index, card, earlier)
         self._identification = Retry()
         # NVML's code for why it is not open.
         self._failure: int | None = None
         self._has_opened = False
         self._asleep = False
         self._between_ticks = False
+        self._was_awake_between_ticks = False
         # Two tasks, so that a GPU that crashes the driver when it is read can still be named.
         self.opener = Task(f"nvidia/{index}/open", self._open)
         self.task = Task(f"nvidia/{index}", self._read)
@@ -70,6 +77,8 @@ class Gpu:
         return self.opened is None and not self._asleep and waited >= _REOPEN_SECONDS
 
     def reading_task(self, between_ticks: bool = False) -> AnyTask | None:
+        if between_ticks and not self._asleep:
+            self._was_awake_between_ticks = True
         if self.opened is None or self._asleep or self.task.in_flight:
             return None
         self._between_ticks = between_ticks
@@ -83,6 +92,7 @@ class Gpu:
     def close(self, failure: int | None = None) -> None:
         opened, self.opened, self._failure = self.opened, None, failure
         if opened:
+            self._xids.forget(opened.handle)
             opened.close()
 
     def _open(self) -> None:
@@ -98,7 +108,10 @@ class Gpu:
             self._failure = error.code
             return
         self._has_opened = True
-        self.opened = OpenGpu(handle, self.task.name, self._settings)
+        opened = OpenGpu(handle, self.task.name, self._settings)
+        if self._was_awake_between_ticks:
+            opened.note_gap()
+        self.opened = opened
 
     def _identify(self, handle: Handle) -> None:
         """What cannot be read now keeps the value that it had, and is asked for again."""
@@ -142,11 +155,13 @@ class Gpu:
     def device(self, layout: dict[str, object], others_work: bool) -> Device:
         """Its row for this tick. `layout` has its readings of the topology."""
         id = self._identity.id
+        was_awake, self._was_awake_between_ticks = self._was_awake_between_ticks, False
         row = replace(self._identity, xids=self._xids.latest[id])
         if (reading := self.reading) is None:
             state, detail, reason = self._why_unread(others_work)
-            # Nothing runs on a sleeping GPU.
-            row = replace(row, state=state, detail=detail, hidden_processes=state != "asleep")
+            # Nothing has run on a GPU that has slept since the last tick.
+            hidden = state != "asleep" or was_awake
+            row = replace(row, state=state, detail=detail, hidden_processes=hidden)
             row = with_reason(replace(row, xid_errors=self._xids.seen_on(id) or None), reason)
         else:
             row = replace(
@@ -177,10 +192,10 @@ class Gpu:
         return "unresponsive", "The driver has not yet answered for it.", "timeout"
 
 
-def _first_identity(index: int, card: pci.Function | None, settings: Settings) -> Device:
+def _first_identity(index: int, card: pci.Function | None, earlier: Sequence[Device]) -> Device:
     """What it goes by until the driver names it."""
-    for each in settings.earlier.devices if settings.earlier else ():
-        if (each.vendor, each.index) == ("nvidia", index) and card is None:
+    for each in earlier:
+        if each.bus_id == card.bus_id if card else each.index == index:
             return Device(each.id, "gpu", index, each.name, each.bus_id, vendor="nvidia")
     id = f"PCI-{card.bus_id}" if card else f"GPU-unknown-{index}"
     return Device(id, "gpu", index, "NVIDIA GPU", card.bus_id if card else None, vendor="nvidia")

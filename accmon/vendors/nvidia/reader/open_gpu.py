@@ -55,18 +55,19 @@ class OpenGpu:
         self.handle = handle
         self.pcie = rates.PcieTraffic(handle, task_name, settings.unattended)
         self._gpm = rates.Gpm()
-        self._schedule = Schedule(handle, [*PROBES, *self._probes_with_memory(settings)])
+        self._schedule = Schedule(handle, [*PROBES, *self._stateful_probes(settings)])
         self._mig = MigReader(handle, settings.gpm)
         self._lists = ProcessLists()
-        self._shares = Shares(handle, settings.followed.started if settings.followed else 0)
+        self._shares = Shares(handle, settings)
         self._pid_check = PidCheck()
         # What a followed command did before the first tick counts too.
         self._looks_back = settings.followed is not None
         self._unaccounted: int | Missing = Missing("pending")
         self._listed_at: dict[int, float] = {}
+        self._rows_before: list[Process] = []
         self._is_mps_server: dict[int, bool] = {}
 
-    def _probes_with_memory(self, settings: Settings) -> list[Probe]:
+    def _stateful_probes(self, settings: Settings) -> list[Probe]:
         """Those that need to remember an earlier reading."""
         return [
             Probe(
@@ -96,7 +97,7 @@ class OpenGpu:
         if all_fail and errors.get("memory_used_bytes") in (codes.UNKNOWN, codes.UNINITIALIZED):
             raise DriverError(errors["memory_used_bytes"])
         readings = dict(self._schedule.readings)
-        partitions = self._mig.read() if readings["mig_enabled"] is True else Partitions()
+        partitions = self._partitions(readings["mig_enabled"])
         if (
             isinstance(readings["memory_used_bytes"], Missing)
             and partitions.memory_used is not None
@@ -117,15 +118,25 @@ class OpenGpu:
         types = (each.type for each in self._lists.holders.values())
         hidden = problem or strays or (serves_others and "M" not in types)
         processes = self._rows(device_id, strays, serves_others)
+        departed = self._last_work_of_departed()
+        self._rows_before = processes
         self._shares.start_interval()
         return GpuReading(
             readings,
             tuple(partitions.instances),
-            processes,
+            processes + departed,
             problem,
             hidden_processes=bool(hidden) or self._hides_holders(unaccounted),
             is_failing=len(errors.keys() & _VITAL_READINGS) >= _FAILING_COUNT,
         )
+
+    def _partitions(self, mig_enabled: object) -> Partitions:
+        if isinstance(mig_enabled, Missing) and mig_enabled != _UNSUPPORTED:
+            return Partitions(problem=mig_enabled)
+        return self._mig.read() if mig_enabled is True else Partitions()
+
+    def note_gap(self) -> None:
+        self._shares.note_gap()
 
     def read_samples(self, load_now: int | Missing | None = None) -> None:
         holders = self._lists.holders
@@ -205,6 +216,25 @@ class OpenGpu:
             if pid not in confirmed:
                 readings["command"] = Missing("other_namespace")
             rows.append(with_readings(row, readings))
+        return rows
+
+    def _last_work_of_departed(self) -> list[Process]:
+        """One more row for each that was at rest, then worked and left: that may be all it did."""
+        rows = []
+        for row in self._rows_before:
+            if row.pid in self._lists.holders or row.utilization_peak_percent:
+                continue
+            load = self._shares.of_process(row.pid)
+            if not isinstance(load.peak, Missing) and load.peak:
+                readings: dict[str, object] = {
+                    "device_memory_bytes": Missing("gone"),
+                    "utilization_percent": load.mean,
+                    "utilization_peak_percent": load.peak,
+                }
+                if "command" in row.missing:
+                    readings["command"] = Missing(row.missing["command"])
+                bare = Process(row.pid, row.device, row.type, row.instance)
+                rows.append(with_readings(bare, readings))
         return rows
 
     def close(self) -> None:

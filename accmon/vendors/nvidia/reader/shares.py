@@ -13,6 +13,7 @@ from msgspec import Struct
 from accmon import system
 from accmon.accounts.load import is_explained
 from accmon.model.metrics import Missing
+from accmon.model.settings import Settings
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS
 from accmon.vendors.nvidia.reader.buffers import Sample
 from accmon.vendors.nvidia.reader.library import Handle
@@ -20,6 +21,8 @@ from accmon.vendors.nvidia.reader.samples import DeviceLoad, DeviceSampler, Proc
 
 _PARTIAL = Missing("partial")
 _NO_SAMPLES = Missing("no_samples")
+# The utilisation covers about a second. Without samples, it cannot speak for a longer interval.
+_LONGEST_INTERVAL_WITHOUT_SAMPLES = 2.0
 
 
 class Load(Struct, frozen=True):
@@ -42,9 +45,10 @@ class _Stretch(Struct):
 
 
 class Shares:
-    def __init__(self, handle: Handle, not_before: float) -> None:
-        """Work from before `not_before`, in seconds since 1970, is not looked back at."""
-        self._not_before = not_before
+    def __init__(self, handle: Handle, settings: Settings) -> None:
+        # Work from before a followed command began is not looked back at.
+        self._not_before = settings.followed.started if settings.followed else 0
+        self._interval = settings.interval
         self._device_sampler = DeviceSampler(handle)
         self._process_sampler = ProcessSampler(handle)
         self._stretches: list[_Stretch] = []
@@ -55,12 +59,18 @@ class Shares:
     def start_interval(self) -> None:
         self._stretches = []
 
+    def note_gap(self) -> None:
+        """Part of this interval has gone by unread."""
+        self._stretches.append(_Stretch(0, _PARTIAL, doubt=_PARTIAL))
+
     def read(self, listed: Collection[int], desktop: bool, load_now: int | Missing | None) -> None:
         """`load_now` is the device's utilisation, or None between two ticks."""
         read_at, self._read_at = self._read_at, time.monotonic()
         look_back = min(max(time.time() - self._not_before, 0.2), FIRST_WINDOW_SECONDS)
         seconds = look_back if read_at is None else self._read_at - read_at
         stretch = _Stretch(seconds, self._device_sampler.read(look_back))
+        if isinstance(stretch.device, Missing) and read_at and self._is_long(seconds):
+            stretch.device = _PARTIAL
         self._stretches.append(stretch)
         device = None if isinstance(stretch.device, Missing) else stretch.device
         now = load_now if isinstance(load_now, int) else 0
@@ -91,15 +101,19 @@ class Shares:
             booked = max(booked, sum(means_before.values()))
         if isinstance(load_now, Missing):
             stretch.doubt = load_now
-        elif device and not device.is_whole:
+        elif stretch.device == _PARTIAL or (device and not device.is_whole):
             stretch.doubt = _PARTIAL
         elif not is_explained(load, booked, desktop and self._has_seen_work):
             stretch.doubt = _NO_SAMPLES
 
+    def _is_long(self, seconds: float) -> bool:
+        """A slow driver stretches a short interval, and `run` begins a long one with short ones."""
+        return min(seconds, self._interval) > _LONGEST_INTERVAL_WITHOUT_SAMPLES
+
     def of_device(self) -> Load:
         loads = [each.device for each in self._stretches if not isinstance(each.device, Missing)]
         percents = [sample.percent for each in loads for sample in each.earlier + each.samples]
-        if not percents and isinstance(problem := self._stretches[-1].device, Missing):
+        if not percents and isinstance(problem := self._stretches[0].device, Missing):
             return Load(problem, problem)
         if len(loads) < len(self._stretches) or not all(each.is_whole for each in loads):
             return Load(_PARTIAL, max(percents) or _PARTIAL)
