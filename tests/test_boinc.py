@@ -1,5 +1,7 @@
 """BOINC's tasks as jobs, against a stand-in RPC server. test_boinc_client.py has the real one."""
 
+import shutil
+
 import pytest
 
 from tests.machine import descendants
@@ -46,6 +48,39 @@ def test_a_task_is_described_and_its_descendants_are_its_own(machine, driver, bo
     assert {key: busy[key] for key in expected} == expected
     assert snapshot["processes"][0]["job"] == busy["id"]
     assert (lazy["name"], lazy["devices"], lazy["verdict"]) == ("lazy", [], "never_opened")
+
+
+def test_work_in_a_container_is_matched_by_its_name_or_else_left_unknown(machine, driver, boinc):
+    def worker_under(program, *words):
+        shell = shutil.copy(shutil.which("sh"), machine.directory / program)
+        parent = machine.spawn(shell, "-c", "sleep 600; :", *words)
+        return wait_for(lambda: descendants(parent.pid), "the worker")[0].pid
+
+    def verdicts():
+        jobs = machine.snapshot()["jobs"]
+        return {job["name"]: job["verdict"] for job in jobs if job["kind"] == "boinc"}
+
+    boinc.results = result("plain", machine.sleeper())
+    for name in ("Task_1", "other"):
+        boinc.results += result(name, machine.sleeper("../../projects/p/docker_wrapper_1"))
+    podman = worker_under("conmon", "-c", "e" * 64, "-n", "boinc__proj.invalid_demo__task_1")
+    driver.run(1, (podman, GIB, 50))
+    assert verdicts() == {"plain": "never_opened", "Task_1": "used", "other": "never_opened"}
+    driver.run(0, (worker_under("containerd-shim"), GIB, 50))
+    assert verdicts() == {"plain": "never_opened", "Task_1": "used", "other": "unknown"}
+
+
+def test_tasks_whose_gpu_is_missing_are_listed_and_the_doctor_gives_the_fix(machine, boinc):
+    resources = "0.2 CPUs + NVIDIA GPU (missing)"
+    boinc.results = result("started", 0, 0, resources)
+    boinc.queued = result("queued", resources=resources).replace("active_task>", "other>")
+    jobs = machine.snapshot()["jobs"]
+    assert [(job["name"], job["state"], job["detail"]) for job in jobs] == [
+        (name, "suspended", "waits for its NVIDIA GPU, which BOINC cannot find")
+        for name in ("started", "queued")
+    ]
+    check = next(each for each in machine.json("doctor")["checks"] if each["id"] == "boinc")
+    assert (check["status"], check["fix"][:24]) == ("warn", "Restart the BOINC client")
 
 
 def test_a_task_on_another_gpu_than_it_was_given_is_pointed_out(machine, driver, boinc):

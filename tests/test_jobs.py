@@ -10,6 +10,7 @@ import pytest
 from tests.machine import SLEEP, descendants
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import wait_for
+from tests.test_compatibility import released, released_source  # noqa: F401
 
 ID = "2403ccfe427f" + "0" * 52
 POD = "7fda01c4-0ece-403d-88b4-c371d66d132a"
@@ -72,9 +73,66 @@ def test_forks_belong_to_their_parent(machine):
     assert (job["name"], job["pid"]) == ("serve.py", parent.pid)
 
 
-def test_a_job_has_the_same_id_in_every_run(machine):
-    pid = machine.sleeper()
-    assert jobs_of(machine, pid)[0]["id"] == jobs_of(machine, pid)[0]["id"]
+def script(machine, name, code):
+    """Run as ./name, it has that for its process name."""
+    path = machine.write(name, f"#!{sys.executable} -S\nimport os, time\n{code}\ntime.sleep(600)")
+    path.chmod(0o755)
+    return path
+
+
+def test_scripts_servers_and_notebooks_are_told_apart(machine):
+    def spawning(*titles):
+        spawn = "os.posix_spawn('/bin/sleep', [title, '601'], {})"
+        return f"for title in {titles}: {spawn}"
+
+    pids = []
+    for name in ("determinism.py", "init_weights.py", "codegen", "long_term"):
+        parent = machine.spawn(script(machine, name, "if os.fork(): os.fork()"), "worker")
+        pids += workers_of(parent, 2)
+    workers = spawning("VLLM::Worker_TP0", "VLLM::Worker_TP1")
+    module = script(machine, "vllm.entrypoints.openai.api_server", workers)
+    servers = f"for m in 'ab': os.posix_spawn('{module}', ['-', '--model=/models/chat-' + m], {{}})"
+    pids += workers_of(machine.spawn(script(machine, "launch_all.py", servers)), 4, "601")
+    for name, code in (
+        ("offline.py", spawning("sglang::scheduler_TP0", "sglang::scheduler_TP1")),
+        ("driver.py", spawning("ray::One", "ray::Two")),
+        ("gnome-terminal-server", spawning("first", "second")),
+    ):
+        parent = machine.spawn(script(machine, name, code))
+        pids += workers_of(parent, 2, "601")
+    # The terminal draws on the GPU too.
+    pids.append(parent.pid)
+    kernel = script(machine, "ipykernel_launcher", "")
+    for id, path in (("0a1b2c3d-4e", "/home/me/eda.ipynb"), ("9f8e7d6c-5b", "")):
+        env = {"JPY_SESSION_NAME": path}
+        pids.append(machine.spawn(kernel, "-f", f"/run/kernel-{id}.json", env=env).pid)
+    assert sorted(job["name"] for job in jobs_of(machine, *pids)) == sorted(
+        [
+            *("determinism.py", "init_weights.py", "codegen", "long_term"),
+            *("vllm chat-a", "vllm chat-b", "offline.py", "ray::One", "ray::Two"),
+            *("first", "second", "gnome-terminal-server", "eda.ipynb", "kernel 9f8e7d6c"),
+        ]
+    )
+
+
+def test_ids_are_those_of_the_released_version(machine, released):  # noqa: F811
+    launcher = machine.spawn(sys.executable, machine.write("torchrun", LAUNCH_TWO), "train.py")
+    server = machine.spawn(sys.executable, machine.write("vllm", LAUNCH_TWO), "serve", "chat")
+    array = {"SLURM_JOB_ID": "42", "SLURM_ARRAY_JOB_ID": "40", "SLURM_ARRAY_TASK_ID": "7"}
+    pids = [
+        *workers_of(launcher, 2),
+        *workers_of(server, 2),
+        machine.sleeper("-f", "kernel-0a1b.json"),
+        machine.spawn(sys.executable, machine.write("FahCore_24", SLEEP), "-dir", "unit").pid,
+        in_cgroup(machine, "5:devices:/slurm/uid_0/job_42", machine.sleeper(env=array)),
+        in_cgroup(machine, "0::/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0"),
+        in_cgroup(machine, f"0::/system.slice/docker-{ID}.scope"),
+        in_cgroup(machine, f"0::/kubepods/burstable/pod{POD}/{ID}"),
+    ]
+    ids = {job["id"] for job in jobs_of(machine, *pids)}
+    old = subprocess.check_output([released, "--once", "--json"], env=machine.env)
+    assert ids == {job["id"] for job in json.loads(old)["jobs"]}
+    assert len(ids) == 8
 
 
 @pytest.mark.parametrize(
@@ -151,18 +209,6 @@ def test_a_folding_at_home_unit(machine):
     (job,) = jobs_of(machine, machine.spawn(sys.executable, core, *arguments).pid)
     assert (job["id"], job["kind"], job["application"]) == ("fah:Xy3unit", "fah", "FahCore_24")
     assert job["detail"] == "was given GPU 1, but runs on GPU 0"
-
-
-def test_a_volunteer_clients_key_is_left_out_of_its_command(machine, driver):
-    driver.run(
-        0,
-        (
-            machine.sleeper("--passkey=SECRET", "--attach_project", "http://p.invalid", "SECRET"),
-            GIB,
-            0,
-        ),
-    )
-    assert "SECRET" not in machine.accmon("--once", "--json").stdout
 
 
 def test_one_snapshot_judges_a_job_by_the_last_few_seconds(machine, driver):

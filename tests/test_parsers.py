@@ -42,10 +42,8 @@ noise_lines = st.lists(
     noise_lines,
 )
 def test_slurm_jobs_are_found_on_any_line(number, form, before, after):
-    assert cgroups.parse("\n".join([*before, form.format(number), *after])) == (
-        str(number),
-        None,
-        None,
+    assert cgroups.parse("\n".join([*before, form.format(number), *after])) == cgroups.Origin(
+        str(number)
     )
 
 
@@ -62,7 +60,7 @@ def test_slurm_jobs_are_found_on_any_line(number, form, before, after):
     noise_lines,
 )
 def test_containers_are_found(id, form, noise):
-    assert cgroups.parse("\n".join([*noise, form.format(id)])) == (None, None, id)
+    assert cgroups.parse("\n".join([*noise, form.format(id)])) == cgroups.Origin(container=id)
 
 
 @given(
@@ -78,16 +76,14 @@ def test_containers_are_found(id, form, noise):
     ),
 )
 def test_pods_are_found(id, uid, form):
-    assert cgroups.parse(form.format(id=id, dashes=uid, bars=uid.replace("-", "_"))) == (
-        None,
-        uid,
-        id,
-    )
+    assert cgroups.parse(
+        form.format(id=id, dashes=uid, bars=uid.replace("-", "_"))
+    ) == cgroups.Origin(None, uid, id)
 
 
 @given(st.text())
 def test_other_text_is_no_job(junk):
-    assert cgroups.parse(f"0::/user.slice/job_12/{junk[:40]}") == (None, None, None)
+    assert cgroups.parse(f"0::/user.slice/job_12/{junk[:40]}") == cgroups.Origin()
 
 
 @given(

@@ -265,6 +265,35 @@ def test_a_fork_is_listed_and_its_parents_memory_is_counted_once(machine):
     assert len(snapshot["jobs"]) == 1
 
 
+@pytest.mark.parametrize("each_serves_its_own", [False, True])
+def test_two_owners_of_a_7x_chip_each_have_their_own_core(machine, each_serves_its_own):
+    ((first, second),) = install_chips(machine, "7x", 1)
+    of_second = {TOTAL: [[0, 32 * GIB]], USED: [[0, 2 * GIB]], DUTY: [[0, 20.0]]}
+    jobs = [
+        TpuJob(machine, [[second]], of_second if each_serves_its_own else None),
+        TpuJob(machine, [[first]], usual_metrics([0] if each_serves_its_own else [0, 1])),
+    ]
+    snapshot = read(machine, *(job.address for job in jobs if job.port))
+    keys = "instance", "device_memory_bytes", "utilization_percent"
+    chip = snapshot["devices"][0]["id"]
+    assert {row["pid"]: [row[key] for key in keys] for row in snapshot["processes"]} == {
+        jobs[0].pid: [f"{chip}/1", 2 * GIB, 20],
+        jobs[1].pid: [f"{chip}/0", GIB, 10],
+    }
+    assert column(snapshot, "memory_used_bytes") == [3 * GIB]
+
+
+@pytest.mark.skipif(not can_unshare("-rn"), reason="no network namespaces here")
+def test_a_job_in_its_own_network_namespace_is_said_to_be_there(machine, closed_port):
+    ((node,),) = install_chips(machine, count=1)
+    script = f"exec 3<{node}; echo; exec sleep 600"
+    machine.spawn("unshare", "-rn", "sh", "-c", script, stdout=subprocess.PIPE).stdout.readline()
+    (chip,) = read(machine, closed_port)["devices"]
+    assert chip["runtime_state"] == "no_metrics"
+    assert "--network host" in chip["detail"]
+    assert "libtpu" not in chip["detail"]
+
+
 def test_a_proxy_is_never_used(machine, closed_port):
     job = TpuJob(machine, install_chips(machine), usual_metrics(range(4)))
     machine.env |= dict.fromkeys(

@@ -190,10 +190,8 @@ class _Tick:
         return load
 
     def is_surely_off_devices(self, job: Job) -> bool:
-        # A BOINC task with a detail and no pid is one whose process could not be found.
-        return self._sees_every_user and not (
-            job.pid is None and job.kind == "boinc" and job.detail
-        )
+        # A job with a detail and no pid is one whose processes could not all be found.
+        return self._sees_every_user and not (job.pid is None and job.detail)
 
     @cached_property
     def _sees_every_user(self) -> bool:

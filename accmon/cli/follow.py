@@ -19,6 +19,7 @@ from accmon.cli.sources import filters_of, settings_of, why_none_listed
 from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.formatting.text import shorten, to_ascii
+from accmon.model import secrets
 from accmon.model.settings import Followed
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, SCHEMA, Job, Snapshot
 from accmon.model.times import instant
@@ -35,6 +36,7 @@ class Follower:
     def __init__(self, options: Namespace, words: list[str], followed: Followed) -> None:
         self._options, self._followed = options, followed
         self._filters = filters_of(options)
+        words = secrets.hide_in_arguments(words)
         self._name = shorten(shlex.join([os.path.basename(words[0]), *words[1:]]), 60)
         self._ledger, self._profile = Ledger(), Profile()
         self._account: JobAccount | None = None

@@ -7,6 +7,7 @@ from argparse import Namespace
 from accmon import log
 from accmon.cli.console import complain
 from accmon.errors import Failure, UsageError
+from accmon.model import secrets
 from accmon.model.settings import Followed
 from accmon.system.supervisor import Supervisor
 
@@ -18,7 +19,7 @@ def main(options: Namespace) -> int:
     began, started = time.monotonic(), time.time()
     command = Supervisor(words)
     if command.start_error:
-        complain(f"cannot run {words[0]}: {command.start_error}")
+        complain(f"cannot run {secrets.hide(words[0])}: {command.start_error}")
         return command.wait()
     follower = None
     try:

@@ -1,22 +1,36 @@
 """What the system knows of the processes that the drivers name, and of their ancestors."""
 
-import re
 import time
 from collections.abc import Collection
 from functools import partial
 
 from accmon import system
+from accmon.model import secrets
 from accmon.model.snapshot import Job
 from accmon.model.times import Instant, instant
 from accmon.system import tasks
 from accmon.system.tasks import Failed, Task
+from accmon.vendors import VENDORS
 
 MAX_COMMAND_LENGTH = 32 << 10
 RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+VISIBILITY_VARIABLES = tuple(filter(None, (each.visibility_variable for each in VENDORS)))
+SCHEDULER_VARIABLES = (
+    *("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
+    *("SLURM_HET_SIZE", "SLURM_JOB_ID_HET_GROUP_0", "SLURM_NODEID"),
+    *("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"),
+    *("PBS_JOBID", "PBS_JOBNAME", "PBS_GPUFILE"),
+    *("LSB_JOBID", "LSB_JOBINDEX", "LSB_JOBNAME", "CUDA_VISIBLE_DEVICES_ORIG"),
+    *("JOB_ID", "JOB_NAME", "SGE_TASK_ID", "SGE_HGR_gpu"),
+    *("_CONDOR_JOB_AD", "_CONDOR_AssignedGPUs"),
+)
 # All that is ever kept of a process's environment.
-_VARIABLES = (*RANK_VARIABLES, "SLURM_JOB_ID", "SLURM_JOB_NAME", "HOSTNAME")
-# The volunteer clients take their account keys as options.
-_ACCOUNT_KEY = re.compile(r"(--(?:attach_project \S+|passkey|account-token)[ =])\S+")
+_VARIABLES = (
+    *(*RANK_VARIABLES, *VISIBILITY_VARIABLES, *SCHEDULER_VARIABLES),
+    *("HOSTNAME", "JPY_SESSION_NAME"),
+)
+_SCHEDULER_HINTS = ("slurm", "pbs_mom", "mom_priv", "sbatchd", ".lsbatch", "sge_shep", "condor_st")
+_HINT_LENGTH = 512
 _LONGEST_REREAD_SECONDS = 60.0
 _UNATTENDED_SECONDS = 4.9
 # With 300 processes, CPU and RAM are read every 3 s, and so on. It saves 5 ms a second there.
@@ -41,6 +55,8 @@ class TrackedProcess:
         self.arguments: list[str] = []
         self.command: str | None = None
         self.variables: dict[str, str] = {}
+        # Whether it may be a scheduler's daemon or job script.
+        self.hints_at_scheduler = False
         # The nearest first.
         self.ancestors: list[TrackedProcess] = []
         self.parents: tuple[str, ...] = ()
@@ -72,9 +88,19 @@ class TrackedProcess:
         if arguments is None:
             return
         self.variables = system.environment(self.stat.pid, _VARIABLES) or {}
-        command = _ACCOUNT_KEY.sub(r"\1***", " ".join(arguments)) or f"[{self.stat.name}]"
+        arguments = secrets.hide_in_arguments(arguments)
+        command = " ".join(arguments) or f"[{secrets.hide(self.stat.name)}]"
+        start = f"{self.stat.name} {command[:_HINT_LENGTH]}"
+        self.hints_at_scheduler = "LSB_JOBID" in self.variables or any(
+            map(start.__contains__, _SCHEDULER_HINTS)
+        )
         self.command = shortened(command, MAX_COMMAND_LENGTH)
         self.arguments = _leading(arguments, MAX_COMMAND_LENGTH)
+
+
+def _label(stat: system.Stat) -> str:
+    """A process that retitles itself has the start of that title for its name."""
+    return f"{stat.pid} {secrets.hide(stat.name)}"
 
 
 def shortened(text: str, length: int) -> str:
@@ -170,8 +196,7 @@ class ProcessTable:
         process.uid = system.user_id(process.stat.pid)
         parent = self._refresh(process.stat.parent) if process.stat.parent else None
         process.ancestors = [parent, *parent.ancestors][:_MOST_ANCESTORS] if parent else []
-        nearest = process.ancestors[:_PARENTS_SHOWN]
-        process.parents = tuple(f"{each.stat.pid} {each.stat.name}" for each in nearest)
+        process.parents = (_label(parent.stat), *parent.parents)[:_PARENTS_SHOWN] if parent else ()
         process.started = self._start_of(process)
         if process.uid is not None and process.uid not in self._user_names:
             uid = process.uid

@@ -74,7 +74,7 @@ class WorkloadReader:
         found = [(row, table.get(row.pid) if _is_local(row) else None) for row in self._listed]
         found += [(row, tracked) for row in self._unlisted if (tracked := table.get(row.pid))]
         boinc_tasks = self._boinc.tasks(table, self._devices, [each for _, each in found if each])
-        job_ids, jobs = self._namer.name(found, boinc_tasks, self._devices)
+        job_ids, jobs = self._namer.name(found, boinc_tasks, table, self._devices)
         rows = [_describe(*each, job) for each, job in zip(found, job_ids, strict=True)]
         return Workload(
             *self._with_departed_named(rows, jobs),

@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     BackendState = Literal["ok", "absent", "failed", "unknown"]
     DeviceState = Literal["ok", "failing", "lost", "unresponsive", "denied", "asleep"]
     ProcessType = Literal["C", "G", "C+G", "M"]
-    JobKind = Literal["boinc", "fah", "slurm", "pod", "container", "process"]
+    JobKind = Literal[
+        "boinc", "fah", "slurm", "pbs", "lsf", "sge", "condor", "pod", "container", "process"
+    ]
     JobState = Literal["running", "suspended", "finished"]
     Verdict = Literal["used", "idle", "never_opened", "unknown"]
     FindingKind = Literal[
@@ -47,6 +49,9 @@ else:
     # A newer accmon may send values that this one does not know, so decoding takes any text.
     HostState = BackendState = DeviceState = ProcessType = JobKind = JobState = Verdict = str
     FindingKind = str
+
+# The kinds of job whose `name` is a scheduler's number, and whose `application` is their name.
+SCHEDULER_KINDS = frozenset({"slurm", "pbs", "lsf", "sge", "condor"})
 
 # For snapshots from before devices had a `vendor`.
 _VENDOR_BY_KIND = {"gpu": "nvidia", "tpu": "google"}

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import FieldInfo, fields, replace
 
+from accmon.model import secrets
 from accmon.model.metrics import metrics_of, with_reason
 from accmon.model.snapshot import SCHEMA, Device, Host, Instance, Job, Process, Snapshot, Timing
 from accmon.model.times import epoch
@@ -136,5 +137,17 @@ def _checked(snapshot: Snapshot) -> Snapshot:
         snapshot,
         host=with_reason(snapshot.host, "unreported"),
         devices=tuple(with_reason(each, "unreported") for each in snapshot.devices),
-        processes=tuple(with_reason(each, "unreported") for each in snapshot.processes),
+        processes=tuple(
+            with_reason(each, "unreported") for each in _without_secrets(snapshot.processes)
+        ),
     )
+
+
+def _without_secrets(rows: tuple[Process, ...]) -> list[Process]:
+    """An older accmon, on another host or in a recording, hid hardly any."""
+    commands = {row.command for row in rows}
+    changed = {old: new for old in commands if old and (new := secrets.hide(old)) != old}
+    return [
+        replace(row, command=changed[row.command]) if row.command in changed else row
+        for row in rows
+    ]

@@ -14,7 +14,7 @@ from accmon.accounts.totals import Total
 from accmon.formatting import units
 from accmon.formatting.text import DASH, fit, ranges, shorten_middle
 from accmon.model.metrics import explain, metrics_of
-from accmon.model.snapshot import Device, Job, Process, Snapshot
+from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Process, Snapshot
 from accmon.model.text import clean
 
 Row = TypeVar("Row", default=Any)
@@ -109,7 +109,14 @@ def device_noun(kinds: set[str]) -> str:
 def job_title(job: Job | None) -> str:
     if job is None:
         return DASH
-    return clean(f"slurm {job.name}" if job.kind == "slurm" else job.name)
+    return clean(f"{job.kind} {job.name}" if job.kind in SCHEDULER_KINDS else job.name)
+
+
+def job_title_with_name(job: Job) -> str:
+    """A scheduler's job also has the name that its owner gave it."""
+    if job.kind in SCHEDULER_KINDS and job.application:
+        return clean(f"{job.name} {job.application}")
+    return job_title(job)
 
 
 def command_of(process: Process) -> str:
@@ -173,7 +180,7 @@ _JOB_COLUMNS: list[Column[JobRow]] = [
     Column(
         "JOB",
         lambda row: row.account.job.name,
-        lambda row: job_title(row.account.job),
+        lambda row: job_title_with_name(row.account.job),
         20,
         cut_middle=True,
     ),

@@ -166,6 +166,21 @@ def cgroups_of(pid: int | None, limit: int) -> str | None:
     return read_system(f"/proc/{pid or 'self'}/cgroup", limit)
 
 
+def environment_holds(pid: int, texts: Collection[bytes]) -> bool:
+    """False also where this user may not look. It blocks like `arguments`."""
+    try:
+        environment = read_bytes(f"/proc/{pid}/environ", 1 << 20)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return False
+    return any(map(environment.__contains__, texts))
+
+
+def shares_namespace(pid: int, kind: str) -> bool:
+    """False only where the process is seen to be in another one than we are."""
+    own, its = (link_target(f"/proc/{each}/ns/{kind}") for each in ("self", pid))
+    return own is None or its is None or own == its
+
+
 def open_files(pid: int) -> dict[str, str] | None:
     """Each descriptor's link and its target, devices too. None where this user may not look."""
     folder = f"/proc/{pid}/fd"

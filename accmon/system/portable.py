@@ -50,6 +50,12 @@ def state_folder() -> str:
     return platformdirs.user_state_dir("accmon", appauthor=False)
 
 
+def find_program(name: str) -> str | None:
+    # shutil.which would bring three compression libraries into every start.
+    paths = (os.path.join(folder, name) for folder in os.get_exec_path() if os.path.isabs(folder))
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
+
+
 def all_pids() -> list[int]:
     return psutil.pids()
 

@@ -58,15 +58,18 @@ class Finished(Struct, frozen=True):
             raise OSError(f"a child process gave an unreadable report ({error})") from error
 
 
-def run(command: Sequence[str], variables: Mapping[str, str], seconds: float) -> Finished:
-    """`variables` are added to our own. Raises OSError where the program cannot be started."""
+def run(command: Sequence[str], variables: Mapping[str, str | None], seconds: float) -> Finished:
+    """`variables` are added to our own, and None removes one.
+
+    Raises OSError where the program cannot be started.
+    """
     deadline = time.monotonic() + seconds
     process = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env={**os.environ, **variables},
+        env={k: v for k, v in {**os.environ, **variables}.items() if v is not None},
         start_new_session=True,
         preexec_fn=system.end_with_parent,
     )

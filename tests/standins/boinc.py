@@ -43,6 +43,8 @@ class BoincServer:
 
     def __init__(self, machine):
         self.results, self.status, self.old_results = "", "", ""
+        # Results that were never started, and so are only in the whole state.
+        self.queued = ""
         self.buses = [0x30, 0x2F]
         # Sent in place of every reply.
         self.raw = None
@@ -72,7 +74,7 @@ class BoincServer:
                     "get_results": self.results,
                     "get_cc_status": self.status,
                     "get_old_results": self.old_results,
-                    "get_state": state(self.results, self.buses),
+                    "get_state": state(self.results + self.queued, self.buses),
                 }[name]
                 reply = f"<boinc_gui_rpc_reply>\n{body}</boinc_gui_rpc_reply>\n\x03".encode()
                 connection.sendall(reply if self.raw is None else self.raw)

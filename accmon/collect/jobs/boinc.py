@@ -12,6 +12,7 @@ from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_poll import Poll, Poller
 from accmon.collect.jobs.naming import Claim
 from accmon.collect.processes import ProcessTable, TrackedProcess
+from accmon.model.checks import BOINC_LACKS_GPU
 from accmon.model.snapshot import Backend, Device, Job
 from accmon.system.tasks import Failed, Task
 
@@ -57,13 +58,18 @@ class Boinc:
             alive = [job for job in self._listed.values() if job.pid and table.get(job.pid)]
             return [Claim(replace(job, **stale, detail=detail)) for job in alive]
         detail_of_files = f"The BOINC client {problem or 'serves no RPC'}, so its files are read."
-        note = poll.suspension if poll is self._poll else detail_of_files
+        lacking = next((_missing_gpu(task) for task in poll.tasks if task.lacks_gpu), None)
+        note = (lacking or poll.suspension) if poll is self._poll else detail_of_files
         self.status = Backend("boinc", "ok" if poll is self._poll else "failed", note)
         jobs = {task.key: self._job(task, poll, poll.state, table, devices) for task in poll.tasks}
         self._forget_all_but(poll.tasks)
         on_gpu = {task.key: jobs[task.key] for task in poll.tasks if task.gpu}
         finished = self._note_finished(on_gpu, poll, poll.state)
-        return [*(Claim(job, key in on_gpu) for key, job in jobs.items()), *map(Claim, finished)]
+        claims = [
+            Claim(jobs[task.key], task.key in on_gpu, _uses_container(task, jobs[task.key], table))
+            for task in poll.tasks
+        ]
+        return [*claims, *map(Claim, finished)]
 
     def _forget_all_but(self, tasks: list[xml.Result]) -> None:
         pids, keys = {task.pid for task in tasks}, {task.key for task in tasks}
@@ -101,7 +107,9 @@ class Boinc:
         tracked = table.get(pid) if pid else None
         foreign = (task.gpu or "").lower().startswith(_OTHER_VENDORS)
         detail = None
-        if not running:
+        if task.lacks_gpu and not running:
+            detail = f"waits for its {task.gpu}, which BOINC cannot find"
+        elif not running:
             held = "suspended by the user" if task.held_by_user else "waiting to run"
             detail = poll.suspension or held
         elif foreign:
@@ -169,6 +177,18 @@ class Boinc:
         self._listed = on_gpu
         self._finished = {k: v for k, v in self._finished.items() if v[0] > now and k not in on_gpu}
         return [job for _, job in self._finished.values()]
+
+
+def _missing_gpu(task: xml.Result) -> str:
+    return (
+        f"{BOINC_LACKS_GPU} the {task.gpu} that its tasks need. "
+        "Restart the BOINC client once the driver is loaded: it looks for GPUs only as it starts."
+    )
+
+
+def _uses_container(task: xml.Result, job: Job, table: ProcessTable) -> bool:
+    wrapper = table.get(job.pid) if job.pid else None
+    return task.uses_container or "docker_wrapper" in ((wrapper and wrapper.command) or "")
 
 
 def _address(bus_id: str) -> tuple[int, ...]:

@@ -10,6 +10,9 @@ from accmon.collect.jobs.boinc_rpc import DEADLINE_SECONDS, Connection, Request
 from accmon.formatting.text import is_port
 
 DEFAULT_PORT = 31416
+# A whole queue may wait for a missing GPU, and a few rows say so as well as hundreds.
+_MOST_STRANDED = 8
+_STRANDED_STATE_SECONDS = 60.0
 
 
 class Poll(Struct, frozen=True):
@@ -26,6 +29,7 @@ class Poller:
     def __init__(self) -> None:
         self._connection: Connection | None = None
         self._last = Poll()
+        self._state_at = 0.0
 
     def poll(self) -> Poll:
         port = os.environ.get("ACCMON_BOINC_PORT") or str(DEFAULT_PORT)
@@ -51,10 +55,16 @@ class Poller:
         tasks = [task for task in tasks if task.task_state is not None]
         suspension = xml.suspension(connection.ask(Request.STATUS, deadline))
         state, statuses = self._last.state, self._last.exit_statuses
-        before, now = {task.key for task in self._last.tasks}, {task.key for task in tasks}
+        before = {task.key for task in self._last.tasks if task.task_state is not None}
+        now = {task.key for task in tasks}
+        is_old = time.monotonic() - self._state_at >= _STRANDED_STATE_SECONDS
         # The whole state can be megabytes, and it matters only when a task comes or goes.
-        if state is None or before != now:
+        if state is None or before != now or (is_old and len(before) < len(self._last.tasks)):
             state = xml.state(connection.ask(Request.STATE, deadline))
+            self._state_at = time.monotonic()
         if before - now:
             statuses = xml.old_exit_statuses(connection.ask(Request.OLD_RESULTS, deadline))
-        return Poll(state, tasks, suspension, statuses)
+        # A task that could never start is not among the active ones.
+        stranded = [each for each in state.results.values() if each.lacks_gpu]
+        stranded = [each._replace(task_state=None) for each in stranded if each.key not in now]
+        return Poll(state, tasks + stranded[:_MOST_STRANDED], suspension, statuses)

@@ -29,6 +29,13 @@ _SUSPEND_REASONS = {
     1024: "the CPU is busy",
     2048: "the network quota is used up",
     4096: "the operating system asked for it",
+    4097: "there is no Wi-Fi",
+    4098: "the battery is charging",
+    4099: "the battery is too hot",
+    4100: "its window is closed",
+    4101: "Podman is starting",
+    4102: "the battery is charging",
+    4103: "the battery is too hot",
 }
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&amp;": "&"}
 
@@ -49,6 +56,9 @@ class Result(NamedTuple):
     remaining: float | None = None
     exit_status: int | None = None
     held_by_user: bool = False
+    # The client found no such GPU when it started.
+    lacks_gpu: bool = False
+    uses_container: bool = False
 
     @property
     def key(self) -> tuple[str, str]:
@@ -98,7 +108,8 @@ def integer(text: str, tag: str) -> int | None:
 def result(text: str, url: str = "", task: str | None = None) -> Result:
     task = task or next(blocks(text, "active_task"), "")
     resources = value(text, "resources")
-    gpu = re.search(r"\+ [\d.]+ ([^(]*GPU)", resources)
+    gpu = re.search(r"\+ (?:[\d.]+ )?([^(]*GPU)", resources)
+    lacks_gpu = "<coproc_missing" in text or "(missing)" in resources
     devices = re.search(r"\(devices? ([\d, ]+)\)", resources)
     # States 3 to 6: failed, uploading, uploaded, aborted. Before those, the status means nothing.
     ended = (integer(text, "state") or 0) >= 3
@@ -109,7 +120,7 @@ def result(text: str, url: str = "", task: str | None = None) -> Result:
         task_state=None if ended else integer(task, "active_task_state"),
         pid=max(integer(task, "pid") or 0, 0) or None,
         slot=integer(task, "slot"),
-        gpu=gpu[1] if gpu else None,
+        gpu=gpu[1] if gpu else ("GPU" if lacks_gpu else None),
         ordinals=tuple(map(int, re.findall(r"\d+", devices[1]))) if devices else (),
         fraction_done=number(task, "fraction_done")
         if "<fraction_done>" in task
@@ -117,7 +128,9 @@ def result(text: str, url: str = "", task: str | None = None) -> Result:
         elapsed=number(task, "elapsed_time") or number(task, "checkpoint_elapsed_time"),
         remaining=number(text, "estimated_cpu_time_remaining"),
         exit_status=integer(text, "exit_status") if ended else None,
-        held_by_user="<suspended_via_gui" in text,
+        held_by_user="<suspended_via_gui" in text or "<project_suspended_via_gui" in text,
+        lacks_gpu=lacks_gpu and not ended,
+        uses_container=bool(re.search("docker|podman", value(text, "plan_class"))),
     )
 
 

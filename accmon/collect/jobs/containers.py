@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from itertools import pairwise
 
 from accmon.collect.processes import TrackedProcess
@@ -18,14 +19,25 @@ def _json(text: str | None) -> object:
         return None
 
 
+def monitor_of(process: TrackedProcess) -> TrackedProcess | None:
+    """Podman's monitor, whose command line everybody can read."""
+    return next((each for each in process.ancestors if each.stat.name == "conmon"), None)
+
+
+def name_from(monitor: TrackedProcess) -> str | None:
+    words = [part for word in monitor.arguments for part in word.split("=", 1)]
+    return next((value for flag, value in pairwise(words) if flag in ("-n", "--name")), None)
+
+
+def id_from(monitor: TrackedProcess) -> str | None:
+    """For a container that has no cgroup of its own."""
+    return next((word for word in monitor.arguments if re.fullmatch("[0-9a-f]{64}", word)), None)
+
+
 def container_name(id: str, process: TrackedProcess) -> str | None:
-    # Podman's monitor has the name on its command line, which everybody can read.
-    for ancestor in process.ancestors:
-        words = ancestor.arguments
-        if ancestor.stat.name == "conmon" and id in words:
-            for flag, value in pairwise(words):
-                if flag in ("-n", "--name"):
-                    return value
+    monitor = monitor_of(process)
+    if monitor and id in monitor.arguments and (name := name_from(monitor)):
+        return name
     data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     config = f"docker/containers/{id}/config.v2.json"
     for text in (

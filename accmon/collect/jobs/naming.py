@@ -1,18 +1,22 @@
 """Gives every device process its job."""
 
-import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accmon import system
-from accmon.collect.jobs import cgroups, containers, trees
-from accmon.collect.processes import TrackedProcess, shortened
+from accmon.collect.jobs import containers, doubts, trees
+from accmon.collect.jobs.cgroups import Origin, origin_of
+from accmon.collect.jobs.survey import Survey, slurm_folder
+from accmon.collect.processes import ProcessTable, TrackedProcess, shortened
 from accmon.model.settings import Followed
-from accmon.model.snapshot import Device, Job, Process
+from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Process
 from accmon.model.times import instant
+
+if TYPE_CHECKING:
+    from accmon.collect.jobs.allocations import Allocations
 
 _LONGEST_NAME = 256
 
@@ -23,15 +27,12 @@ class Claim(Struct, frozen=True):
     job: Job
     # Whether it has a row even while it is on no device.
     always_listed: bool = True
-
-
-def _origin(pid: int | None) -> cgroups.Origin:
-    return cgroups.parse(system.cgroups_of(pid, cgroups.MAX_BYTES) or "")
+    # Whether its work runs in a container, whose processes do not descend from its pid.
+    uses_container: bool = False
 
 
 def _tree_id(pid: int, start_ticks: int) -> str:
-    """The same in every collector, and opaque: it is a Prometheus label, and a pid must not be."""
-    return f"process:{hash((system.boot_id(), pid, start_ticks)) & 0xFFFFFFFFFFFF:012x}"
+    return f"process:{trees.opaque_key(pid, start_ticks)}"
 
 
 class JobNamer:
@@ -39,15 +40,27 @@ class JobNamer:
         self._followed = followed
         # Jobs of the last tick, so that each is described once and keeps its description.
         self._jobs: dict[str, Job] = {}
+        # `accmon run` reports only its own command, so it looks for no other job.
+        self._slurm_folder = None if followed else slurm_folder()
+        self._survey = None if followed else Survey(with_step_daemons=bool(self._slurm_folder))
+        self._loaded_allocations: Allocations | None = None
 
     @cached_property
     def _own_container(self) -> str | None:
-        return _origin(None).container
+        return origin_of(None).container
+
+    def _allocations(self) -> "Allocations":
+        """Imported late, so that a machine with no scheduler does not pay for it."""
+        from accmon.collect.jobs.allocations import Allocations
+
+        self._loaded_allocations = self._loaded_allocations or Allocations(self._slurm_folder)
+        return self._loaded_allocations
 
     def name(
         self,
         found: Sequence[tuple[Process, TrackedProcess | None]],
         claims: Sequence[Claim],
+        table: ProcessTable,
         devices: Sequence[Device],
     ) -> tuple[list[str | None], list[Job]]:
         """The job id of each row, and the jobs."""
@@ -66,16 +79,35 @@ class JobNamer:
             if job:
                 jobs.setdefault(job.id, job)
                 places.setdefault(job.id, {})[row.device] = None
-        self._jobs = {
-            id: _placed(self._jobs.get(id, job) if job.kind != "boinc" else job, places, devices)
-            for id, job in jobs.items()
-        }
+        for id, job in jobs.items():
+            jobs[id] = job if job.kind == "boinc" else self._jobs.get(id, job)
+        jobs |= {job.id: job for job in self._batch_jobs(places, table, devices)}
+        if unseen := [job for id, job in jobs.items() if id not in places]:
+            work = [
+                doubts.Work(row.device, tracked, jobs[id])
+                for (row, tracked), id in zip(found, ids, strict=True)
+                if tracked and id and row.type != "G"
+            ]
+            in_containers = {claim.job.id for claim in claims if claim.uses_container}
+            for job in unseen:
+                jobs[job.id] = doubts.with_doubt(job, job.id in in_containers, work)
+        self._jobs = {id: _placed(job, places, devices) for id, job in jobs.items()}
         # A job may have been described before its user's name was known.
         names: dict[str | None, str | None] = {str(p.uid): p.user for _, p in found if p}
         return ids, [
             replace(job, user=names[job.user]) if job.user in names else job
             for job in self._jobs.values()
         ]
+
+    def _batch_jobs(
+        self, on_devices: Collection[str], table: ProcessTable, devices: Sequence[Device]
+    ) -> list[Job]:
+        survey = self._survey if devices else None
+        if survey:
+            survey.update()
+        if self._loaded_allocations or (survey and (survey.groups or self._slurm_folder)):
+            return self._allocations().jobs(on_devices, survey, table, devices)
+        return []
 
     def _job_of(
         self,
@@ -89,7 +121,13 @@ class JobNamer:
                 if each.stat.pid in by_pid:
                     return by_pid[each.stat.pid]
         if tracked.job is None:
-            job = _folding(tracked) or self._contained(tracked) or self._tree(tracked, computing)
+            origin = origin_of(tracked.stat.pid)
+            job = (
+                _folding(tracked)
+                or self._scheduled(tracked, origin)
+                or self._contained(tracked, origin)
+                or self._tree(tracked, computing)
+            )
             job = replace(job, name=shortened(job.name, _LONGEST_NAME))
             tracked.job = self._jobs.get(job.id, job)
         # BOINC's containers need not descend from their task's wrapper.
@@ -99,44 +137,48 @@ class JobNamer:
                     return claim.job
         return tracked.job
 
-    def _contained(self, tracked: TrackedProcess) -> Job | None:
-        origin = _origin(tracked.stat.pid)
+    def _scheduled(self, tracked: TrackedProcess, origin: Origin) -> Job | None:
+        hinted = any(each.hints_at_scheduler for each in (tracked, *tracked.ancestors))
+        if hinted or origin.slurm_job or origin.batch:
+            return self._allocations().job_of(tracked, origin)
+        return None
+
+    def _contained(self, tracked: TrackedProcess, origin: Origin) -> Job | None:
+        if origin.container is None:
+            return _monitored(tracked)
         # From inside a container everything is in it, and saying so would name nothing.
-        if not origin.slurm_job and origin.container in (None, self._own_container):
+        if origin.container == self._own_container:
             return None
         top = tracked
         for ancestor in tracked.ancestors:
-            if _origin(ancestor.stat.pid) != origin:
+            if origin_of(ancestor.stat.pid) != origin:
                 break
             top = ancestor
-        if origin.slurm_job:
-            number, name = self._slurm_job(tracked, origin.slurm_job)
-            job = Job(f"slurm:{number}", "slurm", number, application=name)
-        elif origin.pod:
+        if origin.pod:
             host_name = tracked.variables.get("HOSTNAME")
             namespace, name = containers.pod_name(origin.pod) or (None, host_name)
             job = Job(f"pod:{origin.pod}", "pod", name or origin.pod[:8], project=namespace)
         else:
-            id = origin.container or ""
+            id = origin.container
             name = containers.container_name(id, tracked)
             job = Job(f"container:{id[:12]}", "container", name or id[:12])
         return replace(job, user=tracked.user, pid=top.stat.pid, started=top.started)
-
-    def _slurm_job(self, tracked: TrackedProcess, id: str) -> tuple[str, str | None]:
-        """The job's number where it can be learnt, and the name that its owner gave it."""
-        variables = tracked.variables
-        if not id.isdigit():
-            titles = (each.command or "" for each in tracked.ancestors)
-            matches = (re.match(r"slurmstepd: \[(\d+)\.", each) for each in titles)
-            number = next((each[1] for each in matches if each), variables.get("SLURM_JOB_ID", ""))
-            id = number if number.isdigit() else id
-        return id, variables.get("SLURM_JOB_NAME")
 
     def _tree(self, tracked: TrackedProcess, computing: Container[int]) -> Job:
         leader = trees.leader_of(tracked, computing)
         pid = leader.stat.pid
         id, name = _tree_id(pid, leader.stat.start_ticks), trees.title(leader)
         return Job(id, "process", name, user=leader.user, pid=pid, started=leader.started)
+
+
+def _monitored(tracked: TrackedProcess) -> Job | None:
+    """Podman gives a container no cgroup of its own where its user has no systemd login."""
+    if (monitor := containers.monitor_of(tracked)) is None:
+        return None
+    top = [tracked, *tracked.ancestors][tracked.ancestors.index(monitor)]
+    key = containers.id_from(monitor) or trees.opaque_key(top.stat.pid, top.stat.start_ticks)
+    id, name = f"container:{key[:12]}", containers.name_from(monitor) or key[:12]
+    return Job(id, "container", name, user=tracked.user, pid=top.stat.pid, started=top.started)
 
 
 def _folding(tracked: TrackedProcess) -> Job | None:
@@ -174,4 +216,5 @@ def _placed(job: Job, places: dict[str, dict[str, None]], devices: Sequence[Devi
         were_given = ", ".join(labels[id] for id in given)
         detail = f"was given {were_given}, but runs on {', '.join(elsewhere)}"
         return replace(job, devices=used, detail=detail)
-    return replace(job, devices=used, detail=job.detail if job.kind == "boinc" else None)
+    is_described_anew = job.kind == "boinc" or job.kind in SCHEDULER_KINDS
+    return replace(job, devices=used, detail=job.detail if is_described_anew else None)

@@ -5,35 +5,49 @@ busy one, and that is worse than listing two workers apart.
 """
 
 import os
+import re
 from collections.abc import Container
 from itertools import pairwise
 
+from accmon import system
 from accmon.collect.processes import RANK_VARIABLES, TrackedProcess
+from accmon.model import secrets
 
 _LAUNCHERS = frozenset(
     {
         *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"),
         *("deepspeed", "deepspeed.launcher.launch", "horovodrun", "paddle.distributed.launch"),
         *("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "orted", "prterun", "prted"),
-        *("hydra_pmi_proxy", "vllm", "sglang.launch_server", "ollama"),
+        *("hydra_pmi_proxy", "ollama"),
     }
 )
+# An inference server's program, or the package of its module.
+_SERVERS = frozenset(
+    {
+        *("vllm", "sglang", "lmdeploy", "aphrodite", "trtllm-serve", "tritonserver"),
+        *("text-generation-launcher", "llama-server"),
+    }
+)
+_MODEL_OPTIONS = ("--served-model-name", "--model", "--model-path", "--model-id", "serve")
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "ash"})
 # Programs that start other people's work, and that may hold a GPU themselves.
-_HOSTS = (
-    "systemd",
-    "init",
-    "sshd",
-    "tmux",
-    "screen",
-    "cron",
-    "login",
-    "jupyter",
-    "code",
-    "konsole",
+_HOSTS = frozenset(
+    {
+        *("init", "tini", "docker-init", "dumb-init", "supervisord", "raylet", "conmon"),
+        *("systemd", "sshd", "cron", "crond", "login", "screen", "tmux", "jupyter"),
+        *("code", "code-server", "code-insiders", "code-oss", "codex", "codium", "cursor"),
+        *("konsole", "kitty", "alacritty", "ghostty", "foot", "tilix", "ptyxis", "kgx"),
+        *("terminator", "terminology", "termite", "wezterm-gui"),
+    }
 )
+_HOST_PREFIXES = ("systemd-", "sshd-", "sshd:", "tmux:", "screen-4", "jupyter-", "jupyterhub")
 _INTERPRETERS = ("python", "pypy", "perl", "ruby", "node", "julia", "Rscript", "bash", "sh")
 _OPTIONS_WITH_VALUE = ("-X", "-W")
+
+
+def opaque_key(pid: int, start_ticks: int) -> str:
+    """The same in every collector, and opaque: it is a Prometheus label, and a pid must not be."""
+    return f"{hash((system.boot_id(), pid, start_ticks)) & 0xFFFFFFFFFFFF:012x}"
 
 
 def program(arguments: list[str]) -> str:
@@ -53,28 +67,71 @@ def program(arguments: list[str]) -> str:
 
 
 def title(leader: TrackedProcess) -> str:
-    name = program(leader.arguments) or leader.stat.name
+    name = program(leader.arguments) or secrets.hide(leader.stat.name)
+    if server := _server(leader):
+        return f"{server} {_model(leader.arguments)}".rstrip()
+    if notebook := _notebook(leader):
+        return notebook
     script = next((word for word in leader.arguments[1:] if word.endswith(".py")), None)
-    if _is_launcher(leader) and script and os.path.basename(script) != name:
+    launches = _is_launcher(leader) or _is_named_like_a_launcher(leader)
+    if launches and script and os.path.basename(script) != name:
         return f"{name} {os.path.basename(script)}"
     return name
 
 
-def _is_launcher(process: TrackedProcess) -> bool:
+def _server(process: TrackedProcess) -> str | None:
     name = program(process.arguments)
-    return name in _LAUNCHERS or (name.endswith(".py") and "launch" in name)
+    package = name.partition(".")[0]
+    return package if package in _SERVERS and not name.endswith(".py") else None
 
 
-def _is_boundary(process: TrackedProcess) -> bool:
-    if process.stat.pid == 1 and not _is_launcher(process):
-        return True
-    return "term" in process.stat.name or process.stat.name.startswith(_HOSTS)
+def _model(arguments: list[str]) -> str:
+    words = [part for word in arguments for part in word.split("=", 1)]
+    values = {option: value for option, value in pairwise(words) if not value.startswith("-")}
+    model = next(filter(None, map(values.get, _MODEL_OPTIONS)), "")
+    return os.path.basename(model.rstrip("/"))
+
+
+def _notebook(process: TrackedProcess) -> str | None:
+    """For a Jupyter kernel. Its connection file holds a key, so only that file's name is used."""
+    files = [os.path.basename(word) for word in process.arguments if word.endswith(".json")]
+    kernel = next((name for name in files if name.startswith("kernel-")), None)
+    if kernel is None and not program(process.arguments).startswith("ipykernel"):
+        return None
+    if path := process.variables.get("JPY_SESSION_NAME"):
+        return os.path.basename(path)
+    # VS Code puts a version before the part that differs.
+    return kernel and "kernel " + re.sub(r"^kernel-(v[0-9]-?)?|\.json$", "", kernel)[:8]
+
+
+def _is_launcher(process: TrackedProcess) -> bool:
+    return program(process.arguments) in _LAUNCHERS or _server(process) is not None
+
+
+def _is_named_like_a_launcher(process: TrackedProcess) -> bool:
+    name = program(process.arguments)
+    return name.endswith(".py") and "launch" in name
+
+
+def _is_host(process: TrackedProcess) -> bool:
+    """A script that is run as ./name.py has that for its process name, cut to 15 bytes."""
+    name = process.stat.name
+    is_terminal = name.endswith("term") or "terminal" in name
+    is_like_one = is_terminal or name in _HOSTS or name.startswith(_HOST_PREFIXES)
+    return is_like_one and not program(process.arguments).endswith(".py")
+
+
+def _is_fork_of(child: TrackedProcess, parent: TrackedProcess) -> bool:
+    return bool(child.arguments) and child.arguments == parent.arguments
 
 
 def _is_worker_of(child: TrackedProcess, parent: TrackedProcess) -> bool:
-    """A fork, or a child of Python's multiprocessing."""
+    """A fork, a child of Python's multiprocessing, or one titled like VLLM::Worker_TP0."""
     spawned = any("multiprocessing" in word for word in child.arguments[:5])
-    return spawned or (bool(child.arguments) and child.arguments == parent.arguments)
+    prefix, colons, _ = program(child.arguments).partition("::")
+    # One raylet starts the workers of unrelated jobs.
+    has_role = bool(colons) and prefix != "ray"
+    return spawned or has_role or _is_fork_of(child, parent)
 
 
 def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProcess:
@@ -85,9 +142,15 @@ def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProc
     )
     child = process
     for parent in process.ancestors:
-        if _is_boundary(parent) or parent.uid != process.uid:
+        # A script may start several servers, and each of those is a job.
+        launches = _is_launcher(parent) or (
+            _is_named_like_a_launcher(parent) and not _server(leader)
+        )
+        if parent.uid != process.uid or (parent.stat.pid == 1 and not launches):
             break
-        if _is_launcher(parent):
+        if _is_host(parent) and not (child is leader and _is_fork_of(child, parent)):
+            break
+        if launches:
             leader, ranked = parent, False
         elif parent.stat.name in _SHELLS:
             ranked = False

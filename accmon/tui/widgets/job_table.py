@@ -17,7 +17,8 @@ _GRAPH_TITLE = "USE"
 
 def _searched_text(row: JobRow) -> str:
     job = row.account.job
-    return f"{row.host} {job.name} {job.kind} {job.user or ''} {job.project or ''} {row.verdict}"
+    words = row.host, job.name, job.application, job.kind, job.user, job.project, row.verdict
+    return " ".join(filter(None, words))
 
 
 class JobTable(Table[JobRow]):

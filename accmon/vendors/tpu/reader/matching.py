@@ -22,6 +22,8 @@ class Answer(NamedTuple):
     reply: Reply
     # The chips of the process that is known to serve it.
     chips: frozenset[int] | None
+    # That process's device nodes, where they are known.
+    nodes: frozenset[str] = frozenset()
 
 
 class Match(NamedTuple):
@@ -29,6 +31,8 @@ class Match(NamedTuple):
     ids: list[int]
     # Where those ids stand among all of the reply's.
     ranks: list[int]
+    # The runtimes' own ids, where `ids` are not those.
+    runtime_ids: list[int] | None = None
 
 
 def core_ids(reply: Reply, chip: Chip) -> list[int] | None:
@@ -67,13 +71,44 @@ def match(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
             return whole
     matches: dict[int, Match] = {}
     for answer in answers:
-        if answer.chips:
-            own = [chip for chip in chips if chip.index in answer.chips]
+        own = [chip for chip in chips if chip.index in (answer.chips or ())]
+        if own and not _holds_part_of_a_chip(answer, own):
             matches = _pair(answer.reply, own) | matches
+    matches = _pair_by_node(chips, answers) | matches
     if matches or len(answers) < 2:
         return matches
     # Workers with ids in common cannot be told apart, and core_ids refuses those.
     return _pair(_merged([answer.reply for answer in answers]), chips)
+
+
+def _holds_part_of_a_chip(answer: Answer, own: list[Chip]) -> bool:
+    """And reports just that part."""
+    nodes = {node for chip in own for node in chip.nodes}
+    return answer.nodes < nodes and len(answer.nodes) == len(core_ids(answer.reply, own[0]) or [0])
+
+
+def _pair_by_node(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
+    """For jobs that share a chip. Each core gets its position on the host for an id."""
+    positions = {node: n for n, node in enumerate(node for chip in chips for node in chip.nodes)}
+    replies = []
+    runtime_ids: dict[int, int] = {}
+    for answer in answers:
+        own = [chip for chip in chips if chip.index in (answer.chips or ())]
+        if own and _holds_part_of_a_chip(answer, own):
+            cores = sorted(positions[node] for node in answer.nodes)
+            new = dict(zip(core_ids(answer.reply, own[0]) or (), cores, strict=False))
+            runtime_ids |= {core: id for id, core in new.items()}
+            gauges = dict(answer.reply.gauges)
+            for key, rows in gauges.items():
+                if isinstance(rows, list):
+                    gauges[key] = [(new[id], value) for id, value in rows if id in new]
+            replies.append(Reply("answering", gauges, []))
+    matches = {}
+    for chip in chips if replies else ():
+        cores = [positions[node] for node in chip.nodes]
+        if served := [runtime_ids[core] for core in cores if core in runtime_ids]:
+            matches[chip.index] = Match(_merged(replies), cores, cores, served)
+    return matches
 
 
 def _merged(replies: list[Reply]) -> Reply:
@@ -110,7 +145,7 @@ def _cells(found: Match, chip: Chip, key: str) -> list[float | None]:
 
 def readings(found: Match, chip: Chip) -> dict[str, object]:
     """A matched chip's fields of Device, each a value or Missing."""
-    values: dict[str, object] = {"runtime_ids": ",".join(map(str, found.ids))}
+    values: dict[str, object] = {"runtime_ids": ",".join(map(str, found.runtime_ids or found.ids))}
     by_core: list[dict[str, object]] = [{} for _ in found.ids]
     for key, rows in found.reply.gauges.items():
         cells = _cells(found, chip, key)

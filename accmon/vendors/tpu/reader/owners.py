@@ -29,6 +29,9 @@ class Owner(Struct, frozen=True):
     # Ports named in its environment, and ports that it is seen to listen on.
     named_ports: frozenset[int] = frozenset()
     listening: frozenset[int] = frozenset()
+    # The device nodes that it is seen to have open. On 7x each core has its own.
+    nodes: frozenset[str] = frozenset()
+    has_own_network: bool = False
 
     @property
     def age(self) -> float:
@@ -101,7 +104,8 @@ class OwnerSearch:
             chips = frozenset(self._chip_of[node] for node in links.values())
             ports = self._named_ports(pid), system.listening_ports(pid) or frozenset()
             self._links[pid] = links
-            self._owners[pid] = Owner(pid, stat.started_after_boot, chips, *ports)
+            nodes, is_apart = frozenset(links.values()), not system.shares_namespace(pid, "net")
+            self._owners[pid] = Owner(pid, stat.started_after_boot, chips, *ports, nodes, is_apart)
 
     def _named_ports(self, pid: int) -> frozenset[int]:
         """Reading an environment blocks while its process is stuck in the kernel."""

@@ -5,12 +5,13 @@ import time
 from typing import TypeVar
 
 from accmon.model.metrics import Missing, with_readings, with_reason
-from accmon.model.snapshot import Backend, Device, Process
+from accmon.model.snapshot import Backend, Device
 from accmon.system.tasks import Failed, Task
 from accmon.vendors.base import Readings
 from accmon.vendors.tpu.reader import matching
 from accmon.vendors.tpu.reader.chips import Chip
 from accmon.vendors.tpu.reader.owners import PORTS_VARIABLE, Owner, OwnerSearch, Survey, ports_in
+from accmon.vendors.tpu.reader.processes import rows_of
 from accmon.vendors.tpu.reader.runtime import CORE_GAUGES, EXTRA_GAUGES, Endpoint, Reply, local_port
 
 Value = TypeVar("Value")
@@ -34,6 +35,11 @@ _DETAILS = {
     f"with {PORTS_VARIABLE}, and run accmon as a user who can see the jobs.",
     "pending": "Still looking for the process that holds it.",
 }
+_OWN_NETWORK = (
+    "Its job has a network namespace of its own, so its metrics cannot be reached from here. "
+    "Start its container with --network host, name its address with --tpu-address, or run "
+    "accmon inside it."
+)
 _SILENT = Reply("silent", {}, [])
 
 
@@ -63,13 +69,14 @@ class Poller:
         if served - self._served:
             self._search.search_soon()
         self._served = served
-        answers = [
-            matching.Answer(reply, self._chips_behind(endpoint, len(answering)))
-            for endpoint, reply in answering.items()
-        ]
+        answers = [self._answer(each, reply, len(answering)) for each, reply in answering.items()]
         matches = matching.match(self._chips, answers)
         devices = [self._device(chip, matches.get(chip.index), replies) for chip in self._chips]
-        processes = [row for device in devices for row in self._processes(device)]
+        processes = [
+            row
+            for chip, device in zip(self._chips, devices, strict=True)
+            for row in rows_of(chip, device, self._owners(chip.index))
+        ]
         unread = {each.id: "pending" for each in devices if self._survey is None}
         return Readings(Backend("tpu", "ok"), tuple(devices), tuple(processes), unread)
 
@@ -101,15 +108,20 @@ class Poller:
         owners = self._survey.owners if self._survey else ()
         return [owner for owner in owners if chip is None or chip in owner.chips]
 
-    def _chips_behind(self, endpoint: Endpoint, answering: int) -> frozenset[int] | None:
-        """The chips of the one job that can be behind an endpoint. Jobs may share a port."""
+    def _answer(self, endpoint: Endpoint, reply: Reply, answering: int) -> matching.Answer:
+        """With what the one job that can be behind the endpoint holds. Jobs may share a port."""
         owners = self._owners()
         candidates = [owner for owner in owners if endpoint.port in owner.listening]
         candidates = candidates or [o for o in owners if endpoint.port in o.named_ports]
         if not candidates and answering == 1 and not self._others_may_hold():
             candidates = owners
         chip_sets = {owner.chips for owner in candidates}
-        return chip_sets.pop() if len(chip_sets) == 1 else None
+        node_sets = {owner.nodes for owner in candidates}
+        return matching.Answer(
+            reply,
+            chip_sets.pop() if len(chip_sets) == 1 else None,
+            node_sets.pop() if len(node_sets) == 1 else frozenset(),
+        )
 
     def _others_may_hold(self) -> bool:
         return self._survey is None or bool(self._survey.maybe_held)
@@ -127,6 +139,8 @@ class Poller:
         else:
             state = self._silence(chip, replies)
             detail = _DETAILS[state]
+            if state in ("no_metrics", "warming_up") and self._is_out_of_reach(chip, replies):
+                state, detail = "no_metrics", _OWN_NETWORK
             readings = dict.fromkeys([*CORE_GAUGES, *EXTRA_GAUGES, "runtime_ids"], Missing(state))
             cores = [matching.core_of(chip, n) for n in range(chip.generation.cores or 1)]
             if len(cores) > 1:
@@ -146,13 +160,21 @@ class Poller:
         )
         return with_reason(with_readings(device, readings), "unsupported")
 
+    def _is_out_of_reach(self, chip: Chip, replies: dict[Endpoint, Reply]) -> bool:
+        owners = self._owners(chip.index)
+        live = [
+            self._answer(k, v, len(replies)) for k, v in replies.items() if v.state != "refused"
+        ]
+        is_reached = any(each.chips is None or chip.index in each.chips for each in live)
+        return bool(owners) and owners[0].has_own_network and not is_reached
+
     def _silence(self, chip: Chip, replies: dict[Endpoint, Reply]) -> str:
         """Why a chip has no readings."""
         owners = self._owners(chip.index)
         live = {each: reply for each, reply in replies.items() if reply.state != "refused"}
         # An endpoint that belongs to another chip's job says nothing about this one.
         for endpoint, reply in live.items():
-            behind = self._chips_behind(endpoint, len(live))
+            behind = self._answer(endpoint, reply, len(live)).chips
             if behind is not None and chip.index not in behind:
                 continue
             if not owners and self._owners() and not self._others_may_hold():
@@ -178,23 +200,6 @@ class Poller:
         unsettled = not any(counts) or len(set(counts)) > 1
         young = time.monotonic() - (endpoint.answering_since or 0) < _WARM_UP_SECONDS
         return "warming_up" if unsettled and young else settled
-
-    def _processes(self, device: Device) -> list[Process]:
-        """One process at a time can use a chip. Its forks merely inherit the descriptor."""
-
-        def of_chip(key: str) -> object:
-            return Missing(device.missing[key]) if key in device.missing else getattr(device, key)
-
-        readings = {
-            "device_memory_bytes": of_chip("memory_used_bytes"),
-            "utilization_percent": of_chip("utilization_percent"),
-            "utilization_peak_percent": of_chip("utilization_percent"),
-        }
-        of_fork = dict.fromkeys(readings, Missing("unsupported"))
-        return [
-            with_readings(Process(owner.pid, device.id, "C"), of_fork if position else readings)
-            for position, owner in enumerate(self._owners(device.index))
-        ]
 
 
 def _value_of(task: Task[Value]) -> Value | None:

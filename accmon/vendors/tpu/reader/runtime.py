@@ -54,6 +54,9 @@ _LOCAL = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):(\d+)$")
 
 Rows = list[tuple[int, float]]
 
+# The labels that tell one metric's rows apart.
+_VARIANT_LABELS = ("buffer-size", "buffer_size", "input_size", "core_type")
+
 
 class Reply(NamedTuple):
     state: Literal["answering", "refused", "silent"]
@@ -163,7 +166,7 @@ def _timings(title: str, metrics: list[Message] | str) -> list[tuple[int | None,
     found = []
     for metric in [] if isinstance(metrics, str) else metrics[:256]:
         labels = _labels(metric)
-        variant = labels.get("buffer-size") or labels.get("core_type")
+        variant = next(filter(None, map(labels.get, _VARIANT_LABELS)), None)
         if timing := timing_of(f"{title} {variant}" if variant else title, metric.distribution):
             found.append((_row_id(metric) if "device_ordinal" in labels else None, timing))
     return found
