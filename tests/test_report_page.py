@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from accmon.cli.main import main
 from accmon.model.snapshot import Xid
 from accmon.model.times import instant
+from accmon.recording import chunks
 from tests.browser import CHROMIUM, chromium
 from tests.snapshots import START, gpu, process, snapshot, task, write_lines, write_recording
 from tests.week import repeat
@@ -70,7 +71,22 @@ def test_a_jobs_graph_has_none_of_its_neighbours_load(tmp_path):
     assert (set(timeline), set(light), set(heavy)) == ({90}, {20}, {70})
 
 
-def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path):
+def test_a_short_job_in_a_long_report_is_drawn_from_the_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_SNAPSHOTS", 2)
+    monkeypatch.setattr(chunks, "ROLLUP_CHUNKS", 5)
+
+    def tick(second):
+        load = 20 if second < 10_260 else 80
+        rows = [process("short", load), process("neighbour", 0)] if 10_000 < second < 10_500 else []
+        return snapshot(second, [gpu(0, load)], rows, interval_seconds=60)
+
+    path = write_lines(tmp_path / "a", map(tick, range(0, 18_000, 60)))
+    timeline, load, *_ = heights(page_of(path).read_text())
+    assert None not in timeline
+    assert (load[0], load[-1]) == (20, 80)
+
+
+def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path, capsys):
     def tick(second):
         rows = [process(f"sweep-{second // 900}-{n}.py", second % 97, n) for n in range(8)]
         return snapshot(second, [gpu(n, second % 97) for n in range(8)], rows, interval_seconds=900)
@@ -80,6 +96,8 @@ def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path):
     assert int(re.search(r"· (\d+) jobs", page.read_text())[1]) > 4000
     assert "Not listed: the" in page.read_text()
     assert page.stat().st_size < 3_000_000
+    assert main(["report", str(path)]) == 0
+    assert "smaller jobs not shown; --csv lists them all" in capsys.readouterr().out
 
 
 def test_a_failed_write_leaves_the_old_page_and_nothing_else(machine, small):

@@ -91,17 +91,20 @@ class Series:
         return _graph(axis.means(self._device_loads[id]))
 
     def job_graphs(self, job: JobAccount, axis: Axis) -> tuple[Graph | None, Graph | None]:
-        """Its load, and its memory as a share of its peak. None for what was never measured."""
+        """Its load, and its memory as a share of its peak. None where too little is known."""
         points = [point for id in job.devices for point in axis.within(self._device_loads[id])]
         of_devices = axis.means(points)
 
         def own(series: _Points, full: float) -> Graph | None:
+            # One figure, drawn over the job's whole life, would say that it never changed.
+            if len(series) < 2:
+                return None
             values = [None if each is None else 100 * each / full for each in axis.means(series)]
             if points:
                 # A piece may span a gap, which the devices' finer points show.
                 pairs = zip(values, of_devices, strict=True)
                 values = [None if seen is None else value for value, seen in pairs]
-            return _graph(values) if series else None
+            return _graph(values)
 
         load = self._load_by_device(job, axis) or own(self._job_loads[job.job.id], 100)
         return load, own(self._job_memory[job.job.id], job.peak_memory_bytes or 1)

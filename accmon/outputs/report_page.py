@@ -13,7 +13,7 @@ from accmon.model.times import epoch, local
 from accmon.outputs.columns import JobRow, energy_of, job_title
 from accmon.outputs.report import Report
 from accmon.outputs.report_graphs import Axis, Graph, Series
-from accmon.outputs.report_summary import hours, summarize, unused_seconds
+from accmon.outputs.report_summary import by_importance, hours, summarize, unused_seconds
 from accmon.outputs.report_timeline import Timeline, timeline
 from accmon.sources.combined import HostRecord
 
@@ -21,6 +21,9 @@ _TIMELINE_COLUMNS = 336
 _JOB_COLUMNS = 96
 # A stored account has 12 points of each device, so this many of them give a point to a column.
 _FEWEST_PIECES = _TIMELINE_COLUMNS // 12
+_SHORT_JOB_HOURS = 3
+# An hour's 60 chunks take about 60 ms to read.
+_MOST_DETAILED_HOURS = 12
 # These keep the page under 3 MB, however many jobs and events there were.
 _MOST_CARDS = 200
 _MOST_LISTED = 3000
@@ -37,10 +40,9 @@ class Card(Struct, frozen=True):
 def as_html(report: Report, records: Sequence[HostRecord]) -> str:
     """`records` are those that were added to the report."""
     axis = Axis(report.since, report.until, _TIMELINE_COLUMNS)
-    longest = (report.until - report.since) / _FEWEST_PIECES
-    series = {each.ledger: Series(each.pieces(longest)) for each in records}
-    summary = summarize(report)
-    ranked = sorted(report.jobs, key=_importance, reverse=True)
+    summary, ranked = summarize(report), by_importance(report.jobs)
+    short = _short_jobs(ranked[:_MOST_CARDS])
+    series = {each.ledger: _series(each, axis, short) for each in records}
     cards = [_card(row, series[row.ledger]) for row in ranked[:_MOST_CARDS]]
     # JobRow cannot be hashed, so the anchors go by the machine and the job's id.
     anchors = {(each.row.ledger, each.row.account.job.id): n for n, each in enumerate(cards, 1)}
@@ -72,9 +74,29 @@ def as_html(report: Report, records: Sequence[HostRecord]) -> str:
     )
 
 
-def _importance(row: JobRow) -> tuple[bool, float, float]:
-    account = row.account
-    return bool(account.findings), account.device_seconds_held or 0, account.watched_seconds
+def _short_jobs(rows: list[JobRow]) -> list[JobRow]:
+    """The first of those that hourly accounts cannot draw, for as many as there is time."""
+    chosen, hours_read = [], set[tuple[str, int]]()
+    for row in rows:
+        first, last = (
+            int(each // 3600) for each in (row.account.first_seen, row.account.last_seen)
+        )
+        if last - first <= _SHORT_JOB_HOURS:
+            needed = hours_read | {(row.host, hour) for hour in range(first, last + 1)}
+            if len(needed) <= _MOST_DETAILED_HOURS:
+                chosen.append(row)
+                hours_read = needed
+    return chosen
+
+
+def _series(record: HostRecord, axis: Axis, short_jobs: list[JobRow]) -> Series:
+    jobs = [row.account for row in short_jobs if row.ledger is record.ledger]
+
+    def needs_detail(first: float, last: float) -> bool:
+        is_long = last - first > (axis.until - axis.since) / _FEWEST_PIECES
+        return is_long or any(job.first_seen <= last and first <= job.last_seen for job in jobs)
+
+    return Series(record.pieces(needs_detail))
 
 
 def _card(row: JobRow, series: Series) -> Card:

@@ -60,6 +60,16 @@ def unused_seconds(account: JobAccount) -> float | None:
     return None if held is None or busy is None else max(held - busy, 0)
 
 
+def by_importance(rows: Iterable[JobRow]) -> list[JobRow]:
+    """Jobs with findings first, and then those that held most."""
+
+    def importance(row: JobRow) -> tuple[bool, float, float]:
+        account = row.account
+        return bool(account.findings), account.device_seconds_held or 0, account.watched_seconds
+
+    return sorted(rows, key=importance, reverse=True)
+
+
 def summarize(report: Report) -> Summary:
     kinds = {row.account.kind for row in report.devices}
     noun = clean(device_noun(kinds)) if len(kinds) <= 1 else "device"
@@ -72,7 +82,7 @@ def summarize(report: Report) -> Summary:
         energies, estimated, whose = [row.account.joules for row in report.devices], False, noun
     joules, known = _sum(energies), sum(1 for each in energies if each is not None)
     of_all = plural(len(energies), whose)
-    by_size = sorted(report.jobs, key=lambda row: -(row.account.device_seconds_held or 0))
+    troubled = by_importance(row for row in report.jobs if row.account.findings)
     return Summary(
         f"{noun}-hours",
         held,
@@ -82,7 +92,7 @@ def summarize(report: Report) -> Summary:
         energy_of(joules, estimated),
         report.price.cost_text(joules, estimated) if report.price else None,
         f"{known} of {of_all}" if 0 < known < len(energies) else of_all,
-        [(row, finding) for row in by_size for finding in row.account.findings],
+        [(row, finding) for row in troubled for finding in row.account.findings],
     )
 
 

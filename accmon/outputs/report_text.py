@@ -19,7 +19,7 @@ from accmon.outputs.columns import (
 )
 from accmon.outputs.phrases import SIMULATED
 from accmon.outputs.report import DeviceRow, Report
-from accmon.outputs.report_summary import Summary, hours, summarize, unused_seconds
+from accmon.outputs.report_summary import Summary, by_importance, hours, summarize, unused_seconds
 from accmon.outputs.tables import table
 
 Row = TypeVar("Row")
@@ -28,6 +28,8 @@ _PROSE_CELLS = 80
 _SPARKLINE_CELLS = 32
 _EVENTS_PRINTED = 20
 _FINDINGS_PRINTED = 10
+# Each thousand rows take 0.1 s, and a week's report has 1 s.
+_JOBS_PRINTED = 1000
 
 
 def as_text(report: Report, width: int | None) -> str:
@@ -135,7 +137,8 @@ def _total_columns(report: Report, key: str) -> list[Column[Total]]:
 
 
 def _jobs(report: Report, width: int | None) -> list[str]:
-    rows = report.jobs
+    printed = {id(row) for row in by_importance(report.jobs)[:_JOBS_PRINTED]}
+    rows = [row for row in report.jobs if id(row) in printed]
     if not rows:
         return ["No job matches." if any(report.filters) else "No job was seen."]
     titles = "JOB,USER,PROJECT,ON,TIME,WATCHED,MEAN,PEAK,PEAK MEM"
@@ -151,6 +154,8 @@ def _jobs(report: Report, width: int | None) -> list[str]:
         JOB_COLUMNS["VERDICT"]._replace(width=20),
     ]
     notes = []
+    if more := len(report.jobs) - len(rows):
+        notes.append(f"({plural(more, 'smaller job')} not shown; --csv lists them all)")
     if any(row.account.joules_estimated for row in rows):
         notes.append("~ marks an estimate: the job shared a device.")
     if any(not row.account.devices and row.places.startswith("(") for row in rows):

@@ -1,6 +1,6 @@
 """A stretch of a recording as a row of short accounts, to draw graphs of means from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from accmon.accounts.ledger import Ledger
 from accmon.recording import blobs, database
@@ -9,22 +9,25 @@ from accmon.recording.reader import Recording
 # Times are whole milliseconds, so a bound moved by this much passes one snapshot at most.
 MARGIN = 0.0004
 
-_INSIDE = "host = ?1 AND first >= ?2 AND last <= ?3"
-_SHORT_ROLLUPS = f"FROM rollups WHERE {_INSIDE} AND last - first <= ?4"
-_STORED = f"""
-SELECT first, last, ledger {_SHORT_ROLLUPS} UNION ALL
-SELECT first, last, ledger FROM chunks
-WHERE {_INSIDE} AND (rollup IS NULL OR rollup NOT IN (SELECT id {_SHORT_ROLLUPS}))
-ORDER BY first
-"""
+# From a rollup's first and last times, to whether its chunks are wanted in its place.
+NeedsDetail = Callable[[float, float], bool]
+
+_INSIDE = "host = ? AND first >= ? AND last <= ?"
 
 
 def pieces(
-    recording: Recording, host: str, since: float, until: float, longest: float
+    recording: Recording, host: str, since: float, until: float, needs_detail: NeedsDetail
 ) -> Iterator[Ledger]:
-    """In order of time. A rollup that spans more than `longest` seconds gives way to its chunks."""
+    """In order of time. The first and the last may be empty."""
     with database.explained(recording.path):
-        rows = recording._all(_STORED, host, since, until, longest)
+        query = f"SELECT first, last, ledger FROM rollups WHERE {_INSIDE} ORDER BY first"
+        chunks = f"SELECT first, last, ledger FROM chunks WHERE {_INSIDE} ORDER BY first"
+        rows, start = [], since
+        for first, last, blob in recording._all(query, host, since, until):
+            if first >= start and not needs_detail(first, last):
+                rows += [*recording._all(chunks, host, start, first - MARGIN), (first, last, blob)]
+                start = last + MARGIN
+        rows += recording._all(chunks, host, start, until)
         if rows:
             yield recording.ledger(host, since, rows[0][0] - MARGIN)
             yield from (blobs.load_ledger(blob) for _, _, blob in rows)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from accmon.accounts.events import Event
 from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
-from accmon.recording.pieces import MARGIN, pieces
+from accmon.recording.pieces import MARGIN, NeedsDetail, pieces
 from accmon.recording.reader import Recording
 
 
@@ -31,10 +31,10 @@ class HostRecord(Struct, frozen=True):
     # Where the accounts came from, in order of time.
     stretches: list[Stretch]
 
-    def pieces(self, longest: float) -> Iterator[Ledger]:
+    def pieces(self, needs_detail: NeedsDetail) -> Iterator[Ledger]:
         """The same accounts, not yet added up."""
         for each in self.stretches:
-            yield from pieces(each.recording, self.host, each.first, each.last, longest)
+            yield from pieces(each.recording, self.host, each.first, each.last, needs_detail)
 
 
 class _Share(Struct, frozen=True):

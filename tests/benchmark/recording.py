@@ -15,8 +15,9 @@ from accmon.recording.opening import open_recording
 from accmon.sources.replay import ReplaySource
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import BIN, busy_machine, capture, print_table
-from tests.snapshots import write_recording
+from tests.snapshots import churn, write_recording
 from tests.view import view_of
+from tests.week import repeat
 
 DAY, CAPTURED, JOB_SECONDS = 86400, 120, 6 * 3600
 
@@ -56,6 +57,20 @@ def report_cost(environment, *arguments):
     return f"{median(times):.2f} s, {int(done.stderr) >> 10} MiB"
 
 
+def page_cost(environment, path):
+    page = path.with_suffix(".html")
+    cost = report_cost(environment, path, "--price", "0.25", "--html", page)
+    return f"{cost}, a page of {page.stat().st_size // 1000} kB"
+
+
+def short_jobs(machine, directory):
+    """A week in which each of 8 GPUs has a new job every 20 minutes, as one hour repeated."""
+    hour = write_recording(directory / "short.db", churn(3600, 8, 8, 1200))
+    path = repeat(hour, 3600, 7 * 24)
+    rows = [["`report`", report_cost(machine, path)], ["`report --html`", page_cost(machine, path)]]
+    print_table(["", "7 days of short jobs"], rows)
+
+
 async def seek_times(path):
     """From the request to the finished frame."""
     recording, chance, times = open_recording(str(path), print, print), random.Random(1), []
@@ -83,7 +98,9 @@ def run(directory):
         "Bytes a snapshot": lambda days, path: path.stat().st_size // (days * DAY),
         "`report`, all of it": lambda _, path: report_cost(machine, path),
         "`report --since 20h`": lambda _, path: report_cost(machine, path, "--since", "20h"),
+        "`report --html`": lambda _, path: page_cost(machine, path),
         "A seek in `replay`": lambda _, path: asyncio.run(seek_times(path)),
     }
     rows = [[title, *map(measure, paths, paths.values())] for title, measure in measures.items()]
     print_table(["", "1 day", "7 days"], rows)
+    short_jobs(machine, directory)
