@@ -2,6 +2,7 @@
 
 import time
 from datetime import datetime
+from functools import lru_cache
 from typing import NewType
 
 Instant = NewType("Instant", str)
@@ -14,6 +15,8 @@ def instant(seconds: float) -> Instant:
     return Instant(time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole)) + f".{millis:03d}Z")
 
 
+# Each job's start is read several times a tick, which took a tenth of the time for 256 hosts.
+@lru_cache(maxsize=1 << 14)
 def epoch(text: str) -> float:
     """Seconds since 1970. Raises ValueError for anything but an ISO time with a zone."""
     moment = datetime.fromisoformat(text.replace("Z", "+00:00"))

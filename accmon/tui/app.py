@@ -39,6 +39,7 @@ _FRAME_SECONDS = 0.05
 _MANY_HOSTS_FRAME_SECONDS = 0.5
 _CLUSTER_FRAME_SECONDS = 1.0
 _CLUSTER_HOSTS = 32
+_MOST_OF_A_CORE_FOR_LOADING = 0.04
 
 
 class Monitor(App[None], inherit_bindings=False):
@@ -134,7 +135,10 @@ class Monitor(App[None], inherit_bindings=False):
         hosts = len(self.state.watches)
         if hosts <= 1 or self.state.playback:
             return _FRAME_SECONDS
-        return _MANY_HOSTS_FRAME_SECONDS if hosts < _CLUSTER_HOSTS else _CLUSTER_FRAME_SECONDS
+        if hosts < _CLUSTER_HOSTS:
+            return _MANY_HOSTS_FRAME_SECONDS
+        load_seconds = self.page.load_seconds if self.page else 0.0
+        return max(_CLUSTER_FRAME_SECONDS, load_seconds / _MOST_OF_A_CORE_FOR_LOADING)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action in _ALWAYS_ALLOWED:

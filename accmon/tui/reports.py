@@ -17,6 +17,7 @@ from accmon.outputs import topology
 from accmon.system import tasks
 
 _RECHECK_SECONDS = 5.0
+_RECHECK_OTHER_HOST_SECONDS = 20.0
 _RECHECK_MACHINE_SECONDS = 300.0
 _TRIAL_SECONDS = 30.0
 
@@ -105,7 +106,8 @@ class Reports:
             return
         now, states, last = snapshot.timestamp, _states(snapshot), self._by_host.get(watch.host)
         has_news = self._take_finished()
-        if has_news or not last or last.states != states or abs(now - last.at) >= _RECHECK_SECONDS:
+        wait = _RECHECK_SECONDS if self._is_local else _RECHECK_OTHER_HOST_SECONDS
+        if has_news or not last or last.states != states or abs(now - last.at) >= wait:
             self._by_host[watch.host] = _Checked(now, states, self._build(snapshot))
         if self._is_local and topology.is_mapped(snapshot) and self._machine_is_due(states):
             self._running = _MachineChecks(snapshot, self._filters, may_try=False)

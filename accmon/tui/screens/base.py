@@ -1,5 +1,6 @@
 """What every page has: the header, the tabs, a replay's timeline, the footer, and their keys."""
 
+import time
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from typing import ClassVar
@@ -23,6 +24,7 @@ from accmon.tui.widgets.line_view import LineView
 from accmon.tui.widgets.timeline import Timeline
 
 # More rows than any list has.
+_SLOW_LOAD_SECONDS, _LATE_LOAD_SECONDS = 0.03, 0.3
 _ALL_ROWS = 1 << 30
 
 
@@ -71,6 +73,9 @@ class Page(Screen[None], inherit_bindings=False):
         self.state = state
         self._message = Static(id="message", markup=False)
         self._hints_in_footer: dict[str, str] = {}
+        self._loaded_for: Size | None = None
+        # The CPU time of the last `load`, which is long only for the jobs of a whole cluster.
+        self.load_seconds = 0.0
 
     # What a subclass provides
 
@@ -138,15 +143,23 @@ class Page(Screen[None], inherit_bindings=False):
         event.refresh_styles = False
         for view in self._line_views:
             view.repaint()
-        self.reload()
+        if self.load_seconds > _SLOW_LOAD_SECONDS:
+            # The key is answered first, with the rows that the page had.
+            self.set_timer(_LATE_LOAD_SECONDS, self.reload)
+        else:
+            self.reload()
 
     def on_resize(self) -> None:
-        self.reload()
+        # Textual also sends this whenever the screen comes back into view.
+        if self._loaded_for != self.body_size:
+            self.reload()
         self.refresh_bindings()
 
     def reload(self) -> None:
         if self.is_mounted:
+            began, self._loaded_for = time.thread_time(), self.body_size
             self.load(self.body_size)
+            self.load_seconds = time.thread_time() - began
             self.redraw()
 
     def redraw(self) -> None:
