@@ -39,8 +39,8 @@ def _idle(t: float, noise: float) -> float:
     return 0
 
 
-def _slurm(number: int, user: str) -> Job:
-    return Job(f"slurm:{number}", "slurm", str(number), user=user)
+def _slurm(number: int, user: str, name: str | None = None) -> Job:
+    return Job(f"slurm:{number}", "slurm", str(number), application=name, user=user)
 
 
 def _tree(name: str, user: str) -> Job:
@@ -62,7 +62,7 @@ _SERVER = Machine(
     512,
     (
         Work(
-            _slurm(4242, "ml01"),
+            _slurm(4242, "ml01", "llm-13b"),
             "python train.py --config 13b.yaml",
             (0, 1, 2, 3),
             36.4,
@@ -71,10 +71,17 @@ _SERVER = Machine(
         ),
         Work(_INFERENCE, "vllm serve /models/chat-8b --port 8000", (4,), 33.1, _serving, 52 * HOUR),
         Work(
-            _slurm(4257, "ml02"), "python finetune.py --workers 0", (5,), 11.7, _starved, 0.4 * HOUR
+            _slurm(4257, "ml02", "finetune"),
+            "python finetune.py --workers 0",
+            (5,),
+            11.7,
+            _starved,
+            0.4 * HOUR,
         ),
         Work(_NOTEBOOK, _KERNEL, (6,), 12.9, _idle, 19 * HOUR),
-        Work(_slurm(4251, "ml02"), "python eval.py", (7,), 6.2, _training(23), 700, ends=-38),
+        Work(
+            _slurm(4251, "ml02", "eval"), "python eval.py", (7,), 6.2, _training(23), 700, ends=-38
+        ),
     ),
 )
 _WORKSTATION = Machine(
@@ -171,7 +178,7 @@ _LAB = (
         A100,
         8,
         512,
-        (Work(_slurm(4260, "ml04"), "python sweep.py", (0, 1), 21.5, _serving, HOUR),),
+        (Work(_slurm(4260, "ml04", "sweep"), "python sweep.py", (0, 1), 21.5, _serving, HOUR),),
     ),
     Machine(
         "node9",
@@ -180,7 +187,7 @@ _LAB = (
         2048,
         (
             Work(
-                _slurm(4233, "ml01"),
+                _slurm(4233, "ml01", "llm-70b"),
                 "python train.py --config 70b.yaml",
                 tuple(range(8)),
                 74.2,
