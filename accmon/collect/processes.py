@@ -155,6 +155,10 @@ class ProcessTable:
             self._read_slow_facts()
         return self._this_tick[pid]
 
+    def current(self) -> list[TrackedProcess]:
+        """Those that this tick has asked about so far."""
+        return list(filter(None, self._this_tick.values()))
+
     def ended_among(self, pids: Collection[int]) -> set[int]:
         """Those that were there on the last tick, and are now seen to be gone."""
         return {pid for pid in pids if pid in self._last_tick and not self._this_tick.get(pid)}

@@ -104,7 +104,7 @@ class JobNamer:
     ) -> list[Job]:
         survey = self._survey if devices else None
         if survey:
-            survey.update()
+            survey.update(table)
         if self._loaded_allocations or (survey and (survey.groups or self._slurm_folder)):
             return self._allocations().jobs(on_devices, survey, table, devices)
         return []

@@ -8,7 +8,7 @@ import time
 from collections import deque
 
 from accmon import system
-from accmon.collect.processes import SCHEDULER_VARIABLES
+from accmon.collect.processes import SCHEDULER_VARIABLES, ProcessTable
 from accmon.system import tasks
 from accmon.system.files import system_path
 from accmon.system.tasks import Task
@@ -38,6 +38,17 @@ def slurm_folder() -> str | None:
     return folder if not is_packaged or any(map(os.path.exists, configs)) else None
 
 
+def _known_to_have_no_job(table: ProcessTable) -> set[int]:
+    """Reading their environments again would add 10 ms to `--once` with 320 of them."""
+    return {
+        each.stat.pid
+        for each in table.current()
+        if each.command
+        and not each.hints_at_scheduler
+        and each.variables.keys().isdisjoint(SCHEDULER_VARIABLES)
+    }
+
+
 class Survey:
     def __init__(self, with_step_daemons: bool) -> None:
         # Processes that carry the same variables of a scheduler, the first found first.
@@ -52,9 +63,9 @@ class Survey:
         self._found: deque[tuple[int, tuple[str, ...] | None]] = deque()
         self._lookers: list[Task[None]] = []
 
-    def update(self) -> None:
+    def update(self, table: ProcessTable) -> None:
         if time.monotonic() >= self._due_at:
-            self._look_at_new_processes()
+            self._look_at_new_processes(table)
             self._due_at = time.monotonic() + _PERIOD_SECONDS
         while self._found:
             pid, variables = self._found.popleft()
@@ -63,7 +74,7 @@ class Survey:
             elif pid not in self.groups.setdefault(variables, []):
                 self.groups[variables].append(pid)
 
-    def _look_at_new_processes(self) -> None:
+    def _look_at_new_processes(self, table: ProcessTable) -> None:
         pids = set(system.all_pids())
         self.step_daemons &= pids
         alive = ((key, [pid for pid in group if pid in pids]) for key, group in self.groups.items())
@@ -73,7 +84,8 @@ class Survey:
             return
         new = pids - self._seen
         # Each is looked at twice, as the first look may fall between its fork and its exec.
-        self._queue.extend(sorted(new | (self._young & pids)))
+        due = new | (self._young & pids)
+        self._queue.extend(sorted(due - _known_to_have_no_job(table)))
         self._seen, self._young = pids, new
         while self._queue and len(self._lookers) < _MOST_STUCK:
             self._lookers.append(Task("job survey", self._look_at_queue))
