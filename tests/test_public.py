@@ -17,12 +17,16 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from accmon.model.filters import Filters
+from accmon.outputs.prometheus import Exporter
 from tests.machine import Machine
 from tests.standins.boinc import BoincServer, result
 from tests.standins.nvml import GIB
 from tests.standins.sshd import write_script
 from tests.standins.tpu import TpuJob, install_chips, usual_metrics
 from tests.terminal import PATIENCE
+from tests.traces import troubled
+from tests.view import Scripted
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PROMISED = (FIXTURES / "public.txt").read_text().splitlines()
@@ -149,6 +153,19 @@ def readings(machine):
     yield from gather(lambda: series(url), "series ")
 
 
+def findings(machine):
+    """They take minutes to appear, so they come from a synthetic trace."""
+    path = shutil.copy(FIXTURES / "format-2.db", machine.directory)
+    for job in machine.json("report", path)["jobs"]:
+        yield from keys(job["findings"], "finding key ")
+    exporter = Exporter(Scripted(*troubled()[:100]), Filters())
+    exporter.update(0)
+    for family in exporter.collect():
+        if family.name == "accmon_job_finding":
+            labels = ",".join(sorted(family.samples[0].labels))
+            yield f"finding series {family.name} {family.type} {labels}"
+
+
 def series(url):
     """Labels share their series' line, since to Prometheus one more makes it another series."""
     with build_opener(ProxyHandler({})).open(url, timeout=PATIENCE) as page:
@@ -160,6 +177,7 @@ def series(url):
 
 # Where names come from, and how their lines start.
 SOURCES = {
+    findings: ("finding ",),
     command_line: ("command ", "option "),
     reports: ("key report ", "column report-", "key run "),
     readings: ("column snapshot", "key topo ", "key snapshot ", "key doctor ", "check ", "series "),

@@ -1,6 +1,7 @@
 """One job's account. Two accounts of consecutive stretches merge into the account of both."""
 
 from collections.abc import Collection
+from operator import attrgetter
 from typing import TypeVar
 
 from msgspec import Struct, field
@@ -62,7 +63,7 @@ class JobAccount(Struct):
     # None where part of the account is from format 1, which lacks this and what follows.
     device_time: DeviceTime | None = field(default_factory=DeviceTime)
     peak_celsius: int | float | None = None
-    # Every finding that it has had, cleared or not.
+    # The first and the latest finding of each kind, cleared or not.
     findings: tuple[Finding, ...] = ()
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
@@ -122,7 +123,8 @@ class JobAccount(Struct):
         if verdict_from_elsewhere == "unknown" and self.job.verdict == "used":
             verdict_from_elsewhere = "used"
         # A suspended task has no process to take its owner from.
-        self.job = replace(job, user=job.user or self.job.user, verdict=verdict_from_elsewhere)
+        user = job.user or self.job.user
+        self.job = replace(job, user=user, verdict=verdict_from_elsewhere, findings=())
         self._note_devices(job.devices)
 
     def _note_devices(self, devices: tuple[str, ...]) -> None:
@@ -132,6 +134,15 @@ class JobAccount(Struct):
     def _note_pids(self, pids: tuple[int, ...]) -> None:
         if pids != self.pids:
             self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
+
+    def note_findings(self, findings: tuple[Finding, ...]) -> None:
+        if all(each in self.findings for each in findings):
+            return
+        by_kind: dict[str, list[Finding]] = {}
+        for each in {(f.kind, f.since): f for f in self.findings + findings}.values():
+            by_kind.setdefault(each.kind, [])[1:] = [each]
+        kept = (each for episodes in by_kind.values() for each in episodes)
+        self.findings = tuple(sorted(kept, key=attrgetter("since", "kind")))
 
     def merge(self, later: "JobAccount") -> None:
         self._describe(later.job, later.job.verdict)
@@ -164,6 +175,7 @@ class JobAccount(Struct):
         else:
             self.device_time = None
         self.peak_celsius = larger(self.peak_celsius, later.peak_celsius)
+        self.note_findings(later.findings)
 
     @property
     def verdict(self) -> Verdict:

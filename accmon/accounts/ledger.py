@@ -6,20 +6,27 @@ from msgspec.structs import replace
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import Holder, book
+from accmon.accounts.findings.evidence import Evidence, is_whole
 from accmon.accounts.job import JobAccount
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.filters import Filters
-from accmon.model.snapshot import Snapshot
+from accmon.model.snapshot import Finding, Job, Snapshot
 
 FINISHED_JOBS_KEPT = 200
 
 
 class Ledger:
-    def __init__(self, previous: Snapshot | None = None) -> None:
+    def __init__(
+        self, previous: Snapshot | None = None, evidence: dict[str, Evidence] | None = None
+    ) -> None:
+        """To take up another ledger's fold, give its last snapshot and its evidence."""
         self.previous = previous
+        # By job id, for the jobs that run now. Unlike the accounts, it is carried on, not merged.
+        self.evidence = evidence or {}
         self.jobs: dict[str, JobAccount] = {}
         self.devices: dict[str, DeviceAccount] = {}
         self.usages: dict[str, Usage] = {}
+        self._findings: dict[str, tuple[Finding, ...]] = {}
         self.simulated = False
         # The time of the last snapshot that held readings.
         self.until = 0.0
@@ -27,7 +34,7 @@ class Ledger:
         self.last_seconds = 0.0
 
     def add(self, snapshot: Snapshot) -> Snapshot:
-        """The one fold. Returns the snapshot with each job's verdict filled in."""
+        """The one fold. Returns the snapshot with each job's verdict and findings filled in."""
         previous, self.previous = self.previous, snapshot
         now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
         self.last_seconds = seconds
@@ -60,8 +67,33 @@ class Ledger:
             self.devices[device.id].add(device, earlier.get(device.id), now, seconds)
             if device.is_read:
                 book(device, holders[device.id])
-        jobs = tuple(replace(job, verdict=self.jobs[job.id].verdict) for job in snapshot.jobs)
-        return replace(snapshot, jobs=jobs)
+        carried, self.evidence = self.evidence, {}
+        jobs = []
+        for job in snapshot.jobs:
+            account = self.jobs[job.id]
+            if findings := self._find(snapshot, job, carried.get(job.id)):
+                account.note_findings(findings)
+            jobs.append(replace(job, verdict=account.verdict, findings=findings))
+        self._findings = {job.id: job.findings for job in jobs if job.findings}
+        return replace(snapshot, jobs=tuple(jobs))
+
+    def _find(self, snapshot: Snapshot, job: Job, evidence: Evidence | None) -> tuple[Finding, ...]:
+        usage, now, seconds = self.usages[job.id], self.until, self.last_seconds
+        if not is_whole(snapshot, job, usage):
+            # Only what was found before the filter takes all of the job into account.
+            return job.findings
+        if job.state != "running" or not usage.opened:
+            return ()
+        if evidence is None or not evidence.reaches(now, seconds):
+            # The job may not have been there for the tick that brings it.
+            evidence, seconds = Evidence(now, now), 0.0
+        self.evidence[job.id] = evidence
+        evidence.add(snapshot, job, usage, now, seconds)
+        return evidence.findings
+
+    def standing_findings(self, account: JobAccount) -> tuple[Finding, ...]:
+        """Those of the last snapshot that held readings."""
+        return self._findings.get(account.job.id, ())
 
     def merge(self, later: "Ledger") -> None:
         self.simulated = self.simulated or later.simulated

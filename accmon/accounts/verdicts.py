@@ -1,9 +1,13 @@
 """A job's verdict in plain words."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from accmon.accounts.job import JobAccount
 from accmon.formatting import units
+from accmon.model.snapshot import Finding
+from accmon.model.text import clean
+from accmon.model.times import epoch
 
 Tone = Literal["good", "plain", "warn"]
 
@@ -13,6 +17,11 @@ _MAY_IDLE_UNTIL = 2 * 60
 HOLDING_SECONDS = 3 * 60
 # A pause between two batches is not worth a change of words.
 _STILL_USING_SECONDS = 30
+_FINDING_WORDS = {
+    "unused_device": "leaves a device unused",
+    "stalled": "likely stalled",
+    "memory_growth": "memory grows",
+}
 
 
 def in_words(account: JobAccount, current: bool | None, device: str = "GPU") -> tuple[str, Tone]:
@@ -46,6 +55,18 @@ def _verdict(account: JobAccount, current: bool, device: str) -> tuple[str, Tone
         whole = account.watched_seconds >= 0.9 * lived - 2
         return f"never opened the {device}" if whole else f"not seen on the {device}", "warn"
     return "cannot tell", "plain"
+
+
+def findings_in_words(account: JobAccount, findings: Sequence[Finding]) -> str:
+    """Takes the verdict's place while they stand."""
+    words = []
+    for each in findings:
+        if each.kind == "idle":
+            idle = max(account.holding_seconds, account.last_seen - epoch(each.since))
+            words.append(f"holds memory, idle {units.duration(idle)}")
+        else:
+            words.append(_FINDING_WORDS.get(each.kind) or clean(each.kind))
+    return ", ".join(words)
 
 
 def why_unknown(account: JobAccount) -> str | None:

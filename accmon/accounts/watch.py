@@ -59,7 +59,7 @@ class Watch:
         self._ticks = 0
 
     def add(self, snapshot: Snapshot, keep_history: bool = True) -> Snapshot:
-        """Return the snapshot with each job's verdict filled in."""
+        """Return the snapshot with each job's verdict and findings filled in."""
         seconds = snapshot.seconds_since(self.latest)
         self.latest = snapshot = self.ledger.add(snapshot)
         if keep_history:

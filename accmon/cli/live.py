@@ -30,7 +30,7 @@ def _recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[
     try:
         with closing(open_recording(path, warn, log.note)) as recording:
             for host in set(hosts) & set(recording.hosts()):
-                watch, *_ = recording.watch_at(host, math.inf)
+                watch, *_ = recording.watch_at(host, math.inf, quickly=True)
                 if not watch.ledger.simulated:
                     watch.as_background()
                     watches.append(watch)

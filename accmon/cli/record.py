@@ -39,7 +39,9 @@ def main(options: Namespace) -> int:
         while not stopping:
             # What has come in by the request to stop is still to be taken.
             stopping = stop.made
-            for whole in source.read(0 if stopping else _LONGEST_WAIT):
+            update = source.receive(0 if stopping else _LONGEST_WAIT)
+            # The recorder folds what it stores. Only what a filter drops must be judged before.
+            for whole in source.apply(update) if any(filters) else update.snapshots:
                 if whole.host.state == "starting":
                     continue
                 snapshot, host = filters.apply(whole), whole.host.name

@@ -48,8 +48,9 @@ def _open(path: str) -> Recording:
     def progress(text: str) -> None:
         nonlocal shown
         if os.isatty(2):
-            print(f"{_ERASE_LINE}accmon: {clean(text)}\r", end="", file=sys.stderr, flush=True)
-        elif shown % _LOG_EVERY == 0:
+            line = text and f"accmon: {clean(text)}\r"
+            print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
+        elif text and shown % _LOG_EVERY == 0:
             complain(text)
         shown += 1
 

@@ -77,10 +77,11 @@ _SERVER = Machine(
             11.7,
             _starved,
             0.4 * HOUR,
+            is_cpu_bound=True,
         ),
         Work(_NOTEBOOK, _KERNEL, (6,), 12.9, _idle, 19 * HOUR),
         Work(
-            _slurm(4251, "ml02", "eval"), "python eval.py", (7,), 6.2, _training(23), 700, ends=-38
+            _slurm(4251, "ml02", "eval"), "python eval.py", (7,), 6.2, _training(23), 1000, ends=-38
         ),
     ),
 )
@@ -94,9 +95,10 @@ _WORKSTATION = Machine(
             _tree("train.py", "ml01"),
             "python train.py --epochs 90",
             (0,),
-            17.6,
+            15.5,
             _serving,
             1.4 * HOUR,
+            leak_gib=1.5,
         ),
         Work(
             _tree("Xorg", "root"), "/usr/lib/xorg/Xorg vt2", (0,), 0.4, _idle, 30 * HOUR, type="G"
@@ -141,7 +143,7 @@ _VOLUNTEER = Machine(
             (),
             0,
             _idle,
-            600,
+            960,
             length=8 * HOUR,
             given=1,
         ),
@@ -178,7 +180,17 @@ _LAB = (
         A100,
         8,
         512,
-        (Work(_slurm(4260, "ml04", "sweep"), "python sweep.py", (0, 1), 21.5, _serving, HOUR),),
+        (
+            Work(
+                _slurm(4260, "ml04", "sweep"),
+                "python sweep.py",
+                (0, 1),
+                21.5,
+                _serving,
+                HOUR,
+                unused=(1,),
+            ),
+        ),
     ),
     Machine(
         "node9",

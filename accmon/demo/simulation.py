@@ -52,6 +52,12 @@ class Work(NamedTuple):
     # For a BOINC task: its whole length, and the device that it was given.
     length: float = 0
     given: int = 0
+    # Devices that it holds and never works on.
+    unused: tuple[int, ...] = ()
+    # Whether it keeps a core busy while the device waits.
+    is_cpu_bound: bool = False
+    # Its memory grows by this much in an hour, until the card is full and it starts again.
+    leak_gib: float = 0
 
 
 class Machine(NamedTuple):
@@ -108,7 +114,9 @@ def _process(
     machine: Machine, work: Work, pid: int, index: int, moment: float, started: Instant
 ) -> Process:
     noise = _noise(pid + index, moment)
-    load = round(min(max(work.load(moment, noise), 0), 100))
+    load = 0 if index in work.unused else round(min(max(work.load(moment, noise), 0), 100))
+    leaked = work.leak_gib * (work.age + moment) / 3600
+    gib = work.memory_gib + leaked % (machine.model.memory_gib - work.memory_gib)
     return Process(
         pid + (work.devices.index(index) if machine.model.family.process_per_device else 0),
         machine.device_id(index),
@@ -116,10 +124,10 @@ def _process(
         user=work.job.user,
         command=work.command,
         started=started,
-        device_memory_bytes=int(work.memory_gib * 1024) << 20,
+        device_memory_bytes=int(gib * 1024) << 20,
         utilization_percent=load,
         utilization_peak_percent=load,
-        cpu_percent=round(96 + 9 * _noise(pid, moment)) if load > 4 else 0,
+        cpu_percent=round(96 + 9 * _noise(pid, moment)) if load > 4 or work.is_cpu_bound else 0,
         host_memory_bytes=int((0.1 + work.memory_gib / 5) * 1024) << 20,
         parents=(f"{pid - 9} bash", "1 systemd"),
         job=work.job.id,

@@ -14,7 +14,7 @@ from accmon.accounts.totals import Total
 from accmon.formatting import units
 from accmon.formatting.text import DASH, fit, ranges, shorten_middle
 from accmon.model.metrics import explain, metrics_of
-from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Process, Snapshot
+from accmon.model.snapshot import SCHEDULER_KINDS, Device, Finding, Job, Process, Snapshot
 from accmon.model.text import clean
 
 Row = TypeVar("Row", default=Any)
@@ -69,9 +69,15 @@ class JobRow(NamedTuple):
         return [self.ledger.devices[id] for id in ids if id in self.ledger.devices]
 
     def _judgement(self) -> tuple[str, verdicts.Tone]:
+        if findings := self.standing_findings:
+            return verdicts.findings_in_words(self.account, findings), "warn"
         kinds = {each.kind for each in self._devices() or self.ledger.devices.values()}
         noun = device_noun(kinds) if len(kinds) <= 1 else "device"
         return verdicts.in_words(self.account, self.current, clean(noun))
+
+    @property
+    def standing_findings(self) -> tuple[Finding, ...]:
+        return self.ledger.standing_findings(self.account) if self.current else ()
 
     @property
     def places(self) -> str:

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from accmon import system
 from accmon.accounts.job import JobAccount
-from accmon.accounts.usage import Usage
+from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import Watch
 from accmon.model.filters import Filters
 from accmon.model.metrics import Metric, metrics_of
@@ -44,6 +44,7 @@ OWN_SERIES = {
     "job_progress_ratio": "The job's progress, as BOINC estimates it",
     "job_energy_joules_total": "Energy that the job has used; an estimate on a shared device",
     "job_verdict": "1 for the job's verdict, and 0 for the others",
+    "job_finding": "1 for each kind of finding that the job has now",
 }
 
 
@@ -169,7 +170,7 @@ class Exporter(Collector):
             _add_device(page, device, labels)
         for job in snapshot.jobs:
             if job.state != "finished":
-                _add_job(page, watch.ledger.jobs[job.id], watch.ledger.usages[job.id], labels)
+                _add_job(page, watch.ledger, watch.ledger.jobs[job.id], labels)
 
 
 def _add_device(page: _Page, device: Device, labels: Labels) -> None:
@@ -188,8 +189,8 @@ def _add_device(page: _Page, device: Device, labels: Labels) -> None:
             page.add("device_timing_seconds", labels | which, getattr(timing, key))
 
 
-def _add_job(page: _Page, account: JobAccount, usage: Usage, labels: Labels) -> None:
-    job = account.job
+def _add_job(page: _Page, ledger: Ledger, account: JobAccount, labels: Labels) -> None:
+    job, usage = account.job, ledger.usages[account.job.id]
     # `job` and `instance` are Prometheus's own labels.
     labels = labels | {
         "job_id": job.id,
@@ -206,3 +207,6 @@ def _add_job(page: _Page, account: JobAccount, usage: Usage, labels: Labels) -> 
     page.add("job_progress_ratio", labels, None if progress is None else progress / 100)
     page.add("job_energy_joules_total", labels, account.joules)
     page.add_choice("job_verdict", labels, "verdict", _VERDICTS, [account.verdict])
+    # No series of 0: a rule that lacks its readings has not found the job healthy.
+    for finding in ledger.standing_findings(account):
+        page.add("job_finding", labels | {"finding": finding.kind}, 1)

@@ -6,6 +6,7 @@ from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.formatting import units
 from accmon.formatting.text import wrap
+from accmon.model.times import epoch
 from accmon.outputs.columns import JobRow, energy_of
 
 _SPARKLINE_CELLS = 40
@@ -37,6 +38,13 @@ def summary(
             ("throttled", units.duration(account.throttled_seconds)),
         ]
     if why := verdicts.why_unknown(account):
-        facts.append(("why", ("\n" + " " * 15).join(wrap(problem or why, 64))))
+        facts.append(("why", _indented(problem or why)))
+    for finding in account.findings:
+        after = units.duration(max(epoch(finding.since) - started, 0))
+        facts.append(("finding", _indented(f"{finding.kind}, from {after} in. {finding.summary}")))
     lines = [f"accmon: {account.job.name}: {row.verdict}"]
     return "\n".join(lines + [f"  {name:<13}{text}" for name, text in facts])
+
+
+def _indented(text: str) -> str:
+    return ("\n" + " " * 15).join(wrap(text, 64))

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, astuple
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import DeviceTime, Seconds
+from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.history import Trace
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
@@ -125,10 +126,19 @@ def dump_ledger(ledger: Ledger) -> bytes:
 
 def load_ledger(blob: bytes) -> Ledger:
     ledger = Ledger()
-    ledger.simulated, ledger.until, jobs, devices = _load(blob)
+    ledger.simulated, ledger.until, jobs, devices, *_ = _load(blob)
     ledger.jobs = {account.job.id: account for account in map(_job_account, jobs)}
-    ledger.devices = {row[1]: DeviceAccount(Profile(row[0]), *row[1:]) for row in devices}
+    known = len(DeviceAccount.__struct_fields__)
+    ledger.devices = {row[1]: DeviceAccount(Profile(row[0]), *row[1:known]) for row in devices}
     return ledger
+
+
+def dump_evidence(evidence: dict[str, Evidence]) -> bytes:
+    return _dump(evidence)
+
+
+def load_evidence(blob: bytes) -> dict[str, Evidence]:
+    return msgspec.convert(_load(blob), dict[str, Evidence])
 
 
 def dump_traces(traces: list[Trace]) -> bytes:
@@ -139,5 +149,5 @@ def dump_traces(traces: list[Trace]) -> bytes:
 def load_traces(blob: bytes) -> list[Trace]:
     return [
         Trace((what, id), tier, first, bytes.fromhex(cells))
-        for what, id, tier, first, cells in _load(blob)
+        for what, id, tier, first, cells, *_ in _load(blob)
     ]

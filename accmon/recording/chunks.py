@@ -9,12 +9,14 @@ from collections.abc import Iterable
 from copy import copy
 
 from accmon.accounts.events import Event
+from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.history import TIERS, History, Trace
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import percentages
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.recording import blobs
+from accmon.recording.database import TAIL
 
 CHUNK_SNAPSHOTS = 60
 CHUNK_SECONDS = 600.0
@@ -34,6 +36,8 @@ def host_key(snapshot: Snapshot) -> str:
 
 def add_host(db: sqlite3.Connection, host: str) -> None:
     db.execute("INSERT OR IGNORE INTO hosts VALUES (?)", (host,))
+    row = host, TAIL, blobs.dump_evidence({})
+    db.execute("INSERT OR IGNORE INTO evidence VALUES (?, ?, ?)", row)
 
 
 def add_events(db: sqlite3.Connection, events: Iterable[Event]) -> None:
@@ -64,14 +68,14 @@ def _add_chunk(
     db: sqlite3.Connection, host: str, lead: Snapshot | None, snapshots: list[Snapshot]
 ) -> None:
     lead = lead if snapshots[0].seconds_since(lead) else None
-    ledger, history = Ledger(lead), History()
+    ledger, history = Ledger(lead, evidence_before(db, host, TAIL)), History()
     for snapshot in snapshots:
         seconds = snapshot.seconds_since(ledger.previous)
         judged = ledger.add(snapshot)
         if judged.host.state == "ok":
             history.add(judged.timestamp, seconds, percentages(judged, ledger.usages))
     first, last = snapshots[0].timestamp, snapshots[-1].timestamp
-    db.execute(
+    added = db.execute(
         "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?)",
         (
             host,
@@ -84,7 +88,18 @@ def _add_chunk(
             blobs.dump_snapshots(lead, snapshots),
         ),
     )
+    # What came before the tail now comes before this chunk.
+    query = "UPDATE evidence SET chunk = ? WHERE host = ? AND chunk = ?"
+    db.execute(query, (added.lastrowid, host, TAIL))
+    row = host, TAIL, blobs.dump_evidence(ledger.evidence)
+    db.execute("INSERT INTO evidence VALUES (?, ?, ?)", row)
     _roll_up(db, host)
+
+
+def evidence_before(db: sqlite3.Connection, host: str, id: int) -> dict[str, Evidence]:
+    query = "SELECT jobs FROM evidence WHERE host = ? AND chunk = ?"
+    rows = db.execute(query, (host, id)).fetchall()
+    return blobs.load_evidence(rows[0][0]) if rows else {}
 
 
 def _traces(history: History, seconds: float, finest: int) -> list[Trace]:
@@ -127,7 +142,9 @@ def _roll_up(db: sqlite3.Connection, host: str) -> None:
 def delete_before(db: sqlite3.Connection, cutoff: float) -> None:
     for (host,) in db.execute("SELECT name FROM hosts").fetchall():
         old = host, cutoff
-        db.execute("DELETE FROM chunks WHERE host = ?1 AND first < ?2 AND last < ?2", old)
+        expired = "FROM chunks WHERE host = ?1 AND first < ?2 AND last < ?2"
+        db.execute(f"DELETE FROM evidence WHERE host = ?1 AND chunk IN (SELECT id {expired})", old)
+        db.execute(f"DELETE {expired}", old)
         # A rollup that has lost a chunk would still count it. Its other chunks now stand alone.
         for (id,) in db.execute(
             "SELECT id FROM rollups WHERE host = ? AND first < ?", old

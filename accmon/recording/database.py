@@ -13,6 +13,12 @@ from accmon.errors import Failure
 APPLICATION_ID = int.from_bytes(b"ACMN", "big")
 FORMAT_VERSION = 2
 SQLITE_MAGIC = b"SQLite format 3\0"
+# The id of the tail, which comes after every chunk.
+TAIL = 2**62
+
+EVIDENCE_TABLE = (
+    "CREATE TABLE evidence (host TEXT, chunk INTEGER, jobs BLOB, PRIMARY KEY (host, chunk))"
+)
 
 # No WAL: it needs shared memory, which a network file system cannot give. The SQL stays within
 # what SQLite 3.7.17, of CentOS 7, knows.
@@ -37,6 +43,7 @@ CREATE TABLE jobs (host TEXT, id TEXT, last REAL, account BLOB, PRIMARY KEY (hos
 CREATE INDEX jobs_by_time ON jobs (host, last);
 CREATE TABLE events (time REAL, host TEXT, device TEXT, kind TEXT, text TEXT);
 CREATE INDEX events_by_time ON events (host, time);
+{EVIDENCE_TABLE};
 COMMIT;
 """
 

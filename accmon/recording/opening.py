@@ -18,6 +18,7 @@ def open_recording(
 ) -> Recording:
     if not os.path.exists(path) and path == default_path():
         raise Failure(f"there is no recording at {path} yet; `accmon record` makes one")
+    progress = _now_and_then(progress)
     with database.explained(path), open(path, "rb") as file:
         status = os.fstat(file.fileno())
         regular = stat.S_ISREG(status.st_mode)
@@ -25,17 +26,27 @@ def open_recording(
             database.require_recording(path, file.read(100))
             # Closing any descriptor of the file would drop SQLite's locks, so ours goes first.
             file.close()
-            return Recording(path, database.connect(path))
+            return Recording(path, database.connect(path), progress)
 
         from accmon.recording import json_lines
 
-        due = time.monotonic() + _PROGRESS_SECONDS
-
         def report() -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = time.monotonic() + _PROGRESS_SECONDS
-                done = f": {100 * file.tell() // max(status.st_size, 1)}%" if regular else ""
-                progress(f"reading {path}{done}")
+            # The file is closed at its end, before the last snapshots are stored.
+            has_position = regular and not file.closed
+            done = f": {100 * file.tell() // max(status.st_size, 1)}%" if has_position else ""
+            progress(f"reading {path}{done}")
 
-        return Recording(path, json_lines.load(path, file, warn, report))
+        return Recording(path, json_lines.load(path, file, warn, report), progress)
+
+
+def _now_and_then(progress: Callable[[str], None]) -> Callable[[str], None]:
+    """Passes a text on once a second, and "" only where there is one to take back."""
+    due, is_shown = time.monotonic() + _PROGRESS_SECONDS, False
+
+    def tell(text: str) -> None:
+        nonlocal due, is_shown
+        if time.monotonic() >= due if text else is_shown:
+            due, is_shown = time.monotonic() + _PROGRESS_SECONDS, bool(text)
+            progress(text)
+
+    return tell

@@ -3,48 +3,29 @@
 import math
 import sqlite3
 from bisect import bisect_right
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from accmon.accounts.events import Event
 from accmon.accounts.history import TIERS
 from accmon.accounts.ledger import FINISHED_JOBS_KEPT, Ledger
 from accmon.accounts.watch import EVENTS_KEPT, Watch
-from accmon.model.snapshot import Snapshot
-from accmon.model.times import epoch
-from accmon.model.wire import JsonObject, to_snapshot
 from accmon.recording import blobs, database
+from accmon.recording.blocks import Block, chunk_block, tail_block
+from accmon.recording.chunks import evidence_before
+from accmon.recording.database import TAIL
+from accmon.recording.format_1 import OldChunks
 
-# The id of the tail, which comes after every chunk.
-TAIL = 2**62
 _DAY = TIERS[-1][0] * TIERS[-1][1]
 _FINE_SECONDS = TIERS[0][0] * TIERS[0][1]
 
 
-def _decoded(row: Snapshot | JsonObject) -> Snapshot:
-    return row if isinstance(row, Snapshot) else to_snapshot(row)
-
-
-class Block(NamedTuple):
-    """A chunk or the tail. A chunk's snapshots stay JSON objects until they are needed."""
-
-    id: int
-    lead: Snapshot | JsonObject | None
-    rows: Sequence[Snapshot | JsonObject]
-    times: list[float]
-
-    def snapshot(self, position: int) -> Snapshot:
-        return _decoded(self.rows[position])
-
-    def before(self, position: int) -> Snapshot | None:
-        row = self.rows[position - 1] if position else self.lead
-        return _decoded(row) if row else None
-
-
 class Recording:
-    def __init__(self, path: str, db: sqlite3.Connection) -> None:
+    def __init__(self, path: str, db: sqlite3.Connection, progress: Callable[[str], None]) -> None:
+        """`progress` is told how far a slow reading has come, and "" when that has ended."""
         self.path = path
-        self._db = db
+        self._db, self._progress = db, progress
+        self._old = OldChunks(db)
 
     def _all(self, query: str, *values: object) -> list[Any]:
         return self._db.execute(query, values).fetchall()
@@ -79,19 +60,37 @@ class Recording:
 
     def ledger(self, host: str, since: float, until: float) -> Ledger:
         """That stretch's accounts: from rollups where they fit, then chunks, then snapshots."""
-        total = Ledger()
         with database.explained(self.path):
             # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
             with database.transaction(self._db):
-                pieces = self._pieces(host, since, until)
+                old_end = self._old.end(host)
+                pieces = [each for each in self._pieces(host, since, until) if each[0] >= old_end]
                 tail = self._tail_blobs(host)
+                edges = [id for id, is_ledger, _ in pieces if not is_ledger] + [TAIL]
+                evidence = {
+                    id: evidence_before(self._db, host, id) for id in edges if id >= old_end
+                }
+            total = self._old_ledger(host, old_end, since, until)
             for id, is_ledger, blob in sorted(pieces):
                 if is_ledger:
                     total.merge(blobs.load_ledger(blob))
                 else:
-                    total.merge(_fold(_chunk(id, blob), since, until))
-            total.merge(_fold(_tail(tail), since, until))
+                    total.merge(chunk_block(id, blob).fold(evidence[id], since, until))
+            block = tail_block(tail)
+            if any(since <= time <= until for time in block.times):
+                if TAIL not in evidence:
+                    evidence[TAIL] = self._old.evidence_before(host, TAIL, block.times[0])
+                total.merge(block.fold(evidence[TAIL], since, until))
         return total
+
+    def _old_ledger(self, host: str, end: int, since: float, until: float) -> Ledger:
+        def report(done: float) -> None:
+            self._progress(f"{self.path} is from an older accmon; reading {host}: {done:.0%}")
+
+        try:
+            return self._old.ledger(host, end, since, until, report)
+        finally:
+            self._progress("")
 
     def _pieces(self, host: str, since: float, until: float) -> list[tuple[int, bool, bytes]]:
         """(first chunk id, whether the blob is a ledger or else snapshots, blob)."""
@@ -121,8 +120,8 @@ class Recording:
 
     def _read_block(self, host: str, id: int | None) -> Block:
         if id is None or id == TAIL:
-            return _tail(self._tail_blobs(host))
-        return _chunk(id, self._one("SELECT snapshots FROM chunks WHERE id = ?", id))
+            return tail_block(self._tail_blobs(host))
+        return chunk_block(id, self._one("SELECT snapshots FROM chunks WHERE id = ?", id))
 
     def block_after(self, host: str, block: Block) -> Block | None:
         """What follows. The tail that was read may have grown, or have been sealed, since."""
@@ -138,8 +137,11 @@ class Recording:
         rest = later._replace(rows=later.rows[start:], times=later.times[start:])
         return rest if rest.rows else None
 
-    def watch_at(self, host: str, moment: float) -> tuple[Watch, Block, int]:
-        """What a view that had watched up to `moment` would hold, and where the rest begins."""
+    def watch_at(self, host: str, moment: float, quickly: bool = False) -> tuple[Watch, Block, int]:
+        """What a view that had watched up to `moment` would hold, and where the rest begins.
+
+        `quickly` does without the findings that format 1 would have to be read again for.
+        """
         watch = Watch(host)
         with database.explained(self.path):
             with database.transaction(self._db):
@@ -148,6 +150,10 @@ class Recording:
                 began = block.times[0] if position else moment
                 self._restore_jobs(watch, block if position else None, began)
                 self._restore_graphs(watch, began)
+                if not (is_old := block.id < self._old.end(host)):
+                    watch.ledger.evidence = evidence_before(self._db, host, block.id)
+            if is_old and position and not quickly:
+                watch.ledger.evidence = self._old.evidence_before(host, block.id, began)
             if position and (lead := block.before(0)):
                 watch.follow(lead)
             for earlier in range(position):
@@ -193,22 +199,3 @@ class Recording:
         )
         for _, blob in hours + minutes[::-1]:
             watch.history.absorb(blobs.load_traces(blob))
-
-
-def _chunk(id: int, blob: bytes) -> Block:
-    lead, rows = blobs.load_raw_snapshots(blob)
-    return Block(id, lead, rows, [epoch(row["time"]) for row in rows])
-
-
-def _tail(parts: list[bytes]) -> Block:
-    lead, rows = blobs.load_tail(parts)
-    return Block(TAIL, lead, rows, [row.timestamp for row in rows])
-
-
-def _fold(block: Block, since: float, until: float) -> Ledger:
-    """The accounts of the block's snapshots between those times."""
-    wanted = [position for position, time in enumerate(block.times) if since <= time <= until]
-    ledger = Ledger(block.before(wanted[0]) if wanted else None)
-    for position in wanted:
-        ledger.add(block.snapshot(position))
-    return ledger

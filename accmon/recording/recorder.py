@@ -12,7 +12,7 @@ from accmon import log, system
 from accmon.accounts.events import Event, EventFinder
 from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
-from accmon.recording import blobs, chunks, database
+from accmon.recording import blobs, chunks, database, format_1
 from accmon.recording.lock import RecordingLock
 
 FLUSH_SECONDS = 4.0
@@ -45,18 +45,12 @@ class Recorder:
                 if not _holds_recording(path):
                     database.create(real)
                 self._db = database.connect(real)
-                if database.version_of(self._db) < database.FORMAT_VERSION:
-                    self._upgrade()
+                if database.version_of(self._db) == 1:
+                    format_1.upgrade(self._db)
                 self._seal_leftovers()
             except BaseException:
                 self._lock.release()
                 raise
-
-    def _upgrade(self) -> None:
-        """From format 1, in one transaction. Its chunks stay as they are, and join no rollup."""
-        with database.transaction(self._db, "IMMEDIATE"):
-            self._db.execute("UPDATE chunks SET rollup = 0 WHERE rollup IS NULL")
-            self._db.execute(f"PRAGMA user_version = {database.FORMAT_VERSION}")
 
     def _seal_leftovers(self) -> None:
         for (host,) in self._db.execute("SELECT DISTINCT host FROM tail").fetchall():

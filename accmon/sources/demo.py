@@ -8,8 +8,8 @@ from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import Machine, snapshot_at
 from accmon.sources.base import Source, Update
 
-# Seconds ago: ten minutes in coarse steps, and then the last one second by second.
-_PAST = (*range(600, 65, -5), *range(65, 0, -1))
+# Seconds ago: long enough for findings, in coarse steps, and the last minute second by second.
+_PAST = (*range(900, 65, -5), *range(65, 0, -1))
 
 
 class DemoSource(Source):
@@ -35,7 +35,7 @@ class DemoSource(Source):
         return Update(snapshots)
 
     def _past(self, machine: Machine) -> Watch:
-        """Accounts of the last ten minutes, so that the view starts with full graphs."""
+        """The last 15 minutes, so that the view starts with full graphs and with findings."""
         watch = Watch(machine.name)
         for ago in _PAST:
             watch.add(snapshot_at(machine, self._began, self._began - ago, 1.0))

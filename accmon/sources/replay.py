@@ -8,7 +8,8 @@ from accmon.accounts.watch import Watch
 from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
 from accmon.recording import database
-from accmon.recording.reader import Block, Recording
+from accmon.recording.blocks import Block
+from accmon.recording.reader import Recording
 from accmon.sources.base import Source, Update
 
 SPEEDS = (1, 2, 5, 10, 30, 60, 300, 1800)

@@ -189,6 +189,12 @@ class JobScreen(DetailsPage):
         for text in (account.job.detail, verdicts.why_unknown(account)):
             if text:
                 drawn += lines.paragraph(clean(text), width, WARN)
+        for finding in account.findings:
+            stands = finding in row.standing_findings
+            since = local(epoch(finding.since), "%b %d %H:%M")
+            when = f"since {since}" if stands else f"earlier, from {since}"
+            text = clean(f"{finding.kind}, {when}. {finding.summary}")
+            drawn += lines.paragraph(text, width, WARN if stands else DIM)
         usage = watch.ledger.usages.get(self._job_id) if row.current else None
         load = units.percent(usage.known_percent if usage else None)
         plot = Plot("Utilisation", load, ("job", self._job_id), lines.LOAD)

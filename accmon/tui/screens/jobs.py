@@ -6,7 +6,7 @@ from textual.geometry import Size
 from accmon.accounts.totals import totals_by
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.outputs.columns import JobRow, total_columns
+from accmon.outputs.columns import JobRow, job_title, total_columns
 from accmon.outputs.tables import table
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import BAD, BOLD, EMPTY, WARN, Line, span
@@ -53,6 +53,8 @@ class JobsScreen(TablePage[JobRow]):
             job = row.account.job
             if row.current and job.detail and clean(job.detail) not in styles:
                 styles[clean(f"{job.name}: {job.detail}")] = WARN
+            for finding in row.standing_findings:
+                styles[clean(f"{job_title(job)}: {finding.summary}")] = WARN
         drawn = []
         for text, style in list(styles.items())[:_MOST_NOTES]:
             drawn += lines.paragraph(text, width, style)[:_MOST_LINES_A_NOTE]

@@ -1,0 +1,1 @@
+"""What is wrong with a job. docs/findings.md states the rules."""

@@ -1,0 +1,215 @@
+"""Every way of looking at the same snapshots gives the same findings.
+
+Never write the fixtures again. Both hold the synthetic `traces.troubled()`: format-1-findings.db
+from the released recorder, and format-2.db from the first that wrote that format.
+"""
+
+import json
+import shutil
+import sqlite3
+import zlib
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from accmon.accounts.ledger import Ledger
+from accmon.accounts.profile import Profile
+from accmon.accounts.totals import totals_by
+from accmon.model.filters import Filters
+from accmon.model.times import instant
+from accmon.model.wire import decode, encode
+from accmon.outputs.prometheus import Exporter
+from accmon.outputs.run_summary import summary
+from accmon.recording import chunks, database, opening
+from accmon.recording.opening import open_recording
+from accmon.recording.recorder import Recorder
+from tests.snapshots import START, fold, write_lines, write_recording
+from tests.test_compatibility import assert_holds
+from tests.traces import troubled
+from tests.view import Scripted, view_of
+
+FIXTURES = Path(__file__).parent / "fixtures"
+# Where the released recorder stopped, in the middle of the idle stretch.
+RELEASED_SNAPSHOTS = 150
+STRETCHES = (0, 3600), (1850, 1900), (2230, 2700), (950, 3333), (3590, 3600)
+
+
+@pytest.fixture(scope="module")
+def live():
+    """The snapshots, judged as they came."""
+    return list(map(Ledger().add, troubled()))
+
+
+def opened(path, progress=print):
+    return closing(open_recording(str(path), pytest.fail, progress))
+
+
+def copy_of(name, folder):
+    return Path(shutil.copy(FIXTURES / name, folder))
+
+
+def told_between(live, since, until):
+    """Each finding of that time, as it was last worded."""
+    inside = (each for each in live if START + since <= each.timestamp <= START + until)
+    return set({(f.kind, f.since): f for s in inside for f in s.jobs[0].findings}.values())
+
+
+def restarted(folder):
+    """The recorder stops and starts while the evidence for idle is being gathered."""
+    snapshots = troubled()
+    snapshots[140:] = [replace(each, stream="again") for each in snapshots[140:]]
+    write_recording(folder / "a.db", snapshots[:140])
+    return write_recording(folder / "a.db", snapshots[140:]), snapshots
+
+
+def upgraded(folder):
+    snapshots = troubled()
+    later = [replace(each, stream="again") for each in snapshots[RELEASED_SNAPSHOTS:]]
+    path = write_recording(copy_of("format-1-findings.db", folder), later)
+    return path, snapshots[:RELEASED_SNAPSHOTS] + later
+
+
+def as_lines(folder):
+    return write_lines(folder / "a.jsonl", map(Ledger().add, troubled())), troubled()
+
+
+@pytest.mark.parametrize("make", [restarted, upgraded, as_lines])
+def test_reports_and_seeks_agree_with_the_live_fold(tmp_path, monkeypatch, make):
+    monkeypatch.setattr(chunks, "ROLLUP_CHUNKS", 2)
+    monkeypatch.setattr(opening, "_PROGRESS_SECONDS", 0)
+    path, snapshots = make(tmp_path)
+    whole = Ledger()
+    live = list(map(whole.add, snapshots))
+    kinds = [each.kind for each in whole.jobs["train"].findings]
+    assert kinds == ["starved", "idle", "starved", "throttled"]
+    with opened(path) as recording:
+        stored = recording.ledger("node", 0, START + 3600).jobs
+        assert stored["train"].summary() == whole.jobs["train"].summary()
+        totals = [totals_by("user", jobs.values())[0] for jobs in (stored, whole.jobs)]
+        assert totals[0].device_seconds_busy == pytest.approx(totals[1].device_seconds_busy)
+        for since, until in STRETCHES:
+            account = recording.ledger("node", START + since, START + until).jobs["train"]
+            assert set(account.findings) == told_between(live, since, until)
+        for position in (80, 139, 175, 219, 221, 360):
+            watch, *_ = recording.watch_at("node", live[position].timestamp)
+            assert watch.latest.jobs[0].findings == live[position].jobs[0].findings
+
+
+def test_format_2_reports_what_it_did(machine):
+    expected = json.loads((FIXTURES / "format-2.json").read_text())
+    assert_holds(machine.json("report", copy_of("format-2.db", machine.directory)), expected)
+
+
+def test_a_released_recording_has_the_new_figures_and_is_not_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "_PROGRESS_SECONDS", 0)
+    path, told = copy_of("format-1-findings.db", tmp_path), []
+    whole = fold(troubled()[:RELEASED_SNAPSHOTS])
+    with opened(path, told.append) as recording:
+        ledger = recording.ledger("node", 0, START + 3600)
+        watch, *_ = recording.watch_at("node", START + 1300)
+    assert ledger.jobs["train"].summary() == whole.jobs["train"].summary()
+    assert ledger.devices["GPU-0"].peak_celsius == 60
+    # A seek takes the earlier accounts as they are stored.
+    assert watch.ledger.jobs["train"].device_seconds_held is None
+    assert ("older accmon" in told[0], told[-1]) == (True, "")
+    assert path.read_bytes() == (FIXTURES / path.name).read_bytes()
+
+
+def test_an_upgrade_that_is_cut_short_leaves_format_1(tmp_path, monkeypatch):
+    path, connect = copy_of("format-1-findings.db", tmp_path), database.connect
+    (crashed := tmp_path / "crashed").mkdir()
+
+    def keep_the_files(statement):
+        if statement == "COMMIT" and not any(crashed.iterdir()):
+            # The worst moment: every page is written, and the journal is not yet deleted.
+            shutil.copy(f"{path}-journal", crashed)
+
+    def watched(name):
+        db = connect(name)
+        db.execute("PRAGMA synchronous = OFF")
+        db.set_trace_callback(keep_the_files)
+        return db
+
+    with monkeypatch.context() as patch:
+        patch.setattr(database, "connect", watched)
+        patch.setattr(Recorder, "_seal_leftovers", lambda _: None)
+        Recorder(str(path), 1e10).close()
+    path = Path(shutil.copy(path, crashed))
+    assert path.read_bytes()[63] == 2
+    with opened(path) as recording:
+        before = recording.ledger("node", 0, START + 3600).jobs["train"].summary()
+    assert path.read_bytes() == (FIXTURES / path.name).read_bytes()
+    Recorder(str(path), 1e10).close()
+    with opened(path) as recording:
+        assert recording.ledger("node", 0, START + 3600).jobs["train"].summary() == before
+
+
+def test_format_2_may_gain_items_at_the_end_of_its_lists(tmp_path):
+    def look():
+        with opened(path) as recording:
+            watch, *_ = recording.watch_at("node", START + 3600)
+            ledger = recording.ledger("node", 0, START + 3600)
+        return watch.history.traces(1), ledger.jobs, ledger.devices
+
+    def longer_ledger(ledger):
+        *head, jobs, devices = ledger
+        return [*head, longer_rows(jobs), longer_rows(devices), "more"]
+
+    def longer_rows(rows):
+        return [[*row, "more"] for row in rows]
+
+    def packed(change):
+        return lambda b: zlib.compress(json.dumps(change(json.loads(zlib.decompress(b)))).encode())
+
+    path = copy_of("format-2.db", tmp_path)
+    before = look()
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.create_function("longer_ledger", 1, packed(longer_ledger))
+        db.create_function("longer_rows", 1, packed(longer_rows))
+        for table in ("chunks", "rollups"):
+            db.execute(
+                f"UPDATE {table} SET ledger = longer_ledger(ledger), traces = longer_rows(traces)"
+            )
+    assert look() == before
+
+
+def test_old_evidence_is_deleted_with_its_chunks(tmp_path):
+    with closing(database.connect(str(copy_of("format-2.db", tmp_path)))) as db:
+        chunks.delete_before(db, START + 2000)
+        kept = db.execute("SELECT id FROM chunks").fetchall()
+        assert db.execute("SELECT chunk FROM evidence").fetchall() == [*kept, (database.TAIL,)]
+        assert 0 < len(kept) < 5
+
+
+def test_the_stream_the_metrics_and_the_summary_of_run_agree(live):
+    assert [decode(encode(each)).jobs for each in live[-3:]] == [each.jobs for each in live[-3:]]
+    source = Scripted(*troubled())
+    exporter = Exporter(source, Filters())
+    exporter.update(0)
+    (family,) = (each for each in exporter.collect() if each.name == "accmon_job_finding")
+    kinds = [each.kind for each in live[-1].jobs[0].findings]
+    assert [(s.labels["finding"], s.value) for s in family.samples] == [(k, 1) for k in kinds]
+    assert kinds == ["starved", "throttled"]
+
+    ledger = source.watches["node"].ledger
+    text = " ".join(summary(ledger.jobs["train"], ledger, Profile(), START, None).split())
+    told = told_between(live, 0, 3600)
+    assert [each for each in told if each.summary not in text] == []
+    assert set(ledger.jobs["train"].summary()["findings"]) == told
+
+
+def test_a_report_of_a_stretch_prints_its_findings(machine, live):
+    path = copy_of("format-2.db", machine.directory)
+    stretch = "--since", instant(START + 1850), "--until", instant(START + 1900)
+    (job,) = machine.json("report", path, *stretch)["jobs"]
+    assert job["findings"] == json.loads(encode(list(told_between(live, 1850, 1900))))
+
+
+async def test_the_jobs_tab_and_the_jobs_page_show_them():
+    async with view_of(Scripted(*troubled()[140:]), (80, 24)) as view:
+        await view.press("2")
+        await view.shows("starved, throttled", "train: Runs at 900 MHz")
+        await view.press("down", "enter")
+        await view.shows("idle, earlier, from", "starved, since", "Check its cooling")
