@@ -33,7 +33,7 @@ _SCHEDULER_HINTS = ("slurm", "pbs_mom", "mom_priv", "sbatchd", ".lsbatch", "sge_
 _HINT_LENGTH = 512
 _LONGEST_REREAD_SECONDS = 60.0
 _UNATTENDED_SECONDS = 4.9
-# With 300 processes, CPU and RAM are read every 3 s, and so on. It saves 5 ms a second there.
+# With 300 processes, CPU and RAM are read every 3 s, and so on.
 _CROWD = 100
 _MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
 # A command line or a user's name that takes longer than this is left to a later tick.

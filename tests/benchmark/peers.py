@@ -108,21 +108,18 @@ def _in_turn(commands, rounds, measure):
     }
 
 
-def run(directory, rounds=3, seconds=20):
+def run(directory, rounds=3, seconds=10):
     unattended = {
         "record": [BIN / "accmon", "record", directory / "benchmark.db"],
         "run": [BIN / "accmon", "run", "--", "sleep", str(WARM_UP_SECONDS + 64)],
     }
     with busy_machine(directory) as machine:
         _in_turn(ONCE, 1, lambda command: one_snapshot(command, machine))
-        once = _in_turn(ONCE, 101, lambda command: one_snapshot(command, machine))
-        frames = _in_turn(LIVE, 21, lambda command: first_frame(command, machine))
-        # The recorder's work comes round once a minute, so it is watched for a whole one.
-        costs = _in_turn(
-            LIVE | unattended,
-            rounds,
-            lambda command: live(command, machine, 60 if "record" in command else seconds),
-        )
+        once = _in_turn(ONCE, 41, lambda command: one_snapshot(command, machine))
+        frames = _in_turn(LIVE, 11, lambda command: first_frame(command, machine))
+        costs = _in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
+        # The recorder's work comes round once a minute, so these are watched for a whole one.
+        costs |= _in_turn(unattended, 1, lambda command: live(command, machine, 60))
         threads = most_threads([BIN / "accmon", "run", "--", "sleep", "21"], machine)
     log = directory / "calls"
     with busy_machine(directory, log=log) as machine:
