@@ -6,10 +6,13 @@ BIN := $(VENV)/bin
 # No compiler is needed for any dependency, so pip is never allowed to try one.
 PIP_INSTALL := -m pip install --quiet --only-binary grpcio,psutil,protobuf,msgspec
 
-.PHONY: run test lint install benchmark screenshots docs wheels
+.PHONY: run stand-in test lint install benchmark screenshots docs wheels
 
 run: $(VENV)/run.stamp
 	@$(BIN)/accmon $(ARGS)
+
+stand-in: $(VENV)/dev.stamp
+	@$(BIN)/python -m tests.standins $(ARGS)
 
 # Most tests spend their time waiting, hence more workers than cores.
 test: $(VENV)/dev.stamp

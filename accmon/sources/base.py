@@ -2,13 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from accmon.accounts.watch import Watch
 from accmon.model.snapshot import Snapshot
 from accmon.sources.playback import PlaybackControls
 from accmon.sources.wakeup import WakeupPipe
+
+if TYPE_CHECKING:
+    from accmon.accounts.watch import Watch
+
+
+def _new_watch(host: str) -> "Watch":
+    # Imported late, so that the collector starts first, and works meanwhile.
+    from accmon.accounts.watch import Watch
+
+    return Watch(host)
 
 
 class Update(Struct, frozen=True):
@@ -16,7 +26,7 @@ class Update(Struct, frozen=True):
 
     snapshots: Sequence[Snapshot] = ()
     # These replace what is remembered of their hosts, before the snapshots are added.
-    restored: Sequence[Watch] = ()
+    restored: Sequence["Watch"] = ()
 
 
 class Source(ABC):
@@ -36,7 +46,7 @@ class Source(ABC):
     def __init__(self, hosts: Sequence[str] = ()) -> None:
         """`hosts` are those that it will speak of, where it names them beforehand."""
         self.hosts = tuple(hosts)
-        self.watches = {host: Watch(host) for host in hosts}
+        self.watches = {host: _new_watch(host) for host in hosts}
         self._wakeup = WakeupPipe()
 
     @abstractmethod
@@ -51,13 +61,13 @@ class Source(ABC):
     def read(self, timeout: float) -> list[Snapshot]:
         return self.apply(self.receive(timeout))
 
-    def watch_of(self, snapshot: Snapshot) -> Watch:
+    def watch_of(self, snapshot: Snapshot) -> "Watch":
         name = snapshot.host.name
         if not self.hosts and self.watches:
             # A lone host may be renamed while it is watched.
             name = next(iter(self.watches))
         if name not in self.watches:
-            self.watches[name] = Watch(name)
+            self.watches[name] = _new_watch(name)
         return self.watches[name]
 
     def interrupt(self) -> None:
