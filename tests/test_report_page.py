@@ -71,6 +71,13 @@ def test_a_jobs_graph_has_none_of_its_neighbours_load(tmp_path):
     assert (set(timeline), set(light), set(heavy)) == ({90}, {20}, {70})
 
 
+def test_a_finding_is_in_the_summary_and_with_its_job_once_in_overlapping_files(tmp_path):
+    ticks = every(30, 1800, [gpu(0, 0)], [process("notebook", 0)])
+    first, second = write_lines(tmp_path / "a", ticks[:45]), write_lines(tmp_path / "b", ticks[10:])
+    summary, jobs = page_of(first, str(second)).read_text().split('<section id="jobs">')
+    assert [part.count('<b class="tag">idle</b>') for part in (summary, jobs)] == [1, 1]
+
+
 def test_a_short_job_in_a_long_report_is_drawn_from_the_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_SNAPSHOTS", 2)
     monkeypatch.setattr(chunks, "ROLLUP_CHUNKS", 5)

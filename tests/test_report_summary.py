@@ -129,7 +129,7 @@ def test_a_job_of_unknown_load_is_not_called_waste():
     rows = [process("one", None), process("other", None), process("known", 100, device=1)]
     summary = summarize(report_of(an_hour([gpu(0, 90), gpu(1, 100)], rows)))
     assert (summary.held, summary.unused, summary.worst) == (3600, 0, [])
-    assert summary.caveats == ["Not counted: 2 jobs of unknown load (2h held)."]
+    assert summary.caveat == "Not counted: 2 jobs of unknown load (2h held)."
 
 
 def test_two_users_who_keep_one_device_busy_waste_none_of_it():

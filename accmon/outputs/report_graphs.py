@@ -1,10 +1,12 @@
 """Means over time for a report's page, and their shapes as SVG paths."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from itertools import groupby
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -39,10 +41,12 @@ class Axis(Struct, frozen=True):
         return min(int(self.percent(moment) * self.columns / 100), self.columns - 1)
 
     def means(self, points: _Points) -> Values:
-        return Profile(self.within(points)).columns(self.since, self.until, self.columns)
+        return Profile(points).columns(self.since, self.until, self.columns)
 
     def within(self, points: _Points) -> _Points:
-        return [each for each in points if each[1] >= self.since and each[0] <= self.until]
+        """Those that touch the axis. `points` are in order of time."""
+        first = bisect_left(points, self.since, key=itemgetter(1))
+        return points[first : bisect_right(points, self.until, key=itemgetter(0))]
 
     def ticks(self) -> list[tuple[float, str]]:
         """Round local times, each with its place in percent."""
@@ -86,6 +90,9 @@ class Series:
                     self._job_loads[id].append([*span, job.measured_seconds, job.percent_seconds])
                 if job.peak_memory_bytes is not None:
                     self._job_memory[id].append([*span, 1, job.peak_memory_bytes])
+        for points in self._device_loads.values():
+            # The clock may have gone back.
+            points.sort()
 
     def device_load(self, id: str, axis: Axis) -> Graph:
         return _graph(axis.means(self._device_loads[id]))
@@ -114,7 +121,7 @@ class Series:
         by_device = [
             [
                 each
-                for each in self._device_loads[id]
+                for each in axis.within(self._device_loads[id])
                 if axis.since <= each[0] <= each[1] <= axis.until
             ]
             for id in job.devices

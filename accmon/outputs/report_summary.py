@@ -26,8 +26,8 @@ class Summary(Struct, frozen=True):
     # Device-seconds of the jobs whose load is known. None where there is no such job.
     held: float | None
     busy: float | None
-    # What the figures above leave out, in sentences.
-    caveats: list[str]
+    # What the figures above leave out, as a sentence.
+    caveat: str | None
     worst: list[JobRow]
     energy: str
     cost: str | None
@@ -87,7 +87,7 @@ def summarize(report: Report) -> Summary:
         f"{noun}-hours",
         held,
         busy,
-        _caveats(report.jobs),
+        _caveat(report.jobs),
         _worst(measured),
         energy_of(joules, estimated),
         report.price.cost_text(joules, estimated) if report.price else None,
@@ -134,14 +134,10 @@ def _shared_well_used_devices(row: JobRow) -> bool:
     return row.account.joules_estimated and well_used
 
 
-def _caveats(rows: list[JobRow]) -> list[str]:
-    accounts = [row.account for row in rows]
-    old = [each for each in accounts if each.device_seconds_held is None]
+def _caveat(rows: list[JobRow]) -> str | None:
+    accounts = (row.account for row in rows)
     blind = [each for each in accounts if each.device_seconds_held and unused_seconds(each) is None]
-    caveats = []
-    if old:
-        caveats.append(f"Not counted: {plural(len(old), 'job')} that an older accmon recorded.")
-    if blind:
-        held = units.duration(_sum(each.device_seconds_held for each in blind))
-        caveats.append(f"Not counted: {plural(len(blind), 'job')} of unknown load ({held} held).")
-    return caveats
+    if not blind:
+        return None
+    held = units.duration(_sum(each.device_seconds_held for each in blind))
+    return f"Not counted: {plural(len(blind), 'job')} of unknown load ({held} held)."

@@ -70,8 +70,10 @@ def _totals(report: Report, summary: Summary) -> list[str]:
             f"Unused: {hours(summary.unused)} of the {hours(summary.held)} {summary.unit} that "
             f"jobs held ({units.percent(summary.unused_percent)}). Busy: {hours(summary.busy)}."
         )
+    if summary.caveat:
+        lines.append(summary.caveat)
     cost = f" Cost: {summary.cost}, at {report.price}." if report.price else ""
-    return [*lines, *summary.caveats, f"Energy of {summary.energy_of}: {summary.energy}.{cost}"]
+    return [*lines, f"Energy of {summary.energy_of}: {summary.energy}.{cost}"]
 
 
 def _worst(report: Report, summary: Summary, cells: int) -> list[str]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from accmon.accounts.events import Event
 from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
+from accmon.model.times import epoch
 from accmon.recording.pieces import MARGIN, NeedsDetail, pieces
 from accmon.recording.reader import Recording
 
@@ -91,10 +92,27 @@ def _record(host: str, shares: list[_Share]) -> HostRecord:
         taken += _outside(stretch, taken)
         taken.sort(key=attrgetter("first"))
     whole_files = {Stretch(each.recording, each.first, each.last): each.ledger for each in shares}
-    ledger = Ledger()
+    ledger, previous = Ledger(), None
     for each in taken:
-        ledger.merge(whole_files.get(each) or each.recording.ledger(host, each.first, each.last))
+        later = whole_files.get(each) or each.recording.ledger(host, each.first, each.last)
+        if previous and any(account.findings for account in later.jobs.values()):
+            seam = previous.recording.ledger(host, ledger.until - MARGIN, ledger.until + MARGIN)
+            _continue_findings(seam, later)
+        ledger.merge(later)
+        previous = each
     return HostRecord(host, ledger, _events(host, shares, taken), taken)
+
+
+def _continue_findings(seam: Ledger, later: Ledger) -> None:
+    """Each file dates a finding from what it saw. One that stood in both at the seam is one."""
+    for id in seam.jobs.keys() & later.jobs.keys():
+        standing = {each.kind: each.since for each in seam.jobs[id].findings}
+        later.jobs[id].findings = tuple(
+            replace(each, since=standing[each.kind])
+            if each.kind in standing and epoch(each.since) <= seam.until
+            else each
+            for each in later.jobs[id].findings
+        )
 
 
 def _unbroken(host: str, share: _Share, shares: list[_Share]) -> Iterator[Stretch]:
