@@ -1,5 +1,6 @@
 """Device-seconds held and busy: a job's own, and its part of its user's and its project's."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct, field
@@ -48,25 +49,34 @@ class Holder(Struct):
 
 def book(device: Device, holders: Sequence[Holder]) -> None:
     """Add a tick of the device to each of its holders."""
-    users: dict[str | None, list[tuple[Holder, Seconds]]] = {}
-    projects: dict[tuple[str, str | None], list[tuple[Holder, Seconds]]] = {}
+    users: defaultdict[str | None, list[Holder]] = defaultdict(list)
+    projects: defaultdict[tuple[str, str | None], list[Holder]] = defaultdict(list)
     for each in holders:
-        job, time = each.job, each.time
-        time.own.add(each.seconds, _busy(each.seconds, each.percent))
-        users.setdefault(job.user, []).append((each, time.user))
-        projects.setdefault((job.kind, job.project), []).append((each, time.project))
-    for group in (*users.values(), *projects.values()):
-        percents = [each.percent for each, _ in group if each.percent is not None]
-        percent = min(sum(percents), 100) if percents else None
-        is_everybody = len(group) == len(holders) > 1 and not device.hidden_processes
-        if is_everybody and len(percents) < len(group):
-            # Whichever of them did the work, it was this group's.
-            percent, _ = device_load(device, fresh=True)
-        seconds = max([each.seconds for each, _ in group]) / len(group)
-        busy = _busy(seconds, percent)
-        for _, part in group:
-            part.add(seconds, busy)
+        job, seconds, percent = each.job, each.seconds, each.percent
+        each.time.own.add(seconds, None if percent is None else seconds * percent / 100)
+        users[job.user].append(each)
+        projects[job.kind, job.project].append(each)
+    for group in users.values():
+        held, busy = _part_of_each(device, group, len(holders))
+        for each in group:
+            each.time.user.add(held, busy)
+    for group in projects.values():
+        held, busy = _part_of_each(device, group, len(holders))
+        for each in group:
+            each.time.project.add(held, busy)
 
 
-def _busy(seconds: float, percent: float | None) -> float | None:
-    return None if percent is None else seconds * percent / 100
+def _part_of_each(device: Device, group: list[Holder], holders: int) -> tuple[float, float | None]:
+    seconds, percent, is_complete = 0.0, None, True
+    for each in group:
+        if each.seconds > seconds:
+            seconds = each.seconds
+        if each.percent is None:
+            is_complete = False
+        else:
+            percent = (percent or 0.0) + each.percent
+    if not is_complete and len(group) == holders > 1 and not device.hidden_processes:
+        # Whichever of them did the work, it was this group's.
+        percent, _ = device_load(device, fresh=True)
+    seconds /= len(group)
+    return seconds, None if percent is None else seconds * min(percent, 100) / 100

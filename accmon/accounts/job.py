@@ -136,7 +136,7 @@ class JobAccount(Struct):
             self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
 
     def note_findings(self, findings: tuple[Finding, ...]) -> None:
-        if all(each in self.findings for each in findings):
+        if findings == self.findings or all(each in self.findings for each in findings):
             return
         by_kind: dict[str, list[Finding]] = {}
         for each in {(f.kind, f.since): f for f in self.findings + findings}.values():

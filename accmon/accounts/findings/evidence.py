@@ -14,7 +14,7 @@ from accmon.model.snapshot import Finding, Job, Snapshot
 
 # Evidence outlasts a restart or a dropped connection, but not a break in which much may change.
 _LONGEST_GAP_SECONDS = 300
-_SAMPLE_SECONDS = 4.5
+_SAMPLE_SECONDS = 9.5
 # A reading without the driver's mean is one glance, and speaks for no longer than this.
 _LONGEST_GLANCE_SECONDS = 150
 _MOST_MINUTES = 30

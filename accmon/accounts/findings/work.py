@@ -39,6 +39,8 @@ def idle(case: Case) -> Finding | None:
 
 
 def unused_device(case: Case) -> Finding | None:
+    if len(case.parts) < 2:
+        return None
     unused = [part for part in case.parts if _is_unused(part)]
     others = [part for part in case.parts if not _is_unused(part) and _has_worked(part)]
     if not unused or not others:
@@ -64,8 +66,9 @@ def _has_worked(part: Part) -> bool:
 
 
 def _is_unused(part: Part) -> bool:
-    known = part.known
-    return bool(known) and not _has_worked(part) and not any(use.peak_percent for use in known)
+    if part.past.busy_seconds > _SETTING_UP_SECONDS:
+        return False
+    return bool(part.known) and not any(use.peak_percent for use in part.known)
 
 
 def imbalance(case: Case) -> Finding | None:
