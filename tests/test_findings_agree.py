@@ -117,6 +117,26 @@ def test_a_released_recording_has_the_new_figures_and_is_not_changed(tmp_path, m
     assert path.read_bytes() == (FIXTURES / path.name).read_bytes()
 
 
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_a_long_released_recording_gives_its_stored_figures_and_says_so(machine, is_upgraded):
+    path = copy_of("format-1-findings.db", machine.directory)
+    if is_upgraded:
+        Recorder(str(path), 86400 * 36500).close()
+    (folded,) = (job for job in machine.json("report", path)["jobs"] if job["id"] == "train")
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE chunks SET count = 20001")
+    done = machine.accmon("report", path, "--json")
+    (stored,) = (job for job in json.loads(done.stdout)["jobs"] if job["id"] == "train")
+    assert "choose at most 20,000 snapshots" in done.stderr
+    assert folded["device_seconds_held"] > 0
+    assert stored["device_seconds_held"] is None
+    assert stored["watched_seconds"] == folded["watched_seconds"]
+    assert folded["findings"]
+    assert stored["findings"] is None
+    assert "Findings are unknown." in machine.accmon("report", path).stdout
+    assert '<b class="">unknown</b>' in machine.accmon("report", path, "--html", "-").stdout
+
+
 def test_an_upgrade_that_is_cut_short_leaves_format_1(tmp_path, monkeypatch):
     path, connect = copy_of("format-1-findings.db", tmp_path), database.connect
     (crashed := tmp_path / "crashed").mkdir()

@@ -216,6 +216,11 @@ class JobAccount(Struct):
         return self.peak_percent if self.is_measured else None
 
     @property
+    def known_findings(self) -> tuple[Finding, ...] | None:
+        """An account from format 1 was never searched for any."""
+        return self.findings if self.findings or self.device_time else None
+
+    @property
     def device_seconds_held(self) -> float | None:
         return self.device_time.own.held if self.device_time else None
 
@@ -249,7 +254,7 @@ class JobAccount(Struct):
         }
         return (
             asdict(self.job)
-            | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
+            | {"devices": self.devices, "verdict": self.verdict, "findings": self.known_findings}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
             | {"first_used": None if self.first_used is None else instant(self.first_used)}
             | {key: None if value is None else round(value, 2) for key, value in figures.items()}

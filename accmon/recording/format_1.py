@@ -12,6 +12,8 @@ from accmon.recording.database import TAIL
 # Any pattern is found within this time.
 _LEAD_IN_SECONDS = 15 * 60
 _MOST_REMEMBERED = 256
+# These take up to a minute to fold again, and a week's would take half an hour.
+MOST_SNAPSHOTS = 20_000
 
 
 class OldChunks:
@@ -26,6 +28,13 @@ class OldChunks:
             return TAIL + 1
         query = "SELECT min(chunk) FROM evidence WHERE host = ?"
         return int(self._db.execute(query, (host,)).fetchone()[0] or 0)
+
+    def snapshot_count(self, host: str, since: float, until: float) -> int:
+        query = (
+            "SELECT total(count) FROM chunks INDEXED BY chunks_by_time "
+            "WHERE host = ? AND last >= ? AND first <= ? AND id < ?"
+        )
+        return int(self._db.execute(query, (host, since, until, self.end(host))).fetchone()[0])
 
     def _ids(self, host: str, end: int, since: float, until: float) -> list[int]:
         query = (

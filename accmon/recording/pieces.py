@@ -12,22 +12,19 @@ MARGIN = 0.0004
 # From a rollup's first and last times, to whether its chunks are wanted in its place.
 NeedsDetail = Callable[[float, float], bool]
 
-_INSIDE = "host = ? AND first >= ? AND last <= ?"
-
 
 def pieces(
     recording: Recording, host: str, since: float, until: float, needs_detail: NeedsDetail
 ) -> Iterator[Ledger]:
     """In order of time. The first and the last may be empty."""
     with database.explained(recording.path):
-        query = f"SELECT first, last, ledger FROM rollups WHERE {_INSIDE} ORDER BY first"
-        chunks = f"SELECT first, last, ledger FROM chunks WHERE {_INSIDE} ORDER BY first"
         rows, start = [], since
-        for first, last, blob in recording._all(query, host, since, until):
+        for first, last, blob in recording.stored_ledgers("rollups", host, since, until):
             if first >= start and not needs_detail(first, last):
-                rows += [*recording._all(chunks, host, start, first - MARGIN), (first, last, blob)]
+                rows += recording.stored_ledgers("chunks", host, start, first - MARGIN)
+                rows.append((first, last, blob))
                 start = last + MARGIN
-        rows += recording._all(chunks, host, start, until)
+        rows += recording.stored_ledgers("chunks", host, start, until)
         if rows:
             yield recording.ledger(host, since, rows[0][0] - MARGIN)
             yield from (blobs.load_ledger(blob) for _, _, blob in rows)

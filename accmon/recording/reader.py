@@ -4,7 +4,7 @@ import math
 import sqlite3
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from accmon.accounts.events import Event
 from accmon.accounts.history import TIERS
@@ -14,7 +14,7 @@ from accmon.recording import blobs, database
 from accmon.recording.blocks import Block, chunk_block, tail_block
 from accmon.recording.chunks import evidence_before
 from accmon.recording.database import TAIL
-from accmon.recording.format_1 import OldChunks
+from accmon.recording.format_1 import MOST_SNAPSHOTS, OldChunks
 
 _DAY = TIERS[-1][0] * TIERS[-1][1]
 _FINE_SECONDS = TIERS[0][0] * TIERS[0][1]
@@ -26,6 +26,7 @@ class Recording:
         self.path = path
         self._db, self._progress = db, progress
         self._old = OldChunks(db)
+        self._folds_old_chunks = True
 
     def _all(self, query: str, *values: object) -> list[Any]:
         return self._db.execute(query, values).fetchall()
@@ -58,29 +59,37 @@ class Recording:
             rows = self._all(f"{query}, rowid DESC LIMIT ?", host, since, until, limit)
         return [Event(*row) for row in reversed(rows)]
 
+    def skip_long_folding(self, hosts: list[str], since: float, until: float) -> bool:
+        """Whether format 1 is too long there to fold again. Its stored accounts then stand."""
+        with database.explained(self.path):
+            count = sum(self._old.snapshot_count(host, since, until) for host in hosts)
+        self._folds_old_chunks = count <= MOST_SNAPSHOTS
+        return not self._folds_old_chunks
+
     def ledger(self, host: str, since: float, until: float) -> Ledger:
         """That stretch's accounts: from rollups where they fit, then chunks, then snapshots."""
         with database.explained(self.path):
             # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
             with database.transaction(self._db):
                 old_end = self._old.end(host)
-                pieces = [each for each in self._pieces(host, since, until) if each[0] >= old_end]
+                fold_end = old_end if self._folds_old_chunks else 0
+                pieces = [each for each in self._pieces(host, since, until) if each[0] >= fold_end]
                 tail = self._tail_blobs(host)
                 edges = [id for id, is_ledger, _ in pieces if not is_ledger] + [TAIL]
                 evidence = {
                     id: evidence_before(self._db, host, id) for id in edges if id >= old_end
                 }
-            total = self._old_ledger(host, old_end, since, until)
+            total = self._old_ledger(host, fold_end, since, until)
             for id, is_ledger, blob in sorted(pieces):
                 if is_ledger:
                     total.merge(blobs.load_ledger(blob))
                 else:
-                    total.merge(chunk_block(id, blob).fold(evidence[id], since, until))
+                    total.merge(chunk_block(id, blob).fold(evidence.get(id, {}), since, until))
             block = tail_block(tail)
             if any(since <= time <= until for time in block.times):
-                if TAIL not in evidence:
+                if TAIL not in evidence and self._folds_old_chunks:
                     evidence[TAIL] = self._old.evidence_before(host, TAIL, block.times[0])
-                total.merge(block.fold(evidence[TAIL], since, until))
+                total.merge(block.fold(evidence.get(TAIL, {}), since, until))
         return total
 
     def _old_ledger(self, host: str, end: int, since: float, until: float) -> Ledger:
@@ -91,6 +100,14 @@ class Recording:
             return self._old.ledger(host, end, since, until, report)
         finally:
             self._progress("")
+
+    def stored_ledgers(
+        self, table: Literal["rollups", "chunks"], host: str, since: float, until: float
+    ) -> list[tuple[float, float, bytes]]:
+        """Those that lie wholly in that stretch, each with its first and last times."""
+        inside = "host = ? AND first >= ? AND last <= ?"
+        query = f"SELECT first, last, ledger FROM {table} WHERE {inside} ORDER BY first"
+        return self._all(query, host, since, until)
 
     def _pieces(self, host: str, since: float, until: float) -> list[tuple[int, bool, bytes]]:
         """(first chunk id, whether the blob is a ledger or else snapshots, blob)."""
