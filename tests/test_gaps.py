@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -156,3 +157,16 @@ def test_a_gpu_that_woke_between_two_ticks_may_have_worked(machine):
         ("asleep", True),
         ("asleep", False),
     ]
+
+
+def test_a_worker_loses_a_grandparent_that_has_died(machine, driver):
+    engine = "sleep 600 & echo $!; wait"
+    server = machine.spawn("sh", "-c", f"sh -c '{engine}' & wait", stdout=subprocess.PIPE)
+    worker = int(server.stdout.readline())
+    machine.on_exit(lambda: os.kill(worker, signal.SIGKILL))
+    driver.run(0, (worker, GIB, 0))
+    stream = machine.stream()
+    assert f"{server.pid} sh" in stream.next()["processes"][0]["parents"]
+    server.kill()
+    server.wait()
+    stream.until(lambda each: f"{server.pid} sh" not in each["processes"][0]["parents"])

@@ -98,6 +98,14 @@ class TrackedProcess:
         self.arguments = _leading(arguments, MAX_COMMAND_LENGTH)
 
 
+def _has_lost_its_grandparent(process: TrackedProcess) -> bool:
+    """As when a server dies, and its engine lives on with the workers."""
+    if len(process.ancestors) < 2:
+        return False
+    parent = system.stat(process.stat.parent)
+    return parent is not None and parent.parent != process.ancestors[1].stat.pid
+
+
 def _label(stat: system.Stat) -> str:
     """A process that retitles itself has the start of that title for its name."""
     return f"{stat.pid} {secrets.hide(stat.name)}"
@@ -190,9 +198,10 @@ class ProcessTable:
             stat.parent,
         )
         process.sample(stat, self._uptime)
-        if has_changed:
+        is_due = self._uptime >= process.reread_at
+        if has_changed or (is_due and _has_lost_its_grandparent(process)):
             self._identify(process)
-        if has_changed or self._uptime >= process.reread_at:
+        if has_changed or is_due:
             self._texts_due.append(process)
         return process
 
