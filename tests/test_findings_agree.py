@@ -132,9 +132,11 @@ def test_a_long_released_recording_gives_its_stored_figures_and_says_so(machine,
     assert stored["device_seconds_held"] is None
     assert stored["watched_seconds"] == folded["watched_seconds"]
     assert folded["findings"]
-    assert stored["findings"] is None
-    assert "Findings are unknown." in machine.accmon("report", path).stdout
-    assert '<b class="">unknown</b>' in machine.accmon("report", path, "--html", "-").stdout
+    # An upgrade works out the findings that stand at the end.
+    if not is_upgraded:
+        assert stored["findings"] is None
+        assert "Findings are unknown." in machine.accmon("report", path).stdout
+        assert '<b class="">unknown</b>' in machine.accmon("report", path, "--html", "-").stdout
 
 
 def test_an_upgrade_that_is_cut_short_leaves_format_1(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
 from accmon.model.metrics import Amount, Count, Integer, Metric, Number, metrics_of, with_reason
-from accmon.model.times import Instant, instant, snapshot_epoch, start_epoch
+from accmon.model.times import Instant, epoch, instant, snapshot_epoch
 
 SCHEMA = 1
 
@@ -484,7 +484,7 @@ class Snapshot(_Record, frozen=True, kw_only=True):
         return snapshot_epoch(self.time)
 
     def age_of(self, row: Process | Job) -> float | None:
-        return None if row.started is None else max(self.timestamp - start_epoch(row.started), 0.0)
+        return None if row.started is None else max(self.timestamp - epoch(row.started), 0.0)
 
     def seconds_since(self, previous: "Snapshot | None") -> float:
         """How long the host was watched between `previous` and this: 0 across a gap."""

@@ -18,14 +18,13 @@ def instant(seconds: float) -> Instant:
 def epoch(text: str) -> float:
     """Seconds since 1970. Raises ValueError for anything but an ISO time with a zone."""
     moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
-    if moment.tzinfo is None or not 0 <= moment.timestamp() < _YEAR_9000:
+    if moment.tzinfo is None or not 0 <= (seconds := moment.timestamp()) < _YEAR_9000:
         raise ValueError(f"not a UTC time after 1970: {text}")
-    return moment.timestamp()
+    return seconds
 
 
-# Parsing the same times for each job took a tenth of the CPU for 256 hosts.
+# A snapshot's time is asked for once for each of its jobs.
 snapshot_epoch = lru_cache(maxsize=4)(epoch)
-start_epoch = lru_cache(maxsize=1 << 14)(epoch)
 
 
 def local(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:

@@ -11,7 +11,7 @@ from msgspec.structs import FieldInfo, fields, replace
 from accmon.model import secrets
 from accmon.model.metrics import metrics_of, with_reason
 from accmon.model.snapshot import SCHEMA, Device, Host, Instance, Job, Process, Snapshot, Timing
-from accmon.model.times import epoch, snapshot_epoch, start_epoch
+from accmon.model.times import epoch
 
 MAX_LINE_BYTES = 16 << 20
 
@@ -123,14 +123,14 @@ def _require_known_schema(schema: int) -> None:
 def _checked(snapshot: Snapshot) -> Snapshot:
     """Checks what the types cannot, and explains the readings that another version left out."""
     _require_known_schema(snapshot.schema)
-    times = {row.started for row in snapshot.processes if row.started is not None}
+    times = {snapshot.time}
+    times.update(row.started for row in snapshot.processes if row.started is not None)
     times.update(job.started for job in snapshot.jobs if job.started is not None)
     times.update(finding.since for job in snapshot.jobs for finding in job.findings)
     times.update(xid.time for device in snapshot.devices for xid in device.xids)
     try:
-        snapshot_epoch(snapshot.time)
         for each in times:
-            start_epoch(each)
+            epoch(each)
     except (ValueError, OverflowError):
         raise BadSnapshot("a time is not in ISO form with a zone") from None
     return replace(
