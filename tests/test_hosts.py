@@ -162,3 +162,15 @@ def test_the_overview_follows_a_host_that_drops_off_and_comes_back(machine, driv
     assert terminal.exit_status() == 0
     wait_for(lambda: all(is_gone(each.pid) for each in everything), "them to end")
     assert not is_gone(pid)
+
+
+@pytest.mark.parametrize(("options", "asked"), [((), "2"), (("--interval", "1"), "1")])
+def test_the_view_of_over_100_hosts_asks_less_often_unless_told(machine, options, asked):
+    seen = machine.write("/arguments")
+    write_script(machine.directory / "bin/ssh", f'echo "$@" >> {seen}; exit 255')
+    machine.env["PATH"] = f"{machine.directory / 'bin'}:{machine.env['PATH']}"
+    terminal = machine.terminal("--host", "gpu[1-101]", *options)
+    terminal.wait_until(lambda _: "\n" in seen.read_text(), "a login")
+    assert seen.read_text().splitlines()[0].endswith(f"--interval {asked}")
+    if not options:
+        terminal.wait_until(lambda text: "every 2s" in text, "the interval")

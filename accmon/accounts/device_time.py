@@ -9,7 +9,7 @@ from accmon.accounts.load import device_load
 from accmon.model.snapshot import Device, Job
 
 
-class Seconds(Struct, array_like=True):
+class Seconds(Struct, array_like=True, gc=False):
     held: float = 0.0
     # Weighted by utilisation. None until there is a figure.
     busy: float | None = None
@@ -25,7 +25,7 @@ class Seconds(Struct, array_like=True):
         return total
 
 
-class DeviceTime(Struct, array_like=True):
+class DeviceTime(Struct, array_like=True, gc=False):
     """Jobs of one user or project that share a device divide it, so that their parts add up."""
 
     own: Seconds = field(default_factory=Seconds)
@@ -38,7 +38,7 @@ class DeviceTime(Struct, array_like=True):
         )
 
 
-class Holder(Struct):
+class Holder(Struct, gc=False):
     """A job that held a device for `seconds` of a tick, with its share of it in percent."""
 
     job: Job

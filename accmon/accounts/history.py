@@ -10,6 +10,8 @@ from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
+from msgspec import Struct, field
+
 # Seconds a cell, and cells kept: 15 minutes, 2 hours and a day.
 TIERS = ((1, 900), (15, 490), (180, 490))
 _SETTLE_SECONDS = 120
@@ -27,12 +29,9 @@ class Trace(NamedTuple):
     cells: bytes
 
 
-class _Track:
-    __slots__ = ("cells", "first")
-
-    def __init__(self) -> None:
-        self.first = 0
-        self.cells = bytearray()
+class _Track(Struct, gc=False):
+    first: int = 0
+    cells: bytearray = field(default_factory=bytearray)
 
     def put(self, first: int, cells: bytes, keep: int) -> None:
         end, new_end = self.first + len(self.cells), first + len(cells)
@@ -58,15 +57,12 @@ class _Track:
         return (bytes(before) + known).ljust(end - first, b"\0")
 
 
-class _Series:
-    __slots__ = ("recalled", "tracks", "unsettled")
-
-    def __init__(self) -> None:
-        self.tracks = (_Track(), _Track(), _Track())
-        # The first second that the coarser tiers do not have yet.
-        self.unsettled: int | None = None
-        # Traces that the coarser tiers do not have yet. Most series are never drawn that wide.
-        self.recalled: list[Trace] = []
+class _Series(Struct, gc=False):
+    tracks: tuple[_Track, ...] = field(default_factory=lambda: (_Track(), _Track(), _Track()))
+    # The first second that the coarser tiers do not have yet.
+    unsettled: int | None = None
+    # Traces that the coarser tiers do not have yet. Most series are never drawn that wide.
+    recalled: list[Trace] = []
 
     def put(self, tier: int, first: int, cells: bytes) -> None:
         """Into that tier and the coarser ones."""

@@ -33,7 +33,7 @@ def added(one: float | None, other: float | None) -> float | None:
     return one if other is None else (one or 0.0) + other
 
 
-class JobAccount(Struct):
+class JobAccount(Struct, gc=False):
     """The fields after `job` are stored by position in recordings: add new ones at the end."""
 
     job: Job

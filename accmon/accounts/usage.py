@@ -12,7 +12,7 @@ from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Sn
 Load = tuple[float, float]
 
 
-class Place(Struct):
+class Place(Struct, gc=False):
     """One job on one device, in one tick."""
 
     device: Device
@@ -23,7 +23,7 @@ class Place(Struct):
     alone: bool
 
 
-class Usage(Struct):
+class Usage(Struct, gc=False):
     """One job's share of one tick."""
 
     opened: bool = False

@@ -9,7 +9,7 @@ from accmon.cli.sources import open_source
 def main(options: Namespace) -> int:
     printing = options.once or options.json or options.csv or not has_terminal()
     # The collector starts first, so that it works while this process imports the rest.
-    source = open_source(options)
+    source = open_source(options, for_view=not printing)
     try:
         if printing:
             from accmon.cli.snapshots import print_snapshots

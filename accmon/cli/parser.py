@@ -249,6 +249,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         options.files, strays = options.files + strays, []
     given, named = vars(options), {word.partition("=")[0] for word in strays}
     command = f"accmon {options.command or ''}".strip()
+    options.has_interval = "interval" in given
     for name, option in _OPTIONS.items():
         key = _destination(name)
         if (key in given or name in named) and name not in _options_of(options.command):

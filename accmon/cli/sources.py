@@ -1,5 +1,6 @@
 """Turns the shared options into a source and filters."""
 
+import math
 import threading
 from argparse import Namespace
 
@@ -9,6 +10,9 @@ from accmon.model.filters import Filters
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot
 from accmon.sources.base import Source
+
+# Each snapshot of a busy host costs the view about 3 ms, so these take a third of a core.
+_VIEWED_HOSTS_A_SECOND = 100
 
 
 def filters_of(options: Namespace) -> Filters:
@@ -27,7 +31,7 @@ def hosts_of(options: Namespace) -> list[str]:
     return hostnames.gather(options.host, options.hostfile)
 
 
-def open_source(options: Namespace, **more: float) -> Source:
+def open_source(options: Namespace, for_view: bool = False, **more: float) -> Source:
     """`more` are further Settings."""
     settings = replace(settings_of(options), **more)
     if options.demo:
@@ -37,6 +41,8 @@ def open_source(options: Namespace, **more: float) -> Source:
     if hosts := hosts_of(options):
         from accmon.sources.ssh import SshSource
 
+        if for_view and not options.has_interval:
+            settings = replace(settings, interval=math.ceil(len(hosts) / _VIEWED_HOSTS_A_SECOND))
         return SshSource(hosts, settings, options.remote_command)
     from accmon.sources.local import LocalSource
 

@@ -75,6 +75,10 @@ class State:
         return next(iter(self.watches.values()), None)
 
     @property
+    def is_live_cluster(self) -> bool:
+        return self.watch is None and not self.paused and self.playback is None
+
+    @property
     def shown_watches(self) -> list[Watch]:
         return [self.watch] if self.watch else list(self.watches.values())
 

@@ -13,15 +13,17 @@ from tests.benchmark.workload import BIN, busy_machine, capture, print_table, tr
 from tests.standins.sshd import SSHD, Sshd
 from tests.terminal import Terminal
 
-HOSTS, SECONDS = 256, 20
+HOSTS, SECONDS = 256, 12
 # So many collectors would compete with the view for this machine, so the far end only repeats one.
 FAR_END = """
 import itertools, sys, time
+interval = sys.argv[sys.argv.index("--interval") + 1]
 for line in itertools.cycle(open(sys.argv[1])):
     now = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(t := time.time())) + f"{t % 1:.3f}Z"[1:]
+    line = line.replace('"interval_seconds":1.0', f'"interval_seconds":{interval}')
     head, _, rest = line.partition('"time":"')
     print(f'{head}"time":"{now}{rest[24:]}', end="", flush=True)
-    time.sleep(1)
+    time.sleep(float(interval))
 """
 
 
@@ -37,6 +39,7 @@ def answer_time(terminal, key, expected):
 def key_times(terminal, tab, name):
     """To the help and back, so that the answer is a whole page and cannot be a tick's."""
     terminal.send(tab)
+    drain(terminal, 1)
     keys = [("?", b"Everywhere"), ("?", name)] * 15
     return [answer_time(terminal, *each) for each in keys]
 
@@ -52,6 +55,18 @@ def wait_for_hosts(terminal):
         terminal.wait_until(lambda text, count=count: hosts_up(text) >= count, f"{count} hosts")
 
 
+def measure(command, machine, options):
+    with closing(Terminal(command, machine, SIZE)) as terminal:
+        wait_for_hosts(terminal)
+        terminal.stop_emulating()
+        for title, tab, name in (("Hosts", "1", b"LOAD"), ("Jobs", "2", b"VERDICT")):
+            times = key_times(terminal, tab, name)
+            own, memory, _ = running_cost(terminal, SECONDS, lambda pid: [psutil.Process(pid)])
+            whole, *_ = running_cost(terminal, SECONDS, tree)
+            figures = own / 10, whole / 10, memory, median(times), max(times)
+            yield [f"{title} {options}".strip(), *(f"{each:.0f}" for each in figures)]
+
+
 def run(directory):
     if not SSHD:
         print("sshd is not installed.")
@@ -62,15 +77,10 @@ def run(directory):
         far_end = f"{sys.executable} -S {directory}/far.py {directory}/lines"
         command = [BIN / "accmon", "--host", f"gpu[1-{HOSTS}]", "--remote-command", far_end]
         machine["PATH"] = f"{sshd.bin}:{machine['PATH']}"
-        with closing(Terminal(command, machine, SIZE)) as terminal:
-            wait_for_hosts(terminal)
-            terminal.stop_emulating()
-            rows = []
-            for title, tab, name in (("Hosts", "1", b"LOAD"), ("Jobs", "2", b"VERDICT")):
-                times = key_times(terminal, tab, name)
-                own, memory, _ = running_cost(terminal, SECONDS, lambda pid: [psutil.Process(pid)])
-                whole, *_ = running_cost(terminal, SECONDS, tree)
-                figures = own / 10, whole / 10, memory, median(times), max(times)
-                rows.append([title, *(f"{each:.0f}" for each in figures)])
+        rows = [
+            row
+            for options in ([], ["--interval", "1"])
+            for row in measure([*command, *options], machine, " ".join(options))
+        ]
     header = "Tab,accmon: % of a core,With its ssh clients,PSS in MiB,Key: median ms,Slowest key"
     print_table(header.split(","), rows)

@@ -20,7 +20,7 @@ _LONGEST_GLANCE_SECONDS = 150
 _MOST_MINUTES = 30
 
 
-class Evidence(Struct, array_like=True):
+class Evidence(Struct, array_like=True, gc=False):
     """Recordings store it by position: add new fields at the end, with a default."""
 
     last_seen: float

@@ -74,7 +74,7 @@ class Past(Struct, array_like=True, gc=False):
             )
 
 
-class Minute(Struct, array_like=True):
+class Minute(Struct, array_like=True, gc=False):
     """At a longer interval than a minute, it is one tick."""
 
     start: float

@@ -24,7 +24,7 @@ from accmon.tui.widgets.line_view import LineView
 from accmon.tui.widgets.timeline import Timeline
 
 # More rows than any list has.
-_SLOW_LOAD_SECONDS, _LATE_LOAD_SECONDS = 0.03, 0.3
+_SLOW_LOAD_SECONDS = 0.03
 _ALL_ROWS = 1 << 30
 
 
@@ -143,11 +143,11 @@ class Page(Screen[None], inherit_bindings=False):
         event.refresh_styles = False
         for view in self._line_views:
             view.repaint()
-        if self.load_seconds > _SLOW_LOAD_SECONDS:
-            # The key is answered first, with the rows that the page had.
-            self.set_timer(_LATE_LOAD_SECONDS, self.reload)
-        else:
+        # A slow page answers the key with the rows that it had, and the next frame loads it.
+        if self.load_seconds < _SLOW_LOAD_SECONDS or not self.state.is_live_cluster:
             self.reload()
+        else:
+            self.redraw()
 
     def on_resize(self) -> None:
         # Textual also sends this whenever the screen comes back into view.

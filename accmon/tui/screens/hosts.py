@@ -3,6 +3,7 @@
 from textual.app import ComposeResult
 from textual.geometry import Size
 
+from accmon.formatting import units
 from accmon.formatting.text import plural
 from accmon.model.text import clean
 from accmon.tui.drawing import lines
@@ -36,6 +37,12 @@ class HostsScreen(ListPage[HostRow]):
         self._hosts.styles.max_height = 1 + len(self._hosts.rows)
         self._totals.show([EMPTY, *_totals(rows, len(up), jobs)])
         self._explain_selection()
+
+    def remarks(self) -> list[Line]:
+        latest = (each.latest for each in self.state.watches.values() if each.latest)
+        interval = max((each.interval_seconds for each in latest), default=0)
+        pace = [lines.labelled("every", units.duration(interval))] if interval > 1 else []
+        return pace + super().remarks()
 
     def move(self, rows: int) -> None:
         super().move(rows)
