@@ -63,7 +63,7 @@ def boinc(snapshot: Snapshot) -> Result | None:
     if client.detail:
         fix = "Change that in BOINC's computing preferences or its Activity menu."
         return Result("note", f"{client.detail}, so its GPU tasks wait.", fix)
-    tasks = sum(job.kind == "boinc" for job in snapshot.jobs)
+    tasks = sum(1 for job in snapshot.jobs if job.kind == "boinc")
     return Result("pass", f"The BOINC client answers, and has {plural(tasks, 'GPU task')}.")
 
 

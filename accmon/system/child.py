@@ -93,7 +93,7 @@ class Child:
 
 
 def _fork(entry: Entry, control: int, output: int) -> int:
-    # It spares a second interpreter's start, which is FORK_FIGURE.
+    # It spares a second interpreter its start and its imports, about half of a one-shot run.
     if pid := os.fork():
         return pid
     try:

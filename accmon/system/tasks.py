@@ -189,7 +189,7 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
             all_finished.set()
 
     while not _are_settled(reserved, patience):
-        blocked = sum(task.stalled_seconds >= _BLOCKED_SECONDS for task in reserved)
+        blocked = sum(1 for task in reserved if task.stalled_seconds >= _BLOCKED_SECONDS)
         if queued and blocked >= threads:
             for _ in range(more := min(max(threads, 1), len(queued))):
                 _in_background(run_queued)

@@ -32,7 +32,7 @@ class HostsScreen(ListPage[HostRow]):
         snapshots = [(each, self.state.snapshot_of(each)) for each in self.state.watches.values()]
         rows = [host_row(watch, snapshot) for watch, snapshot in snapshots]
         up = [each for _, each in snapshots if each and each.host.state == "ok"]
-        jobs = sum(job.state != "finished" for each in up for job in each.jobs)
+        jobs = sum(1 for each in up for job in each.jobs if job.state != "finished")
         self._hosts.show_hosts(rows, self.search)
         self._hosts.styles.max_height = 1 + len(self._hosts.rows)
         self._totals.show([EMPTY, *_totals(rows, len(up), jobs)])
