@@ -26,7 +26,7 @@ SHOTS = {
     "small": ("server", (80, 24), (), DARK),
     "workstation-light": ("workstation", (100, 30), (), LIGHT),
     "device": ("workstation", (110, 44), ("left", "enter"), DARK),
-    "jobs": ("server", (150, 16), ("2",), DARK),
+    "jobs": ("server", (150, 21), ("2",), DARK),
     "volunteer": ("volunteer", (132, 15), ("2",), DARK),
     "tpu": ("tpu", (120, 26), (), DARK),
     "hosts": ("lab", (150, 14), (), DARK),
