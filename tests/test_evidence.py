@@ -92,7 +92,9 @@ def test_samples_that_stop_do_not_make_a_job_idle(machine, driver):
     driver.run(1, (first, GIB, 100), (second, GIB, 0))
     last = stream.until(lambda each: verdicts(each) == ["used", "unknown", "unknown"])
     assert [each["pid"] for each in last["processes"]] == [alone, first, second]
-    assert shares(stream.until(lambda each: None in shares(each))) == [None] * 3
+    # On GPU 0, the last samples of the neighbour explain the load for up to a second.
+    stream.until(lambda each: shares(each) == [None] * 3)
+    assert shares(stream.next()) == [None] * 3
 
 
 def test_without_the_devices_load_no_job_is_idle(machine, driver):
