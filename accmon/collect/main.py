@@ -11,6 +11,7 @@ import os
 import threading
 import time
 from itertools import count
+from typing import Literal
 
 from accmon import __version__, log, system
 from accmon.collect.collector import Collector
@@ -47,20 +48,34 @@ class _Output:
                     return
 
 
+class _Orders:
+    """What the parent asks through the control pipe, and anyone through a signal."""
+
+    def __init__(self, control: int) -> None:
+        self._control = control
+        self._signals = system.descriptor_for_stop_signals()
+
+    def wait(self, seconds: float) -> Literal["tick", "stop"] | None:
+        ready = system.wait_for_input([self._control, self._signals], seconds)
+        if not ready:
+            return None
+        return "tick" if ready == [self._control] and os.read(self._control, 1) else "stop"
+
+
 def serve(settings: Settings, control: int, output: int) -> int:
     """Returns the exit status."""
     # Its report names the task, and so the device. Reading the stacks of the other threads,
     # which are still running, would sometimes crash before it got that far.
     faulthandler.enable(output, all_threads=False)
-    stops = [control, system.descriptor_for_stop_signals()]
+    orders = _Orders(control)
     lines = _Output(output)
     log.note(f"collector {__version__} starts, at an interval of {settings.interval:g} s")
     try:
         threading.Thread(target=lines.send_heartbeats, daemon=True).start()
         collector = Collector(settings)
         try:
-            if _start(collector, settings, stops, lines):
-                _tick_until_stopped(collector, settings, stops, lines)
+            if _start(collector, settings, orders, lines):
+                _tick_until_stopped(collector, settings, orders, lines)
         finally:
             collector.close()
     except BrokenPipeError:
@@ -72,11 +87,11 @@ def serve(settings: Settings, control: int, output: int) -> int:
     return 0
 
 
-def _start(collector: Collector, settings: Settings, stops: list[int], lines: _Output) -> bool:
+def _start(collector: Collector, settings: Settings, orders: _Orders, lines: _Output) -> bool:
     """Whether it got ready before it was told to stop."""
     announce_at = time.monotonic() + 1
     while waiting := collector.waiting_for():
-        if (ready := system.wait_for_input(stops, 0)) and not _is_request_for_tick(ready, stops):
+        if orders.wait(0) == "stop":
             return False
         if time.monotonic() >= announce_at:
             announce_at += 1
@@ -85,13 +100,8 @@ def _start(collector: Collector, settings: Settings, stops: list[int], lines: _O
     return True
 
 
-def _is_request_for_tick(ready: list[int], stops: list[int]) -> bool:
-    control = stops[0]
-    return ready == [control] and bool(os.read(control, 1))
-
-
 def _tick_until_stopped(
-    collector: Collector, settings: Settings, stops: list[int], lines: _Output
+    collector: Collector, settings: Settings, orders: _Orders, lines: _Output
 ) -> None:
     due = time.monotonic()
     for tick in count():
@@ -102,9 +112,10 @@ def _tick_until_stopped(
         # After a slow tick, carry on from now instead of catching up in a burst.
         due = max(due + interval, time.monotonic() + interval / 10)
         for steps_left in range(math.ceil(interval / _BETWEEN_TICKS_SECONDS), 0, -1):
-            if ready := system.wait_for_input(stops, (due - time.monotonic()) / steps_left):
-                if not _is_request_for_tick(ready, stops):
-                    return
+            order = orders.wait((due - time.monotonic()) / steps_left)
+            if order == "stop":
+                return
+            if order == "tick":
                 due = time.monotonic()
                 break
             if steps_left > 1:

@@ -35,7 +35,7 @@ class XidWatch:
         self._creation = Retry()
         self._registrations: defaultdict[str, Retry] = defaultdict(Retry)
         self._id_by_address: dict[int, str] = {}
-        self._registered: set[tuple[int, str]] = set()
+        self._closed_addresses: set[int] = set()
 
     def open(self) -> None:
         if self._queue is None:
@@ -44,19 +44,21 @@ class XidWatch:
 
     def register(self, handle: Handle, device_id: str) -> None:
         """Cheap once it has worked. The GPU's own task calls it, in case that GPU hangs."""
-        if self._queue is None or (handle.address, device_id) in self._registered:
+        address = handle.address
+        is_known = self._id_by_address.get(address) == device_id
+        if self._queue is None or (is_known and address not in self._closed_addresses):
             return
         request = nvml.nvmlDeviceRegisterEvents, nvml.nvmlEventTypeXidCriticalError, self._queue
         result = self._registrations[device_id].run(
             lambda: handle.for_reading(_PURPOSE).ask(*request)
         )
         if not isinstance(result, Missing):
-            self._id_by_address[handle.address] = device_id
-            self._registered.add((handle.address, device_id))
+            self._id_by_address[address] = device_id
+            self._closed_addresses.discard(address)
 
     def forget(self, handle: Handle) -> None:
         """A GPU that is opened again may get the same handle, and needs registering again."""
-        self._registered.discard((handle.address, self._id_by_address.get(handle.address, "")))
+        self._closed_addresses.add(handle.address)
 
     def count_of(self, device_id: str) -> int | Missing:
         """Unknown unless the queue has just been read for this device."""
