@@ -1,140 +1,43 @@
-"""The commands and their options. All of these names are public."""
+"""The commands, and which options each takes. All of these names are public."""
 
 import argparse
-import math
-from collections.abc import Callable
-
-from msgspec import Struct
 
 from accmon import __version__
-from accmon.formatting.text import is_port
-from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL
+from accmon.cli.options import actions, choosing, others, printing, watching
+from accmon.cli.options.actions import ACTIONS
+from accmon.cli.options.choosing import CHOOSING
+from accmon.cli.options.watching import COLLECTOR, DEVICE_FILTERS, ELSEWHERE, FILTERS
 
-DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "lab")
-
-
-def _interval(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not SHORTEST_INTERVAL <= seconds <= LONGEST_INTERVAL:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0.1 to 3600")
-    return seconds
-
-
-def _positive(text: str) -> int:
-    if not (text.isascii() and text.strip().isdigit() and len(text) < 19 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _names(text: str) -> list[str]:
-    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
-        raise argparse.ArgumentTypeError("the list is empty")
-    return names
-
-
-def _pids(text: str) -> list[int]:
-    return [_positive(name) for name in _names(text)]
-
-
-def _addresses(text: str) -> list[str]:
-    for name in (names := _names(text)):
-        port = name.rpartition(":")[2]
-        if not (is_port(port) and int(port) > 0) and not name.startswith("unix:"):
-            raise argparse.ArgumentTypeError(f"{name!r} is not a port, or HOST:PORT")
-    return names
-
-
-def _whole(text: str) -> list[str]:
-    return [text]
-
-
-class _Option(Struct, frozen=True):
-    help: str
-    # None for a flag, which takes no value.
-    metavar: str | None = None
-    convert: Callable[[str], object] = str
-    default: object = None
-    choices: tuple[str, ...] | None = None
-    # It may be given again and again, and `convert` gives a list to add each time.
-    repeats: bool = False
-
-
-def _flag(help: str) -> _Option:
-    return _Option(help, default=False)
-
-
-def _list(help: str, metavar: str, convert: Callable[[str], object] = _names) -> _Option:
-    return _Option(help, metavar, convert, repeats=True)
-
-
-_OPTIONS = {
-    "--once": _flag("print one snapshot and exit"),
-    "--json": _flag("print JSON"),
-    "--csv": _flag("print CSV"),
-    "--count": _Option("with --json or --csv, stop after N snapshots", "N", _positive),
-    "--interval": _Option(
-        "time between readings, 0.1 to 3600 (default 1)", "SECONDS", _interval, 1.0
-    ),
-    "--device": _list("only these devices, by index, range (0-3), id or bus id", "0,2"),
-    "--user": _list("only these users' processes and jobs: one, or a,b", "NAME"),
-    "--pid": _list("only these processes and their jobs: one, or 1,2", "PID", _pids),
-    "--host": _list("watch these hosts over ssh; gpu[01-04] is a range", "a,b", _whole),
-    "--hostfile": _list("watch the hosts listed in this file", "FILE", _whole),
-    "--remote-command": _Option("what starts accmon on those hosts", "COMMAND"),
-    "--gpm": _flag("also measure SM and tensor activity (Hopper and later)"),
-    "--tpu-address": _list(
-        "libtpu metrics servers (default localhost:8431)", "HOST:PORT", _addresses
-    ),
-    "--demo": _flag("show a simulated machine"),
-    "--demo-machine": _Option(
-        f"which one: {', '.join(DEMO_MACHINES)}", "NAME", choices=DEMO_MACHINES
-    ),
-    "--ascii": _flag("use ASCII characters only"),
-    "--readonly": _flag("never send a signal to a process"),
-    "--python": _Option("have this interpreter's frameworks compute on each device", "PATH"),
-    "--report": _Option("also write the job there, as JSON", "FILE"),
-    "--keep": _Option("delete what is older than this (default 30d)", "AGE", default="30d"),
-    "--since": _Option("from 90m, 24h or 7d ago, or from an ISO date or time", "WHEN"),
-    "--until": _Option("up to then", "WHEN"),
-    "--table": _Option(
-        "with --csv: jobs (the default), devices or users",
-        "NAME",
-        default="jobs",
-        choices=("jobs", "devices", "users"),
-    ),
-    "--price": _Option("add the energy's cost, at this price for a kWh", "PER_KWH"),
-    "--html": _Option("write a page with graphs to this file", "FILE"),
-    "--listen": _Option(
-        "where to listen (default 127.0.0.1:9739)", "ADDRESS", default="127.0.0.1:9739"
-    ),
-}
-_FILTERS = "--device --user --pid"
-_COLLECTOR = "--interval --gpm --tpu-address"
-_ELSEWHERE = "--host --hostfile --remote-command --demo --demo-machine"
+_OPTIONS = printing.OPTIONS | watching.OPTIONS | choosing.OPTIONS | actions.OPTIONS | others.OPTIONS
 _EVERYWHERE = "--ascii --readonly"
 
 # Each command's help, and the options that it takes. None is the monitor itself.
 _COMMANDS = {
-    None: ("", f"--once --json --csv --count {_FILTERS} {_COLLECTOR} {_ELSEWHERE}"),
+    None: ("", f"--once --json --csv --count {FILTERS} {COLLECTOR} {ELSEWHERE}"),
     "run": (
         "run a command, and say how it used the accelerators",
-        f"--report --device {_COLLECTOR}",
+        f"--report {CHOOSING} {DEVICE_FILTERS} {COLLECTOR}",
     ),
-    "record": ("record to a file, unattended", f"--keep {_FILTERS} {_COLLECTOR} {_ELSEWHERE}"),
+    "free": (
+        "print the free GPUs, the best first",
+        f"--json {CHOOSING} {DEVICE_FILTERS} --tpu-address --demo --demo-machine",
+    ),
+    "events": (
+        "print what happens, or act on it",
+        f"--json --count {ACTIONS} {FILTERS} {COLLECTOR} {ELSEWHERE}",
+    ),
+    "record": ("record to a file, unattended", f"--keep {FILTERS} {COLLECTOR} {ELSEWHERE}"),
     "report": (
         "say what each job and device in recordings did",
-        f"--since --until --json --csv --table --price --html {_FILTERS} --host --hostfile",
+        f"--since --until --json --csv --table --price --html {FILTERS} --host --hostfile",
     ),
-    "replay": ("show a recording in the live view", f"--since {_FILTERS} --host --hostfile"),
+    "replay": ("show a recording in the live view", f"--since {FILTERS} --host --hostfile"),
     "doctor": (
         "say whether a job can start here, and if not, why",
-        f"--json --pid --python --device --tpu-address {_ELSEWHERE}",
+        f"--json --pid --python {DEVICE_FILTERS} --tpu-address {ELSEWHERE}",
     ),
-    "topo": ("show how the devices are connected", f"--json --device {_ELSEWHERE}"),
-    "serve": ("serve Prometheus metrics", f"--listen {_FILTERS} {_COLLECTOR} {_ELSEWHERE}"),
+    "topo": ("show how the devices are connected", f"--json {DEVICE_FILTERS} {ELSEWHERE}"),
+    "serve": ("serve Prometheus metrics", f"--listen {FILTERS} {COLLECTOR} {ELSEWHERE}"),
     "completion": ("print a shell completion script", ""),
 }
 _HELP_IN = {
@@ -250,6 +153,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     given, named = vars(options), {word.partition("=")[0] for word in strays}
     command = f"accmon {options.command or ''}".strip()
     options.has_interval = "interval" in given
+    # What was typed, as against what has its default.
+    options.given = frozenset(key.removesuffix(" after") for key in given)
     for name, option in _OPTIONS.items():
         key = _destination(name)
         if (key in given or name in named) and name not in _options_of(options.command):
@@ -264,7 +169,10 @@ def parse(words: list[str]) -> argparse.Namespace:
         (strays, f"unrecognized arguments: {' '.join(strays)}"),
         (options.json and options.csv, "choose one of --json and --csv"),
         (options.once and options.count, "choose one of --once and --count"),
-        (options.count and not (options.json or options.csv), "--count needs --json or --csv"),
+        (
+            options.count and not (options.command or options.json or options.csv),
+            "--count needs --json or --csv",
+        ),
         (options.demo and remote, "--demo simulates its own hosts; try --demo-machine lab"),
         (options.demo and options.python, "--python needs a real machine, and not --demo"),
         (options.remote_command and not remote, "--remote-command needs --host or --hostfile"),

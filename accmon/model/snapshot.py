@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     HostState = Literal["ok", "starting", "unreachable", "failed"]
     BackendState = Literal["ok", "absent", "failed", "unknown"]
     DeviceState = Literal["ok", "failing", "lost", "unresponsive", "denied", "asleep"]
+    Availability = Literal["free", "busy", "held", "allocated", "unusable", "unknown"]
     ProcessType = Literal["C", "G", "C+G", "M"]
     JobKind = Literal[
         "boinc", "fah", "slurm", "pbs", "lsf", "sge", "condor", "pod", "container", "process"
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 else:
     # A newer accmon may send values that this one does not know, so decoding takes any text.
     HostState = BackendState = DeviceState = ProcessType = JobKind = JobState = Verdict = str
-    FindingKind = str
+    Availability = FindingKind = str
 
 # The kinds of job whose `name` is a scheduler's number, and whose `application` is their name.
 SCHEDULER_KINDS = frozenset({"slurm", "pbs", "lsf", "sge", "condor"})
@@ -87,6 +88,12 @@ class Host(_Record, frozen=True):
     memory_total_bytes: Annotated[Count | None, Metric("RAM", "Host memory")] = None
     shm_used_bytes: Annotated[Count | None, Metric("shm used", "Space used in /dev/shm")] = None
     shm_total_bytes: Annotated[Count | None, Metric("shm", "Size of /dev/shm")] = None
+    cpu_count: Annotated[Count | None, Metric("CPUs", "The host's logical CPUs")] = None
+    load_average: Annotated[
+        Amount | None, Metric("Load", "Tasks running or waiting, as a mean over a minute")
+    ] = None
+    swap_used_bytes: Annotated[Count | None, Metric("Swap used", "Swap space in use")] = None
+    swap_total_bytes: Annotated[Count | None, Metric("Swap", "Swap space")] = None
     missing: dict[str, str] = {}
 
 
@@ -339,6 +346,10 @@ class Device(_Record, frozen=True):
             only="gpu",
         ),
     ] = None
+    memory_free_bytes: Annotated[
+        Count | None, Metric("Memory free", "What a program could still allocate")
+    ] = None
+    availability: Availability = "unknown"
     # CSV columns follow this order, so a new reading goes here, just above this comment.
 
     # True where something may be using the device that `processes` does not name.

@@ -1,0 +1,1 @@
+"""The options, by subject. All of their names are public."""
