@@ -89,6 +89,7 @@ def _prepare_environment() -> None:
     paths = [str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["ACCMON_BOINC_PORT"] = "0"
+    os.environ["ACCMON_CONFIG"] = os.devnull
     # Otherwise the driver keeps the compiled kernel in the user's home folder.
     os.environ["CUDA_CACHE_DISABLE"] = "1"
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from accmon import log
-from accmon.cli import parser
+from accmon.cli import defaults, parser
 from accmon.cli.console import complain
 from accmon.errors import Failure
 
@@ -21,6 +21,7 @@ def main(words: list[str]) -> int:
     except OSError as error:
         complain(f"no log is kept: ACCMON_LOG cannot be written ({error.strerror})")
     try:
+        defaults.apply(options)
         command = import_module(f"accmon.cli.{options.command or 'monitor'}")
         status: int = command.main(options)
     except Failure as failure:

@@ -5,6 +5,7 @@ A function of a pid returns None where the process has ended, or this user may n
 
 import os
 import socket
+import sys
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
@@ -48,6 +49,17 @@ def state_folder() -> str:
     import platformdirs
 
     return platformdirs.user_state_dir("accmon", appauthor=False)
+
+
+def config_folder() -> str:
+    if sys.platform == "linux":
+        # Every run looks here, and importing platformdirs would add a tenth to a one-shot run.
+        folder = os.environ.get("XDG_CONFIG_HOME", "")
+        folder = folder if os.path.isabs(folder) else os.path.expanduser("~/.config")
+        return os.path.join(folder, "accmon")
+    import platformdirs
+
+    return platformdirs.user_config_dir("accmon", appauthor=False)
 
 
 def find_program(name: str) -> str | None:

@@ -1,0 +1,145 @@
+"""The config file: defaults for the options, the live view's look, and groups of hosts."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from accmon.errors import UsageError
+
+MAX_BYTES = 1 << 20
+
+# One may be written without the brackets of a list.
+Texts = str | tuple[str, ...]
+
+
+def listed(texts: Texts) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else texts
+
+
+class View(Struct, frozen=True):
+    """The table [view]. Only the live view follows it."""
+
+    layout: Literal["auto", "panels", "compact", "lines"] = "auto"
+    # Titles, in the order in which to show them. With none, the view chooses.
+    process_columns: tuple[str, ...] = ()
+    job_columns: tuple[str, ...] = ()
+
+
+class Events(Struct, frozen=True):
+    """The table [events]: defaults for the options of those names."""
+
+    on: Texts = ()
+    notify: Texts = ()
+    exec: str | None = None
+
+
+class Config(Struct, frozen=True):
+    interval: float | None = None
+    ascii: bool = False
+    color: bool = True
+    price: float | str | None = None
+    view: View = View()
+    events: Events = Events()
+    groups: dict[str, Texts] = {}
+    # Where it was read from, for messages. It is no key of the file.
+    path: str = ""
+
+    def refusal(self, key: str, problem: str) -> UsageError:
+        return UsageError(f"{self.path}: {key}: {problem}")
+
+
+_TABLES: dict[str, type[Struct]] = {"view": View, "events": Events}
+# Each key, and the table that it belongs in.
+_PLACES = {key: "" for key in Config.__struct_fields__ if key != "path"} | {
+    key: name for name, table in _TABLES.items() for key in table.__struct_fields__
+}
+_TYPE_WORDS = {
+    "Expected": "expected",
+    " | null": "",
+    " | ": " or ",
+    "`": "",
+    "float": "a number",
+    "int": "a number",
+    "str": "text in quotes",
+    "bool": "true or false",
+    "array": "a [list]",
+    "object": "a [table]",
+}
+
+
+def read(path: str) -> Config:
+    """The defaults, where there is no such file. Raises UsageError for one that is wrong."""
+    blank = Config(path=path)
+    if not os.path.exists(path):
+        return blank
+    found = _parse(path)
+    _check_keys(blank, "", found)
+    for name in _TABLES:
+        if isinstance(table := found.get(name), dict):
+            _check_keys(blank, name, table)
+    if isinstance(groups := found.get("groups"), dict):
+        _check_groups(blank, groups)
+    try:
+        return msgspec.convert(found | {"path": path}, Config)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).rpartition(" - at `$.")
+        if key == "view.layout`":
+            choices = msgspec.structs.fields(View)[0].type.__args__
+            problem = f"expected one of {', '.join(choices)}"
+        else:
+            for term, words in _TYPE_WORDS.items():
+                problem = problem.replace(term, words)
+        raise blank.refusal(key.rstrip("`"), problem) from None
+
+
+def _parse(path: str) -> dict[str, object]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no config file")
+        found: dict[str, object] = msgspec.toml.decode(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not in UTF-8; save it with that encoding") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    return found
+
+
+def _where(key: str) -> str:
+    return f"under [{_PLACES[key]}]" if _PLACES[key] else "at the top, above any [table]"
+
+
+def _check_keys(config: Config, table: str, found: Mapping[str, object]) -> None:
+    for key in found:
+        if _PLACES.get(key) == table:
+            continue
+        if key in _PLACES:
+            problem = f"it belongs {_where(key)}"
+        else:
+            known = [each for each, place in _PLACES.items() if place == table]
+            problem = f"no such key; {suggestion(key, known)}"
+        raise config.refusal(f"{table}.{key}" if table else key, problem)
+
+
+def _check_groups(config: Config, groups: Mapping[str, object]) -> None:
+    for name, hosts in groups.items():
+        # A line added at the end of the file lands in its last table.
+        if name in _PLACES and name not in _TABLES:
+            raise config.refusal(f"groups.{name}", f"it belongs {_where(name)}")
+        texts = hosts if isinstance(hosts, list) else [hosts]
+        if not texts or not all(isinstance(each, str) for each in texts):
+            raise config.refusal(f"groups.{name}", 'expected hosts, such as ["gpu[01-04]"]')
+
+
+def suggestion(typed: str, known: Collection[str]) -> str:
+    """What to say after a name that is none of `known`."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(typed[:80].lower(), known, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
