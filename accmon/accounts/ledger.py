@@ -4,6 +4,7 @@ from copy import copy
 
 from msgspec.structs import replace
 
+from accmon.accounts.availability import AvailabilityJudge
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import Holder, book
 from accmon.accounts.findings.evidence import Evidence, is_whole
@@ -27,6 +28,7 @@ class Ledger:
         self.devices: dict[str, DeviceAccount] = {}
         self.usages: dict[str, Usage] = {}
         self._findings: dict[str, tuple[Finding, ...]] = {}
+        self._availability = AvailabilityJudge()
         self.simulated = False
         # The time of the last snapshot that held readings.
         self.until = 0.0
@@ -34,7 +36,7 @@ class Ledger:
         self.last_seconds = 0.0
 
     def add(self, snapshot: Snapshot) -> Snapshot:
-        """The one fold. Returns the snapshot with each job's verdict and findings filled in."""
+        """The one fold. Returns the snapshot with verdicts, findings and availability."""
         previous, self.previous = self.previous, snapshot
         now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
         self.last_seconds = seconds
@@ -75,7 +77,7 @@ class Ledger:
                 account.note_findings(findings)
             jobs.append(replace(job, verdict=account.verdict, findings=findings))
         self._findings = {job.id: job.findings for job in jobs if job.findings}
-        return replace(snapshot, jobs=tuple(jobs))
+        return replace(snapshot, devices=self._availability.devices_of(snapshot), jobs=tuple(jobs))
 
     def _find(self, snapshot: Snapshot, job: Job, evidence: Evidence | None) -> tuple[Finding, ...]:
         usage, now, seconds = self.usages[job.id], self.until, self.last_seconds

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from accmon.model.snapshot import Device, Process
 
 # A desktop's drawing is not always booked to a process.
-_DESKTOP_PERCENT = 10
+DESKTOP_PERCENT = 10
+# A browser or a desktop's helper is in the compute list too, and holds less than this.
+DESKTOP_BYTES = 2 << 30
 # Shares are sampled, and add up only roughly. Beyond this much, the gap is clearly somebody's work.
 CLEAR_WORK_PERCENT = 30
 
@@ -13,8 +15,8 @@ CLEAR_WORK_PERCENT = 30
 def is_explained(load: float, booked: float, has_desktop: bool) -> bool:
     """Whether the shares that are `booked` to processes account for the device's load."""
     if booked:
-        return load - booked <= _DESKTOP_PERCENT + booked / 3
-    return load <= (_DESKTOP_PERCENT if has_desktop else 0)
+        return load - booked <= DESKTOP_PERCENT + booked / 3
+    return load <= (DESKTOP_PERCENT if has_desktop else 0)
 
 
 def device_load(device: Device, fresh: bool) -> tuple[float | None, float | None]:

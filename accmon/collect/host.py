@@ -1,23 +1,35 @@
-"""The host's CPU, memory and /dev/shm."""
+"""The host's CPU, load, memory, swap and /dev/shm."""
 
+import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from accmon import log, system
 from accmon.model.metrics import Missing, with_readings
 from accmon.model.snapshot import Host
 
+_Value = TypeVar("_Value")
+
+# The kernel itself works out the load only this often, and swap is dear to read.
+_SLOW_SECONDS = 5.0
+
 
 class HostReader:
     def __init__(self) -> None:
         self._cpu_seconds = _attempt(system.host_cpu_seconds)
+        self._slow: dict[str, object] = {}
+        self._slow_due = 0.0
 
     def read(self) -> Host:
-        readings: dict[str, object] = {"cpu_percent": self._cpu_percent()}
-        for name, read in (("memory", system.host_memory), ("shm", system.shm_usage)):
-            sizes = _attempt(read)
-            used, total = (sizes, sizes) if isinstance(sizes, Missing) else sizes
-            readings |= {f"{name}_used_bytes": used, f"{name}_total_bytes": total}
-        return with_readings(Host(system.host_name()), readings)
+        if (now := time.monotonic()) >= self._slow_due:
+            self._slow_due = now + _SLOW_SECONDS
+            self._slow = _sizes("swap", system.host_swap) | {
+                "cpu_count": system.host_cpu_count() or Missing("unsupported"),
+                "load_average": _attempt(system.host_load_average),
+            }
+        readings = _sizes("memory", system.host_memory) | _sizes("shm", system.shm_usage)
+        readings["cpu_percent"] = self._cpu_percent()
+        return with_readings(Host(system.host_name()), readings | self._slow)
 
     def _cpu_percent(self) -> float | Missing:
         before, self._cpu_seconds = self._cpu_seconds, _attempt(system.host_cpu_seconds)
@@ -29,7 +41,13 @@ class HostReader:
         return round(min(max(100 * (busy - before[0]) / (total - before[1]), 0), 100), 1)
 
 
-def _attempt(read: Callable[[], tuple[float, float]]) -> tuple[float, float] | Missing:
+def _sizes(name: str, read: Callable[[], tuple[int, int]]) -> dict[str, object]:
+    sizes = _attempt(read)
+    used, total = (sizes, sizes) if isinstance(sizes, Missing) else sizes
+    return {f"{name}_used_bytes": used, f"{name}_total_bytes": total}
+
+
+def _attempt(read: Callable[[], _Value]) -> _Value | Missing:
     try:
         return read()
     except FileNotFoundError:

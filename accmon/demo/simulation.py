@@ -101,6 +101,10 @@ def snapshot_at(machine: Machine, began: float, now: float, interval: float) -> 
             memory_total_bytes=machine.ram_gib * GIB,
             shm_used_bytes=ram // 16,
             shm_total_bytes=machine.ram_gib * GIB // 2,
+            cpu_count=max(machine.ram_gib // 8, 8),
+            load_average=round(0.2 + busy / 100, 2),
+            swap_used_bytes=ram // 256,
+            swap_total_bytes=8 * GIB,
         ),
         backends=(machine.model.family.backend,),
         job_sources=(Backend("boinc", "ok" if any(w.length for w in machine.work) else "absent"),),
@@ -155,6 +159,7 @@ def _device(machine: Machine, index: int, processes: list[Process], moment: floa
     model, id = machine.model, machine.device_id(index)
     own = [process for process in processes if process.device == id]
     load = min(sum(process.utilization_percent or 0 for process in own), 100)
+    used = sum(process.device_memory_bytes or 0 for process in own)
     device = Device(
         id,
         model.family.kind,
@@ -162,7 +167,8 @@ def _device(machine: Machine, index: int, processes: list[Process], moment: floa
         model.name,
         bus_id=f"00000000:{0x07 + 0x14 * index:02X}:00.0",
         utilization_percent=load,
-        memory_used_bytes=sum(process.device_memory_bytes or 0 for process in own),
+        memory_used_bytes=used,
+        memory_free_bytes=int(model.memory_gib * GIB) - used,
         memory_total_bytes=int(model.memory_gib * GIB),
         memory_bandwidth_percent=round(load * 0.58),
     )

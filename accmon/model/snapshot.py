@@ -403,6 +403,11 @@ class Device(_Record, frozen=True):
         return [reason for reason in self.throttle_reasons or () if reason in SLOWDOWNS]
 
     @property
+    def needs_recovery(self) -> bool:
+        """Whether the driver asks for something without which jobs on this host fail."""
+        return (self.recovery_action or "").startswith(("reset", "reboot", "drain"))
+
+    @property
     def has_unaccounted_memory(self) -> bool:
         return (self.memory_unaccounted_bytes or 0) >= NOTABLE_MEMORY_BYTES
 

@@ -6,11 +6,10 @@ from statistics import median
 
 from accmon.accounts.findings.case import Case, Part, mean, names, split
 from accmon.accounts.findings.minutes import BURST_PERCENT, Use, held_bytes
+from accmon.accounts.load import DESKTOP_BYTES
 from accmon.formatting import units
 from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Finding
 
-# A browser or a desktop's helper is in the compute list too, and holds less than this.
-_DESKTOP_BYTES = 2 << 30
 # Opening a device and setting up a communicator run a few kernels.
 _SETTING_UP_SECONDS = 3
 _BUSY_CORE_PERCENT = 85
@@ -21,7 +20,7 @@ def idle(case: Case) -> Finding | None:
     if not parts or case.last_worked > case.minutes[0].start:
         return None
     draws = any("G" in row.type for part in parts for row in part.place.rows)
-    least_mib = (_DESKTOP_BYTES if draws else NOTABLE_MEMORY_BYTES) >> 20
+    least_mib = (DESKTOP_BYTES if draws else NOTABLE_MEMORY_BYTES) >> 20
     shows = [
         all(uses) and sum(use.least_mib or 0 for use in uses) >= least_mib
         for uses in zip(*(part.uses for part in parts), strict=True)

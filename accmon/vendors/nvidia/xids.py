@@ -74,14 +74,13 @@ _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
 _XIDS = {code: (meaning, advice) for codes, meaning, advice in _CATALOGUE for code in codes}
 _UNLISTED = ("an error that accmon does not know", _LOOK_UP)
 
-_RECOVER_IMEX_DOMAIN = 5
 _RECOVERY_ACTIONS = {
     0: "none",
     1: "reset the GPU",
     2: "reboot the host",
     3: "drain peer-to-peer traffic",
     4: "drain and reset the GPU",
-    _RECOVER_IMEX_DOMAIN: "recover the IMEX domain (NVLink between hosts)",
+    5: "recover the IMEX domain (NVLink between hosts)",
     6: "reset the GPU's PCIe bus",
     7: "reboot the whole system",
 }
@@ -102,9 +101,3 @@ def needs_repair(code: int) -> bool:
 
 def recovery_action(code: int) -> str:
     return _RECOVERY_ACTIONS.get(code, f"an action that accmon does not know (code {code})")
-
-
-def recovery_stops_jobs(action: str) -> bool:
-    """Jobs within one host still run on a GPU whose IMEX domain awaits recovery."""
-    harmless = recovery_action(0), recovery_action(_RECOVER_IMEX_DOMAIN)
-    return action in _RECOVERY_ACTIONS.values() and action not in harmless

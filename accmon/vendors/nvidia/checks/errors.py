@@ -21,7 +21,7 @@ def _recovery(gpu: Device) -> Result:
         return Result("pass", "the driver asks for no recovery.")
     summary = "the driver itself says that it needs recovery, and jobs may fail."
     fix = as_root(f"The driver's advice: {action}.")
-    if xids.recovery_stops_jobs(action):
+    if gpu.needs_recovery:
         return Result("fail", summary, fix, "stops")
     return Result("warn", summary, fix)
 

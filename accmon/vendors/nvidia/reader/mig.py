@@ -94,7 +94,7 @@ def _identify(handle: Handle, id: str) -> Instance:
 
 def _read(identity: Instance, handle: Handle, activity: float | Missing) -> Instance:
     memory = attempt(lambda: memory_of(handle.for_reading("memory_used_bytes")))
-    used, total = (memory, memory) if isinstance(memory, Missing) else memory
+    used, _, total = (memory,) * 3 if isinstance(memory, Missing) else memory
     return with_readings(
         identity,
         {"utilization_percent": activity, "memory_used_bytes": used, "memory_total_bytes": total},

@@ -78,24 +78,25 @@ def _utilization(gpu: Handle, _: FieldValues) -> tuple[int | Missing, ...]:
     return tuple(each if each <= 100 else Missing("invalid") for each in (rates.gpu, rates.memory))
 
 
-def memory_of(handle: Handle) -> tuple[int, int]:
-    """Bytes used and in all. Only the second version leaves out what is reserved."""
+def memory_of(handle: Handle) -> tuple[int, int, int]:
+    """Bytes used, free and in all. Only the second version leaves out what is reserved."""
     memory = first_supported(
         lambda: handle.ask(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2),
         lambda: handle.ask(nvml.nvmlDeviceGetMemoryInfo),
     )
-    return memory.used, memory.total
+    return memory.used, memory.free, memory.total
 
 
-def _memory(gpu: Handle, _: FieldValues) -> tuple[int, int, bool]:
+def _memory(gpu: Handle, _: FieldValues) -> tuple[int, int, int, bool]:
     try:
-        used, total = memory_of(gpu)
+        used, free, total = memory_of(gpu)
         if total:
-            return used, total, False
+            return used, free, total, False
     except DriverError as error:
         if not error.is_unsupported or not _is_integrated(gpu):
             raise
-    return *system.host_memory(), True
+    used, total = system.host_memory()
+    return used, total - used, total, True
 
 
 def _is_integrated(gpu: Handle) -> bool:
@@ -164,7 +165,7 @@ def _memory_repair(gpu: Handle, _: FieldValues) -> str:
 
 PROBES = (
     Probe(TICK, "utilization_percent memory_bandwidth_percent", _utilization),
-    Probe(TICK, "memory_used_bytes memory_total_bytes memory_shared", _memory),
+    Probe(TICK, "memory_used_bytes memory_free_bytes memory_total_bytes memory_shared", _memory),
     Probe(TICK, "power_watts", _power, (_POWER_AVERAGE, _POWER_INSTANT)),
     Probe(TICK, "energy_joules", _energy, (_ENERGY,)),
     Probe(OFTEN, "temperature_celsius", _temperature, follows_load=True),

@@ -147,6 +147,7 @@ class Poller:
                 readings["instances"] = tuple(with_reason(core, state) for core in cores)
         if isinstance(readings["memory_total_bytes"], Missing) and chip.generation.memory_bytes:
             readings["memory_total_bytes"] = chip.generation.memory_bytes
+        readings["memory_free_bytes"] = _free_memory(readings, state)
         device = Device(
             chip.id,
             "tpu",
@@ -200,6 +201,14 @@ class Poller:
         unsettled = not any(counts) or len(set(counts)) > 1
         young = time.monotonic() - (endpoint.answering_since or 0) < _WARM_UP_SECONDS
         return "warming_up" if unsettled and young else settled
+
+
+def _free_memory(readings: dict[str, object], state: str) -> object:
+    """A chip that no job has open holds nothing."""
+    used, total = readings["memory_used_bytes"], readings["memory_total_bytes"]
+    if state == "no_job" or not isinstance(total, int):
+        return total
+    return max(total - used, 0) if isinstance(used, int) else used
 
 
 def _value_of(task: Task[Value]) -> Value | None:

@@ -1,0 +1,117 @@
+"""Whether a device can be had. This is the one rule, for every output."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, DESKTOP_PERCENT
+from accmon.model.snapshot import (
+    FIRST_WINDOW_SECONDS,
+    NOTABLE_MEMORY_BYTES,
+    Device,
+    Job,
+    Process,
+    Snapshot,
+)
+
+if TYPE_CHECKING:
+    from accmon.model.snapshot import Availability
+
+
+class AvailabilityJudge:
+    def __init__(self) -> None:
+        # When a job last worked on each device, so that a pause between batches is still `busy`.
+        self._worked_at: dict[str, float] = {}
+
+    def devices_of(self, snapshot: Snapshot) -> tuple[Device, ...]:
+        """An availability that is already set stands: it was judged before any filter."""
+        if all(device.availability != "unknown" for device in snapshot.devices):
+            return snapshot.devices
+        jobs = {job.id: job for job in snapshot.jobs}
+        running = (job for job in snapshot.jobs if job.state == "running")
+        given = {id for job in running for id in job.assigned_devices or ()}
+        rows: defaultdict[str, list[Process]] = defaultdict(list)
+        for row in snapshot.processes:
+            rows[row.device].append(row)
+        devices = []
+        for device in snapshot.devices:
+            if device.availability == "unknown":
+                found = self._judge(device, rows[device.id], jobs, snapshot.timestamp)
+                if found in ("free", "unknown") and device.id in given:
+                    found = "allocated"
+                device = replace(device, availability=found)
+            devices.append(device)
+        return tuple(devices)
+
+    def _judge(
+        self, device: Device, rows: Sequence[Process], jobs: Mapping[str, Job], now: float
+    ) -> "Availability":
+        if why_unusable(device):
+            return "unusable"
+        if not device.is_read and (device.hidden_processes or not rows):
+            # Its rows, if it has any, are only remembered.
+            return "unknown"
+        desktop, work = split_desktop(device, rows, jobs)
+        if not work:
+            self._worked_at.pop(device.id, None)
+            return _with_no_job(device, desktop)
+        if _is_working(device, work, bool(desktop)):
+            self._worked_at[device.id] = now
+            return "busy"
+        since = now - self._worked_at.get(device.id, -FIRST_WINDOW_SECONDS)
+        return "busy" if 0 <= since < FIRST_WINDOW_SECONDS else "held"
+
+
+def why_unusable(device: Device) -> str | None:
+    """A phrase that can follow the device's label, or None where nothing is seen to be wrong."""
+    if device.state in ("lost", "failing"):
+        return f"is {device.state}"
+    if device.ecc_uncorrected_errors:
+        return "has uncorrected ECC errors"
+    if device.memory_repair == "failed":
+        return "has faulty memory that could not be remapped"
+    if device.needs_recovery:
+        return f"needs recovery ({device.recovery_action})"
+    if device.compute_mode == "prohibited":
+        return "has a compute mode that prohibits programs"
+    return None
+
+
+def split_desktop(
+    device: Device, rows: Sequence[Process], jobs: Mapping[str, Job]
+) -> tuple[list[Process], list[Process]]:
+    """The device's rows that are only a desktop's drawing, and the others. `jobs` is by id."""
+    desktop: list[Process] = []
+    work: list[Process] = []
+    draws = device.display_active or any(row.type == "G" for row in rows)
+    for row in rows:
+        # With no desktop in sight, one that computes and draws is more likely a simulator.
+        most_bytes = DESKTOP_BYTES if draws else NOTABLE_MEMORY_BYTES
+        is_small = "G" in row.type and (row.device_memory_bytes or 0) < most_bytes
+        job = jobs.get(row.job or "") if is_small else None
+        (desktop if is_small and (job is None or job.kind == "process") else work).append(row)
+    return desktop, work
+
+
+def _is_working(device: Device, work: Sequence[Process], has_desktop: bool) -> bool:
+    if any(row.utilization_percent or row.utilization_peak_percent for row in work):
+        return True
+    loads = device.utilization_percent, device.utilization_mean_percent
+    instances = (each.utilization_percent for each in device.instances)
+    return max(each or 0 for each in (*loads, *instances)) > (DESKTOP_PERCENT if has_desktop else 0)
+
+
+def _with_no_job(device: Device, desktop: Sequence[Process]) -> "Availability":
+    """The device's own readings may show a job that no list does."""
+    # Its mean and peak are left out, since they may be of a job that has just ended.
+    load, used = device.utilization_percent, device.memory_used_bytes
+    if (load or 0) > (CLEAR_WORK_PERCENT if desktop else DESKTOP_PERCENT):
+        return "busy"
+    sizes = [row.device_memory_bytes for row in desktop]
+    is_comparable = used and not device.memory_shared and None not in sizes
+    if is_comparable and (used or 0) - sum(filter(None, sizes)) >= DESKTOP_BYTES:
+        return "held"
+    is_seen = device.is_dormant or load is not None or used is not None
+    return "free" if is_seen and not device.hidden_processes else "unknown"
