@@ -19,7 +19,7 @@ def _complete_files(command: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    root = parser.build()
+    root = parser.build(for_completion=True)
     _complete_files(root)
     emit(shtab.complete(root, options.shell) + "\n")
     return 0

@@ -2,10 +2,14 @@
 
 import argparse
 
+from msgspec.structs import replace
+
 from accmon import __version__
 from accmon.cli.options import actions, choosing, others, printing, watching
 from accmon.cli.options.actions import ACTIONS
+from accmon.cli.options.base import Option
 from accmon.cli.options.choosing import CHOOSING
+from accmon.cli.options.printing import REPORT_TABLE, ROWS
 from accmon.cli.options.watching import COLLECTOR, DEVICE_FILTERS, ELSEWHERE, FILTERS
 
 _OPTIONS = printing.OPTIONS | watching.OPTIONS | choosing.OPTIONS | actions.OPTIONS | others.OPTIONS
@@ -13,7 +17,7 @@ _EVERYWHERE = "--ascii --readonly"
 
 # Each command's help, and the options that it takes. None is the monitor itself.
 _COMMANDS = {
-    None: ("", f"--once --json --csv --count {FILTERS} {COLLECTOR} {ELSEWHERE}"),
+    None: ("", f"--once --json --csv --count {ROWS} {FILTERS} {COLLECTOR} {ELSEWHERE}"),
     "run": (
         "run a command, and say how it used the accelerators",
         f"--report {CHOOSING} {DEVICE_FILTERS} {COLLECTOR}",
@@ -49,7 +53,30 @@ _HELP_IN = {
     ("replay", "--host"): "only these hosts",
     ("replay", "--hostfile"): "only the hosts listed in this file",
     (None, "--json"): "print a snapshot a line, as JSON",
-    (None, "--csv"): "print a row for each device and snapshot",
+    (None, "--csv"): "print the rows of each snapshot, as CSV",
+    ("events", "--json"): "print an event a line, as JSON",
+    ("events", "--count"): "exit after N events",
+}
+# The sections of --help, in order. An option that none of them names goes in the first.
+_SECTIONS = {
+    "options": "",
+    "choosing GPUs": CHOOSING,
+    "events and actions": ACTIONS,
+    "output": "--once --json --csv --count --report --html --price",
+    "rows and columns": ROWS,
+    "filters": f"--since --until {FILTERS}",
+    "readings": COLLECTOR,
+    "other machines": ELSEWHERE,
+    "general": _EVERYWHERE,
+}
+_SECTION_OF = {name: title for title, names in _SECTIONS.items() for name in names.split()}
+_SECTION_IN: dict[tuple[str | None, str], str] = {
+    ("doctor", "--pid"): "options",
+    ("report", "--table"): "output",
+    ("report", "--host"): "filters",
+    ("report", "--hostfile"): "filters",
+    ("replay", "--host"): "filters",
+    ("replay", "--hostfile"): "filters",
 }
 
 
@@ -59,28 +86,45 @@ def _options_of(command: str | None) -> list[str]:
     return f"{_COMMANDS[command][1]} {_EVERYWHERE}".split()
 
 
-def _add_options(parser: argparse.ArgumentParser, command: str | None) -> None:
+def _option(name: str, command: str | None) -> Option:
+    """The option as that command takes it."""
+    if (command, name) == ("report", "--table"):
+        return REPORT_TABLE
+    help = _HELP_IN.get((command, name))
+    return replace(_OPTIONS[name], help=help) if help else _OPTIONS[name]
+
+
+def _add_options(parser: argparse.ArgumentParser, command: str | None, choices: bool) -> None:
     """They get no defaults here, or a command's would overwrite what stood before its name."""
+    sections = {title: parser.add_argument_group(title) for title in _SECTIONS}
     for name in _options_of(command):
-        option = _OPTIONS[name]
-        help = _HELP_IN.get((command, name), option.help)
-        if name == "--readonly" and command:
-            # Accepted, so that an alias can always give it. Only the live view sends signals.
-            help = argparse.SUPPRESS
+        option = _option(name, command)
+        section = sections[_SECTION_IN.get((command, name)) or _SECTION_OF.get(name, "options")]
+        # Accepted, so that an alias can always give it. Only the live view sends signals.
+        help = argparse.SUPPRESS if name == "--readonly" and command else option.help
+        # argparse takes a help text for a % template.
+        help = help.replace("%", "%%") if "%" in help else help
         if option.metavar is None:
-            parser.add_argument(name, action="store_true", default=argparse.SUPPRESS, help=help)
+            section.add_argument(name, action="store_true", default=argparse.SUPPRESS, help=help)
             continue
-        parser.add_argument(
+        section.add_argument(
             name,
             action="extend" if option.repeats else "store",
             # A list after the command's name is kept apart, and `parse` joins the two.
             dest=_destination(name) + (" after" if command and option.repeats else ""),
             default=argparse.SUPPRESS,
             type=option.convert,
-            choices=option.choices,
+            choices=option.choices if choices else None,
             metavar=option.metavar,
             help=help,
         )
+    general = sections["general"]
+    if command is None:
+        version = f"accmon {__version__}"
+        general.add_argument(
+            "--version", action="version", version=version, help="print the version"
+        )
+    general.add_argument("-h", "--help", action="help", help="print this help")
 
 
 def _destination(name: str) -> str:
@@ -88,23 +132,25 @@ def _destination(name: str) -> str:
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
-    return argparse.HelpFormatter(prog, max_help_position=30, width=80)
+    return argparse.HelpFormatter(prog, max_help_position=28, width=80)
 
 
-def build() -> argparse.ArgumentParser:
+def build(for_completion: bool = False) -> argparse.ArgumentParser:
+    """Only completion is given the choices: `parse` checks them, once it knows the command."""
     parser = argparse.ArgumentParser(
         "accmon",
         usage="%(prog)s [OPTIONS] [COMMAND ...]",
-        description="A terminal monitor for NVIDIA GPUs and Google TPUs. "
+        description="A terminal monitor for GPUs and TPUs. "
         "With no command, it shows the live view; press ? there for the keys.",
+        epilog="`accmon COMMAND --help` has a command's options.",
+        add_help=False,
         allow_abbrev=False,
         formatter_class=_formatter,
     )
-    parser.add_argument("--version", action="version", version=f"accmon {__version__}")
-    _add_options(parser, None)
     commands = parser.add_subparsers(
         dest="command", title="commands", metavar="COMMAND", prog="accmon"
     )
+    _add_options(parser, None, for_completion)
     for command, (help, _) in _COMMANDS.items():
         if command is None:
             continue
@@ -113,10 +159,11 @@ def build() -> argparse.ArgumentParser:
             command,
             help=help,
             description=description,
+            add_help=False,
             allow_abbrev=False,
             formatter_class=_formatter,
         )
-        _add_options(child, command)
+        _add_options(child, command, for_completion)
         _add_arguments(child, command)
     return parser
 
@@ -155,10 +202,17 @@ def parse(words: list[str]) -> argparse.Namespace:
     options.has_interval = "interval" in given
     # What was typed, as against what has its default.
     options.given = frozenset(key.removesuffix(" after") for key in given)
-    for name, option in _OPTIONS.items():
-        key = _destination(name)
+    for name in _OPTIONS:
+        key, option = _destination(name), _option(name, options.command)
         if (key in given or name in named) and name not in _options_of(options.command):
             parser.error(f"{name} does not apply to `{command}`")
+        if (
+            key in given
+            and option.choices
+            and not option.repeats
+            and given[key] not in option.choices
+        ):
+            parser.error(f"{name} takes one of {', '.join(option.choices)}; not {given[key]!r}")
         if option.repeats:
             given[key] = given.get(key, []) + given.pop(f"{key} after", [])
         else:
@@ -167,12 +221,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     remote = options.host or options.hostfile
     for wrong, message in (
         (strays, f"unrecognized arguments: {' '.join(strays)}"),
-        (options.json and options.csv, "choose one of --json and --csv"),
-        (options.once and options.count, "choose one of --once and --count"),
-        (
-            options.count and not (options.command or options.json or options.csv),
-            "--count needs --json or --csv",
-        ),
+        *printing.conflicts(options),
         (options.demo and remote, "--demo simulates its own hosts; try --demo-machine lab"),
         (options.demo and options.python, "--python needs a real machine, and not --demo"),
         (options.remote_command and not remote, "--remote-command needs --host or --hostfile"),
