@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci, programs
-from accmon.vendors.nvidia.checks.gpus import driver_of, ids_of
+from accmon.vendors.nvidia.checks.gpus import driver_of
+from accmon.vendors.nvidia.selector import ids_of
 
 # Several GPUs without persistence mode can take this long.
 _MOST_SECONDS = 30.0

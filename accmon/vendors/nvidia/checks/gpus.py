@@ -11,8 +11,3 @@ def gpus_of(snapshot: Snapshot) -> list[Device]:
 
 def driver_of(snapshot: Snapshot) -> Backend | None:
     return backend_of(snapshot, VENDOR.backend)
-
-
-def ids_of(gpu: Device) -> list[str]:
-    """Its own UUID, and those of its MIG instances."""
-    return [gpu.id, *(instance.id for instance in gpu.instances)]
