@@ -4,7 +4,7 @@ portable.py is built on psutil and platformdirs. linux.py has what those lack, a
 would be another file with the same functions.
 """
 
-from accmon.system.host_load import *  # noqa: F403
 from accmon.system.linux import *  # noqa: F403
 from accmon.system.linux_details import *  # noqa: F403
+from accmon.system.linux_proc import *  # noqa: F403
 from accmon.system.portable import *  # noqa: F403
