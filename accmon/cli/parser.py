@@ -17,7 +17,7 @@ _EVERYWHERE = "--ascii --readonly"
 
 # Each command's help, and the options that it takes. None is the monitor itself.
 _COMMANDS = {
-    None: ("", f"--once --json --csv --count {ROWS} {FILTERS} {COLLECTOR} {ELSEWHERE}"),
+    None: ("", f"--once --json --csv --count --heartbeat {ROWS} {FILTERS} {COLLECTOR} {ELSEWHERE}"),
     "run": (
         "run a command, and say how it used the accelerators",
         f"--report {CHOOSING} {DEVICE_FILTERS} {COLLECTOR}",
@@ -100,8 +100,10 @@ def _add_options(parser: argparse.ArgumentParser, command: str | None, choices: 
     for name in _options_of(command):
         option = _option(name, command)
         section = sections[_SECTION_IN.get((command, name)) or _SECTION_OF.get(name, "options")]
-        # Accepted, so that an alias can always give it. Only the live view sends signals.
-        help = argparse.SUPPRESS if name == "--readonly" and command else option.help
+        # An alias can always give --readonly, though only the live view sends signals.
+        # --heartbeat is for the accmon at the other end of ssh.
+        is_hidden = name == "--heartbeat" or (name == "--readonly" and command)
+        help = argparse.SUPPRESS if is_hidden else option.help
         # argparse takes a help text for a % template.
         help = help.replace("%", "%%") if "%" in help else help
         if option.metavar is None:

@@ -16,10 +16,14 @@ from accmon.sources.base import Source
 
 # Hosts that answer within this time come out in the order in which they were named.
 _ORDER_SECONDS = 3.0
+_HEARTBEAT_SECONDS = 2.0
 
 
 def take(
-    source: Source, count: float, accept: Callable[[Snapshot], bool] = lambda _: True
+    source: Source,
+    count: float,
+    accept: Callable[[Snapshot], bool] = lambda _: True,
+    heartbeat: bool = False,
 ) -> Iterator[Snapshot]:
     """`count` accepted snapshots from each host."""
     taken: Counter[str] = Counter()
@@ -27,7 +31,11 @@ def take(
     ordered_until = time.monotonic() + (_ORDER_SECONDS if count == 1 else 0)
     held: list[Snapshot] = []
     announced = done = False
+    beat_at = 0.0 if heartbeat else math.inf
     while not done and not system.reader_has_left():
+        if time.monotonic() >= beat_at:
+            beat_at = time.monotonic() + _HEARTBEAT_SECONDS
+            emit("#alive\n")
         for snapshot in source.read(1.0):
             if snapshot.host.state == "starting":
                 if source.is_local and not announced:
@@ -62,7 +70,7 @@ def print_snapshots(source: Source, options: Namespace) -> int:
     count = 1 if plain or options.once else options.count or math.inf
     complaints: dict[str, str | None] = {}
     listed = False
-    for whole in take(source, count):
+    for whole in take(source, count, heartbeat=options.heartbeat):
         host = whole.host.name
         snapshot = filters.apply(whole)
         listed = listed or bool(snapshot.devices)

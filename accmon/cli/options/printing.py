@@ -17,6 +17,7 @@ OPTIONS = {
     "--format": Option(
         "print a line for each row, such as '{index} {utilization_percent}%'", "TEMPLATE"
     ),
+    "--heartbeat": flag("with --json, also print #alive every 2 s, as --host asks"),
     "--ascii": flag("use ASCII characters only"),
 }
 ROWS = "--table --fields --no-header --format"
@@ -42,6 +43,7 @@ def conflicts(options: Namespace) -> list[tuple[object, str]]:
             "choose one of --format, --json and --csv",
         ),
         (has_template and options.fields, "choose one of --format and --fields"),
+        (options.heartbeat and not options.json, "--heartbeat needs --json"),
         (options.once and options.count, "choose one of --once and --count"),
         (
             is_monitor and options.count and not (options.json or options.csv or has_template),
