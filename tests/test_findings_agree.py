@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.accounts.totals import totals_by
@@ -177,6 +178,8 @@ def test_format_2_may_gain_items_at_the_end_of_its_lists(tmp_path):
 
     def longer_ledger(ledger):
         *head, jobs, devices = ledger
+        # The file is older than the last fields of a job's account.
+        jobs = [row + [None] * (len(JobAccount.__struct_fields__) - len(row)) for row in jobs]
         return [*head, longer_rows(jobs), longer_rows(devices), "more"]
 
     def longer_rows(rows):

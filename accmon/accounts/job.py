@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from accmon.accounts.device_time import DeviceTime
+from accmon.accounts.job_on_device import JobOnDevice
 from accmon.accounts.usage import Usage
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding, Job, Verdict
@@ -20,6 +21,7 @@ _ENOUGH_SEEN = 0.9
 # A tick in which its device clearly worked, perhaps for it, weighs as many ticks that went unseen.
 _CONTESTED_TICK_WEIGHT = 60
 _PIDS_KEPT = 64
+_COMMAND_KEPT = 2000
 
 Quantity = TypeVar("Quantity", int, float)
 
@@ -65,6 +67,10 @@ class JobAccount(Struct, gc=False):
     peak_celsius: int | float | None = None
     # The first and the latest finding of each kind, cleared or not.
     findings: tuple[Finding, ...] = ()
+    # By device id. None for a job that has been on none, and where an older accmon kept a part.
+    on_devices: dict[str, JobOnDevice] | None = None
+    # That of the job's top process if it is on a device, and otherwise of the first that is.
+    command: str | None = None
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         self._describe(job, job.verdict if usage.out_of_view else "unknown")
@@ -80,6 +86,7 @@ class JobAccount(Struct, gc=False):
             self.ticks += 1
         else:
             self.miss(_CONTESTED_TICK_WEIGHT if usage.may_have_worked else 1)
+        self._add_places(usage, seconds)
         self.opened = self.opened or usage.opened
         self._note_pids(usage.pids)
         self._add_load(usage, now, seconds, age)
@@ -99,6 +106,37 @@ class JobAccount(Struct, gc=False):
     def miss(self, ticks: int) -> None:
         self.ticks += ticks
         self.unseen_ticks += ticks
+
+    def _add_places(self, usage: Usage, seconds: float) -> None:
+        if self.command is None and usage.opened:
+            rows = [row for place in usage.places for row in place.rows if row.command]
+            rows.sort(key=lambda row: row.pid != self.job.pid)
+            self.command = (rows[0].command or "")[:_COMMAND_KEPT] if rows else None
+        if not usage.places or self._lacks_places:
+            return
+        if self.on_devices is None:
+            self.on_devices = {}
+        is_measured = usage.percents or usage.seen
+        milliseconds = round(1000 * (seconds or LONE_SAMPLE_SECONDS)) if is_measured else 0
+        for place in usage.places:
+            if (account := self.on_devices.get(place.device.id)) is None:
+                account = self.on_devices[place.device.id] = JobOnDevice()
+            account.add(place, milliseconds)
+
+    @property
+    def _lacks_places(self) -> bool:
+        return self.opened and self.on_devices is None
+
+    def _merge_places(self, later: "JobAccount") -> None:
+        self.command = self.command or later.command
+        if self._lacks_places or later._lacks_places:
+            self.on_devices = None
+        elif later.on_devices:
+            # A new dict, since a copy of this account may share the old one.
+            merged = dict(self.on_devices or {})
+            for id, each in later.on_devices.items():
+                merged[id] = merged.get(id, JobOnDevice()).plus(each)
+            self.on_devices = merged
 
     def _add_load(self, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         percent, peak = usage.known_percent, usage.peak or 0.0
@@ -154,6 +192,7 @@ class JobAccount(Struct, gc=False):
         self.watched_seconds += later.watched_seconds
         self.ticks += later.ticks
         self.unseen_ticks += later.unseen_ticks
+        self._merge_places(later)
         self.opened = self.opened or later.opened
         if self.first_used is None:
             self.first_used, self.age_at_first_use = later.first_used, later.age_at_first_use
@@ -206,6 +245,17 @@ class JobAccount(Struct, gc=False):
     @property
     def mean_percent(self) -> float | None:
         return self.percent_seconds / self.measured_seconds if self.is_measured else None
+
+    def load_on(self, device: str) -> tuple[float, float] | None:
+        """Its mean and peak share of that device, over the same time as `mean_percent`."""
+        account = (self.on_devices or {}).get(device)
+        if account is None or account.peak_percent is None or not self.is_measured:
+            return None
+        measured = 1000 * self.measured_seconds
+        known = measured - account.unknown_milliseconds
+        if known <= 0 or (not account.peak_percent and known < _ENOUGH_SEEN * measured):
+            return None
+        return min(account.percent_milliseconds / known, account.peak_percent), account.peak_percent
 
     @property
     def active_percent(self) -> float | None:

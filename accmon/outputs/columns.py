@@ -1,6 +1,7 @@
 """The columns of the process and job tables, for the plain text and the live view alike."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, Generic
 
@@ -12,6 +13,7 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.totals import Total
 from accmon.formatting import units
+from accmon.formatting.commands import differences, short_command
 from accmon.formatting.text import DASH, fit, ranges, shorten_middle
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import SCHEDULER_KINDS, Device, Finding, Job, Process, Snapshot
@@ -53,6 +55,12 @@ class ProcessRow(NamedTuple):
     device: Device
     job: Job | None
     snapshot: Snapshot
+    # The arguments that tell its job from others of the same name.
+    difference: str = ""
+
+    @property
+    def job_title(self) -> str:
+        return clean(f"{job_title(self.job)} {self.difference}".rstrip())
 
 
 class JobRow(NamedTuple):
@@ -63,6 +71,12 @@ class JobRow(NamedTuple):
     current: bool | None
     host: str
     ledger: Ledger
+    # The arguments that tell it from others of the same name. `told_apart` fills this in.
+    difference: str = ""
+
+    @property
+    def title(self) -> str:
+        return clean(f"{job_title_with_name(self.account.job)} {self.difference}".rstrip())
 
     def _devices(self) -> list[DeviceAccount]:
         ids = self.account.devices or self.account.job.assigned_devices or ()
@@ -98,11 +112,47 @@ class JobRow(NamedTuple):
         return self._judgement()[1]
 
 
+def _differences(jobs: Sequence[tuple[Job, str | None]]) -> list[str]:
+    """For each job and its command, what tells it from its user's other jobs of that name."""
+    namesakes: defaultdict[tuple[str, str | None], set[str]] = defaultdict(set)
+    for job, command in jobs:
+        if command and job.kind == "process":
+            namesakes[job.name, job.user].add(command)
+    told = {key: differences(commands) for key, commands in namesakes.items() if len(commands) > 1}
+    return [told.get((job.name, job.user), {}).get(command or "", "") for job, command in jobs]
+
+
+def told_apart(rows: Sequence[JobRow]) -> list[JobRow]:
+    found = _differences([(row.account.job, row.account.command) for row in rows])
+    pairs = zip(rows, found, strict=True)
+    return [row._replace(difference=each) if each else row for row, each in pairs]
+
+
+def job_differences(snapshot: Snapshot) -> dict[str | None, str]:
+    """By job id, the arguments that tell it from others of the same name."""
+    # As in a job's account, the command is its top process's, or else its first.
+    commands = {each.job: each.command for each in reversed(snapshot.processes) if each.command}
+    by_pid: dict[tuple[str | None, int | None], str | None] = {
+        (each.job, each.pid): each.command for each in snapshot.processes
+    }
+    found = _differences(
+        [(job, by_pid.get((job.id, job.pid)) or commands.get(job.id)) for job in snapshot.jobs]
+    )
+    return {job.id: each for job, each in zip(snapshot.jobs, found, strict=True) if each}
+
+
 def process_rows(snapshot: Snapshot) -> list[ProcessRow]:
     devices = {device.id: device for device in snapshot.devices}
     jobs: dict[str | None, Job] = {job.id: job for job in snapshot.jobs}
+    told = job_differences(snapshot)
     return [
-        ProcessRow(process, devices[process.device], jobs.get(process.job), snapshot)
+        ProcessRow(
+            process,
+            devices[process.device],
+            jobs.get(process.job),
+            snapshot,
+            told.get(process.job, ""),
+        )
         for process in snapshot.processes
         if process.device in devices
     ]
@@ -129,6 +179,11 @@ def command_of(process: Process) -> str:
     if process.command is None:
         return clean(f"({explain(process.missing.get('command'))})")
     return clean(process.command)
+
+
+def short_command_of(process: Process) -> str:
+    """For a table, where an interpreter's path would push the script out of sight."""
+    return short_command(command_of(process))
 
 
 def place_of(row: ProcessRow, with_kind: bool) -> str:
@@ -168,12 +223,17 @@ def process_columns(kinds: set[str]) -> list[Column[ProcessRow]]:
         Column(
             "JOB",
             lambda row: row.job.name if row.job else None,
-            lambda row: job_title(row.job),
+            lambda row: row.job_title,
             16,
             spare=2,
             cut_middle=True,
         ),
-        Column("COMMAND", lambda row: row.process.command, lambda row: command_of(row.process), 16),
+        Column(
+            "COMMAND",
+            lambda row: row.process.command,
+            lambda row: short_command_of(row.process),
+            16,
+        ),
     ]
 
 
@@ -185,8 +245,8 @@ _JOB_COLUMNS: list[Column[JobRow]] = [
     column("HOST", lambda row: row.host, units.text, 10),
     Column(
         "JOB",
-        lambda row: row.account.job.name,
-        lambda row: job_title_with_name(row.account.job),
+        lambda row: f"{row.account.job.name} {row.difference}",
+        lambda row: row.title,
         20,
         cut_middle=True,
     ),

@@ -1,6 +1,7 @@
 """What each job and device did over a stretch of time, and its JSON and CSV."""
 
 from collections import Counter
+from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from accmon.model.filters import Filters
 from accmon.model.snapshot import SCHEMA, Job
 from accmon.model.times import instant
 from accmon.outputs import spreadsheet
-from accmon.outputs.columns import JobRow
+from accmon.outputs.columns import JobRow, told_apart
 from accmon.outputs.report_price import Price
 
 # The CSV columns that follow `simulated`, in order. A new one goes at the end.
@@ -62,7 +63,7 @@ class Report:
         self.since, self.until, self.filters, self.price = since, until, filters, price
         self.hosts: list[str] = []
         self.simulated = False
-        self.jobs: list[JobRow] = []
+        self._jobs: list[JobRow] = []
         self.devices: list[DeviceRow] = []
         self._events: list[Event] = []
 
@@ -80,12 +81,17 @@ class Report:
                 # Stored times are rounded to the millisecond.
                 running = account.last_seen >= ledger.until - 0.01
                 current = running and account.job.state != "finished"
-                self.jobs.append(JobRow(account, current, host, ledger))
+                self._jobs.append(JobRow(account, current, host, ledger))
+        vars(self).pop("jobs", None)
+
+    @cached_property
+    def jobs(self) -> list[JobRow]:
+        return told_apart(self._jobs)
 
     @property
     def narrowed_to(self) -> str:
         """Such as "user ml01, device 0-3". Empty where no filter is set."""
-        named = zip(("device", "user", "pid"), self.filters, strict=True)
+        named = zip(("device", "user", "pid", "vendor"), self.filters, strict=False)
         return ", ".join(f"{name} {','.join(map(str, each))}" for name, each in named if each)
 
     def totals(self) -> dict[str, list[Total]]:

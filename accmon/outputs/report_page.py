@@ -10,7 +10,7 @@ from accmon.formatting import units
 from accmon.formatting.text import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs.columns import JobRow, energy_of, job_title_with_name
+from accmon.outputs.columns import JobRow, energy_of
 from accmon.outputs.report import Report
 from accmon.outputs.report_graphs import Axis, Graph, Series
 from accmon.outputs.report_summary import by_importance, hours, summarize, unused_seconds
@@ -130,7 +130,6 @@ def _environment() -> Environment:
         local=local,
         hours=hours,
         energy_of=energy_of,
-        job_title=job_title_with_name,
         unused_seconds=unused_seconds,
     )
     return environment

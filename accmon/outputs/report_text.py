@@ -14,7 +14,6 @@ from accmon.outputs.columns import (
     JobRow,
     column,
     job_columns,
-    job_title_with_name,
     total_columns,
 )
 from accmon.outputs.phrases import SIMULATED
@@ -97,7 +96,7 @@ def _findings(report: Report, summary: Summary, cells: int) -> list[str]:
         job = row.account.job
         place = f"{row.host} {row.places}" if len(report.hosts) > 1 else row.places
         heading = (
-            f"{finding.kind.replace('_', ' ')}: {shorten_middle(job_title_with_name(job), 40)} "
+            f"{finding.kind.replace('_', ' ')}: {shorten_middle(row.title, 40)} "
             f"({job.user or 'unknown user'}, {place}), "
             f"since {local(epoch(finding.since), '%Y-%m-%d %H:%M')}"
         )

@@ -2,10 +2,12 @@
 
 from accmon.accounts import verdicts
 from accmon.accounts.job import JobAccount
+from accmon.accounts.job_on_device import JobOnDevice
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.formatting import units
 from accmon.formatting.text import wrap
+from accmon.model.text import clean
 from accmon.model.times import epoch
 from accmon.outputs.columns import JobRow, energy_of
 
@@ -27,13 +29,12 @@ def summary(
         first_use = account.age_at_first_use
         estimate = " (an estimate: the device was shared)" if account.joules_estimated else ""
         facts += [
-            ("on", row.places),
             (
                 "first use",
                 "none seen" if first_use is None else f"after {units.duration(first_use)}",
             ),
             ("utilisation", f"mean {mean}, peak {peak}  {graph}".rstrip()),
-            ("peak memory", units.size(account.peak_memory_bytes)),
+            *device_lines(account, ledger),
             ("energy", energy_of(account.joules, account.joules_estimated) + estimate),
             ("throttled", units.duration(account.throttled_seconds)),
         ]
@@ -43,7 +44,30 @@ def summary(
         after = units.duration(max(epoch(finding.since) - started, 0))
         facts.append(("finding", _indented(f"{finding.kind}, from {after} in. {finding.summary}")))
     lines = [f"accmon: {account.job.name}: {row.verdict}"]
-    return "\n".join(lines + [f"  {name:<13}{text}" for name, text in facts])
+    return "\n".join(lines + [f"  {name:<12} {text}" for name, text in facts])
+
+
+def device_lines(account: JobAccount, ledger: Ledger) -> list[tuple[str, str]]:
+    """Each device's label, and the job's use of it. Empty where a recording does not hold that."""
+    on_devices = account.on_devices or {}
+    devices = [ledger.devices[id] for id in on_devices if id in ledger.devices]
+    lines = []
+    for device in sorted(devices, key=lambda each: (each.kind, each.index)):
+        own, load = on_devices[device.id], account.load_on(device.id)
+        if own.opened:
+            mean, peak = map(units.percent, load or (None, None))
+            text = f"mean {mean + ',':<5} peak {peak + ',':<5} peak memory {_peak_memory(own)}"
+        else:
+            text = "given to it, and not seen in use"
+        lines.append((clean(device.label), text))
+    return lines
+
+
+def _peak_memory(own: JobOnDevice) -> str:
+    peak, capacity = own.peak_memory_bytes, own.capacity_bytes
+    if peak is None or not capacity:
+        return units.size(peak)
+    return f"{units.size(peak)} of {units.size(capacity)} ({units.percent(100 * peak / capacity)})"
 
 
 def _indented(text: str) -> str:
