@@ -1,6 +1,5 @@
-"""Keeps the account of the command that `accmon run` started, and reports it."""
+"""Reports on the command that `accmon run` started."""
 
-import math
 import os
 import shlex
 import sys
@@ -8,133 +7,91 @@ import threading
 import time
 from argparse import Namespace
 
-from msgspec.structs import replace
-
-from accmon import log, system
-from accmon.accounts.job import LONE_SAMPLE_SECONDS, JobAccount
-from accmon.accounts.ledger import Ledger
-from accmon.accounts.profile import Profile
+from accmon import log
+from accmon.accounts.job import JobAccount
 from accmon.cli.console import needs_ascii, tell
 from accmon.cli.sources import filters_of, settings_of, why_none_listed
+from accmon.cli.whole_file import is_stream, write_whole
 from accmon.errors import Failure
-from accmon.formatting import units
 from accmon.formatting.text import shorten, to_ascii
 from accmon.model import secrets
 from accmon.model.settings import Followed
-from accmon.model.snapshot import FIRST_WINDOW_SECONDS, SCHEMA, Job, Snapshot
-from accmon.model.times import instant
+from accmon.model.snapshot import SCHEMA
 from accmon.model.wire import encode
 from accmon.outputs.run_summary import summary
-from accmon.sources.local import LocalSource
+from accmon.sources.following import Following
+from accmon.system.supervisor import cpu_seconds_left
 
-# More than the default interval leaves unwatched after the last tick.
-_NOTABLE_TAIL_SECONDS = 2.0
-_LAST_TICK_SECONDS = 0.8
+# After a warning the report is rewritten this often, and whenever its verdict or peak changes.
+_REWRITE_SECONDS = 10.0
+_CPU_SECONDS_KEPT = 0.3
 
 
 class Follower:
-    def __init__(self, options: Namespace, words: list[str], followed: Followed) -> None:
-        self._options, self._followed = options, followed
+    def __init__(
+        self, options: Namespace, words: list[str], followed: Followed, report: str | int | None
+    ) -> None:
+        """`report` is the path or the descriptor for --report."""
+        self._options, self._started, self._report = options, followed.started, report
         self._filters = filters_of(options)
+        self._is_warned = False
+        self._rewrite_at = 0.0
+        self._written: object = None
+        self._writing = threading.Lock()
         words = secrets.hide_in_arguments(words)
-        self._name = shorten(shlex.join([os.path.basename(words[0]), *words[1:]]), 60)
-        self._ledger, self._profile = Ledger(), Profile()
-        self._account: JobAccount | None = None
-        self._problem: str | None = None
-        self._lock = threading.Lock()
-        self._ended = False
-        settings = replace(settings_of(options), topology=False, unattended=True, followed=followed)
-        self._source = LocalSource(settings, may_fork=True)
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
+        name = shorten(shlex.join([os.path.basename(words[0]), *words[1:]]), 60)
+        self._following = Following(
+            settings_of(options), followed, self._filters, name, True, self._after_update
+        )
 
-    def _watch(self) -> None:
+    def keep_report_current(self) -> None:
+        """From now on, since we may be killed before the command ends."""
+        if self._report is not None:
+            self._is_warned, self._rewrite_at = True, 0.0
+            self._following.look_now()
+
+    def _after_update(self, following: Following) -> None:
+        if cpu_seconds_left() < _CPU_SECONDS_KEPT:
+            raise Failure("accmon has reached the limit on CPU time")
+        with self._writing:
+            # A pipe takes one report, the last.
+            if not self._is_warned or self._report is None or is_stream(self._report):
+                return
+            account = following.account_so_far(time.time() - self._started)
+            state = account.verdict, account.peak_memory_bytes
+            if state != self._written or time.monotonic() >= self._rewrite_at:
+                self._written, self._rewrite_at = state, time.monotonic() + _REWRITE_SECONDS
+                try:
+                    write_whole(self._report, _report_of(account))
+                except OSError as error:
+                    log.exception("writing the report early", error)
+
+    def conclude(self, status: int, seconds: float) -> None:
+        following = self._following
+        account = following.finish(status, seconds)
+        # First the report, since whoever reads stderr may have stopped reading.
         try:
-            while not self._ended:
-                self._take(self._options.interval + 1)
-            self._take(0)
-            self._take_last_tick()
-        except Exception as error:
-            log.exception("watching the command", error)
-            self._problem = f"the watching failed: {error!r}"
+            with self._writing:
+                report, self._report = self._report, None
+                if report is not None:
+                    write_whole(report, _report_of(account))
+        except OSError as error:
+            path = self._options.report
+            raise Failure(f"cannot write the report to {path}: {error.strerror}") from None
         finally:
-            self._source.close()
+            problem = following.failure or self._why_no_device() or following.unwatched
+            text = summary(account, following.ledger, following.profile, self._started, problem)
+            tell(to_ascii(text) if needs_ascii(self._options.ascii, sys.stderr) else text)
 
-    def _take_last_tick(self) -> None:
-        """Its only work may have come after the last tick."""
-        if self._account and self._account.verdict != "used":
-            asked_at = time.time()
-            self._source.ask_for_tick()
-            while (
-                self._account.last_seen < asked_at and time.time() < asked_at + _LAST_TICK_SECONDS
-            ):
-                self._take(0.05)
-
-    def _take(self, timeout: float) -> None:
-        update = self._source.receive(timeout)
-        with self._lock:
-            for snapshot in self._source.apply(update):
-                self._add(snapshot)
-
-    def _add(self, whole: Snapshot) -> None:
-        jobs = tuple(job for job in whole.jobs if job.pid == self._followed.leader)
-        shown = self._filters.apply(whole)
-        self._problem = None if shown.devices else self._why_no_device(whole)
-        if self._filters.devices:
-            # The figures are those of the chosen devices. The job brings its verdict from all.
-            self._ledger.add(replace(shown, jobs=jobs))
-        else:
-            self._ledger = self._source.watch_of(whole).ledger
-        for job in jobs:
-            self._account = self._ledger.jobs[job.id]
-            if (percent := self._ledger.usages[job.id].known_percent) is not None:
-                weight = self._ledger.last_seconds or LONE_SAMPLE_SECONDS
-                self._profile.add(whole.timestamp, weight, percent)
-
-    def _why_no_device(self, whole: Snapshot) -> str:
+    def _why_no_device(self) -> str | None:
+        whole = self._following.latest
+        if whole is None or self._filters.apply(whole).devices:
+            return None
         if whole.devices or whole.host.state != "ok":
             return why_none_listed(whole, self._filters)
         failures = [each.detail for each in whole.backends if each.state == "failed"]
         return next(filter(None, failures), "no accelerator was found; `accmon doctor` says more")
 
-    def conclude(self, status: int, seconds: float) -> None:
-        self._ended = True
-        self._source.interrupt()
-        self._thread.join(1.0)
-        # Never released: whatever comes later must not change the account as it is read.
-        self._lock.acquire()
-        account, started = self._final_account(status, seconds), self._followed.started
-        text = summary(account, self._ledger, self._profile, started, self._problem)
-        tell(to_ascii(text) if needs_ascii(self._options.ascii, sys.stderr) else text)
-        if path := self._options.report:
-            try:
-                with open(path, "w") as file:
-                    file.write(encode({"schema": SCHEMA} | account.summary()) + "\n")
-            except OSError as error:
-                raise Failure(f"cannot write the report to {path}: {error.strerror}") from None
 
-    def _final_account(self, status: int, seconds: float) -> JobAccount:
-        started = self._followed.started
-        unwatched = Job("process:unwatched", "process", "", pid=self._followed.leader)
-        account = self._account or JobAccount(unwatched, started, started + seconds)
-        account.age = seconds
-        account.watched_seconds = min(account.watched_seconds, seconds)
-        head, tail = account.first_seen - started, started + seconds - account.last_seen
-        # The first tick looks back, through the driver's samples.
-        unseen = (head if head > FIRST_WINDOW_SECONDS else 0) + (
-            tail if tail > _NOTABLE_TAIL_SECONDS else 0
-        )
-        gaps = account.last_seen - account.first_seen - account.watched_seconds
-        unseen += gaps if gaps > _NOTABLE_TAIL_SECONDS else 0
-        if unseen and account.verdict != "used":
-            account.miss(ticks=math.ceil(unseen / self._options.interval))
-            self._problem = self._problem or f"{units.duration(unseen)} of it were not watched"
-        account.job = replace(
-            account.job,
-            name=self._name,
-            user=system.user_name(system.own_user_id()),
-            started=instant(started),
-            state="finished",
-            exit_status=status,
-        )
-        return account
+def _report_of(account: JobAccount) -> bytes:
+    return f"{encode({'schema': SCHEMA} | account.summary())}\n".encode()

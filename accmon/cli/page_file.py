@@ -1,9 +1,8 @@
 """Writes `report --html`'s file: whole or not at all, and never over a recording."""
 
 import os
-import shutil
-from contextlib import suppress
 
+from accmon.cli.whole_file import write_whole
 from accmon.errors import Failure, UsageError
 from accmon.recording.database import SQLITE_MAGIC
 
@@ -24,34 +23,8 @@ def refuse_recording(path: str, inputs: list[str]) -> None:
 
 def write_page(path: str, page: str) -> None:
     try:
-        if path == "-":
-            _write(1, page)
-        elif os.path.exists(path) and not os.path.isfile(path):
-            # A pipe or a device, such as /dev/stdout, must not be replaced.
-            _write(path, page)
-        else:
-            _replace(os.path.realpath(path), page)
+        write_whole(1 if path == "-" else path, page.encode())
     except BrokenPipeError:
         raise
     except OSError as error:
         raise Failure(f"cannot write the page to {path}: {error.strerror}") from None
-
-
-def _write(target: str | int, page: str) -> None:
-    with open(target, "wb", closefd=isinstance(target, str)) as file:
-        file.write(page.encode())
-
-
-def _replace(path: str, page: str) -> None:
-    partial = os.path.join(os.path.dirname(path), f".accmon-{os.urandom(6).hex()}.partial")
-    try:
-        with open(partial, "xb") as file:
-            if os.path.exists(path):
-                shutil.copymode(path, partial)
-            file.write(page.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(partial)

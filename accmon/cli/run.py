@@ -1,39 +1,73 @@
 """`accmon run`. The command starts first, and no fault in the watching reaches it."""
 
 import os
+import threading
 import time
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from accmon import log
 from accmon.cli.console import complain
 from accmon.errors import Failure, UsageError
 from accmon.model import secrets
 from accmon.model.settings import Followed
-from accmon.system.supervisor import Supervisor
+from accmon.system.supervisor import Supervisor, descriptor_named, end_as_interrupted
+
+if TYPE_CHECKING:
+    from accmon.cli.follow import Follower
+
+# A pipe that nobody reads, or a dead file system, holds the command's status back no longer.
+_SUMMING_UP_SECONDS = 10.0
 
 
 def main(options: Namespace) -> int:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise UsageError("name a command: accmon run -- COMMAND")
-    began, started = time.monotonic(), time.time()
-    command = Supervisor(words)
+    try:
+        descriptor = descriptor_named(options.report) if options.report else None
+        began, started = time.monotonic(), time.time()
+        command = Supervisor(words, kept=() if descriptor is None else (descriptor,))
+    except KeyboardInterrupt:
+        end_as_interrupted()
+    follower = None
     if command.start_error:
         complain(f"cannot run {secrets.hide(words[0])}: {command.start_error}")
-        return command.wait()
-    follower = None
+    else:
+        report = (options.report or None) if descriptor is None else descriptor
+        follower = _follow(options, words, Followed(os.getpid(), command.pid, started), report)
+    status = command.wait(follower.keep_report_current if follower else lambda: None)
+    if follower:
+        _conclude_in_time(follower, status, time.monotonic() - began)
+    command.end(status)
+
+
+def _follow(
+    options: Namespace, words: list[str], followed: Followed, report: str | int | None
+) -> "Follower | None":
     try:
         from accmon.cli.follow import Follower
 
-        follower = Follower(options, words, Followed(os.getpid(), command.pid, started))
+        return Follower(options, words, followed, report)
     except Exception as error:
         log.exception("starting to watch", error)
         complain(f"the command runs, but cannot be watched: {error!r}")
-    status = command.wait()
+        return None
+
+
+def _conclude_in_time(follower: "Follower", status: int, seconds: float) -> None:
+    def conclude() -> None:
+        try:
+            follower.conclude(status, seconds)
+        except Exception as error:
+            log.exception("summing up", error)
+            complain(str(error) if isinstance(error, Failure) else f"no summary: {error!r}")
+
+    thread = threading.Thread(target=conclude, daemon=True)
     try:
-        if follower:
-            follower.conclude(status, time.monotonic() - began)
-    except Exception as error:
-        log.exception("summing up", error)
-        complain(str(error) if isinstance(error, Failure) else f"no summary: {error!r}")
-    return status
+        thread.start()
+    except RuntimeError as error:
+        log.exception("starting a thread to sum up", error)
+        conclude()
+    else:
+        thread.join(_SUMMING_UP_SECONDS)

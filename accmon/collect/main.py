@@ -67,6 +67,9 @@ def serve(settings: Settings, control: int, output: int) -> int:
     # Its report names the task, and so the device. Reading the stacks of the other threads,
     # which are still running, would sometimes crash before it got that far.
     faulthandler.enable(output, all_threads=False)
+    if settings.followed:
+        # A scheduler signals every process of a job, which is then still to be watched.
+        system.block_signals()
     orders = _Orders(control)
     lines = _Output(output)
     log.note(f"collector {__version__} starts, at an interval of {settings.interval:g} s")

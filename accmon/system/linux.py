@@ -237,6 +237,12 @@ def descriptor_for_stop_signals() -> int:
     return readable
 
 
+def block_signals() -> None:
+    """All but those of a crash. Call it before any thread starts."""
+    crashes = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - crashes)
+
+
 def reader_has_left() -> bool:
     """Whether nothing reads our stdout any more. It needs no write to tell."""
     poll = select.poll()
@@ -273,15 +279,15 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def end_with_parent() -> None:
+def end_with_parent(number: int = signal.SIGTERM) -> None:
     """For a child, before its exec. To the kernel, the parent is the thread that forked."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+    _prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
-def rename_process(name: bytes) -> None:
+def rename_process(name: bytes, title: bytes | None = None) -> None:
     """For a fork that `pkill` must not take for its parent, by name or by command line."""
     _prctl(_PR_SET_NAME, name, 0, 0, 0)
     fields = (read_text("/proc/self/stat") or "").rpartition(") ")[2].split()
     arguments_start, arguments_end = map(int, fields[45:47] or (0, 0))
     if room := arguments_end - arguments_start:
-        ctypes.memmove(arguments_start, name[: room - 1].ljust(room, b"\0"), room)
+        ctypes.memmove(arguments_start, (title or name)[: room - 1].ljust(room, b"\0"), room)
