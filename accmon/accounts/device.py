@@ -26,6 +26,8 @@ class DeviceAccount(Struct):
     joules: float | None = None
     throttled_seconds: float | None = None
     peak_celsius: float | None = None
+    # Empty in recordings from before it was stored.
+    vendor: str = ""
 
     def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
         self._describe(device)
@@ -52,7 +54,7 @@ class DeviceAccount(Struct):
 
     def _describe(self, device: "Device | DeviceAccount") -> None:
         self.id, self.kind, self.index = device.id, device.kind, device.index
-        self.name, self.bus_id = device.name, device.bus_id
+        self.name, self.bus_id, self.vendor = device.name, device.bus_id, device.vendor
 
     def merge(self, later: "DeviceAccount") -> None:
         self._describe(later)

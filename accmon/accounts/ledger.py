@@ -112,11 +112,7 @@ class Ledger:
         return account.job.id in self.usages and account.job.state != "finished"
 
     def wanted_devices(self, filters: Filters) -> dict[str, DeviceAccount]:
-        return {
-            id: each
-            for id, each in self.devices.items()
-            if filters.wants_device(id, each.kind, each.index, each.bus_id)
-        }
+        return {id: each for id, each in self.devices.items() if filters.wants_device(each)}
 
     def join_sleepers(self) -> None:
         """A GPU that is asleep from the start goes by its bus address until it first wakes."""

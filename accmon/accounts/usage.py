@@ -171,7 +171,10 @@ class _Tick:
 
     def _load_if_alone(self, device: Device, job: str | None) -> Load | None:
         """The device's own figures, where they can be nobody else's."""
-        if device.partitions or device.hidden_processes or device.utilization_percent is None:
+        if device.mig_enabled or device.hidden_processes or device.utilization_percent is None:
+            return None
+        if device.utilization_percent and "utilization_percent" in device.estimated:
+            # An upper bound proves no work.
             return None
         # What the device reads now may be the tail of a neighbour that has just left.
         if any(row.job != job for row in self._rows_before.get(device.id, ())):

@@ -83,6 +83,7 @@ def _of_several_hosts(options: Namespace, hosts: list[str]) -> Report:
     if options.pid:
         raise UsageError("--pid names a process of this machine, so it cannot go with --host")
     words = [f"--device={each}" for each in options.device]
+    words += [f"--vendor={each}" for each in options.vendor]
     words += [f"--tpu-address={each}" for each in options.tpu_address]
     if options.python:
         words.append(f"--python={options.python}")

@@ -58,6 +58,6 @@ def main(options: Namespace) -> int:
         return 0
     subject = "It covers" if len(recordings) == 1 else "They cover"
     covers = f"{subject} {local(first)} to {local(last)}." if spans else "No snapshot is there."
-    lacks = "no such device" if options.device else "no readings"
+    lacks = "no such device" if options.device or options.vendor else "no readings"
     complain(f"{files_have(recordings)} {lacks} in that time. {covers}")
     return 1

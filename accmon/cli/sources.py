@@ -16,11 +16,14 @@ _VIEWED_HOSTS_A_SECOND = 100
 
 
 def filters_of(options: Namespace) -> Filters:
-    return Filters(tuple(options.device), tuple(options.user), tuple(options.pid))
+    vendors = () if "all" in options.vendor else tuple(options.vendor)
+    return Filters(tuple(options.device), tuple(options.user), tuple(options.pid), vendors)
 
 
 def settings_of(options: Namespace) -> Settings:
-    return Settings(options.interval, options.gpm, tuple(options.tpu_address))
+    return Settings(
+        options.interval, options.gpm, tuple(options.tpu_address), tuple(options.vendor)
+    )
 
 
 def hosts_of(options: Namespace) -> list[str]:
@@ -51,8 +54,12 @@ def open_source(options: Namespace, for_view: bool = False, **more: float) -> So
 
 def why_none_listed(snapshot: Snapshot, filters: Filters) -> str:
     """`snapshot` is the one from before the filters."""
-    from accmon.outputs.phrases import why_no_device, why_no_match
+    from accmon.outputs.phrases import why_no_device, why_no_match, why_no_vendor
 
+    has_some = snapshot.devices or snapshot.hidden_devices
+    if filters.vendors and has_some and not any(map(filters.wants_vendor, snapshot.devices)):
+        return why_no_vendor(snapshot, filters.vendors)
     if not snapshot.devices:
         return "\n".join(why_no_device(snapshot))
-    return why_no_match(snapshot, filters.unmatched(snapshot))
+    of_vendors = Filters(vendors=filters.vendors).apply(snapshot)
+    return why_no_match(of_vendors, filters.unmatched(snapshot))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from accmon.collect.host import HostReader
 from accmon.collect.jobs.boinc import Boinc
-from accmon.collect.vendors import VendorRunner
+from accmon.collect.vendors import VendorRunner, numbered
 from accmon.collect.workload import WorkloadReader
 from accmon.model.settings import Settings
 from accmon.model.snapshot import SCHEMA, Backend, Snapshot
@@ -40,10 +40,10 @@ class Collector:
     def tick(self) -> Snapshot:
         due = [task for vendor in self._vendors for task in vendor.reading()]
         tasks.run_all([*due, *self._boinc.polling()])
+        readings = self._with_lone_integrated([vendor.readings() for vendor in self._vendors])
         now = time.time()
         self._boinc.take_poll()
-        readings = [vendor.readings() for vendor in self._vendors]
-        devices = [device for each in readings for device in each.devices]
+        devices = numbered([each.devices for each in readings])
         unread = {id: why for each in readings for id, why in _unread_lists(each).items()}
         rows = [row for each in readings for row in each.processes]
         workload = self._workload.read(rows, devices, unread)
@@ -63,6 +63,20 @@ class Collector:
         )
         self._previous = replace(snapshot, stream=self._stream_of(snapshot))
         return self._previous
+
+    def _with_lone_integrated(self, readings: list[Readings]) -> list[Readings]:
+        """Unless --vendor asks for it, an integrated GPU is read only where nothing else is."""
+        if not any(each.leaves_out_integrated for each in readings) or any(
+            each.devices or each.has_card or _status(each, True).state == "failed"
+            for each in readings
+        ):
+            return readings
+        for position, vendor in enumerate(self._vendors):
+            if readings[position].leaves_out_integrated:
+                vendor.includes_integrated = True
+                tasks.run_all(vendor.reading())
+                readings[position] = vendor.readings()
+        return readings
 
     def between_ticks(self) -> None:
         tasks.run_all([task for vendor in self._vendors for task in vendor.between_ticks()])

@@ -1,7 +1,7 @@
 """Runs one vendor's Reader. Whatever that raises, hangs on or crashes in becomes a state."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -26,9 +26,13 @@ class VendorRunner:
         self.task = Task(vendor.backend, self._run_step)
         self._ready_by = time.monotonic() + settings.startup_limit
         self._is_reading = False
+        self.name = vendor.name
         earlier = settings.earlier.devices if settings.earlier else ()
         self._devices = tuple(each for each in earlier if each.vendor == vendor.name)
         self._have_answered = {each.id for each in self._devices if each.state != "asleep"}
+        self.includes_integrated = any(each.integrated for each in self._devices) or any(
+            name in (vendor.name, "all") for name in settings.vendors
+        )
 
     def _run_step(self) -> object:
         self._reader = self._reader or self._vendor.open_reader(self._settings)
@@ -45,13 +49,14 @@ class VendorRunner:
 
     def reading(self) -> list[Task[object]]:
         waited = time.monotonic() - self.task.started_at
-        due = (
-            self._set_up(lambda reader: reader.read())
-            if self._reader or waited >= _REOPEN_SECONDS
-            else []
-        )
+        due = self._set_up(self._read) if self._reader or waited >= _REOPEN_SECONDS else []
         self._is_reading = bool(due)
         return due
+
+    def _read(self, reader: Reader) -> Readings:
+        if self.includes_integrated:
+            reader.include_integrated()
+        return reader.read()
 
     def between_ticks(self) -> list[Task[object]]:
         return self._set_up(lambda reader: reader.between_ticks()) if self._reader else []
@@ -97,6 +102,31 @@ class VendorRunner:
         ]
 
 
+def numbered(by_vendor: Sequence[Sequence[Device]]) -> list[Device]:
+    """Each kind's indices run on from one vendor to the next, with integrated GPUs last.
+
+    A reader numbers its own devices from 0, and gives `links` by those numbers.
+    """
+    next_index: dict[str, int] = {}
+    moves: list[dict[int, int]] = [{} for _ in by_vendor]
+    placed = []
+    for integrated in (False, True):
+        for devices, move in zip(by_vendor, moves, strict=True):
+            if group := [each for each in devices if each.integrated == integrated]:
+                kind, indices = group[0].kind, [each.index for each in group]
+                shift = max(next_index.get(kind, 0) - min(indices), 0)
+                next_index[kind] = max(indices) + shift + 1
+                move.update({index: index + shift for index in indices if shift})
+                placed += [(each, move) for each in group]
+    return [_moved(device, move) if move else device for device, move in placed]
+
+
+def _moved(device: Device, move: dict[int, int]) -> Device:
+    paths = {move.get(index, index): path for index, path in enumerate(device.links or ())}
+    links = tuple(paths.get(index, "?") for index in range(max(paths) + 1)) if paths else None
+    return replace(device, index=move.get(device.index, device.index), links=links)
+
+
 def _advice(failed: Failed) -> str:
     if failed.crashed or failed.reason == "timeout":
         return "Look in the kernel log; a driver update or a reboot usually helps."
@@ -106,4 +136,4 @@ def _advice(failed: Failed) -> str:
 def _unread(device: Device, state: DeviceState, detail: str, reason: str) -> Device:
     identity = device.id, device.kind, device.index, device.name, device.bus_id
     row = Device(*identity, state, detail, vendor=device.vendor, hidden_processes=True)
-    return with_reason(replace(row, xids=device.xids), reason)
+    return with_reason(replace(row, xids=device.xids, integrated=device.integrated), reason)

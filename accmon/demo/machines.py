@@ -2,20 +2,29 @@
 
 import math
 
-from accmon.demo.readings import gpu_readings, tpu_readings
+from accmon.demo import readings
 from accmon.demo.simulation import Family, Load, Machine, Model, Work
 from accmon.model.snapshot import Backend, Job
 
 HOUR = 3600
 
-_GPUS = Family("gpu", Backend("nvidia", "ok", None, "570.133.20", "12.8"), gpu_readings, True)
-_TPUS = Family("tpu", Backend("tpu", "ok"), tpu_readings, False)
+_NVIDIA, _AMD = Backend("nvidia", "ok", None, "570.133.20", "12.8"), Backend("amd", "ok")
+_GPUS = Family("gpu", _NVIDIA, readings.nvidia_readings, True)
+_TPUS = Family("tpu", Backend("tpu", "ok"), readings.tpu_readings, False)
+_RADEONS = Family("gpu", _AMD, readings.radeon_readings, True, "amd", no_share="rocm")
+_INSTINCTS = _RADEONS._replace(add_readings=readings.instinct_readings)
+_APUS = _RADEONS._replace(add_readings=readings.apu_readings)
+_ARCS = Family("gpu", Backend("intel", "ok"), readings.arc_readings, True, "intel")
 
 A100 = Model(_GPUS, "NVIDIA A100-SXM4-40GB", 40, 58, 400, 1410, "8.0")
 H100 = Model(_GPUS, "NVIDIA H100 80GB HBM3", 79.6, 72, 700, 1980, "9.0")
 RTX_4090 = Model(_GPUS, "NVIDIA GeForce RTX 4090", 24, 21, 450, 2730, "8.9", has_fan=True)
 RTX_3080 = Model(_GPUS, "NVIDIA GeForce RTX 3080 Ti", 12, 24, 350, 1905, "8.6", has_fan=True)
 V6E = Model(_TPUS, "TPU v6e", 31.25)
+MI300X = Model(_INSTINCTS, "AMD Instinct MI300X", 192, 135, 750, 2100, "gfx942")
+RX_7900 = Model(_RADEONS, "AMD Radeon RX 7900 XTX", 24, 14, 339, 2526, "gfx1100", has_fan=True)
+APU = Model(_APUS, "AMD Radeon 780M", 16.5, 9, 54, 2800, "gfx1103")
+ARC = Model(_ARCS, "Intel Arc B580", 12, 16, 190, 2850, has_fan=True)
 
 
 def _training(period: float, phase: float = 14) -> Load:
@@ -173,6 +182,56 @@ _VOLUNTEER = Machine(
         ),
     ),
 )
+_MIXED = Machine(
+    "attic",
+    RTX_3080,
+    4,
+    32,
+    (
+        Work(_tree("train.py", "ml01"), "python train.py", (0,), 9.2, _training(31), 0.7 * HOUR),
+        Work(
+            _task("h1_0533.20_O3", "Einstein@Home", "Gravitational waves"),
+            "../../projects/einstein/search",
+            (1,),
+            4,
+            _training(29),
+            1100,
+            length=2400,
+            given=1,
+        ),
+        Work(
+            _task("genefer18_4127", "PrimeGrid", "Genefer 18"),
+            "../../projects/primegrid/genefer",
+            (2,),
+            0.6,
+            _serving,
+            950,
+            length=3000,
+            given=2,
+        ),
+        Work(_tree("sway", "ml01"), "sway", (3,), 0.9, _hovering, 9 * HOUR, type="G"),
+    ),
+    others=(RX_7900, ARC, APU),
+)
+_MI300 = Machine(
+    "node12",
+    MI300X,
+    8,
+    2048,
+    (
+        Work(
+            _slurm(4310, "ml01", "llm-70b"),
+            "python train.py --config 70b.yaml",
+            (0, 1, 2, 3),
+            171.5,
+            _training(47),
+            6.3 * HOUR,
+        ),
+        Work(_INFERENCE, "vllm serve /models/chat-70b", (4,), 158, _serving, 20 * HOUR),
+        Work(_NOTEBOOK, _KERNEL, (5,), 31, _idle, 7 * HOUR),
+    ),
+    split=(7,),
+)
 _LAB = (
     _SERVER,
     Machine(
@@ -218,5 +277,7 @@ MACHINES = {
     "workstation": (_WORKSTATION,),
     "tpu": (_TPU,),
     "volunteer": (_VOLUNTEER,),
+    "mixed": (_MIXED,),
+    "mi300": (_MI300,),
     "lab": _LAB,
 }

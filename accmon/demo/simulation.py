@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from accmon.model.metrics import with_reason
+from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, ProcessType, Snapshot
 from accmon.model.times import Instant, instant
 
@@ -26,6 +26,10 @@ class Family(NamedTuple):
     add_readings: Callable[[Device, "Machine", float, float], Device]
     # Otherwise one process drives all of a job's devices.
     process_per_device: bool
+    # Where `kind` does not tell.
+    vendor: str = ""
+    # Why its compute processes have no share of their own, if they have none.
+    no_share: str | None = None
 
 
 class Model(NamedTuple):
@@ -66,6 +70,14 @@ class Machine(NamedTuple):
     size: int
     ram_gib: int
     work: tuple[Work, ...]
+    # The last devices, where they are of other models.
+    others: tuple[Model, ...] = ()
+    # The devices that are split into partitions.
+    split: tuple[int, ...] = ()
+
+    def model_of(self, index: int) -> Model:
+        position = index - self.size + len(self.others)
+        return self.others[position] if position >= 0 else self.model
 
     def device_id(self, index: int) -> str:
         return f"{self.model.family.kind.upper()}-simulated-{self.name}-{index}"
@@ -86,6 +98,7 @@ def snapshot_at(machine: Machine, began: float, now: float, interval: float) -> 
         if moment < work.ends + (60 if work.length else 0):
             jobs.append(_job(machine, work, pid, moment, started))
     devices = tuple(_device(machine, index, processes, moment) for index in range(machine.size))
+    processes = _as_drivers_give(machine, processes)
     busy = sum(process.cpu_percent or 0 for process in processes)
     ram = sum(process.host_memory_bytes or 0 for process in processes)
     return Snapshot(
@@ -106,7 +119,7 @@ def snapshot_at(machine: Machine, began: float, now: float, interval: float) -> 
             swap_used_bytes=ram // 256,
             swap_total_bytes=8 * GIB,
         ),
-        backends=(machine.model.family.backend,),
+        backends=tuple({each.family.backend: None for each in (machine.model, *machine.others)}),
         job_sources=(Backend("boinc", "ok" if any(w.length for w in machine.work) else "absent"),),
         devices=devices,
         processes=tuple(processes),
@@ -120,7 +133,7 @@ def _process(
     noise = _noise(pid + index, moment)
     load = 0 if index in work.unused else round(min(max(work.load(moment, noise), 0), 100))
     leaked = work.leak_gib * (work.age + moment) / 3600
-    gib = work.memory_gib + leaked % (machine.model.memory_gib - work.memory_gib)
+    gib = work.memory_gib + leaked % (machine.model_of(index).memory_gib - work.memory_gib)
     return Process(
         pid + (work.devices.index(index) if machine.model.family.process_per_device else 0),
         machine.device_id(index),
@@ -136,6 +149,21 @@ def _process(
         parents=(f"{pid - 9} bash", "1 systemd"),
         job=work.job.id,
     )
+
+
+def _as_drivers_give(machine: Machine, rows: list[Process]) -> list[Process]:
+    reasons = {
+        machine.device_id(index): Missing(reason)
+        for index in range(machine.size)
+        if (reason := machine.model_of(index).family.no_share)
+    }
+    keys = "utilization_percent", "utilization_peak_percent"
+    return [
+        with_readings(row, dict.fromkeys(keys, reasons[row.device]))
+        if row.device in reasons and row.type == "C"
+        else row
+        for row in rows
+    ]
 
 
 def _job(machine: Machine, work: Work, pid: int, moment: float, started: Instant) -> Job:
@@ -156,7 +184,7 @@ def _job(machine: Machine, work: Work, pid: int, moment: float, started: Instant
 
 
 def _device(machine: Machine, index: int, processes: list[Process], moment: float) -> Device:
-    model, id = machine.model, machine.device_id(index)
+    model, id = machine.model_of(index), machine.device_id(index)
     own = [process for process in processes if process.device == id]
     load = min(sum(process.utilization_percent or 0 for process in own), 100)
     used = sum(process.device_memory_bytes or 0 for process in own)
@@ -166,6 +194,7 @@ def _device(machine: Machine, index: int, processes: list[Process], moment: floa
         index,
         model.name,
         bus_id=f"00000000:{0x07 + 0x14 * index:02X}:00.0",
+        vendor=model.family.vendor,
         utilization_percent=load,
         memory_used_bytes=used,
         memory_free_bytes=int(model.memory_gib * GIB) - used,

@@ -1,12 +1,12 @@
-"""--device, --user and --pid, applied in one place for every output."""
+"""--device, --vendor, --user and --pid, applied in one place for every output."""
 
 import re
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from accmon.model.snapshot import Snapshot
+from accmon.model.snapshot import Snapshot, vendor_of_kind
 
 
 def _bus_address(text: str) -> str:
@@ -15,8 +15,24 @@ def _bus_address(text: str) -> str:
     return f"{''.join(domain).lstrip('0')}:{bus}:{slot}"
 
 
-def selects(selector: str, id: str, kind: str, index: int, bus_id: str | None) -> bool:
-    if selector.lower() in (str(index), f"{kind}{index}", id.lower()):
+class Identified(Protocol):
+    """A device, or its account."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def vendor(self) -> str: ...
+    @property
+    def index(self) -> int: ...
+    @property
+    def bus_id(self) -> str | None: ...
+
+
+def selects(selector: str, device: Identified) -> bool:
+    index, bus_id = device.index, device.bus_id
+    if selector.lower() in (str(index), f"{device.kind}{index}", device.id.lower()):
         return True
     if span := re.fullmatch("([0-9]{1,9})-([0-9]{1,9})", selector):
         return int(span[1]) <= index <= int(span[2])
@@ -27,20 +43,27 @@ class Filters(NamedTuple):
     devices: tuple[str, ...] = ()
     users: tuple[str, ...] = ()
     pids: tuple[int, ...] = ()
+    vendors: tuple[str, ...] = ()
+
+    @property
+    def by_device(self) -> bool:
+        return bool(self.devices or self.vendors)
 
     @property
     def by_owner(self) -> bool:
         return bool(self.users or self.pids)
 
     def unmatched(self, snapshot: Snapshot) -> list[str]:
-        return [
-            each
-            for each in self.devices
-            if not any(selects(each, d.id, d.kind, d.index, d.bus_id) for d in snapshot.devices)
-        ]
+        """The words of --device that select nothing."""
+        devices = list(filter(self.wants_vendor, snapshot.devices))
+        return [each for each in self.devices if not any(selects(each, d) for d in devices)]
 
-    def wants_device(self, id: str, kind: str, index: int, bus_id: str | None) -> bool:
-        return not self.devices or any(selects(s, id, kind, index, bus_id) for s in self.devices)
+    def wants_vendor(self, device: Identified) -> bool:
+        return not self.vendors or (device.vendor or vendor_of_kind(device.kind)) in self.vendors
+
+    def wants_device(self, device: Identified) -> bool:
+        is_named = not self.devices or any(selects(each, device) for each in self.devices)
+        return is_named and self.wants_vendor(device)
 
     def wants_owner(self, user: str | None, pids: Iterable[int | None]) -> bool:
         if self.users and user not in self.users:
@@ -48,14 +71,12 @@ class Filters(NamedTuple):
         return not self.pids or any(pid in self.pids for pid in pids)
 
     def wants_place(self, devices: Iterable[str], wanted: Collection[str]) -> bool:
-        return not self.devices or any(device in wanted for device in devices)
+        return not self.by_device or any(device in wanted for device in devices)
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
         if not any(self):
             return snapshot
-        devices = [
-            d for d in snapshot.devices if self.wants_device(d.id, d.kind, d.index, d.bus_id)
-        ]
+        devices = list(filter(self.wants_device, snapshot.devices))
         ids = {device.id for device in devices}
         processes = [
             process

@@ -20,6 +20,8 @@ REASONS = {
     "off": "measured only with --gpm",
     "lost": "the device is lost",
     "asleep": "the device is asleep, and reading it would wake it",
+    "resting": "the device is idle, and is left unread so that it can go to sleep",
+    "rocm": "the driver does not measure a ROCm process's share",
     "no_samples": "the driver has no samples for it",
     "partial": "the driver's samples cover only part of the interval",
     "invalid": "the value that was given cannot be right",

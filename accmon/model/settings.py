@@ -18,6 +18,8 @@ class Settings(Struct, frozen=True):
     interval: float = 1.0
     gpm: bool = False
     tpu_addresses: tuple[str, ...] = ()
+    # Those that --vendor names, or "all". Their integrated GPUs are read beside other devices too.
+    vendors: tuple[str, ...] = ()
     # Mapped in the background, after the first snapshot.
     topology: bool = True
     # Nobody is looking, so figures that no account uses are read less often.
@@ -25,6 +27,8 @@ class Settings(Struct, frozen=True):
     # A large host without persistence mode takes 30 s to initialise.
     startup_limit: float = 45.0
     followed: Followed | None = None
+    # The pid for which devices are being chosen. What its batch job was given is its own.
+    chooser: int | None = None
     # The tasks that crashed an earlier collector, each with the time.monotonic() of its next try.
     barred_until: dict[str, float] = {}
     # That collector's last snapshot, so that a crash ends no job and takes no device's name.

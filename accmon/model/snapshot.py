@@ -57,10 +57,16 @@ SCHEDULER_KINDS = frozenset({"slurm", "pbs", "lsf", "sge", "condor"})
 # For snapshots from before devices had a `vendor`.
 _VENDOR_BY_KIND = {"gpu": "nvidia", "tpu": "google"}
 
+
+def vendor_of_kind(kind: str) -> str:
+    return _VENDOR_BY_KIND.get(kind, "unknown")
+
+
 # Throttle reasons that cost speed. The others are settings that somebody chose.
 SLOWDOWNS = frozenset(
     {
         "power limit",
+        "current limit",
         "thermal limit",
         "hardware slowdown",
         "hardware thermal slowdown",
@@ -108,7 +114,7 @@ class Backend(_Record, frozen=True):
 
 
 class Instance(_Record, frozen=True):
-    """A MIG instance, or one core of a TPU chip."""
+    """A MIG instance, a partition of an AMD GPU, or one core of a TPU chip."""
 
     id: str
     name: str
@@ -278,7 +284,7 @@ class Device(_Record, frozen=True):
         str | None, Metric("Compute mode", "Who may open the GPU", only="gpu")
     ] = None
     compute_capability: Annotated[
-        str | None, Metric("Compute capability", "CUDA architecture, such as 8.0", only="gpu")
+        str | None, Metric("Compute capability", "Architecture, such as 8.0 or gfx942", only="gpu")
     ] = None
     mig_enabled: Annotated[bool | None, Metric("MIG", "Whether MIG mode is on", only="gpu")] = None
     ecc_enabled: Annotated[
@@ -354,6 +360,10 @@ class Device(_Record, frozen=True):
 
     # True where something may be using the device that `processes` does not name.
     hidden_processes: bool = False
+    # Built into the CPU's package. Its power, where it has a reading, is the whole package's.
+    integrated: bool = False
+    # The keys of the readings that are only estimates. An estimated load is an upper bound.
+    estimated: tuple[str, ...] = ()
     instances: tuple[Instance, ...] = ()
     xids: tuple[Xid, ...] = ()
     timings: tuple[Timing, ...] = ()
@@ -361,7 +371,7 @@ class Device(_Record, frozen=True):
 
     def __post_init__(self) -> None:
         if not self.vendor:
-            force_setattr(self, "vendor", _VENDOR_BY_KIND.get(self.kind, "unknown"))
+            force_setattr(self, "vendor", vendor_of_kind(self.kind))
 
     def can_report(self, key: str) -> bool:
         """Whether a device of its kind ever has that reading."""
@@ -374,7 +384,7 @@ class Device(_Record, frozen=True):
     @property
     def partitions(self) -> tuple[Instance, ...]:
         """The instances that separate jobs can each have to themselves."""
-        return self.instances if self.mig_enabled else ()
+        return self.instances if self.kind == "gpu" else ()
 
     @property
     def is_dormant(self) -> bool:

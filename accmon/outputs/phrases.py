@@ -72,6 +72,10 @@ def device_notes(device: Device) -> list[tuple[Severity, str]]:
         notes.append(("plain", device.detail))
     if device.memory_shared:
         notes.append(("plain", "its memory is the host's RAM, shared"))
+    if device.integrated and device.power_watts is not None:
+        notes.append(("plain", "its power is the whole package's, CPU cores included"))
+    if "utilization_percent" in device.estimated:
+        notes.append(("plain", "its load is an estimate, and may be lower"))
     return [(severity, clean(text)) for severity, text in notes]
 
 
@@ -84,6 +88,12 @@ def host_notes(snapshot: Snapshot) -> list[str]:
 def why_no_match(snapshot: Snapshot, selectors: Iterable[str]) -> str:
     here = ranges(list({device.index for device in snapshot.devices}))
     return clean(f"No device matches --device {','.join(selectors)}. The indices here are {here}.")
+
+
+def why_no_vendor(snapshot: Snapshot, wanted: Iterable[str]) -> str:
+    here = ", ".join(dict.fromkeys(device.vendor for device in snapshot.devices))
+    others = f" The vendors here are {here}." if here else ""
+    return clean(f"No device matches --vendor {','.join(wanted)}.{others}")
 
 
 def why_no_device(snapshot: Snapshot) -> list[str]:

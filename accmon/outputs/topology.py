@@ -5,6 +5,7 @@ from itertools import combinations, permutations
 
 from msgspec import Struct
 
+from accmon import vendors
 from accmon.formatting import units
 from accmon.formatting.text import ranges
 from accmon.model.snapshot import SCHEMA, Device, Snapshot
@@ -14,6 +15,7 @@ from accmon.outputs.tables import table
 
 LEGEND = {
     "NV": "NV#   over that many NVLinks, directly or through NVSwitch",
+    "XGMI": "XGMI  over AMD's Infinity Fabric, in one hive",
     "PIX": "PIX   through one PCIe switch",
     "PXB": "PXB   through several PCIe switches",
     "PHB": "PHB   through a CPU's PCIe host bridge",
@@ -124,8 +126,8 @@ def in_words(snapshot: Snapshot) -> str:
         pairs.setdefault(_ROUTES.get(name, name), []).append((one.index, other.index))
     alike = len(pairs) == 1
     clauses = []
-    if pairs.keys() <= {_SWITCH, _CPU}:
-        clauses.append("There is no NVLink")
+    if pairs.keys() <= {_SWITCH, _CPU} and (direct := vendors.labels_of(devices[0]).direct_link):
+        clauses.append(f"There is no {direct}")
     # A link that is not in _ROUTES, such as another vendor's, goes by its own name.
     for route in [_NVLINK, *sorted(pairs.keys() - {_NVLINK, _CPU, _UNKNOWN})]:
         if route in pairs:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device, Process
+from accmon.vendors.selector import Selector
 
 
 class Readings(Struct, frozen=True):
@@ -23,6 +24,10 @@ class Readings(Struct, frozen=True):
     unread_lists: dict[str, str] = {}
     # Stands in for `status` where another vendor has devices, and this one's failure is no fault.
     status_beside_others: Backend | None = None
+    # It has a card on the bus, whether or not `devices` lists it.
+    has_card: bool = False
+    # It has an integrated GPU, which it reads only after `include_integrated`.
+    leaves_out_integrated: bool = False
 
 
 class Reader(ABC):
@@ -40,6 +45,9 @@ class Reader(ABC):
     def read(self) -> Readings:
         """One tick's readings."""
 
+    def include_integrated(self) -> None:
+        """From now on, `read` lists integrated GPUs too."""
+
     def between_ticks(self) -> None:
         """Called every few seconds of a long interval, for what would be lost by the next tick."""
 
@@ -55,6 +63,8 @@ class Labels(Struct, frozen=True):
     memory: str = "Memory"
     short_memory: str = "Mem"
     instances: str = "Instances"
+    # Its own link between devices, where it has one.
+    direct_link: str | None = None
     # Where the vendor's own tool counts memory in MiB, --once does too, so that the two compare.
     memory_in_mebibytes: bool = False
 
@@ -67,6 +77,9 @@ class Vendor(Struct, frozen=True, kw_only=True):
     backend: str
     open_reader: Callable[[Settings], Reader]
     load_checks: Callable[[], Checks] = Checks
+    load_selector: Callable[[], type[Selector]] = lambda: Selector
     # The environment variable with which a program is limited to some of its devices.
     visibility_variable: str | None = None
     labels: Labels = Labels()
+    # What BOINC calls it besides `name`, in lower case.
+    boinc_names: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from accmon.cli.options.base import Option, flag, list_of, names_in, positive
 from accmon.formatting.text import is_port
 from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL
 
-DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "lab")
+DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "mixed", "mi300", "lab")
 
 
 def _interval(text: str) -> float:
@@ -32,6 +32,16 @@ def _addresses(text: str) -> list[str]:
     return names
 
 
+def _vendors(text: str) -> list[str]:
+    from accmon.vendors import VENDORS
+
+    known = [each.name for each in VENDORS]
+    for name in (names := names_in(text.lower())):
+        if name not in (*known, "all"):
+            raise argparse.ArgumentTypeError(f"{name!r} is not {', '.join(known)} or all")
+    return names
+
+
 def _whole(text: str) -> list[str]:
     return [text]
 
@@ -41,6 +51,9 @@ OPTIONS = {
         "time between readings, 0.1 to 3600 (default 1)", "SECONDS", _interval, 1.0
     ),
     "--device": list_of("only these devices, by index, range (0-3), id or bus id", "0,2"),
+    "--vendor": list_of(
+        "only these vendors' devices, integrated GPUs too; or all", "amd,intel", _vendors
+    ),
     "--user": list_of("only these users' processes and jobs: one, or a,b", "NAME"),
     "--pid": list_of("only these processes and their jobs: one, or 1,2", "PID", _pids),
     "--host": list_of("watch these hosts over ssh; gpu[01-04] is a range", "a,b", _whole),
@@ -55,8 +68,8 @@ OPTIONS = {
         f"which one: {', '.join(DEMO_MACHINES)}", "NAME", choices=DEMO_MACHINES
     ),
 }
-FILTERS = "--device --user --pid"
+FILTERS = "--device --vendor --user --pid"
 # The filters that choose among devices, for the commands that show no processes.
-DEVICE_FILTERS = "--device"
+DEVICE_FILTERS = "--device --vendor"
 COLLECTOR = "--interval --gpm --tpu-address"
 ELSEWHERE = "--host --hostfile --remote-command --demo --demo-machine"

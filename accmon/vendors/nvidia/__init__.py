@@ -3,6 +3,7 @@
 from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.vendors.base import Labels, Reader, Vendor
+from accmon.vendors.selector import Selector
 
 
 def _open_reader(settings: Settings) -> Reader:
@@ -19,11 +20,18 @@ def _load_checks() -> Checks:
     return CHECKS
 
 
+def _load_selector() -> type[Selector]:
+    from accmon.vendors.nvidia.selector import CudaSelector
+
+    return CudaSelector
+
+
 VENDOR = Vendor(
     name="nvidia",
     backend="nvidia",
     open_reader=_open_reader,
     load_checks=_load_checks,
+    load_selector=_load_selector,
     visibility_variable="CUDA_VISIBLE_DEVICES",
-    labels=Labels(instances="MIG instances", memory_in_mebibytes=True),
+    labels=Labels(instances="MIG instances", direct_link="NVLink", memory_in_mebibytes=True),
 )

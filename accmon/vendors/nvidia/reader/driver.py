@@ -169,6 +169,7 @@ class NvidiaReader(Reader):
             status_beside_others=Backend("nvidia", "absent", "none of its cards is on the PCI bus")
             if self._bus_is_empty and status.state == "failed"
             else None,
+            has_card=bool(self._cards),
         )
 
     def _read_gpus(self) -> None:
