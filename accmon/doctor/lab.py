@@ -17,7 +17,6 @@ from accmon.sources import ssh_command
 from accmon.sources.hostnames import compress
 from accmon.system import programs, tasks
 
-_USAGE_ERROR = 2
 _MOST_CHECKS = 200
 _LONGEST_TEXT = 4000
 _GRACE_SECONDS = 1.0
@@ -56,8 +55,7 @@ def examine(
 
     def visit(share: list[str]) -> None:
         for host in share:
-            command = ssh_command.build(host, ["doctor", "--json", *words], remote_command)
-            reports[host] = _ask(host, command, seconds)
+            reports[host] = _ask(host, ["doctor", "--json", *words], remote_command, seconds)
 
     count = ssh_command.MOST_LOGINS_AT_ONCE
     shares = [hosts[start::count] for start in range(min(count, len(hosts)))]
@@ -72,9 +70,10 @@ def examine(
     return joined({host: reports[host] for host in hosts})
 
 
-def _ask(host: str, command: list[str], seconds: float) -> HostReport:
+def _ask(host: str, words: list[str], remote_command: str | None, seconds: float) -> HostReport:
+    command = ssh_command.build(host, words, remote_command)
     try:
-        finished = programs.run(command, ssh_command.VARIABLES, seconds)
+        finished = programs.run(command, ssh_command.variables(), seconds)
     except OSError as error:
         log.exception("running ssh", error)
         return _unexamined(host, f"cannot run ssh: {error.strerror}")
@@ -83,8 +82,10 @@ def _ask(host: str, command: list[str], seconds: float) -> HostReport:
         return parse(host, finished.stdout[start:].partition("\n")[0])
     if finished.status is None:
         return _unexamined(host, f"no answer for {seconds:.0f} s")
+    if ssh_command.drop_refused_option(command, finished.stderr):
+        return _ask(host, words, remote_command, seconds)
     said = finished.last_error_line
-    if finished.status == _USAGE_ERROR and "unrecognized arguments" in said:
+    if ssh_command.refused_arguments(finished.status, said):
         return _unexamined(host, f"its accmon is too old for these options ({said})")
     known = ssh_command.known_failure(finished.status, said)
     return _unexamined(host, known or said or f"exit status {finished.status}")

@@ -1,7 +1,9 @@
 """Snapshots to and from JSON. What comes in is untrusted: every value is checked."""
 
 import json
+from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -10,7 +12,18 @@ from msgspec.structs import FieldInfo, fields, replace
 
 from accmon.model import secrets
 from accmon.model.metrics import metrics_of, with_reason
-from accmon.model.snapshot import SCHEMA, Device, Host, Instance, Job, Process, Snapshot, Timing
+from accmon.model.snapshot import (
+    SCHEMA,
+    Device,
+    Finding,
+    Host,
+    Instance,
+    Job,
+    Process,
+    Snapshot,
+    Timing,
+    Xid,
+)
 from accmon.model.times import epoch
 
 MAX_LINE_BYTES = 16 << 20
@@ -19,6 +32,7 @@ MAX_LINE_BYTES = 16 << 20
 JsonObject = dict[str, Any]
 
 _decoder = msgspec.json.Decoder(Snapshot)
+_started, _command = attrgetter("started"), attrgetter("command")
 
 
 class BadSnapshot(ValueError):
@@ -43,9 +57,10 @@ def _encode_with_escapes(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
 
 
-def decode(line: bytes | str) -> Snapshot:
+def decode(line: bytes | str, previous: Snapshot | None = None) -> Snapshot:
+    """What is unchanged since `previous`, the last that this gave, is not checked again."""
     try:
-        return _checked(_decoder.decode(line))
+        return _checked(_decoder.decode(line), previous)
     except (ValueError, RecursionError):
         # msgspec's parser refuses the whole line for one lone surrogate, NaN or bad reading.
         return to_snapshot(parse(line))
@@ -79,20 +94,28 @@ _NESTED_RECORDS: dict[str, type[Struct]] = {
     "timings": Timing,
     "processes": Process,
     "jobs": Job,
+    "xids": Xid,
+    "findings": Finding,
 }
+# One of these that cannot be mended is left out. Without any other, the rest would mislead.
+_DISPENSABLE = Timing, Xid, Finding
+_TIMES = "started", "time", "since"
 
 
 def _without_bad_readings(raw: object, record: type[Struct]) -> object:
     """`raw` is the JSON of one such record, or of a list of them."""
     if isinstance(raw, list):
-        return [_without_bad_readings(each, record) for each in raw]
+        rows = [_without_bad_readings(each, record) for each in raw]
+        return [each for each in rows if record not in _DISPENSABLE or _is_sound(each, record)]
     if not isinstance(raw, dict) or not isinstance(raw.get("missing", {}), dict):
         return raw
     mended = dict(raw)
     for key in raw.keys() & _NESTED_RECORDS.keys():
         mended[key] = _without_bad_readings(raw[key], _NESTED_RECORDS[key])
+    if record is Snapshot or _is_sound(mended, record):
+        return mended
     for field in _optional_fields(record):
-        if not _is_valid(raw.get(field.name), field):
+        if raw.get(field.name) is not None and not _is_valid(raw[field.name], field):
             mended[field.name] = None
             if field.name in metrics_of(record):
                 mended["missing"] = mended.get("missing", {}) | {field.name: "invalid"}
@@ -103,6 +126,17 @@ def _without_bad_readings(raw: object, record: type[Struct]) -> object:
 def _optional_fields(record: type[Struct]) -> list[FieldInfo]:
     """The fields that may be unknown. Cached, as msgspec takes 0.4 ms to list a device's."""
     return [field for field in fields(record) if field.default is None]
+
+
+def _is_sound(raw: object, record: type[Struct]) -> bool:
+    try:
+        read = msgspec.convert(raw, record)
+        for name in _TIMES:
+            if (when := getattr(read, name, None)) is not None:
+                epoch(when)
+    except (ValueError, OverflowError):
+        return False
+    return True
 
 
 def _is_valid(value: object, field: FieldInfo) -> bool:
@@ -120,12 +154,12 @@ def _require_known_schema(schema: int) -> None:
         raise NewerSchema(f"schema {schema} needs a newer accmon")
 
 
-def _checked(snapshot: Snapshot) -> Snapshot:
+def _checked(snapshot: Snapshot, previous: Snapshot | None = None) -> Snapshot:
     """Checks what the types cannot, and explains the readings that another version left out."""
     _require_known_schema(snapshot.schema)
-    times = {snapshot.time}
-    times.update(row.started for row in snapshot.processes if row.started is not None)
-    times.update(job.started for job in snapshot.jobs if job.started is not None)
+    earlier = previous.processes if previous else ()
+    times = {snapshot.time, *map(_started, snapshot.processes), *map(_started, snapshot.jobs)}
+    times.difference_update([None], map(_started, earlier))
     times.update(finding.since for job in snapshot.jobs for finding in job.findings)
     times.update(xid.time for device in snapshot.devices for xid in device.xids)
     try:
@@ -133,20 +167,21 @@ def _checked(snapshot: Snapshot) -> Snapshot:
             epoch(each)
     except (ValueError, OverflowError):
         raise BadSnapshot("a time is not in ISO form with a zone") from None
+    rows = _without_secrets(snapshot.processes, earlier)
     return replace(
         snapshot,
         host=with_reason(snapshot.host, "unreported"),
         devices=tuple(with_reason(each, "unreported") for each in snapshot.devices),
-        processes=tuple(
-            with_reason(each, "unreported") for each in _without_secrets(snapshot.processes)
-        ),
+        processes=tuple([with_reason(each, "unreported") for each in rows]),
     )
 
 
-def _without_secrets(rows: tuple[Process, ...]) -> list[Process]:
+def _without_secrets(rows: Sequence[Process], earlier: Sequence[Process]) -> Sequence[Process]:
     """An older accmon, on another host or in a recording, hid hardly any."""
-    commands = {row.command for row in rows}
+    commands = set(map(_command, rows)).difference(map(_command, earlier))
     changed = {old: new for old in commands if old and (new := secrets.hide(old)) != old}
+    if not changed:
+        return rows
     return [
         replace(row, command=changed[row.command]) if row.command in changed else row
         for row in rows

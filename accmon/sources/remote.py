@@ -1,34 +1,46 @@
-"""One other host: its ssh connection, and what comes through it. All of that is untrusted."""
+"""One other host: its snapshots while they are fresh, and otherwise why there are none.
 
-import os
-import subprocess
+All that it sends is untrusted.
+"""
+
+import math
 import time
-from contextlib import suppress
 
 from msgspec.structs import replace
 
-from accmon import log, system
+from accmon.model.ranges import without_impossible_readings
 from accmon.model.settings import Settings
-from accmon.model.snapshot import HostState, Snapshot, status_snapshot
-from accmon.model.times import Instant, epoch, instant
+from accmon.model.snapshot import (
+    LONGEST_INTERVAL,
+    HostState,
+    Snapshot,
+    overdue_after,
+    status_snapshot,
+)
 from accmon.model.wire import BadSnapshot, decode
 from accmon.sources import ssh_command
 from accmon.sources.backoff import Backoff
+from accmon.sources.connection import Connection
+from accmon.sources.host_clock import HostClock
 from accmon.sources.lines import LineSplitter
 
 _FIRST_ANSWER_SECONDS = 12.0
+_SILENT_SECONDS = 10.0
 _GIVE_UP_SECONDS = 60.0
+# A snapshot that is held up for longer than this has a backlog behind it.
+_LATE_SECONDS = 4.0
+# A backlog that is not cleared in this time is dropped, with its connection.
+_CATCH_UP_SECONDS = 2.0
+# The most that is added to the interval to suit a slow link. Staleness grows with the interval.
+_MOST_ADDED_SECONDS = 4.0
 _MAX_NOISE_BYTES = 1 << 20
-_TOLERATED_SKEW = 2.0
+_SNAPSHOT_START = b'{"schema"'
+_HEARTBEAT = b"#alive"
 # How the far end's stderr begins while any vendor's driver is slow to start.
-_DRIVER_IS_STARTING = b"Waiting for the "
-
-
-def _arguments(settings: Settings) -> list[str]:
-    words = ["--json", "--interval", f"{settings.interval:g}"]
-    if settings.gpm:
-        words.append("--gpm")
-    return words + [f"--tpu-address={address}" for address in settings.tpu_addresses]
+_DRIVER_IS_STARTING = "Waiting for the "
+# Options that an older accmon is run without.
+_DISPENSABLE = {"--heartbeat", "--vendor"}
+_REPEATS = "stuck: it repeats an old snapshot"
 
 
 class Remote:
@@ -36,11 +48,14 @@ class Remote:
 
     def __init__(self, name: str, settings: Settings, remote_command: str | None) -> None:
         self.name = name
+        self._settings, self._remote_command = settings, remote_command
         self._interval = settings.interval
-        self._command = ssh_command.build(name, _arguments(settings), remote_command)
-        self._process: subprocess.Popen[bytes] | None = None
-        # Those of stdout and stderr, for as long as each is open.
-        self.descriptors: list[int] = []
+        # At a long interval, the snapshots alone would not show soon enough that it has gone.
+        self._needs_heartbeat = settings.interval + _LATE_SECONDS > _SILENT_SECONDS
+        # The options that its accmon is too old for.
+        self._refused: set[str] = set()
+        self._connection: Connection | None = None
+        self._clock = HostClock()
         self._backoff = Backoff()
         self._problem: str | None = None
         self._status_due = 0.0
@@ -48,124 +63,173 @@ class Remote:
 
     def _reset(self) -> None:
         self._lines = LineSplitter()
-        self._errors = b""
+        self._decoded: Snapshot | None = None
         self._noise = 0
-        self._started_at = self._heard_at = time.monotonic()
-        # A longer silence is reported.
-        self._patience = _FIRST_ANSWER_SECONDS
-        self._stream: str | None = None
-        self._skew = 0.0
+        self._has_answered = self._has_heartbeat = self._is_repeating = False
+        # By time.monotonic(). The last is when the last readings were taken.
+        self._started_at = self._heard_at = self._fresh_at = time.monotonic()
+        # By time.time(), which unlike the other goes on while this machine is suspended.
+        self._taken_at = math.inf
+        self._line_began: float | None = None
+        # When each snapshot arrived, since the last that was on time.
+        self._late: list[float] = []
+        self._clock.start_connection()
+
+    @property
+    def descriptors(self) -> list[int]:
+        return self._connection.descriptors if self._connection else []
 
     @property
     def is_connecting(self) -> bool:
-        return self._process is not None and self._stream is None
+        return self._connection is not None and not self._has_answered
 
     def tend(self, may_connect: bool) -> Snapshot | None:
         """Connects when that is due. While there are no readings, says why once an interval."""
         now = time.monotonic()
-        silence = now - self._heard_at
-        if self._process is None:
-            if may_connect and now >= self._backoff.retry_at:
-                self._connect()
-        elif silence > self._patience + _GIVE_UP_SECONDS:
-            self._fail(f"no answer for {silence:.0f} s")
-        elif silence > self._patience:
-            self._problem = f"slow: no answer for {silence:.0f} s"
-        if now < self._status_due or (self._stream is not None and not self._problem):
+        if self._connection:
+            self._check_lateness(self._connection, now)
+        elif may_connect and now >= self._backoff.retry_at:
+            self._connect()
+        if now < self._status_due or (self._has_answered and not self._problem):
             return None
-        self._status_due = now + self._interval
+        self._status_due = now + self._settings.interval
         state: HostState = "unreachable" if self._problem else "starting"
         return status_snapshot(self.name, state, self._problem or "connecting", self._interval)
 
+    def _check_lateness(self, connection: Connection, now: float) -> None:
+        age, silence = now - self._fresh_at, now - self._heard_at
+        limit = overdue_after(self._interval)
+        if not self._has_answered:
+            limit = _FIRST_ANSWER_SECONDS
+            if _DRIVER_IS_STARTING in connection.errors:
+                limit += self._settings.startup_limit
+        elif self._is_repeating:
+            limit = min(limit, _SILENT_SECONDS)
+        if self._has_heartbeat and silence > _SILENT_SECONDS:
+            # Its next snapshot may be far off, and a new connection brings one at once.
+            self._fail(f"no answer for {silence:.0f} s")
+        elif age > limit + _GIVE_UP_SECONDS:
+            self._fail(f"no answer for {age:.0f} s")
+        elif age > limit and self._is_repeating:
+            self._report(_REPEATS)
+        elif self._has_answered and silence > max(_SILENT_SECONDS, self._interval + _LATE_SECONDS):
+            self._report(f"slow: no answer for {silence:.0f} s")
+        elif (age := max(age, time.time() - self._taken_at)) > limit:
+            lacking = "new readings" if self._has_answered else "answer"
+            self._report(f"slow: no {lacking} for {age:.0f} s")
+
     def _connect(self) -> None:
         self._reset()
+        words = ["--json", "--interval", f"{self._interval:g}"]
+        if self._settings.gpm:
+            words.append("--gpm")
+        if self._needs_heartbeat:
+            words.append("--heartbeat")
+        words += [f"--tpu-address={address}" for address in self._settings.tpu_addresses]
+        words = [word for word in words if word.partition("=")[0] not in self._refused]
+        lacks_heartbeat = "--heartbeat" in self._refused
+        command = ssh_command.build(self.name, words, self._remote_command, lacks_heartbeat)
         try:
-            self._process = subprocess.Popen(
-                self._command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=os.environ | ssh_command.VARIABLES,
-                start_new_session=True,
-                # Otherwise ssh would notice that we are gone only at its next write.
-                preexec_fn=system.end_with_parent,
-            )
+            self._connection = Connection(command)
         except OSError as error:
             self._fail(f"cannot run ssh: {error.strerror}")
-            return
-        pipes = self._process.stdout, self._process.stderr
-        self.descriptors = [pipe.fileno() for pipe in pipes if pipe]
-        for descriptor in self.descriptors:
-            os.set_blocking(descriptor, False)
 
     def receive(self, descriptor: int) -> list[Snapshot]:
-        if descriptor not in self.descriptors:
+        if not self._connection or descriptor not in self.descriptors:
             return []
-        if descriptor != self.descriptors[0]:
-            self._read_errors()
-            return []
-        snapshots = []
+        snapshots: list[Snapshot] = []
+        was_down = self._problem is not None
         try:
-            if not (data := os.read(descriptor, 1 << 16)):
-                self._fail(self._why_it_ended())
-            for line in self._lines.feed(data):
-                if snapshot := self._parse_line(line):
-                    snapshots.append(snapshot)
+            if data := self._connection.read(descriptor):
+                self._take(data, snapshots)
+        except EOFError:
+            self._handle_exit(self._connection)
         except BadSnapshot as error:
             self._fail(f"it sent something unreadable: {error}")
-        return snapshots
+        # Otherwise each one counts, as it holds the samples of its own interval.
+        return snapshots[-1:] if was_down else snapshots
 
-    def _read_errors(self) -> None:
-        """Keep the end of stderr, which holds ssh's reason if the connection fails."""
-        if len(self.descriptors) < 2:
-            return
-        try:
-            data = os.read(self.descriptors[1], 1 << 16)
-        except BlockingIOError:
-            return  # It has said nothing more.
-        if not data:
-            del self.descriptors[1]
-        self._errors = (self._errors + data)[-4096:]
-        if self._stream is None and _DRIVER_IS_STARTING in self._errors:
-            self._patience = _FIRST_ANSWER_SECONDS + Settings().startup_limit
+    def _take(self, data: bytes, snapshots: list[Snapshot]) -> None:
+        """Adds to `snapshots`, so that they outlast a bad line."""
+        now, self._heard_at = time.time(), time.monotonic()
+        for line in self._lines.feed(data):
+            arrival, self._line_began = self._line_began or now, None
+            if (sent := self._parse_line(line)) and (fresh := self._if_fresh(sent, arrival)):
+                snapshots.append(fresh)
+        if self._line_began is None and _SNAPSHOT_START in data[data.rfind(b"\n") + 1 :]:
+            self._line_began = now
+        if self._late and self._late[-1] - self._late[0] >= _CATCH_UP_SECONDS:
+            self._drop_backlog()
 
     def _parse_line(self, line: bytes) -> Snapshot | None:
         # A login script may print anything, and need not end its last line.
-        start = line.find(b'{"schema"')
-        if start < 0:
-            self._noise += len(line) + 1
-            if self._noise > _MAX_NOISE_BYTES:
-                raise BadSnapshot("a flood of text that is no snapshot")
+        if (start := line.find(_SNAPSHOT_START)) >= 0:
+            self._noise = 0
+            self._decoded = decode(line[start:], self._decoded)
+            return self._decoded
+        self._has_heartbeat |= self._needs_heartbeat and line.endswith(_HEARTBEAT)
+        self._noise += len(line) + 1
+        if self._noise > _MAX_NOISE_BYTES:
+            raise BadSnapshot("a flood of text that is no snapshot")
+        return None
+
+    def _if_fresh(self, snapshot: Snapshot, arrival: float) -> Snapshot | None:
+        """The snapshot on our clock, unless it is too old to be shown."""
+        self._has_answered = True
+        taken_at = self._clock.taken_at(snapshot, arrival)
+        self._is_repeating = taken_at is None
+        # A new connection may also cure a repeat, which a clock that went back looks like.
+        is_late = self._problem if taken_at is None else self._clock.delay > _LATE_SECONDS
+        if is_late:
+            self._late.append(self._heard_at)
+        else:
+            self._late.clear()
+        if taken_at is None:
             return None
-        snapshot = decode(line[start:])
-        if snapshot.stream != self._stream:
-            skew = time.time() - snapshot.timestamp
-            self._stream, self._skew = snapshot.stream, skew if abs(skew) > _TOLERATED_SKEW else 0
-        self._heard_at, self._problem, self._noise = time.monotonic(), None, 0
-        self._patience = snapshot.overdue_after
-        self._status_due = 0.0
+        # It must last until the next is due, or the host would go up and down with each.
+        age = max(time.time() - taken_at, 0)
+        if age + self._interval + 1 > overdue_after(self._interval):
+            return None
+        self._taken_at, self._fresh_at = taken_at, self._heard_at - age
+        self._problem, self._status_due = None, 0.0
         # It is known by the name that the user gave, and cannot pass itself off as another.
         snapshot = replace(snapshot, host=replace(snapshot.host, name=self.name))
-        return _on_our_clock(snapshot, self._skew) if self._skew else snapshot
+        return self._clock.corrected(without_impossible_readings(snapshot))
 
-    def _why_it_ended(self) -> str:
-        assert self._process is not None
-        # ssh may close its output a moment before it exits.
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.1)
-        self._read_errors()
-        status = self._process.returncode
-        lines = self._errors.decode(errors="replace").strip().splitlines()
-        reason = lines[-1].strip()[:300] if lines else ""
-        if known := ssh_command.known_failure(status, reason):
-            return known
+    def _drop_backlog(self) -> None:
+        """Start afresh with the newest readings, and ask for no more than the link has carried."""
+        if self._is_repeating:
+            self._fail(_REPEATS)
+            return
+        pace = (self._late[-1] - self._late[0]) / (len(self._late) - 1)
+        if pace > 1.1 * self._interval:
+            longest = min(self._settings.interval + _MOST_ADDED_SECONDS, LONGEST_INTERVAL)
+            self._interval = min(round(1.5 * pace, 1), longest)
+        self._fail(f"slow: its readings arrive {self._clock.delay:.0f} s late")
+
+    def _handle_exit(self, connection: Connection) -> None:
+        status, reason = connection.outcome()
+        refused = set()
+        if ssh_command.refused_arguments(status, reason):
+            refused = {option for option in _DISPENSABLE - self._refused if option in reason}
+        if refused or ssh_command.drop_refused_option(connection.command, connection.errors):
+            # The next round connects again, and this is no failure.
+            self._refused |= refused
+            self.hang_up()
+            self.reap()
+            return
         ended = "the connection ended"
         if status is not None:
             ended += f" (exit status {status})"
-        if self._stream is not None and status != ssh_command.SSH_FAILED:
+        if self._has_answered and status != ssh_command.SSH_FAILED:
             # What is in stderr by now is most likely the login banner.
-            return ended
-        return reason or ended
+            reason = ""
+        self._fail(ssh_command.known_failure(status, reason) or reason or ended)
+
+    def _report(self, problem: str) -> None:
+        if self._problem is None:
+            self._status_due = 0.0
+        self._problem = problem
 
     def _fail(self, problem: str) -> None:
         self.hang_up()
@@ -174,43 +238,10 @@ class Remote:
         self._backoff.failed(self._started_at)
 
     def hang_up(self) -> None:
-        """Ask ssh to end. The far end exits by itself once nothing reads it."""
-        self.descriptors = []
-        if self._process and self._process.poll() is None:
-            # The group holds any ProxyCommand too.
-            try:
-                system.terminate_group(self._process.pid)
-            except OSError as error:
-                log.exception("ending ssh", error)
+        if self._connection:
+            self._connection.hang_up()
 
     def reap(self) -> None:
-        """Wait for ssh to end after `hang_up`, kill it if it does not, and close its pipes."""
-        if process := self._process:
-            self._process = self._stream = None
-            with process:
-                try:
-                    process.wait(0.2)
-                except subprocess.TimeoutExpired:
-                    process.kill()
-
-
-def _on_our_clock(snapshot: Snapshot, skew: float) -> Snapshot:
-    """The snapshot with `skew` seconds added to every time in it."""
-    latest = time.time() + 86400
-
-    def moved(when: Instant) -> Instant:
-        return instant(min(max(epoch(when) + skew, 0), latest))
-
-    # Processes and their jobs share their starts, so each is converted once.
-    starts = {each.started for each in snapshot.processes} | {j.started for j in snapshot.jobs}
-    started = {when: moved(when) if when else None for when in starts}
-    return replace(
-        snapshot,
-        time=moved(snapshot.time),
-        processes=tuple(replace(p, started=started[p.started]) for p in snapshot.processes),
-        jobs=tuple(replace(job, started=started[job.started]) for job in snapshot.jobs),
-        devices=tuple(
-            replace(device, xids=tuple(replace(xid, time=moved(xid.time)) for xid in device.xids))
-            for device in snapshot.devices
-        ),
-    )
+        if self._connection:
+            self._connection.reap()
+        self._connection, self._has_answered = None, False

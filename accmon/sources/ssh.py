@@ -25,11 +25,14 @@ class SshSource(Source):
     def receive(self, timeout: float) -> Update:
         if (early := min(timeout, self._poll_at - time.monotonic())) > 0:
             time.sleep(early)
-        snapshots = self._tend() if time.monotonic() >= self._round_at else []
+        snapshots: list[Snapshot] = []
         owners = {each: remote for remote in self._remotes for each in remote.descriptors}
-        wait = 0 if snapshots else min(timeout, self._round_at - time.monotonic())
+        wait = min(timeout, self._round_at - time.monotonic())
         for descriptor in self._wakeup.wait(wait, *owners):
             snapshots += owners[descriptor].receive(descriptor)
+        # After the reading, so that a host is not called silent because we were stopped ourselves.
+        if time.monotonic() >= self._round_at:
+            snapshots += self._tend()
         if snapshots:
             self._poll_at = time.monotonic() + _GATHER_SECONDS
         return Update(snapshots)

@@ -1,33 +1,75 @@
 """How accmon is started on another host, and what it means when that fails."""
 
+import os
+import re
 import shlex
 
-# With no terminal and no askpass, not even a jump host can ask for a password.
-VARIABLES = {"SSH_ASKPASS_REQUIRE": "never"}
 SSH_FAILED = 255
 # sshd turns away more than ten logins at a time, and the hosts may share one jump host.
 MOST_LOGINS_AT_ONCE = 8
 
 # Nothing here touches host key checking, authentication or the route: those are the user's.
-_SSH_OPTIONS = (
-    "BatchMode=yes",
-    "ConnectTimeout=10",
-    "ServerAliveInterval=5",
-    "ServerAliveCountMax=3",
-    "ClearAllForwardings=yes",
-    "ForwardX11=no",
-)
-_NOT_FOUND = 127
+_OPTIONS = {
+    "BatchMode": "yes",
+    "ConnectTimeout": "10",
+    "ServerAliveInterval": "5",
+    "ServerAliveCountMax": "3",
+    "ClearAllForwardings": "yes",
+    "ForwardX11": "no",
+    # It cuts a snapshot of 21 kB to 1 kB.
+    "Compression": "yes",
+    # A master's end is that of every login that shares it. One that exists is still used.
+    "ControlMaster": "no",
+}
+# Gives up on a dead link after 11 s.
+_CLOSE_KEEP_ALIVE = {"ServerAliveInterval": "1", "ServerAliveCountMax": "10"}
+# These came with OpenSSH 7.6 and 8.7. An older ssh refuses each before it connects, and is run
+# again without it. IgnoreUnknown would excuse them, but would replace the user's own list.
+_newer_options = {
+    "remotecommand": "none",
+    "sessiontype": "default",
+    "forkafterauthentication": "no",
+}
+_PROXY_SHELL = os.path.join(os.path.dirname(__file__), "proxy_shell.sh")
+_USAGE_ERROR, _NOT_FOUND = 2, 127
 # Run by sh, since the login shell may be csh or fish. A shell without a terminal often has no
 # ~/.local/bin in its PATH.
 _LAUNCHER = 'PATH="$PATH:$HOME/.local/bin:$HOME/bin:/usr/local/bin"; exec accmon "$@"'
 
 
-def build(host: str, words: list[str], remote_command: str | None) -> list[str]:
-    """`words` are accmon's arguments."""
+def variables() -> dict[str, str]:
+    """What ssh needs in its environment."""
+    # With no terminal and no askpass, not even a jump host can ask for a password.
+    added = {"SSH_ASKPASS_REQUIRE": "never"}
+    if os.name == "posix" and os.access(_PROXY_SHELL, os.X_OK):
+        added |= {"SHELL": _PROXY_SHELL, "ACCMON_USER_SHELL": os.environ.get("SHELL") or "/bin/sh"}
+    return added
+
+
+def build(
+    host: str, words: list[str], remote_command: str | None, close_keep_alive: bool = False
+) -> list[str]:
+    """`words` are accmon's arguments. `host` may end in a port, as an inventory's may."""
     program = remote_command or f"sh -c {shlex.quote(_LAUNCHER)} accmon"
-    options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
+    settings = _OPTIONS | _newer_options | (_CLOSE_KEEP_ALIVE if close_keep_alive else {})
+    if match := re.fullmatch(r"(.*@)?(?:\[(.*)\]|([^:]*)):([0-9]+)", host):
+        host, settings["Port"] = (match[1] or "") + (match[2] or match[3]), match[4]
+    options = [word for name, value in settings.items() for word in ("-o", f"{name}={value}")]
     return ["ssh", "-T", *options, "--", host, f"{program} {shlex.join(words)}"]
+
+
+def drop_refused_option(command: list[str], errors: str) -> bool:
+    """Whether ssh was too old for an option in `command`. If so, `build` now leaves that out."""
+    refused = re.search(r"bad configuration option: (\w+)", errors.lower())
+    if not refused or refused[1] not in (word.partition("=")[0] for word in command):
+        return False
+    _newer_options.pop(refused[1], None)
+    return True
+
+
+def refused_arguments(status: int | None, last_error_line: str) -> bool:
+    """Whether the accmon at the far end is too old for its arguments."""
+    return status == _USAGE_ERROR and "unrecognized arguments" in last_error_line
 
 
 def known_failure(status: int | None, last_error_line: str) -> str | None:

@@ -1,0 +1,80 @@
+"""One run of ssh, and its pipes."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+from accmon import log, system
+from accmon.sources import ssh_command
+
+_KEPT_ERROR_BYTES = 4096
+
+
+class Connection:
+    def __init__(self, command: list[str]) -> None:
+        """Raises OSError where ssh cannot be started."""
+        self.command = command
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | ssh_command.variables(),
+            start_new_session=True,
+            # Otherwise ssh would notice that we are gone only at its next write.
+            preexec_fn=system.end_with_parent,
+        )
+        # Those of stdout and stderr, for as long as each is open.
+        self.descriptors = [
+            pipe.fileno() for pipe in (self._process.stdout, self._process.stderr) if pipe
+        ]
+        for descriptor in self.descriptors:
+            os.set_blocking(descriptor, False)
+        # The end of stderr, which holds ssh's reason if the connection fails.
+        self.errors = ""
+
+    def read(self, descriptor: int) -> bytes:
+        """What has come on stdout, once `descriptor` has input. Raises EOFError at its end."""
+        if descriptor != self.descriptors[0]:
+            self._read_errors()
+            return b""
+        if not (data := os.read(descriptor, 1 << 16)):
+            raise EOFError
+        return data
+
+    def _read_errors(self) -> None:
+        if len(self.descriptors) < 2:
+            return
+        try:
+            data = os.read(self.descriptors[1], 1 << 16)
+        except BlockingIOError:
+            return  # It has said nothing more.
+        if not data:
+            del self.descriptors[1]
+        self.errors = (self.errors + data.decode(errors="replace"))[-_KEPT_ERROR_BYTES:]
+
+    def outcome(self) -> tuple[int | None, str]:
+        """After the end of stdout: the exit status, if any yet, and the last line of stderr."""
+        # ssh may close its output a moment before it exits.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.1)
+        self._read_errors()
+        return self._process.returncode, self.errors.strip().rpartition("\n")[2].strip()[:300]
+
+    def hang_up(self) -> None:
+        """Ask ssh to end. The far end exits by itself once nothing reads it."""
+        self.descriptors = []
+        if self._process.poll() is None:
+            # The group holds any ProxyCommand too.
+            try:
+                system.terminate_group(self._process.pid)
+            except OSError as error:
+                log.exception("ending ssh", error)
+
+    def reap(self) -> None:
+        """Wait for ssh to end after `hang_up`, kill it if it does not, and close its pipes."""
+        with self._process:
+            try:
+                self._process.wait(0.2)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
