@@ -51,6 +51,10 @@ def is_stopped(pid):
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
+def family(process):
+    return [*descendants(process.pid), psutil.Process(process.pid)]
+
+
 class Listener:
     def __init__(self, machine, wrapper, *words):
         self.process = start(machine, *wrapper, sys.executable, "-Sc", LISTEN, *words)
@@ -87,7 +91,7 @@ def test_a_signal_for_many_processes_arrives_once(machine, wrapper, group):
     for number in signal.SIGTERM, signal.SIGTSTP, signal.SIGCONT, signal.SIGRTMIN:
         os.killpg(leader, number)
         listener.expect_once(number)
-    everyone = [*descendants(leader), psutil.Process(leader)]
+    everyone = family(listener.process)
     # As a scheduler does, and then as `pkill -f` does with the command's words.
     for chosen in everyone, [each for each in everyone if group in " ".join(each.cmdline())]:
         for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN:
@@ -137,6 +141,8 @@ def test_what_the_command_closes_is_closed(machine, wrapper):
         process = start(machine, *wrapper, "bash", "-c", script, **options)
         os.close(writing)
         assert (line_from(process.stdout), line_from(extra)) == (b"", b"")
+    # Bash closes its copies in an order of its own, and all before the exec.
+    wait_for(lambda: "sleep" in [each.name() for each in family(process)], "the exec")
     with open(lock.name) as again:
         fcntl.flock(again, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with pytest.raises(BrokenPipeError):
@@ -226,7 +232,7 @@ def test_a_cancelled_job_leaves_its_report(machine, driver):
     driver.run(0, (command, 2 * GIB, 80))
     wait_for_ticks(driver, 3)
     assert not path.exists()
-    everyone = [psutil.Process(process.pid), *descendants(process.pid)]
+    everyone = family(process)
     for each in everyone:
         each.terminate()
     wait_for(path.exists, "the report")
