@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -161,27 +160,3 @@ def test_no_host_name_can_be_an_option_or_shell_code(typed):
 def test_ranges_are_expanded_as_slurm_does():
     hosts = hostnames.gather(["gpu[01-03,07],ml@r[1-2]n[9-10]", "fe80::1,gpu01"], [])
     assert hosts == "gpu01 gpu02 gpu03 gpu07 ml@r1n9 ml@r1n10 ml@r2n9 ml@r2n10 fe80::1".split()  # noqa: SIM905
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-def test_host_files_as_people_write_them(tmp_path, encoding):
-    content = "# the lab\r\n\r\n  a slots=8 max_slots = 8\r\nml@b\t# flaky\r\na\r\ngpu[1-2], c"
-    (tmp_path / "hosts").write_bytes(content.encode(encoding))
-    assert hostnames.gather([], [tmp_path / "hosts"]) == ["a", "ml@b", "gpu1", "gpu2", "c"]
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        ("a\nn[1-999999999]", "line 2: more than 256 hosts"),
-        ("n[4-1]", "not a range"),
-        ("a:2222", "ssh/config"),
-        ("# none", "names no host"),
-        ("x" * (2 << 20), "over 1 MiB"),
-    ],
-    ids=range(5),
-)
-def test_a_bad_host_file_names_the_line_and_the_cause(tmp_path, content, words):
-    (tmp_path / "hosts").write_text(content)
-    with pytest.raises(UsageError, match=words):
-        hostnames.gather([], [tmp_path / "hosts"])

@@ -6,10 +6,11 @@ from itertools import islice, product
 
 from accmon.errors import UsageError
 from accmon.formatting.text import ranges
-from accmon.system.encodings import encoding_of
+from accmon.sources import host_files
 
 MAX_HOSTS = 256
-MAX_FILE_BYTES = 1 << 20
+# Repeats of a line, or within one, are not counted.
+_MOST_MENTIONS = 100_000
 
 # Nothing that a shell or ssh would read as anything but a name. ssh pastes the name into a
 # ProxyCommand, so this matters although accmon itself starts no shell.
@@ -25,42 +26,43 @@ _TOO_MANY = f"more than {MAX_HOSTS} hosts; for a fleet, use `accmon serve` and P
 def gather(lists: list[str], paths: list[str]) -> list[str]:
     """Each host once, in the order given."""
     hosts: dict[str, None] = {}
-    places = [("--host", text) for text in lists]
-    places += [(f"{path}, line {n}", line) for path in paths for n, line in _lines(path)]
-    for place, text in places:
-        try:
-            for host in expand(text):
-                hosts[host] = None
-                if len(hosts) > MAX_HOSTS:
-                    raise ValueError(_TOO_MANY)
-        except ValueError as error:
-            raise UsageError(f"{place}: {error}") from None
+    for place, found in _listed(lists, paths):
+        hosts |= dict.fromkeys(found)
+        if len(hosts) > MAX_HOSTS:
+            raise UsageError(f"{place}: {_TOO_MANY}")
     if not hosts:
-        raise UsageError(f"{paths[0] if paths else '--host'} names no host")
+        raise UsageError(f"{paths[0] if paths else '--host'} names no host to reach by ssh")
     return list(hosts)
 
 
-def _lines(path: str) -> Iterator[tuple[int, str]]:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, so it is no host file")
-    text = data.decode(encoding_of(data), errors="replace").replace("\ufeff", "")
-    for number, line in enumerate(text.removesuffix("\x1a").splitlines(), 1):
-        words = re.sub(r"(?<!\s)\s*=\s*", "=", line.partition("#")[0]).split()
-        # MPI's slots=8, and the bare count that some schedulers write, are not hosts.
-        rest = [word for word in words[1:] if "=" not in word and not word.isdigit()]
-        yield number, " ".join(words[:1] + rest)
+def _listed(lists: list[str], paths: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Hosts, with where they were named."""
+    left = _MOST_MENTIONS
+
+    def expand_within_limit(text: str) -> list[str]:
+        nonlocal left
+        hosts = list(islice(expand(text), left + 1))
+        left -= len(hosts)
+        if left < 0:
+            repeated = f"hosts are named more than {_MOST_MENTIONS:,} times"
+            raise ValueError(_TOO_MANY if len(set(hosts)) > MAX_HOSTS else repeated)
+        return hosts
+
+    for text in lists:
+        try:
+            yield "--host", expand_within_limit(text)
+        except ValueError as error:
+            raise UsageError(f"--host: {error}") from None
+    for path in paths:
+        for number, hosts in host_files.hosts_in(path, expand_within_limit):
+            yield f"{path}, line {number}", hosts
 
 
 def expand(text: str) -> Iterator[str]:
     """a,gpu[01-03,07] as a, gpu01, gpu02, gpu03, gpu07. Raises ValueError."""
     if ";" in text:
         raise ValueError(f"{text[:80]!r} is not a host name")
-    for item in _ITEM.findall(text):
+    for item in dict.fromkeys(_ITEM.findall(text)):
         if len(item) > 2048:
             raise ValueError(f"{item[:80]!r}... is too long for a host name")
         parts = re.split(r"\[([^\[\]]*)\]", item)

@@ -123,6 +123,8 @@ class Remote:
         words = ["--json", "--interval", f"{self._interval:g}"]
         if self._settings.gpm:
             words.append("--gpm")
+        if self._settings.vendors:
+            words.append(f"--vendor={','.join(self._settings.vendors)}")
         if self._needs_heartbeat:
             words.append("--heartbeat")
         words += [f"--tpu-address={address}" for address in self._settings.tpu_addresses]
