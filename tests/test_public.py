@@ -14,9 +14,12 @@ from contextlib import closing
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from accmon.config import Config
+from accmon.model.events import KINDS
 from accmon.model.filters import Filters
 from accmon.outputs.prometheus import Exporter
 from tests.machine import Machine
@@ -129,6 +132,15 @@ def reports(machine):
     yield from keys(json.loads(path.read_text()), "key run ")
 
 
+def events(machine):
+    done = machine.accmon("events", "--demo", "--json", "--count", 1, "--exec", "env")
+    yield from keys(json.loads(done.stdout), "event key ")
+    given = set(re.findall(r"^ACCMON_\w+", done.stderr, re.M)) - machine.env.keys()
+    yield from (f"event variable {name}" for name in given)
+    yield from (f"event kind {kind}" for kind in KINDS)
+    yield from (f"config {key}" for key in keys(msgspec.to_builtins(Config()), "") if key != "path")
+
+
 def readings(machine):
     tpu = equip(machine)
     yield from columns(machine.accmon("--csv", "--once", *tpu), "snapshot")
@@ -177,6 +189,7 @@ def series(url):
 
 # Where names come from, and how their lines start.
 SOURCES = {
+    events: ("event ", "config "),
     findings: ("finding ",),
     command_line: ("command ", "option "),
     reports: ("key report ", "column report-", "key run "),

@@ -34,7 +34,7 @@ def test_a_seek_gives_what_watching_from_the_start_would(path, second):
     with opened(path) as recording:
         sought, *_ = recording.watch_at("node", START + second)
     assert sought.latest == watched.latest
-    assert list(sought.events) == list(watched.events)
+    assert [each for each in sought.events if not each.is_routine] == list(watched.events)
     assert sought.ledger.jobs.keys() == watched.ledger.jobs.keys()
     for id, account in watched.ledger.jobs.items():
         assert sought.ledger.jobs[id].summary() == account.summary()

@@ -63,7 +63,7 @@ class Watch:
         seconds = snapshot.seconds_since(self.latest)
         self.latest = snapshot = self.ledger.add(snapshot)
         if keep_history:
-            self.events.extend(self._finder.add(snapshot))
+            self.events.extend(each for each in self._finder.add(snapshot) if not each.is_routine)
         if snapshot.host.state != "ok":
             return snapshot
         self.last_good = snapshot

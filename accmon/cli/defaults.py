@@ -8,7 +8,7 @@ from typing import Any
 
 from accmon import config, system
 from accmon.cli.console import complain
-from accmon.cli.options import watching
+from accmon.cli.options import actions, watching
 from accmon.config import Config, listed
 from accmon.errors import UsageError
 
@@ -33,6 +33,10 @@ def apply(options: Namespace) -> None:
         # What a script reads must not depend on who runs it.
         values.pop("ascii", None)
         values.pop("price", None)
+    if options.demo:
+        # Nobody else is to hear of a simulated machine, unless that is typed.
+        values.pop("notify", None)
+        values.pop("exec", None)
     if options.command in _WITHOUT_INTERVAL:
         values.pop("interval", None)
     vars(options).update({key: values[key] for key in values.keys() - options.given})
@@ -47,7 +51,7 @@ def _read() -> Config:
     return config.read(named or os.path.join(system.config_folder(), "config.toml"))
 
 
-def _values(found: Config) -> dict[str, object]:
+def _values(found: Config) -> dict[str, Any]:
     """By the name of their option, and checked as what is typed is."""
 
     def checked(key: str, convert: Callable[[str], Any], value: object) -> Any:
@@ -56,7 +60,7 @@ def _values(found: Config) -> dict[str, object]:
         except (ArgumentTypeError, UsageError) as error:
             raise found.refusal(key, str(error).removeprefix("--price ")) from None
 
-    values: dict[str, object] = {"ascii": True} if found.ascii else {}
+    values: dict[str, Any] = {"ascii": True} if found.ascii else {}
     if found.interval is not None:
         convert = watching.OPTIONS["--interval"].convert
         values["interval"] = checked("interval", convert, found.interval)
@@ -67,6 +71,11 @@ def _values(found: Config) -> dict[str, object]:
         price = found.price if isinstance(found.price, str) else f"{found.price:f}"
         checked("price", parse_price, price)
         values["price"] = price
+    for key, convert in (("on", actions.kinds_in), ("notify", actions.webhooks_in)):
+        for text in listed(getattr(found.events, key)):
+            values.setdefault(key, []).extend(checked(f"events.{key}", convert, text))
+    if found.events.exec is not None:
+        values["exec"] = checked("events.exec", actions.command_in, found.events.exec)
     return values
 
 

@@ -1,0 +1,1 @@
+"""What `accmon events` does for each event, off the thread that watches."""

@@ -1,0 +1,184 @@
+"""`accmon events`."""
+
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+
+from accmon import system
+from accmon.accounts.events import EventFinder
+from accmon.accounts.ledger import Ledger
+from accmon.cli.actions.base import Action
+from accmon.cli.console import complain, emit
+from accmon.cli.named_processes import NamedProcesses
+from accmon.cli.sources import filters_of, open_source, why_none_listed
+from accmon.errors import Failure
+from accmon.formatting.text import plural
+from accmon.model.events import KINDS, Event
+from accmon.model.snapshot import Snapshot
+from accmon.model.wire import encode
+from accmon.outputs.events import line_of, notice_of
+from accmon.sources.base import Source, Update
+
+# What actions get to finish in, after a signal. A batch job's end may be what is being sent.
+_GRACE_SECONDS = 3.0
+
+
+class _Stopped(BaseException):
+    """Raised by a signal, so that even a write to a full pipe ends."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _stop(number: int, _: object) -> None:
+    raise _Stopped(number)
+
+
+class _HostEvents:
+    """The events of one host that the options ask for."""
+
+    def __init__(self, options: Namespace, is_local: bool) -> None:
+        self._kinds, self._filters = frozenset(options.on or KINDS), filters_of(options)
+        # Whoever waits only for a free device has no reason to wait where there is one.
+        waits_for_device = bool(options.count) and self._kinds == {"device_free"}
+        self._finder = EventFinder(kinds=self._kinds, with_already_free=waits_for_device)
+        self.processes = NamedProcesses(self._filters.pids, is_local)
+
+    def add(self, snapshot: Snapshot, ledger: Ledger) -> list[Event]:
+        events = self._finder.add(snapshot, ledger)
+        if self._filters.pids and snapshot.host.state == "ok":
+            events += list(self.processes.add(snapshot, events))
+        if events and any(self._filters):
+            wanted = set(ledger.wanted_devices(self._filters))
+            events = [each for each in events if self._passes(each, ledger, wanted)]
+        return [each for each in events if each.kind in self._kinds and not each.is_routine]
+
+    def _passes(self, event: Event, ledger: Ledger, wanted: set[str]) -> bool:
+        if event.device is not None and event.device not in wanted:
+            return False
+        if (job := event.job) is None:
+            return True
+        if account := ledger.jobs.get(job.id):
+            return account.passes(self._filters, wanted)
+        # So many jobs have ended at once that the ledger has let go of some.
+        is_placed = self._filters.wants_place(job.devices, wanted)
+        return is_placed and self._filters.wants_owner(job.user, [job.pid])
+
+
+def _judged(source: Source) -> Iterator[Snapshot]:
+    """One at a time, so that the accounts are never ahead of the snapshot."""
+    update = source.receive(1.0)
+    source.apply(Update(restored=update.restored))
+    for each in update.snapshots:
+        yield from source.apply(Update([each]))
+
+
+def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, bool]]]:
+    """What has happened, at least once a second, and whether each was on a simulated host."""
+    hosts: dict[str, _HostEvents] = {}
+    unheard = set(source.hosts) or {""}
+    while True:
+        batch = []
+        for snapshot in _judged(source):
+            watch = source.watch_of(snapshot)
+            if watch.host not in hosts:
+                hosts[watch.host] = _HostEvents(options, source.is_local)
+            events = hosts[watch.host].add(snapshot, watch.ledger)
+            batch += [(each, snapshot.simulated) for each in events]
+            name = watch.host if source.hosts else ""
+            if name in unheard and snapshot.host.state != "starting":
+                unheard.remove(name)
+                _warn_of_missing_devices(snapshot, options, bool(source.hosts))
+                if not unheard:
+                    _announce(source, options, hosts)
+        yield batch
+
+
+def _warn_of_missing_devices(snapshot: Snapshot, options: Namespace, of_many: bool) -> None:
+    filters = filters_of(options)
+    # Across hosts, it is no surprise that some lack one of the devices that were named.
+    if not filters.apply(snapshot).devices or (filters.unmatched(snapshot) and not of_many):
+        complain(f"{snapshot.host.name}: {why_none_listed(snapshot, filters)}")
+
+
+def _announce(source: Source, options: Namespace, hosts: dict[str, _HostEvents]) -> None:
+    seen = set().union(*(each.processes.seen for each in hosts.values()))
+    if unseen := ", ".join(str(pid) for pid in options.pid if pid not in seen):
+        if source.is_local and not seen:
+            raise Failure(f"no process {unseen} can be seen; it may have ended already")
+        complain(f"no process {unseen} is on a device now")
+    where = plural(len(hosts), "host") if len(hosts) > 1 else next(iter(hosts))
+    complain(f"watching {where}; Ctrl-C ends it")
+
+
+def _actions_of(options: Namespace) -> list[Action]:
+    actions: list[Action] = []
+    if options.exec:
+        from accmon.cli.actions.command import Command
+
+        actions.append(Command(options.exec))
+    for number, webhook in enumerate(options.notify, 1):
+        from accmon.cli.actions.notify import Notifier
+
+        which = f" {number}" if len(options.notify) > 1 else ""
+        actions.append(Notifier(webhook, f"--notify{which} ({webhook.name})"))
+    return actions
+
+
+def _watch(source: Source, options: Namespace, actions: Sequence[Action]) -> bool:
+    """Until --count is reached or a pipe's reader has left. Returns whether all was printed."""
+    left, prints, is_terminal = options.count, True, os.isatty(1)
+    for whole_batch in _batches(source, options):
+        batch = list(islice(whole_batch, left))
+        notices = [notice_of(*each) for each in batch]
+        for action in actions:
+            action.submit(notices)
+        if prints and batch:
+            lines = map(encode, notices) if options.json else (line_of(*each) for each in batch)
+            try:
+                emit("".join(f"{line}\n" for line in lines), options.ascii)
+            except BrokenPipeError:
+                break
+            except Failure as failure:
+                # A full disk, or a terminal that was closed after `disown`, stops no action.
+                if not actions:
+                    raise
+                complain(f"{failure}; the actions go on")
+                prints = False
+        if left is not None and (left := left - len(batch)) == 0:
+            break
+        if sys.stdout and not (actions and is_terminal) and system.reader_has_left():
+            break
+    return prints
+
+
+def main(options: Namespace) -> int:
+    source = open_source(options, unattended=True, topology=False)
+    # The demo then starts with a past, and so with findings to tell of.
+    source.keeps_history = options.demo
+    actions = _actions_of(options)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # nohup ignores SIGHUP for us, and means it.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    try:
+        with closing(source):
+            has_printed = _watch(source, options, actions)
+        for action in actions:
+            action.wait()
+    except _Stopped as stopped:
+        # A second signal ends it at once.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for action in actions:
+            action.wait(deadline - time.monotonic())
+        # Not a return: that would flush stdout, which may be what was stuck.
+        os._exit(128 + stopped.number)
+    return 0 if has_printed and not any(each.has_failed for each in actions) else 1

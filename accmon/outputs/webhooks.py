@@ -1,0 +1,117 @@
+"""Where --notify posts, and the form that each service expects."""
+
+import re
+from base64 import b64encode
+from collections.abc import Sequence
+from html import escape
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urlsplit
+
+from msgspec import Struct
+
+from accmon.model.wire import encode
+from accmon.outputs.events import Notice
+
+_NAMES = {"ntfy": "ntfy", "slack": "Slack", "discord": "Discord", "json": "the webhook"}
+# Discord takes 2,000 characters. ntfy turns more than 4,096 bytes into an attachment.
+_MOST_BYTES = 1900
+_URGENT_KINDS = frozenset({"xid", "state", "hot"})
+_JSON = {"Content-Type": "application/json"}
+_DISCORD_SUPPRESS_EMBEDS = 1 << 2
+
+
+class Post(Struct, frozen=True):
+    headers: dict[str, str]
+    body: bytes
+    # How many of the notices it holds.
+    count: int
+
+
+class Webhook(Struct, frozen=True):
+    service: str
+    # Any part of it may be the secret, so no message has it.
+    url: str
+    authorization: str | None
+
+    @property
+    def name(self) -> str:
+        return _NAMES[self.service]
+
+    @property
+    def seconds_between_posts(self) -> float:
+        """Slack allows a message a second. People read no faster elsewhere."""
+        return 0.0 if self.service == "json" else 1.0
+
+    def post_of(self, notices: Sequence[Notice]) -> Post:
+        """With as many of the first as fit in one message."""
+        headers = {"Authorization": self.authorization} if self.authorization else {}
+        if self.service == "json":
+            return Post(headers | _JSON, encode(notices[0]).encode(), 1)
+        lines = [self._line(notices[0]).encode()[:_MOST_BYTES].decode(errors="ignore")]
+        for notice in notices[1:]:
+            if len("\n".join([*lines, line := self._line(notice)]).encode()) > _MOST_BYTES:
+                break
+            lines.append(line)
+        text, kinds = "\n".join(lines), {each.kind: None for each in notices[: len(lines)]}
+        if self.service == "ntfy":
+            headers |= {
+                "Content-Type": "text/plain; charset=utf-8",
+                "Title": f"accmon: {', '.join(kinds).replace('_', ' ')}",
+                "Priority": "default" if _URGENT_KINDS.isdisjoint(kinds) else "high",
+            }
+            return Post(headers, text.encode(), len(lines))
+        payload: dict[str, object] = (
+            {"text": text, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
+            if self.service == "slack"
+            else {
+                "content": text,
+                "allowed_mentions": {"parse": []},
+                "flags": _DISCORD_SUPPRESS_EMBEDS,
+            }
+        )
+        return Post(headers | _JSON, encode(payload).encode(), len(lines))
+
+    def _line(self, notice: Notice) -> str:
+        if self.service == "ntfy":
+            return notice.message
+        # Mattermost takes Slack's form, and pings on a bare @channel. A zero-width space stops it.
+        text = notice.message.replace("@", "@\u200b")
+        if self.service == "slack":
+            return escape(text, quote=False)
+        return re.sub(r"[\\*_~`|<>\[\]]", r"\\\g<0>", text)
+
+
+def parse(text: str) -> Webhook:
+    """Raises ValueError, with a message that does not repeat the URL."""
+    try:
+        parts = urlsplit(text.strip())
+        has_address = bool((parts.hostname or "").encode("idna")) and parts.port != 0
+    except ValueError:
+        raise ValueError("the URL's host or port is malformed") from None
+    service, _, scheme = parts.scheme.rpartition("+")
+    if scheme not in ("http", "https") or not has_address:
+        raise ValueError("expected a URL that starts with https:// or http://, or `none`")
+    if service and service not in _NAMES:
+        raise ValueError(f"before the URL's + may stand only {', '.join(_NAMES)}")
+    if not text.isprintable() or " " in text.strip():
+        raise ValueError("the URL has a space or a control character in it")
+    service = service or _service_of(parts)
+    if service == "ntfy" and not parts.path.strip("/"):
+        raise ValueError("the URL names no topic, as in https://ntfy.sh/TOPIC")
+    query = parts.query
+    if service == "discord" and not re.search("(^|&)wait=", query):
+        # Without it, Discord reports no failure to save the message.
+        query = f"{query}&wait=true".lstrip("&")
+    login, _, address = parts.netloc.rpartition("@")
+    rest = quote(parts.path + (query and f"?{query}"), safe="%/?:@!$&'()*+,;=[]")
+    secret = unquote_to_bytes(login if ":" in login else f"{login}:")
+    authorization = f"Basic {b64encode(secret).decode()}" if login else None
+    return Webhook(service, f"{scheme}://{address}{rest}", authorization)
+
+
+def _service_of(parts: SplitResult) -> str:
+    host, path = parts.hostname or "", parts.path.rstrip("/")
+    if host in ("hooks.slack.com", "hooks.slack-gov.com") or re.match(r"/services/T\w+/B", path):
+        return "slack"
+    if match := re.fullmatch(r"/api(?:/v\d+)?/webhooks/\d+/[^/]+(/slack)?", path):
+        return "slack" if match[1] else "discord"
+    return "ntfy" if "ntfy" in re.split("[.-]", host) else "json"
