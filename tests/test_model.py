@@ -94,6 +94,27 @@ def test_one_bad_reading_costs_that_reading_alone(place, key, value):
     assert json.loads(wire.encode(wire.decode(json.dumps(raw)))) == expected
 
 
+def test_a_bad_timing_or_xid_costs_only_itself():
+    raw = json.loads(VOLUNTEER)
+    timing = {"name": "step", "count": 1, "mean_seconds": 2}
+    xid = {"time": raw["time"], "code": 79, "meaning": "lost"}
+    raw["devices"][0]["timings"] = [timing | {"mean_seconds": math.nan}, timing]
+    raw["devices"][0]["xids"] = [xid | {"time": "noon"}, xid]
+    device = wire.decode(json.dumps(raw)).devices[0]
+    assert [each.mean_seconds for each in device.timings] == [2]
+    assert [each.time for each in device.xids] == [raw["time"]]
+
+
+def test_what_is_new_since_the_previous_snapshot_is_checked():
+    rows = [process("old", command="serve --api-key abc")]
+    previous = wire.decode(wire.encode(snapshot(0, [gpu()], rows)))
+    rows.append(process("new", command="serve --api-key xyz"))
+    read = wire.decode(wire.encode(snapshot(1, [gpu()], rows)), previous)
+    assert {row.command for row in read.processes} == {"serve --api-key ***"}
+    read = wire.decode(wire.encode(snapshot(1, [gpu()], [process("a", started="noon")])), previous)
+    assert read.processes[0].started is None
+
+
 @pytest.mark.parametrize("name", ["plain", "é\udc80"])
 def test_whole_numbers_stay_whole_and_fractions_stay_fractions(name):
     device = gpu(temperature_celsius=41, power_watts=70.0, detail=name)
