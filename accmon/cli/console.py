@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
+from accmon import system
 from accmon.errors import Failure
 from accmon.formatting.text import to_ascii
 from accmon.model.text import clean
@@ -22,9 +23,9 @@ def emit(text: str, ascii: bool = False) -> None:
     try:
         sys.stdout.write(to_ascii(text) if needs_ascii(ascii, sys.stdout) else text)
         sys.stdout.flush()
-    except BrokenPipeError:
-        raise
     except OSError as error:
+        if system.is_broken_pipe(error):
+            raise BrokenPipeError from None
         raise Failure(f"cannot write the output: {error.strerror}") from None
 
 
@@ -39,7 +40,7 @@ def complain(text: str) -> None:
 
 
 def has_terminal() -> bool:
-    return os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    return system.is_terminal(0) and system.is_terminal(1) and os.environ.get("TERM") != "dumb"
 
 
 def terminal_width() -> int | None:
@@ -55,9 +56,9 @@ class StopRequest:
     def __init__(self) -> None:
         self.made = False
         self.also: Callable[[], None] | None = None
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in system.STOP_SIGNALS:
             # nohup ignores SIGHUP for us, and means it.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._note)
 
     def _note(self, *_: object) -> None:

@@ -28,13 +28,14 @@ _BETWEEN_TICKS_SECONDS = 4.0
 
 class _Output:
     def __init__(self, descriptor: int) -> None:
-        self._file = open(descriptor, "w", encoding="ascii", errors="backslashreplace")  # noqa: SIM115
+        self._file = open(descriptor, "wb")  # noqa: SIM115
         self._lock = threading.Lock()
         self._sent_at = time.monotonic()
 
     def send(self, line: str) -> None:
         with self._lock:
-            print(line, file=self._file, flush=True)
+            self._file.write(f"{line}\n".encode("ascii", "backslashreplace"))
+            self._file.flush()
             self._sent_at = time.monotonic()
 
     def send_heartbeats(self) -> None:

@@ -4,8 +4,9 @@ import os
 import subprocess
 from contextlib import suppress
 
-from accmon import log, system
+from accmon import system
 from accmon.sources import ssh_command
+from accmon.system.programs import Program
 
 _KEPT_ERROR_BYTES = 4096
 
@@ -14,22 +15,11 @@ class Connection:
     def __init__(self, command: list[str]) -> None:
         """Raises OSError where ssh cannot be started."""
         self.command = command
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=os.environ | ssh_command.variables(),
-            start_new_session=True,
-            # Otherwise ssh would notice that we are gone only at its next write.
-            preexec_fn=system.end_with_parent,
-        )
+        self._process = Program(command, ssh_command.variables())
         # Those of stdout and stderr, for as long as each is open.
         self.descriptors = [
             pipe.fileno() for pipe in (self._process.stdout, self._process.stderr) if pipe
         ]
-        for descriptor in self.descriptors:
-            os.set_blocking(descriptor, False)
         # The end of stderr, which holds ssh's reason if the connection fails.
         self.errors = ""
 
@@ -43,13 +33,9 @@ class Connection:
         return data
 
     def _read_errors(self) -> None:
-        if len(self.descriptors) < 2:
+        if not system.wait_for_input(self.descriptors[1:], 0):
             return
-        try:
-            data = os.read(self.descriptors[1], 1 << 16)
-        except BlockingIOError:
-            return  # It has said nothing more.
-        if not data:
+        if not (data := os.read(self.descriptors[1], 1 << 16)):
             del self.descriptors[1]
         self.errors = (self.errors + data.decode(errors="replace"))[-_KEPT_ERROR_BYTES:]
 
@@ -66,10 +52,7 @@ class Connection:
         self.descriptors = []
         if self._process.poll() is None:
             # The group holds any ProxyCommand too.
-            try:
-                system.terminate_group(self._process.pid)
-            except OSError as error:
-                log.exception("ending ssh", error)
+            self._process.end_group()
 
     def reap(self) -> None:
         """Wait for ssh to end after `hang_up`, kill it if it does not, and close its pipes."""

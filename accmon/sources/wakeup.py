@@ -1,7 +1,6 @@
 """Lets one thread wake another that is waiting for input."""
 
 import os
-from contextlib import suppress
 
 from accmon import system
 
@@ -9,11 +8,10 @@ from accmon import system
 class WakeupPipe:
     def __init__(self) -> None:
         self._read_end, self._write_end = os.pipe()
-        os.set_blocking(self._write_end, False)
 
     def wake(self) -> None:
-        # A full pipe will wake the other thread anyway.
-        with suppress(BlockingIOError):
+        # One byte is enough, and so the pipe never fills.
+        if not system.wait_for_input([self._read_end], 0):
             os.write(self._write_end, b"!")
 
     def wait(self, timeout: float, *descriptors: int) -> list[int]:

@@ -3,21 +3,22 @@
 The child is told to end by the closing of its control pipe, which happens however the parent ends.
 """
 
-import fcntl
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
+from typing import Protocol
 
-from accmon import log
-from accmon.system.linux import close_descriptors_except, wait_for_input
+from accmon import log, system
+
+if sys.platform == "linux":
+    from accmon.system import linux_child
 
 # The child's work, given its control pipe and its output pipe. It returns the exit status.
 Entry = Callable[[int, int], int]
 
-# So that neither side has to wait when the other is held up for some seconds.
+# So that on Linux neither side has to wait when the other is held up for some seconds.
 PIPE_BYTES = 1 << 20
 _POLITE_SECONDS = 0.4
 # The parent's import path is passed on whole, so the working directory cannot shadow a module.
@@ -27,23 +28,21 @@ _BOOTSTRAP = (
 )
 
 
+class _Process(Protocol):
+    def poll(self) -> int | None: ...
+    def kill(self) -> None: ...
+
+
 class Child:
     def __init__(self, entry: Entry, may_fork: bool) -> None:
         """`entry` is a module's function. Only a program with no other thread may fork."""
         control, self._control = os.pipe()
         self.output, output = os.pipe()
-        try:
-            for pipe in (output, control):
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-        except OSError as error:
-            log.exception("enlarging the child's pipes", error)
         self.started_at = time.monotonic()
         self.status: int | None = None
         self._is_stopped = False
         try:
-            self._pid = (
-                _fork(entry, control, output) if may_fork else _spawn(entry, control, output)
-            )
+            self._process = _start(entry, control, output, may_fork)
         except OSError:
             os.close(self._control)
             os.close(self.output)
@@ -53,18 +52,17 @@ class Child:
             os.close(output)
 
     def send(self, data: bytes) -> None:
-        # A child that has already died is found out when its output ends.
-        with suppress(BrokenPipeError), open(self._control, "wb", closefd=False) as control:
-            control.write(data)
+        try:
+            with open(self._control, "wb", closefd=False) as control:
+                control.write(data)
+        except OSError as error:
+            # A child that has already died is found out when its output ends.
+            if not system.is_broken_pipe(error):
+                raise
 
     def has_ended(self) -> bool:
         if self.status is None:
-            try:
-                pid, status = os.waitpid(self._pid, os.WNOHANG)
-            except ChildProcessError:
-                # `accmon run` reaps every child, as it adopts its command's orphans.
-                pid, status = self._pid, 0
-            self.status = os.waitstatus_to_exitcode(status) if pid else None
+            self.status = self._process.poll()
         return self.status is not None
 
     def stop(self) -> None:
@@ -74,15 +72,14 @@ class Child:
         self._is_stopped = True
         os.close(self._control)
         deadline = time.monotonic() + _POLITE_SECONDS
-        while time.monotonic() < deadline and wait_for_input(
+        while time.monotonic() < deadline and system.wait_for_input(
             [self.output], deadline - time.monotonic()
         ):
             if not os.read(self.output, PIPE_BYTES):
                 break
         os.close(self.output)
         if not self._ends_within(min(deadline - time.monotonic(), 0.1)):
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+            self._process.kill()
             self._ends_within(0.2)
 
     def _ends_within(self, seconds: float) -> bool:
@@ -92,38 +89,31 @@ class Child:
         return self.has_ended()
 
 
-def _fork(entry: Entry, control: int, output: int) -> int:
-    # It spares a second interpreter its start and its imports, about half of a one-shot run.
-    if pid := os.fork():
-        return pid
-    try:
-        os.dup2(control, 0)
-        os.dup2(output, 1)
-        run_as_child(entry)
-    finally:
-        os._exit(1)
-
-
-def _spawn(entry: Entry, control: int, output: int) -> int:
+def _start(entry: Entry, control: int, output: int, may_fork: bool) -> _Process:
     code = _BOOTSTRAP.format(module=entry.__module__, function=entry.__name__)
-    actions = [
-        (os.POSIX_SPAWN_DUP2, control, 0),
-        (os.POSIX_SPAWN_DUP2, output, 1),
-        (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_RDWR, 0),
-    ]
     command = [sys.executable, "-c", code, *sys.path]
-    return os.posix_spawn(sys.executable, command, os.environ, file_actions=actions)
+    if sys.platform == "linux" and system.IS_LINUX:
+        linux_child.enlarge((control, output), PIPE_BYTES)
+        if may_fork:
+            return linux_child.fork(partial(run_as_child, entry), control, output)
+        return linux_child.spawn(command, control, output)
+    # Imported late, since Linux does without the subprocess module.
+    from subprocess import DEVNULL
+
+    from accmon.system.programs import Program
+
+    return Program(command, {}, stdin=control, stdout=output, stderr=DEVNULL)
 
 
 def run_as_child(entry: Entry) -> None:
     """The pipes arrive as stdin and stdout. They are moved, because a driver may print."""
-    os.setsid()
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    control, output = (fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 3) for each in (0, 1))
+    if sys.platform == "linux" and system.IS_LINUX:
+        linux_child.detach()
+    # It becomes stderr if there was none, and the pipes then come after that.
     nowhere = os.open(os.devnull, os.O_RDWR)
+    control, output = os.dup(0), os.dup(1)
     for standard in range(3):
         os.dup2(nowhere, standard)
-    close_descriptors_except((0, 1, 2, control, output))
     log.reopen()
     # Threads may be stuck in the kernel, and a fork must not run its parent's clean-up.
     os._exit(entry(control, output))

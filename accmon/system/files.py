@@ -5,11 +5,17 @@ that differs from an empty answer must use `read_bytes` or os.listdir, which rai
 """
 
 import os
+import sys
 
 from accmon import log
 
 # Tests lay out a machine of their own under this directory.
 ROOT = os.environ.get("ACCMON_TEST_ROOT", "")
+
+if sys.platform == "win32":
+    _READ_FLAGS = os.O_RDONLY | os.O_BINARY
+else:
+    _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
 
 def system_path(path: str) -> str:
@@ -18,7 +24,7 @@ def system_path(path: str) -> str:
 
 def read_bytes(path: str, limit: int) -> bytes:
     """At most `limit` bytes. Raises OSError."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = os.open(path, _READ_FLAGS)
     try:
         parts = []
         while limit > 0 and (part := os.read(descriptor, min(limit, 1 << 16))):

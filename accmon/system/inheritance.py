@@ -4,10 +4,13 @@ import errno
 import fcntl
 import os
 import signal
+import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from accmon.system.files import list_directory, read_bytes, read_text
+
+assert sys.platform == "linux"
 
 
 def execute(words: list[str], variables: Mapping[str, str | None], mask: Collection[int]) -> int:

@@ -1,22 +1,20 @@
 """What only Linux has, or psutil does not give."""
 
 import ctypes
-import fcntl
 import os
-import pwd
 import re
-import resource
-import select
 import signal
+import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 
-from msgspec import Struct
-
 from accmon import log
+from accmon.system.common import Stat as Stat
 from accmon.system.files import link_target, read_bytes, read_system, read_text, system_path
+
+assert sys.platform == "linux"
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -79,33 +77,7 @@ def shm_usage(pid: int | None = None) -> tuple[int, int]:
     return (status.f_blocks - status.f_bfree) * status.f_frsize, status.f_blocks * status.f_frsize
 
 
-def own_user_id() -> int:
-    return os.getuid()
-
-
-def user_name(user_id: int) -> str:
-    """The id itself where it has no name. It may wait on a directory server."""
-    try:
-        return pwd.getpwuid(user_id).pw_name
-    except KeyError:
-        return str(user_id)
-
-
 # Other processes
-
-
-class Stat(Struct, frozen=True):
-    pid: int
-    name: str
-    parent: int
-    cpu_seconds: float
-    # With the pid, this tells one process from a later one that reuses it.
-    start_ticks: int
-    resident_bytes: int
-
-    @property
-    def started_after_boot(self) -> float:
-        return self.start_ticks / TICKS_PER_SECOND
 
 
 def stat(pid: int) -> Stat | None:
@@ -126,12 +98,14 @@ def stat(pid: int) -> Stat | None:
     # A zombie with threads left is a process whose main thread alone has ended.
     if fields[3] == b"Z" and fields[20] == b"1":
         return None
+    start_ticks = int(fields[22])
     return Stat(
         pid,
         name=head.partition(b"(")[2].decode(errors="replace"),
         parent=int(fields[4]),
         cpu_seconds=(int(fields[14]) + int(fields[15])) / TICKS_PER_SECOND,
-        start_ticks=int(fields[22]),
+        start_ticks=start_ticks,
+        started_after_boot=start_ticks / TICKS_PER_SECOND,
         resident_bytes=int(fields[24]) * _PAGE_BYTES,
     )
 
@@ -208,71 +182,12 @@ def holder_of_lock(path: str) -> int | None:
 # This process
 
 
-def try_lock(descriptor: int) -> bool:
-    """Take a POSIX lock, which NFS honours and a crash releases. False if another process has it.
-
-    Raises OSError on a file system without locks.
-    """
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
-def wait_for_input(descriptors: Collection[int], seconds: float) -> list[int]:
-    """The descriptors that have something to read, or have ended."""
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(max(seconds, 0) * 1000)]
-
-
-def descriptor_for_stop_signals() -> int:
-    """From now on SIGTERM and SIGINT only make this descriptor readable."""
-    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writable)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    return readable
-
-
-def block_signals() -> None:
-    """All but those of a crash. Call it before any thread starts."""
-    crashes = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - crashes)
-
-
-def reader_has_left() -> bool:
-    """Whether nothing reads our stdout any more. It needs no write to tell."""
-    poll = select.poll()
-    poll.register(1, 0)
-    return bool(poll.poll(0))
-
-
-def terminate_group(leader: int) -> None:
-    """Ask a process that leads a session of its own to end, and its children too."""
-    os.killpg(leader, signal.SIGTERM)
-
-
-def allow_descriptors(count: int) -> None:
-    """Raise our own limit on open files to `count`, or as near as the hard limit allows."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
-
-
 def close_descriptors_except(kept: Collection[int]) -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor not in kept:
             # The listing's own descriptor is in the list, and is already closed.
             with suppress(OSError):
                 os.close(descriptor)
-
-
-def suspend_own_job() -> None:
-    """Stop as on Ctrl-Z, with any script around us. Does nothing if no shell could resume us."""
-    os.killpg(0, signal.SIGTSTP)
 
 
 def adopt_orphans() -> None:

@@ -3,9 +3,12 @@
 import os
 import re
 import resource
+import sys
 from collections.abc import Collection
 
 from accmon.system.files import read_bytes, system_path
+
+assert sys.platform == "linux"
 
 _MOST_LOG_RECORDS = 200_000
 _MOST_MAPS_BYTES = 32 << 20

@@ -6,9 +6,12 @@ pid returns None where the process has ended, or this user may not look.
 
 import os
 import re
+import sys
 from collections.abc import Collection
 
 from accmon.system.files import read_bytes
+
+assert sys.platform == "linux"
 
 _MOST_BYTES = 8 << 20
 
@@ -37,9 +40,9 @@ def host_memory() -> tuple[int, int]:
         return _used_and_total(b"MemAvailable", b"MemTotal")
     except FileNotFoundError:
         # Kernels before 3.14 lack that figure, and psutil estimates it.
-        from accmon.system import by_psutil
+        from accmon.system import portable
 
-        return by_psutil.host_memory()
+        return portable.host_memory()
 
 
 def host_swap() -> tuple[int, int]:

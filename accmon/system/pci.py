@@ -4,6 +4,7 @@ import os
 
 from msgspec import Struct
 
+from accmon.system.common import IS_LINUX, Unsupported
 from accmon.system.files import link_target, read_bytes, read_text, system_path
 
 _DEVICES = "/sys/bus/pci/devices"
@@ -46,6 +47,8 @@ def at(bus_id: str) -> Function:
 
 def functions(vendor_id: str) -> list[Function]:
     """Those with a vendor id such as 0x10de. Raises OSError where the bus cannot be read."""
+    if not IS_LINUX:
+        raise Unsupported("list of PCI cards that accmon reads")
     try:
         everything = map(Function, sorted(os.listdir(system_path(_DEVICES))))
     except FileNotFoundError:

@@ -1,52 +1,210 @@
-"""What is asked in the same way on any system."""
+"""The host and its processes on any system, through psutil.
+
+A function of a pid returns None where the process has ended, or this user may not look.
+"""
 
 import os
+import signal
+import socket
 import sys
+import time
+from collections.abc import Callable, Collection
+from functools import cache, lru_cache
+from typing import TypeVar
 
+import psutil
+
+from accmon import log
+from accmon.errors import Failure
 from accmon.model.snapshot import Process
+from accmon.model.times import epoch
+from accmon.system.common import Stat, Unsupported
+
+_Value = TypeVar("_Value")
+
+# Start times are kept in hundredths of a second, and rounded to thousandths in a snapshot.
+_SAME_START_SECONDS = 0.005
+# These are part of the user's or the system's time.
+_COUNTED_TWICE = ("guest", "guest_nice", "interrupt", "dpc")
 
 
-def host_cpu_count() -> int | None:
-    return os.cpu_count()
+def host_name() -> str:
+    return socket.gethostname()
 
 
-def state_folder() -> str:
-    # Imported here, since it would add a tenth to a one-shot run, which has no use for it.
-    import platformdirs
-
-    return platformdirs.user_state_dir("accmon", appauthor=False)
-
-
-def config_folder() -> str:
-    if sys.platform == "linux":
-        # Every run looks here, and importing platformdirs would add a tenth to a one-shot run.
-        folder = os.environ.get("XDG_CONFIG_HOME", "")
-        folder = folder if os.path.isabs(folder) else os.path.expanduser("~/.config")
-        return os.path.join(folder, "accmon")
-    import platformdirs
-
-    return platformdirs.user_config_dir("accmon", appauthor=False)
+def host_memory() -> tuple[int, int]:
+    """Bytes used and in all."""
+    memory = psutil.virtual_memory()
+    return memory.total - memory.available, memory.total
 
 
-def find_program(name: str) -> str | None:
-    # shutil.which would bring three compression libraries into every start.
-    paths = (os.path.join(folder, name) for folder in os.get_exec_path() if os.path.isabs(folder))
-    return next((path for path in paths if os.access(path, os.X_OK)), None)
+def host_cpu_seconds() -> tuple[float, float]:
+    """Busy and in all, since the boot."""
+    times = psutil.cpu_times()._asdict()
+    total = sum(seconds for name, seconds in times.items() if name not in _COUNTED_TWICE)
+    return total - times["idle"] - times.get("iowait", 0), total
+
+
+def uptime() -> float:
+    """Seconds since about the boot, time spent asleep included."""
+    if sys.platform == "win32":
+        return time.perf_counter()
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
+@cache
+def boot_time() -> float:
+    """It is read once, since these systems do not move a process's start with the clock."""
+    return time.time() - uptime()
+
+
+@cache
+def boot_id() -> int:
+    """No two boots share a start time, since those count from 1970."""
+    return 0
+
+
+def host_swap() -> tuple[int, int]:
+    """Bytes used and in all."""
+    try:
+        swap = psutil.swap_memory()
+    except RuntimeError as error:
+        raise Unsupported("working counter of the swap in use") from error
+    return swap.used, swap.total
+
+
+def host_load_average() -> float:
+    if sys.platform == "win32":
+        # psutil imitates one, which begins at 0.
+        raise Unsupported("load average")
+    return round(os.getloadavg()[0], 2)
+
+
+def all_pids() -> list[int]:
+    return psutil.pids()
+
+
+def _ask(pid: int, question: Callable[[psutil.Process], _Value]) -> _Value | None:
+    try:
+        return question(psutil.Process(pid))
+    except (psutil.NoSuchProcess, psutil.AccessDenied):
+        return None
+    except OSError as error:
+        # Windows has many more ways to refuse, each for one odd process, such as a protected one.
+        if sys.platform != "win32":
+            raise
+        log.exception("asking about a process", error)
+        return None
+
+
+def stat(pid: int) -> Stat | None:
+    return _ask(pid, _stat_of)
+
+
+def _stat_of(process: psutil.Process) -> Stat:
+    if sys.platform == "win32":
+        name, parent = _lasting_facts(process)
+    elif process.status() == psutil.STATUS_ZOMBIE:
+        raise psutil.ZombieProcess(process.pid)
+    else:
+        name, parent = process.name(), process.ppid()
+    started, times = process.create_time(), process.cpu_times()
+    return Stat(
+        process.pid,
+        name=name[:-4] if name.lower().endswith(".exe") else name,
+        parent=parent,
+        cpu_seconds=times.user + times.system,
+        start_ticks=round(started * 100),
+        started_after_boot=started - boot_time(),
+        resident_bytes=process.memory_info().rss,
+    )
+
+
+@lru_cache(2048)
+def _lasting_facts(process: psutil.Process) -> tuple[str, int]:
+    """On Windows its name and parent never change, and finding the parent lists every process."""
+    try:
+        name = process.name()
+    except OSError:
+        # The path of its file is not always to be had.
+        name = os.path.basename(next(iter(process.cmdline()), ""))
+    # It keeps the pid of a parent that has ended, which a younger process may have by now.
+    parent = process.ppid()
+    parent_started = _ask(parent, psutil.Process.create_time)
+    return name, parent if parent_started and parent_started <= process.create_time() else 0
+
+
+def is_hidden(pid: int) -> bool:
+    """Whether the process exists although this user may not look at it."""
+    try:
+        _stat_of(psutil.Process(pid))
+    except (psutil.Error, OSError) as error:
+        return not isinstance(error, psutil.NoSuchProcess)
+    return False
+
+
+def user_id(pid: int) -> int | None:
+    if sys.platform == "win32":
+        from accmon.system.windows import id_of_account
+
+        return _ask(pid, lambda process: id_of_account(process.username()))
+    return _ask(pid, lambda process: process.uids().real)
 
 
 def working_folder(pid: int) -> str | None:
-    from accmon.system import by_psutil
+    return _ask(pid, psutil.Process.cwd)
 
-    return by_psutil.working_folder(pid)
+
+def arguments(pid: int) -> list[str] | None:
+    """None are given for a process that keeps them from this user, as Windows' own do."""
+    if (words := _ask(pid, psutil.Process.cmdline)) is None:
+        return [] if psutil.pid_exists(pid) else None
+    # A process that retitles itself leaves empty words where its arguments were.
+    while words and not words[-1]:
+        words.pop()
+    return [_as_text(word) for word in words]
+
+
+def environment(pid: int, names: Collection[str]) -> dict[str, str] | None:
+    """Only the variables that are named, so that no secret is kept."""
+    variables = _ask(pid, psutil.Process.environ)
+    if variables is None:
+        return None
+    return {name: _as_text(variables[name]) for name in names if name in variables}
+
+
+def starting_variables(pid: int, names: Collection[str]) -> dict[str, str] | None:
+    return environment(pid, names)
+
+
+def _as_text(word: str) -> str:
+    """psutil gives bytes that are no text as lone surrogates, which many JSON parsers refuse."""
+    return os.fsencode(word).decode(errors="replace")
 
 
 def listening_ports(pid: int) -> frozenset[int] | None:
-    from accmon.system import by_psutil
+    connections = _ask(pid, lambda process: process.net_connections("tcp"))
+    if connections is None:
+        return None
+    return frozenset(each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN)
 
-    return by_psutil.listening_ports(pid)
 
-
-def send_signal(target: Process, number: int) -> None:
-    from accmon.system import by_psutil
-
-    by_psutil.send_signal(target, number)
+def send_signal(target: Process, name: str | signal.Signals) -> None:
+    """To exactly the process that the user saw, and not to a later one with its pid."""
+    name = name if isinstance(name, str) else name.name.removeprefix("SIG")
+    try:
+        process = psutil.Process(target.pid)
+        if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
+            raise psutil.NoSuchProcess(target.pid)
+        started = target.started
+        if started is None or abs(process.create_time() - epoch(started)) > _SAME_START_SECONDS:
+            raise Failure(f"Not sent: {target.pid} is now a different process.")
+        anywhere = {"KILL": process.kill, "STOP": process.suspend, "CONT": process.resume}
+        if name in anywhere:
+            anywhere[name]()
+        else:
+            process.send_signal(signal.Signals[f"SIG{name}"])
+    except psutil.AccessDenied:
+        raise Failure(f"Not sent: {target.pid} belongs to another user.") from None
+    except psutil.NoSuchProcess:
+        raise Failure(f"Not sent: {target.pid} has already ended.") from None

@@ -3,17 +3,16 @@
 import os
 import signal
 import struct
+import sys
 import time
 from contextlib import suppress
 from typing import NoReturn
 
 from accmon.system.files import read_text
-from accmon.system.linux import (
-    close_descriptors_except,
-    end_with_parent,
-    rename_process,
-    wait_for_input,
-)
+from accmon.system.linux import close_descriptors_except, end_with_parent, rename_process
+from accmon.system.posix import wait_for_input
+
+assert sys.platform == "linux"
 
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 # The parent's orders. The kernel delivers the highest numbers last, after whatever was pending.

@@ -1,0 +1,121 @@
+"""What Windows does in its own way. posix.py has the same names, and says what each is for."""
+
+import ctypes
+import msvcrt
+import os
+import signal
+import sys
+import time
+import winreg
+from collections.abc import Collection
+from ctypes import byref
+from ctypes.wintypes import DWORD, HANDLE
+
+import psutil
+
+assert sys.platform == "win32"
+
+# Closing the console window arrives as SIGBREAK.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+# There is no gentle way to end another program: TERM would be KILL under a milder name.
+SIGNAL_NAMES: tuple[str, ...] = ("KILL", "STOP", "CONT")
+NO_FOLLOW_FLAG = 0
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_ERROR_LOCK_VIOLATION = 33
+_SM_REMOTESESSION = 0x1000
+# Nobody else can read a locked byte, so it lies beyond what the file says.
+_LOCKED_BYTE = 1 << 20
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.04
+_user_ids: dict[str, int] = {}
+
+
+def id_of_account(account: str) -> int:
+    """Windows names its users DOMAIN\\name, and does not number them, so we do."""
+    return _user_ids.setdefault(account, len(_user_ids) + 1)
+
+
+def own_user_id() -> int:
+    return id_of_account(psutil.Process().username())
+
+
+def user_name(user_id: int) -> str:
+    """Without its domain, as Task Manager shows it."""
+    return list(_user_ids)[user_id - 1].rpartition("\\")[2]
+
+
+def _handle(descriptor: int) -> HANDLE:
+    return HANDLE(msvcrt.get_osfhandle(descriptor))
+
+
+def try_lock(descriptor: int) -> bool:
+    if _kernel32.LockFile(_handle(descriptor), _LOCKED_BYTE, 0, 1, 0):
+        return True
+    if (code := ctypes.get_last_error()) != _ERROR_LOCK_VIOLATION:
+        raise ctypes.WinError(code)
+    return False
+
+
+def wait_for_input(descriptors: Collection[int], seconds: float) -> list[int]:
+    """Nothing waits on several unnamed pipes here, so they are looked into again and again."""
+    deadline, pause = time.perf_counter() + seconds, _FIRST_PAUSE_SECONDS
+    while not (ready := list(filter(_has_input, descriptors))):
+        if (left := deadline - time.perf_counter()) <= 0:
+            break
+        time.sleep(min(pause, left))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    return ready
+
+
+def _has_input(descriptor: int) -> bool:
+    size = DWORD()
+    is_open = _kernel32.PeekNamedPipe(_handle(descriptor), None, 0, None, byref(size), None)
+    return not is_open or size.value > 0
+
+
+def descriptor_for_stop_signals() -> int:
+    """It never has input: no signal reaches a child that has a console of its own."""
+    return os.pipe()[0]
+
+
+def block_signals() -> None:
+    pass
+
+
+def is_terminal(descriptor: int) -> bool:
+    """NUL is a terminal to isatty."""
+    return os.isatty(descriptor) and bool(
+        _kernel32.GetConsoleMode(_handle(descriptor), byref(DWORD()))
+    )
+
+
+def reader_has_left() -> bool:
+    """Only the next write can tell."""
+    return False
+
+
+def allow_descriptors(count: int) -> None:
+    """The limit is 8192, and fixed."""
+
+
+def registry_text(key: str, name: str) -> str | None:
+    """A value under HKEY_LOCAL_MACHINE, with its variables expanded. None where it is not shown."""
+    try:
+        access = winreg.KEY_READ | winreg.KEY_WOW64_64KEY
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key, access=access) as opened:
+            return winreg.ExpandEnvironmentStrings(str(winreg.QueryValueEx(opened, name)[0]))
+    except (FileNotFoundError, PermissionError):
+        return None
+
+
+def service_runs(name: str) -> bool:
+    """Whether that Windows service is seen to run."""
+    try:
+        return psutil.win_service_get(name).status() == "running"
+    except (psutil.NoSuchProcess, psutil.AccessDenied):
+        return False
+
+
+def session_is_remote() -> bool:
+    """Whether we are shown through Remote Desktop."""
+    return bool(ctypes.WinDLL("user32").GetSystemMetrics(_SM_REMOTESESSION))
