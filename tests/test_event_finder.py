@@ -169,9 +169,7 @@ def test_a_host_that_stays_out_of_reach_is_told_once():
     assert told(ticks, KINDS) == [(1, "state", None), (9, "gap", None)]
 
 
-def test_the_view_lists_faults_but_no_job_or_power_cap_and_reports_keep_theirs(
-    tmp_path, capsys
-):
+def test_the_view_lists_faults_but_no_job_or_power_cap_and_reports_keep_theirs(tmp_path, capsys):
     def at(second):
         reasons = ("power limit",) if second < 1500 else ("power limit", "power brake")
         rows = [process(f"job{second}", 90, pid=second + 1)]

@@ -15,6 +15,7 @@ from accmon.system.supervisor import Supervisor, descriptor_named, end_as_interr
 
 if TYPE_CHECKING:
     from accmon.cli.follow import Follower
+    from accmon.system.claims import Claim
 
 # A pipe that nobody reads, or a dead file system, holds the command's status back no longer.
 _SUMMING_UP_SECONDS = 10.0
@@ -26,8 +27,10 @@ def main(options: Namespace) -> int:
         raise UsageError("name a command: accmon run -- COMMAND")
     try:
         descriptor = descriptor_named(options.report) if options.report else None
+        variables, claim = _claim(options)
         began, started = time.monotonic(), time.time()
-        command = Supervisor(words, kept=() if descriptor is None else (descriptor,))
+        kept = () if descriptor is None else (descriptor,)
+        command = Supervisor(words, variables, claim.before_exec if claim else None, kept)
     except KeyboardInterrupt:
         end_as_interrupted()
     follower = None
@@ -37,9 +40,21 @@ def main(options: Namespace) -> int:
         report = (options.report or None) if descriptor is None else descriptor
         follower = _follow(options, words, Followed(os.getpid(), command.pid, started), report)
     status = command.wait(follower.keep_report_current if follower else lambda: None)
+    seconds = time.monotonic() - began
+    if claim:
+        claim.end()
     if follower:
-        _conclude_in_time(follower, status, time.monotonic() - began)
+        _conclude_in_time(follower, status, seconds)
     command.end(status)
+
+
+def _claim(options: Namespace) -> "tuple[dict[str, str | None], Claim | None]":
+    if options.given.isdisjoint(("gpus", "memory", "wait", "timeout")):
+        return {}, None
+    from accmon.cli.free import choose_for_command
+
+    choice = choose_for_command(options)
+    return choice.variables, choice.claim
 
 
 def _follow(

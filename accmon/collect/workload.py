@@ -35,7 +35,7 @@ class WorkloadReader:
     def __init__(self, settings: Settings, boinc: Boinc) -> None:
         self._boinc = boinc
         self._table = ProcessTable(settings.unattended)
-        self._namer = JobNamer(settings.followed)
+        self._namer = JobNamer(settings)
         self._task = Task("processes", self._describe_all)
         self._listed: Sequence[Process] = ()
         self._unlisted: Sequence[Process] = ()

@@ -20,6 +20,14 @@ class Selector:
         """The devices to which the environment limits a program. None where it sets no limit."""
         return None
 
+    def hiding_variables(self) -> str | None:
+        """The names of those that set that limit, where the vendor has several."""
+        return None
+
+    def why_closed(self, device: Device) -> str | None:
+        """Why this user's programs cannot open a device that accmon can list."""
+        return "not open to this user" if device.state == "denied" else None
+
     def variables_for(self, chosen: Sequence[Device]) -> Variables:
         """What gives a program just these, in this order. Raises Failure where nothing does."""
         own = self.visible() or self.devices

@@ -1,6 +1,11 @@
 """Which GPUs `free` and `run` choose, and how long they wait."""
 
-from accmon.cli.options.base import Option
+from accmon.cli.options.base import Option, flag, positive
 
-OPTIONS: dict[str, Option] = {}
+OPTIONS = {
+    "--gpus": Option("choose this many free GPUs", "N", positive),
+    "--memory": Option("take any GPU with this much to spare, such as 40G", "SIZE"),
+    "--wait": flag("wait until there are enough"),
+    "--timeout": Option("give up waiting after 90s, 15m, 2h or 7d", "DURATION"),
+}
 CHOOSING = " ".join(OPTIONS)

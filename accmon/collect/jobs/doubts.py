@@ -33,6 +33,15 @@ def with_doubt(job: Job, uses_container: bool, work: Sequence[Work]) -> Job:
     return job
 
 
+def of_commands(commands: Sequence[Job], work: Sequence[Work]) -> dict[str, Job]:
+    """Those commands of `accmon run --gpus` that may be such as `docker run`, with their doubt."""
+    return {
+        job.id: replace(job, pid=None, detail=_OUTSIDE)
+        for job in commands
+        if any(_may_be_of_batch_job(each, job) for each in work)
+    }
+
+
 def _may_be_of_task(work: Work, task: Job, uses_container: bool) -> bool:
     if work.job.id == f"container:{work.job.name}":
         return uses_container or work.process.user == task.user

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from accmon.collect.jobs import containers, doubts, trees
 from accmon.collect.jobs.cgroups import Origin, origin_of
+from accmon.collect.jobs.claimed import Claimant, claimants
 from accmon.collect.jobs.survey import Survey, slurm_folder
 from accmon.collect.processes import ProcessTable, TrackedProcess, shortened
-from accmon.model.settings import Followed
+from accmon.model.settings import OWN_ALLOCATION, Settings
 from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Process
 from accmon.model.times import instant
+from accmon.system.claims import Claims
 
 if TYPE_CHECKING:
     from accmon.collect.jobs.allocations import Allocations
@@ -36,8 +38,11 @@ def _tree_id(pid: int, start_ticks: int) -> str:
 
 
 class JobNamer:
-    def __init__(self, followed: Followed | None) -> None:
-        self._followed = followed
+    def __init__(self, settings: Settings) -> None:
+        self._followed = followed = settings.followed
+        self._chooser = settings.chooser
+        # A chooser reads the claims itself, as they change between two ticks.
+        self._claims = None if settings.chooser else Claims()
         # Jobs of the last tick, so that each is described once and keeps its description.
         self._jobs: dict[str, Job] = {}
         # `accmon run` reports only its own command, so it looks for no other job.
@@ -66,10 +71,16 @@ class JobNamer:
         """The job id of each row, and the jobs."""
         jobs = {claim.job.id: claim.job for claim in claims if claim.always_listed}
         by_pid = {claim.job.pid: claim.job for claim in claims if claim.job.pid}
-        if followed := self._followed:
+        followed = self._followed
+        only = followed.leader if followed else None
+        given = claimants(self._claims, devices, table, only) if self._claims else []
+        if followed:
             id, started = _tree_id(followed.leader, 0), instant(followed.started)
             command = Job(id, "process", "run", pid=followed.leader, started=started)
-            jobs[id] = by_pid[followed.root] = command
+            assigned = next((each.devices for each in given if each.process), None)
+            jobs[id] = by_pid[followed.root] = replace(command, assigned_devices=assigned)
+            given = []
+        commands, within = self._jobs_of_claimants(given, by_pid)
         computing = {row.pid for row, _ in found if row.type != "G"}
         ids: list[str | None] = []
         places: dict[str, dict[str, None]] = {}
@@ -81,7 +92,9 @@ class JobNamer:
                 places.setdefault(job.id, {})[row.device] = None
         for id, job in jobs.items():
             jobs[id] = job if job.kind == "boinc" else self._jobs.get(id, job)
-        jobs |= {job.id: job for job in self._batch_jobs(places, table, devices)}
+        own = self._choosers_job(table)
+        listed = [*places, own] if own else places
+        jobs |= commands | {job.id: job for job in self._batch_jobs(listed, table, devices)}
         if unseen := [job for id, job in jobs.items() if id not in places]:
             work = [
                 doubts.Work(row.device, tracked, jobs[id])
@@ -91,13 +104,45 @@ class JobNamer:
             in_containers = {claim.job.id for claim in claims if claim.uses_container}
             for job in unseen:
                 jobs[job.id] = doubts.with_doubt(job, job.id in in_containers, work)
+            jobs |= doubts.of_commands([job for job in unseen if job.id in commands], work)
         self._jobs = {id: _placed(job, places, devices) for id, job in jobs.items()}
         # A job may have been described before its user's name was known.
         names: dict[str | None, str | None] = {str(p.uid): p.user for _, p in found if p}
-        return ids, [
-            replace(job, user=names[job.user]) if job.user in names else job
-            for job in self._jobs.values()
-        ]
+        jobs = {
+            id: replace(job, user=names[job.user]) if job.user in names else job
+            for id, job in self._jobs.items()
+        }
+        if given:
+            _add_claims(jobs, within, given, {row.device for row, _ in found if row.type != "G"})
+        if own in jobs:
+            # Only a running job keeps its devices from being free.
+            jobs[OWN_ALLOCATION] = replace(jobs[own], id=OWN_ALLOCATION, state="suspended")
+            jobs[own] = replace(jobs[own], assigned_devices=None)
+        return ids, list(jobs.values())
+
+    def _jobs_of_claimants(
+        self, given: Sequence[Claimant], by_pid: dict[int, Job]
+    ) -> tuple[dict[str, Job], list[Job]]:
+        """The commands that are jobs of their own, which are added to `by_pid`. Then, for each
+        that runs in a container or a batch job, that job with the command's devices.
+        """
+        commands, within = {}, []
+        for claimant in given:
+            if process := claimant.process:
+                job = self._job_of(process, by_pid, (), ())
+                if job.kind == "process":
+                    job = _led_by(process)
+                    commands[job.id] = job = replace(job, assigned_devices=claimant.devices)
+                    by_pid |= dict.fromkeys(claimant.roots, job)
+                else:
+                    within.append(replace(job, assigned_devices=claimant.devices))
+        return commands, within
+
+    def _choosers_job(self, table: ProcessTable) -> str | None:
+        """The id of the batch job that it runs in."""
+        process = table.get(self._chooser) if self._chooser else None
+        job = process and self._scheduled(process, origin_of(process.stat.pid))
+        return job.id if job else None
 
     def _batch_jobs(
         self, on_devices: Collection[str], table: ProcessTable, devices: Sequence[Device]
@@ -126,7 +171,7 @@ class JobNamer:
                 _folding(tracked)
                 or self._scheduled(tracked, origin)
                 or self._contained(tracked, origin)
-                or self._tree(tracked, computing)
+                or _led_by(trees.leader_of(tracked, computing))
             )
             job = replace(job, name=shortened(job.name, _LONGEST_NAME))
             tracked.job = self._jobs.get(job.id, job)
@@ -164,11 +209,22 @@ class JobNamer:
             job = Job(f"container:{id[:12]}", "container", name or id[:12])
         return replace(job, user=tracked.user, pid=top.stat.pid, started=top.started)
 
-    def _tree(self, tracked: TrackedProcess, computing: Container[int]) -> Job:
-        leader = trees.leader_of(tracked, computing)
-        pid = leader.stat.pid
-        id, name = _tree_id(pid, leader.stat.start_ticks), trees.title(leader)
-        return Job(id, "process", name, user=leader.user, pid=pid, started=leader.started)
+
+def _led_by(leader: TrackedProcess) -> Job:
+    pid, name = leader.stat.pid, shortened(trees.title(leader), _LONGEST_NAME)
+    id = _tree_id(pid, leader.stat.start_ticks)
+    return Job(id, "process", name, user=leader.user, pid=pid, started=leader.started)
+
+
+def _add_claims(
+    jobs: dict[str, Job], within: Sequence[Job], given: Sequence[Claimant], opened: Container[str]
+) -> None:
+    """The claims whose commands are no jobs of their own. They end before the jobs they join."""
+    unseen = (each.unseen_job(opened) for each in given if each.process is None)
+    for job in (*within, *filter(None, unseen)):
+        known = jobs.get(job.id, job)
+        ids = (known.assigned_devices or ()) + (job.assigned_devices or ())
+        jobs[job.id] = replace(known, assigned_devices=tuple(dict.fromkeys(ids)))
 
 
 def _monitored(tracked: TrackedProcess) -> Job | None:

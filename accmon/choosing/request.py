@@ -1,0 +1,41 @@
+"""What is asked for."""
+
+import re
+
+from msgspec import Struct
+
+from accmon.formatting import units
+from accmon.formatting.text import plural
+from accmon.model.filters import Filters
+
+_SIZE = r"(?i)([0-9]{1,15}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(?:([kmgt])(?:i?b?)|b)"
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    # None asks for all that can be had, and at least one.
+    count: int | None = None
+    # Bytes to spare on each. With it, a device need not be free.
+    memory: int | None = None
+    filters: Filters = Filters()
+    wait: bool = False
+    timeout: float | None = None
+    # Whether a command is to get the devices, and so a claim on them and a place in the queue.
+    for_command: bool = False
+
+    @property
+    def least(self) -> int:
+        return self.count or 1
+
+    def in_words(self, kind: str) -> str:
+        if self.memory:
+            return f"{plural(self.least, kind)} with {units.size(self.memory)} to spare"
+        return plural(self.least, f"free {kind}")
+
+
+def bytes_in(text: str) -> int:
+    """A bare number is refused: people mean megabytes by it, and gigabytes, and bytes."""
+    match = re.fullmatch(_SIZE, text.strip(), re.ASCII)
+    size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
+    if not size:
+        raise ValueError(f"{text[:40]!r} is not a size with a unit, such as 40G or 512M")
+    return size

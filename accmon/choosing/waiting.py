@@ -1,0 +1,228 @@
+"""Looks, and waits if asked to, until a request can be met.
+
+A waiter has a place in the queue of each device that could serve it, and takes a device only when
+nobody is before it there. All queues are in one order, so the earliest waiter is first in each.
+"""
+
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from accmon import system
+from accmon.choosing import ranking
+from accmon.choosing.pool import Pool
+from accmon.choosing.request import Request
+from accmon.errors import Failure
+from accmon.formatting import units
+from accmon.formatting.devices import named
+from accmon.formatting.text import plural
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Device, Snapshot
+from accmon.outputs.phrases import why_no_device, why_no_match
+from accmon.sources.base import Source
+from accmon.system.claims import Claim, Claims, Owner, new_ticket
+from accmon.vendors.selector import Variables
+
+_POLL_SECONDS, _EARLY_POLL_SECONDS = 0.4, 0.05
+# Those who came just before us are given this long to take their devices and leave the queue.
+_EARLY_SECONDS = 2.0
+# No device is chosen on readings that are older.
+_FRESH_SECONDS = 3.0
+_RETELL_SECONDS = 60.0
+_MOST_COUNTED = 1000
+
+
+class Choice(Struct, frozen=True):
+    # The best first.
+    devices: Sequence[Device]
+    pool: Pool
+    # These two only for a command.
+    variables: Variables = {}
+    claim: Claim | None = None
+
+
+def settings_for(request: Request, base: Settings) -> Settings:
+    # At over 2 s, the collector holds its first snapshot back until the links are mapped.
+    several = request.least > 1
+    interval = 2.5 if several else 1.0
+    return replace(base, interval=interval, topology=several, unattended=True, chooser=os.getpid())
+
+
+def choose(
+    request: Request, source: Source, tell: Callable[[str], None] = lambda _: None
+) -> Choice:
+    """Closes the source, which has `settings_for` the request. Raises Failure, with the reasons."""
+    claims = Claims()
+    try:
+        return _Chooser(request, source, claims, tell).choose()
+    finally:
+        claims.close()
+        source.close()
+
+
+class _Chooser:
+    def __init__(
+        self, request: Request, source: Source, claims: Claims, tell: Callable[[str], None]
+    ) -> None:
+        self._request, self._source, self._claims, self._tell = request, source, claims, tell
+        self._began = time.monotonic()
+        self._deadline = self._began + (math.inf if request.timeout is None else request.timeout)
+        # Whoever claims nothing would hold up the queue for nothing, and so comes after all of it.
+        self._ticket = new_ticket() if request.wait and request.for_command else None
+        self._environment = os.environ if source.is_local else {}
+        self._problem: str | None = None
+        self._told, self._told_at = "", -math.inf
+        # The devices that have been claimed since the snapshot, which may so be wrong about them.
+        self._outdated: set[str] = set()
+        self._snapshot = self._first_snapshot()
+        self._pool: Pool | None = None
+        self._enclosing: list[Owner] = []
+
+    def _first_snapshot(self) -> Snapshot:
+        while True:
+            for snapshot in self._source.read(1.0):
+                if snapshot.host.state != "starting":
+                    if not snapshot.devices:
+                        raise Failure("\n".join(why_no_device(snapshot)))
+                    return snapshot
+                if time.monotonic() >= self._deadline:
+                    raise Failure(f"{self._gave_up()}: {snapshot.host.detail}")
+
+    def choose(self) -> Choice:
+        self._refuse_if_impossible(self._look()[0])
+        early_until = time.monotonic() + _EARLY_SECONDS
+        while True:
+            pool, claimed, queued = self._look()
+            is_early = time.monotonic() < early_until
+            unclaimed = [each for each in pool.eligible if each.id not in claimed]
+            ready = [each for each in unclaimed if each.id not in pool.not_now]
+            chosen = self._best([each for each in ready if each.id not in queued])
+            if chosen and (choice := self._take(chosen, pool)):
+                return choice
+            is_soon = bool(chosen or (is_early and pool.if_enough(ready)))
+            if not is_soon or time.monotonic() >= self._deadline:
+                self._go_on_waiting(pool, claimed, queued)
+            # Reading the drivers is what costs, and is of use only where it is our turn.
+            has_turn = pool.if_enough([each for each in unclaimed if each.id not in queued])
+            seconds = (_EARLY_POLL_SECONDS if is_early else _POLL_SECONDS) * random.uniform(0.5, 1)
+            if has_turn or not pool.if_enough(pool.eligible):
+                self._read(seconds)
+            else:
+                self._source.pause()
+                time.sleep(seconds)
+
+    def _read(self, seconds: float) -> None:
+        for snapshot in self._source.read(seconds):
+            if snapshot.devices:
+                self._snapshot, self._pool, self._problem = snapshot, None, None
+                self._outdated.clear()
+            elif snapshot.host.state != "starting":
+                self._problem = " ".join(line.strip() for line in why_no_device(snapshot))
+
+    def _look(self) -> tuple[Pool, set[str], set[str]]:
+        """The pool, and the ids of the devices that others have, and that they wait for first."""
+        devices = self._snapshot.devices if self._source.is_local else ()
+        owners = {each.id: self._claims.owners(each) for each in devices}
+        enclosing = _running_around_us({owner for each in owners.values() for owner in each})
+        if self._pool is None or enclosing != self._enclosing:
+            within = [id for id in owners if enclosing and enclosing[-1] in owners[id]]
+            self._pool = Pool(self._snapshot, self._request, self._environment, within)
+            self._enclosing = enclosing
+        pool = self._pool
+        claimed = {id for id in owners if any(each not in enclosing for each in owners[id])}
+        self._outdated |= claimed
+        if self._ticket is not None:
+            # Others must not wait for us to take a device that we cannot see to be free.
+            seen = [
+                each
+                for each in pool.eligible
+                if each.availability != "unknown"
+                or each.id in self._outdated
+                or each.id not in pool.not_now
+            ]
+            hoped_for = [] if self._problem else pool.if_enough(seen)
+            self._claims.stand_in_line(self._ticket, hoped_for, self._depth)
+        return pool, claimed, {each.id for each in devices if self._before_us(each, 1)}
+
+    @property
+    def _depth(self) -> int:
+        return self._enclosing[-1].depth + 1 if self._enclosing else 0
+
+    def _before_us(self, device: Device, most: int) -> int:
+        return self._claims.waiting_before(self._ticket, device, self._depth, most)
+
+    def _refuse_if_impossible(self, pool: Pool) -> None:
+        request = self._request
+        if unmatched := request.filters.unmatched(pool.snapshot):
+            raise Failure(why_no_match(pool.snapshot, unmatched))
+        if not (possible := self._best(pool.eligible)):
+            count = len(pool.eligible)
+            facts = [f"{plural(count, pool.kind)} could be used", pool.explain(pool.never)]
+            if count >= request.least:
+                facts[0] += ", but of different vendors"
+            why = "; ".join(filter(None, facts if count or not pool.never else facts[1:]))
+            raise Failure(f"{request.in_words(pool.kind)} can never be had here: {why}")
+        if request.for_command:
+            pool.selector_of(possible[0]).variables_for(possible)
+
+    def _best(self, devices: Sequence[Device]) -> list[Device]:
+        occupied = {process.device for process in self._snapshot.processes}
+        if self._request.count is None:
+            return ranking.in_order(devices, occupied)
+        return ranking.best_set(devices, self._request.count, occupied)
+
+    def _take(self, chosen: list[Device], pool: Pool) -> Choice | None:
+        """None where newer readings are needed, or somebody else was quicker."""
+        is_old = abs(time.time() - pool.snapshot.timestamp) > _FRESH_SECONDS
+        if is_old or any(each.id in self._outdated for each in chosen):
+            return None
+        if not self._request.for_command:
+            return Choice(chosen, pool)
+        variables = pool.selector_of(chosen[0]).variables_for(chosen)
+        claim = Claim(chosen, self._depth)
+        if not claim.take(self._enclosing):
+            return None
+        if self._told:
+            self._tell(f"got {named(chosen)} after {self._waited()}")
+        return Choice(chosen, pool, variables, claim)
+
+    def _go_on_waiting(self, pool: Pool, claimed: set[str], queued: set[str]) -> None:
+        """Says what for, or raises Failure where there is to be no more waiting."""
+        now = time.monotonic()
+        is_over = not self._request.wait or now >= self._deadline
+        if not is_over and now - self._told_at < _RETELL_SECONDS:
+            return
+        reasons = dict.fromkeys(queued, "kept for an earlier request")
+        reasons |= dict.fromkeys(claimed, "allocated by `accmon run`") | pool.not_now | pool.never
+        why = self._problem or pool.explain(reasons) or "the drivers are slow to answer"
+        waited_for = (each for each in pool.eligible if each.id in queued)
+        if before := max((self._before_us(each, _MOST_COUNTED) for each in waited_for), default=0):
+            why += f"; {plural(before, 'request')} came first"
+        wanted = self._request.in_words(pool.kind)
+        if is_over:
+            start = f"{self._gave_up()} for" if self._request.wait else "cannot find"
+            raise Failure(f"{start} {wanted}: {why}")
+        if why != self._told:
+            self._tell(f"waiting for {wanted}: {why}")
+        self._told, self._told_at = why, now
+
+    def _waited(self) -> str:
+        return units.duration(time.monotonic() - self._began)
+
+    def _gave_up(self) -> str:
+        return f"gave up after waiting {self._waited()}"
+
+
+def _running_around_us(owners: set[Owner]) -> list[Owner]:
+    """Those that are this process or one of its ancestors, the outermost first."""
+    found: list[Owner] = []
+    stat = system.stat(os.getpid()) if owners else None
+    while stat:
+        found += [owner for owner in owners if owner.is_process(stat)]
+        stat = system.stat(stat.parent)
+    return sorted(found, key=lambda owner: owner.depth)

@@ -1,0 +1,75 @@
+"""`accmon free`, and the choice that `accmon run --gpus` makes in the same way."""
+
+from argparse import Namespace
+
+from msgspec import Struct
+
+from accmon.choosing.request import Request, bytes_in
+from accmon.choosing.waiting import Choice, choose, settings_for
+from accmon.cli import moments
+from accmon.cli.console import complain, emit
+from accmon.cli.sources import filters_of, open_source, settings_of
+from accmon.errors import UsageError
+from accmon.model.snapshot import SCHEMA, Device
+from accmon.model.wire import encode
+from accmon.sources.local import LocalSource
+
+
+class Free(Struct):
+    """What `free --json` prints. The field names are public."""
+
+    schema: int
+    host: str
+    simulated: bool
+    devices: list[Device]
+
+
+def _request_of(options: Namespace) -> Request:
+    if options.timeout is not None and not options.wait:
+        raise UsageError("--timeout needs --wait")
+    try:
+        memory = None if options.memory is None else bytes_in(options.memory)
+    except ValueError as error:
+        raise UsageError(f"--memory: {error}") from None
+    return Request(
+        count=options.gpus,
+        memory=memory,
+        filters=filters_of(options),
+        wait=options.wait,
+        timeout=None if options.timeout is None else moments.length("--timeout", options.timeout),
+        for_command=options.command == "run",
+    )
+
+
+def _choose_here(options: Namespace) -> Choice:
+    request = _request_of(options)
+    source = LocalSource(settings_for(request, settings_of(options)), may_fork=True)
+    return choose(request, source, complain)
+
+
+def choose_for_command(options: Namespace) -> Choice:
+    """For `run`. The choice has a claim, and the variables for the command."""
+    if not options.gpus:
+        raise UsageError("--memory, --wait and --timeout need --gpus, as in --gpus 1")
+    return _choose_here(options)
+
+
+def main(options: Namespace) -> int:
+    if options.demo:
+        source = open_source(options)
+        if source.hosts:
+            raise UsageError("`free` chooses on one host, and that demo has several")
+        complain("this machine is simulated")
+        choice = choose(_request_of(options), source, complain)
+    else:
+        choice = _choose_here(options)
+    devices, snapshot = list(choice.devices), choice.pool.snapshot
+    if options.json:
+        emit(encode(Free(SCHEMA, snapshot.host.name, snapshot.simulated, devices)) + "\n")
+        return 0
+    emit(",".join(str(device.index) for device in devices) + "\n")
+    for vendor in dict.fromkeys(device.vendor for device in devices):
+        own = [device for device in devices if device.vendor == vendor]
+        if caveat := choice.pool.selector_of(own[0]).caveat(own):
+            complain(caveat)
+    return 0
