@@ -8,6 +8,9 @@ from accmon.outputs import spreadsheet, text, topology
 from accmon.outputs.prometheus import Exporter
 from accmon.outputs.report import Report
 from accmon.outputs.report_text import as_text
+from accmon.outputs.rows import Table
+from accmon.outputs.screen import Screen
+from accmon.outputs.text_hosts import host_lines
 from accmon.sources.base import Source, Update
 
 
@@ -29,9 +32,11 @@ def every_output(snapshots):
     last, linked = watch.latest, topology.linked_devices(watch.latest)
     report = Report(snapshots[0].timestamp, last.timestamp, Filters())
     report.add(watch.host, watch.ledger, [])
+    devices = Table("devices")
     return {
-        "text": text.render(last, watch.ledger, 100, False),
-        "csv": spreadsheet.device_rows(last),
+        "text": text.render(last, watch.ledger, Screen(100), False),
+        "brief": "\n".join(host_lines(last, Screen(100))),
+        "csv": spreadsheet.rows(row.values() for row in devices.rows(last, devices.default_keys)),
         "metrics": generate_latest(exporter).decode(),
         "matrix": "\n".join(topology.matrix(linked)),
         "topo": encode(topology.as_json(last)),

@@ -18,25 +18,6 @@ from tests.standins.nvml import GIB, uuid
 NASTY = "\x1b[31m\x1b]0;title\x07[/red]\n\u202e\x9b"
 
 
-def test_once_is_a_table_with_what_nvidia_smi_shows(machine, driver):
-    pid = machine.sleeper()
-    driver.run(0, (pid, 31 * GIB, 93), throttle=4)
-    text = machine.accmon("--once").stdout
-    squeezed = " ".join(text.split())
-    assert "driver 550.127.08 CUDA 12.4" in squeezed
-    assert (
-        "0 NVIDIA A100-SXM4-40GB 00000000:2F:00.0 93% 31744/40960 MiB 41°C 62/400 W – P0"
-        in squeezed
-    )
-    assert "GPU 0: slowed by its power limit" in text
-    assert (
-        "GPU 0-1: persistence on, display off, ECC on (0 uncorrected), "
-        "compute mode default, MIG off" in text
-    )
-    assert f"0 {pid} C {getpass.getuser()} 31.0 GiB 93" in squeezed
-    assert text.endswith("uses the GPU\n")
-
-
 def test_without_a_terminal_it_prints_once(machine, driver):
     assert machine.accmon().stdout.count("accmon  ") == 1
 
@@ -94,17 +75,16 @@ def test_a_filter_that_matches_no_device_says_so(machine, driver):
     assert "No process matches." in machine.accmon("--user", "nobody-here").stdout
 
 
-def test_tables_fit_the_terminal_that_they_are_printed_on(machine, driver):
+def test_a_report_fits_the_terminal_that_it_is_printed_on(machine, driver):
     driver.run(0, (machine.sleeper("--config", "x" * 200), 31 * GIB, 93))
     lines = machine.directory / "lines"
     lines.write_text(machine.accmon("--json", "--count", 2, "--interval", 0.1).stdout)
-    for arguments, words in (["--once"], "31744/40960 MiB"), (["report", lines], "USE OVER TIME"):
-        terminal = machine.terminal(*arguments, size=(80, 50))
-        assert terminal.exit_status() == 0
-        text = terminal.received.decode()
-        assert (words in text, "uses the GPU" in text) == (True, True)
-        # The first line holds the host's name, which may be of any length.
-        assert max(map(len, text.splitlines()[1:])) <= 80
+    terminal = machine.terminal("report", lines, size=(80, 50))
+    assert terminal.exit_status() == 0
+    text = terminal.received.decode()
+    assert ("USE OVER TIME" in text, "uses the GPU" in text) == (True, True)
+    # The first line holds the host's name, which may be of any length.
+    assert max(map(len, text.splitlines()[1:])) <= 80
 
 
 def test_ascii_is_used_on_request_and_where_the_locale_needs_it(machine, driver):

@@ -144,6 +144,10 @@ def events(machine):
 def readings(machine):
     tpu = equip(machine)
     yield from columns(machine.accmon("--csv", "--once", *tpu), "snapshot")
+    for table in ("processes", "jobs"):
+        yield from columns(
+            machine.accmon("--csv", "--once", "--table", table, *tpu), f"snapshot-{table}"
+        )
     # `topo` takes no --tpu-address, and must not ask the default port.
     yield from keys(machine.json("topo", "--demo"), "key topo ")
 

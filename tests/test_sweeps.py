@@ -8,11 +8,12 @@ from copy import copy
 import pytest
 from msgspec.structs import replace
 
+from accmon.accounts.profile import Profile
 from accmon.formatting.commands import differences, short_command
 from accmon.model.snapshot import Instance
-from accmon.outputs.run_summary import device_lines
+from accmon.outputs.run_summary import device_lines, summary
 from accmon.recording import blobs
-from tests.snapshots import GIB, fold, gpu, process, snapshot, task, write_recording
+from tests.snapshots import GIB, START, fold, gpu, process, snapshot, task, write_recording
 
 
 @pytest.mark.parametrize(
@@ -143,3 +144,15 @@ def test_an_unknown_share_is_not_0_and_a_mig_instance_is_the_capacity():
         "GPU 0 mean 80%, peak 80%, peak memory –",
         "GPU 1 mean –, peak –, peak memory 1.0 GiB of 5.0 GiB (20%)",
     ]
+
+
+@pytest.mark.parametrize(
+    ("reason", "line"),
+    [("power limit", "power limit reached for 4s"), ("thermal limit", "throttled 4s")],
+)
+def test_the_summary_calls_a_job_throttled_only_for_more_than_its_power_limit(reason, line):
+    devices = [gpu(0, 99, throttle_reasons=(reason,))]
+    ledger = fold(snapshot(second, devices, [process("a", 99)]) for second in range(5))
+    text = " ".join(summary(ledger.jobs["a"], ledger, Profile(), START, None).split())
+    assert (line in text, "throttled" in text) == (True, reason != "power limit")
+    assert "GPU 0 mean 99%, peak 99%, peak memory 1.0 GiB of 40.0 GiB (2%)" in text

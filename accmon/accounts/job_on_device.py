@@ -16,6 +16,8 @@ class JobOnDevice(Struct, array_like=True, gc=False):
     peak_memory_bytes: int | None = None
     # The device's memory, or that of the MIG instances that the job is on.
     capacity_bytes: int | None = None
+    # Whether anything but the power limit, at which a healthy job runs, ever slowed the device.
+    braked: bool = False
 
     def add(self, place: Place, milliseconds: int) -> None:
         if place.load is None:
@@ -26,6 +28,8 @@ class JobOnDevice(Struct, array_like=True, gc=False):
             if self.peak_percent is None or peak > self.peak_percent:
                 self.peak_percent = peak
         self.opened = self.opened or bool(place.rows)
+        if place.rows and place.device.throttle_reasons and not self.braked:
+            self.braked = any(each != "power limit" for each in place.device.slowdowns)
         memory = None
         for row in place.rows:
             if row.device_memory_bytes is not None:
@@ -47,6 +51,7 @@ class JobOnDevice(Struct, array_like=True, gc=False):
             max(peaks, default=None),
             fullest.peak_memory_bytes,
             fullest.capacity_bytes,
+            self.braked or later.braked,
         )
 
 

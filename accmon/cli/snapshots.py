@@ -1,4 +1,4 @@
-"""--once, --json and --csv."""
+"""--once, --json, --csv and --format."""
 
 import math
 import time
@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from accmon import system
-from accmon.accounts.ledger import Ledger
-from accmon.cli.console import complain, emit, terminal_width
+from accmon.cli.console import complain, emit
+from accmon.cli.printers import printer_for
 from accmon.cli.sources import filters_of, why_none_listed
 from accmon.model.snapshot import Snapshot
-from accmon.model.wire import encode
 from accmon.sources.base import Source
 
 # Hosts that answer within this time come out in the order in which they were named.
@@ -50,37 +49,21 @@ def take(
             held = []
 
 
-def _formatter(options: Namespace) -> Callable[[Snapshot, Ledger], str]:
-    if options.json:
-        return lambda snapshot, _: encode(snapshot) + "\n"
-    if options.csv:
-        from accmon.outputs import spreadsheet
-
-        emit(spreadsheet.rows([spreadsheet.DEVICE_HEADER]))
-        return lambda snapshot, _: spreadsheet.device_rows(snapshot)
-    from accmon.outputs import text
-
-    filtered = filters_of(options).by_owner
-    return lambda snapshot, ledger: text.render(snapshot, ledger, terminal_width(), filtered)
-
-
 def print_snapshots(source: Source, options: Namespace) -> int:
-    filters, format_snapshot = filters_of(options), _formatter(options)
-    plain = not (options.json or options.csv)
-    count = 1 if plain or options.once else options.count or math.inf
+    filters, printer = filters_of(options), printer_for(source, options)
+    count = 1 if options.once or not printer.streams else options.count or math.inf
     complaints: dict[str, str | None] = {}
     listed = False
     for whole in take(source, count, heartbeat=options.heartbeat):
         host = whole.host.name
         snapshot = filters.apply(whole)
         listed = listed or bool(snapshot.devices)
-        if snapshot.devices or snapshot.jobs or source.hosts or not plain:
-            gap = "\n" if plain and complaints else ""
-            emit(gap + format_snapshot(snapshot, source.watch_of(whole).ledger), options.ascii)
+        printer.add(snapshot)
         # Across hosts, it is no surprise that some lack one of the devices that were named.
         all_found = snapshot.devices and (source.hosts or not filters.unmatched(whole))
         complaint = None if all_found else why_none_listed(whole, filters)
-        if complaint and complaint != complaints.get(host):
+        if complaint and complaint != complaints.get(host) and not printer.shows_complaints:
             complain(f"{host}: {complaint}" if source.hosts else complaint)
         complaints[host] = complaint
+    printer.finish()
     return 0 if listed or not complaints else 1

@@ -36,7 +36,7 @@ def summary(
             ("utilisation", f"mean {mean}, peak {peak}  {graph}".rstrip()),
             *device_lines(account, ledger),
             ("energy", energy_of(account.joules, account.joules_estimated) + estimate),
-            ("throttled", units.duration(account.throttled_seconds)),
+            _throttling(account),
         ]
     if why := verdicts.why_unknown(account):
         facts.append(("why", _indented(problem or why)))
@@ -61,6 +61,14 @@ def device_lines(account: JobAccount, ledger: Ledger) -> list[tuple[str, str]]:
             text = "given to it, and not seen in use"
         lines.append((clean(device.label), text))
     return lines
+
+
+def _throttling(account: JobAccount) -> tuple[str, str]:
+    time = units.duration(account.throttled_seconds)
+    on_devices = (account.on_devices or {}).values()
+    if account.throttled_seconds and on_devices and not any(each.braked for each in on_devices):
+        return "power limit", f"reached for {time}, which is normal under load"
+    return "throttled", time
 
 
 def _peak_memory(own: JobOnDevice) -> str:

@@ -1,11 +1,15 @@
 """Plain-text tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from accmon.formatting.colours import Style
 from accmon.formatting.text import shorten, width
 from accmon.outputs.columns import Column, Row
+from accmon.outputs.screen import Screen
 
 _WIDEST_CELL = 64
+# Every row is padded to it, so one huge command must not set it.
+_WIDEST_WHOLE_CELL = 1000
 _GAP = "  "
 
 
@@ -16,16 +20,43 @@ def table(
 
     Given the `room` of a terminal, spare columns go and text is cut until the lines fit.
     """
-    rows = list(rows)
+    return screen_table(columns, list(rows), Screen(room), widest=_WIDEST_CELL)
+
+
+def natural_width(columns: Sequence[Column[Row]], rows: Sequence[Row]) -> int:
+    widths = (max(map(width, [each.title, *map(each.text, rows)])) for each in columns)
+    return sum(widths) + len(_GAP) * (len(columns) - 1)
+
+
+def screen_table(
+    columns: Sequence[Column[Row]],
+    rows: Sequence[Row],
+    screen: Screen,
+    style: Callable[[str, Row], Style] = lambda title, row: "plain",
+    widest: int = _WIDEST_WHOLE_CELL,
+) -> list[str]:
+    """A header, and a line for each row. `style` is given a column's title."""
     texts = {each: [each.title, *map(each.text, rows)] for each in columns}
-    widths = {each: min(max(map(width, texts[each])), _WIDEST_CELL) for each in columns}
-    if room:
-        widths = _narrowed(widths, room)
-    for each, cells in widths.items():
-        if each.numeric or each is not columns[-1]:
-            texts[each] = [each.cell(text, cells) for text in texts[each]]
-    lines = [_GAP.join(row).rstrip() for row in zip(*(texts[each] for each in widths), strict=True)]
-    return [shorten(line, room) for line in lines] if room else lines
+    widths = {each: max(map(width, texts[each])) for each in columns}
+    if screen.width:
+        limited = {e: n if e is columns[-1] else min(n, _WIDEST_CELL) for e, n in widths.items()}
+        widths = _narrowed(limited, screen.width)
+    lines = []
+    for position in range(len(rows) + 1):
+        cells, left = [], screen.width
+        for each, room in widths.items():
+            text = texts[each][position]
+            if each.numeric or each is not columns[-1]:
+                text = each.cell(text, min(room, widest))
+            if left is not None:
+                text, left = shorten(text, left), left - width(text) - len(_GAP)
+            if screen.colour:
+                text = screen.paint(
+                    text, style(each.title, rows[position - 1]) if position else "bold"
+                )
+            cells.append(text)
+        lines.append(_GAP.join(cells).rstrip())
+    return lines
 
 
 def _narrowed(natural: dict[Column[Row], int], room: int) -> dict[Column[Row], int]:

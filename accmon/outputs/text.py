@@ -1,136 +1,120 @@
-"""One snapshot as a table that is worth pasting into a forum."""
+"""--once: one snapshot as text that is worth pasting into a forum."""
 
-from accmon import vendors
+from collections.abc import Sequence
+
 from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
-from accmon.formatting.devices import named
-from accmon.formatting.text import wrap
-from accmon.model.snapshot import Device, Snapshot
+from accmon.formatting.colours import Style
+from accmon.formatting.text import plural
+from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import phrases
-from accmon.outputs.columns import (
-    Column,
-    JobRow,
-    column,
-    job_columns,
-    process_columns,
-    process_rows,
+from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
+from accmon.outputs.rows import Row, Table
+from accmon.outputs.screen import Screen
+from accmon.outputs.tables import screen_table
+from accmon.outputs.text_devices import (
+    DeviceRow,
+    device_rows,
+    device_table,
+    instance_lines,
+    remarks,
 )
-from accmon.outputs.tables import table
-
-_PROSE_WIDTH = 120
+from accmon.outputs.text_work import waiting_rows, work_remarks, work_rows, work_table
 
 
-def _device_columns(devices: list[Device]) -> list[Column[Device]]:
-    """For devices of one kind and vendor. A sensor that they never have gets no column."""
-    labels = vendors.labels_of(devices[0])
-    memory = _mebibytes if labels.memory_in_mebibytes else phrases.device_memory
-    columns: list[Column[Device]] = [
-        column(clean(devices[0].kind.upper()), lambda d: d.index, str),
-        column("NAME", lambda d: d.name, units.text, 21),
-        column("BUS ID", lambda d: d.bus_id, units.text, spare=3),
-        column(labels.short_load.upper(), lambda d: d.utilization_percent, units.percent),
-        column(labels.memory.upper(), memory, str),
+def title(snapshot: Snapshot, screen: Screen, hosts: int = 1) -> list[str]:
+    facts: list[tuple[str, Style]] = [("accmon", "dim")]
+    if snapshot.simulated:
+        facts.append((phrases.SIMULATED, "warn"))
+    when = local(snapshot.timestamp, "%Y-%m-%d %H:%M:%S %Z")
+    if hosts > 1:
+        return screen.facts([*facts, (plural(hosts, "host"), "plain"), (when, "dim")])
+    facts.append((clean(snapshot.host.name), "bold"))
+    facts += [(f"{name} {version}", "plain") for name, version in phrases.versions(snapshot)]
+    load: list[tuple[str, Style]] = [
+        (f"{name} {value}", "plain") for name, value in phrases.host_load(snapshot.host)
     ]
-    sensors: dict[str, Column[Device]] = {
-        "temperature_celsius": column("TEMP", lambda d: d.temperature_celsius, units.celsius),
-        "power_watts": column("POWER", _power, str),
-        "fan_percent": column("FAN", lambda d: d.fan_percent, units.percent, spare=1),
-        "performance_state": column("PERF", lambda d: d.performance_state, units.text, spare=2),
-    }
-    if shown := [
-        each
-        for key, each in sensors.items()
-        if any(d.can_report(key) or getattr(d, key) is not None for d in devices)
-    ]:
-        return columns + shown
-    # Without the sensors, there is room for the bandwidth.
-    title = f"{labels.short_memory.upper()} BW"
-    return [*columns, column(title, lambda d: d.memory_bandwidth_percent, units.percent)]
-
-
-def _power(device: Device) -> str:
-    return units.power_of(device.power_watts, device.power_limit_watts)
-
-
-def _mebibytes(device: Device) -> str:
-    used, total = (
-        units.number(None if size is None else size >> 20)
-        for size in (device.memory_used_bytes, device.memory_total_bytes)
+    return screen.facts(facts) + screen.facts(
+        [*(load if snapshot.host.state == "ok" else []), (when, "dim")]
     )
-    return f"{used}/{total} MiB" if device.memory_total_bytes else used
 
 
-def _modes(device: Device) -> str | None:
-    """The device's settings in one line, or None where it gives none of them."""
-    modes = {
-        "persistence": device.persistence_enabled,
-        "display": device.display_active,
-        "ECC": device.ecc_enabled,
-        "compute mode": device.compute_mode,
-        "MIG": device.mig_enabled,
-    }
-    if device.state != "ok" or all(value is None for value in modes.values()):
-        return None
-    texts = {name: f"{name} {units.text(value)}" for name, value in modes.items()}
-    if device.ecc_uncorrected_errors is not None:
-        texts["ECC"] += f" ({device.ecc_uncorrected_errors} uncorrected)"
-    return ", ".join(texts.values())
+def _by_kind(rows: Sequence[DeviceRow]) -> list[list[DeviceRow]]:
+    kinds: dict[str, list[DeviceRow]] = {}
+    for row in rows:
+        kinds.setdefault(row.device.kind, []).append(row)
+    return list(kinds.values())
 
 
-def _devices(devices: list[Device], width: int | None) -> list[str]:
-    header, *rows = table(_device_columns(devices), devices, width)
+def _devices(rows: list[DeviceRow], screen: Screen) -> list[str]:
+    header, *texts = device_table(rows, screen)
     lines = [header]
-    # A remark that holds for several devices is made once.
-    remarks: dict[str, list[Device]] = {}
-    for device, row in zip(devices, rows, strict=True):
-        lines.append(row)
-        if device.partitions or device.memory_used_bytes is not None:
-            lines += [f"     {line}" for line in phrases.instance_lines(device)]
-        for _, text in phrases.device_notes(device):
-            remarks.setdefault(text, []).append(device)
-        if modes := _modes(device):
-            remarks.setdefault(modes, []).append(device)
-    if remarks:
-        lines.append("")
-    for text, about in remarks.items():
-        lines += wrap(f"{named(about)}: {text}", width or _PROSE_WIDTH)
+    for row, text in zip(rows, texts, strict=True):
+        lines.append(text)
+        for each in instance_lines(row.device):
+            lines += screen.prose(each, indent="     ")
     return lines
 
 
-def _processes(snapshot: Snapshot, width: int | None, filtered: bool) -> list[str]:
-    if not snapshot.processes:
-        return [phrases.no_processes(snapshot, filtered)]
-    columns = process_columns({device.kind for device in snapshot.devices})
-    return table(columns, process_rows(snapshot), width)
-
-
-def _jobs(snapshot: Snapshot, ledger: Ledger, width: int | None) -> list[str]:
-    rows = [JobRow(ledger.jobs[job.id], True, snapshot.host.name, ledger) for job in snapshot.jobs]
-    lines = table(job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,VERDICT", rows), rows, width)
-    details = [clean(f"{job.name}: {job.detail}") for job in snapshot.jobs if job.detail]
-    return lines + [line for each in details for line in wrap(each, width or _PROSE_WIDTH)]
-
-
-def render(snapshot: Snapshot, ledger: Ledger, width: int | None, filtered: bool) -> str:
-    """`width` is the terminal's, if there is one. A file or a pipe gets every column, whole."""
-    title = ["accmon", phrases.SIMULATED] if snapshot.simulated else ["accmon"]
-    title.append(clean(snapshot.host.name))
-    title += [f"{name} {version}" for name, version in phrases.versions(snapshot)]
-    title.append(local(snapshot.timestamp, "%Y-%m-%d %H:%M:%S %Z"))
-    sections = [["  ".join(title)]]
+def render(snapshot: Snapshot, ledger: Ledger, screen: Screen, filtered: bool) -> str:
+    """One host in full."""
+    sections = [title(snapshot, screen)]
     if snapshot.host.state != "ok":
-        return "\n".join(sections[0] + phrases.why_no_device(snapshot)) + "\n"
-    sections[0].append("  ".join(f"{k} {v}" for k, v in phrases.host_load(snapshot.host)))
-    alike: dict[tuple[str, str], list[Device]] = {}
-    for device in snapshot.devices:
-        alike.setdefault((device.kind, device.vendor), []).append(device)
-    sections += [_devices(devices, width) for devices in alike.values()]
+        sections[0] += screen.prose(phrases.why_no_device(snapshot)[0], "bad")
+    sections += [_devices(rows, screen) for rows in _by_kind(device_rows(snapshot))]
+    work = work_rows(snapshot, screen) + waiting_rows(snapshot, ledger)
+    kinds = {device.kind for device in snapshot.devices}
+    lines = work_table(work, kinds, screen) if work else []
+    if snapshot.devices and not snapshot.processes:
+        lines += screen.prose(phrases.no_processes(snapshot, filtered))
+    notes = work_remarks(snapshot) + remarks(snapshot.devices, screen, with_modes=True)
     if snapshot.devices:
-        sections.append(_processes(snapshot, width, filtered))
-    if snapshot.jobs:
-        sections.append(_jobs(snapshot, ledger, width))
-    if snapshot.devices and (notes := phrases.host_notes(snapshot)):
-        sections.append([line for note in notes for line in wrap(note, width or _PROSE_WIDTH)])
-    return "\n\n".join("\n".join(section) for section in sections) + "\n"
+        notes += [("plain", note) for note in phrases.host_notes(snapshot)]
+    notes.sort(key=lambda note: ("bad", "warn", "plain", "dim").index(note[0]))
+    sections += [lines, [line for style, text in notes for line in screen.prose(text, style)]]
+    return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
+
+
+def usual_tables(
+    taken: Sequence[tuple[Snapshot, Ledger]], table: Table, screen: Screen, with_host: bool
+) -> list[list[str]]:
+    """--table, over all hosts. Each has its header first. Devices have one for each kind."""
+    if table.name == "devices":
+        rows = [row for snapshot, _ in taken for row in device_rows(snapshot)]
+        return [device_table(alike, screen, with_host) for alike in _by_kind(rows)]
+    if table.name == "processes":
+        kinds = {device.kind for snapshot, _ in taken for device in snapshot.devices}
+        work = [row for snapshot, _ in taken for row in work_rows(snapshot, screen)]
+        return [work_table(work, kinds, screen, with_host)]
+    jobs = told_apart(
+        [
+            JobRow(ledger.jobs[job.id], True, snapshot.host.name, ledger)
+            for snapshot, ledger in taken
+            for job in snapshot.jobs
+        ]
+    )
+    columns = job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,VERDICT", jobs, with_host)
+    return [screen_table(columns, jobs, screen)]
+
+
+def fields_table(
+    snapshots: Sequence[Snapshot], table: Table, keys: Sequence[str], screen: Screen
+) -> list[str]:
+    """--fields, in people's units."""
+    marks = ["estimated"] if "estimated" in table.keys else []
+    rows = [row for snapshot in snapshots for row in table.rows(snapshot, [*keys, *marks])]
+
+    def column_of(key: str) -> Column[Row]:
+        show = units.by_key(key)
+
+        def text(row: Row) -> str:
+            estimated = row.get("estimated")
+            is_estimate = isinstance(estimated, tuple) and key in estimated and row[key] is not None
+            return ("~" if is_estimate else "") + show(row[key])
+
+        is_number = bool(units.unit_of(key)) or any(type(row[key]) in (int, float) for row in rows)
+        return Column(key, text, text, max(len(key), 8), is_number)
+
+    return screen_table([column_of(key) for key in keys], rows, screen)

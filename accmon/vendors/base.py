@@ -65,8 +65,6 @@ class Labels(Struct, frozen=True):
     instances: str = "Instances"
     # Its own link between devices, where it has one.
     direct_link: str | None = None
-    # Where the vendor's own tool counts memory in MiB, --once does too, so that the two compare.
-    memory_in_mebibytes: bool = False
 
 
 class Vendor(Struct, frozen=True, kw_only=True):

@@ -33,5 +33,5 @@ VENDOR = Vendor(
     load_checks=_load_checks,
     load_selector=_load_selector,
     visibility_variable="CUDA_VISIBLE_DEVICES",
-    labels=Labels(instances="MIG instances", direct_link="NVLink", memory_in_mebibytes=True),
+    labels=Labels(instances="MIG instances", direct_link="NVLink"),
 )

@@ -1,0 +1,102 @@
+"""Prints one snapshot of each host as text."""
+
+import os
+import time
+from argparse import Namespace
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from accmon import log
+from accmon.accounts.ledger import Ledger
+from accmon.cli.console import complain, emit, terminal_width
+from accmon.cli.options.printing import wants_one_table
+from accmon.cli.sources import filters_of
+from accmon.errors import Failure
+from accmon.model.snapshot import Snapshot
+from accmon.outputs import text
+from accmon.outputs.rows import Table
+from accmon.outputs.screen import Screen
+from accmon.outputs.text_hosts import host_lines
+from accmon.recording.location import default_path
+from accmon.sources.base import Source
+
+# A recorder writes what it has every 4 s.
+_UNWRITTEN_SECONDS = 5.0
+_NARROWEST = 20
+
+
+def _screen(options: Namespace) -> Screen:
+    # `watch` gives a program a pipe, and says in COLUMNS how wide its screen is.
+    exported = os.environ.get("COLUMNS", "")
+    is_number = exported.isascii() and exported.isdigit() and len(exported) < 6
+    widths = (int(exported) if is_number else 0, terminal_width())
+    can_colour = os.isatty(1) and os.environ.get("TERM") != "dumb" and options.config.color
+    is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0")
+    return Screen(
+        min((max(each, _NARROWEST) for each in widths if each), default=None),
+        (can_colour or is_forced) and not os.environ.get("NO_COLOR"),
+    )
+
+
+def _with_recorded_findings(snapshot: Snapshot) -> Snapshot:
+    """Findings take minutes of watching, which only a recorder that is running has done."""
+    if not snapshot.jobs or not os.path.isfile(path := default_path()):
+        return snapshot
+    from accmon.recording.opening import open_recording
+
+    host = snapshot.host.name
+    try:
+        with closing(open_recording(path, log.note, log.note)) as recording:
+            if host not in recording.hosts():
+                return snapshot
+            last = recording.watch_at(host, time.time(), quickly=True)[0].latest
+    except Failure as failure:
+        complain(f"no findings: {failure}")
+        return snapshot
+    if not last or snapshot.timestamp - last.timestamp > last.overdue_after + _UNWRITTEN_SECONDS:
+        return snapshot
+    found = {job.id: job.findings for job in last.jobs}
+    jobs = (replace(job, findings=found.get(job.id, ())) for job in snapshot.jobs)
+    return replace(snapshot, jobs=tuple(jobs))
+
+
+class Once:
+    def __init__(self, source: Source, options: Namespace, table: Table) -> None:
+        self._source, self._options, self._table = source, options, table
+        self._screen = _screen(options)
+        self._taken: list[tuple[Snapshot, Ledger]] = []
+        self._is_one_table = wants_one_table(options)
+        self._hosts = len(source.hosts)
+        self.shows_complaints = self._hosts > 1 and not self._is_one_table and os.isatty(1)
+
+    def add(self, snapshot: Snapshot) -> None:
+        ledger, screen = self._source.watch_of(snapshot).ledger, self._screen
+        self._taken.append((snapshot, ledger))
+        if self._is_one_table:
+            return
+        if self._hosts > 1:
+            title = text.title(snapshot, screen, self._hosts) if len(self._taken) == 1 else []
+            self._print(title + host_lines(snapshot, screen))
+        elif snapshot.devices or snapshot.jobs or self._hosts:
+            if self._source.is_local:
+                snapshot = _with_recorded_findings(snapshot)
+            filtered = filters_of(self._options).by_owner
+            emit(text.render(snapshot, ledger, screen, filtered), self._options.ascii)
+
+    def finish(self) -> None:
+        """A table's columns are as wide as its widest row, so it waits for every host."""
+        if not self._is_one_table:
+            return
+        order = {host: position for position, host in enumerate(self._source.hosts)}
+        self._taken.sort(key=lambda each: order.get(each[0].host.name, 0))
+        if keys := self._options.fields:
+            snapshots = [snapshot for snapshot, _ in self._taken]
+            tables = [text.fields_table(snapshots, self._table, keys, self._screen)]
+        else:
+            tables = text.usual_tables(self._taken, self._table, self._screen, self._hosts > 1)
+        for lines in tables:
+            self._print(lines[1:] if self._options.no_header else lines)
+
+    def _print(self, lines: list[str]) -> None:
+        emit("".join(f"{line}\n" for line in lines), self._options.ascii)
