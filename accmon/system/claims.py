@@ -7,6 +7,7 @@ must agree on this layout, so it must not change.
 
 import os
 import signal
+import sys
 import time
 import zlib
 from collections.abc import Collection, Sequence
@@ -14,11 +15,14 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from accmon import log
 from accmon.errors import Failure
 from accmon.model.snapshot import Device
-from accmon.system import linux
+from accmon.system import linux, posix
 from accmon.system.files import ROOT
 from accmon.system.locks import Marks
+
+assert sys.platform == "linux"
 
 _AREA_BITS, _HASH_BITS = 40, 22
 _CLAIMS, _QUEUES = 0, 1
@@ -142,7 +146,12 @@ class Claim:
         if any(owner not in enclosing for owner in others):
             self._marks.close()
             return False
-        self._start_holder()
+        try:
+            self._start_holder()
+        except OSError as error:
+            raise Failure(
+                f"no process can be started to keep the claim: {error.strerror}"
+            ) from None
         return True
 
     def _start_holder(self) -> None:
@@ -151,15 +160,19 @@ class Claim:
         self._holder = os.fork()
         if self._holder == 0:
             try:
-                linux.block_signals()
+                posix.block_signals()
                 os.setsid()
                 linux.rename_process(b"gpu-claim")
                 linux.close_descriptors_except((reading, *self._marks.descriptors))
                 os.chdir("/")
                 if words := os.read(reading, 64).split():
                     _wait_for_end(Owner(int(words[0]), int(words[1]), 0))
-            finally:
                 self._marks.remove()
+            except Exception as error:
+                # accmon itself keeps the marks for as long as it lives.
+                log.reopen()
+                log.exception("holding a claim", error)
+            finally:
                 os._exit(0)
         os.close(reading)
 

@@ -8,8 +8,11 @@ description: a fork shares them, and closing another descriptor of the file does
 import fcntl
 import os
 import struct
+import sys
 
 from accmon import log
+
+assert sys.platform == "linux"
 
 # Apptainer and rootless containers get the host's /dev/zero. Docker's have one of their own, but
 # share the host's user namespace. Neither file is one that other programs lock.
