@@ -133,9 +133,17 @@ def test_a_clock_that_runs_slow_for_days_is_no_delay():
 
 def test_a_repeat_is_known_across_connections():
     clock = HostClock()
-    assert [follow(clock, 5, 5), follow(clock, 5, 6), follow(clock, 4, 7)] == [5, None, None]
-    clock.start_connection()
+    assert [follow(clock, 5, 5), follow(clock, 5, 6)] == [5, None]
+    clock.start_connection(START + 19)
     assert [follow(clock, 5, 20), follow(clock, 2, 21)] == [None, 21]
+
+
+@pytest.mark.parametrize(("connected", "shown"), [(-1, 0), (2.5, 3)])
+def test_a_first_snapshots_time_stands_if_it_fits_the_connection(connected, shown):
+    clock, sent = HostClock(), snapshot(0, [])
+    clock.start_connection(START + connected)
+    clock.taken_at(sent, START + 3)
+    assert clock.corrected(sent).timestamp == START + shown
 
 
 def test_a_process_keeps_its_start_until_a_clock_steps():

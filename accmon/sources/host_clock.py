@@ -4,6 +4,7 @@ From a snapshot's time to its arrival is the difference of the two clocks, plus 
 connection has no backlog, so the least of those spans since then is taken for the difference.
 """
 
+import math
 import time
 from functools import lru_cache
 
@@ -13,6 +14,8 @@ from accmon.model.snapshot import Snapshot
 from accmon.model.times import Instant, epoch, instant
 
 _TOLERATED_SKEW = 2.0
+# ssh passes on only whole packets, and at 8 kB/s one takes seconds.
+_MOST_TRANSIT = 4.0
 # Seconds a second. A clock that runs this much slower than ours is not taken for a backlog.
 _TOLERATED_DRIFT = 0.001
 
@@ -24,26 +27,29 @@ class HostClock:
         self._difference: float | None = None
         self._last_stream, self._last_time = "", -1.0
         self._last_arrival = 0.0
+        self._connected_at = math.inf
+        # A span up to this may be all delay, so it leaves the host's times as they are.
+        self._tolerated = _TOLERATED_SKEW
         # What is added to the host's times. It is kept steady, as a process is known by its start.
         self._correction = 0.0
         self._corrections = 0
 
-    def start_connection(self) -> None:
-        self._difference = None
+    def start_connection(self, now: float) -> None:
+        self._difference, self._connected_at = None, now
 
     def taken_at(self, snapshot: Snapshot, arrival: float) -> float | None:
-        """None for a snapshot that is no newer than the last. `arrival` is its first byte's."""
+        """None for a snapshot with the same time as the last. `arrival` is its first byte's."""
         its_time, is_same_stream = snapshot.timestamp, snapshot.stream == self._last_stream
         span, known = arrival - its_time, self._difference
         if its_time == self._last_time:
             return None
         if known is None:
             known = span
+            # A snapshot may have been on its way for as long as the connection is old.
+            self._tolerated = min(max(arrival - self._connected_at, _TOLERATED_SKEW), _MOST_TRANSIT)
         elif not is_same_stream:
             # The host begins a new stream when its clock steps, so a sudden delay is that step.
             known = max(known, span - self.delay)
-        elif its_time < self._last_time:
-            return None
         drift = _TOLERATED_DRIFT * max(arrival - self._last_arrival, 0)
         self._difference = min(known + drift, span)
         self.delay = span - self._difference
@@ -52,7 +58,7 @@ class HostClock:
         return its_time + self._difference
 
     def _adjust_correction(self, difference: float) -> None:
-        wanted = difference if abs(difference) > _TOLERATED_SKEW else 0.0
+        wanted = 0.0 if -_TOLERATED_SKEW <= difference <= self._tolerated else difference
         if wanted != self._correction and abs(difference - self._correction) > _TOLERATED_SKEW / 2:
             self._correction = wanted
             self._corrections += 1

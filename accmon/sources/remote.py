@@ -40,7 +40,6 @@ _HEARTBEAT = b"#alive"
 _DRIVER_IS_STARTING = "Waiting for the "
 # Options that an older accmon is run without.
 _DISPENSABLE = {"--heartbeat", "--vendor"}
-_REPEATS = "stuck: it repeats an old snapshot"
 
 
 class Remote:
@@ -73,7 +72,7 @@ class Remote:
         self._line_began: float | None = None
         # When each snapshot arrived, since the last that was on time.
         self._late: list[float] = []
-        self._clock.start_connection()
+        self._clock.start_connection(time.time())
 
     @property
     def descriptors(self) -> list[int]:
@@ -111,7 +110,7 @@ class Remote:
         elif age > limit + _GIVE_UP_SECONDS:
             self._fail(f"no answer for {age:.0f} s")
         elif age > limit and self._is_repeating:
-            self._report(_REPEATS)
+            self._report("stuck: it repeats an old snapshot")
         elif self._has_answered and silence > max(_SILENT_SECONDS, self._interval + _LATE_SECONDS):
             self._report(f"slow: no answer for {silence:.0f} s")
         elif (age := max(age, time.time() - self._taken_at)) > limit:
@@ -180,14 +179,12 @@ class Remote:
         self._has_answered = True
         taken_at = self._clock.taken_at(snapshot, arrival)
         self._is_repeating = taken_at is None
-        # A new connection may also cure a repeat, which a clock that went back looks like.
-        is_late = self._problem if taken_at is None else self._clock.delay > _LATE_SECONDS
-        if is_late:
+        if taken_at is None:
+            return None
+        if self._clock.delay > _LATE_SECONDS:
             self._late.append(self._heard_at)
         else:
             self._late.clear()
-        if taken_at is None:
-            return None
         # It must last until the next is due, or the host would go up and down with each.
         age = max(time.time() - taken_at, 0)
         if age + self._interval + 1 > overdue_after(self._interval):
@@ -200,9 +197,6 @@ class Remote:
 
     def _drop_backlog(self) -> None:
         """Start afresh with the newest readings, and ask for no more than the link has carried."""
-        if self._is_repeating:
-            self._fail(_REPEATS)
-            return
         pace = (self._late[-1] - self._late[0]) / (len(self._late) - 1)
         if pace > 1.1 * self._interval:
             longest = min(self._settings.interval + _MOST_ADDED_SECONDS, LONGEST_INTERVAL)

@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 
+from accmon import system
+
 SSH_FAILED = 255
 # sshd turns away more than ten logins at a time, and the hosts may share one jump host.
 MOST_LOGINS_AT_ONCE = 8
@@ -21,6 +23,9 @@ _OPTIONS = {
     # A master's end is that of every login that shares it. One that exists is still used.
     "ControlMaster": "no",
 }
+if system.IS_WINDOWS:
+    # Its ssh cannot share a connection, and fails on a ControlPath in a config copied from Linux.
+    _OPTIONS["ControlPath"] = "none"
 # Gives up on a dead link after 11 s.
 _CLOSE_KEEP_ALIVE = {"ServerAliveInterval": "1", "ServerAliveCountMax": "10"}
 # These came with OpenSSH 7.6 and 8.7. An older ssh refuses each before it connects, and is run
@@ -41,7 +46,7 @@ def variables() -> dict[str, str]:
     """What ssh needs in its environment."""
     # With no terminal and no askpass, not even a jump host can ask for a password.
     added = {"SSH_ASKPASS_REQUIRE": "never"}
-    if os.name == "posix" and os.access(_PROXY_SHELL, os.X_OK):
+    if not system.IS_WINDOWS and os.access(_PROXY_SHELL, os.X_OK):
         added |= {"SHELL": _PROXY_SHELL, "ACCMON_USER_SHELL": os.environ.get("SHELL") or "/bin/sh"}
     return added
 
