@@ -66,7 +66,7 @@ def test_every_output_covers_every_host(machine, driver, sshd):
         for row in csv.DictReader(table.stdout.splitlines())
     ]
     assert sorted(rows) == sorted([(host, "60") for host in found] * 2)
-    assert machine.accmon("--once", *hosts).stdout.count("A100") == 6
+    assert machine.accmon("--once", *hosts).stdout.count("2 x A100") == 3
 
 
 def test_record_and_report_cover_every_host(machine, driver, sshd):
