@@ -186,7 +186,14 @@ def test_the_one_shot_path_imports_nothing_heavy(machine, driver):
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="no bash here")
 @pytest.mark.parametrize(
-    ("typed", "expected"), [("rep", "report replay"), ("record --k", "--keep")]
+    ("typed", "expected"),
+    [
+        ("rep", "report replay"),
+        ("record --k", "--keep"),
+        ("--f", "--fields --format"),
+        ("--table ''", "devices processes jobs"),
+        ("report --table ''", "jobs devices users"),
+    ],
 )
 def test_bash_completes_commands_and_options(machine, typed, expected):
     script = (

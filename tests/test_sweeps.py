@@ -72,7 +72,11 @@ def sweep(seconds):
     for second in range(seconds):
         rows = [
             process(
-                f"j{n}", 50, n, user="ml01", command=f"/v/bin/python train.py --bs 8 --lr 0.{n}<b>"
+                f"j{n}",
+                50,
+                n,
+                user="ml01",
+                command=f"/v/bin/python train.py --bs 8 --lr 0.{n}<b>00000000001",
             )
             for n in (1, 2, 3)
         ]
@@ -83,9 +87,13 @@ def sweep(seconds):
 def test_a_report_tells_a_sweep_apart_and_its_json_keeps_the_name(machine):
     path = write_recording(machine.directory / "a.db", sweep(200))
     text, page = (machine.accmon("report", path, *more).stdout for more in ([], ["--html", "-"]))
+    terminal = machine.terminal("report", path, size=(80, 50))
+    assert terminal.exit_status() == 0
+    narrow = terminal.received.decode()
     for n in (1, 2, 3):
         assert f"train.py --lr 0.{n}<b>" in text
-        assert f"train.py --lr 0.{n}&lt;b&gt;</h3>" in page
+        assert narrow.count(f"train.py --lr 0.{n}<b>") == 2
+        assert f"train.py --lr 0.{n}&lt;b&gt;00000000001</h3>" in page
     assert [job["name"] for job in machine.json("report", path)["jobs"]] == ["train.py"] * 3
 
 

@@ -13,7 +13,7 @@ from accmon.cli.console import complain, emit, terminal_width
 from accmon.cli.options.printing import wants_one_table
 from accmon.cli.sources import filters_of
 from accmon.errors import Failure
-from accmon.model.snapshot import Snapshot
+from accmon.model.snapshot import LONGEST_INTERVAL, Snapshot, overdue_after
 from accmon.outputs import text
 from accmon.outputs.rows import Table
 from accmon.outputs.screen import Screen
@@ -48,7 +48,9 @@ def _with_recorded_findings(snapshot: Snapshot) -> Snapshot:
     host = snapshot.host.name
     try:
         with closing(open_recording(path, log.note, log.note)) as recording:
-            if host not in recording.hosts():
+            if host not in recording.hosts() or not (span := recording.span(host)):
+                return snapshot
+            if snapshot.timestamp - span[1] > overdue_after(LONGEST_INTERVAL):
                 return snapshot
             last = recording.watch_at(host, time.time(), quickly=True)[0].latest
     except Failure as failure:

@@ -25,6 +25,7 @@ Row = TypeVar("Row")
 
 _PROSE_CELLS = 80
 _SPARKLINE_CELLS = 32
+_SWEEP_CELLS = 36
 _EVENTS_PRINTED = 20
 _FINDINGS_PRINTED = 10
 # Each thousand rows take 0.1 s, and a week's report has 1 s.
@@ -75,11 +76,17 @@ def _totals(report: Report, summary: Summary) -> list[str]:
     return [*lines, f"Energy of {summary.energy_of}: {summary.energy}.{cost}"]
 
 
+def _job_column(rows: list[JobRow], least: int) -> Column[JobRow]:
+    """Other columns go before the arguments that tell a sweep's jobs apart are cut."""
+    needed = max((len(row.title) for row in rows if row.difference), default=0)
+    return JOB_COLUMNS["JOB"]._replace(width=max(least, min(needed, _SWEEP_CELLS)))
+
+
 def _worst(report: Report, summary: Summary, cells: int) -> list[str]:
     if not summary.worst:
         return []
     columns: list[Column[JobRow]] = [
-        JOB_COLUMNS["JOB"]._replace(title="MOST LEFT UNUSED", width=16),
+        _job_column(summary.worst, 16)._replace(title="MOST LEFT UNUSED"),
         *job_columns("USER,ON", summary.worst, len(report.hosts) > 1),
         column("HELD", lambda row: row.account.device_seconds_held, _device_hours),
         column("UNUSED", lambda row: unused_seconds(row.account), _device_hours),
@@ -142,9 +149,11 @@ def _jobs(report: Report, width: int | None) -> list[str]:
     rows = [row for row in report.jobs if id(row) in printed]
     if not rows:
         return ["No job matches." if any(report.filters) else "No job was seen."]
-    titles = "JOB,USER,PROJECT,ON,TIME,WATCHED,MEAN,PEAK,PEAK MEM"
+    titles = "USER,PROJECT,ON,TIME,WATCHED,MEAN,PEAK,PEAK MEM"
     columns: list[Column[JobRow]] = [
-        *job_columns(titles, rows, len(report.hosts) > 1),
+        *([JOB_COLUMNS["HOST"]] if len(report.hosts) > 1 else []),
+        _job_column(rows, JOB_COLUMNS["JOB"].width),
+        *job_columns(titles, rows),
         column("TEMP", lambda row: row.account.peak_celsius, units.celsius, spare=8),
         column("HELD", lambda row: row.account.device_seconds_held, _device_hours, spare=2),
         column("BUSY", lambda row: row.account.device_seconds_busy, _device_hours, spare=4),
