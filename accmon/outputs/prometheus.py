@@ -15,7 +15,7 @@ from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import Watch
 from accmon.model.filters import Filters
 from accmon.model.metrics import Metric, metrics_of
-from accmon.model.snapshot import SLOWDOWNS, Device, Host, Instance
+from accmon.model.snapshot import SLOWDOWNS, Device, Host, Instance, Job, Snapshot
 from accmon.model.text import clean
 from accmon.sources.base import Source
 
@@ -23,6 +23,7 @@ from accmon.sources.base import Source
 Labels = dict[str, str | None]
 
 _DEVICE_STATES = ("ok", "failing", "lost", "unresponsive", "denied", "asleep")
+_AVAILABILITIES = ("free", "busy", "held", "allocated", "unusable", "unknown")
 _VERDICTS = ("used", "idle", "never_opened", "unknown")
 _QUANTILES = {"50": "p50_seconds", "90": "p90_seconds", "95": "p95_seconds", "99.9": "p999_seconds"}
 
@@ -35,6 +36,8 @@ OWN_SERIES = {
     "backend_state": "1 for the state that the backend is in",
     "device_info": "The device's identity",
     "device_state": "1 for the state that the device is in, and 0 for the others",
+    "device_availability": "1 for the device's availability, and 0 for the others",
+    "device_job_info": "1 for each job that has the device open",
     "device_throttled": "1 for each reason that holds the device's clocks down",
     "device_timing_seconds": "Percentiles of a TPU runtime's timings",
     "job_utilization_ratio": "The job's share of the devices that it has open",
@@ -122,13 +125,15 @@ class Exporter(Collector):
         with self._lock:
             for snapshot in self._source.apply(update):
                 if snapshot.host.state == "ok":
-                    self._note_contact(self._source.watch_of(snapshot).host, snapshot.stream)
+                    self._note_contact(self._source.watch_of(snapshot).host, snapshot)
 
-    def _note_contact(self, host: str, stream: str) -> None:
-        contact = self._contacts.setdefault(host, _Contact(0, stream))
-        if contact.stream != stream:
+    def _note_contact(self, host: str, snapshot: Snapshot) -> None:
+        contact = self._contacts.setdefault(host, _Contact(0, snapshot.stream))
+        if contact.stream != snapshot.stream:
             contact.restarts += 1
-        contact.at, contact.stream = time.monotonic(), stream
+        # Another host's snapshot may have been long on its way. Its time is by our clock.
+        delay = max(time.time() - snapshot.timestamp, 0) if self._source.hosts else 0
+        contact.at, contact.stream = time.monotonic() - delay, snapshot.stream
 
     def collect(self) -> Iterable[Family]:
         page = _Page()
@@ -167,16 +172,21 @@ class Exporter(Collector):
             }
             page.add("backend_state", labels | state, 1)
         for device in snapshot.devices:
-            _add_device(page, device, labels)
+            _add_device(page, device, snapshot.jobs, labels)
         for job in snapshot.jobs:
             if job.state != "finished":
                 _add_job(page, watch.ledger, watch.ledger.jobs[job.id], labels)
 
 
-def _add_device(page: _Page, device: Device, labels: Labels) -> None:
+def _add_device(page: _Page, device: Device, jobs: Iterable[Job], labels: Labels) -> None:
     labels = labels | {"device": device.id, "kind": device.kind, "index": str(device.index)}
     page.add("device_info", labels | {"name": device.name, "bus_id": device.bus_id}, 1)
     page.add_choice("device_state", labels, "state", _DEVICE_STATES, [device.state])
+    availability = [device.availability]
+    page.add_choice("device_availability", labels, "availability", _AVAILABILITIES, availability)
+    for job in jobs:
+        if device.id in job.devices and job.state != "finished":
+            page.add("device_job_info", labels | _job_labels(job), 1)
     page.add_readings("device", device, labels)
     if device.throttle_reasons is not None:
         reasons = sorted(SLOWDOWNS | set(device.throttle_reasons))
@@ -189,15 +199,14 @@ def _add_device(page: _Page, device: Device, labels: Labels) -> None:
             page.add("device_timing_seconds", labels | which, getattr(timing, key))
 
 
+def _job_labels(job: Job) -> Labels:
+    # `job` and `instance` are Prometheus's own labels.
+    return {"job_id": job.id, "job_kind": job.kind, "job_name": job.name, "user": job.user}
+
+
 def _add_job(page: _Page, ledger: Ledger, account: JobAccount, labels: Labels) -> None:
     job, usage = account.job, ledger.usages[account.job.id]
-    # `job` and `instance` are Prometheus's own labels.
-    labels = labels | {
-        "job_id": job.id,
-        "job_kind": job.kind,
-        "job_name": job.name,
-        "user": job.user,
-    }
+    labels = labels | _job_labels(job)
     percent = usage.known_percent
     page.add("job_utilization_ratio", labels, None if percent is None else percent / 100)
     page.add("job_memory_bytes", labels, usage.memory_bytes)
