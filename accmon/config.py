@@ -75,15 +75,14 @@ def read(path: str) -> Config:
     blank = Config(path=path)
     if not os.path.exists(path):
         return blank
-    found = _parse(path)
-    _check_keys(blank, "", found)
+    found = _with_checked_keys(blank, "", _parse(path))
     for name in _TABLES:
         if isinstance(table := found.get(name), dict):
-            _check_keys(blank, name, table)
+            found[name] = _with_checked_keys(blank, name, table)
     if isinstance(groups := found.get("groups"), dict):
         _check_groups(blank, groups)
     try:
-        return msgspec.convert(found | {"path": path}, Config)
+        return msgspec.convert(found | {"path": path}, Config, strict=False)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).rpartition(" - at `$.")
         if key == "view.layout`":
@@ -115,16 +114,23 @@ def _where(key: str) -> str:
     return f"under [{_PLACES[key]}]" if _PLACES[key] else "at the top, above any [table]"
 
 
-def _check_keys(config: Config, table: str, found: Mapping[str, object]) -> None:
-    for key in found:
-        if _PLACES.get(key) == table:
+def _with_checked_keys(config: Config, table: str, found: dict[str, object]) -> dict[str, object]:
+    """In lower case, as is a value that is one of a few words."""
+    checked: dict[str, object] = {}
+    for typed, value in found.items():
+        key = typed.lower().replace("-", "_")
+        if key in checked:
+            problem = "it is there twice"
+        elif _PLACES.get(key) == table:
+            checked[key] = value.lower() if key == "layout" and isinstance(value, str) else value
             continue
-        if key in _PLACES:
+        elif key in _PLACES:
             problem = f"it belongs {_where(key)}"
         else:
             known = [each for each, place in _PLACES.items() if place == table]
             problem = f"no such key; {suggestion(key, known)}"
-        raise config.refusal(f"{table}.{key}" if table else key, problem)
+        raise config.refusal(f"{table}.{typed}" if table else typed, problem)
+    return checked
 
 
 def _check_groups(config: Config, groups: Mapping[str, object]) -> None:

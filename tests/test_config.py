@@ -80,6 +80,12 @@ def test_events_take_their_defaults_from_it_but_the_demo_notifies_nobody(machine
     assert (len(server.posts), json.loads(ran.read_text())) == (1, event)
 
 
+def test_letter_case_and_quotes_around_a_number_make_no_difference(options_with):
+    typed = EXAMPLE.replace("interval = 2", 'Interval = "2"').replace("[view]", "[VIEW]")
+    typed = typed.replace('"compact"', '"Compact"').replace("job_columns", "job-columns")
+    assert options_with(typed).config == options_with(EXAMPLE).config
+
+
 def test_groups_expand_among_other_hosts(options_with):
     options = options_with(EXAMPLE, "--host", "a,@everything u@b", "--host", "@lab")
     lab = "gpu01 gpu02 gpu03 gpu04 me@big.example.org"
@@ -95,7 +101,7 @@ def test_groups_that_each_name_the_next_twice_do_not_explode(options_with):
     ("content", "words"),
     [
         ("intervall = 2", "intervall: no such key; did you mean interval?"),
-        ("Interval = 2", "Interval: no such key; did you mean interval?"),
+        ("interval = 1\nInterval = 2", "Interval: it is there twice"),
         ('path = "x"', "path: no such key"),
         ("[veiw]", "did you mean view?"),
         ('layout = "lines"', "layout: it belongs under [view]"),

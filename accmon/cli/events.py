@@ -36,6 +36,10 @@ class _Stopped(BaseException):
 
 
 def _stop(number: int, _: object) -> None:
+    # Another signal ends it at once, but for SIGHUP, which a closing terminal sends twice.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise _Stopped(number)
 
 
@@ -172,10 +176,6 @@ def main(options: Namespace) -> int:
         for action in actions:
             action.wait()
     except _Stopped as stopped:
-        # A second signal ends it at once.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         deadline = time.monotonic() + _GRACE_SECONDS
         for action in actions:
             action.wait(deadline - time.monotonic())

@@ -57,6 +57,9 @@ def series_name(prefix: str, metric: Metric) -> str | None:
     if any(get_origin(each) is tuple for each in types):
         return None
     name = f"{prefix}_{metric.key}".replace("_percent", "_ratio")
+    if name.endswith("_count"):
+        # Prometheus keeps that ending for histograms.
+        return name.removesuffix("_count") + "s"
     if metric.counter:
         return f"{name}_total"
     return f"{name}_info" if str in types else name
