@@ -6,6 +6,7 @@ It sends the snapshot in FILE, and misbehaves as $BROKEN says.
 import itertools
 import json
 import os
+import select
 import sys
 import time
 from datetime import datetime, timezone
@@ -16,6 +17,8 @@ def main():
     snapshot, fault = json.loads(Path(sys.argv[1]).read_text()), os.environ.get("BROKEN")
     interval = float(sys.argv[sys.argv.index("--interval") + 1])
     began = time.time()
+    reader_gone = select.poll()
+    reader_gone.register(sys.stdout, 0)
     for tick in itertools.count():
         now = began if fault == "repeats" else time.time()
         if fault == "steps" and tick >= 3:
@@ -26,7 +29,8 @@ def main():
         if fault == "bulky":
             snapshot["padding"] = os.urandom(8000).hex()
         print(json.dumps(snapshot, separators=(",", ":")), flush=True)
-        time.sleep({"silent": 600, "repeats": 0.5}.get(fault, interval))
+        if reader_gone.poll(1000 * {"silent": 600, "repeats": 0.5}.get(fault, interval)):
+            return
 
 
 if __name__ == "__main__":
