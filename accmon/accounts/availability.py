@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from accmon.accounts.job import JobAccount
 from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, DESKTOP_PERCENT
 from accmon.model.snapshot import (
     FIRST_WINDOW_SECONDS,
@@ -20,48 +21,51 @@ if TYPE_CHECKING:
     from accmon.model.snapshot import Availability
 
 
-class AvailabilityJudge:
-    def __init__(self) -> None:
-        # When a job last worked on each device, so that a pause between batches is still `busy`.
-        self._worked_at: dict[str, float] = {}
+def with_availability(snapshot: Snapshot, accounts: Mapping[str, JobAccount]) -> tuple[Device, ...]:
+    """Its devices. An availability that is already set stands: it was judged before any filter."""
+    if all(device.availability != "unknown" for device in snapshot.devices):
+        return snapshot.devices
+    jobs = {job.id: job for job in snapshot.jobs}
+    running = (job for job in snapshot.jobs if job.state == "running")
+    given = {id for job in running for id in job.assigned_devices or ()}
+    rows: defaultdict[str, list[Process]] = defaultdict(list)
+    for row in snapshot.processes:
+        rows[row.device].append(row)
+    devices = []
+    for device in snapshot.devices:
+        if device.availability == "unknown":
+            found = _judge(device, rows[device.id], jobs)
+            if found in ("free", "unknown") and device.id in given:
+                found = "allocated"
+            elif found == "held" and _has_just_worked(rows[device.id], accounts, snapshot):
+                found = "busy"
+            device = replace(device, availability=found)
+        devices.append(device)
+    return tuple(devices)
 
-    def devices_of(self, snapshot: Snapshot) -> tuple[Device, ...]:
-        """An availability that is already set stands: it was judged before any filter."""
-        if all(device.availability != "unknown" for device in snapshot.devices):
-            return snapshot.devices
-        jobs = {job.id: job for job in snapshot.jobs}
-        running = (job for job in snapshot.jobs if job.state == "running")
-        given = {id for job in running for id in job.assigned_devices or ()}
-        rows: defaultdict[str, list[Process]] = defaultdict(list)
-        for row in snapshot.processes:
-            rows[row.device].append(row)
-        devices = []
-        for device in snapshot.devices:
-            if device.availability == "unknown":
-                found = self._judge(device, rows[device.id], jobs, snapshot.timestamp)
-                if found in ("free", "unknown") and device.id in given:
-                    found = "allocated"
-                device = replace(device, availability=found)
-            devices.append(device)
-        return tuple(devices)
 
-    def _judge(
-        self, device: Device, rows: Sequence[Process], jobs: Mapping[str, Job], now: float
-    ) -> "Availability":
-        if why_unusable(device):
-            return "unusable"
-        if not device.is_read and (device.hidden_processes or not rows):
-            # Its rows, if it has any, are only remembered.
-            return "unknown"
-        desktop, work = split_desktop(device, rows, jobs)
-        if not work:
-            self._worked_at.pop(device.id, None)
-            return _with_no_job(device, desktop)
-        if _is_working(device, work, bool(desktop)):
-            self._worked_at[device.id] = now
-            return "busy"
-        since = now - self._worked_at.get(device.id, -FIRST_WINDOW_SECONDS)
-        return "busy" if 0 <= since < FIRST_WINDOW_SECONDS else "held"
+def _judge(device: Device, rows: Sequence[Process], jobs: Mapping[str, Job]) -> "Availability":
+    if why_unusable(device):
+        return "unusable"
+    if not device.is_read and (device.hidden_processes or not rows):
+        # Its rows, if it has any, are only remembered.
+        return "unknown"
+    desktop, work = split_desktop(device, rows, jobs)
+    if not work:
+        return _with_no_job(device, desktop)
+    return "busy" if _is_working(device, work, bool(desktop)) else "held"
+
+
+def _has_just_worked(
+    rows: Sequence[Process], accounts: Mapping[str, JobAccount], snapshot: Snapshot
+) -> bool:
+    """A pause between two batches is still `busy`. A desktop's drawing is no such work."""
+    for row in rows:
+        account = accounts.get(row.job or "") if "G" not in row.type else None
+        there = (account.on_devices or {}).get(row.device) if account else None
+        if there and 0 <= snapshot.timestamp - (there.last_used or 0) < FIRST_WINDOW_SECONDS:
+            return True
+    return False
 
 
 def why_unusable(device: Device) -> str | None:

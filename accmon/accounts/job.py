@@ -86,7 +86,7 @@ class JobAccount(Struct, gc=False):
             self.ticks += 1
         else:
             self.miss(_CONTESTED_TICK_WEIGHT if usage.may_have_worked else 1)
-        self._add_places(usage, seconds)
+        self._add_places(usage, now, seconds)
         self.opened = self.opened or usage.opened
         self._note_pids(usage.pids)
         self._add_load(usage, now, seconds, age)
@@ -107,7 +107,7 @@ class JobAccount(Struct, gc=False):
         self.ticks += ticks
         self.unseen_ticks += ticks
 
-    def _add_places(self, usage: Usage, seconds: float) -> None:
+    def _add_places(self, usage: Usage, now: float, seconds: float) -> None:
         if self.command is None and usage.opened:
             rows = [row for place in usage.places for row in place.rows if row.command]
             rows.sort(key=lambda row: row.pid != self.job.pid)
@@ -121,7 +121,7 @@ class JobAccount(Struct, gc=False):
         for place in usage.places:
             if (account := self.on_devices.get(place.device.id)) is None:
                 account = self.on_devices[place.device.id] = JobOnDevice()
-            account.add(place, milliseconds)
+            account.add(place, milliseconds, now)
 
     @property
     def _lacks_places(self) -> bool:

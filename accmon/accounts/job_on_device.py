@@ -18,13 +18,17 @@ class JobOnDevice(Struct, array_like=True, gc=False):
     capacity_bytes: int | None = None
     # Whether anything but the power limit, at which a healthy job runs, ever slowed the device.
     braked: bool = False
+    # When it last worked there, in whole seconds since 1970.
+    last_used: int | None = None
 
-    def add(self, place: Place, milliseconds: int) -> None:
+    def add(self, place: Place, milliseconds: int, now: float) -> None:
         if place.load is None:
             self.unknown_milliseconds += milliseconds
         else:
             mean, peak = place.load
             self.percent_milliseconds += round(mean * milliseconds)
+            if peak:
+                self.last_used = int(now)
             if self.peak_percent is None or peak > self.peak_percent:
                 self.peak_percent = peak
         self.opened = self.opened or bool(place.rows)
@@ -52,6 +56,7 @@ class JobOnDevice(Struct, array_like=True, gc=False):
             fullest.peak_memory_bytes,
             fullest.capacity_bytes,
             self.braked or later.braked,
+            later.last_used or self.last_used,
         )
 
 

@@ -4,7 +4,7 @@ from copy import copy
 
 from msgspec.structs import replace
 
-from accmon.accounts.availability import AvailabilityJudge
+from accmon.accounts.availability import with_availability
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import Holder, book
 from accmon.accounts.findings.evidence import Evidence, is_whole
@@ -28,7 +28,6 @@ class Ledger:
         self.devices: dict[str, DeviceAccount] = {}
         self.usages: dict[str, Usage] = {}
         self._findings: dict[str, tuple[Finding, ...]] = {}
-        self._availability = AvailabilityJudge()
         self.simulated = False
         # The time of the last snapshot that held readings.
         self.until = 0.0
@@ -77,7 +76,7 @@ class Ledger:
                 account.note_findings(findings)
             jobs.append(replace(job, verdict=account.verdict, findings=findings))
         self._findings = {job.id: job.findings for job in jobs if job.findings}
-        return replace(snapshot, devices=self._availability.devices_of(snapshot), jobs=tuple(jobs))
+        return replace(snapshot, devices=with_availability(snapshot, self.jobs), jobs=tuple(jobs))
 
     def _find(self, snapshot: Snapshot, job: Job, evidence: Evidence | None) -> tuple[Finding, ...]:
         usage, now, seconds = self.usages[job.id], self.until, self.last_seconds
