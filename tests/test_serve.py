@@ -3,10 +3,14 @@
 import json
 import os
 import re
+import select
 import shutil
 import signal
+import socket
 import subprocess
-from contextlib import suppress
+import threading
+from contextlib import ExitStack, suppress
+from itertools import repeat
 from urllib.parse import quote
 from urllib.request import ProxyHandler, build_opener
 
@@ -14,6 +18,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from accmon.outputs import http_server
+from accmon.outputs.http_server import MOST_CONNECTIONS, HttpServer
 from tests.every_output import every_output
 from tests.machine import REPOSITORY, descendants
 from tests.snapshots import gpu, snapshot
@@ -31,8 +37,10 @@ def fetch(url):
 
 
 class Server:
-    def __init__(self, machine, *options):
-        self.process = machine.start("serve", "--listen", "0", "--interval", "0.1", *options)
+    def __init__(self, machine, *options, before=()):
+        self.process = machine.start(
+            "serve", "--listen", "0", "--interval", "0.1", *options, before=before
+        )
         self.address = re.search("http://(.*)/metrics", self.process.stderr.readline().decode())[1]
         self.until(lambda: 1 in self.values("up"))
 
@@ -158,3 +166,42 @@ def test_the_alert_for_a_failing_device_fires_for_it_alone(tmp_path):
     path.write_text(json.dumps({"rule_files": [str(SHIPPED / "alerts.yml")], "tests": [case]}))
     done = subprocess.run(["promtool", "test", "rules", path], text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("descriptors", "sent"),
+    [(256, b""), (256, b"GET /metrics HTTP/1.1\r\nHost: a"), (24, b"")],
+    ids=["silent", "half a request", "few descriptors"],
+)
+def test_idle_connections_give_way_to_a_scrape(machine, descriptors, sent):
+    limit = ["sh", "-c", f'ulimit -n {descriptors}; exec "$@"', "sh"]
+    server = Server(machine, "--demo", before=limit)
+    host, port = server.address.split(":")
+    with ExitStack() as stack:
+        clients = [stack.enter_context(socket.create_connection((host, port))) for _ in range(300)]
+        for client in clients:
+            client.sendall(sent)
+        server.scrape()
+        assert server.values("up") == [1]
+        assert 1 < psutil.Process(server.process.pid).num_threads() < MOST_CONNECTIONS + 10
+        # The newest is still open, so the scrape did not just wait them out.
+        assert not select.select([clients[-1]], [], [], 0)[0]
+    server.process.terminate()
+    assert (server.process.wait(), server.process.stderr.read()) == (0, b"")
+
+
+def test_clients_that_never_read_give_way_and_idle_ones_time_out(monkeypatch):
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        return repeat(bytes(1 << 16)) if environ["PATH_INFO"] == "/endless" else [b"answer"]
+
+    with HttpServer("127.0.0.1", 0, app) as server, ExitStack() as stack:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        stack.callback(server.shutdown)
+        for _ in range(MOST_CONNECTIONS + 5):
+            client = stack.enter_context(socket.create_connection(server.server_address))
+            client.sendall(b"GET /endless HTTP/1.0\r\n\r\n")
+        assert fetch(f"http://127.0.0.1:{server.server_port}/") == "answer"
+        monkeypatch.setattr(http_server, "_ASKING", http_server._ASKING._replace(at_most=0.1))
+        idle = stack.enter_context(socket.create_connection(server.server_address, PATIENCE))
+        assert idle.recv(1) == b""

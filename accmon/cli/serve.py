@@ -1,5 +1,6 @@
 """`accmon serve`."""
 
+import threading
 from argparse import Namespace
 
 from accmon.cli.console import StopRequest, complain
@@ -22,8 +23,9 @@ def main(options: Namespace) -> int:
     source = open_source(options)
     try:
         # Imported only now, so that the collector starts meanwhile and is forked without it.
-        from prometheus_client import CollectorRegistry, start_http_server
+        from prometheus_client import CollectorRegistry, make_wsgi_app
 
+        from accmon.outputs.http_server import HttpServer
         from accmon.outputs.prometheus import Exporter
 
         stop = StopRequest()
@@ -31,12 +33,13 @@ def main(options: Namespace) -> int:
         exporter, registry = Exporter(source, filters_of(options)), CollectorRegistry()
         registry.register(exporter)
         try:
-            server, _ = start_http_server(port, host, registry)
+            server = HttpServer(host, port, make_wsgi_app(registry))
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or "that is no host name"
             raise Failure(
                 f"cannot listen on {options.listen}: {cause}. Give --listen another."
             ) from None
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         shown = f"[{host}]" if ":" in host else host
         complain(f"serving http://{shown}:{server.server_port}/metrics, with no authentication")
         while not stop.made:
