@@ -157,7 +157,7 @@ def test_an_upgrade_that_is_cut_short_leaves_format_1(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(database, "connect", watched)
-        patch.setattr(Recorder, "_seal_leftovers", lambda _: None)
+        patch.setattr(Recorder, "_take_over", lambda _: None)
         Recorder(str(path), 1e10).close()
     path = Path(shutil.copy(path, crashed))
     assert path.read_bytes()[63] == 2

@@ -34,7 +34,7 @@ def test_a_seek_gives_what_watching_from_the_start_would(path, second):
     with opened(path) as recording:
         sought, *_ = recording.watch_at("node", START + second)
     assert sought.latest == watched.latest
-    assert [each for each in sought.events if not each.is_routine] == list(watched.events)
+    assert list(sought.events) == list(watched.events)
     assert sought.ledger.jobs.keys() == watched.ledger.jobs.keys()
     for id, account in watched.ledger.jobs.items():
         assert sought.ledger.jobs[id].summary() == account.summary()
@@ -60,11 +60,11 @@ async def test_the_keys_move_through_time(path):
             await at("16:01:01", "]")
             await at("17:01:01", "}")
             await at("16:00:01", "{", "[")
-            await at("16:00:10", "n")
-            await view.shows("slowed by its power limit")
+            # The power limit at 16:00:10 is routine, and is passed over.
             await at("16:09:20", "n")
+            await at("16:10:20", "]")
+            await at("16:09:20", "N")
             await at("16:08:19", ",")
-            await at("16:00:10", "N")
             await view.press("k")
             await view.shows("No signals")
             await view.click("05-13 17:06")

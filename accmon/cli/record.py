@@ -31,7 +31,7 @@ def main(options: Namespace) -> int:
     listed = False
     with (
         closing(open_source(options, unattended=True)) as source,
-        closing(Recorder(path, keep)) as recorder,
+        closing(Recorder(path, keep, complain)) as recorder,
     ):
         stop.also = source.interrupt
         complain(f"recording to {path}; Ctrl-C ends it")

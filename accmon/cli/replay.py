@@ -4,7 +4,7 @@ from argparse import Namespace
 from contextlib import closing
 
 from accmon.cli import moments
-from accmon.cli.console import has_terminal
+from accmon.cli.console import complain, has_terminal
 from accmon.cli.recordings import open_named
 from accmon.errors import Failure, UsageError
 from accmon.sources.replay import ReplaySource
@@ -14,9 +14,16 @@ def main(options: Namespace) -> int:
     since = moments.moment("--since", options.since, 0)
     if options.file == "-":
         raise UsageError("replay reads its keys from stdin; give it a file, or <(command)")
-    with closing(ReplaySource(*open_named(options), since)) as source:
+    recording, hosts = open_named(options)
+    with closing(ReplaySource(recording, hosts, since)) as source:
         if not has_terminal():
             raise Failure("replay needs a terminal; `accmon report` prints a recording instead")
         from accmon.cli.live import show
 
-        return show(source, options)
+        # The view has the screen until it ends.
+        warnings: list[str] = []
+        recording.damage.warn = warnings.append
+        status = show(source, options)
+    for warning in warnings:
+        complain(warning)
+    return status

@@ -17,8 +17,8 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.model.snapshot import Job, Snapshot
-from accmon.model.wire import JsonObject, decode, encode, to_snapshot
-from accmon.recording import changes, columns
+from accmon.model.wire import JsonObject, encode
+from accmon.recording import columns
 
 MAX_BYTES = 256 << 20
 _MOST_SNAPSHOTS = 1000
@@ -36,10 +36,10 @@ def _dump(value: object) -> bytes:
 
 
 def _load(blob: bytes) -> Any:
-    return json.loads(_inflate(blob))
+    return json.loads(inflate(blob))
 
 
-def _inflate(blob: bytes) -> bytes:
+def inflate(blob: bytes) -> bytes:
     reader = zlib.decompressobj()
     text = reader.decompress(blob, MAX_BYTES)
     if not reader.eof:
@@ -60,25 +60,6 @@ def load_raw_snapshots(blob: bytes) -> tuple[JsonObject | None, list[JsonObject]
         raise ValueError("a block holds too many snapshots")
     rows = columns.unpack(packed, count)
     return (rows[0], rows[1:]) if has_lead else (None, rows)
-
-
-def dump_tail(previous: Snapshot | None, snapshots: list[Snapshot], is_first: bool) -> bytes:
-    """A line each. The tail's first row starts with its lead, or with a blank line for none."""
-    lead = [encode(previous) if previous else ""] if is_first else []
-    return zlib.compress("\n".join([*lead, *map(encode, snapshots)]).encode(), 1)
-
-
-def load_tail(rows: Iterable[bytes]) -> tuple[Snapshot | None, list[Snapshot]]:
-    """The lead or None, and the snapshots."""
-    lines = [line for blob in rows for line in _inflate(blob).split(b"\n")]
-    snapshots: list[Snapshot] = []
-    for line in filter(None, lines):
-        if line.startswith(b"+"):
-            before = msgspec.to_builtins(snapshots[-1])
-            snapshots.append(to_snapshot(changes.applied(before, json.loads(line[1:]))))
-        else:
-            snapshots.append(decode(line))
-    return (snapshots[0], snapshots[1:]) if lines and lines[0] else (None, snapshots)
 
 
 def _rounded(figures: Iterable[object]) -> list[object]:

@@ -1,26 +1,37 @@
 """A chunk's or the tail's snapshots, decoded as they are needed."""
 
 import math
+import zlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.ledger import Ledger
 from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch
-from accmon.model.wire import JsonObject, to_snapshot
+from accmon.model.wire import JsonObject, decode, encode, to_snapshot
 from accmon.recording import blobs
+from accmon.recording.damage import Damage
 from accmon.recording.database import TAIL
+from accmon.recording.tail import TailReader
+
+# A reader's lock can let the tail grow for hours. The rest of it is held compressed.
+_MOST_DECODED = 300
+
+Row = Snapshot | JsonObject | bytes
 
 
-def _decoded(row: Snapshot | JsonObject) -> Snapshot:
+def _decoded(row: Row) -> Snapshot:
+    if isinstance(row, bytes):
+        return decode(zlib.decompress(row))
     return row if isinstance(row, Snapshot) else to_snapshot(row)
 
 
 class Block(NamedTuple):
     id: int
     lead: Snapshot | JsonObject | None
-    rows: Sequence[Snapshot | JsonObject]
+    rows: Sequence[Row]
     times: list[float]
 
     def snapshot(self, position: int) -> Snapshot:
@@ -48,9 +59,16 @@ class Block(NamedTuple):
 
 def chunk_block(id: int, blob: bytes) -> Block:
     lead, rows = blobs.load_raw_snapshots(blob)
+    if not rows:
+        raise ValueError("a chunk is empty")
     return Block(id, lead, rows, [epoch(row["time"]) for row in rows])
 
 
-def tail_block(parts: list[bytes]) -> Block:
-    lead, rows = blobs.load_tail(parts)
-    return Block(TAIL, lead, rows, [row.timestamp for row in rows])
+def tail_block(parts: list[bytes], damage: Damage) -> Block:
+    reader, times = TailReader(damage), []
+    rows: list[Row] = []
+    for snapshot in chain.from_iterable(map(reader.read, parts)):
+        is_kept = len(rows) < _MOST_DECODED
+        rows.append(snapshot if is_kept else zlib.compress(encode(snapshot).encode(), 1))
+        times.append(snapshot.timestamp)
+    return Block(TAIL, reader.lead, rows, times)

@@ -7,6 +7,7 @@ more snapshots than those at its edges.
 import sqlite3
 from collections.abc import Iterable
 from copy import copy
+from typing import Any
 
 from accmon.accounts.events import Event
 from accmon.accounts.findings.evidence import Evidence
@@ -16,7 +17,9 @@ from accmon.accounts.watch import percentages
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.recording import blobs
-from accmon.recording.database import TAIL
+from accmon.recording.blocks import chunk_block
+from accmon.recording.damage import SOUND_TIMES, Damage
+from accmon.recording.database import TAIL, version_of
 
 CHUNK_SNAPSHOTS = 60
 CHUNK_SECONDS = 600.0
@@ -40,18 +43,40 @@ def add_host(db: sqlite3.Connection, host: str) -> None:
     db.execute("INSERT OR IGNORE INTO evidence VALUES (?, ?, ?)", row)
 
 
+def hosts_in(db: sqlite3.Connection, table: str) -> set[Any]:
+    """With a look-up for each, where DISTINCT would read every row. A damaged one is no text."""
+    found = set(db.execute(f"SELECT host FROM {table} WHERE host IS NULL LIMIT 1"))
+    row = db.execute(f"SELECT min(host) FROM {table}").fetchone()
+    while row[0] is not None and row not in found:
+        found.add(row)
+        row = db.execute(f"SELECT min(host) FROM {table} WHERE host > ?", row).fetchone()
+    return {host for (host,) in found}
+
+
+def last_times(db: sqlite3.Connection) -> dict[str, float]:
+    """Where each host's newest chunk ends."""
+    query = f"SELECT host, last FROM chunks WHERE host = ? AND {SOUND_TIMES} ORDER BY id DESC"
+    hosts = hosts_in(db, "chunks")
+    return dict(row for host in hosts for row in db.execute(f"{query} LIMIT 1", (host,)))
+
+
+def cleaned(event: Event) -> Event:
+    """As it is stored."""
+    device = event.device and clean(event.device)
+    return Event(event.time, clean(event.host), device, event.kind, clean(event.text))
+
+
 def add_events(db: sqlite3.Connection, events: Iterable[Event]) -> None:
-    db.executemany(
-        "INSERT INTO events VALUES (?, ?, ?, ?, ?)",
-        [
-            (e.time, clean(e.host), e.device and clean(e.device), e.kind, clean(e.text))
-            for e in events
-        ],
-    )
+    rows = [cleaned(each)[:5] for each in events]
+    db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", rows)
 
 
 def add_snapshots(
-    db: sqlite3.Connection, host: str, lead: Snapshot | None, snapshots: list[Snapshot]
+    db: sqlite3.Connection,
+    host: str,
+    lead: Snapshot | None,
+    snapshots: list[Snapshot],
+    damage: Damage,
 ) -> None:
     """Store them as a chunk. A step back of the clock, a long gap or a backlog starts another."""
     start = 0
@@ -60,15 +85,19 @@ def add_snapshots(
             step = snapshots[end].timestamp - snapshots[end - 1].timestamp
             if 0 <= step <= max(CHUNK_SECONDS, snapshots[end].overdue_after):
                 continue
-        _add_chunk(db, host, snapshots[start - 1] if start else lead, snapshots[start:end])
+        _add_chunk(db, host, snapshots[start - 1] if start else lead, snapshots[start:end], damage)
         start = end
 
 
 def _add_chunk(
-    db: sqlite3.Connection, host: str, lead: Snapshot | None, snapshots: list[Snapshot]
+    db: sqlite3.Connection,
+    host: str,
+    lead: Snapshot | None,
+    snapshots: list[Snapshot],
+    damage: Damage,
 ) -> None:
     lead = lead if snapshots[0].seconds_since(lead) else None
-    ledger, history = Ledger(lead, evidence_before(db, host, TAIL)), History()
+    ledger, history = Ledger(lead, evidence_before(db, host, TAIL, damage)), History()
     for snapshot in snapshots:
         seconds = snapshot.seconds_since(ledger.previous)
         judged = ledger.add(snapshot)
@@ -84,22 +113,37 @@ def _add_chunk(
             len(snapshots),
             blobs.dump_ledger(ledger),
             blobs.dump_traces(_traces(history, last - (lead.timestamp if lead else first), 0)),
-            _carry_jobs_forward(db, host, ledger),
+            _carry_jobs_forward(db, host, ledger, damage),
             blobs.dump_snapshots(lead, snapshots),
         ),
     )
     # What came before the tail now comes before this chunk.
-    query = "UPDATE evidence SET chunk = ? WHERE host = ? AND chunk = ?"
+    query = "UPDATE OR REPLACE evidence SET chunk = ? WHERE host = ? AND chunk = ?"
     db.execute(query, (added.lastrowid, host, TAIL))
     row = host, TAIL, blobs.dump_evidence(ledger.evidence)
     db.execute("INSERT INTO evidence VALUES (?, ?, ?)", row)
-    _roll_up(db, host)
+    _roll_up(db, host, damage)
 
 
-def evidence_before(db: sqlite3.Connection, host: str, id: int) -> dict[str, Evidence]:
+def evidence_before(
+    db: sqlite3.Connection, host: str, id: int, damage: Damage
+) -> dict[str, Evidence]:
     query = "SELECT jobs FROM evidence WHERE host = ? AND chunk = ?"
-    rows = db.execute(query, (host, id)).fetchall()
-    return blobs.load_evidence(rows[0][0]) if rows else {}
+    for (blob,) in db.execute(query, (host, id)).fetchall():
+        with damage.skipped("evidence"):
+            return blobs.load_evidence(blob)
+    return {}
+
+
+def folded_again(db: sqlite3.Connection, id: int, damage: Damage) -> Ledger:
+    """The accounts of a chunk whose own are damaged."""
+    for host, blob in db.execute(
+        "SELECT host, snapshots FROM chunks WHERE id = ?", (id,)
+    ).fetchall():
+        evidence = evidence_before(db, host, id, damage) if version_of(db) > 1 else {}
+        with damage.skipped("chunks"):
+            return chunk_block(id, blob).fold(evidence)
+    return Ledger()
 
 
 def _traces(history: History, seconds: float, finest: int) -> list[Trace]:
@@ -108,39 +152,50 @@ def _traces(history: History, seconds: float, finest: int) -> list[Trace]:
     return history.traces(next(fitting, len(TIERS) - 1))
 
 
-def _carry_jobs_forward(db: sqlite3.Connection, host: str, ledger: Ledger) -> bytes:
+def _carry_jobs_forward(db: sqlite3.Connection, host: str, ledger: Ledger, damage: Damage) -> bytes:
     """Adds the chunk to each job's whole account. Returns those accounts as they were before."""
     before = []
     for id, later in ledger.jobs.items():
         key = host, clean(id)
         whole = later
         for (blob,) in db.execute("SELECT account FROM jobs WHERE host = ? AND id = ?", key):
-            (whole,) = blobs.load_jobs(blob)
-            before.append(copy(whole))
-            whole.merge(later)
+            with damage.skipped("jobs"):
+                (whole,) = blobs.load_jobs(blob)
+                before.append(copy(whole))
+                whole.merge(later)
         row = *key, whole.last_seen, blobs.dump_jobs([whole])
         db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)", row)
     return blobs.dump_jobs(before)
 
 
-def _roll_up(db: sqlite3.Connection, host: str) -> None:
+def _roll_up(db: sqlite3.Connection, host: str, damage: Damage) -> None:
     """Once enough chunks belong to no rollup, store their sum as one."""
     loose = "FROM chunks WHERE host = ? AND rollup IS NULL"
     if db.execute(f"SELECT count(*) {loose}", (host,)).fetchone()[0] < ROLLUP_CHUNKS:
         return
-    first, last = db.execute(f"SELECT min(first), max(last) {loose}", (host,)).fetchone()
+    query = f"SELECT min(first), max(last) {loose} AND {SOUND_TIMES}"
+    first, last = db.execute(query, (host,)).fetchone()
     ledger, history = Ledger(), History()
-    for summary, traces in db.execute(f"SELECT ledger, traces {loose} ORDER BY id", (host,)):
-        ledger.merge(blobs.load_ledger(summary))
-        history.absorb(blobs.load_traces(traces))
+    query = f"SELECT id, ledger, traces {loose} ORDER BY id"
+    for id, summary, traces in db.execute(query, (host,)).fetchall():
+        part = None
+        with damage.skipped("chunks"):
+            part = blobs.load_ledger(summary)
+            history.absorb(blobs.load_traces(traces))
+        ledger.merge(part or folded_again(db, id, damage))
     graphs = blobs.dump_traces(_traces(history, last - first + CHUNK_SECONDS, 1))
-    row = host, first, last, blobs.dump_ledger(ledger), graphs
-    id = db.execute("INSERT INTO rollups VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+    # Never the id of a row that has gone, which its chunks still name.
+    named = "SELECT max(rollup) FROM chunks WHERE host = ? AND rollup < ?"
+    ids = db.execute(f"SELECT max(id), ({named}) FROM rollups", (host, TAIL)).fetchone()
+    id = int(max(each or 0 for each in ids)) + 1
+    row = id, host, first, last, blobs.dump_ledger(ledger), graphs
+    db.execute("INSERT INTO rollups VALUES (?, ?, ?, ?, ?, ?)", row)
     db.execute("UPDATE chunks SET rollup = ? WHERE host = ? AND rollup IS NULL", (id, host))
 
 
 def delete_before(db: sqlite3.Connection, cutoff: float) -> None:
-    for (host,) in db.execute("SELECT name FROM hosts").fetchall():
+    db.execute("DELETE FROM tail WHERE typeof(host) != 'text'")
+    for host in hosts_in(db, "chunks") | hosts_in(db, "jobs") | hosts_in(db, "events"):
         old = host, cutoff
         expired = "FROM chunks WHERE host = ?1 AND first < ?2 AND last < ?2"
         db.execute(f"DELETE FROM evidence WHERE host = ?1 AND chunk IN (SELECT id {expired})", old)

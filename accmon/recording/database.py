@@ -3,12 +3,12 @@
 import os
 import sqlite3
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from accmon import log
 from accmon.errors import Failure
+from accmon.recording.damage import DECODING_ERRORS
 
 APPLICATION_ID = int.from_bytes(b"ACMN", "big")
 FORMAT_VERSION = 2
@@ -53,6 +53,7 @@ def connect(path: str) -> sqlite3.Connection:
     # An absolute path, so that no file's name is taken for ":memory:" or a URI.
     target = path and os.path.abspath(path)
     connection = sqlite3.connect(target, timeout=5, isolation_level=None, check_same_thread=False)
+    connection.text_factory = lambda text: text.decode(errors="replace")
     connection.execute("PRAGMA cache_size = 256")
     if not path:
         connection.executescript(_SCHEMA)
@@ -123,6 +124,6 @@ def explained(path: str) -> Iterator[None]:
                 "What was recorded so far is intact."
             ) from None
         raise Failure(f"{path}: {error}") from None
-    except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (sqlite3.Error, *DECODING_ERRORS) as error:
         log.exception("decoding a recording", error)
         raise Failure(f"{path} is damaged ({error})") from None

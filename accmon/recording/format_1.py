@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 
 from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.ledger import Ledger
-from accmon.recording import blobs, database
+from accmon.recording import blobs, chunks, database
 from accmon.recording.blocks import Block, chunk_block
+from accmon.recording.damage import Damage
 from accmon.recording.database import TAIL
 
 # Any pattern is found within this time.
@@ -17,8 +18,8 @@ MOST_SNAPSHOTS = 20_000
 
 
 class OldChunks:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+    def __init__(self, db: sqlite3.Connection, damage: Damage) -> None:
+        self._db, self._damage = db, damage
         # The evidence after chunks that were folded lately, so that a nearby seek is quick.
         self._evidence_after: dict[int, bytes] = {}
 
@@ -26,8 +27,8 @@ class OldChunks:
         """The host's blocks with a lower id than this are in format 1."""
         if database.version_of(self._db) == 1:
             return TAIL + 1
-        query = "SELECT min(chunk) FROM evidence WHERE host = ?"
-        return int(self._db.execute(query, (host,)).fetchone()[0] or 0)
+        query = "SELECT min(chunk) FROM evidence WHERE host = ? AND chunk BETWEEN 1 AND ?"
+        return int(self._db.execute(query, (host, TAIL)).fetchone()[0] or 0)
 
     def snapshot_count(self, host: str, since: float, until: float) -> int:
         query = (
@@ -43,12 +44,15 @@ class OldChunks:
         )
         return [id for (id,) in self._db.execute(query, (host, since, until, end)).fetchall()]
 
-    def _blocks(self, ids: list[int]) -> Iterator[tuple[Block, bytes]]:
+    def _blocks(self, ids: list[int]) -> Iterator[tuple[Block | None, bytes]]:
         """With their ledgers. A query each, so that a recorder can write, or delete, in between."""
         for id in ids:
             query = "SELECT snapshots, ledger FROM chunks WHERE id = ?"
             for blob, ledger in self._db.execute(query, (id,)).fetchall():
-                yield chunk_block(id, blob), ledger
+                block = None
+                with self._damage.skipped("chunks"):
+                    block = chunk_block(id, blob)
+                yield block, ledger
 
     def evidence_before(self, host: str, id: int, began: float) -> dict[str, Evidence]:
         """For the block with that id, which began then."""
@@ -58,7 +62,7 @@ class OldChunks:
             evidence = blobs.load_evidence(self._evidence_after[known[-1]])
             ids = [each for each in ids if each > known[-1]]
         for block, _ in self._blocks(ids):
-            evidence = block.fold(evidence).evidence
+            evidence = block.fold(evidence).evidence if block else {}
         if ids:
             self._remember(ids[-1], evidence)
         return evidence
@@ -76,12 +80,16 @@ class OldChunks:
         evidence = None
         for done, (block, stored) in enumerate(self._blocks(ids)):
             progress(done / len(ids))
+            if block is None:
+                continue
             if evidence is None:
                 evidence = self.evidence_before(host, block.id, block.times[0])
             part = block.fold(evidence, since, until)
-            is_whole = since <= block.times[0] and block.times[-1] <= until
-            total.merge(_completed(blobs.load_ledger(stored), part) if is_whole else part)
             evidence = part.evidence
+            if since <= block.times[0] and block.times[-1] <= until:
+                with self._damage.skipped("chunks"):
+                    part = _completed(blobs.load_ledger(stored), part)
+            total.merge(part)
             if block.id == ids[-1] and block.times[-1] <= until:
                 self._remember(block.id, evidence)
         return total
@@ -98,13 +106,11 @@ def _completed(stored: Ledger, folded: Ledger) -> Ledger:
     return stored
 
 
-def upgrade(db: sqlite3.Connection) -> None:
+def upgrade(db: sqlite3.Connection, damage: Damage) -> None:
     """To format 2, in one transaction. The old chunks stay as they are, and join no new rollup."""
-    old, carried = OldChunks(db), []
-    for (host,) in db.execute("SELECT name FROM hosts").fetchall():
-        newest = "SELECT last FROM chunks WHERE host = ? ORDER BY id DESC LIMIT 1"
-        row = db.execute(newest, (host,)).fetchone()
-        evidence = old.evidence_before(host, TAIL, row[0]) if row else {}
+    old, carried, ends = OldChunks(db, damage), [], chunks.last_times(db)
+    for host in ends.keys() | chunks.hosts_in(db, "tail"):
+        evidence = old.evidence_before(host, TAIL, ends[host]) if host in ends else {}
         carried.append((host, TAIL, blobs.dump_evidence(evidence)))
     with database.transaction(db, "IMMEDIATE"):
         db.execute(database.EVIDENCE_TABLE)

@@ -13,6 +13,7 @@ from accmon.formatting.text import plural
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import MAX_LINE_BYTES, BadSnapshot, NewerSchema, decode
 from accmon.recording import chunks, database
+from accmon.recording.damage import Damage
 from accmon.system.encodings import encoding_of
 
 MAX_HOSTS = 1024
@@ -32,7 +33,7 @@ def load(
 
     def seal(host: str) -> None:
         snapshots = waiting.pop(host)
-        chunks.add_snapshots(db, host, leads.get(host), snapshots)
+        chunks.add_snapshots(db, host, leads.get(host), snapshots, Damage(path, warn))
         leads[host] = snapshots[-1]
         progress()
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from accmon.errors import Failure
 from accmon.recording import database
+from accmon.recording.damage import Damage
 from accmon.recording.location import default_path
 from accmon.recording.reader import Recording
 
@@ -26,7 +27,7 @@ def open_recording(
             database.require_recording(path, file.read(100))
             # Closing any descriptor of the file would drop SQLite's locks, so ours goes first.
             file.close()
-            return Recording(path, database.connect(path), progress)
+            return Recording(path, database.connect(path), Damage(path, warn), progress)
 
         from accmon.recording import json_lines
 
@@ -36,7 +37,8 @@ def open_recording(
             done = f": {100 * file.tell() // max(status.st_size, 1)}%" if has_position else ""
             progress(f"reading {path}{done}")
 
-        return Recording(path, json_lines.load(path, file, warn, report), progress)
+        db = json_lines.load(path, file, warn, report)
+        return Recording(path, db, Damage(path, warn), progress)
 
 
 def _now_and_then(progress: Callable[[str], None]) -> Callable[[str], None]:

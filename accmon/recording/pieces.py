@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from accmon.accounts.ledger import Ledger
-from accmon.recording import blobs, database
+from accmon.recording import database
 from accmon.recording.reader import Recording
 
 # Times are whole milliseconds, so a bound moved by this much passes one snapshot at most.
@@ -27,6 +27,6 @@ def pieces(
         rows += recording.stored_ledgers("chunks", host, start, until)
         if rows:
             yield recording.ledger(host, since, rows[0][0] - MARGIN)
-            yield from (blobs.load_ledger(blob) for _, _, blob in rows)
+            yield from (recording.decoded_ledger(host, *row) for row in rows)
             since = max(last for _, last, _ in rows) + MARGIN
         yield recording.ledger(host, since, until)

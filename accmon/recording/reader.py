@@ -3,29 +3,34 @@
 import math
 import sqlite3
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Literal
 
-from accmon.accounts.events import Event
-from accmon.accounts.history import TIERS
-from accmon.accounts.ledger import FINISHED_JOBS_KEPT, Ledger
+import msgspec
+
+from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import EVENTS_KEPT, Watch
-from accmon.recording import blobs, database
+from accmon.model.events import ROUTINE_ENDINGS, Event
+from accmon.recording import blobs, chunks, database
 from accmon.recording.blocks import Block, chunk_block, tail_block
-from accmon.recording.chunks import evidence_before
+from accmon.recording.damage import DECODING_ERRORS, SOUND_TIMES, Damage
 from accmon.recording.database import TAIL
 from accmon.recording.format_1 import MOST_SNAPSHOTS, OldChunks
-
-_DAY = TIERS[-1][0] * TIERS[-1][1]
-_FINE_SECONDS = TIERS[0][0] * TIERS[0][1]
+from accmon.recording.pending import Flush, PendingFile, TailRow
+from accmon.recording.restore import restore_graphs, restore_jobs
+from accmon.recording.stretch import StretchReader
 
 
 class Recording:
-    def __init__(self, path: str, db: sqlite3.Connection, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: str, db: sqlite3.Connection, damage: Damage, progress: Callable[[str], None]
+    ) -> None:
         """`progress` is told how far a slow reading has come, and "" when that has ended."""
-        self.path = path
+        self.path, self.damage = path, damage
         self._db, self._progress = db, progress
-        self._old = OldChunks(db)
+        self._old, self._pending = OldChunks(db, damage), PendingFile(path)
         self._folds_old_chunks = True
 
     def _all(self, query: str, *values: object) -> list[Any]:
@@ -35,29 +40,63 @@ class Recording:
         rows = self._all(query, *values)
         return rows[0][0] if rows else None
 
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with database.explained(self.path), database.transaction(self._db):
+            yield
+
     def close(self) -> None:
         self._db.close()
 
+    def _flushes(self) -> Iterable[Flush]:
+        return self._pending.flushes(self._db, self.damage)
+
+    def _pending_rows(self, host: str) -> list[TailRow]:
+        return [row for flush in self._flushes() for row in flush.rows if row.host == host]
+
     def hosts(self) -> list[str]:
-        with database.explained(self.path):
-            return [name for (name,) in self._all("SELECT name FROM hosts ORDER BY rowid")]
+        with self._reading():
+            names = [name for (name,) in self._all("SELECT name FROM hosts ORDER BY rowid")]
+            for table in ("chunks", "tail"):
+                if unlisted := chunks.hosts_in(self._db, table) - set(names):
+                    is_named = all(isinstance(each, str) for each in unlisted)
+                    self.damage.note("hosts" if is_named else table)
+                    names += sorted(unlisted, key=str)
+            names += (row.host for flush in self._flushes() for row in flush.rows)
+        return [name for name in dict.fromkeys(names) if isinstance(name, str)]
 
     def span(self, host: str) -> tuple[float, float] | None:
         """The times of the host's first and last snapshots."""
-        newest = "SELECT last FROM chunks WHERE host = ? ORDER BY first DESC LIMIT 1"
-        with database.explained(self.path), database.transaction(self._db):
-            times = [self._one("SELECT min(first) FROM chunks WHERE host = ?", host)]
-            times.append(self._one(newest, host))
-            times += self._all("SELECT min(first), max(last) FROM tail WHERE host = ?", host)[0]
-        known = [each for each in times if each is not None]
-        return (min(known), max(known)) if known else None
+        query = f"SELECT first, last FROM chunks WHERE host = ? AND {SOUND_TIMES} ORDER BY first"
+        with self._reading():
+            times = self._all(f"{query} LIMIT 1", host) + self._all(f"{query} DESC LIMIT 1", host)
+            times += self._tail_times(host)
+        return (min(first for first, _ in times), max(last for _, last in times)) if times else None
+
+    def _tail_times(self, host: str) -> list[tuple[float, float]]:
+        times = self._all(f"SELECT first, last FROM tail WHERE host = ? AND {SOUND_TIMES}", host)
+        return times + [(row.first, row.last) for row in self._pending_rows(host)]
 
     def events(self, host: str, since: float, until: float, limit: int = -1) -> list[Event]:
-        """The last `limit` of them, oldest first."""
-        query = "SELECT * FROM events WHERE host = ? AND time BETWEEN ? AND ? ORDER BY time DESC"
-        with database.explained(self.path):
-            rows = self._all(f"{query}, rowid DESC LIMIT ?", host, since, until, limit)
-        return [Event(*row) for row in reversed(rows)]
+        """All, oldest first. With a `limit`, as a view has, the last that are not routine."""
+        hidden = ROUTINE_ENDINGS if limit >= 0 else ()
+        query = "SELECT * FROM events WHERE host = ? AND time BETWEEN ? AND ?"
+        query += " AND (kind = 'throttle' AND text LIKE '%' || ?) IS NOT 1" * len(hidden)
+        query += " ORDER BY time DESC, rowid DESC LIMIT ?"
+        with self._reading():
+            rows = self._all(query, host, since, until, *hidden, limit)
+            pending = [each for flush in self._flushes() for each in flush.events]
+        if hidden:
+            pending = [each for each in pending if not each.is_routine]
+        events = []
+        for row in reversed(rows):
+            with self.damage.skipped("events"):
+                event = msgspec.convert(row, Event)
+                if not 0 <= event.time < 1e11:
+                    raise ValueError("not a time")
+                events.append(event)
+        events += (each for each in pending if each.host == host and since <= each.time <= until)
+        return sorted(events, key=attrgetter("time"))[-limit if limit > 0 else 0 :]
 
     def skip_long_folding(self, hosts: list[str], since: float, until: float) -> bool:
         """Whether format 1 is too long there to fold again. Its stored accounts then stand."""
@@ -68,28 +107,23 @@ class Recording:
 
     def ledger(self, host: str, since: float, until: float) -> Ledger:
         """That stretch's accounts: from rollups where they fit, then chunks, then snapshots."""
+        stretch = StretchReader(self._db, self.damage, host, since, until)
+        # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
+        with self._reading():
+            old_end = self._old.end(host)
+            fold_end = old_end if self._folds_old_chunks else 0
+            pieces = stretch.pieces(fold_end, has_evidence_from=old_end)
+            tail = self._tail_blobs(host)
+            evidence = None if old_end > TAIL else stretch.evidence_before(TAIL)
         with database.explained(self.path):
-            # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
-            with database.transaction(self._db):
-                old_end = self._old.end(host)
-                fold_end = old_end if self._folds_old_chunks else 0
-                pieces = [each for each in self._pieces(host, since, until) if each[0] >= fold_end]
-                tail = self._tail_blobs(host)
-                edges = [id for id, is_ledger, _ in pieces if not is_ledger] + [TAIL]
-                evidence = {
-                    id: evidence_before(self._db, host, id) for id in edges if id >= old_end
-                }
             total = self._old_ledger(host, fold_end, since, until)
-            for id, is_ledger, blob in sorted(pieces):
-                if is_ledger:
-                    total.merge(blobs.load_ledger(blob))
-                else:
-                    total.merge(chunk_block(id, blob).fold(evidence.get(id, {}), since, until))
-            block = tail_block(tail)
+            for piece in pieces:
+                total.merge(stretch.ledger_of(piece))
+            block = tail_block(tail, self.damage)
             if any(since <= time <= until for time in block.times):
-                if TAIL not in evidence and self._folds_old_chunks:
-                    evidence[TAIL] = self._old.evidence_before(host, TAIL, block.times[0])
-                total.merge(block.fold(evidence.get(TAIL, {}), since, until))
+                if evidence is None and self._folds_old_chunks:
+                    evidence = self._old.evidence_before(host, TAIL, block.times[0])
+                total.merge(block.fold(evidence or {}, since, until))
         return total
 
     def _old_ledger(self, host: str, end: int, since: float, until: float) -> Ledger:
@@ -105,51 +139,43 @@ class Recording:
         self, table: Literal["rollups", "chunks"], host: str, since: float, until: float
     ) -> list[tuple[float, float, bytes]]:
         """Those that lie wholly in that stretch, each with its first and last times."""
-        inside = "host = ? AND first >= ? AND last <= ?"
+        inside = f"host = ? AND first >= ? AND last <= ? AND {SOUND_TIMES}"
         query = f"SELECT first, last, ledger FROM {table} WHERE {inside} ORDER BY first"
         return self._all(query, host, since, until)
 
-    def _pieces(self, host: str, since: float, until: float) -> list[tuple[int, bool, bytes]]:
-        """(first chunk id, whether the blob is a ledger or else snapshots, blob)."""
-        overlap, inside = "last >= ?2 AND first <= ?3", "first >= ?2 AND last <= ?3"
-        pieces = self._all(
-            "SELECT (SELECT min(id) FROM chunks WHERE host = ?1 AND rollup = rollups.id), "
-            f"1, ledger FROM rollups WHERE host = ?1 AND {inside}",
-            *(host, since, until),
-        )
-        cut = self._all(
-            f"SELECT id FROM rollups WHERE host = ?1 AND {overlap} AND NOT ({inside})",
-            *(host, since, until),
-        )
-        # The chunks of rollups that the stretch cuts, of deleted ones (0), and of none yet (NULL).
-        for (rollup,) in [*cut, (0,), (None,)]:
-            pieces += self._all(
-                f"SELECT id, {inside}, CASE WHEN {inside} THEN ledger ELSE snapshots END "
-                "FROM chunks INDEXED BY chunks_by_rollup "
-                f"WHERE host = ?1 AND rollup IS ?4 AND {overlap}",
-                *(host, since, until, rollup),
-            )
-        return pieces
+    def decoded_ledger(self, host: str, first: float, last: float, blob: bytes) -> Ledger:
+        """Of one of `stored_ledgers`."""
+        try:
+            return blobs.load_ledger(blob)
+        except DECODING_ERRORS:
+            # That meets the same row, names it, and works its accounts out again.
+            return self.ledger(host, first, last)
 
     def _tail_blobs(self, host: str) -> list[bytes]:
         rows = self._all("SELECT snapshots FROM tail WHERE host = ? ORDER BY id", host)
-        return [blob for (blob,) in rows]
+        return [blob for (blob,) in rows] + [row.snapshots for row in self._pending_rows(host)]
 
-    def _read_block(self, host: str, id: int | None) -> Block:
-        if id is None or id == TAIL:
-            return tail_block(self._tail_blobs(host))
-        return chunk_block(id, self._one("SELECT snapshots FROM chunks WHERE id = ?", id))
+    def _block_from(self, host: str, id: int) -> Block:
+        """The first chunk from that id on that can be read, or else the tail."""
+        query = "SELECT id, snapshots FROM chunks WHERE host = ? AND id >= ? ORDER BY id LIMIT 1"
+        while rows := self._all(query, host, id):
+            with self.damage.skipped("chunks"):
+                return chunk_block(*rows[0])
+            id = rows[0][0] + 1
+        return tail_block(self._tail_blobs(host), self.damage)
 
     def block_after(self, host: str, block: Block) -> Block | None:
         """What follows. The tail that was read may have grown, or have been sealed, since."""
-        with database.explained(self.path), database.transaction(self._db):
+        with self._reading():
             if block.id != TAIL:
-                following = "SELECT min(id) FROM chunks WHERE host = ? AND id > ?"
-                later = self._read_block(host, self._one(following, host, block.id))
+                later = self._block_from(host, block.id + 1)
                 return later if later.rows else None
             last = block.times[-1]
             query = "SELECT id FROM chunks WHERE host = ?1 AND first > ?2 - 86400 AND last > ?2"
-            later = self._read_block(host, self._one(f"{query} ORDER BY first LIMIT 1", host, last))
+            id = self._one(f"{query} AND {SOUND_TIMES} ORDER BY first LIMIT 1", host, last)
+            if id is None and all(end <= last for _, end in self._tail_times(host)):
+                return None
+            later = self._block_from(host, id or TAIL)
         start = bisect_right(later.times, last)
         rest = later._replace(rows=later.rows[start:], times=later.times[start:])
         return rest if rest.rows else None
@@ -160,15 +186,16 @@ class Recording:
         `quickly` does without the findings that format 1 would have to be read again for.
         """
         watch = Watch(host)
+        with self._reading():
+            block = self._block_at(host, moment)
+            position = bisect_right(block.times, moment)
+            began = block.times[0] if position else moment
+            restore_jobs(self._db, watch, block if position else None, began, self.damage)
+            restore_graphs(self._db, watch, began, self.damage)
+            if not (is_old := block.id < self._old.end(host)):
+                evidence = chunks.evidence_before(self._db, host, block.id, self.damage)
+                watch.ledger.evidence = evidence
         with database.explained(self.path):
-            with database.transaction(self._db):
-                block = self._read_block(host, self._block_at(host, moment))
-                position = bisect_right(block.times, moment)
-                began = block.times[0] if position else moment
-                self._restore_jobs(watch, block if position else None, began)
-                self._restore_graphs(watch, began)
-                if not (is_old := block.id < self._old.end(host)):
-                    watch.ledger.evidence = evidence_before(self._db, host, block.id)
             if is_old and position and not quickly:
                 watch.ledger.evidence = self._old.evidence_before(host, block.id, began)
             if position and (lead := block.before(0)):
@@ -179,40 +206,20 @@ class Recording:
         watch.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
         return watch, block, position
 
-    def _block_at(self, host: str, moment: float) -> int | None:
-        tail = self._one("SELECT min(first) FROM tail WHERE host = ?", host)
-        query = "SELECT id, first FROM chunks WHERE host = ? AND first <= ? ORDER BY first DESC"
-        found = self._all(f"{query} LIMIT 1", host, moment)
-        if tail is not None and tail <= moment and (not found or found[0][1] <= tail):
-            return TAIL
-        id: int | None = self._one("SELECT min(id) FROM chunks WHERE host = ?", host)
-        return found[0][0] if found else id
-
-    def _restore_jobs(self, watch: Watch, block: Block | None, began: float) -> None:
-        """Put in the accounts of jobs as they stood when the block began."""
-        # Where the tail begins, each job's whole account is still the one from before.
-        until = math.inf if block and block.id == TAIL else began
-        query = "SELECT account FROM jobs WHERE host = ? AND last < ? ORDER BY last DESC LIMIT ?"
-        running = len(block.snapshot(0).jobs) if block else 0
-        found = self._all(query, watch.host, until, FINISHED_JOBS_KEPT + running)
-        if block and block.id != TAIL:
-            found += self._all("SELECT jobs_before FROM chunks WHERE id = ?", block.id)
-        for (blob,) in found:
-            watch.ledger.jobs.update({each.job.id: each for each in blobs.load_jobs(blob)})
-
-    def _restore_graphs(self, watch: Watch, began: float) -> None:
-        """Put in a day of graphs: coarse ones from rollups, and the latest from chunks."""
-        values = watch.host, began - _DAY, began
-        hours = self._all(
-            "SELECT last, traces FROM rollups WHERE host = ? AND last > ? AND last < ? "
-            "ORDER BY last",
-            *values,
+    def _block_at(self, host: str, moment: float) -> Block:
+        """The last that began by then and can be read, or else the first."""
+        tail = min((first for first, _ in self._tail_times(host)), default=math.nan)
+        query = (
+            f"SELECT id, first FROM chunks WHERE host = ? AND first <= ? AND {SOUND_TIMES} "
+            "ORDER BY first DESC LIMIT 1"
         )
-        fine_from = min(hours[-1][0] if hours else began - _DAY, began - _FINE_SECONDS)
-        minutes = self._all(
-            "SELECT last, traces FROM chunks WHERE host = ?1 AND first > ?2 AND first < ?3 "
-            "ORDER BY first DESC LIMIT 200",
-            *(watch.host, fine_from, began),
-        )
-        for _, blob in hours + minutes[::-1]:
-            watch.history.absorb(blobs.load_traces(blob))
+        found = self._all(query, host, moment)
+        is_in_tail = tail <= moment and (not found or found[0][1] <= tail)
+        if is_in_tail and (block := self._block_from(host, TAIL)).rows:
+            return block
+        while found:
+            id, first = found[0]
+            with self.damage.skipped("chunks"):
+                return chunk_block(id, self._one("SELECT snapshots FROM chunks WHERE id = ?", id))
+            found = self._all(query, host, math.nextafter(first, -math.inf))
+        return self._block_from(host, 0)

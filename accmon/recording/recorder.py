@@ -5,6 +5,8 @@ import os
 import sqlite3
 import stat
 import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from msgspec import Struct
 
@@ -12,11 +14,16 @@ from accmon import log, system
 from accmon.accounts.events import Event, EventFinder
 from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
-from accmon.recording import blobs, chunks, database, format_1
+from accmon.recording import chunks, database, format_1, tail
+from accmon.recording.damage import SOUND_TIMES, Damage
 from accmon.recording.lock import RecordingLock
+from accmon.recording.pending import Flush, PendingFile, TailRow
 
 FLUSH_SECONDS = 4.0
-_MOST_UNWRITTEN = 600
+# How long a write waits for a reader, while recording and at the end.
+_WAIT_MILLISECONDS, _LAST_WAIT_MILLISECONDS = 50, 1000
+# A longer tail, which a reader's lock leaves behind, is sealed in steps, with flushes between.
+_MOST_SEALED = 2 * chunks.CHUNK_SNAPSHOTS
 
 
 class _Host(Struct):
@@ -31,8 +38,9 @@ class _Host(Struct):
 
 
 class Recorder:
-    def __init__(self, path: str, keep: float) -> None:
+    def __init__(self, path: str, keep: float, warn: Callable[[str], None] = log.note) -> None:
         self._path, self._keep = path, keep
+        self._damage, self._pending = Damage(path, warn), PendingFile(path)
         self._hosts: dict[str, _Host] = {}
         self._events: list[Event] = []
         self._flush_due = self._prune_due = -math.inf
@@ -43,54 +51,66 @@ class Recorder:
             self._lock = RecordingLock(real)
             try:
                 if not _holds_recording(path):
+                    self._pending.remove()
                     database.create(real)
                 self._db = database.connect(real)
                 if database.version_of(self._db) == 1:
-                    format_1.upgrade(self._db)
-                self._seal_leftovers()
+                    format_1.upgrade(self._db, self._damage)
+                self._has_pending = self._pending.exists()
+                self._take_over()
             except BaseException:
                 self._lock.release()
                 raise
 
-    def _seal_leftovers(self) -> None:
-        for (host,) in self._db.execute("SELECT DISTINCT host FROM tail").fetchall():
-            self._seal(host)
-        self._prune()
+    def _take_over(self) -> None:
+        """From the last recorder, which left its tails unsealed."""
+        with database.transaction(self._db):
+            query = f"SELECT host, last FROM tail WHERE {SOUND_TIMES} ORDER BY id"
+            left = dict(self._db.execute(query).fetchall())
+            for flush in self._pending.flushes(self._db, self._damage):
+                left.update((row.host, row.last) for row in flush.rows)
+            self._last_times = chunks.last_times(self._db) | left
+        # The hosts whose tails are to be sealed, however short they are.
+        self._unsealed = {name for name in left if isinstance(name, str)}
+        self._db.execute(f"PRAGMA busy_timeout = {_WAIT_MILLISECONDS}")
+        self.flush()
+        with _unless_locked():
+            if not self._has_pending:
+                for name in sorted(self._unsealed):
+                    self._seal(name)
+                self._prune()
 
     def add(self, snapshot: Snapshot) -> None:
         name = chunks.host_key(snapshot)
         if name not in self._hosts:
-            newest = "SELECT last FROM chunks WHERE host = ? ORDER BY id DESC LIMIT 1"
-            with database.explained(self._path):
-                row = self._db.execute(newest, (name,)).fetchone()
-            self._hosts[name] = _Host(EventFinder(row and row[0]))
+            self._hosts[name] = _Host(EventFinder(self._last_times.get(name)))
         self._hosts[name].unwritten.append(snapshot)
-        self._events += self._hosts[name].finder.add(snapshot)
+        self._events += map(chunks.cleaned, self._hosts[name].finder.add(snapshot))
 
     def tend(self) -> None:
         """Write what is due. Call it at least once a second."""
-        with database.explained(self._path):
-            try:
-                if time.monotonic() >= self._flush_due:
-                    self.flush()
+        if time.monotonic() >= self._flush_due:
+            with database.explained(self._path):
+                self.flush()
+        full = [name for name, host in self._hosts.items() if self._is_full(host)]
+        if (full or self._unsealed) and not self._has_pending:
+            with database.explained(self._path), _unless_locked():
                 # One host at a time, so that many of them cannot hold up the next flush.
-                if full := [name for name, host in self._hosts.items() if self._is_full(host)]:
-                    self._seal(full[0])
-                    self._prune()
-            except sqlite3.OperationalError as error:
-                # Somebody is reading for long. The snapshots wait in memory, up to a point.
-                waiting = max((len(host.unwritten) for host in self._hosts.values()), default=0)
-                if "locked" not in str(error) or waiting > _MOST_UNWRITTEN:
-                    raise
-                log.exception("writing a recording that is being read", error)
+                self._seal(full[0] if full else min(self._unsealed))
+                self._prune()
 
     def close(self) -> None:
         try:
-            with database.explained(self._path):
+            with database.explained(self._path), closing(self._db):
+                self._db.execute(f"PRAGMA busy_timeout = {_LAST_WAIT_MILLISECONDS}")
                 self.flush()
-                self._db.close()
         finally:
             self._lock.release()
+        if self._has_pending:
+            self._damage.warn(
+                f"{self._path} is locked by a reader, so its end is in {self._pending.path}. "
+                "Keep the two together until the next `accmon record`."
+            )
 
     def _is_full(self, host: _Host) -> bool:
         if not host.tail_count or host.written is None:
@@ -104,18 +124,18 @@ class Recorder:
 
     def flush(self) -> None:
         waiting = {name: host for name, host in self._hosts.items() if host.unwritten}
-        if not waiting:
+        if not waiting and not self._has_pending:
             return
-        with database.transaction(self._db, "IMMEDIATE"):
-            for name, host in waiting.items():
-                if host.written is None:
-                    chunks.add_host(self._db, name)
-                times = [each.timestamp for each in host.unwritten]
-                blob = blobs.dump_tail(host.written, host.unwritten, not host.tail_count)
-                row = name, min(times), max(times), len(times), blob
-                self._db.execute("INSERT INTO tail VALUES (NULL, ?, ?, ?, ?, ?)", row)
-            chunks.add_events(self._db, self._events)
-        self._events, self._flush_due = [], time.monotonic() + FLUSH_SECONDS
+        began, flush = time.monotonic(), Flush([], self._events)
+        for name, host in waiting.items():
+            times = [each.timestamp for each in host.unwritten]
+            blob = tail.dump(host.written, host.unwritten, not host.tail_count)
+            flush.rows.append(TailRow(name, min(times), max(times), len(times), blob))
+        if not self._store(flush) and waiting:
+            self._pending.append(flush, like=self._path)
+            self._has_pending = True
+        if waiting:
+            self._events, self._flush_due = [], began + FLUSH_SECONDS
         for host in waiting.values():
             if not host.tail_count:
                 host.tail_began = host.unwritten[0].timestamp
@@ -123,13 +143,47 @@ class Recorder:
             host.tail_rows += sum(map(chunks.rows_in, host.unwritten))
             host.written, host.unwritten = host.unwritten[-1], []
 
+    def _store(self, flush: Flush) -> bool:
+        """After whatever is pending. False while somebody has the database locked."""
+        new_hosts = [row.host for row in flush.rows if self._hosts[row.host].written is None]
+        with _unless_locked():
+            with database.transaction(self._db, "EXCLUSIVE"):
+                if self._has_pending:
+                    for earlier in self._pending.flushes(self._db, self._damage):
+                        earlier.store(self._db)
+                        new_hosts += (row.host for row in earlier.rows)
+                for name in dict.fromkeys(new_hosts):
+                    chunks.add_host(self._db, name)
+                flush.store(self._db)
+            if self._has_pending:
+                self._pending.remove()
+                self._has_pending = False
+            return True
+        return False
+
     def _seal(self, name: str) -> None:
-        """Turn the host's tail into chunks."""
-        query = "SELECT snapshots FROM tail WHERE host = ? ORDER BY id"
-        with database.transaction(self._db, "IMMEDIATE"):
-            lead, snapshots = blobs.load_tail(blob for (blob,) in self._db.execute(query, (name,)))
-            chunks.add_snapshots(self._db, name, lead, snapshots)
-            self._db.execute("DELETE FROM tail WHERE host = ?", (name,))
+        """Turn the host's tail into chunks, or the start of it if it is long."""
+        reader = tail.TailReader(self._damage)
+        snapshots: list[Snapshot] = []
+        following = "SELECT id, snapshots FROM tail WHERE host = ? AND id > ? ORDER BY id LIMIT 1"
+        id, is_whole = -math.inf, True
+        with database.transaction(self._db, "EXCLUSIVE"):
+            while rows := self._db.execute(following, (name, id)).fetchall():
+                more = reader.read(rows[0][1])
+                if len(snapshots) >= _MOST_SEALED and more:
+                    # That row becomes the first, and so needs a lead.
+                    row = tail.dump(snapshots[-1], more, is_first=True), rows[0][0]
+                    self._db.execute("UPDATE tail SET snapshots = ? WHERE id = ?", row)
+                    is_whole = False
+                    break
+                snapshots += more
+                id = rows[0][0]
+            chunks.add_snapshots(self._db, name, reader.lead, snapshots, self._damage)
+            self._db.execute("DELETE FROM tail WHERE host = ? AND id <= ?", (name, id))
+        if not is_whole:
+            self._unsealed.add(name)
+            return
+        self._unsealed.discard(name)
         if host := self._hosts.get(name):
             host.tail_count = host.tail_rows = 0
 
@@ -137,12 +191,23 @@ class Recorder:
         """Now and then, delete what is older than `keep`."""
         if time.monotonic() < self._prune_due:
             return
-        self._prune_due = time.monotonic() + min(600, self._keep / 4)
         # A clock that jumps ahead by a year must not take the whole recording with it.
         now = min(time.time(), self._began_at + system.uptime() - self._began_uptime)
-        with database.transaction(self._db, "IMMEDIATE"):
+        with database.transaction(self._db, "EXCLUSIVE"):
             chunks.delete_before(self._db, now - self._keep)
+        self._prune_due = time.monotonic() + min(600, self._keep / 4)
         self._db.executescript("PRAGMA incremental_vacuum")
+
+
+@contextmanager
+def _unless_locked() -> Iterator[None]:
+    """Leaves the block if somebody else holds the database, as a long reading does."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        if "locked" not in str(error):
+            raise
+        log.exception("writing a recording that is being read", error)
 
 
 def _holds_recording(path: str) -> bool:

@@ -1,0 +1,59 @@
+"""A host's rows in `tail`: lines of whole snapshots, of which the very first is the lead."""
+
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from accmon.model.snapshot import Snapshot, status_snapshot
+from accmon.model.times import instant
+from accmon.model.wire import decode, encode, to_snapshot
+from accmon.recording import blobs, changes
+from accmon.recording.damage import Damage
+
+
+def dump(previous: Snapshot | None, snapshots: Sequence[Snapshot], is_first: bool) -> bytes:
+    """A line each. The tail's first row starts with its lead, or with a blank line for none."""
+    lead = [encode(previous) if previous else ""] if is_first else []
+    return zlib.compress("\n".join([*lead, *map(encode, snapshots)]).encode(), 1)
+
+
+class TailReader:
+    """Takes the rows in order."""
+
+    def __init__(self, damage: Damage) -> None:
+        self.lead: Snapshot | None = None
+        self._damage = damage
+        self._last: Snapshot | None = None
+        self._is_first = True
+
+    def read(self, blob: bytes) -> list[Snapshot]:
+        is_first, self._is_first = self._is_first, False
+        with self._damage.skipped("tail"):
+            lines = blobs.inflate(blob).split(b"\n")
+            snapshots = self._decoded(filter(None, lines))
+            self._last = snapshots[-1]
+            if is_first and lines[0]:
+                self.lead = snapshots.pop(0)
+            return snapshots
+        last, self._last = self._last, None
+        return [_break_after(last)] if last else []
+
+    def _decoded(self, lines: Iterable[bytes]) -> list[Snapshot]:
+        snapshots: list[Snapshot] = []
+        for line in lines:
+            if line.startswith(b"+"):
+                before = msgspec.to_builtins(snapshots[-1] if snapshots else self._last)
+                snapshots.append(to_snapshot(changes.applied(before, json.loads(line[1:]))))
+            else:
+                snapshots.append(decode(line))
+        return snapshots
+
+
+def _break_after(last: Snapshot) -> Snapshot:
+    """A row is so short that its time would otherwise count as watched."""
+    detail = "The recording is damaged here."
+    status = status_snapshot(last.host.name, "failed", detail, last.interval_seconds)
+    return replace(status, time=instant(last.timestamp + 0.002), simulated=last.simulated)
