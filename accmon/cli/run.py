@@ -30,7 +30,7 @@ def main(options: Namespace) -> int:
         variables, claim = _claim(options)
         began, started = time.monotonic(), time.time()
         kept = () if descriptor is None else (descriptor,)
-        command = Supervisor(words, variables, claim.before_exec if claim else None, kept)
+        command = Supervisor(words, variables, claim.on_start if claim else None, kept)
     except KeyboardInterrupt:
         end_as_interrupted()
     follower = None

@@ -1,8 +1,9 @@
 """The list of checks, and how they are run. The ids are public."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -29,10 +30,12 @@ _GENERIC = Checks(
     of_this_machine={"devices": holders.orphans},
     of_process={"process-shm": host.process_shm},
     trials={"framework": host.frameworks_without_devices},
+    portable=("framework",),
 )
 # For a trial to end its program and report, once its deadline has passed.
 _TRIAL_GRACE_SECONDS = 0.5
 
+_Check = TypeVar("_Check")
 _Task = tasks.Task[list[Result]]
 
 
@@ -47,7 +50,33 @@ class Observation(Struct, frozen=True):
 
 @cache
 def _all_checks() -> list[Checks]:
-    return [_GENERIC, *map(_checks_of, VENDORS)]
+    everything = [_GENERIC, *map(_checks_of, VENDORS)]
+    return everything if system.IS_LINUX else list(map(_beyond_linux, everything))
+
+
+def _beyond_linux(checks: Checks) -> Checks:
+    """A check that reads Linux's files says that it was not made, unless a snapshot serves too."""
+    judged = {*_GENERIC.of_snapshot, *checks.of_snapshot}
+
+    def kept(by_id: Mapping[str, _Check]) -> dict[str, _Check | Callable[..., Outcome]]:
+        return {
+            id: check if id in checks.portable else _only_on_linux
+            for id, check in by_id.items()
+            if checks.portable and (id in checks.portable or id not in judged)
+        }
+
+    return Checks(
+        checks.of_snapshot,
+        kept(checks.of_this_machine),
+        kept(checks.of_process),
+        kept(checks.trials),
+    )
+
+
+def _only_on_linux(snapshot: Snapshot, _: object) -> Result | None:
+    return (
+        Result("skip", "Not checked: that can be done only on Linux.") if snapshot.devices else None
+    )
 
 
 def _checks_of(vendor: Vendor) -> Checks:

@@ -19,11 +19,12 @@ _PCIE_READINGS = ("pcie_generation", "pcie_generation_max", "pcie_width", "pcie_
 
 def _unread_host(host: Host) -> Result:
     if host.state == "starting":
+        wait = "`accmon --once` waits long enough to tell."
         return Result(
             "skip",
             "The driver did not start in time, so no device was checked. It may be hung, or only "
             "slow: with several cards and no persistence mode, it can take 30 s.",
-            "`accmon --once` waits long enough to tell. Persistence mode makes it start at once.",
+            Fix(f"{wait} Persistence mode makes it start at once.", on_windows=wait),
             "unknown",
         )
     if host.state == "unreachable":
@@ -31,13 +32,13 @@ def _unread_host(host: Host) -> Result:
         return Result(
             "fail", summary, f"See whether `ssh {host.name} accmon --once` works.", "unknown"
         )
-    fix = "If it recurs, read the kernel log, and install accmon afresh."
+    fix = "If it recurs, read the system's log, and install accmon afresh."
     return Result("fail", f"Nothing could be read: {host.detail}", fix, "unknown")
 
 
 def _placed(fix: str | None) -> Fix:
     """A snapshot's advice is the same everywhere, and only its words show that it needs root."""
-    text = fix or "Read the kernel log, and reboot the host."
+    text = fix or "Read the system's log, and reboot the host."
     return Fix(text, needs_root=bool(re.search("[Rr]eboot|as root|[Ii]nstall the", text)))
 
 

@@ -15,6 +15,8 @@ _NEARLY_FULL = 0.9
 
 def shm(snapshot: Snapshot) -> Result:
     host = snapshot.host
+    if host.missing.get("shm_total_bytes") == "unsupported" and not system.IS_LINUX:
+        return Result("skip", "The host has no file system for shared memory, which could fill.")
     if host.shm_used_bytes is None or host.shm_total_bytes is None:
         reason = host.missing.get("shm_total_bytes") if host.state == "ok" else "pending"
         return Result("skip", f"/dev/shm could not be read: {explain(reason)}.")

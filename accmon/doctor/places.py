@@ -14,6 +14,7 @@ class Place(Struct, frozen=True):
     in_container: bool = False
     in_slurm_job: bool = False
     on_wsl: bool = False
+    on_windows: bool = False
     lacks_root: bool = False
 
     def own_text(self, fix: Fix) -> str | None:
@@ -21,6 +22,7 @@ class Place(Struct, frozen=True):
             (self.in_slurm_job, fix.in_slurm_job),
             (self.in_container, fix.in_container),
             (self.on_wsl, fix.on_wsl),
+            (self.on_windows, fix.on_windows),
         )
         return next((text for applies, text in texts if applies and text), None)
 
@@ -31,6 +33,8 @@ class Place(Struct, frozen=True):
                 "A Slurm job cannot do that: tell the cluster's administrators, and meanwhile "
                 "submit with --exclude for this node."
             )
+        if self.on_windows:
+            return "That may need an administrator."
         if self.on_wsl:
             return "On WSL the GPU and its driver belong to Windows, so do that there."
         if self.in_container:
@@ -55,5 +59,6 @@ def here() -> Place:
         in_container=system.in_container(),
         in_slurm_job="SLURM_JOB_ID" in os.environ,
         on_wsl=system.on_wsl(),
+        on_windows=system.IS_WINDOWS,
         lacks_root=system.own_user_id() != 0,
     )

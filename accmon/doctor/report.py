@@ -92,5 +92,5 @@ def safe_to_paste(text: str) -> str:
     """Home directories carry user names."""
     home = os.path.expanduser("~")
     text = re.sub(r"/proc/[0-9]+/root(?=/)", "", text)
-    text = text.replace(f"{home}/", "~/") if len(home) > 1 else text
+    text = text.replace(home + os.sep, "~" + os.sep) if len(home) > 1 else text
     return "\n".join(map(clean, re.sub(r"(?<![\w/])/home/[^/\s]+", "/home/USER", text).split("\n")))

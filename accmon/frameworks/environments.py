@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from glob import escape, glob
 
 from msgspec import Struct
@@ -80,15 +80,34 @@ class Environment(Struct, frozen=True):
     @property
     def python(self) -> str:
         """As a word for a shell."""
-        return shlex.quote(f"{self.prefix}/bin/python3")
+        return _command_line([interpreter_in(self.prefix)])
 
     def install_command(self, *arguments: str) -> str:
         """An environment that uv made has no pip."""
         pip = f"uv pip install --python {self.python}"
-        return f"{pip if self.is_uv else f'{self.python} -m pip install'} {shlex.join(arguments)}"
+        return (
+            f"{pip if self.is_uv else f'{self.python} -m pip install'} {_command_line(arguments)}"
+        )
 
     def conda_command(self, *packages: str) -> str:
-        return shlex.join(["conda", "install", "-p", self.prefix, "-c", "conda-forge", *packages])
+        return _command_line(
+            ["conda", "install", "-p", self.prefix, "-c", "conda-forge", *packages]
+        )
+
+
+def _command_line(words: Iterable[str]) -> str:
+    if sys.platform == "win32":
+        return " ".join(
+            word if re.fullmatch(r"[\w.:\\/-]+", word) else f'"{word}"' for word in words
+        )
+    return shlex.join(words)
+
+
+def interpreter_in(prefix: str) -> str:
+    if sys.platform == "win32":
+        is_venv = os.path.exists(f"{prefix}/pyvenv.cfg")
+        return os.path.join(prefix, "Scripts" if is_venv else "", "python.exe")
+    return f"{prefix}/bin/python3"
 
 
 def _normal(name: str) -> str:
@@ -108,6 +127,8 @@ def _configuration(prefix: str) -> str:
 
 
 def _site_packages(prefix: str, version: str = "python3*") -> list[str]:
+    if sys.platform == "win32":
+        return [os.path.join(prefix, "Lib", "site-packages")]
     libraries = (f"{prefix}/{name}" for name in ("lib", "lib64") if name in _names_in(prefix))
     return [
         path
@@ -125,12 +146,21 @@ def _folders(prefix: str, root: str, home: str) -> list[str]:
         base = re.search("^home *= *(.+)", configuration, re.M)
         if not base or not re.search("^include-system-site-packages *= *true", configuration, re.M):
             return own
-        return own + _base_folders(os.path.dirname(base[1].strip()), root, home)
+        return own + _base_folders(_prefix_above(base[1].strip()), root, home)
     return _base_folders(prefix, root, home)
 
 
 def _base_folders(prefix: str, root: str, home: str) -> list[str]:
     """Outside a venv, what `pip install --user` installed comes first, under conda too."""
+    if sys.platform == "win32":
+        # The version is in the name of a file such as python312.dll.
+        versions = (
+            re.findall(r"\bpython(3[0-9]+)\.dll", " ".join(_names_in(prefix))) if home else []
+        )
+        user = [
+            os.path.expandvars(rf"%APPDATA%\Python\Python{each}\site-packages") for each in versions
+        ]
+        return user + _site_packages(prefix)
     version = os.path.basename(os.path.realpath(f"{root}{prefix}/bin/python3"))
     user = _site_packages(f"{root}{home}/.local", escape(version)) if home else []
     if prefix != "/usr":
@@ -140,7 +170,7 @@ def _base_folders(prefix: str, root: str, home: str) -> list[str]:
 
 
 def _own(prefix: str, origin: str) -> Environment:
-    extra = [each for each in os.environ.get("PYTHONPATH", "").split(":")[:64] if each]
+    extra = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep)[:64] if each]
     home = "" if os.environ.get("PYTHONNOUSERSITE") else os.path.expanduser("~")
     return Environment(prefix, origin, (*extra, *_folders(prefix, "", home)))
 
@@ -150,11 +180,20 @@ def _prefix_of(python: str) -> str:
     prefix = os.path.dirname(os.path.dirname(os.path.abspath(python)))
     if os.path.exists(f"{prefix}/pyvenv.cfg"):
         return prefix
-    return os.path.dirname(os.path.dirname(os.path.realpath(python)))
+    return _prefix_above(os.path.dirname(os.path.realpath(python)))
+
+
+def _prefix_above(folder: str) -> str:
+    """From the folder of an interpreter that is no venv's."""
+    return folder if sys.platform == "win32" else os.path.dirname(folder)
 
 
 def of_process(pid: int) -> Environment | None:
     """None for a process that shows no sign of Python. Raises OSError."""
+    if not system.IS_LINUX:
+        python = next(iter(system.arguments(pid) or ()), "")
+        is_python = os.path.isabs(python) and os.path.basename(python).startswith("python")
+        return _own(_prefix_of(python), f"the environment of process {pid}") if is_python else None
     root = system.root_of(pid)
     matches = (
         re.match(".*?/(?:site|dist)-packages(?=/)", each) for each in system.mapped_files(pid)
@@ -184,7 +223,7 @@ def _project_venv() -> str | None:
     """`uv run` uses it, although the shell may never have activated it."""
     folder, name = os.getcwd(), os.environ.get("UV_PROJECT_ENVIRONMENT") or ".venv"
     while not os.path.exists(os.path.join(folder, name, "pyvenv.cfg")):
-        if folder == "/" or os.path.exists(f"{folder}/pyproject.toml"):
+        if folder == os.path.dirname(folder) or os.path.exists(f"{folder}/pyproject.toml"):
             return None
         folder = os.path.dirname(folder)
     return os.path.join(folder, name)

@@ -1,6 +1,6 @@
 """What one of the doctor's checks is given, and what it returns."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -29,6 +29,7 @@ class Fix(Struct, frozen=True):
     in_container: str | None = None
     in_slurm_job: str | None = None
     on_wsl: str | None = None
+    on_windows: str | None = None
 
 
 class Result(Struct, frozen=True):
@@ -81,6 +82,8 @@ class Checks(Struct, frozen=True):
     of_process: Mapping[str, ProcessCheck] = {}
     # These may run a program, and take until the request's deadline.
     trials: Mapping[str, MachineCheck] = {}
+    # Of those that look at this machine or a process, the ids that are made beyond Linux too.
+    portable: Collection[str] = ()
 
 
 def as_root(text: str) -> Fix:

@@ -29,6 +29,7 @@ REASONS = {
     "other_namespace": "the pid may belong to another PID namespace",
     "kernel_memory": "the kernel manages the device's memory, and its page cache has no owner",
     "outside_wsl": "programs in Windows hold memory too, and WSL does not list them",
+    "wddm": "Windows manages the device's memory (WDDM), and does not tell the driver whose it is",
     "no_job": "no job is running",
     "no_metrics": "the job serves no metrics",
     "warming_up": "the job is still warming up",

@@ -6,8 +6,18 @@ from accmon import system
 
 
 class WakeupPipe:
+    _owner = 0
+
     def __init__(self) -> None:
         self._read_end, self._write_end = os.pipe()
+        self._owner = os.getpid()
+
+    def __del__(self) -> None:
+        """Not sooner, since another thread may wake a source that has been closed."""
+        # In a fork, these numbers may belong to other files by now.
+        if self._owner == os.getpid():
+            os.close(self._read_end)
+            os.close(self._write_end)
 
     def wake(self) -> None:
         # One byte is enough, and so the pipe never fills.

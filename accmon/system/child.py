@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Protocol
 
@@ -36,11 +37,9 @@ class _Process(Protocol):
 class Child:
     def __init__(self, entry: Entry, may_fork: bool) -> None:
         """`entry` is a module's function. Only a program with no other thread may fork."""
-        control, self._control = os.pipe()
-        self.output, output = os.pipe()
+        (control, self._control), (self.output, output) = _pipes()
         self.started_at = time.monotonic()
         self.status: int | None = None
-        self._is_stopped = False
         try:
             self._process = _start(entry, control, output, may_fork)
         except OSError:
@@ -50,8 +49,11 @@ class Child:
         finally:
             os.close(control)
             os.close(output)
+        _running.add(self)
 
     def send(self, data: bytes) -> None:
+        if self not in _running:
+            return
         try:
             with open(self._control, "wb", closefd=False) as control:
                 control.write(data)
@@ -67,9 +69,9 @@ class Child:
 
     def stop(self) -> None:
         """Ask first: killing a process inside the driver has been seen to freeze a GPU."""
-        if self._is_stopped:
+        if self not in _running:
             return
-        self._is_stopped = True
+        _running.remove(self)
         os.close(self._control)
         deadline = time.monotonic() + _POLITE_SECONDS
         while time.monotonic() < deadline and system.wait_for_input(
@@ -87,6 +89,34 @@ class Child:
         while not self.has_ended() and time.monotonic() < deadline:
             time.sleep(0.0005)
         return self.has_ended()
+
+
+_running: set[Child] = set()
+
+
+def _forget_children() -> None:
+    """In a fork, such as a data loader's worker, whose copy of a pipe would keep a child alive."""
+    while _running:
+        child = _running.pop()
+        os.close(child._control)
+        os.close(child.output)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_children)
+
+
+def _pipes() -> list[tuple[int, int]]:
+    """Two, and neither in the place of a standard stream that the caller has closed."""
+    pipes: list[tuple[int, int]] = []
+    with ExitStack() as spare:
+        while len(pipes) < 2:
+            if min(pipe := os.pipe()) > 2:
+                pipes.append(pipe)
+            else:
+                spare.callback(os.close, pipe[0])
+                spare.callback(os.close, pipe[1])
+    return pipes
 
 
 def _start(entry: Entry, control: int, output: int, may_fork: bool) -> _Process:

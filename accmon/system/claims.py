@@ -6,23 +6,22 @@ must agree on this layout, so it must not change.
 """
 
 import os
-import signal
 import sys
 import time
 import zlib
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 from msgspec import Struct
 
-from accmon import log
+from accmon import system
 from accmon.errors import Failure
 from accmon.model.snapshot import Device
-from accmon.system import linux, posix
 from accmon.system.files import ROOT
-from accmon.system.locks import Marks
 
-assert sys.platform == "linux"
+if sys.platform == "linux" and system.IS_LINUX:
+    from accmon.system.linux_marks import Marks
+else:
+    from accmon.system.portable_marks import Marks  # type: ignore[assignment, unused-ignore]
 
 _AREA_BITS, _HASH_BITS = 40, 22
 _CLAIMS, _QUEUES = 0, 1
@@ -35,7 +34,6 @@ _PERIOD_SECONDS = 4
 _TICKET_PID_BITS = 6
 # A process that is older may have been a shell for hours, before it became accmon.
 _LONGEST_START_SECONDS = 20
-_HOLDER_POLL_SECONDS = 0.2
 
 
 class Owner(Struct, frozen=True):
@@ -47,7 +45,7 @@ class Owner(Struct, frozen=True):
     # How many claims it lies within, as when a script with two GPUs queues its own work on them.
     depth: int
 
-    def is_process(self, stat: linux.Stat) -> bool:
+    def is_process(self, stat: system.Stat) -> bool:
         return (stat.pid, stat.start_ticks) == (self.pid, self.start_ticks)
 
 
@@ -88,9 +86,10 @@ def _owner_of(span: range, area: range) -> Owner:
 
 def new_ticket() -> int:
     """Lower for a process that started earlier, however long each then takes to get this far."""
-    ticks, own = int(linux.uptime() * linux.TICKS_PER_SECOND), linux.stat(os.getpid())
-    if own and ticks - own.start_ticks < _LONGEST_START_SECONDS * linux.TICKS_PER_SECOND:
-        ticks = own.start_ticks
+    seconds, own = system.uptime(), system.stat(os.getpid())
+    if own and seconds - own.started_after_boot < _LONGEST_START_SECONDS:
+        seconds = own.started_after_boot
+    ticks = round(100 * seconds)
     return (ticks << _TICKET_PID_BITS | os.getpid() % (1 << _TICKET_PID_BITS)) % (1 << _AREA_BITS)
 
 
@@ -140,61 +139,30 @@ class Claim:
         """
         if not all(self._marks.add(_span_of(self._first, area)) for area in self._areas):
             self._marks.close()
-            raise Failure("no GPU can be claimed, since this system refuses a lock on /dev/zero")
+            raise Failure(f"no GPU can be claimed, since {Marks.REFUSAL}")
         areas = (area for device in self._devices for area in _claim_areas(device)[1])
         others = (_owner_of(span, area) for area in areas for span in self._marks.of_others(area))
         if any(owner not in enclosing for owner in others):
             self._marks.close()
             return False
         try:
-            self._start_holder()
+            self._marks.prepare_to_outlast_us()
         except OSError as error:
             raise Failure(
                 f"no process can be started to keep the claim: {error.strerror}"
             ) from None
         return True
 
-    def _start_holder(self) -> None:
-        """The command cannot keep the marks: it may close them, or hand them on to a daemon."""
-        reading, self._to_holder = os.pipe()
-        self._holder = os.fork()
-        if self._holder == 0:
-            try:
-                posix.block_signals()
-                os.setsid()
-                linux.rename_process(b"gpu-claim")
-                linux.close_descriptors_except((reading, *self._marks.descriptors))
-                os.chdir("/")
-                if words := os.read(reading, 64).split():
-                    _wait_for_end(Owner(int(words[0]), int(words[1]), 0))
-                self._marks.remove()
-            except Exception as error:
-                # accmon itself keeps the marks for as long as it lives.
-                log.reopen()
-                log.exception("holding a claim", error)
-            finally:
-                os._exit(0)
-        os.close(reading)
-
-    def before_exec(self) -> None:
-        """In the command's own process. From now on, the claim lasts as long as that does."""
-        stat = linux.stat(os.getpid())
-        owner = Owner(os.getpid(), stat.start_ticks if stat else 0, self._first.depth)
+    def on_start(self, pid: int = 0) -> None:
+        """From now on, the claim lasts as long as that process does. By default, this one."""
+        pid = pid or os.getpid()
+        stat = system.stat(pid)
+        owner = Owner(pid, stat.start_ticks if stat else 0, self._first.depth)
+        self._marks.last_as_long_as(owner.pid, owner.start_ticks)
         for area in self._areas:
             self._marks.add(_span_of(owner, area))
             self._marks.remove(_span_of(self._first, area))
-        # Where the holder has been killed, accmon itself still keeps the marks.
-        with suppress(BrokenPipeError):
-            os.write(self._to_holder, b"%d %d" % (owner.pid, owner.start_ticks))
 
     def end(self) -> None:
-        """Once the command has ended, so that the next need not wait for the holder to notice."""
-        with suppress(ChildProcessError):
-            if os.waitpid(self._holder, os.WNOHANG)[0] == 0:
-                os.kill(self._holder, signal.SIGCONT)
-                os.waitpid(self._holder, 0)
-
-
-def _wait_for_end(owner: Owner) -> None:
-    while owner.is_process(stat) if (stat := linux.stat(owner.pid)) else linux.is_hidden(owner.pid):
-        signal.sigtimedwait([signal.SIGCONT], _HOLDER_POLL_SECONDS)
+        """Once the command has ended."""
+        self._marks.let_go()

@@ -10,6 +10,8 @@ _NAMES = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 NAME = os.environ.get("ACCMON_TEST_SYSTEM") or _NAMES.get(sys.platform, sys.platform)
 # These choose behaviour and words. Which calls exist is for `sys.platform` to say.
 IS_LINUX, IS_MACOS, IS_WINDOWS = (each == NAME for each in ("Linux", "macOS", "Windows"))
+# Where a driver says what went wrong with it.
+LOG_NAME = "Event Viewer's System log" if IS_WINDOWS else "the kernel log"
 
 
 class Unsupported(FileNotFoundError):

@@ -92,6 +92,14 @@ def suspend_own_job() -> None:
     os.killpg(0, signal.SIGTSTP)
 
 
+def may_connect(port: int) -> bool:
+    """False only where a connection to this local port would be refused, and slowly."""
+    return True
+
+
+# The rest are Windows' own, and windows.py says what they mean.
+
+
 def registry_text(key: str, name: str) -> str | None:
     return None
 

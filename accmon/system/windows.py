@@ -98,6 +98,12 @@ def allow_descriptors(count: int) -> None:
     """The limit is 8192, and fixed."""
 
 
+def may_connect(port: int) -> bool:
+    """Windows tries a closed port for 2 s, even its own."""
+    listeners = (each for each in psutil.net_connections("tcp") if each.status == "LISTEN")
+    return any(each.laddr and each.laddr.port == port for each in listeners)
+
+
 def registry_text(key: str, name: str) -> str | None:
     """A value under HKEY_LOCAL_MACHINE, with its variables expanded. None where it is not shown."""
     try:

@@ -13,6 +13,7 @@ from accmon.collect.processes import ProcessTable, TrackedProcess
 from accmon.system.files import read_system, read_text, system_path
 
 _INIT_DATA_BYTES = 1 << 20
+_SETUP_KEY = r"SOFTWARE\Space Sciences Laboratory, U.C. Berkeley\BOINC Setup"
 
 
 def is_client(process: system.Stat) -> bool:
@@ -30,6 +31,9 @@ def data_directory(processes: Iterable[TrackedProcess] = ()) -> str | None:
         if line.startswith("data_dir="):
             candidates.append(line.partition("=")[2].strip())
     candidates += [system_path("/var/lib/boinc"), system_path("/var/lib/boinc-client")]
+    if system.IS_WINDOWS:
+        candidates.append(system.registry_text(_SETUP_KEY, "DATADIR"))
+        candidates.append(os.path.join(os.environ.get("PROGRAMDATA", r"C:\ProgramData"), "BOINC"))
     return next((c for c in candidates if c and os.path.isfile(f"{c}/client_state.xml")), None)
 
 
@@ -72,7 +76,7 @@ def _pid_of(
     slot = os.path.realpath(f"{directory}/slots/{task.slot}")
     pids = [child.stat.pid for child in children]
     for pid in pids:
-        if system.working_folder(pid) == slot:
+        if os.path.normcase(system.working_folder(pid) or "") == os.path.normcase(slot):
             return pid
     # Every BOINC application locks a file in its slot.
     if (locker := system.holder_of_lock(f"{slot}/boinc_lockfile")) in pids:

@@ -5,6 +5,7 @@ import time
 
 from msgspec import Struct
 
+from accmon import system
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_rpc import DEADLINE_SECONDS, Connection, Request
 from accmon.formatting.text import is_port
@@ -23,6 +24,8 @@ class Poll(Struct, frozen=True):
     exit_statuses: dict[tuple[str, str], int | None] = {}
     # Completes "The BOINC client ...". None where there simply is none.
     problem: str | None = None
+    # What keeps it off every GPU, and the fix.
+    obstacle: str | None = None
 
 
 class Poller:
@@ -38,6 +41,8 @@ class Poller:
         if not int(port):
             return Poll()
         try:
+            if self._connection is None and not system.may_connect(int(port)):
+                raise ConnectionRefusedError
             self._connection = self._connection or Connection(int(port))
             self._last = self._ask(self._connection)
         except OSError as error:
@@ -67,4 +72,13 @@ class Poller:
         # A task that could never start is not among the active ones.
         stranded = [each for each in state.results.values() if each.lacks_gpu]
         stranded = [each._replace(task_state=None) for each in stranded if each.key not in now]
-        return Poll(state, tasks + stranded[:_MOST_STRANDED], suspension, statuses)
+        tasks += stranded[:_MOST_STRANDED]
+        return Poll(state, tasks, suspension, statuses, obstacle=_obstacle(state, tasks))
+
+
+def _obstacle(state: xml.State, tasks: list[xml.Result]) -> str | None:
+    if not system.IS_WINDOWS:
+        return None
+    from accmon.collect.jobs.boinc_windows import obstacle
+
+    return obstacle(state, tasks)

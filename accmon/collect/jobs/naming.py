@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from accmon import system
+from accmon.accounts.load import CLEAR_WORK_PERCENT
 from accmon.collect.jobs import containers, doubts, trees
 from accmon.collect.jobs.cgroups import Origin, origin_of
 from accmon.collect.jobs.claimed import Claimant, claimants
@@ -81,11 +83,14 @@ class JobNamer:
             jobs[id] = by_pid[followed.root] = replace(command, assigned_devices=assigned)
             given = []
         commands, within = self._jobs_of_claimants(given, by_pid)
-        computing = {row.pid for row, _ in found if row.type != "G"}
+        desktop = _desktop_pids(found, by_pid) if system.IS_WINDOWS else set()
+        computing = {row.pid for row, _ in found if row.type != "G"} - desktop
         ids: list[str | None] = []
         places: dict[str, dict[str, None]] = {}
         for row, tracked in found:
-            job = tracked and self._job_of(tracked, by_pid, claims, computing)
+            job = None
+            if tracked and row.pid not in desktop:
+                job = self._job_of(tracked, by_pid, claims, computing)
             ids.append(job.id if job else None)
             if job:
                 jobs.setdefault(job.id, job)
@@ -225,6 +230,21 @@ def _add_claims(
         known = jobs.get(job.id, job)
         ids = (known.assigned_devices or ()) + (job.assigned_devices or ())
         jobs[job.id] = replace(known, assigned_devices=tuple(dict.fromkeys(ids)))
+
+
+def _desktop_pids(
+    found: Sequence[tuple[Process, TrackedProcess | None]], claimed: Container[int]
+) -> set[int]:
+    """WDDM lists all that draws as computing too. That is no job until it has clearly worked."""
+    return {row.pid for row, _ in found} - {
+        row.pid
+        for row, tracked in found
+        if "G" not in row.type
+        or row.missing.get("device_memory_bytes") != "wddm"
+        or (row.utilization_percent or 0) >= CLEAR_WORK_PERCENT
+        or (tracked and (tracked.job or _folding(tracked)))
+        or (tracked and any(each.stat.pid in claimed for each in (tracked, *tracked.ancestors)))
+    }
 
 
 def _monitored(tracked: TrackedProcess) -> Job | None:

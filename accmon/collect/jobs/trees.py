@@ -29,7 +29,12 @@ _SERVERS = frozenset(
     }
 )
 _MODEL_OPTIONS = ("--served-model-name", "--model", "--model-path", "--model-id", "serve")
-_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "ash"})
+_SHELLS = frozenset(
+    {
+        *("sh", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "ash"),
+        *("cmd", "powershell", "pwsh"),
+    }
+)
 # Programs that start other people's work, and that may hold a GPU themselves.
 _HOSTS = frozenset(
     {
@@ -38,10 +43,22 @@ _HOSTS = frozenset(
         *("code", "code-server", "code-insiders", "code-oss", "codex", "codium", "cursor"),
         *("konsole", "kitty", "alacritty", "ghostty", "foot", "tilix", "ptyxis", "kgx"),
         *("terminator", "terminology", "termite", "wezterm-gui"),
+        *("explorer", "services", "svchost", "WindowsTerminal", "Code", "Cursor"),
     }
 )
 _HOST_PREFIXES = ("systemd-", "sshd-", "sshd:", "tmux:", "screen-4", "jupyter-", "jupyterhub")
-_INTERPRETERS = ("python", "pypy", "perl", "ruby", "node", "julia", "Rscript", "bash", "sh")
+_INTERPRETERS = (
+    "python",
+    "pythonw",
+    "pypy",
+    "perl",
+    "ruby",
+    "node",
+    "julia",
+    "Rscript",
+    "bash",
+    "sh",
+)
 _OPTIONS_WITH_VALUE = ("-X", "-W")
 
 
@@ -55,15 +72,21 @@ def program(arguments: list[str]) -> str:
     if not arguments:
         return ""
     # A process that retitles itself has spaces where its arguments were apart.
-    words = arguments[0].split() or [""] if len(arguments) == 1 else arguments
-    executable = os.path.basename(words[0])
+    is_title = len(arguments) == 1 and not system.IS_WINDOWS
+    words = arguments[0].split() or [""] if is_title else arguments
+    executable = _file_name(words[0])
     if executable.rstrip("0123456789.") in _INTERPRETERS:
         for before, word in pairwise(words):
             if word in ("-c", "-e"):
                 break
             if not word.startswith("-") and before not in _OPTIONS_WITH_VALUE:
-                return os.path.basename(word)
+                return _file_name(word)
     return executable
+
+
+def _file_name(path: str) -> str:
+    name = os.path.basename(path)
+    return name[:-4] if system.IS_WINDOWS and name.lower().endswith(".exe") else name
 
 
 def title(leader: TrackedProcess) -> str:

@@ -1,5 +1,6 @@
 """NVML's error codes as a cause and the usual fix."""
 
+import sys
 from typing import Literal
 
 from accmon import log, system
@@ -8,20 +9,22 @@ from accmon.model.snapshot import DeviceState
 from accmon.system import pci
 from accmon.vendors.nvidia import codes, machine
 
-LIBRARY = "libnvidia-ml.so.1"
+LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
+# Windows names no Xid in its log, but has entries from this source.
+FAULT_LINES = f"{'nvlddmkm entries' if system.IS_WINDOWS else 'Xid lines'} in {system.LOG_NAME}"
 
 ASLEEP = "It is asleep to save power. accmon leaves it so, and reads it once something wakes it."
 UNBOUND = "No driver is bound to the card."
 CRASHED = (
     "The driver crashed while reading it, so accmon asks again only now and then. "
-    "Look for Xid lines in the kernel log; a driver update or a reboot usually helps."
+    f"Look for {FAULT_LINES}; a driver update or a reboot usually helps."
 )
 FAILING = (
     "The driver returns errors for most of its readings, which nvidia-smi shows as ERR!. "
-    "End its jobs and reset the GPU, or reboot; the kernel log's Xid lines give the cause."
+    f"End its jobs and reset the GPU, or reboot; the {FAULT_LINES} give the cause."
 )
-START_CRASHED = (
-    "The NVIDIA driver crashed as it started. Update or reinstall it (on WSL, in Windows)."
+START_CRASHED = "The NVIDIA driver crashed as it started. Update or reinstall it" + (
+    "." if system.IS_WINDOWS else " (on WSL, in Windows)."
 )
 _ACCESS_REMOVED = (
     "Unknown Error in a container: it has probably lost its access to the GPU, as happens after "
@@ -44,10 +47,22 @@ _DEVICE_FAULTS = {
     codes.CORRUPTED_INFOROM: "The GPU's infoROM is corrupt. Ask its vendor for service.",
 }
 
+_REINSTALL = "Reboot, and if that does not help, install the NVIDIA driver afresh."
+_SEE_DEVICE_MANAGER = "See that Device Manager shows the card, enabled and with no error."
+_ON_WINDOWS = {
+    codes.NO_PERMISSION: "This user may not ask the NVIDIA driver. Run accmon as an administrator.",
+    codes.RESET_REQUIRED: "The GPU needs a reset. End its jobs and reboot.",
+    codes.DRIVER_NOT_LOADED: f"The NVIDIA driver is not loaded. {_SEE_DEVICE_MANAGER}",
+    codes.LIB_RM_VERSION_MISMATCH: f"{LIBRARY} is of another driver than the one that runs, as "
+    f"after an upgrade. {_REINSTALL}",
+    codes.OPERATING_SYSTEM: f"Windows blocks access to the GPU. {_SEE_DEVICE_MANAGER}",
+    codes.GPU_NOT_FOUND: f"The NVIDIA driver lists no GPU. {_SEE_DEVICE_MANAGER}",
+}
+
 
 def not_answering(seconds: float) -> str:
     return (
-        f"The driver has not answered for {seconds:.0f} s. Look for Xid lines in the kernel log; "
+        f"The driver has not answered for {seconds:.0f} s. Look for {FAULT_LINES}; "
         "a reset or a reboot is the usual fix."
     )
 
@@ -57,6 +72,8 @@ def own_fault(work: str, what_happened: str) -> str:
 
 
 def device_failure(code: int, others_work: bool) -> tuple[DeviceState, str]:
+    if system.IS_WINDOWS and code in _ON_WINDOWS:
+        return "denied" if code == codes.NO_PERMISSION else "lost", _ON_WINDOWS[code]
     if code == codes.NO_PERMISSION:
         return "denied", _PERMISSION
     # A container loses all of its GPUs at once. One alone has fallen off the bus.
@@ -75,9 +92,12 @@ def _cards() -> list[pci.Function] | None:
 
 
 def no_library(error: OSError) -> tuple[Literal["absent", "failed"], str]:
-    if f"{LIBRARY}: cannot open shared object" not in str(error):
+    # Windows' loader gives the first kind of error, and Linux's the second.
+    if not (isinstance(error, FileNotFoundError) or f"{LIBRARY}: cannot open shared" in str(error)):
         return "failed", f"{LIBRARY} does not load ({error}). Reinstall the NVIDIA driver."
     missing = f"no NVIDIA driver library ({LIBRARY})"
+    if system.IS_WINDOWS:
+        return "absent", f"{missing}. If the machine has an NVIDIA card, install the driver."
     if system.in_container():
         return "absent", (
             f"{missing} in this container. If the host has a GPU, start the container with "
@@ -96,6 +116,8 @@ def no_library(error: OSError) -> tuple[Literal["absent", "failed"], str]:
 
 
 def start_failure(code: int, library_path: str) -> str:
+    if system.IS_WINDOWS and code in _ON_WINDOWS:
+        return _ON_WINDOWS[code]
     if code == codes.DRIVER_NOT_LOADED:
         return _not_loaded(library_path)
     if code == codes.LIB_RM_VERSION_MISMATCH:
@@ -117,11 +139,13 @@ def start_failure(code: int, library_path: str) -> str:
     if code == codes.UNKNOWN and system.in_container():
         return _ACCESS_REMOVED
     what = "Unknown Error" if code == codes.UNKNOWN else f"NVML error {code}"
-    other = f"The NVIDIA driver does not start ({what}). Read the kernel log, and reboot the host."
-    return _DEVICE_FAULTS.get(code, other)
+    fix = f"Read {system.LOG_NAME}, and reboot the host."
+    return _DEVICE_FAULTS.get(code, f"The NVIDIA driver does not start ({what}). {fix}")
 
 
 def no_gpu() -> str:
+    if system.IS_WINDOWS:
+        return _ON_WINDOWS[codes.GPU_NOT_FOUND]
     if system.in_container():
         return "The NVIDIA driver lists no GPU in this container. Start it with --gpus all."
     return (

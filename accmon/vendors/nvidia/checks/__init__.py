@@ -37,4 +37,5 @@ CHECKS = Checks(
         "process-devices": process.visible_devices,
     },
     trials={"cuda-start": start.check, "framework": frameworks.check},
+    portable=("cuda-version", "cuda-architecture", "process-devices", "cuda-start", "framework"),
 )

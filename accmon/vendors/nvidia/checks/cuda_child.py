@@ -6,6 +6,7 @@ It makes no context. It reports each step at once, so that a crash or a hang can
 import ctypes
 import json
 import os
+import sys
 import uuid
 
 
@@ -18,6 +19,10 @@ def report(**facts: object) -> None:
 
 
 def loaded_path(cuda: ctypes.CDLL) -> str:
+    if sys.platform == "win32":
+        path = ctypes.create_unicode_buffer(1024)
+        ctypes.windll.kernel32.GetModuleFileNameW(ctypes.c_void_p(cuda._handle), path, len(path))
+        return path.value
     info = _SymbolInfo()
     ctypes.CDLL(None).dladdr(ctypes.cast(cuda.cuInit, ctypes.c_void_p), ctypes.byref(info))
     return os.fsdecode(info.file or b"")
@@ -48,7 +53,7 @@ def identify(cuda: ctypes.CDLL, ordinal: int) -> dict[str, str]:
 
 def main() -> None:
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         path = loaded_path(cuda)
     except (OSError, AttributeError) as error:
         report(load_error=str(error))
@@ -64,6 +69,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except OSError as error:
+        # On Windows ctypes makes this of a crash.
+        report(crash=str(error))
     # The library's exit handlers can hang on a sick driver.
     os._exit(0)

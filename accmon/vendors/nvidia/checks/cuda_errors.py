@@ -8,7 +8,7 @@ from accmon.formatting.devices import named
 from accmon.model.checks import Fix, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system.files import system_path
-from accmon.vendors.nvidia import machine
+from accmon.vendors.nvidia import explain, machine
 from accmon.vendors.nvidia.checks import access, visibility
 from accmon.vendors.nvidia.checks.cuda_init import Report
 from accmon.vendors.nvidia.checks.gpus import driver_of, gpus_of
@@ -31,6 +31,7 @@ UNKNOWN = 999
 Cause = tuple[str, Fix | str]
 
 _UPDATE_IN_WINDOWS = "Update the NVIDIA driver in Windows, and run `wsl --shutdown` there."
+RESTART_WINDOWS = f"Look for {explain.FAULT_LINES}, and reboot."
 _RESTART = Fix(
     "Look for NVRM lines in the kernel log, and reboot the host.",
     needs_root=True,
@@ -53,7 +54,24 @@ _FIXED_CAUSES: dict[int, Cause] = {
 }
 
 
+# The other codes have causes that only Linux knows.
+_WINDOWS_CAUSES: dict[int, Cause] = {
+    OUT_OF_MEMORY: (
+        "it cannot get the memory that it needs",
+        "Free some RAM, or enlarge the page file.",
+    ),
+    DEVICE_UNAVAILABLE: _FIXED_CAUSES[DEVICE_UNAVAILABLE],
+    NO_DEVICE: ("it finds no GPU", RESTART_WINDOWS),
+    SYSTEM_DRIVER_MISMATCH: (
+        "its library is of another driver than the one that runs",
+        as_root("Reboot, and if that does not help, install the NVIDIA driver afresh."),
+    ),
+}
+
+
 def of_load(error: str) -> Cause:
+    if system.IS_WINDOWS:
+        return f"its library does not load ({error[:300]})", as_root("Reinstall the NVIDIA driver.")
     if not error.startswith("libcuda.so.1: cannot open shared object"):
         fix = Fix("Reinstall the NVIDIA driver.", needs_root=True, on_wsl=_UPDATE_IN_WINDOWS)
         return f"libcuda.so.1 does not load ({error[:300]})", fix
@@ -71,16 +89,18 @@ def of_load(error: str) -> Cause:
 
 def of_crash(signal_name: str, report: Report) -> Cause:
     fix = Fix("Reinstall or update the NVIDIA driver.", needs_root=True, on_wsl=_UPDATE_IN_WINDOWS)
-    return f"{report.real_path or 'libcuda.so.1'} crashes with {signal_name}", fix
+    return f"{report.real_path or 'its library'} crashes with {signal_name}", fix
 
 
 def of_code(code: int, report: Report, snapshot: Snapshot) -> Cause:
     gpus = gpus_of(snapshot)
-    if code == STUB_LIBRARY:
+    if code == STUB_LIBRARY and not system.IS_WINDOWS:
         cause = f"{report.path} is the CUDA toolkit's stub, which is only for linking"
         return cause, _take_off_path(report)
     if code in (NO_DEVICE, INVALID_DEVICE, NOT_INITIALIZED) and (found := _no_device(gpus)):
         return found
+    if system.IS_WINDOWS:
+        return _WINDOWS_CAUSES.get(code, ("accmon knows no cause for that error", RESTART_WINDOWS))
     if code == SYSTEM_NOT_READY:
         return _fabric(gpus, snapshot)
     if code == SYSTEM_DRIVER_MISMATCH:

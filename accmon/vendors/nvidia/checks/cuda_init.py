@@ -47,6 +47,8 @@ class Report(Struct, frozen=True):
     # The path by which the loader found libcuda, and the file that this leads to.
     path: str = ""
     real_path: str = ""
+    # On Windows, where a crash in a call does not end the process.
+    crash: str | None = None
     code: int | None = None
     error_name: str | None = None
     devices: tuple[Offer, ...] = ()

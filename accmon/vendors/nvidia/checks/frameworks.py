@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from accmon import system
 from accmon.formatting.devices import named
 from accmon.frameworks import builds, environments, trial, verdicts
 from accmon.frameworks.builds import Build
@@ -32,7 +33,9 @@ _EXPLANATIONS: tuple[Explanation, ...] = (
     (
         "(?i)cudnn.*(version|incompatib|compiled with)|runtime cudnn",
         "it has loaded a cuDNN that it was not built for",
-        "Take the other cuDNN off LD_LIBRARY_PATH; on a cluster, unload its module.",
+        "Take the other cuDNN off PATH."
+        if system.IS_WINDOWS
+        else "Take the other cuDNN off LD_LIBRARY_PATH; on a cluster, unload its module.",
     ),
     (
         "Unable to load cu|Cannot dlopen some GPU libraries|plugin configuration error",

@@ -1,5 +1,6 @@
 """The command that installs a build of a framework for these GPUs and this driver."""
 
+from accmon import system
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.model.checks import Request
@@ -43,6 +44,8 @@ def advice(environment: Environment, build: Build, snapshot: Snapshot, request: 
     capabilities = sorted({version_tuple(each) for each in known if each})
     if any(map(architectures.is_jetson, capabilities)):
         return f"Install the build of {build.framework} that NVIDIA publishes for this JetPack."
+    if system.IS_WINDOWS and build.framework in ("jax", "tensorflow"):
+        return f"Use {build.framework} in WSL: its builds for Windows do not use a GPU."
     driver = releases.own_cuda(driver_of(snapshot))
     cuda = _best_cuda(capabilities, driver)
     if cuda is None:

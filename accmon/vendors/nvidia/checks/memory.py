@@ -21,6 +21,7 @@ def _unowned(gpu: Device) -> Result:
         return Result("pass", "visible processes account for the memory in use.")
     fix = Fix(
         "Its owner may be a dead job's child. `sudo fuser -v /dev/nvidia*` names it.",
+        on_windows="Its owner may be a dead job's child. Look for it in Task Manager.",
         in_container="Its owner is most likely outside this container. Run accmon on the host.",
         in_slurm_job="Its owner is another job, or is left from one. Tell the administrators.",
     )

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 
+from accmon import system
 from accmon.formatting.devices import named
 from accmon.formatting.text import plural
-from accmon.model.checks import Effect, Request, Result, as_root
+from accmon.model.checks import Effect, Fix, Request, Result
 from accmon.model.snapshot import Device, Snapshot
 from accmon.vendors.judging import about, by_device
 from accmon.vendors.nvidia import machine
@@ -19,7 +20,7 @@ def check(snapshot: Snapshot, request: Request) -> list[Result]:
     if snapshot.devices and not any(gpu.id in request.devices for gpu in gpus):
         return []
     # A container can have CUDA and no NVML, so a card on the bus is reason enough.
-    if not gpus and not machine.cards():
+    if not gpus and not (system.IS_LINUX and machine.cards()):
         return []
     if refusal := _why_not_try(snapshot, request, gpus):
         return [about(gpus, refusal)]
@@ -60,14 +61,18 @@ def _not_started(attempt: Attempt, snapshot: Snapshot) -> Result:
         cause, fix = cuda_errors.of_code(report.code or cuda_errors.NO_DEVICE, report, snapshot)
         name = f" ({report.error_name})" if report.error_name else ""
         detail = f" cuInit returned {report.code}{name}."
-    elif finished.crash:
-        cause, fix = cuda_errors.of_crash(finished.crash, report)
+    elif crash := finished.crash or report.crash:
+        cause, fix = cuda_errors.of_crash(crash, report)
     elif finished.status is None:
         return Result(
             "skip",
-            f"CUDA did not start within {attempt.seconds_allowed:.0f} s, which proves no fault. "
-            "Without persistence mode, several GPUs can take longer.",
-            "`accmon doctor --python python3` waits for 30 s.",
+            f"CUDA did not start within {attempt.seconds_allowed:.0f} s, which proves no fault."
+            + (
+                " Without persistence mode, several GPUs can take longer."
+                if system.IS_LINUX
+                else ""
+            ),
+            f"`accmon doctor --python python{'3' if system.IS_LINUX else ''}` waits for 30 s.",
             "unknown",
         )
     else:
@@ -116,5 +121,9 @@ def _not_offered(gpu: Device, count: int, value: str | None, has_mig: bool) -> R
     if has_mig:
         summary = "not tried, since CUDA offers no further GPU beside a MIG instance."
         return Result("note", summary, f"Name it in {visibility.VARIABLE} to try it.", "unknown")
-    fix = as_root("Look for NVRM lines in the kernel log, and reset the GPU.")
+    fix = Fix(
+        "Look for NVRM lines in the kernel log, and reset the GPU.",
+        needs_root=True,
+        on_windows=cuda_errors.RESTART_WINDOWS,
+    )
     return Result("warn", "listed by the driver, but CUDA does not offer it.", fix, "stops")

@@ -42,5 +42,6 @@ def how_to_show(gpu_count: int) -> Fix:
         f"Run `unset {VARIABLE}`, or set it to distinct indices {indices}, or to UUIDs.",
         in_container=f"Run `unset {VARIABLE}`. Here its indices count only the GPUs that the "
         "container was given, from 0.",
+        on_windows=f"Remove {VARIABLE}, or set it to distinct indices {indices}, or to UUIDs.",
         in_slurm_job="Ask Slurm for GPUs, as with --gres=gpu:1, and leave the variable to it.",
     )

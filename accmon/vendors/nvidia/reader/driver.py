@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pynvml as nvml
 from msgspec.structs import replace
 
-from accmon import log
+from accmon import log, system
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device
 from accmon.system import pci, tasks
@@ -61,7 +61,8 @@ class NvidiaReader(Reader):
         try:
             everything = machine.cards()
         except OSError as error:
-            log.exception("reading the PCI bus", error)
+            if system.IS_LINUX:
+                log.exception("reading the PCI bus", error)
             everything, self._bus_is_empty = [], False
         else:
             self._bus_is_empty = not everything
@@ -74,10 +75,11 @@ class NvidiaReader(Reader):
         is_ready = self._starter.wait(_POLL_SECONDS) and self._are_opened()
         if is_ready or time.monotonic() >= self._ready_by:
             return None
-        return (
-            f"Waiting for the NVIDIA driver to start ({time.monotonic() - self._began:.0f} s). "
-            "This can take 30 s on a large host without persistence mode."
+        waiting = (
+            f"Waiting for the NVIDIA driver to start ({time.monotonic() - self._began:.0f} s)."
         )
+        why = " This can take 30 s on a large host without persistence mode."
+        return waiting + why if system.IS_LINUX else waiting
 
     def _are_opened(self) -> bool:
         """Opening may be slow for all GPUs. One that is far slower than the rest is hung."""

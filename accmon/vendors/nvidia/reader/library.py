@@ -1,6 +1,8 @@
 """Loads NVML. Every call goes through `call`, which notes its progress and logs its trouble."""
 
 import ctypes
+import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -41,14 +43,29 @@ class DriverError(Exception):
 
 def load() -> None:
     """Raises OSError with the loader's own reason, which pynvml would hide."""
-    if nvml.nvmlLib is None:
+    errors = []
+    for path in _paths() if nvml.nvmlLib is None else ():
         try:
-            nvml.nvmlLib = ctypes.CDLL(explain.LIBRARY)
+            nvml.nvmlLib = ctypes.CDLL(path)
+            return
         except OSError as error:
-            try:
-                nvml.nvmlLib = ctypes.CDLL(system_path(f"{_WSL_FOLDER}/{explain.LIBRARY}"))
-            except OSError:
-                raise error from None
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _paths() -> list[str]:
+    if sys.platform != "win32":
+        return [explain.LIBRARY, system_path(f"{_WSL_FOLDER}/{explain.LIBRARY}")]
+    from glob import escape, glob
+
+    # Where DCH drivers put it, where older ones did, and the newest in the driver store.
+    system32 = os.path.expandvars(r"%SystemRoot%\System32")
+    older = os.path.expandvars(r"%ProgramFiles%\NVIDIA Corporation\NVSMI")
+    stored = glob(rf"{escape(system32)}\DriverStore\FileRepository\nv*")
+    folders = [system32, older, *sorted(stored, key=os.path.getmtime, reverse=True)]
+    paths = [os.path.join(folder, explain.LIBRARY) for folder in folders]
+    return list(filter(os.path.isfile, paths)) or paths[:1]
 
 
 def loaded_path() -> str:
@@ -84,6 +101,11 @@ def call(purpose: str, function: Function, *arguments: object) -> Any:
         if error.value not in _ORDINARY_CODES:
             log.note(f"{step}: error {error.value}")
         raise DriverError(error.value) from None
+    except OSError:
+        # On Windows ctypes makes this of a crash, which faulthandler has by now reported. The
+        # driver may hold its lock for good, so the process ends as it would elsewhere.
+        log.note(f"{step}: crashed")
+        os._exit(1)
     finally:
         if (seconds := time.monotonic() - began) >= _SLOW_CALL_SECONDS:
             log.note(f"{step}: took {seconds * 1000:.0f} ms")

@@ -2,6 +2,7 @@
 
 import time
 
+import pynvml as nvml
 from msgspec import Struct
 
 from accmon import system
@@ -10,7 +11,7 @@ from accmon.model.settings import Settings
 from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Instance, Process
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader import rates
-from accmon.vendors.nvidia.reader.library import DriverError, Handle
+from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt
 from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
 from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, PROBES, TICK, Probe
@@ -38,6 +39,7 @@ _LEAVING_SECONDS = 2.5
 # As the kernel cuts nvidia-cuda-mps-server short.
 _MPS_SERVER = "nvidia-cuda-mps"
 _UNSUPPORTED = Missing("unsupported")
+_WDDM = Missing("wddm")
 
 
 class GpuReading(Struct, frozen=True):
@@ -66,6 +68,7 @@ class OpenGpu:
         self._listed_at: dict[int, float] = {}
         self._rows_before: list[Process] = []
         self._is_mps_server: dict[int, bool] = {}
+        self._is_wddm = system.IS_WINDOWS and _is_wddm(handle)
 
     def _stateful_probes(self, settings: Settings) -> list[Probe]:
         """Those that need to remember an earlier reading."""
@@ -172,6 +175,8 @@ class OpenGpu:
         used = readings["memory_used_bytes"]
         if isinstance(used, Missing):
             return used
+        if self._is_wddm:
+            return _WDDM
         held = [each.memory_bytes for each in self._lists.holders.values()]
         if not isinstance(used, int) or readings["memory_shared"] is True or None in held:
             return _UNSUPPORTED
@@ -206,10 +211,11 @@ class OpenGpu:
             elif load.peak == 0 and (holder.type == "M" or (serves_others and holder.type != "G")):
                 load = Load(Missing("no_samples"), Missing("no_samples"))
             row = Process(pid, device_id, holder.type, instance=next(iter(holder.memory)))
+            memory = _UNSUPPORTED if holder.memory_bytes is None else holder.memory_bytes
             readings: dict[str, object] = {
-                "device_memory_bytes": _UNSUPPORTED
-                if holder.memory_bytes is None
-                else holder.memory_bytes,
+                "device_memory_bytes": _WDDM
+                if self._is_wddm and not holder.memory_bytes
+                else memory,
                 "utilization_percent": load.mean,
                 "utilization_peak_percent": load.peak,
             }
@@ -240,6 +246,14 @@ class OpenGpu:
     def close(self) -> None:
         self._gpm.close()
         self._mig.close()
+
+
+def _is_wddm(handle: Handle) -> bool:
+    """Nearly every GPU on Windows is, so only the driver's word says otherwise."""
+    models = attempt(
+        lambda: handle.for_reading("its driver model").ask(nvml.nvmlDeviceGetDriverModel)
+    )
+    return isinstance(models, Missing) or models[0] == nvml.NVML_DRIVER_WDDM
 
 
 def _is_named(pid: int, name: str) -> bool:

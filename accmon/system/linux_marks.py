@@ -7,10 +7,13 @@ description: a fork shares them, and closing another descriptor of the file does
 
 import fcntl
 import os
+import signal
 import struct
 import sys
+from contextlib import suppress
 
 from accmon import log
+from accmon.system import linux, posix
 
 assert sys.platform == "linux"
 
@@ -19,10 +22,13 @@ assert sys.platform == "linux"
 _FILES = ("/dev/zero", "/proc/self/ns/user")
 # A Python that was built for an old C library lacks these names.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_HOLDER_POLL_SECONDS = 0.2
 _FLOCK = struct.Struct("hhqqi4x")
 
 
 class Marks:
+    REFUSAL = "this system refuses a lock on /dev/zero"
+
     def __init__(self) -> None:
         self.descriptors: list[int] = []
         for path in _FILES:
@@ -54,9 +60,48 @@ class Marks:
                     unsearched += range(part.start, span.start), range(span.stop, part.stop)
         return found
 
+    def prepare_to_outlast_us(self) -> None:
+        """Fork a holder. A command may close the marks, or hand them on to a daemon."""
+        reading, self._to_holder = os.pipe()
+        self._holder = os.fork()
+        if self._holder == 0:
+            try:
+                posix.block_signals()
+                os.setsid()
+                linux.rename_process(b"gpu-claim")
+                linux.close_descriptors_except((reading, *self.descriptors))
+                os.chdir("/")
+                if words := os.read(reading, 64).split():
+                    _wait_for_end(*map(int, words))
+                self.remove()
+            except Exception as error:
+                # accmon itself keeps the marks for as long as it lives.
+                log.reopen()
+                log.exception("holding a claim", error)
+            finally:
+                os._exit(0)
+        os.close(reading)
+
+    def last_as_long_as(self, pid: int, start_ticks: int) -> None:
+        # Where the holder has been killed, accmon itself still keeps the marks.
+        with suppress(BrokenPipeError):
+            os.write(self._to_holder, b"%d %d" % (pid, start_ticks))
+
+    def let_go(self) -> None:
+        """Once that process has ended, so that the next need not wait for the holder to notice."""
+        with suppress(ChildProcessError):
+            if os.waitpid(self._holder, os.WNOHANG)[0] == 0:
+                os.kill(self._holder, signal.SIGCONT)
+                os.waitpid(self._holder, 0)
+
     def close(self) -> None:
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+
+def _wait_for_end(pid: int, start_ticks: int) -> None:
+    while stat.start_ticks == start_ticks if (stat := linux.stat(pid)) else linux.is_hidden(pid):
+        signal.sigtimedwait([signal.SIGCONT], _HOLDER_POLL_SECONDS)
 
 
 def _lock(descriptor: int, command: int, kind: int, span: range) -> range | None:

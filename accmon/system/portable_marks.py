@@ -1,0 +1,65 @@
+"""The marks of linux_marks.py, where locks cannot be listed: an empty file each, seen by one user.
+
+A file's name gives its range and its keeper. It counts for as long as that process lives.
+"""
+
+import os
+import re
+from contextlib import suppress
+
+from accmon import log, system
+
+
+class Marks:
+    REFUSAL = "accmon's own folder cannot be written"
+
+    def __init__(self) -> None:
+        self._folder = os.path.join(system.state_folder(), "claims")
+        own = system.stat(os.getpid())
+        self._keeper = os.getpid(), own.start_ticks if own else 0
+        self._names: dict[range, str] = {}
+
+    def add(self, span: range) -> bool:
+        name = "-".join(map(str, (span.start, span.stop, *self._keeper)))
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            open(os.path.join(self._folder, name), "wb").close()
+        except OSError as error:
+            log.exception("making a mark", error)
+            return False
+        self._names[span] = name
+        return True
+
+    def remove(self, span: range = range(0)) -> None:
+        for each in [span] if span else list(self._names):
+            if name := self._names.pop(each, None):
+                self._delete(name)
+
+    def of_others(self, area: range, most: int = 1000) -> set[range]:
+        found: set[range] = set()
+        for name in os.listdir(self._folder) if os.path.isdir(self._folder) else ():
+            if not (match := re.fullmatch("-".join(["([0-9]+)"] * 4), name)):
+                continue
+            start, stop, pid, start_ticks = map(int, match.groups())
+            if (stat := system.stat(pid)) is None or stat.start_ticks != start_ticks:
+                self._delete(name)
+            elif start in area and name not in self._names.values() and len(found) < most:
+                found.add(range(start, stop))
+        return found
+
+    def _delete(self, name: str) -> None:
+        # Another accmon may be deleting it too, which Windows calls a lack of permission.
+        with suppress(FileNotFoundError, PermissionError):
+            os.unlink(os.path.join(self._folder, name))
+
+    def prepare_to_outlast_us(self) -> None:
+        pass
+
+    def last_as_long_as(self, pid: int, start_ticks: int) -> None:
+        self._keeper = pid, start_ticks
+
+    def let_go(self) -> None:
+        self.remove()
+
+    def close(self) -> None:
+        self.remove()
