@@ -123,6 +123,22 @@ def test_a_claim_outlives_accmon_and_closed_descriptors_but_not_its_command(mach
 def test_a_command_that_cannot_start_leaves_no_claim(machine, driver):
     machine.accmon("run", "--gpus", 2, "--", "no-such-program", status=127)
     assert machine.accmon("free").stdout == "0,1\n"
+    # Nor does a misspelt one wait for hours first.
+    driver.run(0, (machine.sleeper(), GIB, 90))
+    machine.accmon("run", "--gpus", 2, "--wait", "--", "no-such-program", status=127)
+
+
+def test_a_waiter_survives_its_collector_and_steps_aside_while_a_gpu_is_lost(machine, driver):
+    driver.run(0, (machine.sleeper(), GIB, 90))
+    large = Run(machine, 2, "--wait").waits()
+    descendants(large.process.pid)[0].kill()
+    driver.fault(0, "*", 15)
+    small = Run(machine, 1, "--wait")
+    assert small.starts().gpus == uuid(1)
+    small.finish()
+    driver.run(0)
+    driver.fault(0, "*", None)
+    assert large.starts().gpus == "0,1"
 
 
 def test_the_command_is_one_job_before_and_after_it_opens_its_gpu(machine, driver):
@@ -145,6 +161,24 @@ def test_the_command_is_one_job_before_and_after_it_opens_its_gpu(machine, drive
     assert machine.accmon("free", "--memory", "1G").stdout == "1\n"
     run.finish()
     assert json.loads(report.read_text())["assigned_devices"] == [uuid(0)]
+
+
+def test_a_container_is_not_listed_twice_nor_its_client_said_to_do_nothing(machine, driver):
+    def enter_container(pid, digit):
+        machine.write(f"/proc/{pid}/cgroup", f"0::/system.slice/docker-{digit * 64}.scope\n")
+
+    inside, worker = Run(machine, 1).starts(), machine.sleeper()
+    Run(machine, 1).starts()
+    enter_container(inside.pid, "a")
+    enter_container(worker, "b")
+    driver.run(0, (inside.pid, GIB, 50))
+    driver.run(1, (worker, GIB, 50))
+    jobs = machine.snapshot()["jobs"]
+    assert [(job["kind"], job["assigned_devices"], job["verdict"]) for job in jobs] == [
+        ("container", [uuid(0)], "used"),
+        ("container", None, "used"),
+        ("process", [uuid(1)], "unknown"),
+    ]
 
 
 def test_a_script_queues_its_own_work_on_the_gpus_that_it_was_given(machine):

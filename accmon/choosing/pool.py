@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from accmon.accounts.availability import why_unusable
+from accmon.accounts.availability import split_desktop, why_unusable
 from accmon.choosing.request import Request
 from accmon.formatting import units
 from accmon.formatting.devices import named
@@ -111,10 +111,14 @@ class Pool:
         return f"only {units.size(spare)} to spare" if spare < wanted else None
 
     def _with_jobs(self, device: Device, why: str) -> str:
+        rows = [row for row in self.snapshot.processes if row.device == device.id]
+        _, work = split_desktop(device, rows, {job.id: job for job in self.snapshot.jobs})
+        at_work = {row.job for row in work}
         jobs = [
             f"{job.user}'s {job.name}" if job.user else job.name
             for job in self.snapshot.jobs
-            if device.id in job.devices + (job.assigned_devices or ()) and job.id != OWN_ALLOCATION
+            if job.id != OWN_ALLOCATION
+            and (job.id in at_work or device.id in (job.assigned_devices or ()))
         ]
         if len(jobs) > 2:
             return f"{why} ({len(jobs)} jobs)"

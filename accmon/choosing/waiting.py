@@ -28,13 +28,22 @@ from accmon.sources.base import Source
 from accmon.system.claims import Claim, Claims, Owner, new_ticket
 from accmon.vendors.selector import Variables
 
-_POLL_SECONDS, _EARLY_POLL_SECONDS = 0.4, 0.05
+_POLL_SECONDS, _EARLY_POLL_SECONDS, _FAR_BACK_POLL_SECONDS = 0.5, 0.05, 2.0
+_FAR_BACK = 4
+# Twenty waiters that start at once can keep a collector from answering.
+_FIRST_ANSWER_SECONDS = 30.0
 # Those who came just before us are given this long to take their devices and leave the queue.
 _EARLY_SECONDS = 2.0
 # No device is chosen on readings that are older.
 _FRESH_SECONDS = 3.0
 _RETELL_SECONDS = 60.0
 _MOST_COUNTED = 1000
+# It keeps two that gave way to each other from meeting again. The caller may have seeded `random`.
+_RANDOM = random.SystemRandom()
+
+
+class Shortage(Failure):
+    """Too few devices can be had, as against a failure to look."""
 
 
 class Choice(Struct, frozen=True):
@@ -86,11 +95,14 @@ class _Chooser:
     def _first_snapshot(self) -> Snapshot:
         while True:
             for snapshot in self._source.read(1.0):
-                if snapshot.host.state != "starting":
-                    if not snapshot.devices:
-                        raise Failure("\n".join(why_no_device(snapshot)))
+                if snapshot.devices:
                     return snapshot
-                if time.monotonic() >= self._deadline:
+                state, now = snapshot.host.state, time.monotonic()
+                is_patient = self._request.wait and now < self._began + _FIRST_ANSWER_SECONDS
+                if state == "ok" or (state == "failed" and not is_patient):
+                    is_seen = {each.state for each in snapshot.backends} == {"absent"}
+                    raise (Shortage if is_seen else Failure)("\n".join(why_no_device(snapshot)))
+                if now >= self._deadline:
                     raise Failure(f"{self._gave_up()}: {snapshot.host.detail}")
 
     def choose(self) -> Choice:
@@ -104,17 +116,23 @@ class _Chooser:
             chosen = self._best([each for each in ready if each.id not in queued])
             if chosen and (choice := self._take(chosen, pool)):
                 return choice
-            is_soon = bool(chosen or (is_early and pool.if_enough(ready)))
+            is_soon = not self._problem and (chosen or (is_early and pool.if_enough(ready)))
             if not is_soon or time.monotonic() >= self._deadline:
                 self._go_on_waiting(pool, claimed, queued)
             # Reading the drivers is what costs, and is of use only where it is our turn.
             has_turn = pool.if_enough([each for each in unclaimed if each.id not in queued])
-            seconds = (_EARLY_POLL_SECONDS if is_early else _POLL_SECONDS) * random.uniform(0.5, 1)
-            if has_turn or not pool.if_enough(pool.eligible):
+            seconds = self._poll_seconds(pool, is_early) * _RANDOM.uniform(0.5, 1)
+            if has_turn or self._problem or not pool.if_enough(pool.eligible):
                 self._read(seconds)
             else:
                 self._source.pause()
                 time.sleep(seconds)
+
+    def _poll_seconds(self, pool: Pool, is_early: bool) -> float:
+        if is_early:
+            return _EARLY_POLL_SECONDS
+        before = (self._before_us(each, _FAR_BACK) for each in pool.eligible)
+        return _FAR_BACK_POLL_SECONDS if min(before, default=0) >= _FAR_BACK else _POLL_SECONDS
 
     def _read(self, seconds: float) -> None:
         for snapshot in self._source.read(seconds):
@@ -166,7 +184,7 @@ class _Chooser:
             if count >= request.least:
                 facts[0] += ", but of different vendors"
             why = "; ".join(filter(None, facts if count or not pool.never else facts[1:]))
-            raise Failure(f"{request.in_words(pool.kind)} can never be had here: {why}")
+            raise Shortage(f"{request.in_words(pool.kind)} can never be had here: {why}")
         if request.for_command:
             pool.selector_of(possible[0]).variables_for(possible)
 
@@ -206,7 +224,7 @@ class _Chooser:
         wanted = self._request.in_words(pool.kind)
         if is_over:
             start = f"{self._gave_up()} for" if self._request.wait else "cannot find"
-            raise Failure(f"{start} {wanted}: {why}")
+            raise Shortage(f"{start} {wanted}: {why}")
         if why != self._told:
             self._tell(f"waiting for {wanted}: {why}")
         self._told, self._told_at = why, now

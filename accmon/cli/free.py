@@ -1,5 +1,7 @@
 """`accmon free`, and the choice that `accmon run --gpus` makes in the same way."""
 
+import os
+import shutil
 from argparse import Namespace
 
 from msgspec import Struct
@@ -9,7 +11,8 @@ from accmon.choosing.waiting import Choice, choose, settings_for
 from accmon.cli import moments
 from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of, open_source, settings_of
-from accmon.errors import UsageError
+from accmon.errors import Failure, UsageError
+from accmon.model import secrets
 from accmon.model.snapshot import SCHEMA, Device
 from accmon.model.wire import encode
 from accmon.sources.local import LocalSource
@@ -22,6 +25,10 @@ class Free(Struct):
     host: str
     simulated: bool
     devices: list[Device]
+
+
+class _NotFound(Failure):
+    status = 127
 
 
 def _request_of(options: Namespace) -> Request:
@@ -51,6 +58,9 @@ def choose_for_command(options: Namespace) -> Choice:
     """For `run`. The choice has a claim, and the variables for the command."""
     if not options.gpus:
         raise UsageError("--memory, --wait and --timeout need --gpus, as in --gpus 1")
+    program = options.words[1 if options.words[0] == "--" else 0]
+    if options.wait and not shutil.which(program, os.F_OK):
+        raise _NotFound(f"cannot run {secrets.hide(program)}: it is not found, so it is not queued")
     return _choose_here(options)
 
 
@@ -68,7 +78,12 @@ def main(options: Namespace) -> int:
         emit(encode(Free(SCHEMA, snapshot.host.name, snapshot.simulated, devices)) + "\n")
         return 0
     emit(",".join(str(device.index) for device in devices) + "\n")
-    for vendor in dict.fromkeys(device.vendor for device in devices):
+    vendors = dict.fromkeys(device.vendor for device in devices)
+    if len(vendors) > 1:
+        complain(
+            f"a program uses one vendor's devices: choose with --vendor {' or '.join(vendors)}"
+        )
+    for vendor in vendors:
         own = [device for device in devices if device.vendor == vendor]
         if caveat := choice.pool.selector_of(own[0]).caveat(own):
             complain(caveat)

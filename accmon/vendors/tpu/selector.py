@@ -1,5 +1,7 @@
 """Which chips a TPU program gets. Giving it only some takes the shape of the slice as well."""
 
+from collections.abc import Sequence
+
 from accmon.model.snapshot import Device
 from accmon.vendors.selector import Selector
 
@@ -13,3 +15,11 @@ class TpuSelector(Selector):
             return None
         named = {word.strip() for word in value.split(",")}
         return [chip for chip in self.devices if str(chip.index) in named]
+
+    def caveat(self, chosen: Sequence[Device]) -> str | None:
+        if len(chosen) == len(self.devices):
+            return None
+        return (
+            "these numbers follow the PCI bus; to use only some chips, a program needs the "
+            "runtime's own in TPU_VISIBLE_CHIPS, and their shape in TPU_CHIPS_PER_PROCESS_BOUNDS"
+        )
