@@ -1,3 +1,53 @@
-"""A terminal monitor for NVIDIA GPUs and Google TPUs. No Python name in here is public."""
+"""A terminal monitor for GPUs and TPUs. The names in `__all__` are its whole Python API."""
+
+# Importing `typing` for this would take longer than all the rest.
+TYPE_CHECKING = False
 
 __version__ = "0.1.0"
+__all__ = [
+    "AccmonError",
+    "Backend",
+    "Device",
+    "Finding",
+    "Host",
+    "Instance",
+    "Job",
+    "JobReport",
+    "Process",
+    "Snapshot",
+    "Timing",
+    "Tracked",
+    "Xid",
+    "free_devices",
+    "snapshot",
+    "stream",
+    "track",
+]
+
+if TYPE_CHECKING:
+    from accmon.api import AccmonError, Tracked, free_devices, snapshot, stream, track
+    from accmon.model.job_report import JobReport
+    from accmon.model.snapshot import (
+        Backend,
+        Device,
+        Finding,
+        Host,
+        Instance,
+        Job,
+        Process,
+        Snapshot,
+        Timing,
+        Xid,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'accmon' has no attribute {name!r}")
+        from accmon import api
+        from accmon.model import snapshot
+
+        return getattr(api if hasattr(api, name) else snapshot, name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

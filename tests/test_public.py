@@ -4,6 +4,7 @@ fixtures/public.txt may grow, and must never lose a line. `make docs` adds the n
 """
 
 import csv
+import inspect
 import json
 import re
 import shutil
@@ -18,6 +19,7 @@ import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import accmon
 from accmon.config import Config
 from accmon.model.events import KINDS
 from accmon.model.filters import Filters
@@ -141,6 +143,14 @@ def events(machine):
     yield from (f"config {key}" for key in keys(msgspec.to_builtins(Config()), "") if key != "path")
 
 
+def python(machine):
+    yield from (f"free key {key}" for key in machine.json("free", "--demo", "--memory", "1M"))
+    yield from (f"python {name}" for name in accmon.__all__)
+    for function in (accmon.stream, accmon.free_devices, accmon.track):
+        parameters = enumerate(inspect.signature(function).parameters, 1)
+        yield from (f"python {function.__name__} {n} {name}" for n, name in parameters)
+
+
 def readings(machine):
     tpu = equip(machine)
     yield from columns(machine.accmon("--csv", "--once", *tpu), "snapshot")
@@ -193,6 +203,7 @@ def series(url):
 
 # Where names come from, and how their lines start.
 SOURCES = {
+    python: ("free key ", "python "),
     events: ("event ", "config "),
     findings: ("finding ",),
     command_line: ("command ", "option "),

@@ -1,0 +1,163 @@
+"""The Python API. The drivers are read in a child process, which ends with each call."""
+
+import os
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from numbers import Integral
+
+import msgspec
+from msgspec.structs import replace
+
+from accmon.accounts.job import JobAccount
+from accmon.choosing.request import Request, bytes_in
+from accmon.choosing.waiting import Shortage, choose, settings_for
+from accmon.errors import Failure
+from accmon.model.job_report import JobReport
+from accmon.model.settings import Settings
+from accmon.model.snapshot import (
+    LONGEST_INTERVAL,
+    SHORTEST_INTERVAL,
+    Device,
+    Snapshot,
+)
+from accmon.outputs.phrases import why_no_device
+from accmon.sources.local import LocalSource
+from accmon.sources.tracking import Tracking
+
+
+class AccmonError(Exception):
+    """The work could not be done. The message names the cause."""
+
+    __module__ = "accmon"
+
+
+class _BadArgument(AccmonError, ValueError):
+    pass
+
+
+def snapshot() -> Snapshot:
+    """This machine now, as `accmon --once --json` gives it.
+
+    With no accelerator, or no working driver, `devices` is empty and `backends` says why.
+    """
+    with closing(stream()) as snapshots:
+        first = next(snapshots)
+    if first.host.state != "ok":
+        raise AccmonError(first.host.detail)
+    return first
+
+
+def stream(interval: float = 1.0) -> Generator[Snapshot, None, None]:
+    """A snapshot every `interval` seconds. A loop that is slower gets the newest each time.
+
+    While the machine cannot be read, they have no readings, and `host.detail` says why.
+    """
+    return _snapshots(_settings(interval))
+
+
+def _snapshots(settings: Settings) -> Generator[Snapshot, None, None]:
+    with _as_accmon_error(), closing(LocalSource(settings)) as source:
+        while True:
+            for newest in source.read(1.0)[-1:]:
+                is_current = time.time() - newest.timestamp <= newest.overdue_after
+                if is_current and newest.host.state != "starting":
+                    yield newest
+
+
+def free_devices(
+    count: int | None = None,
+    memory: str | int | None = None,
+    wait: bool = False,
+    timeout: float | None = None,
+) -> list[Device]:
+    """The devices that `accmon free` would print, the best first. Nothing is claimed.
+
+    Without `count`, all of them, which may be none. With it, that many, or AccmonError says why
+    not. With `memory`, such as "40G" or a number of bytes, any with that much to spare counts.
+    `wait` waits until there are enough, and raises AccmonError after `timeout` seconds.
+    """
+    try:
+        memory = bytes_in(memory) if isinstance(memory, str) else memory
+    except ValueError as error:
+        raise _BadArgument(f"memory: {error}") from None
+    for name, number in (("count", count), ("memory", memory)):
+        if number is not None and (type(number) is bool or not _is_whole_and_positive(number)):
+            raise _BadArgument(f"{name} must be a whole number above 0, not {number!r}")
+    if timeout is not None and not (wait and isinstance(timeout, int | float) and timeout >= 0):
+        raise _BadArgument("timeout must be a number of seconds, and needs wait=True")
+    request = Request(count=count, memory=memory, wait=wait, timeout=timeout)
+    with _as_accmon_error():
+        try:
+            return list(choose(request, LocalSource(settings_for(request, Settings()))).devices)
+        except Shortage:
+            if count or wait:
+                raise
+            return []
+
+
+class Tracked:
+    """What `track` gives."""
+
+    __module__ = "accmon"
+
+    def __init__(self, tracking: Tracking) -> None:
+        self._tracking = tracking
+        self._final: JobAccount | None = None
+
+    @property
+    def job(self) -> JobReport:
+        """Inside the block, the figures so far; after it, the final ones."""
+        tracking = self._tracking
+        account = self._final or tracking.account_so_far(tracking.seconds)
+        job = msgspec.convert(msgspec.to_builtins(account.summary()), JobReport)
+        if (latest := tracking.latest) and not latest.devices:
+            return replace(job, detail=" ".join(map(str.strip, why_no_device(latest))))
+        return replace(job, detail=tracking.failure or job.detail or tracking.unwatched)
+
+
+@contextmanager
+def track(interval: float = 1.0) -> Iterator[Tracked]:
+    """Watch how this process and its descendants use the devices while the block runs.
+
+    The block starts once the drivers have answered. No fault of theirs reaches it: the verdict is
+    then "unknown", and `job.detail` says why.
+    """
+    pid = os.getpid()
+    with _as_accmon_error():
+        tracking = Tracking(_settings(interval))
+    tracked = Tracked(tracking)
+    try:
+        tracking.wait_until_watched()
+        yield tracked
+    finally:
+        # A fork that leaves the block has no thread, and must not stop its parent's collector.
+        if os.getpid() == pid:
+            tracked._final = tracking.stop()
+
+
+def _settings(interval: float) -> Settings:
+    if not (
+        isinstance(interval, int | float) and SHORTEST_INTERVAL <= interval <= LONGEST_INTERVAL
+    ):
+        limits = f"from {SHORTEST_INTERVAL} to {LONGEST_INTERVAL} seconds"
+        raise _BadArgument(f"interval must be {limits}, not {interval!r}")
+    return Settings(float(interval))
+
+
+def _is_whole_and_positive(number: object) -> bool:
+    """NumPy's integers are no ints."""
+    return isinstance(number, Integral) and int(number) > 0
+
+
+@contextmanager
+def _as_accmon_error() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise AccmonError(str(failure)) from None
+    except OSError as error:
+        # One that a signal handler of the caller's raised, such as TimeoutError, has no number.
+        if error.errno is None:
+            raise
+        raise AccmonError(f"the machine cannot be read: {error.strerror}") from error
