@@ -17,11 +17,18 @@ def needs_ascii(asked: bool, stream: TextIO | None) -> bool:
     return asked or "utf" not in (stream.encoding if stream else "").lower()
 
 
-def emit(text: str, ascii: bool = False) -> None:
+def emit(text: str, ascii: bool = False, is_data: bool = False) -> None:
+    """Windows gives a pipe an old code page. There data is UTF-8 anyway, and text is ASCII."""
     if sys.stdout is None:
         raise Failure("stdout is closed")
+    if ascii if is_data and system.IS_WINDOWS else needs_ascii(ascii, sys.stdout):
+        text = to_ascii(text)
     try:
-        sys.stdout.write(to_ascii(text) if needs_ascii(ascii, sys.stdout) else text)
+        if system.IS_WINDOWS:
+            # As bytes, so that a line ends as on any other system.
+            sys.stdout.buffer.write(text.encode(errors="replace"))
+        else:
+            sys.stdout.write(text)
         sys.stdout.flush()
     except OSError as error:
         if system.is_broken_pipe(error):

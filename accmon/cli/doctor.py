@@ -13,7 +13,7 @@ from accmon.doctor import checks, lab, layout, places, report
 from accmon.doctor.report import Report
 from accmon.errors import UsageError
 from accmon.frameworks import trial
-from accmon.frameworks.environments import FRAMEWORKS
+from accmon.frameworks.environments import FRAMEWORKS, python_in
 from accmon.model.checks import Request
 from accmon.model.snapshot import Snapshot, status_snapshot
 from accmon.model.wire import encode
@@ -70,7 +70,7 @@ def _of_one_host(options: Namespace) -> Report:
 def _interpreter(name: str) -> str:
     """`name` is a path, a command on PATH, or the folder of an environment."""
     name = os.path.expanduser(name)
-    if not (path := shutil.which(f"{name}/bin/python" if os.path.isdir(name) else name)):
+    if not (path := shutil.which(python_in(name) if os.path.isdir(name) else name)):
         raise UsageError(f"--python: {name} is no program that can be run")
     return os.path.abspath(path)
 

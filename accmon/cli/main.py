@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
-from accmon import log
+from accmon import log, system
 from accmon.cli import defaults, parser
 from accmon.cli.console import complain
 from accmon.errors import Failure
@@ -42,6 +42,7 @@ def main(words: list[str]) -> int:
 
 
 def run() -> NoReturn:
+    system.allow_escape_sequences()
     status = main(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError, ValueError):

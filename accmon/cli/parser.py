@@ -4,7 +4,7 @@ import argparse
 
 from msgspec.structs import replace
 
-from accmon import __version__
+from accmon import __version__, system
 from accmon.cli.options import actions, choosing, others, printing, watching
 from accmon.cli.options.actions import ACTIONS
 from accmon.cli.options.base import Option
@@ -45,7 +45,7 @@ _COMMANDS = {
     "completion": ("print a shell completion script", ""),
 }
 _HELP_IN = {
-    ("doctor", "--pid"): "also inspect this process: its CUDA libraries, devices and /dev/shm",
+    ("doctor", "--pid"): "also inspect this process: its CUDA libraries, devices and shared memory",
     ("doctor", "--host"): "examine these hosts over ssh; gpu[01-04] is a range",
     ("doctor", "--hostfile"): "examine the hosts listed in this file",
     ("report", "--host"): "only these hosts",
@@ -189,7 +189,8 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     elif command in ("record", "replay"):
         parser.usage += " [FILE]"
         also = "" if command == "record" else ", or what `accmon --json` wrote"
-        help = f"a recording{also} (default: this host's, in ~/.local/state/accmon)"
+        folder = "~/.local/state/accmon" if system.IS_LINUX else "accmon's own folder"
+        help = f"a recording{also} (default: this host's, in {folder})"
         parser.add_argument("file", nargs="?", metavar="FILE", help=help)
 
 

@@ -30,7 +30,7 @@ def printer_for(source: Source, options: Namespace) -> Printer:
         from accmon.outputs.template import Template
 
         template = Template(options.format, table)
-        return Printer(lambda snapshot: emit(template.lines(snapshot), options.ascii))
+        return Printer(lambda snapshot: emit(template.lines(snapshot), options.ascii, is_data=True))
     if options.csv:
         from accmon.outputs import spreadsheet
 
@@ -40,7 +40,7 @@ def printer_for(source: Source, options: Namespace) -> Printer:
 
         def add(snapshot: Snapshot) -> None:
             rows = ([row[key] for key in keys] for row in table.rows(snapshot, keys))
-            emit(spreadsheet.rows(rows), options.ascii)
+            emit(spreadsheet.rows(rows), options.ascii, is_data=True)
 
         return Printer(add)
     from accmon.cli.once import Once

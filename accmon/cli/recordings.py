@@ -4,6 +4,7 @@ import os
 import sys
 from argparse import Namespace
 
+from accmon import system
 from accmon.cli.console import complain
 from accmon.cli.sources import hosts_of
 from accmon.errors import Failure
@@ -24,7 +25,8 @@ def open_named(options: Namespace) -> tuple[Recording, list[str]]:
 def open_all(names: list[str], options: Namespace) -> tuple[list[Recording], list[str]]:
     """The recordings, each once, and those of their hosts that the options ask for."""
     wanted = hosts_of(options)
-    paths = ["/dev/stdin" if name == "-" else name or default_path() for name in names or [""]]
+    stdin = "-" if system.IS_WINDOWS else "/dev/stdin"
+    paths = [stdin if name == "-" else name or default_path() for name in names or [""]]
     # A pipe can be read only once, and opening a database again would drop its locks.
     distinct = {os.path.realpath(path): path for path in paths}
     recordings = list(map(_open, distinct.values()))

@@ -51,7 +51,7 @@ def main(options: Namespace) -> int:
     if options.json:
         emit(encode(report.as_json()) + "\n")
     elif options.csv:
-        emit(report.as_csv(options.table), options.ascii)
+        emit(report.as_csv(options.table), options.ascii, is_data=True)
     elif not options.html and (report.devices or report.jobs):
         emit(as_text(report, terminal_width()), options.ascii)
     if report.devices:

@@ -80,7 +80,7 @@ class Environment(Struct, frozen=True):
     @property
     def python(self) -> str:
         """As a word for a shell."""
-        return _command_line([interpreter_in(self.prefix)])
+        return _command_line([python_in(self.prefix, "3")])
 
     def install_command(self, *arguments: str) -> str:
         """An environment that uv made has no pip."""
@@ -103,11 +103,11 @@ def _command_line(words: Iterable[str]) -> str:
     return shlex.join(words)
 
 
-def interpreter_in(prefix: str) -> str:
+def python_in(prefix: str, version: str = "") -> str:
     if sys.platform == "win32":
         is_venv = os.path.exists(f"{prefix}/pyvenv.cfg")
         return os.path.join(prefix, "Scripts" if is_venv else "", "python.exe")
-    return f"{prefix}/bin/python3"
+    return f"{prefix}/bin/python{version}"
 
 
 def _normal(name: str) -> str:

@@ -1,6 +1,7 @@
 """Keeps a second recorder away from a recording."""
 
 import os
+import sys
 
 from accmon import log, system
 from accmon.errors import Failure
@@ -11,8 +12,9 @@ class RecordingLock:
 
     def __init__(self, path: str) -> None:
         self._path = f"{path}.lock"
+        flags = os.O_RDWR | os.O_CREAT | system.NO_FOLLOW_FLAG
         while True:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            self._descriptor = os.open(self._path, flags, 0o600)
             if refusal := self._try_lock(path):
                 os.close(self._descriptor)
                 raise Failure(refusal)
@@ -39,9 +41,17 @@ class RecordingLock:
         return f"another accmon is already recording to {path} ({holder})"
 
     def release(self) -> None:
+        # Windows removes no file that is open, which also protects the next holder's.
+        steps = (self._remove, self._close)
+        for step in reversed(steps) if sys.platform == "win32" else steps:
+            step()
+
+    def _close(self) -> None:
+        os.close(self._descriptor)
+
+    def _remove(self) -> None:
         try:
             os.unlink(self._path)
         except OSError as error:
             # A file that is left behind holds no lock, and stops nobody.
             log.exception("removing a recording's lock file", error)
-        os.close(self._descriptor)

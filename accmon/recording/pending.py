@@ -68,4 +68,8 @@ class PendingFile:
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self.path)
+            try:
+                os.unlink(self.path)
+            except PermissionError:
+                # Windows removes no file that a reader has open.
+                os.truncate(self.path, 0)

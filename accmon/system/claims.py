@@ -153,9 +153,8 @@ class Claim:
             ) from None
         return True
 
-    def on_start(self, pid: int = 0) -> None:
-        """From now on, the claim lasts as long as that process does. By default, this one."""
-        pid = pid or os.getpid()
+    def on_start(self, pid: int) -> None:
+        """From now on, the claim lasts as long as that process does."""
         stat = system.stat(pid)
         owner = Owner(pid, stat.start_ticks if stat else 0, self._first.depth)
         self._marks.last_as_long_as(owner.pid, owner.start_ticks)

@@ -13,6 +13,8 @@ from typing import NoReturn
 
 from accmon import system
 
+__all__ = ["Supervisor", "cpu_seconds_left", "descriptor_named", "end_as_interrupted"]
+
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 # Windows runs no signal handler during a wait.
 _WAIT_SECONDS = 0.2

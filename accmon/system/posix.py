@@ -71,6 +71,10 @@ def is_terminal(descriptor: int) -> bool:
     return os.isatty(descriptor)
 
 
+def allow_escape_sequences() -> None:
+    pass
+
+
 def reader_has_left() -> bool:
     """Whether nothing reads our stdout any more. It needs no write to tell."""
     # macOS reports only on a descriptor that is asked about, and calls any device invalid.

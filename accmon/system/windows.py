@@ -23,6 +23,7 @@ NO_FOLLOW_FLAG = 0
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _ERROR_LOCK_VIOLATION = 33
+_VIRTUAL_TERMINAL_PROCESSING = 0x4
 _SM_REMOTESESSION = 0x1000
 # Nobody else can read a locked byte, so it lies beyond what the file says.
 _LOCKED_BYTE = 1 << 20
@@ -87,6 +88,13 @@ def is_terminal(descriptor: int) -> bool:
     return os.isatty(descriptor) and bool(
         _kernel32.GetConsoleMode(_handle(descriptor), byref(DWORD()))
     )
+
+
+def allow_escape_sequences() -> None:
+    """The old console shows them as text until it is told otherwise."""
+    for descriptor in filter(os.isatty, (1, 2)):
+        if _kernel32.GetConsoleMode(_handle(descriptor), byref(mode := DWORD())):
+            _kernel32.SetConsoleMode(_handle(descriptor), mode.value | _VIRTUAL_TERMINAL_PROCESSING)
 
 
 def reader_has_left() -> bool:

@@ -1,12 +1,14 @@
 """--exec: runs a shell command for each event."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
 
 from msgspec.structs import asdict
 
+from accmon import system
 from accmon.cli.actions.base import Action
 from accmon.model.text import clean
 from accmon.model.wire import encode
@@ -23,6 +25,9 @@ def _variables(notice: Notice) -> dict[str, str]:
         key: "" if value is None else clean(value) if isinstance(value, str) else encode(value)
         for key, value in asdict(notice).items()
     }
+    if system.IS_WINDOWS:
+        # cmd.exe puts a variable's value into the command before it reads the command.
+        texts = {key: re.sub(r'[&|<>^"%!()]', "_", text) for key, text in texts.items()}
     return {
         f"ACCMON_{key.upper()}": text.encode(encoding, "replace").decode(encoding)
         for key, text in texts.items()
