@@ -24,7 +24,7 @@ def test_with_no_accelerator_it_says_what_it_looked_for(machine):
     for words in ("libnvidia-ml.so.1", "no TPU on the PCI bus", "--demo"):
         assert words in done.stderr
     snapshot = machine.snapshot(status=1)
-    assert [each["state"] for each in snapshot["backends"]] == ["absent", "absent"]
+    assert [each["state"] for each in snapshot["backends"]] == ["absent"] * 4
     assert (snapshot["devices"], snapshot["simulated"]) == ([], False)
 
 

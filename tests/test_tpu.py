@@ -134,7 +134,7 @@ def test_a_bus_that_cannot_be_read_is_not_one_without_tpus(machine):
     backend = machine.snapshot(status=1)["backends"][1]
     assert (backend["state"], "cannot be read" in backend["detail"]) == ("failed", True)
     machine.gpus(1)
-    assert [each["state"] for each in machine.snapshot()["backends"]] == ["ok", "unknown"]
+    assert [each["state"] for each in machine.snapshot()["backends"][:2]] == ["ok", "unknown"]
 
 
 def test_no_job_is_not_zero_percent(machine, closed_port):

@@ -120,6 +120,10 @@ class _Tick:
             loads = {job: load if load and load[1] else None for job, load in loads.items()}
         if len(loads) == 1:
             loads = {job: load or self._load_if_alone(device, job) for job, load in loads.items()}
+        elif None in loads.values():
+            loads = {
+                job: load or self._load_beside_desktop(device, job) for job, load in loads.items()
+            }
         shared = device.is_read and (len(loads) > 1 or device.hidden_processes)
         energies = self._split_energy(device, loads, shared)
         watched = device.is_read and device.covers_interval
@@ -184,6 +188,23 @@ class _Tick:
         if mean is None or peak is None or not (peak or device.covers_interval):
             return None
         return mean, peak
+
+    def _load_beside_desktop(self, device: Device, job: str | None) -> Load | None:
+        """ROCm's work has no share. Beside measured drawing, clear work can be nobody else's."""
+        rows, earlier = self.rows[device.id], self._rows_before.get(device.id, ())
+        own = (row for row in rows if row.job == job)
+        if not any(row.missing.get("utilization_percent") == "rocm" for row in own):
+            return None
+        others = [row for row in rows if row.job != job]
+        if (
+            device.hidden_processes
+            or "utilization_percent" in device.estimated
+            or any(row.utilization_percent is None for row in others)
+            or any(row.type != "G" for row in (*others, *earlier) if row.job != job)
+        ):
+            return None
+        rest = (device.utilization_percent or 0) - sum(r.utilization_percent or 0 for r in others)
+        return (rest, rest) if rest >= CLEAR_WORK_PERCENT else None
 
     def _lasting_unclaimed_load(self, device: Device) -> float:
         """Shares lag the device when work begins or ends, so a gap must stand for two ticks."""

@@ -42,7 +42,7 @@ class Collector:
         tasks.run_all([*due, *self._boinc.polling()])
         readings = self._with_lone_integrated([vendor.readings() for vendor in self._vendors])
         now = time.time()
-        self._boinc.take_poll()
+        self._boinc.take_poll([r.status.name for r in readings if r.leaves_out_integrated])
         devices = numbered([each.devices for each in readings])
         unread = {id: why for each in readings for id, why in _unread_lists(each).items()}
         rows = [row for each in readings for row in each.processes]

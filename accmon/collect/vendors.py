@@ -26,7 +26,6 @@ class VendorRunner:
         self.task = Task(vendor.backend, self._run_step)
         self._ready_by = time.monotonic() + settings.startup_limit
         self._is_reading = False
-        self.name = vendor.name
         earlier = settings.earlier.devices if settings.earlier else ()
         self._devices = tuple(each for each in earlier if each.vendor == vendor.name)
         self._have_answered = {each.id for each in self._devices if each.state != "asleep"}

@@ -139,9 +139,15 @@ def observe_machine(snapshot: Snapshot, request: Request) -> list[Observation]:
 def _of_process(snapshot: Snapshot, pid: int) -> list[tuple[str, Callable[[], Outcome]]]:
     if absence := _absence(pid):
         return [("process-libraries", lambda: absence)]
+    generic, *by_vendor = _all_checks()
+    # On a host with AMD's GPUs alone, what the process has of CUDA is beside the point.
+    listed = {device.vendor for device in snapshot.devices}
+    relevant = (
+        c for v, c in zip(VENDORS, by_vendor, strict=True) if not listed or v.name in listed
+    )
     return [
         (id, partial(check, snapshot, pid))
-        for checks in _all_checks()
+        for checks in (generic, *relevant)
         for id, check in checks.of_process.items()
     ]
 

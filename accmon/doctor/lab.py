@@ -17,6 +17,7 @@ from accmon.sources import ssh_command
 from accmon.sources.hostnames import compress
 from accmon.system import programs, tasks
 
+_EVERY_VENDOR = "--vendor=all"
 _MOST_CHECKS = 200
 _LONGEST_TEXT = 4000
 _GRACE_SECONDS = 1.0
@@ -86,6 +87,9 @@ def _ask(host: str, words: list[str], remote_command: str | None, seconds: float
         return _ask(host, words, remote_command, seconds)
     said = finished.last_error_line
     if ssh_command.refused_arguments(finished.status, said):
+        if _EVERY_VENDOR in words:
+            # An accmon from before that option examines every device that it knows.
+            return _ask(host, [w for w in words if w != _EVERY_VENDOR], remote_command, seconds)
         return _unexamined(host, f"its accmon is too old for these options ({said})")
     known = ssh_command.known_failure(finished.status, said)
     return _unexamined(host, known or said or f"exit status {finished.status}")

@@ -15,6 +15,8 @@ _LONGEST_LIST_BYTES = 1024
 _TARGET = r"(?:sm|compute)_[0-9]{2,3}[af]?"
 # The plain start makes the search far faster than one for either prefix.
 _TARGET_LIST = re.compile(f"sm_[0-9]{{2,3}}[af]?(?: {_TARGET}){{0,63}}(?= ?\\x00)".encode())
+_GFX = "gfx[0-9][0-9a-z:+-]{1,40}"
+_GFX_LIST = re.compile(f"{_GFX}(?: {_GFX}){{0,63}}(?= ?\\x00)".encode())
 
 
 class Build(Struct, frozen=True, kw_only=True):
@@ -24,7 +26,7 @@ class Build(Struct, frozen=True, kw_only=True):
     platforms: tuple[str, ...] | None
     # Such as (12, 8), or (12,) where the files give only the major version.
     cuda: tuple[int, ...] = ()
-    # Such as ("sm_80", "compute_90"). None where the files have no list.
+    # Such as ("sm_80", "compute_90") or ("gfx942",). None where the files have no list.
     targets: tuple[str, ...] | None = None
     # Completes "not checked, since ...", where `platforms` or `targets` is unknown.
     unknown_because: str | None = None
@@ -90,13 +92,15 @@ def assigned(source: str, name: str) -> str | None:
     return (match[1] or "") if match else None
 
 
-def targets_in(library: BinaryIO) -> tuple[str, ...] | None:
+def targets_in(
+    library: BinaryIO, pattern: re.Pattern[bytes] = _TARGET_LIST
+) -> tuple[str, ...] | None:
     """The one text such as "sm_75 sm_80" in torch's library. A letter may come just before it."""
     lists, unfinished = set(), b""
     while chunk := library.read(_CHUNK_BYTES):
         data = unfinished + chunk
         unfinished = data[-_LONGEST_LIST_BYTES:].rpartition(b"\0")[2]
-        lists |= {tuple(match.decode().split()) for match in _TARGET_LIST.findall(data)}
+        lists |= {tuple(match.decode().split()) for match in pattern.findall(data)}
     # A lone name may be part of some message, so it counts only where there is nothing else.
     lists = {each for each in lists if len(each) > 1} or lists
     return lists.pop() if len(lists) == 1 else None
@@ -113,7 +117,8 @@ def _torch(environment: Environment, packages: list[Package]) -> Build | None:
     if cuda is None or (cuda and not _numbers(cuda)):
         return _unknown("torch", package, "its version.py does not say what it was built for")
     marks = {"cuda": cuda, "rocm": assigned(source, "hip"), "xpu": assigned(source, "xpu")}
-    targets, reason = _torch_targets(environment, folder) if cuda else (None, None)
+    pattern = _TARGET_LIST if cuda else _GFX_LIST if marks["rocm"] else None
+    targets, reason = _torch_targets(environment, folder, pattern) if pattern else (None, None)
     return Build(
         framework="torch",
         version=assigned(source, "__version__") or (package.version if package else ""),
@@ -126,7 +131,7 @@ def _torch(environment: Environment, packages: list[Package]) -> Build | None:
 
 
 def _torch_targets(
-    environment: Environment, folder: str
+    environment: Environment, folder: str, pattern: re.Pattern[bytes]
 ) -> tuple[tuple[str, ...] | None, str | None]:
     name = "libtorch_python.so"
     path, in_prefix = f"{folder}/lib/{name}", f"{environment.root}{environment.prefix}/lib/{name}"
@@ -135,7 +140,7 @@ def _torch_targets(
         path = in_prefix
     try:
         with open(path, "rb") as library:
-            targets = targets_in(library)
+            targets = targets_in(library, pattern)
     except OSError as error:
         log.exception("reading torch's library", error)
         return None, f"its {name} cannot be read ({error.strerror})"

@@ -1,7 +1,7 @@
 """Run by the user's interpreter: one framework adds a few numbers on each device.
 
-The arguments are the framework and "cuda", "tpu" or "cpu". It reports each step at once, so that
-a crash or a hang can be placed. It must run on Python 3.7, and without accmon.
+The arguments are the framework and "cuda", "rocm", "xpu", "tpu" or "cpu". It reports each step at
+once, so that a crash or a hang can be placed. It must run on Python 3.7, and without accmon.
 """
 
 from __future__ import annotations
@@ -41,7 +41,11 @@ def torch_sums(platform: str) -> list[Callable[[], float]]:
     if platform == "tpu":
         runtime = import_module("torch_xla.core.xla_model")
         return [on(device) for device in runtime.get_xla_supported_devices()]
-    if not torch.version.cuda:
+    if platform == "xpu":
+        count = torch.xpu.device_count() if hasattr(torch, "xpu") else 0
+        return [on(f"xpu:{index}") for index in range(count)]
+    # A build for ROCm calls its GPUs cuda too.
+    if not getattr(torch.version, "hip" if platform == "rocm" else "cuda", None):
         return []
     # Unlike is_available(), this raises the real error.
     torch.cuda.init()
@@ -74,7 +78,9 @@ def tensorflow_sums(platform: str) -> list[Callable[[], float]]:
 
         return compute
 
-    kind = "GPU" if platform == "cuda" else platform.upper()
+    if platform == "rocm" and not tensorflow.test.is_built_with_rocm():
+        return []
+    kind = "GPU" if platform in ("cuda", "rocm") else platform.upper()
     return [on(device.name) for device in tensorflow.config.list_logical_devices(kind)]
 
 
@@ -89,7 +95,8 @@ def cupy_sums(platform: str) -> list[Callable[[], float]]:
 
         return compute
 
-    count = cupy.cuda.runtime.getDeviceCount() if platform == "cuda" else 0
+    own = "rocm" if getattr(cupy.cuda.runtime, "is_hip", False) else "cuda"
+    count = cupy.cuda.runtime.getDeviceCount() if platform == own else 0
     return [on(index) for index in range(count)]
 
 

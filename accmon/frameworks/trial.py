@@ -63,7 +63,7 @@ class Trial(Struct, frozen=True):
 
 
 def run_all(
-    python: str, platform: str, variables: Mapping[str, str], deadline: float
+    python: str, platform: str, variables: Mapping[str, str | None], deadline: float
 ) -> Iterator[Trial]:
     """A process for each framework, in turn, since one may crash or keep a device to itself."""
     # As text, since the interpreter may be in a container that cannot see our files.

@@ -96,7 +96,7 @@ class Following:
     def _add(self, whole: Snapshot) -> None:
         self.latest = whole
         jobs = tuple(job for job in whole.jobs if job.pid == self._followed.leader)
-        if self._filters.devices:
+        if self._filters.by_device:
             # The figures are those of the chosen devices. The job brings its verdict from all.
             self.ledger.add(replace(self._filters.apply(whole), jobs=jobs))
         else:

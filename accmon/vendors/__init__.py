@@ -9,6 +9,8 @@ from accmon.vendors.base import Labels, Vendor
 _FOLDERS = (
     "nvidia",
     "tpu",
+    "amd",
+    "intel",
 )
 
 VENDORS: tuple[Vendor, ...] = tuple(import_module(f"{__name__}.{each}").VENDOR for each in _FOLDERS)

@@ -52,6 +52,8 @@ class Allocations:
         alive = {*on_devices, *(self._surveyed_jobs(survey, table) if survey else ())}
         self._placements = {id: each for id, each in self._placements.items() if id in alive}
         gpus = [each for each in devices if each.can_report("compute_capability")]
+        # A scheduler's numbers are those of one vendor's cards, and the first are the likeliest.
+        gpus = [g for g in gpus if (g.vendor, g.integrated) == (gpus[0].vendor, gpus[0].integrated)]
         placements = dict(self._placements)
         if self._controller and survey and gpus:
             told = {id: each for id, each in placements.items() if each.has_all_gpus}

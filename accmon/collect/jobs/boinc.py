@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -10,6 +10,7 @@ from accmon import system
 from accmon.collect.jobs import boinc_files as files
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_poll import Poll, Poller
+from accmon.collect.jobs.boinc_vendors import Watched, lacks_address
 from accmon.collect.jobs.naming import Claim
 from accmon.collect.processes import ProcessTable, TrackedProcess
 from accmon.model.checks import BOINC_LACKS_GPU
@@ -18,7 +19,6 @@ from accmon.system.tasks import Failed, Task
 
 _RETRY_SECONDS = 3.0
 _FINISHED_SECONDS = 60.0
-_OTHER_VENDORS = ("amd", "ati", "intel", "apple")
 
 
 class Boinc:
@@ -30,6 +30,7 @@ class Boinc:
         self._finished: dict[tuple[str, str], tuple[float, Job]] = {}
         self._local_pids: dict[int, int | None] = {}
         self._assignments: dict[tuple[object, ...], tuple[str, ...] | None] = {}
+        self._left_out: Collection[str] = ()
         self._files_at = 0.0
         self._from_files: Poll | None = None
         self._file_state: tuple[float, xml.State] | None = None
@@ -39,14 +40,16 @@ class Boinc:
         waited = time.monotonic() - self._poll_task.started_at
         return [self._poll_task] if self._poll.state or waited >= _RETRY_SECONDS else []
 
-    def take_poll(self) -> None:
+    def take_poll(self, left_out: Collection[str]) -> None:
+        """`left_out` are the vendors with an integrated GPU that is not being read."""
+        self._left_out = left_out
         outcome = self._poll_task.outcome
         if isinstance(outcome, Failed):
             outcome = Poll(problem=f"cannot be asked: the request {outcome.what_happened}")
         self._poll = outcome
 
     def tasks(
-        self, table: ProcessTable, devices: Sequence[Device], on_devices: Iterable[TrackedProcess]
+        self, table: ProcessTable, devices: Sequence[Device], on_devices: Sequence[TrackedProcess]
     ) -> list[Claim]:
         poll = self._poll if self._poll.state else self._read_files(table, on_devices)
         problem = self._poll.problem
@@ -61,7 +64,8 @@ class Boinc:
         lacking = next((_missing_gpu(task) for task in poll.tasks if task.lacks_gpu), None)
         note = (lacking or poll.suspension) if poll is self._poll else detail_of_files
         self.status = Backend("boinc", "ok" if poll is self._poll else "failed", note)
-        jobs = {task.key: self._job(task, poll, poll.state, table, devices) for task in poll.tasks}
+        watched = Watched(devices, on_devices, self._left_out)
+        jobs = {task.key: self._job(task, poll, poll.state, table, watched) for task in poll.tasks}
         self._forget_all_but(poll.tasks)
         on_gpu = {task.key: jobs[task.key] for task in poll.tasks if task.gpu}
         finished = self._note_finished(on_gpu, poll, poll.state)
@@ -100,20 +104,21 @@ class Boinc:
         poll: Poll,
         state: xml.State,
         table: ProcessTable,
-        devices: Sequence[Device],
+        watched: Watched,
     ) -> Job:
         running = task.task_state == xml.EXECUTING
         pid = self._local_pid(task.pid, table) if task.pid and task.task_state else None
         tracked = table.get(pid) if pid else None
-        foreign = (task.gpu or "").lower().startswith(_OTHER_VENDORS)
+        gpu = task.gpu or ""
+        doubt = watched.why_unjudged(gpu, tracked) if lacks_address(gpu) else None
         detail = None
         if task.lacks_gpu and not running:
             detail = f"waits for its {task.gpu}, which BOINC cannot find"
         elif not running:
             held = "suspended by the user" if task.held_by_user else "waiting to run"
             detail = poll.suspension or held
-        elif foreign:
-            detail = f"runs on an {task.gpu}, which accmon cannot watch"
+        elif doubt:
+            detail = doubt
         elif pid is None:
             # One that was found and has ended is another matter: BOINC is about to notice.
             detail = "its process cannot be identified from here"
@@ -125,14 +130,14 @@ class Boinc:
             project=state.projects.get(task.url, task.url),
             application=state.applications.get((task.url, task.workunit)),
             user=tracked.user if tracked else None,
-            pid=pid if tracked and not foreign else None,
+            pid=pid if tracked and not doubt else None,
             state="running" if running else "suspended",
             detail=detail,
             progress_percent=None if done is None else round(100 * done, 2),
             elapsed_seconds=None if task.elapsed is None else round(task.elapsed),
             remaining_seconds=None if task.remaining is None else round(task.remaining),
-            assigned_devices=self._assigned(task, state, devices, tracked)
-            if running and task.gpu and not foreign
+            assigned_devices=self._assigned(task, state, watched, tracked)
+            if running and gpu
             else None,
         )
 
@@ -145,14 +150,12 @@ class Boinc:
         self,
         task: xml.Result,
         state: xml.State,
-        devices: Sequence[Device],
+        watched: Watched,
         tracked: TrackedProcess | None,
     ) -> tuple[str, ...] | None:
-        gpus = {
-            _address(d.bus_id): d.id
-            for d in devices
-            if d.bus_id and d.can_report("compute_capability")
-        }
+        if lacks_address(gpu := task.gpu or ""):
+            return watched.only_device_for(gpu)
+        gpus = {_address(d.bus_id): d.id for d in watched.devices_for(gpu) if d.bus_id}
         key = task.key, task.pid, task.ordinals, *gpus.values()
         if key not in self._assignments:
             addresses = _assigned_addresses(task, state, len(gpus), tracked)

@@ -1,0 +1,227 @@
+"""AMD's Poller: ROCm's order, its processes, and partitions."""
+
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from accmon.model.metrics import Missing, with_readings
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Device, Instance, Process
+from accmon.system.files import system_path
+from accmon.system.tasks import Failed
+from accmon.vendors.amd import kfd
+from accmon.vendors.amd.kfd import Node, Topology
+from accmon.vendors.amd.reader.gpu import AmdGpu
+from accmon.vendors.amd.reader.metrics import Metrics
+from accmon.vendors.amd.reader.rocm import RocmProcesses
+from accmon.vendors.base import Readings
+from accmon.vendors.drm import Card, access, files
+from accmon.vendors.drm.clients import Use
+from accmon.vendors.drm.files import UNSUPPORTED, Files, total_of
+from accmon.vendors.drm.gpu import Gpu
+from accmon.vendors.drm.poller import Poller, Rows, row_of
+
+_NO_SHARE = dict.fromkeys(("utilization_percent", "utilization_peak_percent"), Missing("rocm"))
+_TOPOLOGY_SECONDS = 5.0
+_ALIKE_BYTES, _ALIKE_SHARE = 64 << 20, 0.1
+_STUCK_AT_FULL_LOAD = ("gfx11", "gfx12")
+
+# By node, a process's memory there.
+_Sizes = dict[Node, int | Missing]
+
+
+class AmdPoller(Poller):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__("amd", settings)
+        self._rocm = RocmProcesses(self.process_files, self.holders)
+        self._topology = Topology()
+        self._topology_files = Files("amd/topology", self._read_topology)
+        self._all_cards: Sequence[Card] = ()
+        self._generation: object = None
+        self._recheck_at = 0.0
+        self._nodes: dict[Card, list[Node]] = {}
+        # By partition, each process's memory there: now, and on the last tick.
+        self._tenants: dict[Node, dict[int, int | Missing]] = {}
+        self._earlier_tenants = self._tenants
+
+    def open_gpu(self, card: Card) -> Gpu:
+        return AmdGpu(card)
+
+    def _read_topology(self) -> Topology:
+        read = self._topology_files.text
+        generation = read(system_path(f"{kfd.FOLDER}/topology/generation_id")), self._all_cards
+        if generation == self._generation:
+            return self._topology
+        topology = kfd.read_topology(self._all_cards, read)
+        self._generation = generation
+        return topology
+
+    def read(self, cards: Sequence[Card], leaves_out_integrated: bool) -> Readings:
+        # The partitions can be changed while the driver runs.
+        if cards is not self._all_cards or time.monotonic() >= self._recheck_at:
+            self._all_cards, self._recheck_at = cards, time.monotonic() + _TOPOLOGY_SECONDS
+            files.run_all([self._topology_files])
+            found = self._topology_files.task.outcome
+            if not isinstance(found, Failed) and found is not self._topology:
+                self._topology = found
+                self._nodes = {card: found.nodes_of(card) for card in cards}
+                self.use(cards)
+        self._earlier_tenants = self._tenants
+        return super().read(cards, leaves_out_integrated)
+
+    def in_order(self, cards: Sequence[Card]) -> list[Card]:
+        known = list(dict.fromkeys(node.card for node in self._topology.nodes))
+        if not (known and self._topology.hides_some):
+            known += [card for card in cards if card not in known]
+        here = access.local_nodes().keys()
+        # A container may have been given one partition, and not the card's own node.
+        given = [
+            card
+            for card in known
+            if here & {card.render_node, *(node.render_node for node in self._nodes.get(card, ()))}
+        ]
+        return [card for card in given or known if card in cards]
+
+    def _nodes_of(self, gpu: Gpu) -> list[Node]:
+        return self._nodes.get(gpu.card, [])
+
+    def nodes_of(self, gpu: Gpu) -> Sequence[str]:
+        return [*gpu.card.nodes, *(node.render_node for node in self._nodes_of(gpu))]
+
+    def path_between(self, one: Gpu, other: Gpu) -> str:
+        hives = [{node.hive for node in self._nodes_of(each)} for each in (one, other)]
+        return "XGMI" if hives[0] & hives[1] - {0} else super().path_between(one, other)
+
+    def rows_from(self, uses: dict[tuple[int, Gpu], Use], thorough: bool) -> Rows:
+        by_id = {node.gpu_id: (gpu, node) for gpu in self.gpus for node in self._nodes_of(gpu)}
+        listed: dict[Gpu, dict[int, _Sizes]] = {gpu: {} for gpu in self.gpus}
+        for pid, footprint in self._rocm.read(tuple(by_id), thorough).items():
+            for id, size in footprint.items():
+                if id in by_id:
+                    listed[by_id[id][0]].setdefault(pid, {})[by_id[id][1]] = size
+        tenants: dict[Node, dict[int, int | Missing]] = {}
+        rows: Rows = {}
+        for gpu, sizes_by_pid in listed.items():
+            own = {pid: use for (pid, each), use in uses.items() if each is gpu}
+            rows[gpu] = self._rows_on(gpu, sizes_by_pid, own, tenants)
+        self._tenants = tenants
+        return rows
+
+    def _rows_on(
+        self,
+        gpu: Gpu,
+        listed: dict[int, _Sizes],
+        uses: dict[int, Use],
+        tenants: dict[Node, dict[int, int | Missing]],
+    ) -> list[Process]:
+        """`listed` is KFD's account, and `uses` is fdinfo's. They tell of the same memory."""
+        doubts = {pid: why for pid in listed if (why := self._rocm.why_unconfirmed(pid))}
+        strangers = {pid: listed.pop(pid) for pid in doubts}
+        rows = []
+        for pid, use in uses.items():
+            if pid in listed:
+                continue
+            size = use.memory_bytes
+            if not use.holder.has_kfd:
+                rows.append(row_of(use, gpu))
+            elif isinstance(size, Missing):
+                # It opens every GPU, so only its memory could tell that it uses this one.
+                continue
+            elif twin := _take_twin(strangers, size):
+                listed[pid] = twin
+            elif use.engines_used and self._rocm.lists(pid):
+                # It draws on this GPU, and KFD knows that it computes only on others.
+                rows.append(row_of(use, gpu))
+            else:
+                nodes = (node for node in self._nodes_of(gpu) if node.render_node in use.nodes)
+                listed[pid] = dict.fromkeys(nodes, size)
+        for pid, sizes in (*listed.items(), *strangers.items()):
+            is_stranger = strangers.get(pid) is sizes
+            row = self._rocm_row(gpu, pid, sizes, None if is_stranger else uses.get(pid))
+            rows.append(with_readings(row, {"command": doubts[pid]}) if is_stranger else row)
+            for node, size in sizes.items():
+                tenants.setdefault(node, {})[pid] = size
+        return rows
+
+    def _rocm_row(self, gpu: Gpu, pid: int, sizes: _Sizes, use: Use | None) -> Process:
+        memory = total_of(sizes.values())
+        if use and isinstance(use.memory_bytes, int):
+            memory = max(memory if isinstance(memory, int) else 0, use.memory_bytes)
+        is_on_one = len(sizes) == 1 and _is_split(self._nodes_of(gpu))
+        instance = _instance_id(gpu, next(iter(sizes))) if is_on_one else None
+        row = Process(pid, gpu.id, "C+G" if use and use.draws else "C", instance)
+        return with_readings(row, {"device_memory_bytes": memory, **_NO_SHARE})
+
+    def completed(self, gpu: Gpu, device: Device, rows: list[Process]) -> Device:
+        assert isinstance(gpu, AmdGpu)
+        if not (nodes := self._nodes_of(gpu)):
+            return device
+        if nodes[0].target:
+            device = with_readings(device, {"compute_capability": nodes[0].target})
+        if _may_only_hold_queues(device, rows):
+            device = replace(device, estimated=("utilization_percent",))
+        if not _is_split(nodes):
+            return device
+        instances = {node: self._instance(gpu, node, device) for node in nodes}
+        if not device.hidden_processes:
+            rows[:] = [self._with_partitions_load(row, instances) for row in rows]
+        return replace(device, instances=tuple(instances.values()))
+
+    def _instance(self, gpu: AmdGpu, node: Node, device: Device) -> Instance:
+        load: float | Missing
+        if device.state != "ok" or gpu.is_resting:
+            load = Missing(device.missing.get("utilization_percent", "error"))
+        elif isinstance(gpu.metrics, Metrics):
+            load = gpu.metrics.partition_load(node.partition, node.dies)
+        else:
+            load = gpu.metrics
+        listing = self.process_files.task.outcome
+        used = (
+            total_of(self._tenants.get(node, {}).values()) if self._rocm.has_list else UNSUPPORTED
+        )
+        readings = {
+            "utilization_percent": load,
+            "memory_used_bytes": Missing(listing.reason) if isinstance(listing, Failed) else used,
+            "memory_total_bytes": node.memory_bytes or UNSUPPORTED,
+        }
+        return with_readings(Instance(_instance_id(gpu, node), gpu.partition_mode), readings)
+
+    def _with_partitions_load(self, row: Process, instances: dict[Node, Instance]) -> Process:
+        """A process that has its partitions to itself is the cause of their load."""
+        own = [node for node in instances if row.pid in self._tenants.get(node, ())]
+        loads = [instances[node].utilization_percent for node in own]
+        pids = {p for n in own for p in (*self._tenants[n], *self._earlier_tenants.get(n, ()))}
+        if pids != {row.pid} or None in loads:
+            return row
+        load = round(sum(filter(None, loads)) / len(loads), 1)
+        return with_readings(row, {"utilization_percent": load})
+
+
+def _is_split(nodes: list[Node]) -> bool:
+    return any(node.partition for node in nodes)
+
+
+def _instance_id(gpu: Gpu, node: Node) -> str:
+    return f"{gpu.id}/{node.partition}"
+
+
+def _take_twin(strangers: dict[int, _Sizes], size: int) -> _Sizes | None:
+    """In a container, KFD lists our own process too, under a pid that means nothing here."""
+    totals = {pid: total_of(sizes.values()) for pid, sizes in strangers.items()}
+    gaps = {pid: abs(total - size) for pid, total in totals.items() if isinstance(total, int)}
+    nearest = min(gaps, key=gaps.__getitem__, default=None)
+    if nearest is None or gaps[nearest] > max(_ALIKE_BYTES, _ALIKE_SHARE * size):
+        return None
+    return strangers.pop(nearest)
+
+
+def _may_only_hold_queues(device: Device, rows: list[Process]) -> bool:
+    """RDNA 3 and 4 can read 100% for a ROCm process that does nothing. Real work draws power."""
+    return (
+        (device.compute_capability or "").startswith(_STUCK_AT_FULL_LOAD)
+        and (device.utilization_percent or 0) >= 99
+        and device.memory_bandwidth_percent == 0
+        and (device.power_watts or 0) <= (device.power_limit_watts or 0) / 2
+        and any(row.missing.get("utilization_percent") == "rocm" for row in rows)
+    )

@@ -1,0 +1,165 @@
+"""Each process's memory and share of each card, from its descriptors' fdinfo."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, field
+
+from accmon.model.metrics import Missing
+from accmon.system.files import link_target, system_path
+from accmon.vendors.drm import fdinfo
+from accmon.vendors.drm.files import PENDING, UNSUPPORTED, Files
+from accmon.vendors.drm.gpu import Gpu
+from accmon.vendors.drm.holders import Holder, Holders
+
+# ROCm opens every GPU that it can see, and keeps less than this on those that it does not use.
+IN_USE_BYTES = 16 << 20
+# These keep a copy of the descriptor that they opened for the desktop.
+_SESSION_MANAGERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")
+_COMPUTE_ENGINES = {"compute", "ccs"}
+_GRAPHICS_ENGINES = {"gfx", "render", "rcs"}
+_UNUSED_SECONDS = 14.9
+# Over a shorter time, a counter that the driver updates in steps gives no sensible rate.
+_SHORTEST_SECONDS = 0.05
+
+
+class Use(Struct):
+    """One process on one card, over all of its clients there."""
+
+    holder: Holder
+    nodes: set[str] = field(default_factory=set)
+    memory_bytes: int | Missing = 0
+    # By engine, in percent.
+    shares: Counter[str] | Missing = field(default_factory=Counter)
+    engines_used: set[str] = field(default_factory=set)
+
+    @property
+    def percent(self) -> int | Missing:
+        """Of its busiest engine. Any work at all counts as 1."""
+        if isinstance(self.shares, Missing):
+            return self.shares
+        share = min(max(self.shares.values(), default=0), 100)
+        return max(round(share), 1) if share else 0
+
+    @property
+    def computes(self) -> bool:
+        return not self.engines_used.isdisjoint(_COMPUTE_ENGINES)
+
+    @property
+    def draws(self) -> bool:
+        return not self.engines_used.isdisjoint(_GRAPHICS_ENGINES)
+
+
+class _Counters:
+    """Kept for each client, so that one which closes makes no negative rate."""
+
+    def __init__(self, opened_after: float | None) -> None:
+        self._at = opened_after
+        self._busy: dict[str, int] = {}
+        self._totals: dict[str, int] = {}
+        self.shares: dict[str, float] | Missing = PENDING
+
+    def add(self, client: fdinfo.Client, now: float) -> None:
+        if self._at is not None and now - self._at < _SHORTEST_SECONDS:
+            return
+        has_worked = any(client.busy.values())
+        if self._at is None and has_worked:
+            self._busy = dict(client.busy)
+        elif client.total_cycles and not self._totals and has_worked:
+            # All of its work is new, and is credited once there is a span of cycles for it.
+            self.shares = PENDING
+        else:
+            self.shares = {engine: self._share(client, engine, now) for engine in client.busy}
+        self._at, self._totals = now, client.total_cycles
+
+    def _share(self, client: fdinfo.Client, engine: str, now: float) -> float:
+        # A counter may step back for a while.
+        before = self._busy.get(engine, 0)
+        self._busy[engine] = max(before, client.busy[engine])
+        if engine in client.total_cycles:
+            span: float = client.total_cycles[engine] - self._totals.get(engine, 0)
+        else:
+            span = (now - (self._at or now)) * 1e9
+        span *= client.capacity.get(engine) or 1
+        return 100 * (self._busy[engine] - before) / span if span > 0 else 0
+
+
+class Clients:
+    def __init__(self, files: Files[Any], holders: Holders) -> None:
+        self._files, self._holders = files, holders
+        self._counters: dict[tuple[str, int], _Counters] = {}
+        # By pid and descriptor, when to read again one that ROCm has opened and does not use.
+        self._unused_until: dict[tuple[int, str], float] = {}
+
+    def read(self, gpus: Mapping[str, Gpu], thorough: bool) -> dict[tuple[int, Gpu], Use]:
+        """`gpus` are by the names of their nodes."""
+        now = time.monotonic()
+        uses: dict[tuple[int, Gpu], Use] = {}
+        counters: dict[tuple[str, int], _Counters] = {}
+        unused = {} if thorough else {k: at for k, at in self._unused_until.items() if at > now}
+        # A client that several processes hold counts once, for the one that most likely opened it.
+        for holder in sorted(self._holders.by_pid.values(), key=_precedence):
+            pid = holder.stat.pid
+            for descriptor, node in holder.nodes.items():
+                if (gpu := gpus.get(node)) is None or (pid, descriptor) in unused:
+                    continue
+                client = gpu.why_clients_are_unread or self._client(pid, descriptor)
+                if isinstance(client, Missing):
+                    if _is_still_open(pid, descriptor) and not _manages_sessions(holder):
+                        use = uses.setdefault((pid, gpu), Use(holder))
+                        use.memory_bytes = use.shares = client
+                    continue
+                key, size = (gpu.card.address, client.id), gpu.memory_of(client)
+                is_small = isinstance(size, int) and size < IN_USE_BYTES
+                is_unused = is_small and not any(client.busy.values())
+                if holder.has_kfd and (is_unused or key in counters):
+                    unused[pid, descriptor] = now + _UNUSED_SECONDS
+                elif key not in counters:
+                    counters[key] = self._counters.get(key) or _Counters(holder.opened_after)
+                    counters[key].add(client, time.monotonic())
+                    has_times = client.busy or gpu.omits_unused_engines
+                    shares = counters[key].shares if has_times else UNSUPPORTED
+                    _add(uses.setdefault((pid, gpu), Use(holder)), node, client, size, shares)
+        # The counters of a card that is left unread go on from where they were.
+        unread = {gpu.card.address for gpu in gpus.values() if gpu.why_clients_are_unread}
+        self._counters = {k: v for k, v in self._counters.items() if k[0] in unread} | counters
+        self._unused_until = unused
+        return uses
+
+    def _client(self, pid: int, descriptor: str) -> fdinfo.Client | Missing:
+        data = self._files.data(system_path(f"/proc/{pid}/fdinfo/{descriptor}"))
+        if isinstance(data, Missing):
+            return data
+        return fdinfo.parse(data.decode(errors="replace")) or UNSUPPORTED
+
+
+def _add(
+    use: Use,
+    node: str,
+    client: fdinfo.Client,
+    size: int | Missing,
+    shares: dict[str, float] | Missing,
+) -> None:
+    use.nodes.add(node)
+    use.engines_used.update(engine for engine, busy in client.busy.items() if busy)
+    if not isinstance(use.memory_bytes, Missing):
+        use.memory_bytes = size if isinstance(size, Missing) else use.memory_bytes + size
+    if isinstance(shares, Missing):
+        use.shares = shares
+    elif not isinstance(use.shares, Missing):
+        use.shares.update(shares)
+
+
+def _manages_sessions(holder: Holder) -> bool:
+    return holder.stat.name in _SESSION_MANAGERS
+
+
+def _precedence(holder: Holder) -> tuple[bool, int, int]:
+    return _manages_sessions(holder), holder.stat.start_ticks, holder.stat.pid
+
+
+def _is_still_open(pid: int, descriptor: str) -> bool:
+    target = link_target(f"/proc/{pid}/fd/{descriptor}") or ""
+    return target.startswith(system_path("/dev/dri/"))

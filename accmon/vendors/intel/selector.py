@@ -1,0 +1,81 @@
+"""Level Zero's ZE_AFFINITY_MASK. It counts cards before integrated GPUs, and each by the bus."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+from accmon.errors import Failure
+from accmon.model.snapshot import Device
+from accmon.system.files import list_directory
+from accmon.vendors.drm import Card, access, find_cards
+from accmon.vendors.intel import DRIVERS, is_integrated
+from accmon.vendors.selector import Selector, Variables
+
+VARIABLE = "ZE_AFFINITY_MASK"
+# It may hold indices into what the mask has left.
+_SECOND_FILTER = "ONEAPI_DEVICE_SELECTOR"
+
+
+def _tiles(card: Card) -> int:
+    if is_integrated(card):
+        return 1
+    folder, prefix = (card.path, "tile") if card.driver == "xe" else (f"{card.primary}/gt", "gt")
+    return sum(name.startswith(prefix) for name in list_directory(folder)) or 1
+
+
+class LevelZeroSelector(Selector):
+    @cached_property
+    def _cards(self) -> list[Card]:
+        return sorted(find_cards(DRIVERS), key=is_integrated)
+
+    @cached_property
+    def counted(self) -> list[Card]:
+        """By index. Unless told otherwise, Level Zero takes each tile for a device."""
+        by_card = self.environment.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
+        here = access.local_nodes()
+        cards = [card for card in self._cards if access.may_open(here.get(card.render_node or ""))]
+        return [card for card in cards for _ in range(1 if by_card else _tiles(card))]
+
+    def _is_here(self, device: Device) -> bool:
+        """A simulated device is not."""
+        return any(card.bus_id == device.bus_id for card in self._cards)
+
+    def _entries(self) -> list[tuple[str, Card]]:
+        """The mask's entries that name a device, such as 1 or 1.0, or else one for each device."""
+        if not (mask := self.environment.get(VARIABLE)) or mask == "default":
+            return [(str(index), card) for index, card in enumerate(self.counted)]
+        found = (re.fullmatch(r"([0-9]{1,9})(\.[0-9]+)*", each.strip()) for each in mask.split(","))
+        return [
+            (match[0], self.counted[int(match[1])])
+            for match in found
+            if match and int(match[1]) < len(self.counted)
+        ]
+
+    def why_closed(self, device: Device) -> str | None:
+        if not self._is_here(device) or any(c.bus_id == device.bus_id for c in self.counted):
+            return None
+        return "not open to this user; `accmon doctor` says why"
+
+    def visible(self) -> list[Device] | None:
+        if not self.environment.get(VARIABLE) or not any(map(self._is_here, self.devices)):
+            return None
+        left = {card.bus_id for _, card in self._entries()}
+        return [device for device in self.devices if device.bus_id in left]
+
+    def _value_for(self, chosen: Sequence[Device]) -> str:
+        entries = self._entries()
+        return ",".join(text for each in chosen for text, c in entries if c.bus_id == each.bus_id)
+
+    def variables_for(self, chosen: Sequence[Device]) -> Variables:
+        if closed := next((each for each in chosen if not self._value_for([each])), None):
+            raise Failure(f"Level Zero does not list {closed.label}; `accmon doctor` says why")
+        variables: Variables = {VARIABLE: self._value_for(chosen)}
+        if re.search(r"[:,][0-9]", self.environment.get(_SECOND_FILTER, "")):
+            variables[_SECOND_FILTER] = None
+        return variables
+
+    def caveat(self, chosen: Sequence[Device]) -> str | None:
+        value = self._value_for(chosen)
+        if value in ("", ",".join(str(each.index) for each in chosen)):
+            return None
+        return f"Level Zero numbers these GPUs otherwise: use {VARIABLE}={value}"

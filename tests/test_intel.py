@@ -1,0 +1,84 @@
+"""Intel's GPUs under both drivers, on a stand-in for sysfs and fdinfo."""
+
+import shutil
+
+import pytest
+
+from tests.drm import AS_STRANGER, empty_tree, needs_root, part
+from tests.standins.drm import GIB
+
+tree = pytest.fixture(empty_tree)
+
+
+@pytest.mark.parametrize(
+    ("driver", "name", "limit", "fan"),
+    [("i915", "Arc A380", 55, None), ("xe", "Arc B580", 190, 50)],
+)
+def test_an_arc(machine, tree, driver, name, limit, fan):
+    card = tree.arc(driver, watts=40, awake=0.7)
+    card.set({card.is_throttled: 1, f"{card.throttle}pl2": 1, f"{card.throttle}thermal": 0})
+    pid = tree.client(card, 2 * GIB, 0.5)
+    snapshot = machine.snapshot()
+    (device,), (row,), (job,) = (snapshot[key] for key in ("devices", "processes", "jobs"))
+    expected = {
+        "vendor": "intel",
+        "name": f"Intel {name}",
+        "temperature_celsius": 55,
+        "power_watts": pytest.approx(40, abs=16),
+        "power_limit_watts": limit,
+        "utilization_percent": pytest.approx(70, abs=15),
+        "fan_percent": fan,
+        "estimated": ["utilization_percent", "fan_percent"] if fan else ["utilization_percent"],
+        "sm_clock_hertz": 2 * 10**9,
+        "throttle_reasons": ["power limit"],
+        "pcie_generation": 4,
+        "pcie_generation_max": 4,
+        "pcie_width": 8,
+        "pcie_width_max": 8,
+        **dict.fromkeys(("memory_used_bytes", "memory_total_bytes", "memory_free_bytes")),
+    }
+    part(device, expected)
+    assert device["missing"]["memory_total_bytes"] == "unsupported"
+    part(row, {"pid": pid, "device_memory_bytes": 2 * GIB, "type": "C"})
+    assert (row["utilization_percent"], job["verdict"]) == (pytest.approx(50, abs=20), "used")
+
+
+def test_counters_that_stand_still_or_fall_give_no_rate_and_a_hidden_switch_no_link(machine, tree):
+    card = tree.arc("xe")
+    tree.close()
+    card.set({"tile0/gt0/freq0/act_freq": 0})
+    # A virtual machine shows the function alone.
+    moved = machine.root / "sys/devices/pci0000:00" / card.address
+    shutil.copytree(card.file(""), moved, symlinks=True)
+    (machine.root / "sys/class/drm/card1").unlink()
+    tree.link("/sys/class/drm/card1", f"/sys/devices/pci0000:00/{card.address}/drm/card1")
+    stream = machine.stream()
+    missing = stream.next()["devices"][0]["missing"]
+    expected = {"power_watts": "no_samples", "utilization_percent": "no_samples"}
+    part(missing, expected | {"pcie_generation": "unsupported"})
+    card.path = f"/sys/devices/pci0000:00/{card.address}"
+    card.sense(energy1_input=5)
+    fallen = stream.until(lambda each: each["devices"][0]["energy_joules"] == 0)
+    assert fallen["devices"][0]["missing"]["power_watts"] == "pending"
+
+
+@needs_root
+def test_an_arc_with_no_readable_process_is_never_free(machine, tree):
+    tree.client(tree.arc("i915", awake=0), GIB)
+    snapshot = machine.snapshot(before=AS_STRANGER)
+    assert snapshot["processes"] == []
+    part(snapshot["devices"][0], {"utilization_percent": 0, "availability": "unknown"})
+
+
+def test_an_integrated_gpu_has_no_sensors_and_its_programs_memory_is_the_hosts(machine, tree):
+    card = tree.intel_integrated()
+    pid, (descriptor,) = tree.holder(f"dri/{card.render_node}")
+    fdinfo = "drm-client-id:\t3\ndrm-resident-system:\t4096\ndrm-resident-gtt:\t2 MiB"
+    tree.write(f"/proc/{pid}/fdinfo", {str(descriptor): fdinfo})
+    snapshot = machine.snapshot()
+    lacking = dict.fromkeys(("power_watts", "temperature_celsius", "pcie_width"))
+    part(snapshot["devices"][0], lacking | {"name": "Intel GPU 8086:9a49", "integrated": True})
+    part(
+        snapshot["processes"][0],
+        {"device_memory_bytes": 4096 + (2 << 20), "utilization_percent": None},
+    )
