@@ -41,7 +41,10 @@ BOX_PATHS = {
     "╮": "M0 9.5Q4.5 9.5 4.5 14V19",
     "╰": "M9 9.5Q4.5 9.5 4.5 5V0",
     "╯": "M0 9.5Q4.5 9.5 4.5 5V0",
+    "├": "M4.5 0V19M4.5 9.5H9",
+    "└": "M4.5 0V9.5H9",
 }
+BAR_WIDTHS = {"━": 9, "╸": 4.5}
 
 
 def shapes_of(character, style, x, y, theme):
@@ -51,10 +54,18 @@ def shapes_of(character, style, x, y, theme):
         yield f'<rect x="{x}" y="{y}" width="{CELL_WIDTH}" height="{CELL_HEIGHT}" fill="{ink}"/>'
         ink = theme["background"]
     paint = f'opacity="{0.55 if style.dim else 1}"'
+    if style.underline:
+        yield f'<rect x="{x}" y="{y + 17}" width="{CELL_WIDTH}" height="1" fill="{ink}"/>'
     if character in BLOCKS:
         height = round(CELL_HEIGHT * (BLOCKS.index(character) + 1) / 8)
         size = f'width="{CELL_WIDTH}" height="{height}"'
         yield f'<rect x="{x}" y="{y + CELL_HEIGHT - height}" {size} fill="{ink}" {paint}/>'
+    elif character == "░":
+        size = f'width="{CELL_WIDTH}" height="{CELL_HEIGHT}"'
+        yield f'<rect x="{x}" y="{y}" {size} fill="{ink}" opacity="0.25"/>'
+    elif character in BAR_WIDTHS:
+        size = f'width="{BAR_WIDTHS[character]}" height="4"'
+        yield f'<rect x="{x}" y="{y + 8}" {size} fill="{ink}" {paint}/>'
     elif character in BOX_PATHS:
         place = f'transform="translate({x} {y})"'
         yield f'<path d="{BOX_PATHS[character]}" {place} fill="none" stroke="{ink}" {paint}/>'

@@ -118,7 +118,7 @@ def test_stored_graphs_join_by_their_peaks_in_any_order(pieces):
     for first, cells in pieces:
         for position, cell in enumerate(cells, first - 1000):
             expected[position] = max(expected[position], cell)
-    assert history.columns(key, 1099, 100, 100) == expected
+    assert history.columns(key, 1099, 100, 100).peaks == expected
 
 
 def test_an_unclosed_tag_does_not_take_in_the_secret_after_it():

@@ -70,7 +70,7 @@ def test_64_devices_and_3000_processes(machine):
     terminal = machine.terminal(size=(80, 24))
     terminal.wait_for("of 3008", "more devices")
     terminal.send("\x1b[D\x1b[D")
-    terminal.wait_for("63 A100")
+    terminal.wait_for("63 busy")
     family = descendants(terminal.process.pid)
     terminal.send("q")
     assert terminal.exit_status() == 0

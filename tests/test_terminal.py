@@ -86,7 +86,7 @@ def test_a_signal_is_sent_only_after_a_yes_to_a_question_that_names_the_process(
     victim = machine.spawn("sleep", "601")
     driver.run(0, (victim.pid, GIB, 5))
     terminal = live(machine)
-    terminal.send("k")
+    terminal.send("\x1b[Bk")
     terminal.wait_for(f"Send SIGTERM to {victim.pid}", "sleep 601")
     terminal.send("\rn")
     terminal.wait_until(lambda text: "Send SIG" not in text)
@@ -104,7 +104,7 @@ def test_no_signal_when_read_only_or_for_a_pid_of_another_namespace(
     if not readonly:
         machine.enter_container()
     terminal = live(machine, *["--readonly"] * readonly)
-    terminal.send("k")
+    terminal.send("\x1b[Bk")
     terminal.wait_for(words)
     terminal.send("yq")
     terminal.exit_status()
@@ -131,6 +131,8 @@ def test_the_mouse_and_the_help(machine, driver):
     terminal.wait_for("No job has been seen")
     terminal.click("? keys")
     terminal.wait_for("lets go of the driver")
+    terminal.click("q back")
+    terminal.wait_for("No job has been seen", "s sort")
     terminal.click("q quit")
     assert terminal.exit_status() == 0
 
@@ -177,7 +179,7 @@ def test_ctrl_z_gives_the_shell_its_terminal_and_fg_takes_it_back(machine, drive
     driver.set(0, temperature=66)
     terminal.screen.reset()
     terminal.send("fg\r")
-    terminal.wait_for("66°C", "1 NVIDIA A100", "q quit")
+    terminal.wait_for("66°C", "1 A100", "q quit")
     terminal.send("q")
     wait_for(lambda: terminal.pump() or not descendants(terminal.process.pid))
 
@@ -204,7 +206,7 @@ def test_it_carries_on_after_a_stall(machine, driver, stall):
         os.kill(terminal.process.pid, signal.SIGCONT)
         wait_for(lambda: terminal.pump() or terminal.received.count(ENTER_SCREEN) == 2)
     driver.set(1, temperature=None)
-    terminal.wait_for("│ –  P0")
+    terminal.wait_for("─ –  ")
     terminal.send("q")
     assert terminal.exit_status() == 0
     assert is_restored(terminal)
@@ -230,7 +232,7 @@ def test_it_draws_on_stdout_and_carries_on_where_no_shell_could_resume_it(machin
 
 def test_a_tick_sends_only_what_changed(machine, driver):
     terminal = live(machine, "--interval", "1", size=(160, 50))
-    terminal.wait_for("PCIe")
+    terminal.wait_for("q quit")
     frame = len(terminal.received)
     driver.set(0, temperature=66)
     terminal.wait_for("66°C")
@@ -242,7 +244,7 @@ def test_keys_typed_ahead_of_the_filter_opening_go_into_it(machine, driver):
     terminal = live(machine, size=(200, 30))
     terminal.wait_for("quick", "slow")
     terminal.send("21/quick\r")
-    terminal.wait_until(lambda text: "/quick" in text.split("\n")[1] and "slow" not in text)
+    terminal.wait_until(lambda text: "1 of 2 processes: /quick" in text)
 
 
 def test_a_byte_that_is_not_utf_8_does_not_end_the_view(machine, driver):

@@ -2,6 +2,8 @@
 
 import os
 import random
+import re
+from itertools import groupby
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.style import Style
 
+from accmon.config import View
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
@@ -62,7 +65,8 @@ async def test_a_frame_is_as_it_was_approved(name, machine, size, keys):
 async def test_the_selection_stays_on_its_process_as_rows_move():
     source = Scripted(crowd())
     async with view_of(source) as view:
-        await view.press("down")
+        await view.click("GPU MEM")
+        await view.press("down", "down")
         assert "beta.py" in view.selection
         source.give(crowd(1, sizes=(3, 9, 1)))
         await view.shows("9.0 GiB")
@@ -77,7 +81,7 @@ async def test_sorting_and_filtering():
             return [line.split()[1] for line in view.lines if ".py" in line]
 
         assert order() == ["100", "101", "102"]
-        await view.press("s")
+        await view.press(*"sssss")
         assert (order(), "GPU%▼" in view.text) == (["102", "101", "100"], True)
         await view.press("r")
         assert order() == ["100", "101", "102"]
@@ -102,7 +106,7 @@ async def test_a_long_table_scrolls():
 async def test_enter_opens_a_process_and_a_double_click_a_device():
     source = Scripted(crowd())
     async with view_of(source, (120, 60)) as view:
-        await view.press("enter")
+        await view.press("down", "enter")
         await view.shows("PID 100", "python alpha.py", "1 init")
         source.give(snapshot(1, crowd().devices))
         await view.shows("no longer listed")
@@ -116,12 +120,13 @@ async def test_enter_opens_a_process_and_a_double_click_a_device():
 async def test_unknown_is_a_gap_and_a_spike_survives_a_wider_window():
     loads = [0] * 20 + [100] + [0] * 19 + [None] * 10 + [0] * 10
     source = Scripted(*(snapshot(n, [gpu(0, load)]) for n, load in enumerate(loads)))
-    async with view_of(source, (83, 12)) as view:
-        assert "▁" * 20 + "▇" + "▁" * 19 + " " * 10 + "▁" * 10 in view.line_with("Util")
+    async with view_of(source, (160, 10), view=View(layout="lines")) as view:
+        graph = re.search("▁[▁▇ ]*▁", view.line_with("100 W"))[0]
+        assert [glyph for glyph, _ in groupby(graph)] == ["▁", "▇", "▁", " ", "▁"]
         for window in ("10m", "1h", "6h", "1d"):
             await view.press("w")
             assert f"graphs {window}" in view.text
-            assert "▇" in view.line_with("Util")
+            assert set(view.line_with("100 W")) & set("▂▃┊")
 
 
 async def test_the_layout_follows_a_resize():
@@ -142,10 +147,9 @@ async def test_the_jobs_tab_dims_the_finished_and_marks_an_idle_holder():
         await view.press("2")
         assert "never opened the GPU, exit 195" in view.line_with("wu ")
         assert view.style_of("wu ").dim
-        await view.press("down")
         assert "holds memory, idle 3m" in view.line_with("squatter")
-        assert view.style_of("squatter") == Style.parse("reverse yellow on default")
-        await view.press("enter")
+        assert view.style_of("squatter") == Style.parse("yellow on default")
+        await view.press("end", "enter")
         await view.shows("Watched for", "Demo")
 
 
@@ -200,17 +204,17 @@ async def test_the_footer_names_the_keys_of_the_moment_and_keeps_the_way_out():
         assert view.lines[-1].startswith(" Esc clear  Enter open")
         assert "p resume" in view.lines[-1]
         await view.pilot.resize_terminal(30, 24)
-        await view.until(lambda: view.lines[-1] == " Esc clear  ? keys  q quit")
+        await view.until(lambda: view.lines[-1] == " p resume  ? keys  q quit")
 
 
 async def test_a_tab_keeps_its_selection_and_a_host_starts_afresh():
     async with view_of(Scripted(crowd(), hosts=("node",))) as view:
-        await view.press("enter", "down", "2", "?", "1", "?", "?")
+        await view.press("enter", "down", "down", "2", "?", "1", "?", "?")
         assert "beta.py" in view.selection
         await view.press("escape")
         assert "1 of 1 host up" in view.text
         await view.press("enter")
-        assert "alpha.py" in view.selection
+        assert (view.selection, "alpha.py" in view.text) == ("", True)
 
 
 async def test_a_source_that_fails_ends_the_view_with_its_error():
@@ -225,7 +229,7 @@ async def test_the_dialog_shows_outside_text_as_text_and_takes_every_key():
     source = Scripted(snapshot(0, [gpu()], [process("[/b] [red]x", pid=9)]))
     source.is_local = True
     async with view_of(source) as view:
-        await view.press("k", "2", "p", "left")
+        await view.press("down", "k", "2", "p", "left")
         assert "Send SIGCONT to 9, of [/b] [red]x-user?" in view.text
         assert "python [/b] [red]x.py  " in view.line_with("│ python")
         await view.press("escape")
@@ -234,40 +238,20 @@ async def test_the_dialog_shows_outside_text_as_text_and_takes_every_key():
         assert "PAUSED" not in view.text
 
 
-@pytest.mark.parametrize(
-    ("changes", "free"),
-    [
-        ({}, 1),
-        ({"utilization_percent": None}, 0),
-        ({"memory_used_bytes": None}, 0),
-        ({"hidden_processes": True}, 0),
-        ({"state": "failing"}, 0),
-        ({"state": "asleep", "utilization_percent": None, "memory_used_bytes": None}, 1),
-        ({"kind": "tpu", "runtime_state": "no_job", "utilization_percent": None}, 1),
-        ({"kind": "tpu", "runtime_state": "no_job", "hidden_processes": True}, 0),
-    ],
-)
-async def test_a_device_is_free_only_when_it_is_seen_to_be(changes, free):
-    device = replace(replace(gpu(0, 0), memory_used_bytes=0), **changes)
-    async with view_of(Scripted(snapshot(0, [device]), hosts=("node",))) as view:
-        assert f"{free} of 1 device free" in view.text
-        assert view.line_with("Test GPU").count("free") == free
-
-
 async def test_a_failing_gpu_that_still_has_readings_looks_failed_everywhere():
     device = replace(gpu(0, 30), state="failing", detail="most readings fail")
     source = Scripted(snapshot(0, [device, gpu(1)], [process("alpha", 30)]), hosts=("node",))
     async with view_of(source) as view:
         # Hosts, devices, the process, the device, jobs, the job and the topology.
-        for keys in ("", "enter", "enter", "escape left enter", "2", "enter", "5"):
+        for keys in ("", "enter", "down enter", "q left enter", "2", "down enter", "5"):
             await view.press(*keys.split())
             assert view.style_of("failing").color.name == "red", view.text
         await view.pilot.resize_terminal(60, 12)
         await view.press("1")
-        assert "failing" in view.line_with("0 Test GPU")
+        assert "failing" in view.line_with(" 0 ")
 
 
-@pytest.mark.parametrize("keys", ["", "enter", "left enter", "2", "2 enter", "5"])
+@pytest.mark.parametrize("keys", ["", "down enter", "left enter", "2", "2 down enter", "5"])
 async def test_no_old_number_stands_unmarked_when_the_collector_has_stopped(keys):
     source = Scripted(crowd())
     async with view_of(source) as view:
@@ -292,7 +276,7 @@ async def test_every_frame_fits_exactly_and_is_only_text(name):
         return ticks or [hostile(second)]
 
     source = Scripted(*tick(0), hosts=[each.name for each in machines] if name == "lab" else ())
-    keys = [*"12345wWsSr/?ka", "up", "down", "left", "right", "end", "tab"]
+    keys = [*"12345wWsSr/?kavtudJK$U", "space", "up", "down", "left", "right", "end", "tab"]
     keys += ["enter", "escape"] * 4
     async with view_of(source, (132, 38), ascii=ascii) as view:
         for second in range(1, 25):

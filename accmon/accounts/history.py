@@ -1,13 +1,14 @@
-"""Percentages over the last day, for graphs. Each cell keeps a peak, so that spikes survive.
+"""Percentages over the last day, for graphs: the mean of each stretch, and its peak.
 
 A cell is one byte: 0 where nothing is known, and otherwise the percentage plus 1. That makes
-max() the way to join cells.
+max() the way to join peaks. A second has one value, which is both its mean and its peak.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 from math import ceil
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -15,6 +16,11 @@ from msgspec import Struct, field
 # Seconds a cell, and cells kept: 15 minutes, 2 hours and a day.
 TIERS = ((1, 900), (15, 490), (180, 490))
 _SETTLE_SECONDS = 120
+# A trace of means has this before its `what`. Older recordings have only the peaks.
+_MEANS = "mean "
+# A series with this before its `what` has the peaks within each tick, and raises the other's.
+BURSTS = "bursts of "
+_NO_LIMIT = 1 << 40
 
 # What is measured, and of which device, job or process.
 Key = tuple[str, str]
@@ -29,12 +35,34 @@ class Trace(NamedTuple):
     cells: bytes
 
 
+class Columns(NamedTuple):
+    """Cells, from the oldest. A mean may be unknown where its peak is known."""
+
+    means: bytes
+    peaks: bytes
+
+
+def mean_of(cells: bytes) -> int:
+    known = len(cells) - cells.count(0)
+    return (2 * sum(cells) + known) // (2 * known) if known else 0
+
+
+def _newer(old: int, new: int) -> int:
+    return new or old
+
+
 class _Track(Struct, gc=False):
     first: int = 0
     cells: bytearray = field(default_factory=bytearray)
 
-    def put(self, first: int, cells: bytes, keep: int) -> None:
-        end, new_end = self.first + len(self.cells), first + len(cells)
+    @property
+    def end(self) -> int:
+        return self.first + len(self.cells)
+
+    def put(
+        self, first: int, cells: bytes, keep: int, join: Callable[[int, int], int] = max
+    ) -> None:
+        end, new_end = self.end, first + len(cells)
         if first == end:
             self.cells += cells
         elif not self.cells or first - end > keep:
@@ -45,7 +73,7 @@ class _Track(Struct, gc=False):
                 self.first = first
             self.cells += bytes(max(first - end, 0))
             span = slice(first - self.first, new_end - self.first)
-            overlap = bytes(map(max, self.cells[span], cells))
+            overlap = bytes(map(join, self.cells[span], cells))
             self.cells[span] = overlap + cells[len(overlap) :]
         if (extra := len(self.cells) - keep) > 0:
             del self.cells[:extra]
@@ -57,36 +85,74 @@ class _Track(Struct, gc=False):
         return (bytes(before) + known).ljust(end - first, b"\0")
 
 
-class _Series(Struct, gc=False):
-    tracks: tuple[_Track, ...] = field(default_factory=lambda: (_Track(), _Track(), _Track()))
-    # The first second that the coarser tiers do not have yet.
-    unsettled: int | None = None
-    # Traces that the coarser tiers do not have yet. Most series are never drawn that wide.
-    recalled: list[Trace] = []
+def _runs(pieces: list[_Track], ratio: int) -> Iterator[_Track]:
+    """Joins the pieces that may share a cell of the next tier."""
+    run = None
+    for piece in sorted(pieces, key=attrgetter("first")):
+        if run and piece.first < run.end + ratio:
+            run.put(piece.first, bytes(piece.cells), _NO_LIMIT)
+            continue
+        if run:
+            yield run
+        run = piece
+    if run:
+        yield run
+
+
+class _Tiers(Struct, gc=False):
+    """The peaks of one series, or its means."""
+
+    tracks: tuple[_Track, ...]
+    is_mean: bool
+    # By tier, what the coarser tiers do not have yet. Most series are never drawn that wide.
+    pending: dict[int, list[_Track]] = {}
 
     def put(self, tier: int, first: int, cells: bytes) -> None:
-        """Into that tier and the coarser ones."""
-        self.tracks[tier].put(first, cells, TIERS[tier][1])
-        self._coarsen(tier, first, cells)
+        join = _newer if self.is_mean and tier else max
+        self.tracks[tier].put(first, cells, TIERS[tier][1], join)
+        self.note(tier, first, cells)
 
-    def _coarsen(self, tier: int, first: int, cells: bytes) -> None:
+    def note(self, tier: int, first: int, cells: bytes) -> None:
         if tier + 1 < len(TIERS):
-            ratio = TIERS[tier + 1][0] // TIERS[tier][0]
-            padded = bytes(first % ratio) + cells
-            peaks = bytes([max(padded[at : at + ratio]) for at in range(0, len(padded), ratio)])
-            self.put(tier + 1, first // ratio, peaks)
-
-    def recall(self, trace: Trace) -> None:
-        self.tracks[trace.tier].put(trace.first, trace.cells, TIERS[trace.tier][1])
-        self.recalled.append(trace)
+            self.pending.setdefault(tier, []).append(_Track(first, bytearray(cells)))
 
     def settle(self) -> None:
-        while self.recalled:
-            self._coarsen(*self.recalled.pop(0)[1:])
+        summary = mean_of if self.is_mean else max
+        while self.pending:
+            tier = min(self.pending)
+            ratio = TIERS[tier + 1][0] // TIERS[tier][0]
+            for run in _runs(self.pending.pop(tier), ratio):
+                # A mean is taken anew from all of its cells, also those that came earlier.
+                first, end = run.first - run.first % ratio, run.end + -run.end % ratio
+                before = self.tracks[tier].get(first, run.first)
+                cells = before + run.cells + self.tracks[tier].get(run.end, end)
+                groups = (cells[at : at + ratio] for at in range(0, len(cells), ratio))
+                self.put(tier + 1, first // ratio, bytes(map(summary, groups)))
+
+
+class _Series:
+    __slots__ = "means", "peaks", "seconds", "unsettled"
+
+    def __init__(self) -> None:
+        self.seconds = _Track()
+        self.peaks = _Tiers((self.seconds, _Track(), _Track()), is_mean=False)
+        self.means = _Tiers((self.seconds, _Track(), _Track()), is_mean=True)
+        # The first second that was appended since the last settling.
+        self.unsettled: int | None = None
+
+    def put_seconds(self, first: int, cells: bytes) -> None:
+        self.peaks.put(0, first, cells)
+        self.means.note(0, first, cells)
+
+    def settle(self) -> None:
         if self.unsettled is not None:
-            track, first, self.unsettled = self.tracks[0], self.unsettled, None
-            first = max(first, track.first)
-            self.put(0, first, track.get(first, max(track.first + len(track.cells), first)))
+            first, self.unsettled = max(self.unsettled, self.seconds.first), None
+            cells = self.seconds.get(first, max(self.seconds.end, first))
+            self.seconds.put(self.seconds.end, b"", TIERS[0][1])
+            self.peaks.note(0, first, cells)
+            self.means.note(0, first, cells)
+        self.peaks.settle()
+        self.means.settle()
 
 
 class History:
@@ -117,9 +183,9 @@ class History:
             series = known.get(key) or known.setdefault(key, _Series())
             cell = 101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1
             if count > _SETTLE_SECONDS:
-                series.put(0, first, bytes([cell]) * count)
+                series.put_seconds(first, bytes([cell]) * count)
                 continue
-            track = series.tracks[0]
+            track = series.seconds
             if count == 1 and first == track.first + len(track.cells):
                 # The usual case. The next settling trims the track.
                 track.cells.append(cell)
@@ -128,46 +194,74 @@ class History:
             if series.unsettled is None:
                 series.unsettled = first
 
-    def columns(self, key: Key, now: float, window: int, count: int) -> bytes:
+    def columns(self, key: Key, now: float, window: int, count: int) -> Columns:
         """The last `window` seconds as `count` cells."""
-        series = self._series.get(key)
-        if series is None or count <= 0:
-            return bytes(max(count, 0))
+        if key not in self._series or count <= 0:
+            return Columns(bytes(max(count, 0)), bytes(max(count, 0)))
         tier, first, end, spans = _grid(int(now), window, count)
+        means, peaks = self._cells(key, tier, first, end)
+        if count >= end - first:
+            return Columns(*(b"".join(map(each.__getitem__, spans)) for each in (means, peaks)))
+        return Columns(
+            bytes(map(mean_of, map(means.__getitem__, spans))),
+            bytes(map(max, map(peaks.__getitem__, spans))),
+        )
+
+    def cells(self, key: Key, now: float, window: int) -> Columns:
+        """The last `window` seconds, as finely as they are kept."""
+        tier = _tier_of(window)
+        end = int(now) // TIERS[tier][0] + 1
+        return self._cells(key, tier, end - window // TIERS[tier][0], end)
+
+    def _cells(self, key: Key, tier: int, first: int, end: int) -> Columns:
+        series = self._series.get(key)
+        if series is None:
+            return Columns(b"", b"")
         if tier:
             series.settle()
-        cells = series.tracks[tier].get(first, end)
-        return bytes(map(max, map(cells.__getitem__, spans)))
+        peaks = series.peaks.tracks[tier].get(first, end)
+        if bursts := self._cells((BURSTS + key[0], key[1]), tier, first, end).peaks:
+            peaks = bytes(map(max, peaks, bursts))
+        return Columns(series.means.tracks[tier].get(first, end), peaks)
 
     def keep_only(self, wanted: Callable[[Key], bool]) -> None:
         self._series = {key: series for key, series in self._series.items() if wanted(key)}
 
     def traces(self, tier: int) -> list[Trace]:
-        for series in self._series.values():
-            series.settle()
-        tracks = ((key, series.tracks[tier]) for key, series in self._series.items())
+        tracks = {}
+        for (what, id), series in self._series.items():
+            tracks[what, id] = series.peaks.tracks[tier]
+            if tier:
+                series.settle()
+                tracks[_MEANS + what, id] = series.means.tracks[tier]
         return [
             Trace(key, tier, track.first, bytes(track.cells))
-            for key, track in tracks
+            for key, track in tracks.items()
             if track.cells
         ]
 
     def absorb(self, traces: Iterable[Trace]) -> None:
-        for trace in traces:
-            if trace.key not in self._series:
-                self._series[trace.key] = _Series()
-            self._series[trace.key].recall(trace)
+        for (what, id), tier, first, cells in traces:
+            key = what.removeprefix(_MEANS), id
+            series = self._series.get(key) or self._series.setdefault(key, _Series())
+            if tier:
+                (series.means if what.startswith(_MEANS) else series.peaks).put(tier, first, cells)
+            else:
+                series.put_seconds(first, cells)
 
 
-@lru_cache(maxsize=8)
+def _tier_of(window: int) -> int:
+    fitting = (tier for tier, (step, kept) in enumerate(TIERS) if step * kept >= window)
+    return next(fitting, len(TIERS) - 1)
+
+
+@lru_cache(maxsize=16)
 def _grid(second: int, window: int, count: int) -> tuple[int, int, int, list[slice]]:
     """The tier, its cells and each column's share of them.
 
     Columns are tied to the clock rather than to now, so that a graph scrolls without shimmering.
     """
-    tier = next(
-        (n for n, (step, kept) in enumerate(TIERS) if step * kept >= window), len(TIERS) - 1
-    )
+    tier = _tier_of(window)
     step = TIERS[tier][0]
     cells, newest = max(window // step, 1), second // step
     last = ((newest + 1) * count - 1) // cells

@@ -1,16 +1,20 @@
 """Everything that the live view remembers about one host."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from accmon.accounts.events import Event, EventFinder
-from accmon.accounts.history import History, Key
+from accmon.accounts.history import BURSTS, History, Key
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
+from accmon.accounts.load import device_load
 from accmon.accounts.usage import Usage
-from accmon.model.snapshot import Process, Snapshot
+from accmon.model.snapshot import Device, Process, Snapshot
 
 EVENTS_KEPT = 200
+# In a graph's key, in place of a device's id.
+HOST = "host"
 _TIDY_EVERY_TICKS = 60
 
 
@@ -18,19 +22,59 @@ def process_key(what: str, process: Process) -> Key:
     return what, f"{process.pid} {process.started} {process.device}"
 
 
+class Totals(NamedTuple):
+    """Over those of a host's devices that have the reading."""
+
+    load_percent: float | None
+    used_bytes: int | None
+    total_bytes: int | None
+    watts: float | None
+
+    @property
+    def memory_percent(self) -> float | None:
+        return percent_of(self.used_bytes, self.total_bytes)
+
+
+def device_totals(devices: Sequence[Device]) -> Totals:
+    loads = [each.utilization_percent for each in devices if each.utilization_percent is not None]
+    watts = [each.power_watts for each in devices if each.power_watts is not None]
+    sizes = [
+        (each.memory_used_bytes, each.memory_total_bytes)
+        for each in devices
+        if each.memory_used_bytes is not None and each.memory_total_bytes
+    ]
+    used, total = map(sum, zip(*sizes, strict=True)) if sizes else (None, None)
+    return Totals(
+        sum(loads) / len(loads) if loads else None, used, total, sum(watts) if watts else None
+    )
+
+
+def percent_of(part: float | None, whole: float | None) -> int | None:
+    """Rounded, since a graph lifts anything above 0, and a few MiB of a card are not worth that."""
+    return round(min(100 * part / whole, 1000)) if part is not None and whole else None
+
+
 def percentages(snapshot: Snapshot, usages: dict[str, Usage]) -> Iterator[tuple[Key, float | None]]:
-    """The graphs of devices and jobs."""
+    """The graphs of the host, its devices and its jobs."""
+    host, totals = snapshot.host, device_totals(snapshot.devices)
+    yield ("cpu", HOST), host.cpu_percent
+    yield ("load average", HOST), percent_of(host.load_average, host.cpu_count)
+    yield ("ram", HOST), percent_of(host.memory_used_bytes, host.memory_total_bytes)
+    yield ("swap", HOST), percent_of(host.swap_used_bytes, host.swap_total_bytes)
+    yield ("load", HOST), totals.load_percent
+    yield ("memory", HOST), totals.memory_percent
     for device in snapshot.devices:
-        id, load = device.id, device.utilization_percent
-        # A burst between two ticks shows only in the driver's samples.
-        yield (
-            ("load", id),
-            None if load is None else max(load, device.utilization_peak_percent or 0),
-        )
-        yield ("memory", id), device.memory_percent
+        id = device.id
+        if device.utilization_percent is not None:
+            # A burst between two ticks shows only in the driver's samples.
+            mean, peak = device_load(device, fresh=True)
+            yield ("load", id), mean
+            if peak != mean:
+                yield (BURSTS + "load", id), peak
+        yield ("memory", id), percent_of(device.memory_used_bytes, device.memory_total_bytes)
         yield ("temperature", id), device.temperature_celsius
-        if device.power_watts is not None and device.power_limit_watts:
-            yield ("power", id), 100 * device.power_watts / device.power_limit_watts
+        yield ("power", id), percent_of(device.power_watts, device.power_limit_watts)
+        yield ("fan", id), device.fan_percent
     for job in snapshot.jobs:
         if job.state == "running":
             yield ("job", job.id), usages[job.id].known_percent
@@ -39,10 +83,9 @@ def percentages(snapshot: Snapshot, usages: dict[str, Usage]) -> Iterator[tuple[
 def _process_percentages(snapshot: Snapshot) -> Iterator[tuple[Key, float | None]]:
     totals = {device.id: device.memory_total_bytes for device in snapshot.devices}
     for process in snapshot.processes:
-        key, total = process_key("share", process), totals.get(process.device)
+        key = process_key("share", process)
         yield key, process.utilization_percent
-        if total and process.device_memory_bytes is not None:
-            yield ("held", key[1]), 100 * process.device_memory_bytes / total
+        yield ("held", key[1]), percent_of(process.device_memory_bytes, totals.get(process.device))
 
 
 class Watch:

@@ -15,6 +15,7 @@ from accmon.cli.sources import filters_of
 from accmon.errors import Failure
 from accmon.recording.location import default_path
 from accmon.sources.base import Source
+from accmon.tui.choices import check_columns
 from accmon.tui.state import Preferences
 from accmon.tui.terminal import TerminalMonitor
 
@@ -41,11 +42,14 @@ def _recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[
 
 
 def show(source: Source, options: Namespace) -> int:
+    config = options.config
+    check_columns(config)
     preferences = Preferences(
         filters_of(options),
         readonly=options.readonly,
         ascii=needs_ascii(options.ascii, sys.stdout),
-        color=not os.environ.get("NO_COLOR"),
+        color=config.color and not os.environ.get("NO_COLOR"),
+        view=config.view,
     )
     is_live = not options.demo and source.playback is None
     hosts = source.hosts or (system.host_name(),)

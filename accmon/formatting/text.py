@@ -6,12 +6,12 @@ import unicodedata
 DASH = "–"
 
 _ASCII = str.maketrans(
-    "╭╮╰╯─━│▁▂▃▄▅▆▇█▼▲–…°·•●○▶⏸↑↓←→┊",
-    "++++-=|_.,-=+*#v^->'-**o>=^v<>:",
+    "╭╮╰╯─━│▁▂▃▄▅▆▇█▼▲–…°·•●○▶⏸↑↓←→┊░╸├└▸",
+    "++++-=|_.,-=+*#v^->'-**o>=^v<>::-|`>",
 )
 # Text made only of these takes one cell a character. Measuring a line of the live view takes
 # 1.3 µs this way, and 44 µs by looking up each character.
-_NOT_PLAINLY_NARROW = re.compile("[^ -~°·–…•←-↓─-▶▼○●]")
+_NOT_PLAINLY_NARROW = re.compile("[^ -~°·–…•←-↓─-▶▸▼○●]")
 
 
 def to_ascii(text: str) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
+from pkgutil import resolve_name
 from typing import ClassVar
 
 from textual import events
@@ -14,22 +15,18 @@ from textual.reactive import Reactive
 from accmon.sources.base import Source
 from accmon.tui.feed import Feed, PastLoader
 from accmon.tui.screens.base import Page, bind
-from accmon.tui.screens.devices import DevicesScreen
-from accmon.tui.screens.doctor import DoctorScreen
-from accmon.tui.screens.documents import EventsScreen, TopologyScreen
-from accmon.tui.screens.help import HelpScreen
-from accmon.tui.screens.hosts import HostsScreen
-from accmon.tui.screens.jobs import JobsScreen
 from accmon.tui.state import HOST_TABS, Preferences, State
 from accmon.tui.widgets.line_view import line_filters
 
-_TAB_SCREENS: dict[str, type[Page]] = {
-    "Hosts": HostsScreen,
-    "Devices": DevicesScreen,
-    "Jobs": JobsScreen,
-    "Doctor": DoctorScreen,
-    "Events": EventsScreen,
-    "Topology": TopologyScreen,
+# In accmon.tui.screens. Each is imported when it is first opened, so that the start is quick.
+_SCREENS = {
+    "Hosts": "hosts:HostsScreen",
+    "Devices": "devices:DevicesScreen",
+    "Jobs": "jobs:JobsScreen",
+    "Doctor": "doctor:DoctorScreen",
+    "Events": "documents:EventsScreen",
+    "Topology": "documents:TopologyScreen",
+    "Help": "help:HelpScreen",
 }
 # These work in a dialog too, and while a filter is being typed.
 _ALWAYS_ALLOWED = ("quit", "suspend_process", "repaint")
@@ -53,9 +50,10 @@ class Monitor(App[None], inherit_bindings=False):
         bind("shift+tab", "next_tab(-1)"),
         bind("w", "change_window(1)", "w window"),
         bind("W", "change_window(-1)"),
-        bind("p,space", "pause", "p pause"),
+        bind("p", "pause", "p pause"),
         bind("?,f1,h", "help", "? keys"),
-        bind("q,Q,f10,ctrl+c,ctrl+q", "quit", "q quit"),
+        bind("q", "leave", "q quit"),
+        bind("Q,f10,ctrl+c,ctrl+q", "quit"),
         bind("ctrl+z", "suspend_process"),
         bind("ctrl+l", "repaint"),
     ]
@@ -73,7 +71,7 @@ class Monitor(App[None], inherit_bindings=False):
         self.failure: Exception | None = None
         # By host and tab. A screen that has been shown keeps its selection, order and filter,
         # and comes back in half of the time that a new one takes.
-        self._kept_screens: dict[tuple[str | None, int, type[Page]], Page] = {}
+        self._kept_screens: dict[tuple[str | None, int, str], Page] = {}
         self._next_frame_at = 0.0
         self._frame_is_scheduled = False
 
@@ -152,18 +150,20 @@ class Monitor(App[None], inherit_bindings=False):
             return self.state.playback is None
         return True
 
-    def _kept_screen(self, screen_type: type[Page]) -> Page:
-        key = self.state.open_host, self.state.tab, screen_type
+    def _kept_screen(self, name: str) -> Page:
+        key = self.state.open_host, self.state.tab, name
         if key not in self._kept_screens:
+            screen_type = resolve_name(f"accmon.tui.screens.{_SCREENS[name]}")
             self._kept_screens[key] = screen_type(self.state)
             self.install_screen(self._kept_screens[key], repr(key))
         return self._kept_screens[key]
 
     def _screen_of_tab(self) -> Page:
-        return self._kept_screen(_TAB_SCREENS[self.state.tabs[self.state.tab]])
+        return self._kept_screen(self.state.tabs[self.state.tab])
 
     async def action_choose_tab(self, tab: int) -> None:
         if tab >= len(self.state.tabs):
+            self._say(f"Open a host first: {HOST_TABS[tab]} is about a single one.")
             return
         self.state.tab = tab
         screen = self._screen_of_tab()
@@ -201,10 +201,17 @@ class Monitor(App[None], inherit_bindings=False):
         self.show_frame()
 
     async def action_help(self) -> None:
-        if isinstance(self.screen, HelpScreen):
+        if self.screen is (screen := self._kept_screen("Help")):
             await self.pop_screen()
         else:
-            await self.push_screen(self._kept_screen(HelpScreen))
+            await self.push_screen(screen)
+
+    async def action_leave(self) -> None:
+        """Go back from a page that lies on a tab, and otherwise quit."""
+        if self.page and not self.page.IS_TAB:
+            await self.pop_screen()
+        else:
+            await self.action_quit()
 
     def action_repaint(self) -> None:
         self.screen.refresh()

@@ -134,6 +134,6 @@ class Reports:
             tried = [each for each in self._tried.observations(whole) if checks.is_trial(each.id)]
             of_machine = tried + [each for each in of_machine if not checks.is_trial(each.id)]
         # --user and --pid must not hide the process that has taken a device.
-        snapshot = Filters(self._filters.devices).apply(whole)
+        snapshot = self._filters._replace(users=(), pids=()).apply(whole)
         place = places.here() if self._is_local else places.Place()
         return report.build(snapshot, checks.observe_snapshot(snapshot) + of_machine, place)

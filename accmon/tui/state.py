@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from accmon import system
 from accmon.accounts.watch import Watch
+from accmon.config import View
 from accmon.errors import Failure
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
@@ -21,6 +23,7 @@ class Preferences(NamedTuple):
     readonly: bool = False
     ascii: bool = False
     color: bool = True
+    view: View = View()
 
 
 class State:
@@ -36,6 +39,9 @@ class State:
         self.tab = 0
         self.window = WINDOW_SECONDS[0]
         self.paused = False
+        self.form: str = preferences.view.layout
+        # The user whose work alone is listed, while "only mine" is on.
+        self.only_user: str | None = None
         self._has_listed_a_device = False
         self.choose_host(None)
 
@@ -100,6 +106,9 @@ class State:
     def change_window(self, direction: int) -> None:
         position = WINDOW_SECONDS.index(self.window) + direction
         self.window = WINDOW_SECONDS[position % len(WINDOW_SECONDS)]
+
+    def toggle_only_mine(self) -> None:
+        self.only_user = None if self.only_user else system.user_name(system.own_user_id())
 
     def raise_if_no_device(self) -> None:
         """Where no device was ever listed, the reason must outlive the screen."""

@@ -42,7 +42,8 @@ class TerminalMonitor(Monitor):
         # These are not handled on the event loop, which a stalled terminal blocks.
         signal.signal(signal.SIGTERM, self._exit_on_signal)
         signal.signal(signal.SIGINT, self._exit_on_signal)
-        signal.signal(signal.SIGHUP, _exit_at_once)
+        if sys.platform != "win32":
+            signal.signal(signal.SIGHUP, _exit_at_once)
         self._handle_job_control()
         # A process that is not in the terminal's session gets no SIGHUP when the terminal goes.
         self.set_interval(_HANG_UP_CHECK_SECONDS, _exit_if_hung_up)
@@ -57,17 +58,21 @@ class TerminalMonitor(Monitor):
     def _handle_job_control(self) -> None:
         # Textual's handlers stop this process alone, and even where no shell could resume it.
         # After a SIGSTOP, they would set the terminal up a second time without restoring it.
-        loop = self._event_loop
-        loop.add_signal_handler(signal.SIGTSTP, self.call_later, self.action_suspend_process)
-        loop.add_signal_handler(signal.SIGCONT, self.call_later, self._restart_terminal)
+        if sys.platform != "win32":
+            loop = self._event_loop
+            loop.add_signal_handler(signal.SIGTSTP, self.call_later, self.action_suspend_process)
+            loop.add_signal_handler(signal.SIGCONT, self.call_later, self._restart_terminal)
 
     def action_suspend_process(self) -> None:
-        with self.suspend():
-            self._event_loop.remove_signal_handler(signal.SIGTSTP)
-            self._event_loop.remove_signal_handler(signal.SIGCONT)
-            system.suspend_own_job()
-            self._handle_job_control()
-        self.action_repaint()
+        if sys.platform == "win32":
+            self._say("Windows cannot suspend a program.")
+        else:
+            with self.suspend():
+                self._event_loop.remove_signal_handler(signal.SIGTSTP)
+                self._event_loop.remove_signal_handler(signal.SIGCONT)
+                system.suspend_own_job()
+                self._handle_job_control()
+            self.action_repaint()
 
     def _restart_terminal(self) -> None:
         with self.suspend():

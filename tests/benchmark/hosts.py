@@ -59,7 +59,7 @@ def measure(command, machine, options):
     with closing(Terminal(command, machine, SIZE)) as terminal:
         wait_for_hosts(terminal)
         terminal.stop_emulating()
-        for title, tab, name in (("Hosts", "1", b"LOAD"), ("Jobs", "2", b"VERDICT")):
+        for title, tab, name in (("Hosts", "1", b"FREE"), ("Jobs", "2", b"VERDICT")):
             times = key_times(terminal, tab, name)
             own, memory, _ = running_cost(terminal, SECONDS, lambda pid: [psutil.Process(pid)])
             whole, *_ = running_cost(terminal, SECONDS, tree)

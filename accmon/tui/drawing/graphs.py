@@ -1,14 +1,31 @@
-"""Graphs on a fixed scale of 0 to 100%. A blank is unknown; 0 is the lowest block."""
+"""Graphs and bars on a fixed scale of 0 to 100%.
 
-from functools import cache
+In a graph a blank is unknown, and 0 is the lowest block. Solid blocks are a column's mean, and
+lighter glyphs reach up to its peak.
+"""
+
+from functools import lru_cache
 from typing import NamedTuple
 
-from accmon.accounts.history import History, Key
+from accmon.accounts.history import History, Key, mean_of
 from accmon.formatting import units
-from accmon.tui.drawing.lines import Line
+from accmon.tui.drawing.lines import DIM, Line, span
 
 # History's cells are 0 for unknown, and otherwise the percentage plus 1.
-_UNKNOWN, _ZERO, _FULL = 0, 1, 101
+_UNKNOWN, _ZERO = 0, 1
+_PEAK = "░"
+# A single row has no room above its mean, so it marks only a peak that the mean all but hides.
+_SPIKE = "┊"
+_SPIKE_MEAN_PERCENT, _SPIKE_PEAK_PERCENT = 5, 30
+_CELLS_A_TICK = 14
+
+
+class Range(NamedTuple):
+    """In percent."""
+
+    least: int
+    mean: int
+    most: int
 
 
 class Graphs(NamedTuple):
@@ -19,23 +36,69 @@ class Graphs(NamedTuple):
     window: int
 
     def draw(self, key: Key, width: int, height: int, style: str) -> list[Line]:
-        cells = self.history.columns(key, self.now, self.window, width).decode("latin-1")
-        return [(cells.translate(row), style * len(cells)) for row in _glyphs(max(height, 1))]
+        if width <= 0:
+            return [span("")] * height
+        means, peaks = self.history.columns(key, self.now, self.window, width)
+        columns = "".join(map(_column, means, peaks, [height] * width))
+        return [(columns[row::height], style * width) for row in range(height)]
 
     def sparkline(self, key: Key, width: int, style: str) -> Line:
         return self.draw(key, width, 1, style)[0]
 
+    def range_of(self, key: Key) -> Range | None:
+        means, peaks = self.history.cells(key, self.now, self.window)
+        if not (known := means.replace(b"\0", b"")):
+            return None
+        return Range(min(known) - 1, mean_of(known) - 1, max(peaks) - 1)
 
-@cache
-def _glyphs(height: int) -> list[dict[int, str]]:
-    """For each row from the top, the character that stands for each of History's cells."""
-    if height == 1:
-        return [{_UNKNOWN: " "} | {cell: units.block(cell - 1) for cell in range(_ZERO, _FULL + 1)}]
-    eighths = {_UNKNOWN: 0, _ZERO: 1}
-    for cell in range(_ZERO + 1, _FULL + 1):
-        eighths[cell] = max(round((cell - 1) * (height * 8 - 1) / 100), 2)
-    blocks = " " + units.BLOCKS
-    return [
-        {cell: blocks[min(max(level - 8 * row, 0), 8)] for cell, level in eighths.items()}
-        for row in reversed(range(height))
-    ]
+
+@lru_cache(maxsize=4096)
+def _column(mean: int, peak: int, height: int) -> str:
+    """From the top. The highest block is left out, so that stacked graphs do not merge."""
+    top = height * 8 - 1
+
+    def eighths(cell: int) -> int:
+        return cell if cell <= _ZERO else max(1 + round((cell - 1) * (top - 1) / 100), 2)
+
+    if height == 1 and peak != _UNKNOWN:
+        is_spike = mean - 1 < _SPIKE_MEAN_PERCENT and peak - 1 >= _SPIKE_PEAK_PERCENT
+        if is_spike or mean == _UNKNOWN:
+            return _SPIKE
+    solid, light = eighths(mean), eighths(peak)
+    glyphs = []
+    for floor in range(0, top, 8):
+        if solid > floor:
+            glyphs.append(units.BLOCKS[min(solid - floor, 8) - 1])
+        else:
+            is_marked = light - floor >= 4 or (floor == 0 and peak != _UNKNOWN)
+            glyphs.append(_PEAK if is_marked else " ")
+    return "".join(reversed(glyphs))
+
+
+def block(percent: float) -> str:
+    """One cell of a sparkline."""
+    cell = min(round(percent), 100) + 1
+    return _column(cell, cell, 1)
+
+
+def bar(percent: float | None, width: int, style: str) -> Line:
+    """Empty for next to nothing, and full only for next to all. Blank where it is unknown."""
+    if percent is None or width <= 0:
+        return span(" " * width)
+    most = 2 * width if percent >= 99 else 2 * width - 1
+    whole, half = divmod(min(max(round(percent * width / 50), 0), most), 2)
+    rest = width - whole - half
+    return "━" * whole + "╸" * half + "─" * rest, style * (whole + half) + DIM * rest
+
+
+@lru_cache(maxsize=16)
+def time_axis(window: int, width: int) -> Line:
+    """How long ago, with each label starting at its time."""
+    parts = next((each for each in (6, 2) if width >= each * _CELLS_A_TICK), 1)
+    if parts == 6 and window == 600:
+        parts = 5
+    text = ""
+    for part in range(parts):
+        ago = units.duration(window - window * part // parts)
+        text = text.ljust(width * part // parts) + f"-{ago}"
+    return span(text.ljust(width - 3)[: max(width - 3, 0)] + "now"[:width], DIM)

@@ -14,8 +14,11 @@ Line = tuple[str, str]
 PLAIN, BOLD, DIM = " ", "b", "d"
 GOOD, WARN, BAD, ACCENT = "g", "y", "r", "c"
 TITLE, ALERT, SELECTED, BADGE = "C", "R", "s", "Y"
+FREE, HELD, TAGGED = "G", "m", "t"
+# A table's titles, which are also the rule above its rows, and the title that it is sorted by.
+HEADING, SORTED = "h", "H"
 # Graphs have letters of their own, so that a selected row can leave them as they are.
-LOAD, MEMORY, HEAT, POWER, FADED = GRAPH_STYLES = "1", "2", "3", "4", "5"
+LOAD, MEMORY, HEAT, POWER, FADED, HOST = GRAPH_STYLES = "1", "2", "3", "4", "5", "6"
 
 # The terminal's own 16 colours and default background, so that any light or dark theme fits.
 # Each is (attribute, colour).
@@ -31,11 +34,17 @@ STYLES = {
     ALERT: ("bold", "red"),
     SELECTED: ("reverse", "cyan"),
     BADGE: ("reverse", "yellow"),
+    HEADING: ("underline", ""),
+    SORTED: ("bold underline", "cyan"),
+    FREE: ("bold", "green"),
+    HELD: ("", "magenta"),
+    TAGGED: ("bold", "yellow"),
     LOAD: ("", "green"),
     MEMORY: ("", "blue"),
     HEAT: ("", "yellow"),
     POWER: ("", "magenta"),
     FADED: ("dim", ""),
+    HOST: ("", "cyan"),
 }
 TONES = {"good": GOOD, "warn": WARN, "bad": BAD, "plain": PLAIN}
 
@@ -123,9 +132,14 @@ def indented(lines: Iterable[Line], by: int = 1) -> list[Line]:
     return [(" " * by + text, PLAIN * by + styles) for text, styles in lines]
 
 
-def side_by_side(blocks: list[list[Line]]) -> list[Line]:
+def side_by_side(blocks: list[list[Line]], gap: Line = EMPTY) -> list[Line]:
     """The blocks' lines must already have their widths, and be equally many."""
-    return [join(*parts) for parts in zip(*blocks, strict=True)]
+    return [apart(parts, gap) for parts in zip(*blocks, strict=True)]
+
+
+def shares(total: int, count: int) -> list[int]:
+    """`count` sizes that add up to `total`, as equal as can be."""
+    return [max(total + at, 0) // count for at in range(count)]
 
 
 def box(
@@ -134,6 +148,7 @@ def box(
     title: Line,
     corner: Line = EMPTY,
     footer: Line = EMPTY,
+    footer_corner: Line = EMPTY,
     style: str = DIM,
 ) -> list[Line]:
     def edge(ends: str, left: Line, right: Line) -> Line:
@@ -145,5 +160,5 @@ def box(
     return [
         edge("╭╮", title, corner),
         *((f"│ {text} │", f"{style} {styles} {style}") for text, styles in rows),
-        edge("╰╯", footer, EMPTY),
+        edge("╰╯", footer, footer_corner),
     ]

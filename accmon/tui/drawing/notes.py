@@ -2,18 +2,58 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
+from accmon.accounts.availability import why_unusable
 from accmon.accounts.watch import Watch
 from accmon.formatting import units
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.outputs import phrases
 from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import BAD, Line
+from accmon.tui.drawing.lines import BAD, DIM, WARN, Line, span
+
+# A text, and its style.
+Note = tuple[str, str]
+
+_MOST_LINES_A_NOTE = 3
+_CAPS = frozenset({"power limit", "current limit", "board limit", "reliability limit"})
 
 
 def has_failed(device: Device) -> bool:
     """A state that this accmon does not know counts as a failure."""
     return device.state not in ("ok", "asleep")
+
+
+def of_device(device: Device) -> list[Note]:
+    """The gravest first. A GPU at its power cap is working as it should, and gets no note."""
+    if not _CAPS.isdisjoint(reasons := device.throttle_reasons or ()):
+        device = replace(device, throttle_reasons=tuple(r for r in reasons if r not in _CAPS))
+    found = [(text, lines.TONES[severity]) for severity, text in phrases.device_notes(device)]
+    is_explained = any(style == BAD for _, style in found) or device.needs_recovery
+    if device.availability == "unusable" and not is_explained and (why := why_unusable(device)):
+        found.insert(0, (clean(f"it {why}"), BAD))
+    return found
+
+
+def has_problem(device: Device) -> bool:
+    return any(style in (BAD, WARN) for _, style in of_device(device))
+
+
+def fitted(notes: list[Note], width: int, room: int) -> list[Line]:
+    """In at most `room` lines. Each note gets one line before any gets a second."""
+    if room <= 0:
+        return []
+    more = []
+    if len(notes) > room > 2:
+        notes, more = notes[: room - 1], [span(f" and {len(notes) - room + 1} more", DIM)]
+    spare, drawn = room - len(notes) - len(more), []
+    for text, style in notes[:room]:
+        wrapped = lines.wrapped(text, width - 2, style) if spare > 0 else [span(text, style)]
+        count = min(len(wrapped), max(spare, 0) + 1, _MOST_LINES_A_NOTE)
+        spare -= count - 1
+        drawn += [*wrapped[: count - 1], lines.apart(wrapped[count - 1 :], lines.SPACE)]
+    return lines.indented(drawn) + more
 
 
 def failures(devices: Iterable[Device]) -> list[str]:

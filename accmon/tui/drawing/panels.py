@@ -1,113 +1,28 @@
-"""One device, as a panel or as a single line."""
+"""One device as a panel: who is on it, its memory and its graphs, in a box."""
 
 import math
 
-from accmon import vendors
 from accmon.formatting import units
-from accmon.formatting.text import fit
+from accmon.formatting.text import shorten
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.tui.drawing import lines
+from accmon.tui.drawing import cards, lines, notes, plots
+from accmon.tui.drawing.cards import Card
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.drawing.lines import ACCENT, BAD, BOLD, DIM, EMPTY, PLAIN, WARN, Line, span
-from accmon.tui.drawing.notes import has_failed
+from accmon.tui.drawing.lines import ACCENT, BAD, BOLD, DIM, EMPTY, GOOD, Line, span
 
-_LOWEST_PANEL = 5
-_CAPTION_CELLS = 19
-# From this many rows on, a graph shows its scale.
-_TALL_GRAPH = 4
-_WARM_CELSIUS, _HOT_CELSIUS = 75, 85
-_NEARLY_FULL_PERCENT = 95
+_LOWEST_PANEL = 6
+_CAPTION_CELLS = 10
+# Rows of graphs from which there is a caption above them, and from which there are more below.
+_ROWS_FOR_CAPTION, _ROWS_FOR_OTHERS, _ROWS_FOR_TWO_TIERS = 4, 7, 11
+_NARROWEST_PLOT = 17
+_CELLS_FOR_TWO_PLOTS = 88
+_ROWS_FOR_OWNER_LINES, _MOST_OWNER_LINES = 9, 3
 
 
 def lowest_height(device: Device) -> int:
     return _LOWEST_PANEL + math.ceil(len(device.partitions) / 2)
-
-
-def short_name(device: Device) -> str:
-    return clean(device.name).removeprefix("NVIDIA ").removeprefix("GeForce ") or "?"
-
-
-def _title(device: Device, index: str, name: str, selected: bool) -> Line:
-    if selected:
-        return span(f"{index} {name}", lines.SELECTED)
-    if has_failed(device):
-        return span(f"{index} {name}", lines.ALERT)
-    return lines.join(span(f"{index} ", lines.TITLE), span(name, BOLD))
-
-
-def _has_nothing_to_draw(device: Device) -> bool:
-    return device.utilization_percent is None and device.memory_used_bytes is None
-
-
-def _temperature(device: Device, cells: int = 0) -> Line:
-    celsius = device.temperature_celsius
-    text = units.celsius(celsius).rjust(cells)
-    if celsius is None or celsius < _WARM_CELSIUS:
-        return span(text)
-    return span(text, WARN if celsius < _HOT_CELSIUS else BAD)
-
-
-def _memory(device: Device, cells: int = 0) -> Line:
-    percent = device.memory_percent
-    nearly_full = percent is not None and percent >= _NEARLY_FULL_PERCENT
-    return span(phrases.device_memory(device).rjust(cells), WARN if nearly_full else PLAIN)
-
-
-def _sensor_facts(device: Device) -> list[Line]:
-    """The most wanted first, since a narrow panel cuts the rest."""
-    facts = []
-    if device.can_report("temperature_celsius"):
-        facts.append(_temperature(device))
-    if device.can_report("performance_state"):
-        facts.append(span(units.text(device.performance_state)))
-    if device.can_report("power_watts"):
-        # As wide as it is at the limit, so that what follows stays in its place.
-        cells = 2 * len(units.number(device.power_limit_watts)) + len("/ W")
-        power = units.power_of(device.power_watts, device.power_limit_watts).rjust(cells)
-        facts.append(span(power, WARN if "power limit" in device.slowdowns else PLAIN))
-    if device.sm_activity_percent is not None:
-        facts.append(lines.labelled("SM", units.percent(device.sm_activity_percent)))
-        facts.append(lines.labelled("tensor", units.percent(device.tensor_activity_percent)))
-    if device.can_report("fan_percent"):
-        facts.append(lines.labelled("fan", units.percent(device.fan_percent)))
-    if device.can_report("sm_clock_hertz"):
-        facts.append(span(units.hertz(device.sm_clock_hertz)))
-    if device.can_report("ecc_uncorrected_errors"):
-        errors = device.ecc_uncorrected_errors
-        count = "off" if device.ecc_enabled is False else units.number(errors)
-        facts.append(lines.labelled("ECC", count, BAD if errors else PLAIN))
-    if device.compute_mode not in (None, "default"):
-        facts.append(span(units.text(device.compute_mode), ACCENT))
-    for name, percent in (("enc", device.encoder_percent), ("dec", device.decoder_percent)):
-        if percent:
-            facts.append(lines.labelled(name, units.percent(percent)))
-    for name, received, sent in (
-        ("PCIe", device.pcie_rx_bytes_per_second, device.pcie_tx_bytes_per_second),
-        ("NVLink", device.nvlink_rx_bytes_per_second, device.nvlink_tx_bytes_per_second),
-    ):
-        if received is not None and sent is not None:
-            facts.append(lines.labelled(name, units.rate(received + sent)))
-    return facts
-
-
-def _runtime_facts(device: Device) -> list[Line]:
-    """For a device that has no sensors."""
-    facts = []
-    loads = [each.utilization_percent for each in device.instances]
-    if any(load is not None for load in loads):
-        facts.append(lines.labelled("cores", " ".join(map(units.percent, loads))))
-    if device.memory_bandwidth_percent is not None:
-        label = f"{vendors.labels_of(device).short_memory} bandwidth"
-        facts.append(lines.labelled(label, units.percent(device.memory_bandwidth_percent)))
-    if device.hlo_queue_size is not None:
-        facts.append(lines.labelled("HLO queue", units.number(device.hlo_queue_size)))
-    if device.idle_seconds:
-        facts.append(lines.labelled("idle", units.duration(device.idle_seconds)))
-    if device.runtime_ids is not None:
-        facts.append(lines.labelled("runtime id", units.text(device.runtime_ids)))
-    return facts
 
 
 def _partitions(device: Device, width: int) -> list[Line]:
@@ -125,74 +40,69 @@ def _partitions(device: Device, width: int) -> list[Line]:
     return [lines.join(*cells[at : at + 2]) for at in range(0, len(cells), 2)]
 
 
-def _captioned(label: str, value: Line, graph: list[Line]) -> list[Line]:
-    """The label and the figure stand at the left of the graph's lowest row."""
-    caption = lines.join(lines.spread(span(label, DIM), value, _CAPTION_CELLS - 1), lines.SPACE)
-    margins = [span(" " * _CAPTION_CELLS)] * (len(graph) - 1) + [caption]
-    if len(graph) >= _TALL_GRAPH:
-        margins[0] = span("100% ".rjust(_CAPTION_CELLS), DIM)
-    if len(graph) >= 2 * _TALL_GRAPH:
-        margins[len(graph) // 2] = span("50% ".rjust(_CAPTION_CELLS), DIM)
-    return lines.side_by_side([margins, graph])
+def _owner_lines(card: Card, width: int, rows: int) -> list[Line]:
+    """Owners that need it get a line each in a tall panel. Other facts take what is left."""
+    has_task = any(each.job and each.job.progress_percent is not None for each in card.owners)
+    is_crowded = (
+        has_task or sum(len(each.user) + len(each.name) + 3 for each in card.owners) > width
+    )
+    is_tall = rows >= _ROWS_FOR_OWNER_LINES
+    apart = min(len(card.owners), _MOST_OWNER_LINES) - 1 if is_tall and is_crowded else 0
+    drawn = [cards.owner_text(each, width) for each in card.owners[: max(apart, 0)]]
+    last = cards.owners_text(card._replace(owners=card.owners[len(drawn) :]), width)
+    facts = lines.as_many_as_fit(cards.facts(card.device), width - lines.width(last) - 2)
+    return [*drawn, lines.spread(last, facts, width)]
 
 
-def _load_and_memory(device: Device, graphs: Graphs, width: int, height: int) -> list[Line]:
-    labels, cells = vendors.labels_of(device), width - _CAPTION_CELLS
-    memory_rows = height // 3 if height > 4 else height // 2
-    load = graphs.draw(("load", device.id), cells, height - memory_rows, lines.LOAD)
-    memory = graphs.draw(("memory", device.id), cells, memory_rows, lines.MEMORY)
-    return [
-        *_captioned(labels.short_load, span(units.percent(device.utilization_percent), BOLD), load),
-        *_captioned(labels.short_memory, _memory(device), memory),
-    ]
+def _graphs(device: Device, graphs: Graphs, width: int, height: int) -> list[Line]:
+    load = plots.load_plot(device)
+    if height < _ROWS_FOR_CAPTION:
+        figure = span(f"{load.figure:>5} ", BOLD)
+        caption = lines.join(lines.fit(span(load.title, DIM), _CAPTION_CELLS - 6), figure)
+        margin = [span(" " * _CAPTION_CELLS)] * (height - 1) + [caption]
+        graph = graphs.draw(load.key, width - _CAPTION_CELLS, max(height, 1), load.style)
+        return lines.side_by_side([margin, graph])
+    others = plots.other_plots(device)
+    if not others or (height < _ROWS_FOR_OTHERS and width < _CELLS_FOR_TWO_PLOTS):
+        return plots.draw(load, graphs, width, height)
+    if height < _ROWS_FOR_OTHERS:
+        side = width // 3
+        main = plots.draw(load, graphs, width - side - len(plots.GAP[0]), height)
+        return lines.side_by_side([main, plots.draw(others[0], graphs, side, height)], plots.GAP)
+    across, tiers = max(min(len(others), width // _NARROWEST_PLOT), 1), 1
+    if across < len(others) and height >= _ROWS_FOR_TWO_TIERS:
+        across, tiers = math.ceil(len(others) / 2), 2
+    rows = max(height * 2 // (3 + 2 * tiers), 3)
+    below = plots.grid(others[: across * tiers], graphs, width, across, rows)
+    return plots.draw(load, graphs, width, height - len(below)) + below
 
 
-def panel(device: Device, graphs: Graphs, width: int, height: int, selected: bool) -> list[Line]:
-    cells, rows, notes = width - 4, height - 2, phrases.device_notes(device)
-    if notes and _has_nothing_to_draw(device):
+def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -> list[Line]:
+    device, cells, rows = card.device, width - 4, height - 2
+    remarks, sensors, extremes = notes.of_device(device), EMPTY, EMPTY
+    if remarks and cards.has_nothing_to_draw(device):
         # The room goes to the reason and the fix.
-        severity, text = notes.pop(0)
-        body = lines.wrapped(text, cells, lines.TONES[severity])
+        text, style = remarks.pop(0)
+        body = lines.wrapped(text, cells, style)
         if len(body) > rows:
             body[rows - 1 :] = [lines.apart(body[rows - 1 :], lines.SPACE)]
+        elif len(body) < rows and card.owners:
+            body.insert(0, cards.owners_text(card, cells))
     else:
-        facts = _sensor_facts(device) or _runtime_facts(device)
-        body = [lines.as_many_as_fit(facts, cells), *_partitions(device, cells)]
-        body += _load_and_memory(device, graphs, cells, rows - len(body))
-    body += [EMPTY] * (rows - len(body))
-    footer = EMPTY
-    if notes:
-        gravest, _ = notes[0]
-        footer = span("; ".join(text for _, text in notes), lines.TONES[gravest])
-    border = BAD if has_failed(device) else DIM
-    title = _title(device, str(device.index), clean(device.name), selected)
-    corner = span(units.text(device.bus_id), DIM)
-    return lines.box(body, width, title, corner, footer, ACCENT if selected else border)
-
-
-def line(device: Device, graphs: Graphs, width: int, selected: bool, mixed_kinds: bool) -> Line:
-    index = f"{device.index:2}"
-    if mixed_kinds:
-        index = clean(f"{device.kind[:1].upper()}{device.index}").rjust(3)
-    name = fit(short_name(device), min(max(width // 5 - 2, 8), 24))
-    parts = [_title(device, index, name, selected)]
-    notes = phrases.device_notes(device)
-    if notes and _has_nothing_to_draw(device):
-        severity, text = notes[0]
-        return lines.fit(lines.apart((*parts, span(text, lines.TONES[severity]))), width)
-    if has_failed(device):
-        parts.append(span(fit(clean(device.state), 15), lines.ALERT))
-    elif device.can_report("temperature_celsius") or device.can_report("power_watts"):
-        power = units.power_of(device.power_watts, device.power_limit_watts).rjust(9)
-        parts += [_temperature(device, 5), span(power, WARN if device.slowdowns else PLAIN)]
-    elif mixed_kinds:
-        parts.append(span(" " * 15))
-    parts.append(span(units.percent(device.utilization_percent).rjust(4), BOLD))
-    memory = _memory(device, 13)
-    room = width - sum(lines.width(part) + 1 for part in (*parts, memory)) - 2
-    parts += [
-        graphs.sparkline(("load", device.id), room - room // 3, lines.LOAD),
-        memory,
-        graphs.sparkline(("memory", device.id), room // 3, lines.MEMORY),
-    ]
-    return lines.fit(lines.apart(parts, lines.SPACE), width)
+        sensors = cards.sensors(device)
+        body = [*_owner_lines(card, cells, rows), cards.memory_row(device, cells)]
+        body += _partitions(device, cells)
+        graph_rows = rows - len(body)
+        body += _graphs(device, graphs, cells, graph_rows)
+        if graph_rows < _ROWS_FOR_CAPTION:
+            extremes = plots.range_text(plots.load_plot(device), graphs, cells)
+    body = (body + [EMPTY] * rows)[:rows]
+    footer = lines.apart(
+        [cards.finding_flag(card.findings), *(span(*each) for each in remarks)], span("; ", DIM)
+    )
+    state = cards.availability(device)
+    room = cells - lines.width(state) - lines.width(sensors) - 5
+    name = shorten(f"{device.index} {cards.short_name(device)}", max(room, 6))
+    title = lines.apart((span(name, cards.title_style(device, selected)), state))
+    border = BAD if notes.has_failed(device) else GOOD if device.availability == "free" else DIM
+    return lines.box(body, width, title, sensors, footer, extremes, ACCENT if selected else border)

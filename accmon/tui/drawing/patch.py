@@ -11,6 +11,7 @@ from accmon.formatting.text import is_narrow
 from accmon.tui.drawing.lines import PLAIN, STYLES, Line, runs
 
 _ATTRIBUTE_CODES = {"": "", "bold": ";1", "dim": ";2", "reverse": ";7"}
+_ATTRIBUTE_CODES |= {"underline": ";4", "bold underline": ";1;4"}
 _COLOR_CODES = {
     "": "",
     "red": ";31",

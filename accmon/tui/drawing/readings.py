@@ -1,49 +1,34 @@
 """The parts of a page of details: large graphs, and lists of names and values."""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Container, Iterable
 
-from accmon.accounts.history import Key
 from accmon.formatting import units
 from accmon.formatting.text import fit
 from accmon.model.metrics import explain, metrics_of
-from accmon.model.snapshot import Device, Process
+from accmon.model.snapshot import Device, Finding, Process
 from accmon.model.text import clean
+from accmon.model.times import epoch, local
+from accmon.outputs.columns import ProcessRow, process_columns
+from accmon.outputs.tables import table
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, Line, span
+from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, WARN, Line, span
+from accmon.tui.drawing.plots import Plot, grid
 
 _NAME_CELLS = 23
 _PAIR_CELLS = 48
 _NARROWEST_PLOT = 36
-_LOWEST_PLOT, _TALLEST_PLOT = 2, 12
+_LOWEST_PLOT, _TALLEST_PLOT = 5, 12
 
 
-class Plot(NamedTuple):
-    title: str
-    figure: str
-    key: Key
-    style: str
-    unit: str = "%"
-
-
-def plots(wanted: list[Plot], graphs: Graphs, width: int, height: int) -> list[Line]:
-    """In boxes, which take about half of `height`."""
-    across = 2 if len(wanted) > 1 and width >= 2 * _NARROWEST_PLOT else 1
-    cells, down = width // across, math.ceil(len(wanted) / across)
-    rows = min(max(height // 2 // down - 2, _LOWEST_PLOT), _TALLEST_PLOT)
-    boxes = [
-        lines.box(
-            graphs.draw(plot.key, cells - 4, rows, plot.style),
-            cells,
-            title=lines.labelled(plot.title, plot.figure, BOLD),
-            corner=span(f"0-100{plot.unit}, {units.duration(graphs.window)}", DIM),
-        )
-        for plot in wanted
-    ]
-    groups = (boxes[at : at + across] for at in range(0, len(boxes), across))
-    return [line for group in groups for line in lines.side_by_side(group)]
+def large_plots(wanted: list[Plot], graphs: Graphs, width: int, height: int) -> list[Line]:
+    """They take about half of `height`."""
+    across = max(min(len(wanted), width // _NARROWEST_PLOT, 3), 1)
+    if len(wanted) == 4 and across == 3:
+        across = 2
+    rows = min(max(height // 2 // math.ceil(len(wanted) / across), _LOWEST_PLOT), _TALLEST_PLOT)
+    return [EMPTY, *lines.indented(grid(wanted, graphs, width - 2, across, rows)), EMPTY]
 
 
 def pairs(values: dict[str, str], width: int) -> list[Line]:
@@ -63,6 +48,33 @@ def pairs(values: dict[str, str], width: int) -> list[Line]:
     return lines.indented([*(lines.join(*short[row::rows]) for row in range(rows)), *long])
 
 
+def headed(values: dict[str, str], width: int) -> list[Line]:
+    """Names and long values, each on lines of its own."""
+    margin, drawn = max(map(len, values)) + 1, []
+    for name, value in values.items():
+        (first, _), *rest = lines.wrapped(value, width - margin - 3)
+        drawn += [lines.labelled(fit(name, margin), first), *lines.indented(rest, margin + 1)]
+    return lines.indented(drawn)
+
+
+def process_lines(rows: list[ProcessRow], width: int, without: str = "") -> list[Line]:
+    columns = process_columns({row.device.kind for row in rows})
+    titles, *listed = table(
+        [each for each in columns if each.title != without], rows, max(width, 1)
+    )
+    return [span(titles, BOLD), *map(span, listed)]
+
+
+def findings_of(found: Iterable[Finding], standing: Container[Finding], width: int) -> list[Line]:
+    drawn = []
+    for finding in found:
+        since = local(epoch(finding.since), "%b %d %H:%M")
+        when = f"since {since}" if finding in standing else f"earlier, from {since}"
+        text = clean(f"{finding.kind}, {when}. {finding.summary}")
+        drawn += lines.paragraph(text, width, WARN if finding in standing else DIM)
+    return drawn
+
+
 def readings(record: Device | Process, keys: Iterable[str], width: int) -> list[Line]:
     """Those of the readings that are known, and then why each of the others is not."""
     metrics = metrics_of(type(record))
@@ -73,9 +85,11 @@ def readings(record: Device | Process, keys: Iterable[str], width: int) -> list[
         if value is None:
             unknown.setdefault(record.missing.get(key), []).append(metric.title)
         else:
-            known[metric.title] = units.formatter(metric)(value)
+            is_estimate = isinstance(record, Device) and key in record.estimated
+            known[metric.title] = ("~" if is_estimate else "") + units.formatter(metric)(value)
     drawn = pairs(known, width)
-    for reason, titles in unknown.items():
+    # What a device never has comes last, since nothing can be done about it.
+    for reason, titles in sorted(unknown.items(), key=lambda pair: pair[0] == "unsupported"):
         listed = lines.wrapped(", ".join(titles), width - 2, DIM)
         drawn += section(f"Unknown: {clean(explain(reason))}", listed)
     return drawn

@@ -23,9 +23,15 @@ from accmon.tui.widgets.header import Header, Status, TabBar
 from accmon.tui.widgets.line_view import LineView
 from accmon.tui.widgets.timeline import Timeline
 
-# More rows than any list has.
 _SLOW_LOAD_SECONDS = 0.03
+# More rows than any list has.
 _ALL_ROWS = 1 << 30
+# Why a key that works elsewhere does nothing on a page.
+_REASONS = {
+    **dict.fromkeys("[]{}gG,.-_+=nN", "works only in a replay"),
+    **dict.fromkeys("wW", "sets the window of graphs, and there are none here"),
+    "Space": "tags a process or a job in its table, and p pauses",
+}
 
 
 def bind(keys: str, action: str, hint: str = "") -> Binding:
@@ -107,6 +113,8 @@ class Page(Screen[None], inherit_bindings=False):
         state, hints = self.state, {"move(1)": ""}
         if self.IS_TAB:
             hints["back"] = "" if state.open_host is None else "hosts"
+        else:
+            hints["leave"] = "back"
         if state.paused:
             hints["pause"] = "resume"
         if state.playback and not state.playback.playing:
@@ -173,6 +181,9 @@ class Page(Screen[None], inherit_bindings=False):
         """Show this in place of the footer, until the next key or click."""
         if message:
             self._message.update(clean(message))
+        elif self._message.display:
+            # Textual may not see that the footer is uncovered, if a redraw comes before its layout.
+            self.refresh()
         self._message.display = bool(message)
 
     @property
@@ -189,7 +200,7 @@ class Page(Screen[None], inherit_bindings=False):
         bindings = list(shown.values())
         # The last two, which lead to all the others and out, always stay.
         while len(bindings) > 2 and sum(map(_footer_cells, bindings)) > self.app.size.width:
-            del bindings[-3]
+            del bindings[-4 if len(bindings) > 3 and bindings[-3].description == "resume" else -3]
         return {each.key: active[each.key]._replace(binding=each) for each in bindings}
 
     # Keys
@@ -202,8 +213,18 @@ class Page(Screen[None], inherit_bindings=False):
             await self.app.pop_screen()
         elif self.state.open_host is not None:
             await self.app.run_action("open_host(None)")
-        else:
+        elif self.state.tab:
             await self.app.run_action("choose_tab(0)")
+        else:
+            self.say("This is the first page. q quits.")
+
+    def on_key(self, event: events.Key) -> None:
+        """Only a key that nothing is bound to comes here."""
+        if not self.is_typing:
+            name = event.key.title()
+            if event.is_printable and event.character and event.key != "space":
+                name = event.character
+            self.say(f"{name} {_REASONS.get(name, 'does nothing here')}. ? lists the keys.")
 
     def action_move(self, rows: int) -> None:
         self.move(rows)
@@ -246,6 +267,8 @@ class Page(Screen[None], inherit_bindings=False):
             if 0 <= at < len(marks):
                 playback.playing = False
                 playback.seek(marks[at])
+            else:
+                self.say(f"There is no {'later' if direction > 0 else 'earlier'} event.")
 
 
 def _footer_cells(binding: Binding) -> int:

@@ -1,4 +1,4 @@
-"""The main page: a host's devices, and the processes on them."""
+"""The main page: a host's devices, the host's own load, and the processes."""
 
 from typing import ClassVar
 
@@ -6,74 +6,98 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.geometry import Size
 
-from accmon.formatting.devices import named
-from accmon.model.snapshot import Device
+from accmon.formatting.text import plural
+from accmon.model.snapshot import Process
 from accmon.outputs import phrases
-from accmon.outputs.columns import ProcessRow
-from accmon.tui.drawing import lines, notes
+from accmon.outputs.columns import JobRow, ProcessRow
+from accmon.tui.drawing import grid, layout, lines, notes
+from accmon.tui.drawing.cards import cards_of
+from accmon.tui.drawing.host_strip import host_strip
+from accmon.tui.drawing.layout import FORMS, Layout
 from accmon.tui.drawing.lines import BAD, BOLD, DIM, EMPTY, WARN, Line, span
 from accmon.tui.screens.base import bind
-from accmon.tui.screens.details import DeviceScreen, ProcessScreen
-from accmon.tui.screens.lists import TablePage
-from accmon.tui.screens.signal import SIGNAL_KEY, ask_to_signal
+from accmon.tui.screens.lists import SELECT_FIRST
+from accmon.tui.screens.work import WorkPage
+from accmon.tui.signals import ask_to_signal, processes_of_job
 from accmon.tui.state import State
 from accmon.tui.widgets.device_grid import DeviceGrid
 from accmon.tui.widgets.line_view import TextBlock
+from accmon.tui.widgets.process_groups import Group
 from accmon.tui.widgets.process_table import ProcessTable
 from accmon.tui.widgets.scrolling import Picked
 
-_FEWEST_TABLE_LINES = 6
-_LARGEST_TABLE_PERCENT = 45
-_FEWEST_NOTE_LINES = 3
-_MOST_LINES_A_NOTE = 3
+# Notes, at a line each, may take this share of the table's rows even where processes need them.
+_NOTES_PERCENT = 30
+_SHIFT_CELLS = 12
+_ALL_CELLS = 1 << 30
 
 
-class DevicesScreen(TablePage[ProcessRow]):
+class DevicesScreen(WorkPage[ProcessRow]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        bind("left", "next_device(-1)"),
-        bind("right", "next_device(1)"),
-        SIGNAL_KEY,
+        bind("left", "sideways(-1)", "←→ devices"),
+        bind("v", "next_form", "v layout"),
+        bind("t,f5", "tree", "t tree"),
+        bind("d", "fold_desktop"),
+        bind("e", "open"),
+        bind("J", "open_job"),
+        bind("K", "signal_job"),
+        bind("right", "sideways(1)"),
+        bind("circumflex_accent,ctrl+a", f"shift({-_ALL_CELLS})"),
+        bind("dollar_sign,ctrl+e", f"shift({_ALL_CELLS})"),
     ]
 
     def __init__(self, state: State) -> None:
         self._table = ProcessTable(state)
         super().__init__(state, self._table)
         self._grid = DeviceGrid(state)
+        self._strip = TextBlock(state)
         self._notes = TextBlock(state)
-        # Whether the user has moved the selection from the table to the devices.
-        self._prefers_devices = False
+        # The most rows that the table and the notes have needed. The graphs give way only once.
+        self._table_wants = 0
 
     def compose_body(self) -> ComposeResult:
         yield self._grid
-        yield self._notes
+        yield self._strip
         yield self._table
+        yield self._notes
 
     def load(self, body: Size) -> None:
         watch = self.state.watch
         snapshot = self.state.snapshot_of(watch)
-        if watch is None or snapshot is None or not snapshot.devices:
-            self._grid.clear()
-            self._table.show((), [])
-            self._notes.show(lines.indented([EMPTY, *self._why_no_devices(body.width - 4)], 2))
+        if watch is None or watch.latest is None or snapshot is None or not snapshot.devices:
+            self._grid.show([], None, Layout())
+            self._table.show((), [], [])
+            self._strip.show(lines.indented([EMPTY, *self._why_no_devices(body.width - 4)], 2))
+            self._notes.show([])
             return
-        host_notes = []
-        for note in phrases.host_notes(snapshot):
-            host_notes += lines.paragraph(note, body.width, WARN)[:_MOST_LINES_A_NOTE]
-        table_lines = max(len(snapshot.processes) + 2, _FEWEST_TABLE_LINES)
-        table_lines = min(table_lines, body.height * _LARGEST_TABLE_PERCENT // 100)
-        room = body.height - table_lines - len(host_notes)
-        self._grid.show(snapshot.devices, self.state.graphs_of(watch, snapshot), body.width, room)
-        self._notes.show(self._device_notes(body.width, room) + host_notes)
-        self._table.show_processes(snapshot, self.search)
-        self._select_devices(self._prefers_devices)
+        whole, graphs = watch.latest, self.state.graphs_of(watch, snapshot)
+        self._table.show_processes(snapshot, self.search, body.width)
+        cards = cards_of(whole, snapshot.devices)
+        filter_line = self.filter_line(
+            processes=(self._table.matching_count, len(whole.processes)),
+            devices=(len(cards), len(whole.devices)),
+        )
+        findings = len({each for card in cards for each in card.findings})
+        self._table_wants = max(self._table_wants, 1 + len(self._table.rows) + findings)
+        arranged = layout.arrange(snapshot.devices, *body, self.state.form, self._table_wants)
+        self._grid.show(cards, graphs, arranged)
+        self._strip.show(host_strip(whole, graphs, body.width, arranged.strip_height))
+        remarks = grid.notes_under(cards, arranged)
+        remarks += [(each, WARN) for each in phrases.host_notes(snapshot)]
+        rest = body.height - arranged.height - arranged.strip_height - len(filter_line)
+        claimed = min(len(remarks), rest * _NOTES_PERCENT // 100)
+        room = max(rest - 1 - max(len(self._table.rows), 1), claimed)
+        self._notes.show(filter_line + notes.fitted(remarks, body.width, room))
 
     def _why_no_devices(self, width: int) -> list[Line]:
         watch = self.state.watch
         if watch is None or (latest := watch.latest) is None:
             return [span("Nothing to show yet.", DIM)]
         if latest.devices:
-            selectors = self.state.preferences.filters.devices
-            return lines.wrapped(phrases.why_no_match(latest, selectors), width, WARN)
+            filters = self.state.preferences.filters
+            if not any(map(filters.wants_vendor, latest.devices)):
+                return lines.wrapped(phrases.why_no_vendor(latest, filters.vendors), width, WARN)
+            return lines.wrapped(phrases.why_no_match(latest, filters.devices), width, WARN)
         headline, *details = phrases.why_no_device(latest)
         if age := notes.age_of_readings(watch):
             details.append(f"Its last readings came {age} ago. accmon keeps trying.")
@@ -83,80 +107,138 @@ class DevicesScreen(TablePage[ProcessRow]):
             drawn += [EMPTY, *lines.wrapped(text.strip(), width)]
         return drawn
 
-    def _device_notes(self, width: int, room: int) -> list[Line]:
-        """A line has no footer, so what its panel would say there goes below the devices."""
-        grid = self._grid
-        if grid.arrangement.row_height > 1:
-            return []
-        devices_by_note: dict[tuple[phrases.Severity, str], list[Device]] = {}
-        for device in grid.devices:
-            for note in phrases.device_notes(device):
-                devices_by_note.setdefault(note, []).append(device)
-        drawn = []
-        for severity, text in sorted(devices_by_note, key=lambda note: note[0] != "bad"):
-            subject = named(devices_by_note[severity, text])
-            drawn += lines.paragraph(f"{subject}: {text}", width, lines.TONES[severity])
-        drawn = drawn[: max(room - grid.arrangement.height, _FEWEST_NOTE_LINES)]
-        if count := grid.count_out_of_view:
-            drawn.insert(0, span(f" {count} more devices: ← and → reach them", DIM))
-        # The table keeps its place when a note comes and goes.
-        return drawn or [EMPTY]
+    def remarks(self) -> list[Line]:
+        count = self._grid.count_out_of_view
+        more = [span(plural(count, "more device"), WARN)] if count else []
+        return more + super().remarks()
 
     def hints(self) -> dict[str, str]:
         hints = super().hints()
-        if not self._grid.devices:
-            hints |= {"open": "", "sort(1)": "", "signal": ""}
-        if not self.state.may_signal:
-            hints["signal"] = ""
+        if not self._grid.count_out_of_view:
+            hints["sideways(-1)"] = ""
+        if not self._grid.cards:
+            keys = "open", "sort(1)", "signal", "tag", "only_mine", "next_form", "tree"
+            hints |= dict.fromkeys(keys, "")
         return hints
-
-    def _select_devices(self, preferred: bool) -> None:
-        self._prefers_devices = preferred
-        self._grid.shows_selection = preferred or not self._table.rows
-        self._table.shows_selection = not self._grid.shows_selection
 
     def move(self, rows: int) -> None:
         """A single step crosses between the devices and the table. A longer one is the table's."""
-        grid, table = self._grid, self._table
-        if not grid.devices:
-            return
-        if abs(rows) > 1:
-            self._select_devices(False)
-        if table.shows_selection:
-            if rows == -1 and table.position == 0:
-                grid.position = len(grid.devices) - 1
-                self._select_devices(True)
+        devices, table = self._grid, self._table
+        if not devices.cards or not rows:
+            super().move(rows)
+        elif devices.position is not None and (abs(rows) == 1 or not table.rows):
+            target = devices.position + rows * devices.arrangement.columns
+            if target >= len(devices.cards) and table.rows:
+                devices.position, table.position = None, 0
+            else:
+                devices.position = max(min(target, len(devices.cards) - 1), 0)
+        elif not table.rows or (rows == -1 and not table.position):
+            devices.position, table.position = 0 if rows > 0 else len(devices.cards) - 1, None
+        else:
+            devices.position = None
             table.move(rows)
-            return
-        target = grid.position + rows * grid.arrangement.columns
-        if 0 <= target < len(grid.devices):
-            grid.position = target
-        elif target > 0 and table.rows:
-            table.position = 0
-            self._select_devices(False)
 
-    def action_next_device(self, direction: int) -> None:
-        """From the table, the first press only brings the selection to the devices."""
-        grid = self._grid
-        if grid.devices and grid.shows_selection:
-            grid.position = (grid.position + direction) % len(grid.devices)
-        self._select_devices(True)
+    def action_sideways(self, direction: int) -> None:
+        """In the table it scrolls the commands. Left from their start goes to the devices."""
+        devices, row = self._grid, self._table.selected
+        if not devices.cards:
+            self.say("There is nothing to select.")
+        elif row is None:
+            at = 0 if devices.position is None else devices.position + direction
+            devices.position = at % len(devices.cards)
+        elif direction > 0 or self._table.shift:
+            self.action_shift(direction * _SHIFT_CELLS)
+        else:
+            devices.position = [card.device.id for card in devices.cards].index(row.device.id)
+            self._table.position = None
+        self.redraw()
+
+    def action_shift(self, cells: int) -> None:
+        table = self._table
+        shift = max(min(table.shift + cells, table.most_shift), 0)
+        if shift == table.shift:
+            self.say(
+                f"The commands are in view {'to their end' if cells > 0 else 'from their start'}."
+            )
+        table.shift = shift
         self.redraw()
 
     def on_picked(self, event: Picked) -> None:
-        self._select_devices(event.widget is self._grid)
+        (self._table if event.widget is self._grid else self._grid).position = None
 
-    @property
-    def _selected_row(self) -> ProcessRow | None:
-        return self._table.selected if self._table.shows_selection else None
+    async def action_back(self) -> None:
+        if self._grid.selected and not (self.search or self._table.tagged or self.state.open_host):
+            self._grid.position = None
+            self.redraw()
+        else:
+            await super().action_back()
+
+    def action_next_form(self) -> None:
+        """Through each form, starting after the one in view, and back to choosing by itself."""
+        state, size, devices = self.state, self.body_size, [c.device for c in self._grid.cards]
+        best = FORMS.index(layout.arrange(devices, *size, "auto", 0).form) if devices else 0
+        cycle = ["auto", *FORMS[best + 1 :], *FORMS[:best]]
+        state.form = cycle[(cycle.index(state.form) + 1 if state.form in cycle else 1) % len(cycle)]
+        self._table_wants = 0
+        own_choice = f"{FORMS[best]}, to suit the window"
+        self.say(f"Layout: {own_choice if state.form == 'auto' else state.form}.")
+        self.reload()
+
+    def action_tree(self) -> None:
+        self._table.is_tree = not self._table.is_tree
+        self.say(
+            "Each process is under its parents." if self._table.is_tree else "The tree is off."
+        )
+        self.reload()
+
+    def action_fold_desktop(self) -> None:
+        if not self._table.has_desktop:
+            self.say("There are no desktop programs to fold or unfold.")
+            return
+        self._table.folds_desktop = not self._table.folds_desktop
+        self.reload()
+
+    def processes_of(self, row: ProcessRow) -> list[Process]:
+        return [row.process]
+
+    def _selected_jobs(self) -> list[str]:
+        """Of the tagged processes, or the selected one, or the selected device."""
+        rows, selected = list(self._table.tagged.values()), self._table.selected
+        if not rows and selected:
+            rows = list(self._table.members_of(selected))
+        owners = card.owners if (card := self._grid.selected) and not rows else []
+        jobs = [*(row.job for row in rows), *(each.job for each in owners)]
+        return list(dict.fromkeys(job.id for job in jobs if job))
+
+    async def action_signal_job(self) -> None:
+        whole = self.state.watch.latest if self.state.watch else None
+        processes = [each for id in self._selected_jobs() for each in processes_of_job(whole, id)]
+        await ask_to_signal(self, processes, "Select a process of the job first.")
+
+    # The pages are imported when they are first opened, so that the start is quick.
+
+    async def action_open_job(self) -> None:
+        from accmon.tui.screens.job import JobScreen
+
+        if (watch := self.state.watch) and (ids := self._selected_jobs()):
+            row = JobRow(watch.ledger.jobs[ids[0]], True, watch.host, watch.ledger)
+            await self.app.push_screen(JobScreen(self.state, row))
+        else:
+            self.say("Select a process of the job first.")
 
     async def action_open(self) -> None:
-        if row := self._selected_row:
-            await self.app.push_screen(ProcessScreen(self.state, row))
-        elif self._grid.devices:
-            device = self._grid.devices[self._grid.position]
-            await self.app.push_screen(DeviceScreen(self.state, device.id))
+        from accmon.tui.screens.device import DeviceScreen
+        from accmon.tui.screens.process import ProcessScreen
 
-    async def action_signal(self) -> None:
-        row = self._selected_row
-        await ask_to_signal(self, row.process if row else None)
+        row = self._table.selected
+        if isinstance(row, Group) and row.is_desktop:
+            self.action_fold_desktop()
+            self.say("d folds them again.")
+        elif isinstance(row, Group):
+            self.say("This parent is on no device. Its processes are below it.")
+        elif row:
+            await self.app.push_screen(ProcessScreen(self.state, row))
+        elif card := self._grid.selected:
+            await self.app.push_screen(DeviceScreen(self.state, card.device.id))
+        else:
+            self.say(SELECT_FIRST)

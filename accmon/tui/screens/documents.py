@@ -11,7 +11,13 @@ from accmon.tui.screens.base import Page
 from accmon.tui.state import State
 from accmon.tui.widgets.scrolling import Document
 
-_EVENT_STYLES = {"xid": BAD, "state": BAD, "throttle": WARN, "gap": DIM}
+_EVENT_STYLES = (
+    {"xid": BAD, "state": BAD, "gap": DIM, "device_free": GOOD}
+    | dict.fromkeys(
+        ("throttle", "hot", "idle", "unused_device", "imbalance", "starved", "stalled"), WARN
+    )
+    | dict.fromkeys(("memory_growth", "throttled", "orphaned"), WARN)
+)
 # By the first two letters of a word in the topology's matrix.
 _LINK_STYLES = {"NV": GOOD, "GP": BOLD, "X": DIM, "SY": WARN}
 WIDEST_PROSE = 120
@@ -33,10 +39,19 @@ class DocumentPage(Page):
         yield self._document
 
     def move(self, rows: int) -> None:
+        if not self._document.overflows:
+            self.say("All of this page is in view.")
         self._document.move(rows)
 
     def hints(self) -> dict[str, str]:
         return super().hints() | {"move(1)": "scroll" if self._document.overflows else ""}
+
+
+class DetailsPage(DocumentPage):
+    """One device, one process or one job, in full."""
+
+    HAS_GRAPHS = True
+    IS_TAB = False
 
 
 class EventsScreen(DocumentPage):
@@ -50,7 +65,7 @@ class EventsScreen(DocumentPage):
             style, margin = _EVENT_STYLES.get(event.kind, PLAIN), lines.width(lead)
             first, *rest = lines.wrapped(clean(event.text), max(width - 2 - margin, 20), style)
             drawn += [lines.join(lead, first), *lines.indented(rest, margin)]
-        quiet = "No Xid, slowdown, lost device or gap has been seen since the watching began."
+        quiet = "Nothing has happened since the watching began."
         return [EMPTY, *lines.indented(drawn or lines.wrapped(quiet, width - 2, DIM))]
 
 

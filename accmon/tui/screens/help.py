@@ -1,26 +1,40 @@
 """The list of keys."""
 
+from itertools import chain, zip_longest
+
 from accmon.formatting.text import fit
 from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, TITLE, Line, span
+from accmon.tui.drawing.lines import BOLD, EMPTY, TITLE, Line, span
 from accmon.tui.screens.documents import DocumentPage
 
 _EVERYWHERE = (
-    ("Tab, digits", "switch tabs"),
-    ("w, W", "widen or narrow the graphs' window: 1m, 10m, 1h, 6h, 1d"),
-    ("Esc", "go back, or clear the filter"),
-    ("q, Ctrl-C", "quit"),
+    ("Tab, 1 to 5", "switch tabs"),
+    ("w, W", "widen or narrow the graphs: 1m, 10m, 1h, 6h, 1d"),
+    ("Esc", "clear the filter, the tags or the selection; go back"),
+    ("q", "go back from a page, or quit; Ctrl-C always quits"),
 )
-_PAUSE = ("p, Space", "pause, which lets go of the driver so that a GPU can be reset")
+_PAUSE = ("p", "pause, which lets go of the driver for a GPU's reset")
 _TABLES = (
     ("Up, Down", "select; PgUp, PgDn, Home and End go further"),
-    ("Left, Right", "select a device"),
     ("Enter", "open the selected device, process, job or host"),
     ("/", "filter by words"),
-    ("s, S", "sort by the next or the previous column; r reverses"),
-    ("mouse", "click to select, sort or switch tabs; double-click to open"),
+    ("u", "list only my processes and jobs, or everybody's"),
+    ("s, S, r", "sort by the next or the previous column; reverse"),
+    ("mouse", "click to select, sort or switch tabs; twice to open"),
 )
-_SIGNAL = ("k", "send a signal to the process, after asking")
+_DEVICES = (
+    ("v", "switch the layout: panels, compact or lines"),
+    ("Left, Right", "select a device; on a process, scroll the commands"),
+    ("^, $", "scroll the commands to their start or their end"),
+    ("t", "show the processes as a tree"),
+    ("d", "unfold or fold the desktop's programs"),
+    ("J", "open the job of the selected process or device"),
+)
+_SIGNALS = (
+    ("Space, U", "tag the selected process or job; clear the tags"),
+    ("k", "signal what is tagged, or else selected, after asking"),
+    ("K", "signal the whole job of a process, after asking"),
+)
 _PASSES = ("Enter", "show or fold the checks that passed")
 _TRY = ("t", "try whether CUDA starts, which wakes a GPU that is asleep")
 _REPLAY = (
@@ -32,9 +46,20 @@ _REPLAY = (
     ("n, N", "the next or the previous event"),
 )
 _MARKS = (
-    "– is unknown, never 0, and so is a gap in a graph. ~ marks an estimate. "
-    "(GPU 0) is a device that a job was given, and has not been seen on."
+    ("free", "nothing but a desktop is on it"),
+    ("busy, held", "a job works on it; a job holds it and does no work"),
+    ("allocated", "it has been given out, and not yet opened"),
+    ("! starved", "a finding; the job's page has its evidence"),
+    ("▆ ░ ┊", "a column's mean; up to its peak; a spike in one row"),
+    ("– ~", "unknown, never 0, as is a gap in a graph; an estimate"),
+    ("(GPU 0)", "a job was given it, and has not been seen on it"),
 )
+_KEY_CELLS, _SECTION_CELLS = 15, 72
+
+
+def _section(title: str, keys: tuple[tuple[str, str], ...]) -> list[Line]:
+    rows = (lines.join(span(fit(f"  {key}", _KEY_CELLS), TITLE), span(text)) for key, text in keys)
+    return [EMPTY, span(title, BOLD), *rows]
 
 
 class HelpScreen(DocumentPage):
@@ -46,11 +71,13 @@ class HelpScreen(DocumentPage):
             sections = {"Replay": _REPLAY, "Everywhere": _EVERYWHERE}
         else:
             sections = {"Everywhere": (*_EVERYWHERE, _PAUSE)}
-        sections["Tables"] = (*_TABLES, _SIGNAL) if self.state.may_signal else _TABLES
+        sections |= {"Tables": _TABLES, "Devices": _DEVICES}
+        if self.state.may_signal:
+            sections["Signals"] = _SIGNALS
         sections["Doctor"] = (_TRY, _PASSES) if self.state.is_local else (_PASSES,)
-        drawn: list[Line] = []
-        for title, keys in sections.items():
-            drawn += [EMPTY, span(title, BOLD)]
-            for key, text in keys:
-                drawn.append(lines.join(span(fit(f"  {key}", 15), TITLE), span(text)))
-        return lines.indented([*drawn, EMPTY, *lines.wrapped(_MARKS, width - 2, DIM)])
+        drawn = [_section(*each) for each in (sections | {"Marks": _MARKS}).items()]
+        if width < 2 * _SECTION_CELLS:
+            return lines.indented(chain(*drawn))
+        half = (len(drawn) + 1) // 2
+        pairs = zip_longest(chain(*drawn[:half]), chain(*drawn[half:]), fillvalue=EMPTY)
+        return lines.indented(lines.join(lines.fit(a, _SECTION_CELLS), b) for a, b in pairs)

@@ -1,4 +1,4 @@
-"""The overview of many hosts, with their totals."""
+"""The overview of many hosts: a line each, their totals, and the selected one's devices."""
 
 from textual.app import ComposeResult
 from textual.geometry import Size
@@ -6,37 +6,49 @@ from textual.geometry import Size
 from accmon.formatting import units
 from accmon.formatting.text import plural
 from accmon.model.text import clean
-from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import EMPTY, GOOD, PLAIN, WARN, Line, span
-from accmon.tui.screens.lists import ListPage
+from accmon.tui.drawing import grid, layout, lines, notes
+from accmon.tui.drawing.cards import cards_of
+from accmon.tui.drawing.lines import BAD, DIM, EMPTY, FREE, PLAIN, TITLE, WARN, Line, span
+from accmon.tui.screens.lists import SELECT_FIRST, TablePage
 from accmon.tui.state import State
-from accmon.tui.widgets.host_list import HostList, HostRow, host_row, users_text, why_no_devices
+from accmon.tui.widgets.host_list import HostList, HostRow, users_text, why_no_devices
 from accmon.tui.widgets.line_view import TextBlock
 
+# In a window of at least this many rows, a long list leaves up to a third to the selected host.
+_ROWS_TO_SHARE = 18
+_MOST_RESERVED = 11
+_MOST_NOTE_LINES = 3
 
-class HostsScreen(ListPage[HostRow]):
-    HAS_GRAPHS = False
 
+class HostsScreen(TablePage[HostRow]):
     def __init__(self, state: State) -> None:
         self._hosts = HostList(state)
         super().__init__(state, self._hosts)
         self._totals = TextBlock(state)
-        self._explanation = TextBlock(state)
+        self._selected_host = TextBlock(state)
+        self._spare_rows = 0
 
     def compose_body(self) -> ComposeResult:
         yield self._hosts
         yield self._totals
-        yield self._explanation
+        yield self._selected_host
 
     def load(self, body: Size) -> None:
-        snapshots = [(each, self.state.snapshot_of(each)) for each in self.state.watches.values()]
-        rows = [host_row(watch, snapshot) for watch, snapshot in snapshots]
-        up = [each for _, each in snapshots if each and each.host.state == "ok"]
-        jobs = sum(1 for each in up for job in each.jobs if job.state != "finished")
-        self._hosts.show_hosts(rows, self.search)
-        self._hosts.styles.max_height = 1 + len(self._hosts.rows)
-        self._totals.show([EMPTY, *_totals(rows, len(up), jobs)])
-        self._explain_selection()
+        hosts = self._hosts
+        hosts.show_hosts(self.search, body.width)
+        rows = list(hosts.all_rows.values())
+        existing = sum(len(row.latest.devices) for row in rows if row.latest)
+        below = self.filter_line(
+            hosts=(len(hosts.rows), len(rows)),
+            devices=(sum(len(row.devices) for row in rows), existing),
+        )
+        below += [hosts.legend(body.width), _totals(rows, body.width)]
+        reserved = min(body.height // 3, _MOST_RESERVED) if body.height >= _ROWS_TO_SHARE else 0
+        listed = min(1 + max(len(hosts.rows), 1), max(body.height - len(below) - reserved, 2))
+        hosts.styles.max_height = listed
+        self._totals.show(below)
+        self._spare_rows = max(body.height - listed - len(below), 0)
+        self._show_selection()
 
     def remarks(self) -> list[Line]:
         latest = (each.latest for each in self.state.watches.values() if each.latest)
@@ -46,30 +58,54 @@ class HostsScreen(ListPage[HostRow]):
 
     def move(self, rows: int) -> None:
         super().move(rows)
-        self._explain_selection()
+        self._show_selection()
 
-    def _explain_selection(self) -> None:
-        """A host's line has no room for the whole cause and the fix."""
-        row, drawn = self._hosts.selected, []
-        if row and row.watch.latest and not row.devices:
-            reason, _ = why_no_devices(row.watch)
-            text = f"{clean(row.watch.host)}: {reason}"
-            drawn = [EMPTY, *lines.paragraph(text, self.body_size.width, WARN)]
-        self._explanation.show(drawn[: self.body_size.height // 2])
+    def _show_selection(self) -> None:
+        """Always as high as the spare rows, so that moving the selection needs no new layout."""
+        row, room = self._hosts.selected, self._spare_rows
+        drawn = self._details(row, self.body_size.width, room) if row and room else []
+        self._selected_host.show((drawn + [EMPTY] * room)[:room])
+
+    def _details(self, row: HostRow, width: int, room: int) -> list[Line]:
+        if row.latest is None:
+            return []
+        name = clean(row.watch.host)
+        if not row.devices:
+            # A host's line has no room for the whole cause and the fix.
+            reason = lines.paragraph(f"{name}: {why_no_devices(row.watch)[0]}", width, WARN)
+            return [EMPTY, *reason] if len(reason) < room else reason
+        if room < 3:
+            return []
+        cards = cards_of(row.latest, row.devices)
+        report = self.state.reports.of(row.watch)
+        arranged = layout.within(row.devices, width, room - 1)
+        remarks = grid.notes_under(cards, arranged)
+        if report and report.alarms:
+            remarks.append((f"The Doctor tab lists {plural(report.alarms, 'problem')}.", BAD))
+        roomier = layout.within(row.devices, width, room - 1 - min(len(remarks), _MOST_NOTE_LINES))
+        if roomier.rows_in_view * roomier.columns >= len(cards) and roomier.form == arranged.form:
+            arranged = roomier
+        hidden = len(cards) - arranged.rows_in_view * arranged.columns
+        more = span(f" {hidden} more: Enter ─", DIM) if hidden > 0 else EMPTY
+        title = lines.join(span("─", DIM), span(f" {name} ", TITLE))
+        drawn = [lines.spread(title, more, width, ("─", DIM))]
+        drawn += grid.draw(cards, self.state.graphs_of(row.watch, row.latest), arranged, width)
+        return drawn + notes.fitted(remarks, width, room - len(drawn))
 
     async def action_open(self) -> None:
         if row := self._hosts.selected:
             await self.app.run_action(("", "open_host", (row.watch.host,)))
+        else:
+            self.say(SELECT_FIRST)
 
 
-def _totals(rows: list[HostRow], hosts_up: int, jobs: int) -> list[Line]:
-    free, devices = sum(len(row.free_ids) for row in rows), sum(len(row.devices) for row in rows)
+def _totals(rows: list[HostRow], width: int) -> Line:
+    free, devices = sum(row.free_count for row in rows), sum(len(row.devices) for row in rows)
+    up = sum(1 for row in rows if row.latest and row.latest.host.state == "ok")
     counts = (
-        span(f" {free} of {plural(devices, 'device')} free", GOOD if free else PLAIN),
-        span(
-            f"{hosts_up} of {plural(len(rows), 'host')} up", WARN if hosts_up < len(rows) else PLAIN
-        ),
-        span(plural(jobs, "job")),
+        span(f" {free} of {plural(devices, 'device')} free", FREE if free else PLAIN),
+        span(f"{up} of {plural(len(rows), 'host')} up", WARN if up < len(rows) else PLAIN),
+        span(plural(sum(row.jobs for row in rows), "job")),
+        span(users_text([user for row in rows for user in row.users]), DIM),
     )
-    users = users_text([user for row in rows for user in row.users])
-    return [lines.apart(counts), lines.labelled(" devices by user:", users or "none")]
+    return lines.fit(lines.apart(counts), width)

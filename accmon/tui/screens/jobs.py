@@ -4,23 +4,26 @@ from textual.app import ComposeResult
 from textual.geometry import Size
 
 from accmon.accounts.totals import totals_by
+from accmon.model.snapshot import Process
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.outputs.columns import JobRow, job_title, total_columns
+from accmon.outputs.columns import JobRow, total_columns
 from accmon.outputs.tables import table
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import BAD, BOLD, EMPTY, WARN, Line, span
-from accmon.tui.screens.details import JobScreen
-from accmon.tui.screens.lists import TablePage
+from accmon.tui.screens.job import JobScreen
+from accmon.tui.screens.lists import SELECT_FIRST
+from accmon.tui.screens.work import WorkPage
+from accmon.tui.signals import processes_of_job
 from accmon.tui.state import State
 from accmon.tui.widgets.job_table import JobTable
 from accmon.tui.widgets.line_view import TextBlock
 
-_MOST_NOTES = 3
-_MOST_LINES_A_NOTE = 3
+# The totals by user need a blank line, their titles and a row.
+_LEAST_TOTALS = 3
 
 
-class JobsScreen(TablePage[JobRow]):
+class JobsScreen(WorkPage[JobRow]):
     def __init__(self, state: State) -> None:
         self._table = JobTable(state)
         super().__init__(state, self._table)
@@ -33,12 +36,14 @@ class JobsScreen(TablePage[JobRow]):
     def load(self, body: Size) -> None:
         self._table.show_jobs(self.search, body.width)
         table_lines = 1 + max(len(self._table.rows), 1)
-        below = self._notes(body.width)
+        below = self.filter_line(jobs=(self._table.matching_count, self._table.total_count))
+        spare = body.height - table_lines - len(below) - 1 - _LEAST_TOTALS
+        below += self._notes(body.width, max(spare, body.height // 5))
         below += self._totals(max(body.height // 3, body.height - len(below) - table_lines))
         self._table.styles.max_height = table_lines
         self._below.show(below)
 
-    def _notes(self, width: int) -> list[Line]:
+    def _notes(self, width: int, room: int) -> list[Line]:
         """The gravest first, and each only once."""
         bad, warnings = [], []
         for watch in self.state.shown_watches:
@@ -54,15 +59,13 @@ class JobsScreen(TablePage[JobRow]):
             if row.current and job.detail and clean(job.detail) not in styles:
                 styles[clean(f"{job.name}: {job.detail}")] = WARN
             for finding in row.standing_findings:
-                styles[clean(f"{job_title(job)}: {finding.summary}")] = WARN
-        drawn = []
-        for text, style in list(styles.items())[:_MOST_NOTES]:
-            drawn += lines.paragraph(text, width, style)[:_MOST_LINES_A_NOTE]
+                styles[clean(f"{row.title}: {finding.summary}")] = WARN
+        drawn = notes.fitted(list(styles.items()), width, room)
         return [EMPTY, *drawn] if drawn else []
 
     def _totals(self, room: int) -> list[Line]:
         totals = totals_by("user", (row.account for row in self._table.rows))
-        if not totals or room < 3:
+        if not totals or room < _LEAST_TOTALS:
             return []
         titles, *rows = table(total_columns("user"), totals[: room - 2])
         return [EMPTY, *lines.indented([span(titles, BOLD), *map(span, rows)])]
@@ -70,3 +73,8 @@ class JobsScreen(TablePage[JobRow]):
     async def action_open(self) -> None:
         if row := self._table.selected:
             await self.app.push_screen(JobScreen(self.state, row))
+        else:
+            self.say(SELECT_FIRST)
+
+    def processes_of(self, row: JobRow) -> list[Process]:
+        return processes_of_job(self.state.watches[row.host].latest, row.account.job.id)

@@ -1,58 +1,76 @@
-"""Pages around a list: its rows can be filtered and opened, and a table's can be sorted."""
+"""Pages around a table, whose rows can be filtered, sorted and opened."""
 
-from typing import ClassVar, Generic
+from typing import TYPE_CHECKING, ClassVar, Generic
 
 from textual.binding import BindingType
-from textual.widgets import Input
 
 from accmon.model.text import clean
-from accmon.tui.drawing.lines import DIM, WARN, Line, span
+from accmon.tui.drawing.lines import BADGE, DIM, Line, span
 from accmon.tui.screens.base import Page, bind
 from accmon.tui.state import State
-from accmon.tui.widgets.filter_bar import FilterBar
-from accmon.tui.widgets.scrolling import Picked, Row, RowList
+from accmon.tui.widgets.scrolling import Picked, Row
 from accmon.tui.widgets.table import Table
+
+if TYPE_CHECKING:
+    from textual.widgets import Input
+
+    from accmon.tui.widgets.filter_bar import FilterBar
 
 # While a filter is typed, all other keys belong to it.
 _ALLOWED_WHILE_TYPING = ("move", "move_page", "end_typing")
+SELECT_FIRST = "Nothing is selected. The arrows or a click select."
 
 
-class ListPage(Page, Generic[Row]):
+class TablePage(Page, Generic[Row]):
     BINDINGS: ClassVar[list[BindingType]] = [
         bind("enter", "end_typing(True)"),
         bind("escape", "end_typing(False)"),
         bind("escape", "back", "Esc back"),
         bind("enter", "open", "Enter open"),
         bind("/,f3,f4", "filter", "/ filter"),
+        bind("s,>,f6", "sort(1)", "s sort"),
+        bind("S,<", "sort(-1)"),
+        bind("r,I", "reverse"),
     ]
 
-    def __init__(self, state: State, row_list: RowList[Row]) -> None:
+    def __init__(self, state: State, table: Table[Row]) -> None:
         super().__init__(state)
-        self.row_list = row_list
+        self.table = table
         self.search = ""
-        self._filter_bar = FilterBar()
+        self._filter_bar: FilterBar | None = None
 
     async def action_open(self) -> None:
         raise NotImplementedError
 
     def move(self, rows: int) -> None:
-        self.row_list.move(rows)
+        if rows and not self.table.rows:
+            self.say("There is nothing to select.")
+        self.table.move(rows)
 
     @property
     def page_rows(self) -> int:
-        return self.row_list.page_rows
+        return self.table.page_rows
 
     @property
     def is_typing(self) -> bool:
-        return self.focused is self._filter_bar.input
+        return self._filter_bar is not None and self.focused is self._filter_bar.input
 
     def remarks(self) -> list[Line]:
-        remarks = []
-        if self.search and not self.is_typing:
-            remarks.append(span(clean(f"/{self.search}"), WARN))
-        if position := self.row_list.position_text():
-            remarks.append(span(position, DIM))
-        return remarks + super().remarks()
+        position = self.table.position_text()
+        return [span(position, DIM), *super().remarks()] if position else super().remarks()
+
+    def filter_names(self) -> list[str]:
+        filters = self.state.preferences.filters._asdict().items()
+        names = [f"--{key[:-1]} {','.join(map(str, values))}" for key, values in filters if values]
+        return [f"/{self.search}", *names] if self.search else names
+
+    def filter_line(self, **counts: tuple[int, int]) -> list[Line]:
+        """Says which filters are on. For each noun, `counts` has how many are shown and exist."""
+        if not (names := self.filter_names()):
+            return []
+        hidden = [f"{n - shown} of {n} {noun}" for noun, (shown, n) in counts.items() if shown < n]
+        text = f" Hiding {' and '.join(hidden) or 'nothing'}: {', '.join(names)} "
+        return [span(clean(text), BADGE)]
 
     def hints(self) -> dict[str, str]:
         hints = super().hints()
@@ -66,24 +84,29 @@ class ListPage(Page, Generic[Row]):
         return action != "end_typing" and super().check_action(action, parameters)
 
     async def action_filter(self) -> None:
-        if not self._filter_bar.is_mounted:
+        if self._filter_bar is None:
+            # Textual's Input takes long to import, and most runs never filter.
+            from accmon.tui.widgets.filter_bar import FilterBar
+
+            self._filter_bar = FilterBar()
             await self.mount(self._filter_bar)
         self._filter_bar.open()
         self.redraw()
 
     def action_end_typing(self, keep: bool) -> None:
-        self._filter_bar.close()
-        if not keep:
-            self._filter_bar.clear()
+        if self._filter_bar:
+            self._filter_bar.close()
+            if not keep:
+                self._filter_bar.clear()
         self.redraw()
 
     async def action_back(self) -> None:
-        if self.search:
+        if self.search and self._filter_bar:
             self._filter_bar.clear()
         else:
             await super().action_back()
 
-    def on_input_changed(self, event: Input.Changed) -> None:
+    def on_input_changed(self, event: "Input.Changed") -> None:
         self.search = event.value
         self.reload()
 
@@ -92,22 +115,15 @@ class ListPage(Page, Generic[Row]):
         if event.is_double_click:
             self.app.simulate_key("enter")
 
-
-class TablePage(ListPage[Row]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        bind("s,>,f6", "sort(1)", "s sort"),
-        bind("S,<", "sort(-1)"),
-        bind("r,I", "reverse"),
-    ]
-
-    def __init__(self, state: State, table: Table[Row]) -> None:
-        super().__init__(state, table)
-        self._sortable = table
-
     def action_sort(self, direction: int) -> None:
-        self._sortable.sort_by_next(direction)
-        self.redraw()
+        self.table.sort_by_next(direction)
+        self._after_sorting()
 
     def action_reverse(self) -> None:
-        self._sortable.reverse()
+        self.table.reverse()
+        self._after_sorting()
+
+    def _after_sorting(self) -> None:
+        if not self.table.rows:
+            self.say("There is nothing to sort.")
         self.redraw()

@@ -1,15 +1,17 @@
 """The two lines at the top of every page: which machine this is, the tabs, and the status."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from textual.widgets import Tab, Tabs
 
+from accmon.formatting.devices import named
 from accmon.formatting.text import plural
+from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import phrases
 from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import ALERT, BADGE, BOLD, DIM, EMPTY, TITLE, Line, span
+from accmon.tui.drawing.lines import ALERT, BADGE, BOLD, DIM, EMPTY, TITLE, WARN, Line, span
 from accmon.tui.state import State
 from accmon.tui.widgets.line_view import LineView
 
@@ -22,6 +24,8 @@ class Header(LineView):
             parts.append(span(f" {phrases.SIMULATED} ", BADGE))
         if state.paused:
             parts.append(span(" PAUSED ", BADGE))
+        if any(state.preferences.filters) or state.only_user:
+            parts.append(span(" FILTERED ", BADGE))
         if state.watch:
             parts.append(span(clean(state.watch.host), BOLD))
         elif state.has_many_hosts:
@@ -29,23 +33,32 @@ class Header(LineView):
         reports = filter(None, map(state.reports.of, watches))
         if problems := sum(report.alarms for report in reports):
             parts.append(span(plural(problems, "problem"), ALERT))
+        latest = (each.latest for each in watches if each.latest)
+        if findings := sum(len(job.findings) for each in latest for job in each.jobs):
+            parts.append(span(plural(findings, "finding"), WARN))
         return parts
 
     def draw(self, width: int, height: int) -> list[Line]:
         identity, watch, now = self._identity(), self.state.watch, self.state.now
         pattern = "%Y-%m-%d %H:%M:%S " if self.state.playback else "%H:%M:%S "
         clock = EMPTY if now is None else span(local(now, pattern), DIM)
-        versions, loads = [], []
+        versions, free = [], EMPTY
         if watch and watch.latest and watch.latest.host.state == "ok":
-            versions = [lines.labelled(*pair) for pair in phrases.versions(watch.latest)]
-            loads = [lines.labelled(*pair) for pair in phrases.host_load(watch.latest.host)]
-        # A narrow window loses the host's figures from the last, and the versions before the CPU.
-        while loads and lines.width(lines.apart([*identity, *versions, *loads, clock])) > width:
-            if len(loads) == 1 and versions:
-                versions.pop()
-            else:
-                loads.pop()
-        return [lines.spread(lines.apart(identity + versions), lines.apart([*loads, clock]), width)]
+            versions = [span(" ".join(pair), DIM) for pair in phrases.versions(watch.latest)]
+            free = _free_devices(watch.latest.devices)
+        while versions and lines.width(lines.apart([*identity, free, *versions, clock])) > width:
+            versions.pop()
+        return [
+            lines.spread(lines.apart([*identity, free]), lines.apart([*versions, clock]), width)
+        ]
+
+
+def _free_devices(devices: Sequence[Device]) -> Line:
+    if free := [each for each in devices if each.availability == "free"]:
+        return span(f"{named(free)} free", lines.FREE)
+    if any(each.availability == "unknown" for each in devices):
+        return span("none seen free")
+    return span("none free") if len(devices) > 1 else EMPTY
 
 
 class TabBar(Tabs, can_focus=False):
@@ -70,5 +83,5 @@ class Status(LineView):
         self._remarks = remarks
 
     def draw(self, width: int, height: int) -> list[Line]:
-        fitting = lines.as_many_as_fit(self._remarks(), width - 2)
-        return [lines.spread(EMPTY, lines.join(fitting, lines.SPACE), width)]
+        fitting = lines.as_many_as_fit(self._remarks(), width - 1)
+        return lines.indented([fitting], width - 1 - lines.width(fitting))

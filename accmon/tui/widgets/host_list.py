@@ -1,56 +1,63 @@
-"""Many hosts, a line each: where can I run?"""
+"""Many hosts, a line each: where can I run, and where is something wrong?"""
 
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from accmon.accounts.watch import Watch
+from accmon.accounts.watch import Totals, Watch, device_totals
 from accmon.formatting import units
-from accmon.formatting.text import DASH, fit
+from accmon.formatting.text import DASH
 from accmon.model.snapshot import Device, Snapshot
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.tui.drawing import lines, notes
-from accmon.tui.drawing.lines import BAD, BOLD, DIM, GOOD, SELECTED, TITLE, WARN, Line, span
-from accmon.tui.drawing.panels import short_name
-from accmon.tui.widgets.scrolling import RowList, matches
+from accmon.outputs.columns import Column, column
+from accmon.tui.drawing import cards, lines, notes
+from accmon.tui.drawing.graphs import block
+from accmon.tui.drawing.lines import ALERT, BAD, DIM, PLAIN, SELECTED, TITLE, WARN, Line, span
+from accmon.tui.state import State
+from accmon.tui.widgets.scrolling import matches
+from accmon.tui.widgets.table import Table
 
-# Below this much load and memory, a device counts as having no work.
-_QUIET_PERCENT = 10
-_FIGURES_CELLS = 10
-_BLOCKS_CELLS = 2
 _MOST_USERS = 12
+_EACH_TITLE = "EACH DEVICE"
+# A device takes this many cells with its load as a block, and as a figure.
+_BLOCK_CELLS, _FIGURE_CELLS = 3, 5
+# What the other columns take, before the loads become figures and before the devices are cut.
+_AMPLE_OTHER_CELLS, _LEAST_OTHER_CELLS = 78, 32
+_SIGNS = {"free": ("··", "free"), "allocated": ("○○", "○○"), "unusable": ("xx", "xx")}
 
 
 class HostRow(NamedTuple):
     watch: Watch
+    # The snapshot that the rest was made from, before the filters.
+    latest: Snapshot | None
     # Those that pass the filters.
     devices: tuple[Device, ...]
-    free_ids: set[str]
+    totals: Totals
+    free_count: int
     # For each user, once for each device that the user is on.
     users: list[str]
+    jobs: int
+    # The devices that have a warning or a finding.
+    troubled_ids: set[str]
 
 
-def host_row(watch: Watch, filtered: Snapshot | None) -> HostRow:
-    if watch.latest is None or filtered is None:
-        return HostRow(watch, (), set(), [])
-    # A desktop's own drawing does not take a GPU. A process that a filter hides does.
-    held = {each.device for each in watch.latest.processes if each.type != "G"}
-    free_ids = {each.id for each in filtered.devices if each.id not in held and _is_quiet(each)}
+def _host_row(watch: Watch, filtered: Snapshot | None) -> HostRow:
+    if filtered is None:
+        return HostRow(watch, None, (), device_totals(()), 0, [], 0, set())
+    devices = filtered.devices
     places = {(each.user or "?", each.device) for each in filtered.processes if each.type != "G"}
-    return HostRow(watch, filtered.devices, free_ids, sorted(user for user, _ in places))
-
-
-def _is_quiet(device: Device) -> bool:
-    """Whether it is seen to have no work. What is unknown is no evidence of that."""
-    if notes.has_failed(device) or device.hidden_processes:
-        return False
-    if device.is_dormant:
-        return True
-    load, memory = device.utilization_percent, device.memory_percent
-    if load is None or memory is None:
-        return False
-    return load < _QUIET_PERCENT and (memory < _QUIET_PERCENT or bool(device.memory_shared))
+    troubled = {id for job in filtered.jobs for each in job.findings for id in each.devices}
+    return HostRow(
+        watch,
+        watch.latest,
+        devices,
+        device_totals(devices),
+        sum(each.availability == "free" for each in devices),
+        sorted(user for user, _ in places),
+        sum(job.state != "finished" for job in filtered.jobs),
+        troubled | {each.id for each in devices if notes.has_problem(each)},
+    )
 
 
 def users_text(users: list[str]) -> str:
@@ -65,7 +72,7 @@ def why_no_devices(watch: Watch) -> Line:
     if latest.host.state == "starting":
         return span("connecting…", DIM)
     if latest.devices:
-        return span("no device matches --device", DIM)
+        return span("no device matches the filter", DIM)
     if latest.host.state == "ok":
         return span(" ".join(phrases.host_notes(latest)) or "no accelerator", WARN)
     age = notes.age_of_readings(watch)
@@ -73,84 +80,135 @@ def why_no_devices(watch: Watch) -> Line:
     return lines.apart((seen, span(clean(latest.host.detail or latest.host.state), BAD)))
 
 
-def _searched_text(row: HostRow) -> str:
-    names = {device.name for device in row.devices}
-    return " ".join((row.watch.host, *names, *row.users, "free" if row.free_ids else ""))
+def _model(row: HostRow) -> str:
+    models = {cards.model_name(device) for device in row.devices}
+    return f"{len(row.devices)}x {models.pop() if len(models) == 1 else 'mixed'}"
 
 
-def _device_cell(device: Device, is_free: bool, with_figures: bool) -> Line:
-    """Its load and its memory."""
-    if notes.has_failed(device):
-        return span(fit(clean(device.state), _FIGURES_CELLS) if with_figures else "!!", BAD)
-    if is_free:
-        return span("free".ljust(_FIGURES_CELLS), GOOD) if with_figures else span("··", DIM)
-    values = device.utilization_percent, device.memory_percent
-    load, memory = (DASH if value is None else units.block(value) for value in values)
-    parts = [span(load, GOOD), span(memory, lines.MEMORY)]
-    if with_figures:
-        figures = "/".join(map(units.number, values))
-        parts.append(span(fit(f" {figures}", _FIGURES_CELLS - _BLOCKS_CELLS)))
-    return lines.join(*parts)
+def _hottest(row: HostRow) -> float | None:
+    known = (each.temperature_celsius for each in row.devices)
+    return max((each for each in known if each is not None), default=None)
 
 
-class _Widths(NamedTuple):
-    name: int
-    model: int
-    devices: int
-    with_figures: bool
+def _device_cell(device: Device, is_troubled: bool, with_figures: bool) -> Line:
+    """Its load and its memory, or the sign of its availability, and then its mark."""
+    cells = (_FIGURE_CELLS if with_figures else _BLOCK_CELLS) - 1
+    mark = span("!", ALERT if notes.has_failed(device) else WARN) if is_troubled else lines.SPACE
+    if device.availability in _SIGNS:
+        sign = _SIGNS[device.availability][int(with_figures)].rjust(cells)
+        return lines.join(span(sign, cards.AVAILABILITY_STYLES[device.availability]), mark)
+    load, memory = device.utilization_percent, device.memory_percent
+    if with_figures or load is None:
+        first = span(units.number(load).rjust(cells - 1), DIM if not load else PLAIN)
+    else:
+        first = span(block(load), lines.LOAD)
+    return lines.join(first, span(DASH if memory is None else block(memory), lines.MEMORY), mark)
 
 
-class HostList(RowList[HostRow]):
-    _longest_name = 0
-    _most_devices = 0
+class HostList(Table[HostRow]):
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.text_when_empty = "No host matches."
+        self.all_rows: dict[str, HostRow] = {}
+        self._with_figures = False
 
-    def show_hosts(self, rows: list[HostRow], search: str) -> None:
-        # The columns keep their places while a search is typed.
-        self._longest_name = max(len(row.watch.host) for row in rows)
-        self._most_devices = max(len(row.devices) for row in rows)
+    def show_hosts(self, search: str, width: int) -> None:
+        for name, watch in self.state.watches.items():
+            row = self.all_rows.get(name)
+            if row is None or row.watch is not watch or row.latest is not watch.latest:
+                self.all_rows[name] = _host_row(watch, self.state.snapshot_of(watch))
+        rows = list(self.all_rows.values())
+        most = max(len(row.devices) for row in rows)
+        self._with_figures = most * _FIGURE_CELLS <= width - _AMPLE_OTHER_CELLS
+        each_cells = most * (_FIGURE_CELLS if self._with_figures else _BLOCK_CELLS)
         if search:
-            rows = [row for row in rows if matches(search, _searched_text(row))]
-        self.set_rows(rows)
+            rows = [row for row in rows if matches(search, self._searched_text(row))]
+        self.show(self._columns_for(min(each_cells, width - _LEAST_OTHER_CELLS)), rows, [])
+        if self.position is None and self.rows:
+            self.position = 0
+
+    def _columns_for(self, each_cells: int) -> list[Column[HostRow]]:
+        return [
+            Column("!", self.gravity, lambda row: "!" if self.gravity(row) else "", 2, True),
+            Column(
+                "HOST",
+                lambda row: row.watch.host,
+                lambda row: clean(row.watch.host),
+                12,
+                cut_middle=True,
+            ),
+            Column(
+                "FREE",
+                lambda row: row.free_count if row.devices else None,
+                lambda row: f"{row.free_count}/{len(row.devices)}",
+                5,
+                numeric=True,
+            ),
+            column("DEVICES", _model, units.text, 12, spare=2),
+            Column(
+                _EACH_TITLE, lambda row: len(row.devices), lambda _: " " * each_cells, each_cells
+            ),
+            column("UTIL", lambda row: row.totals.load_percent, units.percent, 5, spare=1),
+            column("MEM", lambda row: row.totals.memory_percent, units.percent, 4, spare=3),
+            column("TEMP", _hottest, units.celsius, 5, spare=4),
+            column("POWER", lambda row: row.totals.watts, units.watts, 7, spare=5),
+            column(
+                "CPU",
+                lambda row: row.latest and row.latest.host.cpu_percent,
+                units.percent,
+                4,
+                spare=6,
+            ),
+            column("USERS", lambda row: users_text(row.users), units.text, 8),
+        ]
+
+    def gravity(self, row: HostRow) -> int:
+        """2 for a failure, 1 for a warning or a finding, and otherwise 0."""
+        if row.latest is None or row.latest.host.state == "starting":
+            return 0
+        if row.latest.host.state != "ok" or any(d.availability == "unusable" for d in row.devices):
+            return 2
+        report = self.state.reports.of(row.watch)
+        return 1 if row.troubled_ids or (report and report.alarms) else 0
+
+    def _searched_text(self, row: HostRow) -> str:
+        names = {device.name for device in row.devices}
+        states = {device.availability for device in row.devices}
+        mark = "! problem" if self.gravity(row) else ""
+        return " ".join((row.watch.host, *names, *row.users, *states, mark))
+
+    def legend(self, width: int) -> Line:
+        load = span("89") if self._with_figures else span("▆", lines.LOAD)
+        parts = [lines.join(load, span("▃", lines.MEMORY), span(" load, memory", DIM))]
+        parts.append(lines.join(span("!", WARN), span(" problem", DIM)))
+        for word, signs in _SIGNS.items():
+            if (sign := signs[int(self._with_figures)]) != word:
+                style = cards.AVAILABILITY_STYLES[word]
+                parts.append(lines.join(span(sign, style), span(f" {word}", DIM)))
+        parts.append(lines.join(span(DASH), span(" unknown", DIM)))
+        return lines.join(lines.SPACE, lines.as_many_as_fit(parts, width - 1))
 
     def identify(self, row: HostRow) -> Hashable:
         return row.watch.host
 
-    def _widths(self, width: int) -> _Widths:
-        name = max(min(self._longest_name, width // 5, 28) + 1, 5)
-        model = 20 if width >= 100 else 13
-        # The rest of the width goes to FREE and USERS: 28 cells if it can, and at least 16.
-        room = width - name - model
-        with_figures = self._most_devices * (_FIGURES_CELLS + 1) <= room - 28
-        wanted = self._most_devices * ((_FIGURES_CELLS if with_figures else _BLOCKS_CELLS) + 1)
-        return _Widths(name, model, max(min(wanted, room - 16), 14), with_figures)
+    def style_of(self, row: HostRow, column: Column[HostRow]) -> str:
+        if column.title == "!":
+            return ALERT if self.gravity(row) > 1 else WARN
+        if column.title == "FREE":
+            return lines.FREE if row.free_count else DIM
+        return TITLE if column.title == "HOST" else PLAIN
 
-    def draw(self, width: int, height: int) -> list[Line]:
-        widths = self._widths(width)
-        titles = (
-            fit("HOST", widths.name),
-            " FREE ",
-            fit("DEVICES", widths.model),
-            fit("LOAD/MEMORY %" if widths.with_figures else "LOAD, MEMORY", widths.devices),
-        )
-        drawn = [span(f" {' '.join(titles)} USERS", BOLD)]
-        for position in self.scroll_into_view():
-            row, style = self.rows[position], SELECTED if position == self.position else TITLE
-            name = span(f" {fit(clean(row.watch.host), widths.name)}", style)
-            drawn.append(lines.join(name, _summary(row, widths)))
-        return drawn
+    def draw_cell(self, row: HostRow, column: Column[HostRow], cells: int) -> Line:
+        if column.title != _EACH_TITLE:
+            return super().draw_cell(row, column, cells)
+        each = (_device_cell(d, d.id in row.troubled_ids, self._with_figures) for d in row.devices)
+        return lines.fit(lines.join(lines.SPACE, *each), cells)
 
-
-def _summary(row: HostRow, widths: _Widths) -> Line:
-    if not row.devices:
-        return lines.join(span(f"{DASH:>6}  ", DIM), why_no_devices(row.watch))
-    models = {short_name(device) for device in row.devices}
-    model = f"{len(row.devices)}x {models.pop() if len(models) == 1 else 'mixed'}"
-    cells = (
-        _device_cell(each, each.id in row.free_ids, widths.with_figures) for each in row.devices
-    )
-    return lines.join(
-        span(f"{len(row.free_ids)}/{len(row.devices)}".rjust(6), GOOD if row.free_ids else DIM),
-        span(f"  {fit(model, widths.model)} "),
-        lines.fit(lines.apart(cells, lines.SPACE), widths.devices),
-        span(f" {users_text(row.users)}"),
-    )
+    def draw_row(self, position: int) -> Line:
+        """Only the name shows the selection, so that the signs keep their colours."""
+        row = self.rows[position]
+        shown = self._shown if row.devices else self._shown[:2]
+        mark, name, *rest = (self.draw_cell(row, each, cells) for each, cells in shown)
+        if position == self.position:
+            name = span(name[0], SELECTED)
+        return lines.apart((mark, name, *(rest or [why_no_devices(row.watch)])), lines.SPACE)

@@ -3,22 +3,44 @@
 from collections.abc import Hashable
 
 from accmon.accounts.watch import Watch
-from accmon.outputs.columns import Column, JobRow, job_columns
+from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
+from accmon.tui.choices import JOB_GRAPH_TITLE
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.drawing.lines import ACCENT, ALERT, BADGE, DIM, PLAIN
+from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, PLAIN, WARN
 from accmon.tui.drawing.notes import has_failed
 from accmon.tui.widgets.scrolling import matches
-from accmon.tui.widgets.table import Table
+from accmon.tui.widgets.table import Table, chosen
 
 _TITLES = "JOB,KIND,USER,PROJECT,ON,DONE,LEFT,TIME,WATCHED,MEAN,PEAK,ACTIVE,PEAK MEM,ENERGY,VERDICT"
-_GRAPH_TITLE = "USE"
+# In a narrow window, columns go from the end of these.
+_WORTH_IN_A_LAB = "USER,PEAK MEM,ON,MEAN,USE,TIME,PROJECT,DONE,PEAK,ENERGY,KIND,LEFT,ACTIVE,WATCHED"
+_WORTH_TO_A_VOLUNTEER = (
+    "PROJECT,DONE,LEFT,MEAN,ON,USE,TIME,PEAK MEM,ENERGY,USER,PEAK,KIND,ACTIVE,WATCHED"
+)
+# The verdict may be cut to a share of the width, within these, before a column goes.
+_VERDICT_CELLS = 22, 31
 
 
 def _searched_text(row: JobRow) -> str:
     job = row.account.job
     words = row.host, job.name, job.application, job.kind, job.user, job.project, row.verdict
-    return " ".join(filter(None, words))
+    return " ".join(filter(None, (*words, row.account.command)))
+
+
+def _by_worth(columns: list[Column[JobRow]], rows: list[JobRow]) -> list[Column[JobRow]]:
+    """With `spare` set so that what tells these jobs apart stays longest."""
+    jobs = [row.account.job for row in rows]
+    tasks = sum(job.project is not None and job.progress_percent is not None for job in jobs)
+    work = sum(row.account.is_measured and bool(row.account.peak_percent) for row in rows)
+    is_volunteer = tasks > 0 and 2 * tasks >= work
+    order = (_WORTH_TO_A_VOLUNTEER if is_volunteer else _WORTH_IN_A_LAB).split(",")
+    if len({job.user for job in jobs}) < 2:
+        order.append(order.pop(order.index("USER")))
+    return [
+        each._replace(spare=order.index(each.title) + 1) if each.title in order else each
+        for each in columns
+    ]
 
 
 class JobTable(Table[JobRow]):
@@ -28,26 +50,44 @@ class JobTable(Table[JobRow]):
         if any(filters):
             wanted = ledger.wanted_devices(filters)
             accounts = [account for account in accounts if account.passes(filters, wanted)]
-        return [JobRow(each, watch.is_current(each), watch.host, ledger) for each in accounts]
+        return told_apart(
+            [JobRow(each, watch.is_current(each), watch.host, ledger) for each in accounts]
+        )
 
     def show_jobs(self, search: str, width: int) -> None:
-        rows = [row for watch in self.state.shown_watches for row in self._rows_of(watch)]
-        self.text_when_empty = "No job matches." if rows else "No job has been seen yet."
+        rows = everything = [
+            row for watch in self.state.shown_watches for row in self._rows_of(watch)
+        ]
+        self.text_when_empty = (
+            "No job matches." if self.total_count else "No job has been seen yet."
+        )
         *columns, verdict = job_columns(_TITLES, rows, several_hosts=self.state.watch is None)
         cells = min(max(width // 8, 10), 40)
         graph: Column[JobRow] = Column(
-            _GRAPH_TITLE,
+            JOB_GRAPH_TITLE,
             lambda row: row.account.mean_percent,
             lambda row: self._graph(row, cells),
             cells,
         )
+        least, most = _VERDICT_CELLS
+        verdict = verdict._replace(width=min(max(width // 4, least), most))
+        columns = _by_worth([*columns, graph, verdict], rows)
+        if user := self.state.only_user:
+            rows = [row for row in rows if row.account.job.user == user]
         if search:
             rows = [row for row in rows if matches(search, _searched_text(row))]
-        # Until a column is chosen: running jobs in the order met, and then the last to finish.
+        # Until a column is chosen: jobs with findings, the other running ones in the order met,
+        # and then the last to finish.
         running = [row for row in rows if row.current]
+        running.sort(key=lambda row: not row.standing_findings)
         others = [row for row in rows if not row.current]
         others.sort(key=lambda row: row.account.last_seen, reverse=True)
-        self.show([*columns, graph, verdict], running + others)
+        titles = self.state.preferences.view.job_columns
+        self.show(chosen(columns, titles), running + others, everything)
+
+    @property
+    def total_count(self) -> int:
+        return sum(len(watch.ledger.jobs) for watch in self.state.shown_watches)
 
     def _graph(self, row: JobRow, cells: int) -> str:
         watch = self.state.watches[row.host]
@@ -66,14 +106,14 @@ class JobTable(Table[JobRow]):
         return row.host, row.account.job.id
 
     def style_of(self, row: JobRow, column: Column[JobRow]) -> str:
-        if column.title == _GRAPH_TITLE:
+        if column.title == JOB_GRAPH_TITLE:
             return lines.LOAD if row.current else lines.FADED
         if not row.current:
             return DIM
         if column.title == "VERDICT":
             return lines.TONES[row.tone]
         if column.title == "JOB":
-            return BADGE if row.tone == "warn" else ACCENT
+            return WARN if row.tone == "warn" else ACCENT
         if column.title == "ON" and self._is_on_failed_device(row):
             return ALERT
         return PLAIN

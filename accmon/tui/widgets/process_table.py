@@ -1,66 +1,146 @@
 """The processes on a host's devices."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 
+from accmon.accounts.availability import split_desktop
 from accmon.model.snapshot import Snapshot
 from accmon.outputs import phrases
-from accmon.outputs.columns import (
-    Column,
-    ProcessRow,
-    command_of,
-    device_noun,
-    job_title,
-    process_columns,
-    process_rows,
-)
-from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN
+from accmon.outputs.columns import Column, ProcessRow, device_noun, process_columns, process_rows
+from accmon.tui.drawing.cards import by_device
+from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN, WARN
 from accmon.tui.drawing.notes import has_failed
+from accmon.tui.state import State
+from accmon.tui.widgets.process_groups import Group, folded, tree
 from accmon.tui.widgets.scrolling import matches
-from accmon.tui.widgets.table import Table
+from accmon.tui.widgets.table import Table, chosen
 
 _COLUMN_STYLES = {"JOB": ACCENT, "TYPE": DIM, "TIME": DIM}
+# In a narrow window the highest goes first. JOB tells a sweep apart, and shows findings.
+_SPARE = {"JOB": 1, "CPU%": 2, "TIME": 3, "RAM": 5, "TYPE": 6}
+_WIDE = 90
+
+_Place = tuple[str, int, int]
+
+
+def _place_of(row: ProcessRow) -> _Place:
+    return row.device.kind, row.device.index, row.process.pid
 
 
 def _searched_text(row: ProcessRow) -> str:
-    process = row.process
-    return f"{process.pid} {process.user or ''} {job_title(row.job)} {process.command or ''}"
+    process, name = row.process, row.job.application if row.job else ""
+    return (
+        f"{process.pid} {process.user or ''} {row.job_title} {name or ''} {process.command or ''}"
+    )
 
 
-def _brief_command(row: ProcessRow) -> str:
-    """The way to a virtual environment's python would crowd out the script."""
-    program, space, arguments = command_of(row.process).partition(" ")
-    return (program.rpartition("/")[2] if program.startswith("/") else program) + space + arguments
+@lru_cache(maxsize=4)
+def _columns(kinds: frozenset[str], has_one_user: bool, width: int) -> list[Column[ProcessRow]]:
+    """Where all is one user's, the name can be spared. The command has a quarter of the width."""
+    *columns, command = (
+        each._replace(spare=_SPARE[each.title]) if each.title in _SPARE else each
+        for each in process_columns(set(kinds))
+    )
+    if has_one_user:
+        columns = [each._replace(spare=4) if each.title == "USER" else each for each in columns]
+    return [*columns, command._replace(width=width // 4 if width >= _WIDE else command.width)]
 
 
 class ProcessTable(Table[ProcessRow]):
-    # What the columns' titles call a device, such as GPU.
-    _noun = ""
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.is_tree = False
+        self.folds_desktop = True
+        # What the columns' titles call a device, such as GPU.
+        self._noun = ""
+        # Both go by the id() of a row's process.
+        self._desktop: set[int] = set()
+        self._branches: dict[int, str] = {}
+        self._is_searched = False
+        # The table only learns of more users, so that its columns do not come and go with them.
+        self._users: set[str | None] = set()
 
-    def show_processes(self, snapshot: Snapshot, search: str) -> None:
+    def show_processes(self, snapshot: Snapshot, search: str, width: int) -> None:
         kinds = {device.kind for device in snapshot.devices}
-        self._noun = device_noun(kinds)
-        *columns, command = process_columns(kinds)
-        rows = process_rows(snapshot)
+        self._noun, self._is_searched = device_noun(kinds), bool(search)
+        jobs, on_device = {job.id: job for job in snapshot.jobs}, by_device(snapshot)
+        desktops = (split_desktop(d, on_device[d.id], jobs)[0] for d in snapshot.devices)
+        self._desktop = {id(each) for desktop in desktops for each in desktop}
+        rows = everything = process_rows(snapshot)
+        if len(self._users) < 2:
+            self._users.update(row.process.user for row in rows)
+        if user := self.state.only_user:
+            rows = [row for row in rows if row.process.user == user]
         if search:
             rows = [row for row in rows if matches(search, _searched_text(row))]
         filtered = bool(snapshot.processes) or self.state.preferences.filters.by_owner
         self.text_when_empty = phrases.no_processes(snapshot, filtered)
-        self.show([*columns, command._replace(text=_brief_command)], rows)
+        place, *others = _columns(frozenset(kinds), len(self._users) < 2, width)
+        firsts: dict[str | None, _Place] = {}
+        for row in sorted(rows, key=_place_of):
+            firsts.setdefault(row.process.job, _place_of(row))
+
+        def order(row: ProcessRow) -> tuple[_Place, _Place]:
+            """By device, with each job's processes together at the first of its devices."""
+            own = _place_of(row)
+            return firsts[row.process.job] if row.process.job else own, own
+
+        columns = [place._replace(value=order, width=5), *others]
+        titles = self.state.preferences.view.process_columns
+        self.show(chosen(columns, titles, self._noun), rows, everything)
+
+    @property
+    def has_desktop(self) -> bool:
+        return len(self._desktop) > 1
+
+    def arranged(self, rows: list[ProcessRow]) -> list[ProcessRow]:
+        """Compute comes first, whatever the order."""
+        desktop = [row for row in rows if id(row.process) in self._desktop]
+        work = [row for row in rows if id(row.process) not in self._desktop] if desktop else rows
+        last = folded(desktop) if self.folds_desktop and not self._is_searched else desktop
+        if not self.is_tree:
+            self._branches = {}
+            return work + last
+        listed = tree(work)
+        self._branches = {id(row.process): branch for row, branch in listed}
+        return [row for row, _ in listed] + last
 
     def identify(self, row: ProcessRow) -> Hashable:
+        if isinstance(row, Group):
+            return row.key
         return row.process.pid, row.process.device, row.process.started
 
+    def members_of(self, row: ProcessRow) -> Sequence[ProcessRow]:
+        return row.members if isinstance(row, Group) else (row,)
+
     def sorts_by_default(self, column: Column[ProcessRow]) -> bool:
-        return column.title == f"{self._noun} MEM"
+        return column.title == self._noun
 
     def starts_descending(self, column: Column[ProcessRow]) -> bool:
         return column.numeric and column.title not in (self._noun, "PID")
 
+    def text_of(self, row: ProcessRow, column: Column[ProcessRow]) -> str:
+        title = column.title
+        if title == "COMMAND":
+            return self._branches.get(id(row.process), "") + column.text(row)
+        if not isinstance(row, Group):
+            is_flagged = title == "JOB" and row.job and row.job.findings
+            return f"! {column.text(row)}" if is_flagged else column.text(row)
+        if not row.is_desktop:
+            return column.text(row) if title == "PID" else ""
+        own = {"PID": f"▸ {len(row.members)}", "JOB": "desktop", "TIME": ""}
+        return own[title] if title in own else column.text(row)
+
     def style_of(self, row: ProcessRow, column: Column[ProcessRow]) -> str:
-        if column.title == self._noun:
-            return ALERT if has_failed(row.device) else PLAIN
-        if column.title == f"{self._noun}%":
-            return GOOD if row.process.utilization_percent else DIM
-        if column.title == "COMMAND" and row.process.command is None:
+        title = column.title
+        if isinstance(row, Group) or id(row.process) in self._desktop:
             return DIM
-        return _COLUMN_STYLES.get(column.title, PLAIN)
+        if title == "JOB" and row.job and row.job.findings:
+            return WARN
+        if title == self._noun:
+            return ALERT if has_failed(row.device) else PLAIN
+        if title == f"{self._noun}%":
+            return GOOD if row.process.utilization_percent else DIM
+        if title == "COMMAND" and row.process.command is None:
+            return DIM
+        return _COLUMN_STYLES.get(title, PLAIN)

@@ -42,13 +42,15 @@ class Picked(Message):
 
 
 class RowList(LineView, Generic[Row]):
-    """Rows under a line of titles. The selection stays on its row as the rows move."""
+    """Rows under a line of titles. The selection stays on its row as the rows move.
+
+    It ends with its row. Were it to pass to a neighbour, a key could act on somebody else's work.
+    """
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self.rows: list[Row] = []
-        self.position = 0
-        self.shows_selection = True
+        self.position: int | None = None
         self._top = 0
 
     def identify(self, row: Row) -> Hashable:
@@ -59,15 +61,19 @@ class RowList(LineView, Generic[Row]):
         if selected is not None:
             wanted = self.identify(selected)
             found = (at for at, row in enumerate(rows) if self.identify(row) == wanted)
-            self.position = next(found, self.position)
-        self.move(0)
+            self.position = next(found, None)
 
     @property
     def selected(self) -> Row | None:
-        return self.rows[self.position] if self.rows else None
+        return None if self.position is None else self.rows[self.position]
 
     def move(self, by: int) -> None:
-        self.position = max(min(self.position + by, len(self.rows) - 1), 0)
+        """With nothing selected, it comes in from the top of the view, or from the bottom."""
+        if self.rows and by:
+            in_view = self.scroll_into_view()
+            edge = in_view.start - 1 if by > 0 else in_view.stop
+            start = edge if self.position is None else self.position
+            self.position = max(min(start + by, len(self.rows) - 1), 0)
 
     @property
     def page_rows(self) -> int:
@@ -77,7 +83,7 @@ class RowList(LineView, Generic[Row]):
         """Returns the positions of the rows that are then in view."""
         room = self.page_rows
         self._top = max(min(self._top, len(self.rows) - room), 0)
-        if self.shows_selection:
+        if self.position is not None:
             self._top = max(min(self._top, self.position), self.position - room + 1)
         return range(self._top, min(self._top + room, len(self.rows)))
 

@@ -1,17 +1,31 @@
-"""A table that sorts, and fits its columns to the width."""
+"""A table that sorts, fits its columns to the width, and keeps tags on its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import cache
 
 from textual import events
 
 from accmon.outputs.columns import Column
+from accmon.tui.choices import with_gpu
 from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import BOLD, DIM, GRAPH_STYLES, PLAIN, SELECTED, TITLE, Line, span
+from accmon.tui.drawing.lines import (
+    DIM,
+    GRAPH_STYLES,
+    HEADING,
+    PLAIN,
+    SELECTED,
+    SORTED,
+    STYLES,
+    TAGGED,
+    Line,
+    span,
+)
 from accmon.tui.state import State
 from accmon.tui.widgets.scrolling import Row, RowList
 
 # The last column gets this much before any other grows.
 _AMPLE_CELLS = 40
+_TAG = "●"
 
 
 class Table(RowList[Row]):
@@ -24,11 +38,26 @@ class Table(RowList[Row]):
         self._unsorted: list[Row] = []
         # The title of the column that the user has chosen to sort by.
         self._sort_title: str | None = None
-        self._descending = True
+        self._descending = False
         # The columns that fit, each with its width.
         self._shown: list[tuple[Column[Row], int]] = []
         # The longest text that each column has shown. It never falls, so columns do not jitter.
         self._longest: dict[str, int] = {}
+        # By `identify`. A row stays tagged while a filter hides it.
+        self.tagged: dict[Hashable, Row] = {}
+        # How many characters of the last column are scrolled out of sight, and how many could be.
+        self.shift = self.most_shift = 0
+
+    def text_of(self, row: Row, column: Column[Row]) -> str:
+        return column.text(row)
+
+    def members_of(self, row: Row) -> Sequence[Row]:
+        """The rows that this one stands for."""
+        return (row,)
+
+    def arranged(self, rows: list[Row]) -> list[Row]:
+        """The last step after sorting."""
+        return rows
 
     def style_of(self, row: Row, column: Column[Row]) -> str:
         return PLAIN
@@ -39,9 +68,26 @@ class Table(RowList[Row]):
     def starts_descending(self, column: Column[Row]) -> bool:
         return column.numeric
 
-    def show(self, columns: Sequence[Column[Row]], rows: list[Row]) -> None:
+    def show(self, columns: Sequence[Column[Row]], rows: list[Row], unfiltered: list[Row]) -> None:
         self._columns, self._unsorted = columns, rows
+        if self.tagged:
+            present = {self.identify(row): row for row in unfiltered}
+            self.tagged = {key: present[key] for key in self.tagged if key in present}
         self._sort()
+
+    @property
+    def matching_count(self) -> int:
+        return len(self._unsorted)
+
+    def is_tagged(self, row: Row) -> bool:
+        return all(self.identify(each) in self.tagged for each in self.members_of(row))
+
+    def toggle_tag(self, row: Row) -> None:
+        members = {self.identify(each): each for each in self.members_of(row)}
+        if self.is_tagged(row):
+            self.tagged = {key: each for key, each in self.tagged.items() if key not in members}
+        else:
+            self.tagged |= members
 
     def _sort_column(self) -> Column[Row] | None:
         if self._sort_title is None:
@@ -55,7 +101,9 @@ class Table(RowList[Row]):
             known = [row for row in rows if column.value(row) is not None]
             unknown = [row for row in rows if column.value(row) is None]
             rows = sorted(known, key=column.value, reverse=self._descending) + unknown
-        self.set_rows(rows)
+        elif self._descending:
+            rows = rows[::-1]
+        self.set_rows(self.arranged(rows))
 
     def reverse(self) -> None:
         self._descending = not self._descending
@@ -100,7 +148,7 @@ class Table(RowList[Row]):
         """Spare columns go until the rest fit. Text that is cut then shares what is left."""
         columns, longest = list(self._columns), self._longest
         for each in columns:
-            lengths = [] if each.numeric else [len(each.text(row)) for row in rows]
+            lengths = [] if each.numeric else [len(self.text_of(row, each)) for row in rows]
             longest[each.title] = max([longest.get(each.title, 0), *lengths])
         least = {each.title: self._least_cells(each) for each in columns}
         while (left := width + 1 - sum(least[each.title] + 1 for each in columns)) < 0:
@@ -116,37 +164,67 @@ class Table(RowList[Row]):
             extra = max(min(cut, left - kept_for_last), 0)
             left -= extra
             layout.append((column, least[column.title] + extra))
-        return [*layout, (last, max(least[last.title] + left, 1))]
+        return [
+            *layout,
+            (last, least[last.title] if last.numeric else max(least[last.title] + left, 1)),
+        ]
 
     def draw(self, width: int, height: int) -> list[Line]:
         if not self._columns:
             return []
         in_view = self.scroll_into_view()
         self._shown = self._lay_out(width, self.rows[in_view.start : in_view.stop])
-        body = [self._draw_row(position) for position in in_view]
+        last, cells = self._shown[-1]
+        self.most_shift = max(self._longest[last.title] - cells + 2, 0)
+        self.shift = min(self.shift, self.most_shift)
+        body = [self.draw_row(position) for position in in_view]
         return [self._draw_titles(), *(body or [span(f" {self.text_when_empty}", DIM)])]
 
     def _draw_titles(self) -> Line:
         sort_column, arrow = self._sort_column(), "▼" if self._descending else "▲"
         titles = (
-            span(_cell(column.title + arrow, column, cells), TITLE)
+            span(_cell(column.title + arrow, column, cells), SORTED)
             if column is sort_column
-            else span(_cell(column.title, column, cells), BOLD)
+            else span(_cell(column.title, column, cells), HEADING)
             for column, cells in self._shown
         )
-        return lines.apart(titles, lines.SPACE)
+        return lines.apart(titles, span(" ", HEADING))
 
-    def _draw_row(self, position: int) -> Line:
-        row, selected = self.rows[position], self.shows_selection and position == self.position
-        parts = []
-        for column, cells in self._shown:
-            style = self.style_of(row, column)
-            # A graph in reverse would read upside down.
-            if selected and style not in GRAPH_STYLES:
-                style = SELECTED
-            parts.append(span(_cell(column.text(row), column, cells), style))
-        return lines.apart(parts, span(" ", SELECTED if selected else PLAIN))
+    def draw_cell(self, row: Row, column: Column[Row], cells: int) -> Line:
+        text = self.text_of(row, column)
+        if self.shift and column is self._shown[-1][0]:
+            text = "…" + text[self.shift + 1 :]
+        return span(_cell(text, column, cells), self.style_of(row, column))
+
+    def draw_row(self, position: int) -> Line:
+        row = self.rows[position]
+        parts = [self.draw_cell(row, column, cells) for column, cells in self._shown]
+        text, styles = lines.apart(parts, lines.SPACE)
+        if self.tagged and self.is_tagged(row):
+            text, styles = _TAG + text[1:], styles.translate(_restyled(TAGGED))
+        if position == self.position:
+            styles = styles.translate(_restyled(SELECTED))
+        return text, styles
+
+
+@cache
+def _restyled(style: str) -> dict[int, str]:
+    """Graphs keep their own style: in reverse they would read upside down."""
+    return {ord(each): style for each in STYLES if each not in GRAPH_STYLES}
 
 
 def _cell(text: str, column: Column[Row], cells: int) -> str:
+    if len(text) < cells and text.isascii():
+        return text.rjust(cells) if column.numeric else " " + text.ljust(cells - 1)
     return column.cell(text, cells) if column.numeric else " " + column.cell(text, cells - 1)
+
+
+def chosen(
+    columns: list[Column[Row]], titles: Sequence[str], noun: str = "GPU"
+) -> list[Column[Row]]:
+    """Those with these titles, in that order, or all if there are none. GPU stands for `noun`."""
+    if not titles:
+        return columns
+    by_title = {with_gpu(each.title.replace(noun, "GPU")): each for each in columns}
+    wanted = map(with_gpu, titles)
+    return [by_title[title] for title in dict.fromkeys(wanted) if title in by_title] or columns

@@ -1,0 +1,80 @@
+"""The host's own load, and the total over its devices, with their history."""
+
+from accmon.accounts.watch import HOST, device_totals, percent_of
+from accmon.formatting import units
+from accmon.model.snapshot import Snapshot
+from accmon.model.text import clean
+from accmon.tui.drawing import lines
+from accmon.tui.drawing.graphs import Graphs
+from accmon.tui.drawing.lines import BOLD, DIM, PLAIN, WARN, Line, span
+from accmon.tui.drawing.plots import Plot
+
+_LEAST_GRAPH = 3
+_NEARLY_FULL_PERCENT = 90
+
+
+def _plots(snapshot: Snapshot, is_brief: bool) -> list[Plot]:
+    """The most wanted first."""
+    host, devices = snapshot.host, snapshot.devices
+    load = units.number(None) if host.load_average is None else f"{host.load_average:.1f}"
+    if host.cpu_count and not is_brief:
+        load += f"/{host.cpu_count}"
+    swap = units.used_of(host.swap_used_bytes, host.swap_total_bytes)
+    if is_brief:
+        swap = units.percent(percent_of(host.swap_used_bytes, host.swap_total_bytes))
+    ram = units.used_of(host.memory_used_bytes, host.memory_total_bytes)
+    found = [
+        Plot("CPU", units.percent(host.cpu_percent).rjust(3), ("cpu", HOST), lines.HOST),
+        Plot("load", load, ("load average", HOST), lines.HOST),
+        Plot("RAM", ram, ("ram", HOST), lines.MEMORY),
+        Plot("swap", "none" if host.swap_total_bytes == 0 else swap, ("swap", HOST), lines.MEMORY),
+    ]
+    if len(devices) < 2:
+        return found
+    kinds, totals = {each.kind for each in devices}, device_totals(devices)
+    noun = clean(f"{kinds.pop().upper()}s") if len(kinds) == 1 else "devices"
+    figures = [units.percent(totals.load_percent).rjust(3)]
+    if totals.watts is not None and not is_brief:
+        figures.append(units.watts(totals.watts))
+    whole = [Plot(noun, " ".join(figures), ("load", HOST), lines.LOAD)]
+    if not is_brief:
+        memory = units.used_of(totals.used_bytes, totals.total_bytes)
+        whole.append(Plot("mem", memory, ("memory", HOST), lines.MEMORY))
+    return whole + found
+
+
+def host_strip(snapshot: Snapshot, graphs: Graphs, width: int, height: int) -> list[Line]:
+    """In one row each graph follows its figure. In more, it lies under it."""
+    if height <= 0:
+        return []
+    host, width = snapshot.host, width - 2
+    ram = percent_of(host.memory_used_bytes, host.memory_total_bytes) or 0
+    beside = _LEAST_GRAPH + 1 if height == 1 else 0
+
+    def needed(plots: list[Plot]) -> list[int]:
+        # A figure may gain a digit without moving its neighbours.
+        return [(len(each.title) + len(each.figure) + 2) // 2 * 2 + beside for each in plots]
+
+    plots = _plots(snapshot, is_brief=False)
+    if sum(needed(plots)) + 2 * len(plots) - 2 > width:
+        plots = _plots(snapshot, is_brief=True)
+    while len(plots) > 1 and sum(needed(plots)) + 2 * len(plots) - 2 > width:
+        plots.pop()
+    room, least = width - 2 * len(plots) + 2, needed(plots)
+    widths = lines.shares(room, len(plots))
+    if max(least) > widths[0]:
+        spare = lines.shares(room - sum(least), len(plots))
+        widths = [cells + more for cells, more in zip(least, spare, strict=True)]
+    blocks = []
+    for plot, cells, text_cells in zip(plots, widths, least, strict=True):
+        style = WARN if plot.title == "RAM" and ram >= _NEARLY_FULL_PERCENT else PLAIN
+        title = span(f"{plot.title} ", BOLD if plot.key == ("load", HOST) else DIM)
+        caption = lines.join(title, span(plot.figure, style))
+        if height == 1:
+            caption = lines.fit(caption, text_cells - _LEAST_GRAPH)
+            graph = graphs.sparkline(plot.key, cells - lines.width(caption), plot.style)
+            blocks.append([lines.join(caption, graph)])
+        else:
+            graph_rows = graphs.draw(plot.key, cells, height - 1, plot.style)
+            blocks.append([lines.fit(caption, cells), *graph_rows])
+    return lines.indented(lines.side_by_side(blocks, lines.GAP))

@@ -1,0 +1,108 @@
+"""One device in full: who is on it and what is free, then its graphs and every reading."""
+
+from typing import ClassVar
+
+from textual.binding import BindingType
+from textual.geometry import Size
+
+from accmon import vendors
+from accmon.formatting import units
+from accmon.formatting.text import DASH
+from accmon.model.metrics import metrics_of
+from accmon.model.snapshot import Device, Timing
+from accmon.model.text import clean
+from accmon.model.times import epoch, local
+from accmon.outputs import phrases
+from accmon.outputs.columns import Column, column, process_rows
+from accmon.outputs.tables import table
+from accmon.tui.drawing import cards, grid, lines, notes, plots
+from accmon.tui.drawing.layout import Layout
+from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, WARN, Line, span
+from accmon.tui.drawing.readings import large_plots, process_lines, readings, section
+from accmon.tui.screens.base import bind
+from accmon.tui.screens.documents import DetailsPage
+from accmon.tui.state import State
+
+_WIDEST_BAR_ROW = 100
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return DASH if seconds is None else f"{seconds * 1e3:.4g} ms"
+
+
+_TIMING_COLUMNS: list[Column[Timing]] = [
+    column("", lambda timing: timing.name, units.text),
+    column("COUNT", lambda timing: timing.count, str),
+    column("MEAN", lambda timing: timing.mean_seconds, _milliseconds),
+    column("P50", lambda timing: timing.p50_seconds, _milliseconds),
+    column("P90", lambda timing: timing.p90_seconds, _milliseconds),
+    column("P95", lambda timing: timing.p95_seconds, _milliseconds),
+    column("P99.9", lambda timing: timing.p999_seconds, _milliseconds),
+]
+
+
+class DeviceScreen(DetailsPage):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        bind("left", "next_device(-1)", "←→ device"),
+        bind("right", "next_device(1)"),
+    ]
+
+    def __init__(self, state: State, device_id: str) -> None:
+        super().__init__(state)
+        self._device_id = device_id
+        self._devices: dict[str, Device] = {}
+
+    def load(self, body: Size) -> None:
+        snapshot = self.state.snapshot_of(self.state.watch)
+        self._devices = {device.id: device for device in snapshot.devices} if snapshot else {}
+
+    def hints(self) -> dict[str, str]:
+        return super().hints() | {"next_device(-1)": "device" if len(self._devices) > 1 else ""}
+
+    def action_next_device(self, direction: int) -> None:
+        ids = list(self._devices)
+        if ids in ([], [self._device_id]):
+            self.say("There is no other device.")
+        else:
+            at = ids.index(self._device_id) + direction if self._device_id in ids else 0
+            self._device_id = ids[at % len(ids)]
+            self.redraw()
+
+    def content(self, width: int, height: int) -> list[Line]:
+        watch, device = self.state.watch, self._devices.get(self._device_id)
+        if watch is None or watch.latest is None or device is None:
+            outage = notes.troubles(watch, (), width) if watch else []
+            return [EMPTY, span(" This device is not listed now.", WARN), *outage]
+        whole = watch.latest
+        (card,) = cards.cards_of(whole, [device])
+        names = (
+            span(clean(f" {device.label}"), cards.title_style(device, False)),
+            span(clean(device.name), BOLD),
+            cards.availability(device),
+            span(units.text(device.bus_id), DIM),
+            span(clean(device.id), DIM),
+        )
+        memory = cards.memory_row(device, min(width - 2, _WIDEST_BAR_ROW))
+        drawn = [lines.apart(names), *lines.indented([memory])]
+        for text, style in notes.of_device(device) + grid.notes_under([card], Layout("panels")):
+            drawn += lines.paragraph(text, width, style)
+        rows = [row for row in process_rows(whole) if row.device.id == device.id]
+        if rows:
+            drawn += [EMPTY, *lines.indented(process_lines(rows, width - 2))]
+        else:
+            words = (
+                "No process is visible on it."
+                if device.hidden_processes or not device.is_read
+                else "No process is on it."
+            )
+            given = cards.owners_text(card, width - len(words) - 4)
+            drawn += [EMPTY, lines.apart((span(f" {words}", DIM), given))]
+        wanted = [plots.load_plot(device), *plots.other_plots(device)]
+        drawn += large_plots(wanted, self.state.graphs_of(watch, whole), width, height)
+        drawn += readings(device, filter(device.can_report, metrics_of(Device)), width)
+        instances = map(span, phrases.instance_lines(device))
+        drawn += section(vendors.labels_of(device).instances, instances)
+        if device.timings:
+            drawn += section("Timings", map(span, table(_TIMING_COLUMNS, device.timings)))
+        xids = (f"{local(epoch(xid.time))}  Xid {xid.code}, {xid.meaning}" for xid in device.xids)
+        return drawn + section("Xid errors", (span(clean(text)) for text in xids))
