@@ -1,14 +1,17 @@
 """A real pty with a terminal emulator behind it."""
 
-import fcntl
 import os
 import select
 import struct
 import subprocess
-import termios
+import sys
 import time
 
 import pyte
+
+if sys.platform != "win32":
+    import fcntl
+    import termios
 
 PATIENCE = 30
 

@@ -114,7 +114,7 @@ def test_no_signal_when_read_only_or_for_a_pid_of_another_namespace(
 def test_no_signal_for_a_pid_that_now_belongs_to_another_process(machine):
     pid = machine.sleeper()
     with pytest.raises(Failure, match="now a different process"):
-        system.send_signal(process("earlier", pid=pid), signal.SIGKILL)
+        system.send_signal(process("earlier", pid=pid), "KILL")
     assert not is_gone(pid)
 
 

@@ -82,7 +82,7 @@ def arrange(
 ) -> Layout:
     """`form` may be "auto". A table that wants more rows gets them from the graphs' heights."""
     strip = 0 if height < 12 else 1 if height < 24 else 2 if height < 44 else 3
-    table = max(min(height * _USUAL_TABLE_PERCENT // 100, 2 * len(devices) + 4), _USUAL_TABLE)
+    table = max(min(height * _USUAL_TABLE_PERCENT // 100, len(devices) + 5), _USUAL_TABLE)
     forms = FORMS if form == "auto" else (form,)
     fitting = (_fitting(each, devices, width, height - strip - table) for each in forms)
     if (layout := next(filter(None, fitting), None)) is None:

@@ -29,7 +29,7 @@ class InspectingPage(DetailsPage):
 
     def inspect(self, process: Process | None, why_none: str) -> None:
         if not self.state.is_local:
-            self._give_up("it is read only from this machine's live processes")
+            self._give_up("this is not a live process of this machine")
         elif process is None:
             self._give_up(why_none)
         elif self._look is None or self._looked_at != (process.pid, process.started):

@@ -9,6 +9,9 @@ class KeyHints(Footer):
 
     def bindings_changed(self, screen: Screen[object]) -> None:
         """Textual builds the footer anew on each change of screen, even for the same keys."""
+        if not screen.is_active:
+            # The application's keys are then those of the page that covers this one.
+            return
         hints = tuple(
             (key, each.binding.description) for key, each in screen.active_bindings.items()
         )
