@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from accmon.accounts.job import JobAccount
+from accmon.accounts.verdicts import why_unknown
 from accmon.choosing.request import Request, bytes_in
 from accmon.choosing.waiting import Shortage, choose, settings_for
 from accmon.errors import Failure
@@ -113,15 +114,16 @@ class Tracked:
         job = msgspec.convert(msgspec.to_builtins(account.summary()), JobReport)
         if (latest := tracking.latest) and not latest.devices:
             return replace(job, detail=" ".join(map(str.strip, why_no_device(latest))))
-        return replace(job, detail=tracking.failure or job.detail or tracking.unwatched)
+        detail = tracking.failure or job.detail or tracking.unwatched or why_unknown(account)
+        return replace(job, detail=detail)
 
 
 @contextmanager
 def track(interval: float = 1.0) -> Iterator[Tracked]:
     """Watch how this process and its descendants use the devices while the block runs.
 
-    The block starts once the drivers have answered. No fault of theirs reaches it: the verdict is
-    then "unknown", and `job.detail` says why.
+    The block starts once the drivers have answered, or after 5 s. No fault of theirs reaches it:
+    the verdict is then "unknown", and `job.detail` says why.
     """
     pid = os.getpid()
     with _as_accmon_error():

@@ -137,6 +137,18 @@ except accmon.AccmonError as error:
     assert refused == "No accelerator can be read."
 
 
+def test_a_hung_driver_lets_the_block_run_and_leaves_no_zombie(machine, driver):
+    driver.fault(None, "nvmlInitWithFlags", "hang")
+    script = """
+with accmon.track() as tracked:
+    pass
+print(tracked.job.verdict, tracked.job.detail); input()
+"""
+    program = start(machine, script)
+    assert line_of(program.stdout).startswith("unknown Waiting for the NVIDIA driver")
+    wait_for(lambda: not descendants(program.pid), "the collector to be reaped")
+
+
 def test_the_callers_forks_neither_stop_the_collector_nor_keep_it(machine, driver):
     script = """
 snapshots = accmon.stream(0.1)

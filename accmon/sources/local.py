@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import time
 from collections import defaultdict
 from functools import partial
@@ -36,7 +37,7 @@ class LocalSource(Source):
     def __init__(self, settings: Settings, may_fork: bool = False) -> None:
         """Only the command line, which has no other thread yet, may have its collector forked."""
         super().__init__()
-        self._settings = settings
+        self._settings, self._is_command_line = settings, may_fork
         self._dying: Child | None = None
         self._status_due = 0.0
         self._forget_failures()
@@ -175,3 +176,14 @@ class LocalSource(Source):
         self._stop_collector()
         # A reset in the meantime may cure a GPU that crashed the driver.
         self._forget_failures()
+
+    def close(self) -> None:
+        self.pause()
+        # In a program that lives on, a collector that is stuck now would later stay as a zombie.
+        if self._dying and not (self._is_command_line or self._dying.has_ended()):
+            threading.Thread(target=_reap, args=(self._dying,), daemon=True).start()
+
+
+def _reap(collector: Child) -> None:
+    while not collector.has_ended():
+        time.sleep(0.5)

@@ -15,6 +15,7 @@ from accmon.model.snapshot import Snapshot
 from accmon.model.times import instant
 from accmon.sources.following import Following
 
+_FIRST_TICK_SECONDS = 5.0
 _LAST_TICK_SECONDS = 2.0
 _CLOSING_SECONDS = 1.0
 
@@ -32,20 +33,26 @@ class Tracking(Following):
         return time.monotonic() - self._began
 
     def wait_until_watched(self) -> None:
-        """The collector itself gives up on a driver that does not start."""
-        while self._thread.is_alive() and not self._has_begun.wait(0.1):
-            pass
+        """A driver that is slow or hung must not hold the work up for long."""
+        self._has_begun.wait(_FIRST_TICK_SECONDS)
+        with self._lock:
+            if not self._has_begun.is_set():
+                self._begin()
+
+    def _begin(self) -> None:
+        self._began, self._followed = time.monotonic(), replace(self._followed, started=time.time())
+        self._has_begun.set()
 
     def _add(self, whole: Snapshot) -> None:
         if self._has_begun.is_set():
             pid, started = self._followed.leader, instant(self._followed.started)
             jobs = (replace(job, started=started) if job.pid == pid else job for job in whole.jobs)
             super()._add(replace(whole, jobs=tuple(jobs)))
-        elif whole.host.state != "starting":
-            # It is not counted, since the first reading looks back at work from before the stretch.
-            self.latest, self._began = whole, time.monotonic()
-            self._followed = replace(self._followed, started=time.time())
-            self._has_begun.set()
+            return
+        # It is not counted, since the first reading looks back at work from before the stretch.
+        self.latest = whole
+        if whole.host.state != "starting":
+            self._begin()
 
     def _take_last_tick(self) -> None:
         """Whatever the verdict, since the process lives on, and may now be at its peak."""
