@@ -102,6 +102,12 @@ def test_a_signal_for_many_processes_arrives_once(machine, wrapper, group):
             listener.expect_once(number)
 
 
+def test_a_claim_on_gpus_takes_no_signal_and_holds_no_descriptor(machine, driver):
+    wrapper = ACCMON, "run", "--gpus", "1", "--"
+    test_what_the_command_closes_is_closed(machine, wrapper)
+    test_a_signal_for_many_processes_arrives_once(machine, wrapper, "same-group")
+
+
 def test_signals_still_pass_when_the_helpers_are_killed(machine):
     listener = Listener(machine, (ACCMON, "run"))
     for each in descendants(listener.process.pid):

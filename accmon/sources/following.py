@@ -11,6 +11,7 @@ from accmon import log, system
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
+from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.model.filters import Filters
 from accmon.model.settings import Followed, Settings
@@ -72,7 +73,8 @@ class Following:
             self._take_last_tick()
         except Exception as error:
             log.exception("watching the command", error)
-            self.failure = f"the watching failed: {error!r}"
+            is_explained = isinstance(error, Failure)
+            self.failure = str(error) if is_explained else f"the watching failed: {error!r}"
         finally:
             self._source.close()
 
