@@ -20,7 +20,7 @@ def open_recording(
     if not os.path.exists(path) and path == default_path():
         raise Failure(f"there is no recording at {path} yet; `accmon record` makes one")
     progress = _now_and_then(progress)
-    with database.explained(path), open(path, "rb") as file:
+    with database.explained(path), open(0 if path == "-" else path, "rb") as file:
         status = os.fstat(file.fileno())
         regular = stat.S_ISREG(status.st_mode)
         if regular and file.peek(100).startswith(database.SQLITE_MAGIC):

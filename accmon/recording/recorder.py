@@ -35,6 +35,10 @@ class _Host(Struct):
     tail_count: int = 0
     tail_rows: int = 0
     tail_began: float = 0.0
+    # The lead and the snapshots of the whole tail, or nothing. Reading them back instead costs a
+    # tenth of the recorder's CPU, and keeping them for many hosts too much memory.
+    tail_lead: Snapshot | None = None
+    tail_kept: list[Snapshot] = []
 
 
 class Recorder:
@@ -136,9 +140,14 @@ class Recorder:
             self._has_pending = True
         if waiting:
             self._events, self._flush_due = [], began + FLUSH_SECONDS
-        for host in waiting.values():
+        for name, host in waiting.items():
             if not host.tail_count:
-                host.tail_began = host.unwritten[0].timestamp
+                host.tail_began, host.tail_lead = host.unwritten[0].timestamp, host.written
+            is_plain = len(self._hosts) == 1 and name not in self._unsealed
+            if is_plain and len(host.tail_kept) == host.tail_count < _MOST_SEALED:
+                host.tail_kept += host.unwritten
+            else:
+                host.tail_kept = []
             host.tail_count += len(host.unwritten)
             host.tail_rows += sum(map(chunks.rows_in, host.unwritten))
             host.written, host.unwritten = host.unwritten[-1], []
@@ -163,29 +172,20 @@ class Recorder:
 
     def _seal(self, name: str) -> None:
         """Turn the host's tail into chunks, or the start of it if it is long."""
-        reader = tail.TailReader(self._damage)
-        snapshots: list[Snapshot] = []
-        following = "SELECT id, snapshots FROM tail WHERE host = ? AND id > ? ORDER BY id LIMIT 1"
-        id, is_whole = -math.inf, True
+        host = self._hosts.get(name)
         with database.transaction(self._db, "EXCLUSIVE"):
-            while rows := self._db.execute(following, (name, id)).fetchall():
-                more = reader.read(rows[0][1])
-                if len(snapshots) >= _MOST_SEALED and more:
-                    # That row becomes the first, and so needs a lead.
-                    row = tail.dump(snapshots[-1], more, is_first=True), rows[0][0]
-                    self._db.execute("UPDATE tail SET snapshots = ? WHERE id = ?", row)
-                    is_whole = False
-                    break
-                snapshots += more
-                id = rows[0][0]
-            chunks.add_snapshots(self._db, name, reader.lead, snapshots, self._damage)
-            self._db.execute("DELETE FROM tail WHERE host = ? AND id <= ?", (name, id))
-        if not is_whole:
+            if host and host.tail_kept:
+                lead, snapshots, end = host.tail_lead, host.tail_kept, math.inf
+            else:
+                lead, snapshots, end = tail.take_start(self._db, name, _MOST_SEALED, self._damage)
+            chunks.add_snapshots(self._db, name, lead, snapshots, self._damage)
+            self._db.execute("DELETE FROM tail WHERE host = ? AND id < ?", (name, end))
+        if end < math.inf:
             self._unsealed.add(name)
             return
         self._unsealed.discard(name)
-        if host := self._hosts.get(name):
-            host.tail_count = host.tail_rows = 0
+        if host:
+            host.tail_count, host.tail_rows, host.tail_kept = 0, 0, []
 
     def _prune(self) -> None:
         """Now and then, delete what is older than `keep`."""

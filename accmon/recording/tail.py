@@ -1,6 +1,8 @@
 """A host's rows in `tail`: lines of whole snapshots, of which the very first is the lead."""
 
 import json
+import math
+import sqlite3
 import zlib
 from collections.abc import Iterable, Sequence
 
@@ -50,6 +52,23 @@ class TailReader:
             else:
                 snapshots.append(decode(line))
         return snapshots
+
+
+def take_start(
+    db: sqlite3.Connection, host: str, enough: int, damage: Damage
+) -> tuple[Snapshot | None, list[Snapshot], float]:
+    """The lead, the first snapshots, and the id of the row that is to be first, or infinity."""
+    reader, id = TailReader(damage), -math.inf
+    snapshots: list[Snapshot] = []
+    following = "SELECT id, snapshots FROM tail WHERE host = ? AND id > ? ORDER BY id LIMIT 1"
+    while rows := db.execute(following, (host, id)).fetchall():
+        id, more = rows[0][0], reader.read(rows[0][1])
+        if len(snapshots) >= enough and more:
+            with_lead = dump(snapshots[-1], more, is_first=True)
+            db.execute("UPDATE tail SET snapshots = ? WHERE id = ?", (with_lead, id))
+            return reader.lead, snapshots, id
+        snapshots += more
+    return reader.lead, snapshots, math.inf
 
 
 def _break_after(last: Snapshot) -> Snapshot:
