@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -28,6 +29,15 @@ def finish(events):
     status = events.process.wait(PATIENCE)
     rest = (events._buffer + events.process.stdout.read()).splitlines()
     return status, list(map(json.loads, rest)), events.process.stderr.read().decode()
+
+
+def fake_ssh(machine):
+    # The last word is the command, and the one before it the host.
+    last_two = (
+        'shift $(($# - 2)); [ "$1" = down -o -e ~/down ] && { echo "no route" >&2; exit 255; }'
+    )
+    write_script(machine.directory / "bin" / "ssh", f'{last_two}; exec sh -c "$2"')
+    machine.env["PATH"] = f"{machine.directory}/bin:{ACCMON.parent}:/usr/bin:/bin"
 
 
 def test_a_job_starts_and_ends_and_a_card_fails(machine, driver):
@@ -80,10 +90,7 @@ def test_a_named_worker_or_script_is_told_when_it_ends_and_a_missing_one_at_once
 
 
 def test_a_free_gpu_on_any_host_of_a_group_ends_the_wait_and_a_lost_host_is_told(machine, driver):
-    # It stands for ssh: the last word is the command, and the one before it the host.
-    last_two = 'shift $(($# - 2)); [ "$1" = down ] && { echo "no route" >&2; exit 255; }'
-    write_script(machine.directory / "bin" / "ssh", f'{last_two}; exec sh -c "$2"')
-    machine.env["PATH"] = f"{machine.directory}/bin:{ACCMON.parent}:/usr/bin:/bin"
+    fake_ssh(machine)
     machine.env["ACCMON_CONFIG"] = str(machine.write("/c.toml", '[groups]\nlab = ["up", "down"]'))
     driver.run(0, (machine.sleeper(), GIB, 0))
     options = "--host", "@lab", "--interval", "0.5"
@@ -92,6 +99,21 @@ def test_a_free_gpu_on_any_host_of_a_group_ends_the_wait_and_a_lost_host_is_told
     assert (lost["host"], lost["device"], "no route" in lost["text"]) == ("down", None, True)
     status, (free,), _ = finish(waiting)
     assert (status, free["host"], free["device"]) == (0, "up", uuid(1))
+
+
+def test_a_job_outlives_a_lost_host_and_its_end_is_told_when_the_host_is_back(machine, driver):
+    fake_ssh(machine)
+    pid, down = machine.sleeper(), machine.directory / "down"
+    driver.run(0, (pid, GIB, 50))
+    events = watch(machine, "--host", "a", "--pid", pid, "--on", "job_ended", "--count", 1)
+    down.touch()
+    descendants(events.process.pid)[0].kill()
+    assert b"a gives no readings" in events.process.stderr.readline()
+    assert not select.select([events.process.stdout], [], [], 0)[0]
+    driver.run(0)
+    down.unlink()
+    status, (only,), _ = finish(events)
+    assert (status, only["host"], only["pid"]) == (0, "a", pid)
 
 
 def test_a_jobs_name_is_only_ever_data(machine, driver):

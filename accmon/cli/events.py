@@ -37,9 +37,8 @@ class _Stopped(BaseException):
 
 def _stop(number: int, _: object) -> None:
     # Another signal ends it at once, but for SIGHUP, which a closing terminal sends twice.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    for each in system.STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN if each.name == "SIGHUP" else signal.SIG_DFL)
     raise _Stopped(number)
 
 
@@ -55,6 +54,9 @@ class _HostEvents:
 
     def add(self, snapshot: Snapshot, ledger: Ledger) -> list[Event]:
         events = self._finder.add(snapshot, ledger)
+        if snapshot.host.state != "ok" and events and ledger.until and "state" not in self._kinds:
+            # Whoever waits for something else must learn that nobody is looking.
+            complain(f"{snapshot.host.name} gives no readings: {events[0].text}")
         if self._filters.pids and snapshot.host.state == "ok":
             events += list(self.processes.add(snapshot, events))
         if events and any(self._filters):
@@ -166,9 +168,9 @@ def main(options: Namespace) -> int:
     # The demo then starts with a past, and so with findings to tell of.
     source.keeps_history = options.demo
     actions = _actions_of(options)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in system.STOP_SIGNALS:
         # nohup ignores SIGHUP for us, and means it.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
         with closing(source):
