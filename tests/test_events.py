@@ -6,7 +6,9 @@ import select
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.machine import ACCMON, SLEEP, Stream, descendants, is_gone
@@ -16,11 +18,22 @@ from tests.standins.webhook import WebhookServer
 from tests.terminal import PATIENCE, wait_for
 
 
+def complaint(process):
+    """Its next line on stderr."""
+    line = b""
+    while not line.endswith(b"\n"):
+        assert select.select([process.stderr], [], [], PATIENCE)[0], "nothing came on stderr"
+        byte = os.read(process.stderr.fileno(), 1)
+        assert byte, "accmon ended"
+        line += byte
+    return line
+
+
 def watch(machine, *options, **more):
     """It has taken its first snapshot when this returns."""
     process = machine.start("events", "--json", "--interval", "0.1", *options, **more)
-    while b"watching" not in (line := process.stderr.readline()):
-        assert line, "accmon ended"
+    while b"watching" not in complaint(process):
+        pass
     return Stream(process)
 
 
@@ -107,8 +120,10 @@ def test_a_job_outlives_a_lost_host_and_its_end_is_told_when_the_host_is_back(ma
     driver.run(0, (pid, GIB, 50))
     events = watch(machine, "--host", "a", "--pid", pid, "--on", "job_ended", "--count", 1)
     down.touch()
-    descendants(events.process.pid)[0].kill()
-    assert b"a gives no readings" in events.process.stderr.readline()
+    for each in descendants(events.process.pid):
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+    assert b"a gives no readings" in complaint(events.process)
     assert not select.select([events.process.stdout], [], [], 0)[0]
     driver.run(0)
     down.unlink()
@@ -125,7 +140,7 @@ def test_a_jobs_name_is_only_ever_data(machine, driver):
     )
     options = "events", "--interval", "0.1", "--count", 1, "--exec", command
     process = machine.start(*options, cwd=machine.directory)
-    assert b"watching" in process.stderr.readline()
+    assert b"watching" in complaint(process)
     driver.run(0, (machine.spawn(sys.executable, script).pid, GIB, 5))
     out, err = (each.decode() for each in process.communicate(timeout=PATIENCE))
     assert process.returncode == 0

@@ -138,7 +138,7 @@ def _actions_of(options: Namespace) -> list[Action]:
 
 def _watch(source: Source, options: Namespace, actions: Sequence[Action]) -> bool:
     """Until --count is reached or a pipe's reader has left. Returns whether all was printed."""
-    left, prints, is_terminal = options.count, True, os.isatty(1)
+    left, prints, is_terminal = options.count, True, system.is_terminal(1)
     for whole_batch in _batches(source, options):
         batch = list(islice(whole_batch, left))
         notices = [notice_of(*each) for each in batch]
