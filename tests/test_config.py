@@ -80,6 +80,30 @@ def test_events_take_their_defaults_from_it_but_the_demo_notifies_nobody(machine
     assert (len(server.posts), json.loads(ran.read_text())) == (1, event)
 
 
+def colours_on(terminal):
+    return {cell.fg for row in terminal.screen.buffer.values() for cell in row.values()}
+
+
+def test_the_live_view_takes_its_look_and_columns_from_it(machine):
+    configure(machine, EXAMPLE.replace('"compact"', '"panels"'))
+    terminal = machine.terminal("--demo", size=(160, 60))
+    titles = r"GPU. +PID +USER +GPU MEM +COMMAND\n"
+    terminal.wait_until(lambda text: re.search(titles, text) and "╭" in text)
+    assert len(colours_on(terminal)) > 1
+    terminal.send("2")
+    terminal.wait_until(lambda text: re.search(r"JOB +USER +ON +TIME +VERDICT", text))
+
+    configure(machine, 'color = false\nascii = true\n[view]\nlayout = "lines"')
+    terminal = machine.terminal("--demo", size=(160, 60))
+    assert terminal.wait_for("TEMP", "UTIL", "COMMAND", "q quit").isascii()
+    assert colours_on(terminal) == {"default"}
+
+    configure(machine, '[view]\njob_columns = ["jbo"]')
+    terminal = machine.terminal("--demo", size=(200, 24))
+    assert terminal.exit_status() == 2
+    assert "config.toml: view.job_columns: no column 'jbo'; did you mean job?" in terminal.text
+
+
 def test_letter_case_and_quotes_around_a_number_make_no_difference(options_with):
     typed = EXAMPLE.replace("interval = 2", 'Interval = "2"').replace("[view]", "[VIEW]")
     typed = typed.replace('"compact"', '"Compact"').replace("job_columns", "job-columns")
