@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # No compiler is needed for any dependency, so pip is never allowed to try one.
 PIP_INSTALL := -m pip install --quiet --only-binary grpcio,psutil,protobuf,msgspec
 
-.PHONY: run stand-in test lint install benchmark screenshots docs wheels
+.PHONY: run stand-in test test-windows lint install benchmark screenshots docs wheels
 
 run: $(VENV)/run.stamp
 	@$(BIN)/accmon $(ARGS)
@@ -17,6 +17,10 @@ stand-in: $(VENV)/dev.stamp
 # Most tests spend their time waiting, hence more workers than cores.
 test: $(VENV)/dev.stamp
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 6 $(ARGS)
+
+# Not part of CI. docs/install.md says what it needs.
+test-windows: $(VENV)/dev.stamp
+	$(BIN)/python -m tests.windows $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -3,7 +3,9 @@ import time
 import pytest
 from hypothesis import settings
 
-from tests.machine import Machine
+from tests.machine import IS_WINDOWS, Machine
+
+collect_ignore = [] if IS_WINDOWS else ["windows"]
 
 # Seeded, so that a run that passes today passes tomorrow.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

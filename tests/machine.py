@@ -2,7 +2,6 @@
 
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -11,12 +10,14 @@ from pathlib import Path
 
 import psutil
 
+from accmon import system
 from tests.standins.cuda import build_libcuda
 from tests.standins.nvml import Driver, compile_library
 from tests.terminal import PATIENCE, Terminal, wait_for
 
 ACCMON = Path(sys.executable).with_name("accmon")
 REPOSITORY = Path(__file__).parent.parent
+IS_WINDOWS = sys.platform == "win32"
 SLEEP = "import time; time.sleep(600)"
 
 
@@ -47,7 +48,9 @@ class Stream:
 
     def next(self):
         while b"\n" not in self._buffer:
-            assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no snapshot came"
+            assert system.wait_for_input([self.process.stdout.fileno()], PATIENCE), (
+                "no snapshot came"
+            )
             data = os.read(self.process.stdout.fileno(), 1 << 20)
             assert data, f"accmon ended: {self.process.stderr.read()}"
             self._buffer += data
@@ -81,6 +84,10 @@ class Machine:
             "ACCMON_DEBUG": "1",
             "ACCMON_BOINC_PORT": "0",
         }
+        if IS_WINDOWS:
+            self.env = {**os.environ, **self.env, "PATH": os.environ["PATH"]}
+        elif forced := os.environ.get("ACCMON_TEST_SYSTEM"):
+            self.env["ACCMON_TEST_SYSTEM"] = forced
         self._cleanups = []
         # Ahead of any real driver, and the same as having none.
         self.gpus(0).fault(None, "nvmlInitWithFlags", 9)
@@ -88,7 +95,8 @@ class Machine:
     def gpus(self, count=2, branch=550, directory=None):
         self.driver = Driver(directory or self.directory, count, branch)
         self.env.update(self.driver.env)
-        self.env["LD_LIBRARY_PATH"] += f":{build_libcuda()}"
+        if not IS_WINDOWS:
+            self.env["LD_LIBRARY_PATH"] += f":{build_libcuda()}"
         return self.driver
 
     def preload(self, source, **variables):
@@ -138,7 +146,7 @@ class Machine:
                 with suppress(psutil.Error):
                     each.kill()
             with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                process.kill() if IS_WINDOWS else os.killpg(process.pid, signal.SIGKILL)
             with suppress(OSError), process:
                 pass
 
@@ -148,7 +156,18 @@ class Machine:
     def sleeper(self, *arguments, **options):
         """The pid of a process that does nothing, with these words on its command line."""
         command = [sys.executable, "-c", SLEEP, *arguments] if arguments else ["sleep", "600"]
+        if IS_WINDOWS:
+            command = ["sleep", *arguments]
         return self.spawn(*command, **options).pid
+
+    def interpreters(self, process):
+        """Of a running accmon: its own, which on Windows is behind launchers, and its children."""
+        own = psutil.Process(process.pid)
+        while IS_WINDOWS and "venv" in own.cmdline()[0] and (children := own.children()):
+            if "-c" in children[0].cmdline():
+                break
+            own = children[0]
+        return own, descendants(own.pid)
 
     def accmon(self, *arguments, status=0, before=(), **options):
         command = [*before, ACCMON, *map(str, arguments)]

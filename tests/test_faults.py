@@ -229,12 +229,12 @@ def test_a_crash_in_the_background_call_is_blamed_on_its_gpu(machine, driver):
     assert "crashed" in gpu["detail"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+@pytest.mark.parametrize("number", ["SIGKILL", "SIGTERM", "SIGSTOP"])
 def test_a_collector_that_dies_or_stops_is_replaced(machine, driver, number):
     stream = machine.stream()
     first = stream.next()
     (collector,) = descendants(stream.process.pid)
-    os.kill(collector.pid, number)
+    os.kill(collector.pid, signal.Signals[number])
     failed = stream.until(lambda snapshot: snapshot["host"]["state"] == "failed")
     assert failed["devices"] == []
     assert stream.until(lambda snapshot: snapshot["devices"])["stream"] != first["stream"]

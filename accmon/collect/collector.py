@@ -7,13 +7,12 @@ from msgspec.structs import replace
 
 from accmon.collect.host import HostReader
 from accmon.collect.jobs.boinc import Boinc
-from accmon.collect.vendors import VendorRunner, numbered
+from accmon.collect.vendors import VendorRunner, numbered, vendors_here
 from accmon.collect.workload import WorkloadReader
 from accmon.model.settings import Settings
 from accmon.model.snapshot import SCHEMA, Backend, Snapshot
 from accmon.model.times import instant
 from accmon.system import tasks
-from accmon.vendors import VENDORS
 from accmon.vendors.base import Readings
 
 _BRIEF_SECONDS = 0.3
@@ -24,7 +23,7 @@ class Collector:
         tasks.bar(settings.barred_until)
         self._interval = settings.interval
         self._host = HostReader()
-        self._vendors = [VendorRunner(vendor, settings) for vendor in VENDORS]
+        self._vendors = [VendorRunner(vendor, settings) for vendor in vendors_here()]
         self._boinc = Boinc()
         self._workload = WorkloadReader(settings, self._boinc)
         self._previous: Snapshot | None = None

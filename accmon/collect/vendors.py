@@ -5,14 +5,42 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from accmon import system
 from accmon.model.metrics import with_reason
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device, DeviceState
 from accmon.system.tasks import Failed, Task
+from accmon.vendors import VENDORS
 from accmon.vendors.base import Reader, Readings, Vendor
 
 _REOPEN_SECONDS = 5.0
-_NO_LONGER_LISTED = "The driver no longer lists it. Unless it was removed, look in the kernel log."
+_NO_LONGER_LISTED = (
+    f"The driver no longer lists it. Unless it was removed, look in {system.LOG_NAME}."
+)
+_NO_APPLE = (
+    "Apple's GPUs are not supported. Watch a Linux machine from here with `accmon --host NAME`."
+)
+
+
+class _Absent(Reader):
+    def __init__(self, backend: str, why: str) -> None:
+        self._readings = Readings(Backend(backend, "absent", why))
+
+    def read(self) -> Readings:
+        return self._readings
+
+
+def vendors_here() -> list[Vendor]:
+    """On a system for which a vendor has no reader, it gets one that says so."""
+
+    def absent(vendor: Vendor) -> Vendor:
+        why = f"accmon reads no {vendor.backend.upper()} device on {system.NAME}"
+        return replace(vendor, open_reader=lambda _: _Absent(vendor.backend, why))
+
+    if system.IS_MACOS:
+        apple = _Absent("apple", _NO_APPLE)
+        return [Vendor(name="apple", backend="apple", open_reader=lambda _: apple)]
+    return [each if system.NAME in each.systems else absent(each) for each in VENDORS]
 
 
 class VendorRunner:
@@ -128,7 +156,7 @@ def _moved(device: Device, move: dict[int, int]) -> Device:
 
 def _advice(failed: Failed) -> str:
     if failed.crashed or failed.reason == "timeout":
-        return "Look in the kernel log; a driver update or a reboot usually helps."
+        return f"Look in {system.LOG_NAME}; a driver update or a reboot usually helps."
     return "Install accmon afresh. If it recurs, please report it, with ACCMON_LOG=FILE's log."
 
 

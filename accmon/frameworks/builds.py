@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from typing import BinaryIO
 
 from msgspec import Struct
@@ -133,7 +134,7 @@ def _torch(environment: Environment, packages: list[Package]) -> Build | None:
 def _torch_targets(
     environment: Environment, folder: str, pattern: re.Pattern[bytes]
 ) -> tuple[tuple[str, ...] | None, str | None]:
-    name = "libtorch_python.so"
+    name = "torch_python.dll" if sys.platform == "win32" else "libtorch_python.so"
     path, in_prefix = f"{folder}/lib/{name}", f"{environment.root}{environment.prefix}/lib/{name}"
     # conda keeps the library in the prefix.
     if not os.path.exists(path) and os.path.exists(in_prefix):

@@ -37,7 +37,11 @@ _ANY_PLATFORM: tuple[Explanation, ...] = (
         "it has loaded a library that it was not built for",
         "Try with LD_LIBRARY_PATH unset. If that does not help, install the framework afresh.",
     ),
-    ("cannot open shared object|No module named", "a part of it is not installed", None),
+    (
+        "cannot open shared object|DLL load failed|WinError 126|No module named",
+        "a part of it is not installed",
+        None,
+    ),
 )
 
 

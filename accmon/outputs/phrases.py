@@ -24,11 +24,13 @@ def versions(snapshot: Snapshot) -> list[tuple[str, str]]:
 
 
 def host_load(host: Host) -> list[tuple[str, str]]:
-    return [
+    load = [
         ("CPU", units.percent(host.cpu_percent)),
         ("RAM", units.used_of(host.memory_used_bytes, host.memory_total_bytes)),
-        ("shm", units.used_of(host.shm_used_bytes, host.shm_total_bytes)),
     ]
+    if host.missing.get("shm_total_bytes") != "unsupported":
+        load.append(("shm", units.used_of(host.shm_used_bytes, host.shm_total_bytes)))
+    return load
 
 
 def device_memory(device: Device | Instance) -> str:

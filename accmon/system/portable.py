@@ -189,9 +189,8 @@ def listening_ports(pid: int) -> frozenset[int] | None:
     return frozenset(each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN)
 
 
-def send_signal(target: Process, name: str | signal.Signals) -> None:
+def send_signal(target: Process, name: str) -> None:
     """To exactly the process that the user saw, and not to a later one with its pid."""
-    name = name if isinstance(name, str) else name.name.removeprefix("SIG")
     try:
         process = psutil.Process(target.pid)
         if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:

@@ -76,6 +76,8 @@ class Vendor(Struct, frozen=True, kw_only=True):
     open_reader: Callable[[Settings], Reader]
     load_checks: Callable[[], Checks] = Checks
     load_selector: Callable[[], type[Selector]] = lambda: Selector
+    # Where its reader works, as `system.NAME` has it.
+    systems: tuple[str, ...] = ("Linux",)
     # The environment variable with which a program is limited to some of its devices.
     visibility_variable: str | None = None
     labels: Labels = Labels()

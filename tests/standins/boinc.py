@@ -51,11 +51,13 @@ class BoincServer:
         self.requests = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         machine.env["ACCMON_BOINC_PORT"] = str(self._listener.getsockname()[1])
-        machine.on_exit(self._close)
+        machine.on_exit(self.close)
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def _close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
+    def close(self):
+        # It ends the accepting on Linux, and Windows refuses it.
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
     def _accept(self):

@@ -17,6 +17,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#ifdef _WIN32
+#include "mingw.h"
+#endif
 
 #define MAX_GPUS 64
 #define NEED(condition, error) if (!(condition)) return CUDA_ERROR_##error
@@ -77,7 +80,7 @@ CUresult cuInit(unsigned flags) {
     CUresult result = choose_devices();
     if (result) return result;
     const char *fault = get("cuda.init", 0);
-    if (!strcmp(fault, "segv")) raise(SIGSEGV);
+    if (!strcmp(fault, "segv")) *(volatile int *)NULL = 0;
     while (!strcmp(fault, "hang")) pause();
     initialised = !atoi(fault);
     return atoi(fault);

@@ -1,4 +1,4 @@
-/* A scriptable stand-in for libnvidia-ml.so.1, with the struct layouts of NVIDIA's nvml.h.
+/* A scriptable stand-in for libnvidia-ml.so.1 and nvml.dll, with the struct layouts of NVIDIA's nvml.h.
  *
  * $FAKE_NVML names a file of "KEY VALUE" lines, which is read again whenever it is replaced.
  * A device's keys start with its index ("0.util 93 40"), a MIG instance's with "0/2.".
@@ -31,14 +31,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/ptrace.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/time.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef _WIN32
+#include "mingw.h"
+#else
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#endif
 
 #define MAX_GPUS 64
 #define MIG_SLOTS 7
@@ -124,6 +128,7 @@ static void reload(void) {
     pthread_mutex_unlock(&lock);
 }
 
+#ifndef _WIN32
 /* A thread that is stuck in the kernel cannot be killed. The nearest thing outside the kernel is a
  * thread whose tracer holds it at its exit. Returns the tracer, which is no child of ours. */
 static pid_t hold_at_exit(int milliseconds) {
@@ -150,6 +155,7 @@ static pid_t hold_at_exit(int milliseconds) {
     close(told[0]);
     return tracer;
 }
+#endif
 
 static const char *fault_of(nvmlDevice_t device, const char *function) {
     char key[160];
@@ -301,10 +307,10 @@ SCALAR(nvmlDeviceGetComputeInstanceId, u32, "instance", 1)
 PAIR(nvmlDeviceGetEncoderUtilization, u32, "encoder")
 PAIR(nvmlDeviceGetDecoderUtilization, u32, "decoder")
 PAIR(nvmlDeviceGetEccMode, nvmlEnableState_t, "ecc")
+PAIR(nvmlDeviceGetDriverModel, nvmlDriverModel_t, "model")
 PAIR(nvmlDeviceGetMigMode, u32, "mig")
 PAIR(nvmlDeviceGetCudaComputeCapability, int, "capability")
 
-nvmlReturn_t nvmlDeviceGetDriverModel(nvmlDevice_t device, nvmlDriverModel_t *now, nvmlDriverModel_t *next) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetTemperatureThreshold(nvmlDevice_t device, nvmlTemperatureThresholds_t kind, u32 *out) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, u32 *out) { ENTER(device); *out = device->gpu; return 0; }

@@ -4,7 +4,9 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import time
+from contextlib import nullcontext, suppress
 from importlib.metadata import files
 from pathlib import Path
 
@@ -39,9 +41,12 @@ def compile_library(source, name, *flags):
     return library.parent
 
 
+def nvml_header():
+    return next(each for each in files("nvidia-nvml-dev") if each.name == "nvml.h").locate()
+
+
 def build(branch):
-    header = next(each for each in files("nvidia-nvml-dev") if each.name == "nvml.h").locate()
-    flags = f"-I{header.parent}", f"-DBRANCH={branch}", "-Wno-deprecated-declarations"
+    flags = f"-I{nvml_header().parent}", f"-DBRANCH={branch}", "-Wno-deprecated-declarations"
     return compile_library("nvml.c", "libnvidia-ml.so.1", *flags)
 
 
@@ -92,7 +97,10 @@ class Driver:
         self.path = Path(directory) / "nvml.script"
         shutil.rmtree(f"{self.path}.started", ignore_errors=True)
         self.log = Path(directory) / "nvml.log"
-        self.env = {"LD_LIBRARY_PATH": str(build(branch)), "FAKE_NVML": str(self.path)}
+        self.env = {"FAKE_NVML": str(self.path)}
+        # `make test-windows` has put nvml.dll where a driver would.
+        if sys.platform != "win32":
+            self.env["LD_LIBRARY_PATH"] = str(build(branch))
         self.keys = {"count": count, "driver": BRANCHES[branch][0], "cuda": BRANCHES[branch][1]}
         self._past = {}
         for index in range(count):
@@ -123,7 +131,30 @@ class Driver:
         partial.write_bytes("".join(lines).encode(errors="surrogateescape"))
         # The library tells versions apart by their times, which the kernel rounds to a tick.
         os.utime(partial, ns=(time.time_ns(), time.time_ns()))
-        partial.replace(self.path)
+        while partial.exists():
+            # Windows replaces no file while the library is reading it.
+            with suppress(PermissionError) if sys.platform == "win32" else nullcontext():
+                partial.replace(self.path)
+
+    def use_wddm(self, device, desktop=(), *processes):
+        """As on Windows: `desktop` pids are in both lists, and no process's memory is given.
+
+        Each of `processes` is (pid, percent). A pid may be in `desktop` too.
+        """
+        pids = dict.fromkeys([*desktop, *(pid for pid, _ in processes)])
+        only_linux = dict.fromkeys(("persistence", "mig", "ecc", "ecc_errors", "remap"))
+        self.fault(None, "nvmlEventSetCreate", 3)
+        self.run(
+            device,
+            *((pid, 0, percent) for pid, percent in processes),
+            compute=[f"{pid}:{NO_VALUE}" for pid in pids],
+            graphics=[f"{pid}:{NO_VALUE}" for pid in desktop],
+            memory=(3 * GIB, 8 * GIB, 200 * MIB),
+            model=(0, 0),
+            display=1,
+            name="NVIDIA GeForce RTX 2080 SUPER",
+            **only_linux,
+        )
 
     def _work_of(self, device):
         load, *_ = self.keys.get(f"{device}.util") or (0,)

@@ -62,7 +62,8 @@ class Boinc:
             return [Claim(replace(job, **stale, detail=detail)) for job in alive]
         detail_of_files = f"The BOINC client {problem or 'serves no RPC'}, so its files are read."
         lacking = next((_missing_gpu(task) for task in poll.tasks if task.lacks_gpu), None)
-        note = (lacking or poll.suspension) if poll is self._poll else detail_of_files
+        note = poll.obstacle or lacking or poll.suspension
+        note = note if poll is self._poll else detail_of_files
         self.status = Backend("boinc", "ok" if poll is self._poll else "failed", note)
         watched = Watched(devices, on_devices, self._left_out)
         jobs = {task.key: self._job(task, poll, poll.state, table, watched) for task in poll.tasks}

@@ -32,6 +32,7 @@ VENDOR = Vendor(
     open_reader=_open_reader,
     load_checks=_load_checks,
     load_selector=_load_selector,
+    systems=("Linux", "Windows"),
     visibility_variable="CUDA_VISIBLE_DEVICES",
     labels=Labels(instances="MIG instances", direct_link="NVLink"),
 )

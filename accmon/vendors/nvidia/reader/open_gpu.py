@@ -1,6 +1,7 @@
 """Reads one GPU that has been opened: its probes, its instances and its processes."""
 
 import time
+from ctypes import byref, c_uint
 
 import pynvml as nvml
 from msgspec import Struct
@@ -11,7 +12,7 @@ from accmon.model.settings import Settings
 from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Instance, Process
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader import rates
-from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt
+from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, symbol
 from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
 from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, PROBES, TICK, Probe
@@ -250,10 +251,11 @@ class OpenGpu:
 
 def _is_wddm(handle: Handle) -> bool:
     """Nearly every GPU on Windows is, so only the driver's word says otherwise."""
-    models = attempt(
-        lambda: handle.for_reading("its driver model").ask(nvml.nvmlDeviceGetDriverModel)
-    )
-    return isinstance(models, Missing) or models[0] == nvml.NVML_DRIVER_WDDM
+    # pynvml knows only the _v2 of this call, which older drivers lack.
+    model, function = c_uint(nvml.NVML_DRIVER_WDDM), symbol("nvmlDeviceGetDriverModel")
+    handle = handle.for_reading("its driver model")
+    attempt(lambda: handle.ask(function, byref(model), byref(c_uint())))
+    return bool(model.value == nvml.NVML_DRIVER_WDDM)
 
 
 def _is_named(pid: int, name: str) -> bool:
