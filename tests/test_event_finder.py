@@ -10,7 +10,7 @@ from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import Watch
 from accmon.cli.main import main
 from accmon.model.events import FINDING_KINDS, KINDS
-from accmon.model.snapshot import Backend, Job, status_snapshot
+from accmon.model.snapshot import SLOWDOWNS, Backend, Job, status_snapshot
 from accmon.model.times import instant
 from tests import traces
 from tests.snapshots import GIB, START, gpu, process, snapshot, task, write_recording
@@ -167,6 +167,13 @@ def test_a_finding_that_clears_and_returns_is_told_once():
 def test_a_host_that_stays_out_of_reach_is_told_once():
     ticks = [tick(0), unreachable(1), unreachable(2, "starting"), unreachable(3), tick(9)]
     assert told(ticks, KINDS) == [(1, "state", None), (9, "gap", None)]
+
+
+def test_of_all_slowdowns_only_heat_and_brakes_are_news():
+    events = found([snapshot(0, [gpu(throttle_reasons=tuple(sorted(SLOWDOWNS)))])])
+    assert [each.text.partition("its ")[2] for each in events if not each.is_routine] == [
+        *("hardware slowdown", "hardware thermal slowdown", "power brake", "thermal limit")
+    ]
 
 
 def test_the_view_lists_faults_but_no_job_or_power_cap_and_reports_keep_theirs(tmp_path, capsys):

@@ -20,7 +20,7 @@ KINDS = ("job_started", "job_ended", "device_free", *sorted(RECORDED_KINDS), *FI
 
 # A healthy job runs at these limits. Reports list them, and nothing else does.
 ROUTINE_ENDINGS = tuple(
-    f"slowed by its {limit} limit" for limit in ("power", "board", "reliability")
+    f"slowed by its {limit} limit" for limit in ("power", "current", "board", "reliability")
 )
 
 
