@@ -178,10 +178,9 @@ def test_data_is_utf8_in_a_pipe_and_text_fits_its_code_page(machine, driver):
 
 @pytest.mark.skipif(IS_WINDOWS, reason="it imitates macOS")
 def test_a_mac_is_pointed_to_other_hosts(machine, driver):
-    machine.env |= {"ACCMON_TEST_SYSTEM": "macOS", "PYTHONPROFILEIMPORTTIME": "1"}
-    terminal = machine.terminal()
-    assert terminal.exit_status() == 1
-    imports, _, said = terminal.received.decode().rpartition("import time:")
-    assert "Apple's GPUs are not supported" in said and "--host" in said
+    machine.env["ACCMON_TEST_SYSTEM"] = "macOS"
+    shown = machine.terminal().wait_for("Apple's GPUs are not supported", "--host")
+    assert not LINUX_WORDS.findall(shown + advice_in(machine.json("doctor", status=1)))
+    machine.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    imports = machine.accmon("--demo", "--once").stderr
     assert "accmon.system.portable" in imports and "accmon.system.linux" not in imports
-    assert not LINUX_WORDS.findall(said + advice_in(machine.json("doctor", status=1)))

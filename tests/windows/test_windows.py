@@ -24,7 +24,7 @@ NVML = Path(os.environ["SYSTEMROOT"], "System32", "nvml.dll")
 
 def on_linux(command):
     """The host's home has a link, c, to this machine's drive C."""
-    ssh = ["ssh", "-o", "ControlPath=none", "gpu1", command]
+    ssh = ["ssh", "-o", "ControlPath=none", "gpu1", f"cd && {command}"]
     return subprocess.run(ssh, capture_output=True, check=True).stdout
 
 

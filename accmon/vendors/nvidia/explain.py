@@ -53,7 +53,7 @@ _ON_WINDOWS = {
     codes.NO_PERMISSION: "This user may not ask the NVIDIA driver. Run accmon as an administrator.",
     codes.RESET_REQUIRED: "The GPU needs a reset. End its jobs and reboot.",
     codes.DRIVER_NOT_LOADED: f"The NVIDIA driver is not loaded. {_SEE_DEVICE_MANAGER}",
-    codes.LIB_RM_VERSION_MISMATCH: f"{LIBRARY} is of another driver than the one that runs, as "
+    codes.LIB_RM_VERSION_MISMATCH: "NVML is of another driver than the one that runs, as "
     f"after an upgrade. {_REINSTALL}",
     codes.OPERATING_SYSTEM: f"Windows blocks access to the GPU. {_SEE_DEVICE_MANAGER}",
     codes.GPU_NOT_FOUND: f"The NVIDIA driver lists no GPU. {_SEE_DEVICE_MANAGER}",
