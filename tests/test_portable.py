@@ -15,8 +15,8 @@ from tests.standins.nvml import uuid
 from tests.terminal import wait_for
 
 LINUX_WORDS = re.compile(
-    r"/(?:proc|sys|dev|etc|usr|var)\b|\.so\b|kernel log|sudo|(?:as|needs|for) root|modprobe|systemctl|ulimit|"
-    r"LD_LIBRARY|unset |persistence mode|NVRM|Xid lines|WSL|bin/python"
+    r"/(?:proc|sys|dev|etc|usr|var)\b|\.so\b|kernel log|sudo|(?:as|needs|for) root|"
+    r"modprobe|systemctl|ulimit|LD_LIBRARY|unset |persistence mode|NVRM|Xid lines|WSL|bin/python"
 )
 DESKTOP = ["dwm", "explorer", "msedge", "Code", "steamwebhelper", *(f"app{n}" for n in range(15))]
 
