@@ -178,26 +178,33 @@ class Tree:
             self.write(
                 f"{KFD}/topology/nodes/0", {"properties": "cpu_cores_count 16\nsimd_count 0"}
             )
-            (self.root / KFD[1:] / "proc").mkdir()
+            for folder in ("proc", "topology/nodes/0/io_links", "topology/nodes/0/p2p_links"):
+                (self.root / KFD[1:] / folder).mkdir()
             self.link("/sys/class/kfd/kfd", KFD)
             self.write("/dev", {"kfd": ""})
         number, self._next_node = self._next_node, self._next_node + 1
         facts = {
             "simd_count": 192,
+            **{"array_count": 12, "simd_arrays_per_engine": 2, "cu_per_simd_array": 8},
             "gfx_target_version": target,
             "vendor_id": 0x1002,
             "location_id": int(card.address[5:7], 16) << 8 | partition,
             "domain": 0,
+            "hive_id": 0,
             "drm_render_minor": 127 + card.number + partition,
         }
         card.gpu_ids.append(gpu_id := 61000 - 739 * number)
         self._gpu_ids.append(gpu_id)
         files = {
             "gpu_id": gpu_id,
+            "name": "ip discovery",
+            "io_links/0/properties": f"type 2\nnode_from {number}\nnode_to 0\nweight 20\n"
+            "min_bandwidth 0\nmax_bandwidth 0\nflags 1",
             "properties": "\n".join(f"{key} {value}" for key, value in (facts | more).items()),
             "mem_banks/0/properties": f"heap_type 1\nsize_in_bytes {size}",
         }
         self.write(f"{KFD}/topology/nodes/{number}", files)
+        (self.root / KFD[1:] / f"topology/nodes/{number}/p2p_links").mkdir()
 
     def radeon(self, bus=0x03, target=110000):
         """An RX 7900 XTX at work, in a Gen 3 x8 slot."""
