@@ -3,13 +3,14 @@
 import argparse
 import os
 import platform
+import shutil
 import signal
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
-from hardware import accmon_cli
+from hardware import accmon_cli, drm
 from hardware.commands import CommandError, describe, run
 from hardware.findings import Finding, Skip, skipped
 from hardware.nvidia.checks import CHECKS
@@ -36,13 +37,9 @@ def main() -> int:
     began = time.monotonic()
     try:
         report.heading.append(_versions())
-        with open_rig(report, options.gpu, options.time_scale) as rig:
-            print(*report.heading, sep="\n", flush=True)
-            while names:
-                run_check(names[0], partial(CHECKS[names[0]], rig), report, rig.neighbours)
-                del names[0]
-                # Written each time, so that a kit that is killed still leaves its findings.
-                report.write()
+        _check_amd_and_intel(names, options, report)
+        if names:
+            _check_nvidia(names, options, report)
     except Skip as reason:
         report.add(skipped("setup", str(reason)))
     except CommandError as error:
@@ -58,25 +55,53 @@ def main() -> int:
     return 0 if report.counts()["pass"] else _NOTHING_CHECKED
 
 
+def _check_amd_and_intel(names: list[str], options: argparse.Namespace, report: Report) -> None:
+    """Takes from `names` the checks that are done, and those of a vendor that is not here."""
+    cards = drm.cards_by_vendor()
+    for name in [each for each in names if each in drm.CHECKS]:
+        vendor = name.partition(".")[0]
+        if vendor in cards:
+            host = drm.Host(vendor, cards[vendor], report, options.time_scale, options.load)
+            run_check(name, partial(drm.CHECKS[name], host), report, host)
+            report.write()
+        elif options.only:
+            report.add(skipped(name, "there is no such card"))
+        names.remove(name)
+    if cards and not options.only and not shutil.which("nvidia-smi"):
+        names.clear()
+
+
+def _check_nvidia(names: list[str], options: argparse.Namespace, report: Report) -> None:
+    with open_rig(report, options.gpu, options.time_scale) as rig:
+        print(*report.heading, sep="\n", flush=True)
+        while names:
+            run_check(names[0], partial(CHECKS[names[0]], rig), report, rig.neighbours)
+            del names[0]
+            # Written each time, so that a kit that is killed still leaves its findings.
+            report.write()
+
+
 def _parse() -> tuple[argparse.Namespace, list[str]]:
+    known = [*drm.CHECKS, *CHECKS]
     parser = argparse.ArgumentParser(
         prog="hardware",
-        description="Checks accmon on a real NVIDIA GPU, in about five minutes.",
-        epilog=f"The checks: {', '.join(CHECKS)}",
+        description="Checks accmon on real NVIDIA, AMD and Intel GPUs, in about five minutes.",
+        epilog=f"The checks: {', '.join(known)}",
     )
     add = parser.add_argument
     add("--gpu", help="nvidia-smi's index or UUID (default: the least busy that CUDA may use)")
+    add("--load", metavar="COMMAND", help="a shell command that keeps an AMD or Intel GPU busy")
     add("--only", metavar="CHECK,...", help="run just these; `job` stands for every `job.*`")
     add("--report", metavar="FILE", type=Path, default=Path("hardware-report.txt"))
     add("--limit", metavar="SECONDS", type=_positive, default=540, help="give up then (540)")
     add("--time-scale", metavar="FACTOR", type=_positive, default=1, help="stretch each wait")
     options = parser.parse_args()
     if options.only is None:
-        return options, list(CHECKS)
+        return options, known
     wanted = set(options.only.split(","))
-    if unknown := wanted - {*CHECKS, *(name.partition(".")[0] for name in CHECKS)}:
+    if unknown := wanted - {*known, *(name.partition(".")[0] for name in known)}:
         parser.error(f"no such check: {', '.join(sorted(unknown))}")
-    return options, [name for name in CHECKS if wanted & {name, name.partition(".")[0]}]
+    return options, [name for name in known if wanted & {name, name.partition(".")[0]}]
 
 
 def _positive(text: str) -> float:

@@ -13,6 +13,7 @@ from tests.standins.drm import (
     MI300X_BUSES,
     MI300X_RESERVE,
     MIB,
+    fdinfo,
     mi300x_metrics,
     radeon_metrics,
 )
@@ -108,8 +109,8 @@ def test_a_process_that_opens_the_card_late_is_found_and_its_first_work_counts(m
     stream = machine.stream()
     assert stream.next()["processes"] == []
     # Its counter never moves again.
-    fdinfo = "drm-client-id:\t9\ndrm-memory-vram:\t1024 KiB\ndrm-engine-gfx:\t50000000 ns"
-    tree.write(f"/proc/{process.pid}/fdinfo", {"7": fdinfo})
+    text = "drm-client-id:\t9\ndrm-memory-vram:\t1024 KiB\ndrm-engine-gfx:\t50000000 ns"
+    tree.write(f"/proc/{process.pid}/fdinfo", {"7": text})
     process.send_signal(signal.SIGUSR1)
     stream.until(lambda each: any(job["verdict"] == "used" for job in each["jobs"]))
 
@@ -171,6 +172,23 @@ def test_a_rocm_process_is_on_the_gpu_that_it_uses_and_is_judged_only_alone(mach
     tree.write(f"{KFD}/proc/{alone}", {f"vram_{cards[0].gpu_ids[0]}": GIB})
     at_work(cards[0], GIB)
     stream.until(lambda each: sum(row["pid"] == alone for row in each["processes"]) == 2)
+
+
+def test_a_data_loaders_worker_that_inherits_rocms_descriptors_gets_no_row(machine, tree):
+    (card,) = tree.mi300x([(1, 5)])
+    node = f"dri/{card.render_node}"
+    parent, (own, _) = tree.holder(node, "kfd")
+    tree.write(f"/proc/{parent}/fdinfo", {str(own): fdinfo(card, 1, MIB, 0, 0, None)})
+    tree.kfd_process(parent, {card.gpu_ids[0]: GIB})
+    stream = machine.stream()
+    stream.next()
+    # The parent's client has grown since it was last read.
+    worker, (copy, _) = tree.holder(node, "kfd")
+    for pid, descriptor in ((parent, own), (worker, copy)):
+        tree.write(f"/proc/{pid}/fdinfo", {str(descriptor): fdinfo(card, 1, GIB, 0, 0, None)})
+    card.set({"gpu_busy_percent": 5})
+    stream.until(lambda each: each["devices"][0]["utilization_percent"])
+    assert [row["pid"] for row in stream.next()["processes"]] == [parent]
 
 
 def test_in_a_container_a_kfd_pid_names_no_innocent_process(machine, tree):

@@ -20,7 +20,7 @@ from accmon.model.wire import decode, encode
 from accmon.outputs.prometheus import Exporter
 from accmon.recording.recorder import Recorder
 from tests.benchmark.peers import SIZE
-from tests.benchmark.workload import print_table
+from tests.benchmark.workload import print_table, root_without_gpus
 from tests.every_output import Given
 from tests.standins.nvml import GIB, PROMPT, Driver
 from tests.view import Scripted, view_of
@@ -87,7 +87,9 @@ def run(directory):
     driver = Driver(directory, GPUS)
     driver.set(None, PROMPT, vary=1)
     # The loader reads its path at the start of a process, so the soak gets a new one.
-    os.environ.update(driver.env, ACCMON_BOINC_PORT="0")
+    os.environ.update(
+        driver.env, ACCMON_BOINC_PORT="0", ACCMON_TEST_ROOT=str(root_without_gpus(directory))
+    )
     child = multiprocessing.get_context("spawn").Process(target=soak, args=(directory, driver))
     child.start()
     child.join()

@@ -17,6 +17,16 @@ BIN = Path(sys.executable).parent
 _CPU_CLOCK = 2
 
 
+def root_without_gpus(directory):
+    """This machine's files, but for /sys/class, so that its own GPUs change no figure."""
+    root = directory / "real"
+    if not root.exists():
+        (root / "sys").mkdir(parents=True)
+        for name in ("dev", "etc", "proc", "run", "var", "sys/bus", "sys/devices", "sys/fs"):
+            (root / name).symlink_to(f"/{name}")
+    return root
+
+
 @contextmanager
 def busy_machine(directory, processes=32, gpus=8, log=None):
     """The environment of a machine whose GPUs change on every tick, under real processes."""
@@ -30,6 +40,7 @@ def busy_machine(directory, processes=32, gpus=8, log=None):
             driver.count_energy(gpu, 390)
         driver.set(None, PROMPT, vary=1, frozen=1, log=log)
         environment = {**os.environ, **driver.env, "LANG": "C.UTF-8"}
+        environment["ACCMON_TEST_ROOT"] = str(root_without_gpus(directory))
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         # As on a machine without BOINC, its port refuses every connection.
         with socket.socket() as closed:

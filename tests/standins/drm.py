@@ -65,8 +65,8 @@ class Card:
 class Tree:
     """`spawn` starts a process as Popen does, and sees to its end."""
 
-    def __init__(self, root, spawn):
-        self.root, self._spawn = root, spawn
+    def __init__(self, root, spawn, counting_period=0.01):
+        self.root, self._spawn, self._period = root, spawn, counting_period
         self._next_card, self._next_node, self._next_client = 1, 1, 1
         self._gpu_ids = []
         self._counters, self._lock, self._closed = {}, threading.Lock(), threading.Event()
@@ -112,7 +112,7 @@ class Tree:
             self._counting.start()
 
     def _keep_counting(self):
-        while not self._closed.wait(0.01):
+        while not self._closed.wait(self._period):
             with self._lock:
                 for update in self._counters.values():
                     update()
@@ -185,7 +185,9 @@ class Tree:
         number, self._next_node = self._next_node, self._next_node + 1
         facts = {
             "simd_count": 192,
-            **{"array_count": 12, "simd_arrays_per_engine": 2, "cu_per_simd_array": 8},
+            "array_count": 12,
+            "simd_arrays_per_engine": 2,
+            "cu_per_simd_array": 8,
             "gfx_target_version": target,
             "vendor_id": 0x1002,
             "location_id": int(card.address[5:7], 16) << 8 | partition,

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from accmon import system
 from accmon.model.metrics import Missing
 from accmon.system.files import link_target, system_path
 from accmon.vendors.drm import fdinfo
@@ -20,9 +21,13 @@ IN_USE_BYTES = 16 << 20
 _SESSION_MANAGERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")
 _COMPUTE_ENGINES = {"compute", "ccs"}
 _GRAPHICS_ENGINES = {"gfx", "render", "rcs"}
-_UNUSED_SECONDS = 14.9
+# How often to read a client that ROCm has opened and does not use. On the host, KFD tells sooner.
+_UNUSED_SECONDS, _UNUSED_IN_CONTAINER_SECONDS = 14.9, 1.9
 # Over a shorter time, a counter that the driver updates in steps gives no sensible rate.
 _SHORTEST_SECONDS = 0.05
+
+# A card's address, and a client's id.
+_Key = tuple[str, int]
 
 
 class Use(Struct):
@@ -89,21 +94,26 @@ class _Counters:
 class Clients:
     def __init__(self, files: Files[Any], holders: Holders) -> None:
         self._files, self._holders = files, holders
-        self._counters: dict[tuple[str, int], _Counters] = {}
-        # By pid and descriptor, when to read again one that ROCm has opened and does not use.
-        self._unused_until: dict[tuple[int, str], float] = {}
+        self._counters: dict[_Key, _Counters] = {}
+        # By pid and descriptor, when to read again one that is unused, and its client.
+        self._unused: dict[tuple[int, str], tuple[float, _Key]] = {}
+        on_host = system.sees_host_pids()
+        self._unused_seconds = _UNUSED_SECONDS if on_host else _UNUSED_IN_CONTAINER_SECONDS
 
     def read(self, gpus: Mapping[str, Gpu], thorough: bool) -> dict[tuple[int, Gpu], Use]:
         """`gpus` are by the names of their nodes."""
         now = time.monotonic()
         uses: dict[tuple[int, Gpu], Use] = {}
-        counters: dict[tuple[str, int], _Counters] = {}
-        unused = {} if thorough else {k: at for k, at in self._unused_until.items() if at > now}
+        counters: dict[_Key, _Counters] = {}
+        unused = {} if thorough else {k: v for k, v in self._unused.items() if v[0] > now}
+        taken: set[_Key] = set()
         # A client that several processes hold counts once, for the one that most likely opened it.
         for holder in sorted(self._holders.by_pid.values(), key=_precedence):
             pid = holder.stat.pid
             for descriptor, node in holder.nodes.items():
-                if (gpu := gpus.get(node)) is None or (pid, descriptor) in unused:
+                if skipped := unused.get((pid, descriptor)):
+                    taken.add(skipped[1])
+                if skipped or (gpu := gpus.get(node)) is None:
                     continue
                 client = gpu.why_clients_are_unread or self._client(pid, descriptor)
                 if isinstance(client, Missing):
@@ -114,18 +124,19 @@ class Clients:
                 key, size = (gpu.card.address, client.id), gpu.memory_of(client)
                 is_small = isinstance(size, int) and size < IN_USE_BYTES
                 is_unused = is_small and not any(client.busy.values())
-                if holder.has_kfd and (is_unused or key in counters):
-                    unused[pid, descriptor] = now + _UNUSED_SECONDS
-                elif key not in counters:
+                if holder.has_kfd and (is_unused or key in taken):
+                    unused[pid, descriptor] = now + self._unused_seconds, key
+                elif key not in taken:
                     counters[key] = self._counters.get(key) or _Counters(holder.opened_after)
                     counters[key].add(client, time.monotonic())
                     has_times = client.busy or gpu.omits_unused_engines
                     shares = counters[key].shares if has_times else UNSUPPORTED
                     _add(uses.setdefault((pid, gpu), Use(holder)), node, client, size, shares)
+                taken.add(key)
         # The counters of a card that is left unread go on from where they were.
         unread = {gpu.card.address for gpu in gpus.values() if gpu.why_clients_are_unread}
         self._counters = {k: v for k, v in self._counters.items() if k[0] in unread} | counters
-        self._unused_until = unused
+        self._unused = unused
         return uses
 
     def _client(self, pid: int, descriptor: str) -> fdinfo.Client | Missing:
