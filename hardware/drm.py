@@ -18,21 +18,13 @@ from hardware.report import Report
 _ROOT = Path(os.environ.get("ACCMON_TEST_ROOT") or "/")
 _VENDORS = {"amdgpu": "amd", "i915": "intel", "xe": "intel"}
 # By accmon's key, how far off it may be, and rocm-smi's names for it. The first that it has counts.
-_ROCM_SMI = {
-    "utilization_percent": (15, "GPU use (%)"),
-    "memory_used_bytes": (64 << 20, "VRAM Total Used Memory (B)"),
-    "memory_total_bytes": (0, "VRAM Total Memory (B)"),
-    "temperature_celsius": (
-        3,
-        "Temperature (Sensor edge) (C)",
-        "Temperature (Sensor junction) (C)",
-    ),
-    "power_watts": (
-        25,
-        "Average Graphics Package Power (W)",
-        "Current Socket Graphics Package Power (W)",
-    ),
-    "power_limit_watts": (1, "Max Graphics Package Power (W)"),
+_ROCM_SMI: dict[str, tuple[int, list[str]]] = {
+    "utilization_percent": (15, ["GPU use (%)"]),
+    "memory_used_bytes": (64 << 20, ["VRAM Total Used Memory (B)"]),
+    "memory_total_bytes": (0, ["VRAM Total Memory (B)"]),
+    "temperature_celsius": (3, [f"Temperature (Sensor {n}) (C)" for n in ("edge", "junction")]),
+    "power_watts": (25, [f"{n} Graphics Package Power (W)" for n in ("Average", "Current Socket")]),
+    "power_limit_watts": (1, ["Max Graphics Package Power (W)"]),
 }
 _SMI_OPTIONS = "--showbus --showuse --showmeminfo vram --showtemp --showpower --showmaxpower --json"
 
@@ -102,7 +94,7 @@ def amd_readings(host: Host) -> Iterator[Finding]:
         raise Skip("rocm-smi is not on the PATH, so there is nothing to compare with")
     before, devices, after = _rocm_smi(host), host.devices(), _rocm_smi(host)
     for address in sorted(devices.keys() & before.keys() & after.keys()):
-        for key, (margin, *names) in _ROCM_SMI.items():
+        for key, (margin, names) in _ROCM_SMI.items():
             name = next((each for each in names if before[address].get(each, "N/A") != "N/A"), None)
             # An APU's memory is the sum of two pools, of which rocm-smi gives one.
             if name is None or (key.startswith("memory") and devices[address]["memory_shared"]):

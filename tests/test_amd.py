@@ -31,7 +31,8 @@ def at_work(card, memory, load=97):
 def test_a_radeon_and_a_program_with_two_descriptors_of_one_client(machine, tree):
     card = tree.radeon()
     pid = tree.client(card, 4 * GIB, 0.6, copies=2)
-    snapshot = machine.snapshot()
+    stream = machine.stream("--interval", "0.5")
+    snapshot = stream.next()
     (device,), (row,), (job,) = (snapshot[key] for key in ("devices", "processes", "jobs"))
     expected = {
         "id": "GPU-5eed000000000003",
@@ -64,7 +65,10 @@ def test_a_radeon_and_a_program_with_two_descriptors_of_one_client(machine, tree
     }
     part(device, expected)
     part(row, {"pid": pid, "type": "C", "device_memory_bytes": 4 * GIB})
-    assert (row["utilization_percent"], job["verdict"]) == (pytest.approx(60, abs=25), "used")
+    assert job["verdict"] == "used"
+    # The stand-in's counter moves in steps, so one span may be off.
+    if row["utilization_percent"] != pytest.approx(60, abs=5):
+        stream.until(lambda each: 55 <= each["processes"][0]["utilization_percent"] <= 65)
     assert [each["name"] for each in snapshot["backends"]] == ["nvidia", "tpu", "amd", "intel"]
 
     card.set(

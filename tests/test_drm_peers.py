@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.drm import empty_tree
 from tests.machine import REPOSITORY, can_unshare
-from tests.standins.drm import GIB, fdinfo, mi300x_metrics
+from tests.standins.drm import mi300x_metrics
 from tests.standins.sshd import free_port, write_script
 from tests.terminal import wait_for
 from tests.test_hardware_kit import quickly
@@ -117,11 +117,10 @@ def test_the_hardware_checks_of_sleep_power_and_jobs(machine, tree):
     tree.count(f"{radeon.path}/power/runtime_active_time", lambda t: int(1000 * t))
     arc.sense(temp2_input="warm")
     # The load makes its own fdinfo, as a driver would for it.
-    text = fdinfo(arc, 7, GIB, 0.5, 1, None).replace("drm-cycles-ccs", "drm-engine-compute")
-    template = machine.write("/fdinfo", text.replace("9600000", "9600000 ns") + "\n")
     folder = f"{machine.root}/proc/$$/fdinfo"
-    load = f"sleep 0.7; mkdir -p {folder}; cp {template} {folder}/7; "
-    load += f"exec sleep 60 7<{machine.root}/dev/dri/{arc.render_node}"
+    text = r"drm-client-id:\t7\ndrm-engine-compute:\t$((busy += 50000000)) ns\n"
+    load = f"mkdir -p {folder}; exec 7<{machine.root}/dev/dri/{arc.render_node}; "
+    load += f'while :; do printf "{text}" >{folder}/7; sleep 0.1; done'
     run = quickly(machine, "amd.sleep,intel", "--load", load, "--time-scale", 0.2)
     assert run.named("fail") == {"amd.sleep.stays", f"intel.listed.{arc.address}"}
     readings = {f"intel.readings.{arc.address}.{each}" for each in ("power_watts", "link")}

@@ -18,15 +18,21 @@ def test_an_arc(machine, tree, driver, name, limit, fan):
     card = tree.arc(driver, watts=40, awake=0.7)
     card.set({card.is_throttled: 1, f"{card.throttle}pl2": 1, f"{card.throttle}thermal": 0})
     pid = tree.client(card, 2 * GIB, 0.5)
-    snapshot = machine.snapshot()
+    stream = machine.stream("--interval", "0.5")
+
+    def rates(snapshot):
+        device, row = snapshot["devices"][0], snapshot["processes"][0]
+        return device["power_watts"], device["utilization_percent"], row["utilization_percent"]
+
+    # The stand-in's counters move in steps, so one span may be off.
+    snapshot = stream.until(lambda each: rates(each) == pytest.approx((40, 70, 50), abs=5))
+    assert all(rates(stream.seen[0])), "a single snapshot has them too"
     (device,), (row,), (job,) = (snapshot[key] for key in ("devices", "processes", "jobs"))
     expected = {
         "vendor": "intel",
         "name": f"Intel {name}",
         "temperature_celsius": 55,
-        "power_watts": pytest.approx(40, abs=16),
         "power_limit_watts": limit,
-        "utilization_percent": pytest.approx(70, abs=15),
         "fan_percent": fan,
         "estimated": ["utilization_percent", "fan_percent"] if fan else ["utilization_percent"],
         "sm_clock_hertz": 2 * 10**9,
@@ -40,7 +46,7 @@ def test_an_arc(machine, tree, driver, name, limit, fan):
     part(device, expected)
     assert device["missing"]["memory_total_bytes"] == "unsupported"
     part(row, {"pid": pid, "device_memory_bytes": 2 * GIB, "type": "C"})
-    assert (row["utilization_percent"], job["verdict"]) == (pytest.approx(50, abs=20), "used")
+    assert job["verdict"] == "used"
 
 
 def test_counters_that_stand_still_or_fall_give_no_rate_and_a_hidden_switch_no_link(machine, tree):

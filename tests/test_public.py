@@ -26,6 +26,7 @@ from accmon.model.filters import Filters
 from accmon.outputs.prometheus import Exporter
 from tests.machine import Machine
 from tests.standins.boinc import BoincServer, result
+from tests.standins.drm import Tree
 from tests.standins.nvml import GIB
 from tests.standins.sshd import write_script
 from tests.standins.tpu import TpuJob, install_chips, usual_metrics
@@ -153,6 +154,8 @@ def python(machine):
 
 def readings(machine):
     tpu = equip(machine)
+    Tree(machine.root, machine.spawn).radeon(bus=0x63)
+    machine.env["HSA_OVERRIDE_GFX_VERSION"] = "11.0.0"
     yield from columns(machine.accmon("--csv", "--once", *tpu), "snapshot")
     for table in ("processes", "jobs"):
         yield from columns(

@@ -65,7 +65,7 @@ class Card:
 class Tree:
     """`spawn` starts a process as Popen does, and sees to its end."""
 
-    def __init__(self, root, spawn, counting_period=0.01):
+    def __init__(self, root, spawn, counting_period=0.03):
         self.root, self._spawn, self._period = root, spawn, counting_period
         self._next_card, self._next_node, self._next_client = 1, 1, 1
         self._gpu_ids = []

@@ -3,6 +3,7 @@ the offsets in accmon are checked against a compiler's rules and not against the
 
 import ctypes
 import struct
+from functools import cache
 
 _TYPES = {
     "u8": ctypes.c_uint8,
@@ -70,6 +71,12 @@ def _structure(declaration, types):
     return type("Table", (ctypes.LittleEndianStructure,), {"_fields_": fields})
 
 
+@cache
+def _layout(version):
+    types = _TYPES | {"xcp": _structure(_PARTITIONS.get(version, _PARTITION), _TYPES)}
+    return _structure(_HEADER + _TABLES.get(version, _LATER), types)
+
+
 def _set(record, name, value):
     if isinstance(field := getattr(record, name), ctypes.Array):
         values = value if isinstance(value, list) else [value]
@@ -85,8 +92,7 @@ def table(version, partitions=(), **values):
     """
     if version == (1, 9):
         return _self_describing(values | {"dies": [load for each in partitions for load in each]})
-    types = _TYPES | {"xcp": _structure(_PARTITIONS.get(version, _PARTITION), _TYPES)}
-    layout = _structure(_HEADER + _TABLES.get(version, _LATER), types)
+    layout = _layout(version)
     record = layout.from_buffer_copy(b"\xff" * ctypes.sizeof(layout))
     values |= {"size": ctypes.sizeof(layout), "format": version[0], "revision": version[1]}
     for name, value in (values | {"count": len(partitions)}).items():
