@@ -323,8 +323,10 @@ def test_a_boinc_task_is_accused_only_where_it_would_be_seen(machine, tree, case
 def test_they_reach_prometheus_a_recording_and_the_view(machine, tree):
     tree.client(tree.radeon(), 4 * GIB, 0.6)
     tree.arc("i915")
-    server = Server(machine, "--vendor", "amd")
-    server.until(lambda: server.values("device_power_watts") == [287])
+    server = Server(machine)
+    server.until(lambda: server.values("device_estimated", reading="utilization_percent") == [1])
+    assert server.values("device_power_watts", index="0") == [287]
+    assert server.values("device_vendor_info", index="1", value="intel") == [1]
     path = machine.directory / "both.db"
     recorder = machine.start("record", path)
     wait_for(lambda: "uses the GPU" in machine.accmon("report", path, status=None).stdout)

@@ -154,7 +154,10 @@ def python(machine):
 
 def readings(machine):
     tpu = equip(machine)
-    Tree(machine.root, machine.spawn).radeon(bus=0x63)
+    tree = Tree(machine.root, machine.spawn)
+    machine.on_exit(tree.close)
+    tree.radeon(bus=0x63)
+    tree.arc("xe", bus=0x83)
     machine.env["HSA_OVERRIDE_GFX_VERSION"] = "11.0.0"
     yield from columns(machine.accmon("--csv", "--once", *tpu), "snapshot")
     for table in ("processes", "jobs"):

@@ -35,6 +35,8 @@ OWN_SERIES = {
     "collector_restarts_total": "Times that the stream of snapshots was broken and began again",
     "backend_state": "1 for the state that the backend is in",
     "device_info": "The device's identity",
+    "device_vendor_info": "The device's vendor",
+    "device_estimated": "1 for each reading that is only an estimate",
     "device_state": "1 for the state that the device is in, and 0 for the others",
     "device_availability": "1 for the device's availability, and 0 for the others",
     "device_job_info": "1 for each job that has the device open",
@@ -184,6 +186,9 @@ class Exporter(Collector):
 def _add_device(page: _Page, device: Device, jobs: Iterable[Job], labels: Labels) -> None:
     labels = labels | {"device": device.id, "kind": device.kind, "index": str(device.index)}
     page.add("device_info", labels | {"name": device.name, "bus_id": device.bus_id}, 1)
+    page.add("device_vendor_info", labels | {"value": device.vendor}, 1)
+    for key in dict.fromkeys(device.estimated):
+        page.add("device_estimated", labels | {"reading": key}, 1)
     page.add_choice("device_state", labels, "state", _DEVICE_STATES, [device.state])
     availability = [device.availability]
     page.add_choice("device_availability", labels, "availability", _AVAILABILITIES, availability)
