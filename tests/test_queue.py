@@ -10,7 +10,6 @@ import sys
 import psutil
 import pytest
 
-from accmon.model.snapshot import Device
 from accmon.system import claims
 from tests.machine import ACCMON, descendants, is_gone
 from tests.standins.node import HAS_NAMESPACES, Node
@@ -79,6 +78,18 @@ def test_a_large_request_is_not_overtaken_and_waiters_leave_the_driver_alone(mac
     assert "got GPU 0-1 after" in line_of(large.process.stderr)
     large.finish()
     assert small.starts().gpus == "0"
+
+
+def test_a_waiter_whose_driver_is_slow_to_start_says_so_and_is_not_overtaken(machine, tmp_path):
+    (tmp_path / "slow").mkdir()
+    slow = machine.gpus(1, directory=tmp_path / "slow")
+    slow.fault(None, "nvmlInitWithFlags", "sleep 2000")
+    machine.gpus(1)
+    first = Run(machine, 1, "--wait", env=slow.env)
+    assert "Waiting for the NVIDIA driver" in line_of(first.process.stderr)
+    second = Run(machine, 1, "--wait")
+    first.starts().finish()
+    assert second.starts().gpus == "0"
 
 
 def test_a_waiter_holds_up_only_its_own_gpus_and_gets_one_that_a_stranger_leaves(machine, driver):
@@ -242,7 +253,7 @@ def two_views(monkeypatch, tmp_path):
 
 def test_a_stopped_waiter_loses_its_turn_and_has_it_again_when_resumed(two_views, monkeypatch):
     stopped, later = two_views
-    gpu = Device(uuid(0), "gpu", 0, "A100")
+    gpu = uuid(0)
     monkeypatch.setattr(claims.time, "time", lambda: now)
     now = 1000.0
     stopped.stand_in_line(5, [gpu], 0)

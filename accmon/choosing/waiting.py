@@ -25,7 +25,7 @@ from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Snapshot
 from accmon.outputs.phrases import why_no_device, why_no_match
 from accmon.sources.base import Source
-from accmon.system.claims import Claim, Claims, Owner, new_ticket
+from accmon.system.claims import ARRIVING, Claim, Claims, Owner, new_ticket
 from accmon.vendors.selector import Variables
 
 _POLL_SECONDS, _EARLY_POLL_SECONDS, _FAR_BACK_POLL_SECONDS = 0.5, 0.05, 2.0
@@ -93,7 +93,10 @@ class _Chooser:
         self._enclosing: list[Owner] = []
 
     def _first_snapshot(self) -> Snapshot:
+        has_told = False
         while True:
+            if self._ticket is not None:
+                self._claims.stand_in_line(self._ticket, [ARRIVING], 0)
             for snapshot in self._source.read(1.0):
                 if snapshot.devices:
                     return snapshot
@@ -104,17 +107,22 @@ class _Chooser:
                     raise (Shortage if is_seen else Failure)("\n".join(why_no_device(snapshot)))
                 if now >= self._deadline:
                     raise Failure(f"{self._gave_up()}: {snapshot.host.detail}")
+                if snapshot.host.detail and not has_told:
+                    self._tell(snapshot.host.detail)
+                    has_told = True
 
     def choose(self) -> Choice:
         self._refuse_if_impossible(self._look()[0])
         early_until = time.monotonic() + _EARLY_SECONDS
         while True:
-            pool, claimed, queued = self._look()
             is_early = time.monotonic() < early_until
+            # Asked first, since one that stops arriving is by then in the devices' queues.
+            gives_way = is_early and self._is_behind_an_arrival()
+            pool, claimed, queued = self._look()
             unclaimed = [each for each in pool.eligible if each.id not in claimed]
             ready = [each for each in unclaimed if each.id not in pool.not_now]
             chosen = self._best([each for each in ready if each.id not in queued])
-            if chosen and (choice := self._take(chosen, pool)):
+            if chosen and not gives_way and (choice := self._take(chosen, pool)):
                 return choice
             is_soon = not self._problem and (chosen or (is_early and pool.if_enough(ready)))
             if not is_soon or time.monotonic() >= self._deadline:
@@ -127,6 +135,12 @@ class _Chooser:
             else:
                 self._source.pause()
                 time.sleep(seconds)
+
+    def _is_behind_an_arrival(self) -> bool:
+        """Whether a waiter that started before us still lacks its first readings."""
+        if self._ticket is None or time.monotonic() + _POLL_SECONDS >= self._deadline:
+            return False
+        return bool(self._claims.waiting_before(self._ticket, ARRIVING, 0, 1))
 
     def _poll_seconds(self, pool: Pool, is_early: bool) -> float:
         if is_early:
@@ -164,7 +178,7 @@ class _Chooser:
                 or each.id not in pool.not_now
             ]
             hoped_for = [] if self._problem else pool.if_enough(seen)
-            self._claims.stand_in_line(self._ticket, hoped_for, self._depth)
+            self._claims.stand_in_line(self._ticket, [each.id for each in hoped_for], self._depth)
         return pool, claimed, {each.id for each in devices if self._before_us(each, 1)}
 
     @property
@@ -172,7 +186,7 @@ class _Chooser:
         return self._enclosing[-1].depth + 1 if self._enclosing else 0
 
     def _before_us(self, device: Device, most: int) -> int:
-        return self._claims.waiting_before(self._ticket, device, self._depth, most)
+        return self._claims.waiting_before(self._ticket, device.id, self._depth, most)
 
     def _refuse_if_impossible(self, pool: Pool) -> None:
         request = self._request

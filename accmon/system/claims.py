@@ -34,6 +34,8 @@ _PERIOD_SECONDS = 4
 _TICKET_PID_BITS = 6
 # A process that is older may have been a shell for hours, before it became accmon.
 _LONGEST_START_SECONDS = 20
+# In place of a device's id: the queue of those who have yet to learn which devices there are.
+ARRIVING = "arriving"
 
 
 class Owner(Struct, frozen=True):
@@ -69,8 +71,8 @@ def _claim_areas(device: Device) -> tuple[list[range], list[range]]:
     return [by_id, beside_id], [by_id, by_address]
 
 
-def _queue_area(device: Device, depth: int, periods_ahead: int = 0) -> range:
-    return _area(_QUEUES, device.id, depth, int(time.time() // _PERIOD_SECONDS) + periods_ahead)
+def _queue_area(id: str, depth: int, periods_ahead: int = 0) -> range:
+    return _area(_QUEUES, id, depth, int(time.time() // _PERIOD_SECONDS) + periods_ahead)
 
 
 def _span_of(owner: Owner, area: range) -> range:
@@ -104,13 +106,13 @@ class Claims:
         found = {_owner_of(span, area) for area in areas for span in self._marks.of_others(area)}
         return sorted(found, key=lambda owner: (owner.depth, -owner.pid))
 
-    def waiting_before(self, ticket: int | None, device: Device, depth: int, most: int) -> int:
+    def waiting_before(self, ticket: int | None, id: str, depth: int, most: int) -> int:
         """How many wait for the device, up to `most`. Without a ticket, everybody is before us."""
-        return len(self._marks.of_others(_queue_area(device, depth)[:ticket], most))
+        return len(self._marks.of_others(_queue_area(id, depth)[:ticket], most))
 
-    def stand_in_line(self, ticket: int, devices: Sequence[Device], depth: int) -> None:
+    def stand_in_line(self, ticket: int, ids: Sequence[str], depth: int) -> None:
         """For just these devices. It must be called again within a few seconds."""
-        areas = (_queue_area(device, depth, ahead) for device in devices for ahead in (0, 1))
+        areas = (_queue_area(id, depth, ahead) for id in ids for ahead in (0, 1))
         places = {area[ticket : ticket + 1] for area in areas}
         for place in places - self._places:
             self._marks.add(place)
