@@ -1,10 +1,11 @@
 """The Python API. The drivers are read in a child process, which ends with each call."""
 
+import math
 import os
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from numbers import Integral
+from numbers import Integral, Real
 
 import msgspec
 from msgspec.structs import replace
@@ -58,17 +59,20 @@ def stream(interval: float = 1.0) -> Generator[Snapshot, None, None]:
 
 
 def _snapshots(settings: Settings) -> Generator[Snapshot, None, None]:
-    with _as_accmon_error(), closing(LocalSource(settings)) as source:
-        while True:
-            for newest in source.read(1.0)[-1:]:
-                is_current = time.time() - newest.timestamp <= newest.overdue_after
-                if is_current and newest.host.state != "starting":
-                    yield newest
+    # A fork that reads on gets a collector of its own, since it has none of its parent's pipes.
+    while True:
+        pid = os.getpid()
+        with _as_accmon_error(), closing(LocalSource(settings)) as source:
+            while os.getpid() == pid:
+                for newest in source.read(1.0)[-1:]:
+                    is_current = time.time() - newest.timestamp <= newest.overdue_after
+                    if is_current and newest.host.state != "starting":
+                        yield newest
 
 
 def free_devices(
     count: int | None = None,
-    memory: str | int | None = None,
+    memory: str | float | None = None,
     wait: bool = False,
     timeout: float | None = None,
 ) -> list[Device]:
@@ -78,16 +82,13 @@ def free_devices(
     not. With `memory`, such as "40G" or a number of bytes, any with that much to spare counts.
     `wait` waits until there are enough, and raises AccmonError after `timeout` seconds.
     """
-    try:
-        memory = bytes_in(memory) if isinstance(memory, str) else memory
-    except ValueError as error:
-        raise _BadArgument(f"memory: {error}") from None
-    for name, number in (("count", count), ("memory", memory)):
-        if number is not None and (type(number) is bool or not _is_whole_and_positive(number)):
-            raise _BadArgument(f"{name} must be a whole number above 0, not {number!r}")
+    # NumPy's integers are no ints.
+    is_whole = isinstance(count, Integral) and not isinstance(count, bool)
+    if count is not None and not (is_whole and count > 0):
+        raise _BadArgument(f"count must be a whole number above 0, not {count!r}")
     if timeout is not None and not (wait and isinstance(timeout, int | float) and timeout >= 0):
         raise _BadArgument("timeout must be a number of seconds, and needs wait=True")
-    request = Request(count=count, memory=memory, wait=wait, timeout=timeout)
+    request = Request(count=count, memory=_bytes(memory), wait=wait, timeout=timeout)
     with _as_accmon_error():
         try:
             return list(choose(request, LocalSource(settings_for(request, Settings()))).devices)
@@ -103,19 +104,22 @@ class Tracked:
     __module__ = "accmon"
 
     def __init__(self, tracking: Tracking) -> None:
-        self._tracking = tracking
-        self._final: JobAccount | None = None
+        self._state: Tracking | JobReport = tracking
 
     @property
     def job(self) -> JobReport:
         """Inside the block, the figures so far; after it, the final ones."""
-        tracking = self._tracking
-        account = self._final or tracking.account_so_far(tracking.seconds)
-        job = msgspec.convert(msgspec.to_builtins(account.summary()), JobReport)
-        if (latest := tracking.latest) and not latest.devices:
-            return replace(job, detail=" ".join(map(str.strip, why_no_device(latest))))
-        detail = tracking.failure or job.detail or tracking.unwatched or why_unknown(account)
-        return replace(job, detail=detail)
+        if isinstance(state := self._state, JobReport):
+            return state
+        return _report(state, state.account_so_far(state.seconds))
+
+
+def _report(tracking: Tracking, account: JobAccount) -> JobReport:
+    job = msgspec.convert(msgspec.to_builtins(account.summary()), JobReport)
+    if (latest := tracking.latest) and not latest.devices:
+        return replace(job, detail=" ".join(map(str.strip, why_no_device(latest))))
+    detail = tracking.failure or job.detail or tracking.unwatched or why_unknown(account)
+    return replace(job, detail=detail)
 
 
 @contextmanager
@@ -135,7 +139,8 @@ def track(interval: float = 1.0) -> Iterator[Tracked]:
     finally:
         # A fork that leaves the block has no thread, and must not stop its parent's collector.
         if os.getpid() == pid:
-            tracked._final = tracking.stop()
+            # Only the figures are kept: one Tracked for each epoch must not use up the descriptors.
+            tracked._state = _report(tracking, tracking.stop())
 
 
 def _settings(interval: float) -> Settings:
@@ -147,9 +152,17 @@ def _settings(interval: float) -> Settings:
     return Settings(float(interval))
 
 
-def _is_whole_and_positive(number: object) -> bool:
-    """NumPy's integers are no ints."""
-    return isinstance(number, Integral) and int(number) > 0
+def _bytes(memory: str | float | None) -> int | None:
+    if memory is None:
+        return None
+    if isinstance(memory, str):
+        try:
+            return bytes_in(memory)
+        except ValueError as error:
+            raise _BadArgument(f"memory: {error}") from None
+    if isinstance(memory, bool) or not (isinstance(memory, Real) and 0 < memory < math.inf):
+        raise _BadArgument(f"memory must be a size, or a number of bytes above 0, not {memory!r}")
+    return math.ceil(memory)
 
 
 @contextmanager

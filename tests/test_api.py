@@ -50,10 +50,12 @@ def work():
     for each in accmon.stream(interval=0.1):
         print(each.devices[0].availability)
         break
-    print([each.id for each in accmon.free_devices(count=2, memory="30G")])
+    print([each.id for each in accmon.free_devices(count=2, memory=30e9)])
     with accmon.track() as tracked:
         pass
     print(tracked.job.verdict, tracked.job.name)
+    kept.append(tracked)
+kept = []
 thread = threading.Thread(target=work)
 thread.start()
 print(accmon.snapshot().devices[0].memory_used_bytes, file=open(os.devnull, "w"))
@@ -156,6 +158,9 @@ first = next(snapshots)
 if os.fork() == 0:
     sys.exit()
 os.wait()
+if os.fork() == 0:
+    sys.exit(next(snapshots).stream == first.stream)
+assert os.wait()[1] == 0
 assert all(next(snapshots).stream == first.stream for _ in range(3))
 if (worker := os.fork()) == 0:
     input()
@@ -190,6 +195,7 @@ os.write(out, b"%d" % len(accmon.snapshot().devices))
         ("free_devices", {"count": 1.5}),
         ("free_devices", {"memory": "lots"}),
         ("free_devices", {"memory": -1}),
+        ("free_devices", {"memory": float("inf")}),
         ("free_devices", {"timeout": 5}),
         ("free_devices", {"timeout": "5m", "wait": True}),
     ],
