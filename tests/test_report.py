@@ -61,6 +61,19 @@ def test_the_figures_of_a_job_and_a_device(machine):
     assert [event["kind"] for event in report["events"]] == ["throttle", "gap"]
 
 
+def test_the_throttled_column_leaves_out_the_power_limit(machine):
+    reasons = ("power limit",), ("power limit", "thermal limit")
+    devices = [gpu(n, 90, throttle_reasons=each) for n, each in enumerate(reasons)]
+    snapshots = [snapshot(second, devices) for second in range(130)]
+    path = write_recording(machine.directory / "a.db", snapshots)
+    in_json = [each["throttled_seconds"] for each in machine.json("report", path)["devices"]]
+    assert in_json == [129, 129]
+    rows = [
+        line for line in machine.accmon("report", path).stdout.splitlines() if line[:4] == "GPU "
+    ]
+    assert [row.split()[-2] for row in rows] == ["0s", "9s"]
+
+
 @pytest.mark.parametrize(
     ("since", "until"), [(0, LONG + 10), (95, 7777), (3000, 3005), (7990, 9000)]
 )

@@ -88,7 +88,7 @@ def test_the_whole_tree_is_followed_and_summed_up(machine, driver):
         "peak 80%",
         "6.0 GiB",
         "energy",
-        "throttled",
+        "power limit",
     ):
         assert words in summary
 

@@ -28,6 +28,8 @@ class DeviceAccount(Struct):
     peak_celsius: float | None = None
     # Empty in recordings from before it was stored.
     vendor: str = ""
+    # The part of `throttled_seconds` with no reason but the power limit. 0 in older recordings.
+    capped_seconds: float = 0.0
 
     def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
         self._describe(device)
@@ -51,6 +53,8 @@ class DeviceAccount(Struct):
         if device.throttle_reasons is not None:
             slowed = seconds if device.slowdowns else 0.0
             self.throttled_seconds = (self.throttled_seconds or 0.0) + slowed
+            if device.slowdowns == ["power limit"]:
+                self.capped_seconds += seconds
 
     def _describe(self, device: "Device | DeviceAccount") -> None:
         self.id, self.kind, self.index = device.id, device.kind, device.index
@@ -68,6 +72,12 @@ class DeviceAccount(Struct):
         self.idle_seconds = added(self.idle_seconds, later.idle_seconds)
         self.joules = added(self.joules, later.joules)
         self.throttled_seconds = added(self.throttled_seconds, later.throttled_seconds)
+        self.capped_seconds += later.capped_seconds
+
+    @property
+    def braked_seconds(self) -> float | None:
+        """How long heat or a brake slowed it. A healthy job runs at the power limit."""
+        return self.throttled_seconds and max(self.throttled_seconds - self.capped_seconds, 0.0)
 
     @property
     def label(self) -> str:

@@ -192,7 +192,7 @@ def _device_columns(report: Report, width: int | None) -> list[Column[DeviceRow]
         energy,
         *_cost_column(report, energy.value, lambda _: False),
         column("TEMP", lambda row: row.account.peak_celsius, units.celsius, spare=1),
-        column("THROTTLED", lambda row: row.account.throttled_seconds, units.duration, spare=2),
+        column("THROTTLED", lambda row: row.account.braked_seconds, units.duration, spare=2),
         column("EVENTS", lambda row: row.events, str, spare=3),
     ]
     return columns if len(report.hosts) > 1 else columns[1:]
