@@ -104,7 +104,34 @@ def test_four_hosts_of_eight_gpus_with_eight_owners_take_at_most_20_lines(cells)
     whole = snapshot(0, devices, [process(f"j{n}", 100, n, user=f"ml0{n}") for n in range(8)])
     printed = brief(whole, Screen(cells))
     assert len(text.title(whole, Screen(cells), 4)) + 4 * len(printed.splitlines()) <= 20
-    assert re.findall(r"busy (\w+)", printed) == [f"ml0{n}" for n in range(8)]
+    assert re.findall(r"70°C busy (\w+)", printed) == [f"ml0{n}" for n in range(8)]
+
+
+def test_a_short_cell_keeps_the_owner_rather_than_busy():
+    devices = [gpu(n, 100, temperature_celsius=70) for n in range(8)]
+    whole = snapshot(0, devices, [process("j", 100, n, user="svc-train") for n in range(8)])
+    assert brief(whole, Screen(80)).count("70°C svc-train") == 8
+
+
+def test_a_screen_gets_only_the_settings_that_matter_to_a_program():
+    usual = {"persistence_enabled": True, "ecc_enabled": True, "mig_enabled": False}
+    devices = [gpu(0, compute_mode="default", **usual), gpu(1, compute_mode="exclusive", **usual)]
+    printed = full(snapshot(0, devices), Screen(80))
+    assert printed.endswith("\n\nGPU 1: compute mode exclusive\n")
+
+
+def test_the_demo_has_its_findings(machine):
+    assert "memory growth" in machine.accmon("--once", "--demo-machine", "workstation").stdout
+
+
+def test_fields_that_do_not_fit_go_on_below_and_lose_nothing(machine):
+    words = "--demo", "--device", 0, "--fields", "index,name,id,bus_id,memory_total_bytes"
+    row = machine.accmon(*words, "--no-header").stdout
+    machine.env["COLUMNS"] = "40"
+    assert machine.accmon(*words, "--no-header").stdout == row
+    printed = machine.accmon(*words).stdout
+    assert max(map(width, printed.splitlines())) <= 40 and printed.count("index") == 4
+    assert all(cell in printed for cell in row.strip().split("  "))
 
 
 def test_several_hosts_get_the_brief_form_and_one_table_on_request(machine):

@@ -70,6 +70,9 @@ class Once:
         self._taken: list[tuple[Snapshot, Ledger]] = []
         self._is_one_table = wants_one_table(options)
         self._hosts = len(source.hosts)
+        if options.demo and not self._hosts and (not self._is_one_table or table.name == "jobs"):
+            # The demo then starts with the past that its findings need.
+            source.keeps_history = True
         self.shows_complaints = self._hosts > 1 and not self._is_one_table and os.isatty(1)
 
     def add(self, snapshot: Snapshot) -> None:
@@ -94,7 +97,9 @@ class Once:
         self._taken.sort(key=lambda each: order.get(each[0].host.name, 0))
         if keys := self._options.fields:
             snapshots = [snapshot for snapshot, _ in self._taken]
-            tables = [text.fields_table(snapshots, self._table, keys, self._screen)]
+            # Without headers, a row that went on in a second table could not be read.
+            screen = Screen(None, self._screen.colour) if self._options.no_header else self._screen
+            tables = [text.fields_table(snapshots, self._table, keys, screen)]
         else:
             tables = text.usual_tables(self._taken, self._table, self._screen, self._hosts > 1)
         for lines in tables:

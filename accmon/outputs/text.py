@@ -13,7 +13,7 @@ from accmon.outputs import phrases
 from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
 from accmon.outputs.rows import Row, Table
 from accmon.outputs.screen import Screen
-from accmon.outputs.tables import screen_table
+from accmon.outputs.tables import natural_width, screen_table
 from accmon.outputs.text_devices import (
     DeviceRow,
     device_rows,
@@ -102,7 +102,7 @@ def usual_tables(
 def fields_table(
     snapshots: Sequence[Snapshot], table: Table, keys: Sequence[str], screen: Screen
 ) -> list[str]:
-    """--fields, in people's units."""
+    """--fields, in people's units. Columns that do not fit go on below, after the first again."""
     marks = ["estimated"] if "estimated" in table.keys else []
     rows = [row for snapshot in snapshots for row in table.rows(snapshot, [*keys, *marks])]
 
@@ -115,6 +115,18 @@ def fields_table(
             return ("~" if is_estimate else "") + show(row[key])
 
         is_number = bool(units.unit_of(key)) or any(type(row[key]) in (int, float) for row in rows)
-        return Column(key, text, text, max(len(key), 8), is_number)
+        return Column(key, text, text, (screen.width or 0) // 2, is_number)
 
-    return screen_table([column_of(key) for key in keys], rows, screen)
+    def fits(columns: list[Column[Row]]) -> bool:
+        return not screen.width or natural_width(columns, rows) <= screen.width
+
+    first, *others = map(column_of, keys)
+    parts = [[first]]
+    for each in others:
+        if len(parts[-1]) > 1 and not fits([*parts[-1], each]):
+            parts.append([first])
+        parts[-1].append(each)
+    # Only a pair that is too wide by itself is cut, such as a pid and a long command.
+    whole = Screen(None, screen.colour)
+    tables = (screen_table(part, rows, whole if fits(part) else screen) for part in parts)
+    return [line for lines in tables for line in ("", *lines)][1:]

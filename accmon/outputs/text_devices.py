@@ -187,6 +187,11 @@ def _notes(device: Device) -> list[tuple[Style, str]]:
 
 
 def _modes(device: Device, whole: bool) -> str:
+    """Unless `whole`, only those that change how a program can use it, and have no other note."""
+    if not whole:
+        is_exclusive = device.compute_mode not in (None, "default", "prohibited")
+        mode = f"compute mode {units.text(device.compute_mode)}" if is_exclusive else ""
+        return ", ".join(filter(None, (mode, "MIG on" if device.mig_enabled else "")))
     modes = {
         "persistence": device.persistence_enabled,
         "display": device.display_active,
@@ -195,7 +200,7 @@ def _modes(device: Device, whole: bool) -> str:
         "MIG": device.mig_enabled,
     }
     texts = {name: f"{name} {units.text(on)}" for name, on in modes.items() if on is not None}
-    if whole and "ECC" in texts and device.ecc_uncorrected_errors is not None:
+    if "ECC" in texts and device.ecc_uncorrected_errors is not None:
         texts["ECC"] += f" ({device.ecc_uncorrected_errors} uncorrected)"
     return ", ".join(texts.values())
 

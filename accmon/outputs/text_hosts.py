@@ -16,8 +16,8 @@ from accmon.outputs.text_work import work_remarks
 
 _INDENT = _GAP = "  "
 _MOST_ACROSS = 4
-# Room for "busy" and a short name.
-_LEAST_WORDS = 10
+# Room for "busy" and a short name. With tight figures, for "held" and an initial at least.
+_LEAST_WORDS, _LEAST_TIGHT_WORDS = 10, 7
 # Padding to this lines most hosts up with each other.
 _USUAL_WORDS = 14
 
@@ -63,48 +63,59 @@ def _heading(snapshot: Snapshot, screen: Screen) -> list[str]:
     return screen.facts(facts)
 
 
-def _figures(rows: Sequence[DeviceRow], with_heat: bool) -> list[str]:
+def _figures(rows: Sequence[DeviceRow], is_tight: bool) -> list[str]:
     """The same for every host, as far as the figures allow, so that hosts line up."""
     is_mixed = len({row.device.kind for row in rows}) > 1
     parts = [
         ([clean(f"{row.device.label if is_mixed else row.device.index}:") for row in rows], 1),
         ([row.reading("utilization_percent") for row in rows], 4),
-        ([_memory(row) for row in rows], 5),
+        ([_memory(row, is_tight) for row in rows], 3 if is_tight else 5),
     ]
-    if with_heat and any(row.device.temperature_celsius is not None for row in rows):
+    if any(row.device.temperature_celsius is not None for row in rows):
         parts.append(([row.reading("temperature_celsius") for row in rows], 4))
     aligned = (
         [fit(text, max(least, *map(width, texts)), right=True) for text in texts]
         for texts, least in parts
     )
-    return [" ".join(cells) for cells in zip(*aligned, strict=True)]
+    gap = "" if is_tight else " "
+    return [name + gap + " ".join(cells) for name, *cells in zip(*aligned, strict=True)]
 
 
-def _memory(row: DeviceRow) -> str:
+def _memory(row: DeviceRow, is_tight: bool) -> str:
     used = row.device.memory_used_bytes
+    if is_tight and used is not None:
+        return "<1G" if 0 < used < 1 << 30 else f"{used / (1 << 30):.0f}G"
     return gibibytes(used) + ("" if used is None else "G")
 
 
 def _grid(rows: Sequence[DeviceRow], screen: Screen) -> list[str]:
     words = [clean(f"{row.device.availability} {row.owners}".rstrip()) for row in rows]
-    # Temperatures go where keeping them would leave fewer than three devices on a line.
-    for with_heat in (True, False):
-        figures = _figures(rows, with_heat)
+    # The figures are tightened where there would be fewer than three devices on a line.
+    for is_tight in (False, True):
+        figures = _figures(rows, is_tight)
         taken = len(_GAP) + width(figures[0]) + 1
-        across = (screen.width or sys.maxsize) // (taken + _LEAST_WORDS)
+        # A tight line starts with one space, which gives three cells of 27 at 80 columns.
+        room = screen.width + is_tight if screen.width else sys.maxsize
+        across = room // (taken + (_LEAST_TIGHT_WORDS if is_tight else _LEAST_WORDS))
         if across >= min(len(rows), 3):
             break
     across = max(min(across, len(rows), _MOST_ACROSS), 1)
-    cells = screen.width // across - taken if screen.width else sys.maxsize
-    cells = min(cells, max(_USUAL_WORDS, *map(width, words)))
+    cells = min(room // across - taken, max(_USUAL_WORDS, *map(width, words)))
     lines = []
     for start in range(0, len(rows), across):
         line = ""
         for position in range(start, min(start + across, len(rows))):
-            text = shorten(words[position], cells)
-            state, space, owners = text.partition(" ")
-            shown = screen.paint(state, rows[position].style) + space + screen.paint(owners, "cool")
-            padding = " " * (cells - width(text))
-            line += f"{_GAP}{figures[position]} {shown}{padding}"
-        lines.append(line.rstrip())
+            line += f"{_GAP}{figures[position]} {_words(rows[position], cells, screen)}"
+        lines.append(line.rstrip().removeprefix(" " if is_tight else ""))
     return lines
+
+
+def _words(row: DeviceRow, cells: int, screen: Screen) -> str:
+    """Its availability and owners, padded. A name matters more than "busy", which the load says."""
+    state = clean(row.device.availability)
+    if state == "busy" and row.owners and width(f"{state} {row.owners}") > cells:
+        return screen.paint(fit(row.owners, cells), "cool")
+    text = shorten(f"{state} {row.owners}".rstrip(), cells)
+    state, space, owners = text.partition(" ")
+    padding = " " * (cells - width(text))
+    return screen.paint(state, row.style) + space + screen.paint(owners, "cool") + padding
