@@ -201,7 +201,13 @@ class History:
         tier, first, end, spans = _grid(int(now), window, count)
         means, peaks = self._cells(key, tier, first, end)
         if count >= end - first:
-            return Columns(*(b"".join(map(each.__getitem__, spans)) for each in (means, peaks)))
+            spread = b"".join(map(means.__getitem__, spans))
+            return Columns(
+                spread, spread if peaks == means else b"".join(map(peaks.__getitem__, spans))
+            )
+        if means == peaks and means.count(means[0]) == len(means):
+            # A flat graph, as those of memory and of idle devices mostly are.
+            return Columns(means[:count], means[:count])
         return Columns(
             bytes(map(mean_of, map(means.__getitem__, spans))),
             bytes(map(max, map(peaks.__getitem__, spans))),
@@ -219,10 +225,12 @@ class History:
             return Columns(b"", b"")
         if tier:
             series.settle()
-        peaks = series.peaks.tracks[tier].get(first, end)
-        if bursts := self._cells((BURSTS + key[0], key[1]), tier, first, end).peaks:
-            peaks = bytes(map(max, peaks, bursts))
-        return Columns(series.means.tracks[tier].get(first, end), peaks)
+        means = series.means.tracks[tier].get(first, end)
+        peaks = series.peaks.tracks[tier].get(first, end) if tier else means
+        if (of_bursts := (BURSTS + key[0], key[1])) in self._series:
+            bursts = self._cells(of_bursts, tier, first, end).peaks
+            peaks = bytes([a if a > b else b for a, b in zip(peaks, bursts, strict=True)])
+        return Columns(means, peaks)
 
     def keep_only(self, wanted: Callable[[Key], bool]) -> None:
         self._series = {key: series for key, series in self._series.items() if wanted(key)}

@@ -51,7 +51,7 @@ def device_totals(devices: Sequence[Device]) -> Totals:
 
 def percent_of(part: float | None, whole: float | None) -> int | None:
     """Rounded, since a graph lifts anything above 0, and a few MiB of a card are not worth that."""
-    return round(min(100 * part / whole, 1000)) if part is not None and whole else None
+    return int(100 * part / whole + 0.5) if part is not None and whole else None
 
 
 def percentages(snapshot: Snapshot, usages: dict[str, Usage]) -> Iterator[tuple[Key, float | None]]:

@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import islice, starmap
 from typing import NamedTuple
 
 from accmon import vendors
@@ -22,6 +24,7 @@ from accmon.tui.drawing.notes import has_failed
 _WARM_CELSIUS = HOT_CELSIUS - 5
 _NEARLY_FULL_PERCENT = 95
 _SHORTEST_NAME = 6
+_MOST_OWNERS = 4
 # The maker, how a card is mounted and its kind of memory matter less than its model and size.
 _LESSER_WORDS = re.compile(r"^(AMD (Instinct |Radeon (?=RX))?|Intel )|[- ](SXM\d?|PCIE|HBM\de?)\b")
 AVAILABILITY_STYLES = {
@@ -42,44 +45,62 @@ class Owner(NamedTuple):
 
 class Card(NamedTuple):
     device: Device
-    # Those with the most memory first, and then those that were given it and are not on it.
+    # Those with a finding, then those with the most memory, then those that are not on it yet.
     owners: list[Owner]
+    # How many are left out of `owners`, since no form has room for them.
+    more_owners: int
     has_desktop: bool
     findings: list[Finding]
 
 
-def by_device(snapshot: Snapshot) -> dict[str, list[Process]]:
-    rows: defaultdict[str, list[Process]] = defaultdict(list)
-    for row in snapshot.processes:
-        rows[row.device].append(row)
-    return rows
+def desktop_programs(snapshot: Snapshot) -> list[Process]:
+    if not (drawing := [row for row in snapshot.processes if "G" in row.type]):
+        return []
+    jobs = {job.id: job for job in snapshot.jobs}
+    on_devices = ((d, [row for row in drawing if row.device == d.id]) for d in snapshot.devices)
+    return [row for device, rows in on_devices for row in split_desktop(device, rows, jobs)[0]]
 
 
-def cards_of(whole: Snapshot, devices: Iterable[Device]) -> list[Card]:
-    """`whole` is from before any filter, which must not hide who has a device."""
-    jobs, rows = {job.id: job for job in whole.jobs}, by_device(whole)
-    waiting = [job for job in whole.jobs if job.assigned_devices and job.state == "running"]
-    found = [each for job in whole.jobs for each in job.findings]
-    told, cards = job_differences(whole), []
+def cards_of(
+    whole: Snapshot, devices: Iterable[Device], told: Mapping[str | None, str] | None = None
+) -> list[Card]:
+    """`whole` is from before any filter, which must not hide who has a device.
 
-    def name_of(job: Job) -> str:
-        return clean(f"{job_title_with_name(job)} {told.get(job.id, '')}".rstrip())
+    `told` is its `job_differences`, where the caller already has them.
+    """
+    jobs: dict[str | int, Job] = {job.id: job for job in whole.jobs}
+    desktop = desktop_programs(whole)
+    differences = job_differences(whole) if told is None else told
+    skipped, with_desktop = set(map(id, desktop)), {row.device for row in desktop}
+    # By device, the user of each job, or of each process that has no job.
+    users: defaultdict[str, dict[str | int, str | None]] = defaultdict(dict)
+    for row in sorted(whole.processes, key=lambda row: -(row.device_memory_bytes or 0)):
+        if id(row) not in skipped:
+            users[row.device].setdefault(row.job or row.pid, row.user)
+    findings: defaultdict[str, list[Finding]] = defaultdict(list)
+    for job in whole.jobs:
+        for device_id in job.assigned_devices or () if job.state == "running" else ():
+            users[device_id].setdefault(job.id, job.user)
+        for finding in job.findings:
+            for device_id in finding.devices:
+                findings[device_id].append(finding)
+                users[device_id] = {job.id: job.user} | users[device_id]
 
-    for device in devices:
-        desktop, work = split_desktop(device, rows[device.id], jobs)
-        work.sort(key=lambda row: row.device_memory_bytes or 0, reverse=True)
-        owners: dict[object, Owner] = {}
-        for row in work:
-            if (key := row.job or row.pid) not in owners:
-                job = jobs.get(row.job or "")
-                name = name_of(job) if job else f"pid {row.pid}"
-                owners[key] = Owner(clean(row.user or "?"), name, job)
-        for job in waiting:
-            if device.id in (job.assigned_devices or ()):
-                owners.setdefault(job.id, Owner(clean(job.user or "?"), name_of(job), job))
-        findings = [each for each in found if device.id in each.devices]
-        cards.append(Card(device, list(owners.values()), bool(desktop), findings))
-    return cards
+    def owner(key: str | int, user: str | None) -> Owner:
+        job = jobs.get(key)
+        name = f"{job_title_with_name(job)} {differences.get(job.id, '')}" if job else f"pid {key}"
+        return Owner(clean(user or "?"), clean(name.rstrip()), job)
+
+    return [
+        Card(
+            device,
+            list(starmap(owner, islice(users[device.id].items(), _MOST_OWNERS))),
+            max(len(users[device.id]) - _MOST_OWNERS, 0),
+            device.id in with_desktop,
+            findings[device.id],
+        )
+        for device in devices
+    ]
 
 
 def short_name(device: Device) -> str:
@@ -134,14 +155,23 @@ def owners_text(card: Card, width: int) -> Line:
         unseen = card.device.availability in ("busy", "held") or card.device.hidden_processes
         words = "owner not visible" if unseen else "desktop" if card.has_desktop else ""
         return span(words[: max(width, 0)], DIM)
-    first, *others = card.owners
-    room = width - len(f" +{len(others)}") if others else width
+    if any(each.job and each.job.progress_percent is not None for each in card.owners):
+        return _listed.__wrapped__(tuple(card.owners), card.more_owners, width)
+    # Without their jobs, which change on every tick, most owners read as they did a tick ago.
+    owners = tuple(Owner(each.user, each.name, None) for each in card.owners)
+    return _listed(owners, card.more_owners, width)
+
+
+@lru_cache(maxsize=128)
+def _listed(owners: tuple[Owner, ...], more: int, width: int) -> Line:
+    first, *others = owners
+    room = width - len(f" +{len(others) + more}") if others or more else width
     text = owner_text(first, room)
     while others and lines.width(text) + len(others[0].user) + len(others[0].name) + 3 <= room:
         text = lines.apart((text, owner_text(others.pop(0), room - lines.width(text) - 2)))
     if lines.width(text) > room:
         text = lines.fit(text, room)
-    return lines.join(text, span(f" +{len(others)}", DIM)) if others else text
+    return lines.join(text, span(f" +{len(others) + more}", DIM)) if others or more else text
 
 
 def owners_and_flag(card: Card, width: int) -> Line:

@@ -5,7 +5,6 @@ the limit is 4. Sending only the changed cells takes 2.2.
 """
 
 import re
-from operator import ne
 
 from accmon.formatting.text import is_narrow
 from accmon.tui.drawing.lines import PLAIN, STYLES, Line, runs
@@ -21,9 +20,24 @@ _COLOR_CODES = {
     "magenta": ";35",
     "cyan": ";36",
 }
-# Matches in a string that has a 1 for each changed cell, and a 0 for each other. Up to four
+# Matches in a string that has a 0 for each unchanged cell. Up to four
 # unchanged cells are written again, since moving the cursor over them costs as much.
-_CHANGED_CELLS = re.compile(rb"\x01+(?:\x00{1,4}\x01+)*")
+_CHANGED_CELLS = re.compile(rb"[^\0]+(?:\0{1,4}[^\0]+)*")
+
+
+def _differences(old: Line, new: Line) -> bytes:
+    """A byte for each cell. As whole numbers, lines compare four times as fast as cell by cell."""
+    before, after = old[0].encode("utf-16-le"), new[0].encode("utf-16-le")
+    pairs = (
+        (before[::2], after[::2]),
+        (before[1::2], after[1::2]),
+        (old[1].encode(), new[1].encode()),
+    )
+    bits = 0
+    for one, other in pairs:
+        if one != other:
+            bits |= int.from_bytes(one, "big") ^ int.from_bytes(other, "big")
+    return bits.to_bytes(len(new[0]), "big")
 
 
 class Patch:
@@ -49,9 +63,7 @@ class Patch:
 
     def _write_changes(self, y: int, old: Line, new: Line) -> None:
         text, styles = new
-        changed = bytes(map(ne, old[0], text))
-        if styles != old[1]:
-            changed = bytes(map(max, changed, map(ne, old[1], styles)))
+        changed = _differences(old, new)
         cursor = None
         for match in _CHANGED_CELLS.finditer(changed):
             start, end = match.span()
@@ -66,9 +78,11 @@ class Patch:
         self._output.append(f"\x1b[{self._top + y + 1};{self._left + x + 1}H")
 
     def _write(self, line: Line) -> None:
-        for text, style in runs(line):
+        text, styles = line
+        is_one_run = styles.count(styles[:1]) == len(styles)
+        for part, style in ((text, styles[0]),) if is_one_run else runs(line):
             self._set_style(style)
-            self._output.append(text)
+            self._output.append(part)
 
     def _set_style(self, style: str) -> None:
         if style != self._style:

@@ -72,7 +72,9 @@ class DevicesScreen(WorkPage[ProcessRow]):
             return
         whole, graphs = watch.latest, self.state.graphs_of(watch, snapshot)
         self._table.show_processes(snapshot, self.search, body.width)
-        cards = cards_of(whole, snapshot.devices)
+        cards = cards_of(
+            whole, snapshot.devices, self._table.differences if snapshot is whole else None
+        )
         filter_line = self.filter_line(
             processes=(self._table.matching_count, len(whole.processes)),
             devices=(len(cards), len(whole.devices)),
@@ -202,13 +204,11 @@ class DevicesScreen(WorkPage[ProcessRow]):
         return [row.process]
 
     def _selected_jobs(self) -> list[str]:
-        """Of the tagged processes, or the selected one, or the selected device."""
+        """Of the tagged processes, or else of the selected one."""
         rows, selected = list(self._table.tagged.values()), self._table.selected
         if not rows and selected:
             rows = list(self._table.members_of(selected))
-        owners = card.owners if (card := self._grid.selected) and not rows else []
-        jobs = [*(row.job for row in rows), *(each.job for each in owners)]
-        return list(dict.fromkeys(job.id for job in jobs if job))
+        return list(dict.fromkeys(row.job.id for row in rows if row.job))
 
     async def action_signal_job(self) -> None:
         whole = self.state.watch.latest if self.state.watch else None
@@ -220,8 +220,11 @@ class DevicesScreen(WorkPage[ProcessRow]):
     async def action_open_job(self) -> None:
         from accmon.tui.screens.job import JobScreen
 
-        if (watch := self.state.watch) and (ids := self._selected_jobs()):
-            row = JobRow(watch.ledger.jobs[ids[0]], True, watch.host, watch.ledger)
+        card, selected = self._grid.selected, self._table.selected
+        job = selected.job if selected else card.owners[0].job if card and card.owners else None
+        if (watch := self.state.watch) and job:
+            difference = selected.difference if selected else ""
+            row = JobRow(watch.ledger.jobs[job.id], True, watch.host, watch.ledger, difference)
             await self.app.push_screen(JobScreen(self.state, row))
         else:
             self.say("Select a process of the job first.")

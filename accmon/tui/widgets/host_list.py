@@ -191,6 +191,9 @@ class HostList(Table[HostRow]):
     def identify(self, row: HostRow) -> Hashable:
         return row.watch.host
 
+    def steady_key(self, row: HostRow) -> Hashable:
+        return row.watch.host, row.latest and row.latest.time, self.gravity(row)
+
     def style_of(self, row: HostRow, column: Column[HostRow]) -> str:
         if column.title == "!":
             return ALERT if self.gravity(row) > 1 else WARN
@@ -204,11 +207,9 @@ class HostList(Table[HostRow]):
         each = (_device_cell(d, d.id in row.troubled_ids, self._with_figures) for d in row.devices)
         return lines.fit(lines.join(lines.SPACE, *each), cells)
 
-    def draw_row(self, position: int) -> Line:
+    def join_cells(self, row: HostRow, parts: list[Line], is_selected: bool) -> Line:
         """Only the name shows the selection, so that the signs keep their colours."""
-        row = self.rows[position]
-        shown = self._shown if row.devices else self._shown[:2]
-        mark, name, *rest = (self.draw_cell(row, each, cells) for each, cells in shown)
-        if position == self.position:
-            name = span(name[0], SELECTED)
-        return lines.apart((mark, name, *(rest or [why_no_devices(row.watch)])), lines.SPACE)
+        mark, name, *rest = parts
+        name = span(name[0], SELECTED) if is_selected else name
+        rest = rest if row.devices else [why_no_devices(row.watch)]
+        return lines.apart((mark, name, *rest), lines.SPACE)

@@ -81,9 +81,10 @@ class LineView(Widget):
                 self.refresh(Region(0, y, region.width, 1))
 
     def _is_uncovered_at(self, region: Region) -> bool:
-        if not self.screen.is_active or self.region != region:
+        screen = self.screen
+        if not screen.is_active or self.region != region:
             return False
-        return self.screen.find_widget(self).visible_region == region
+        return screen.find_widget(self).visible_region == region
 
     def _draw_frame(self, size: Size) -> None:
         drawn = self.draw(*size)[: size.height]
@@ -118,6 +119,13 @@ class TextBlock(LineView):
     def show(self, text: list[Line]) -> None:
         self._text = tuple(text)
         self.styles.height = len(text)
+
+    def redraw(self) -> None:
+        # Textual never paints what has no height, and would be asked to on every tick.
+        if self._text:
+            super().redraw()
+        else:
+            self._painted_region = None
 
     def draw(self, width: int, height: int) -> list[Line]:
         return list(self._text)

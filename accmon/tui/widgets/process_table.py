@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from itertools import chain, count
+from operator import attrgetter
 
-from accmon.accounts.availability import split_desktop
 from accmon.model.snapshot import Snapshot
 from accmon.outputs import phrases
 from accmon.outputs.columns import Column, ProcessRow, device_noun, process_columns, process_rows
-from accmon.tui.drawing.cards import by_device
+from accmon.tui.drawing.cards import desktop_programs
 from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN, WARN
 from accmon.tui.drawing.notes import has_failed
 from accmon.tui.state import State
@@ -19,12 +20,18 @@ _COLUMN_STYLES = {"JOB": ACCENT, "TYPE": DIM, "TIME": DIM}
 # In a narrow window the highest goes first. JOB tells a sweep apart, and shows findings.
 _SPARE = {"JOB": 1, "CPU%": 2, "TIME": 3, "RAM": 5, "TYPE": 6}
 _WIDE = 90
+_steady_facts = attrgetter(
+    *("process.pid", "process.instance", "process.type", "process.user", "process.command"),
+    *("device.id", "device.index", "device.state", "difference"),
+)
 
-_Place = tuple[str, int, int]
 
-
-def _place_of(row: ProcessRow) -> _Place:
-    return row.device.kind, row.device.index, row.process.pid
+def _by_device_and_job(rows: list[ProcessRow]) -> list[ProcessRow]:
+    """Each job's processes stay together, at the first of its devices."""
+    jobs: dict[str | int, list[ProcessRow]] = {}
+    for row in sorted(rows, key=attrgetter("device.kind", "device.index", "process.pid")):
+        jobs.setdefault(row.process.job or row.process.pid, []).append(row)
+    return list(chain.from_iterable(jobs.values()))
 
 
 def _searched_text(row: ProcessRow) -> str:
@@ -51,6 +58,7 @@ class ProcessTable(Table[ProcessRow]):
         super().__init__(state)
         self.is_tree = False
         self.folds_desktop = True
+        self.differences: dict[str | None, str] = {}
         # What the columns' titles call a device, such as GPU.
         self._noun = ""
         # Both go by the id() of a row's process.
@@ -63,10 +71,9 @@ class ProcessTable(Table[ProcessRow]):
     def show_processes(self, snapshot: Snapshot, search: str, width: int) -> None:
         kinds = {device.kind for device in snapshot.devices}
         self._noun, self._is_searched = device_noun(kinds), bool(search)
-        jobs, on_device = {job.id: job for job in snapshot.jobs}, by_device(snapshot)
-        desktops = (split_desktop(d, on_device[d.id], jobs)[0] for d in snapshot.devices)
-        self._desktop = {id(each) for desktop in desktops for each in desktop}
+        self._desktop = set(map(id, desktop_programs(snapshot)))
         rows = everything = process_rows(snapshot)
+        self.differences = {row.process.job: row.difference for row in rows if row.difference}
         if len(self._users) < 2:
             self._users.update(row.process.user for row in rows)
         if user := self.state.only_user:
@@ -76,16 +83,10 @@ class ProcessTable(Table[ProcessRow]):
         filtered = bool(snapshot.processes) or self.state.preferences.filters.by_owner
         self.text_when_empty = phrases.no_processes(snapshot, filtered)
         place, *others = _columns(frozenset(kinds), len(self._users) < 2, width)
-        firsts: dict[str | None, _Place] = {}
-        for row in sorted(rows, key=_place_of):
-            firsts.setdefault(row.process.job, _place_of(row))
-
-        def order(row: ProcessRow) -> tuple[_Place, _Place]:
-            """By device, with each job's processes together at the first of its devices."""
-            own = _place_of(row)
-            return firsts[row.process.job] if row.process.job else own, own
-
-        columns = [place._replace(value=order, width=5), *others]
+        rows = _by_device_and_job(rows)
+        places = dict(zip(map(id, rows), count()))
+        columns = [place._replace(value=lambda row: places[id(row)], width=5), *others]
+        self.changing_titles = f"{self._noun} MEM", f"{self._noun}%", "CPU%", "RAM", "TIME"
         titles = self.state.preferences.view.process_columns
         self.show(chosen(columns, titles, self._noun), rows, everything)
 
@@ -95,7 +96,7 @@ class ProcessTable(Table[ProcessRow]):
 
     def arranged(self, rows: list[ProcessRow]) -> list[ProcessRow]:
         """Compute comes first, whatever the order."""
-        desktop = [row for row in rows if id(row.process) in self._desktop]
+        desktop = [row for row in rows if id(row.process) in self._desktop] if self._desktop else []
         work = [row for row in rows if id(row.process) not in self._desktop] if desktop else rows
         last = folded(desktop) if self.folds_desktop and not self._is_searched else desktop
         if not self.is_tree:
@@ -109,6 +110,17 @@ class ProcessTable(Table[ProcessRow]):
         if isinstance(row, Group):
             return row.key
         return row.process.pid, row.process.device, row.process.started
+
+    def steady_key(self, row: ProcessRow) -> Hashable:
+        if isinstance(row, Group):
+            return None
+        process, job = row.process, row.job
+        return (
+            _steady_facts(row),
+            job and (job.name, bool(job.findings)),
+            id(process) in self._desktop,
+            self._branches.get(id(process)),
+        )
 
     def members_of(self, row: ProcessRow) -> Sequence[ProcessRow]:
         return row.members if isinstance(row, Group) else (row,)

@@ -1,7 +1,8 @@
 """A table that sorts, fits its columns to the width, and keeps tags on its rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cache
+from operator import itemgetter
 
 from textual import events
 
@@ -47,9 +48,17 @@ class Table(RowList[Row]):
         self.tagged: dict[Hashable, Row] = {}
         # How many characters of the last column are scrolled out of sight, and how many could be.
         self.shift = self.most_shift = 0
+        self.changing_titles: Container[str] = ()
+        # The cells of the rows in view, by `steady_key`, and the layout that they were drawn for.
+        self._kept: dict[Hashable, list[Line]] = {}
+        self._kept_for: object = None
 
     def text_of(self, row: Row, column: Column[Row]) -> str:
         return column.text(row)
+
+    def steady_key(self, row: Row) -> Hashable:
+        """What its cells depend on, but for those of `changing_titles`. None keeps no cells."""
+        return None
 
     def members_of(self, row: Row) -> Sequence[Row]:
         """The rows that this one stands for."""
@@ -98,9 +107,10 @@ class Table(RowList[Row]):
         """Unknown values go last, in either direction."""
         rows = self._unsorted
         if column := self._sort_column():
-            known = [row for row in rows if column.value(row) is not None]
-            unknown = [row for row in rows if column.value(row) is None]
-            rows = sorted(known, key=column.value, reverse=self._descending) + unknown
+            pairs = list(zip(map(column.value, rows), rows, strict=True))
+            known = [pair for pair in pairs if pair[0] is not None]
+            known.sort(key=itemgetter(0), reverse=self._descending)
+            rows = [row for _, row in known] + [row for value, row in pairs if value is None]
         elif self._descending:
             rows = rows[::-1]
         self.set_rows(self.arranged(rows))
@@ -173,11 +183,31 @@ class Table(RowList[Row]):
         if not self._columns:
             return []
         in_view = self.scroll_into_view()
-        self._shown = self._lay_out(width, self.rows[in_view.start : in_view.stop])
+        rows = self.rows[in_view.start : in_view.stop]
+        keys = list(map(self.steady_key, rows))
+        new_rows = [row for row, key in zip(rows, keys, strict=True) if key not in self._kept]
+        self._shown = self._lay_out(width, new_rows)
         last, cells = self._shown[-1]
         self.most_shift = max(self._longest[last.title] - cells + 2, 0)
         self.shift = min(self.shift, self.most_shift)
-        body = [self.draw_row(position) for position in in_view]
+        layout = self.shift, [(column.title, cells) for column, cells in self._shown]
+        kept = self._kept if layout == self._kept_for else {}
+        self._kept, self._kept_for = {}, layout
+        changing = [
+            (at, column, cells)
+            for at, (column, cells) in enumerate(self._shown)
+            if column.title in self.changing_titles
+        ]
+        body = []
+        for position, row, key in zip(in_view, rows, keys, strict=True):
+            if parts := kept.get(key):
+                for at, column, cells in changing:
+                    parts[at] = self.draw_cell(row, column, cells)
+            else:
+                parts = [self.draw_cell(row, column, cells) for column, cells in self._shown]
+            if key is not None:
+                self._kept[key] = parts
+            body.append(self.join_cells(row, parts, position == self.position))
         return [self._draw_titles(), *(body or [span(f" {self.text_when_empty}", DIM)])]
 
     def _draw_titles(self) -> Line:
@@ -194,15 +224,14 @@ class Table(RowList[Row]):
         text = self.text_of(row, column)
         if self.shift and column is self._shown[-1][0]:
             text = "…" + text[self.shift + 1 :]
-        return span(_cell(text, column, cells), self.style_of(row, column))
+        text = _cell(text, column, cells)
+        return text, self.style_of(row, column) * len(text)
 
-    def draw_row(self, position: int) -> Line:
-        row = self.rows[position]
-        parts = [self.draw_cell(row, column, cells) for column, cells in self._shown]
+    def join_cells(self, row: Row, parts: list[Line], is_selected: bool) -> Line:
         text, styles = lines.apart(parts, lines.SPACE)
         if self.tagged and self.is_tagged(row):
             text, styles = _TAG + text[1:], styles.translate(_restyled(TAGGED))
-        if position == self.position:
+        if is_selected:
             styles = styles.translate(_restyled(SELECTED))
         return text, styles
 
