@@ -1,15 +1,18 @@
 """Regenerates the pictures in this directory from the real app, on the simulated machines.
 
-Needs rsvg-convert and the DejaVu Sans Mono font. Run it with `make screenshots`.
+Needs rsvg-convert, ImageMagick and the DejaVu Sans Mono font. Run `make screenshots`.
 """
 
 import asyncio
 import os
 import subprocess
+import tempfile
 import time
 from html import escape
 from pathlib import Path
 
+from accmon.demo.machines import MACHINES
+from accmon.demo.simulation import snapshot_at
 from accmon.formatting.units import BLOCKS
 from accmon.sources.demo import DemoSource
 from tests.view import view_of
@@ -22,16 +25,29 @@ LIGHT = "#fbfbf8 #24292f #c4262e #2a8a43 #a26a00 #2f66d0 #8b46c4 #0f7f8c"
 
 # File name: machine, terminal size, keys to press, the terminal's theme.
 SHOTS = {
-    "server": ("server", (132, 38), (), DARK),
+    "server": ("server", (120, 40), (), DARK),
     "small": ("server", (80, 24), (), DARK),
+    "compact": ("server", (100, 30), ("w",), DARK),
     "workstation-light": ("workstation", (100, 30), (), LIGHT),
-    "device": ("workstation", (110, 44), ("left", "enter"), DARK),
+    "job": ("server", (110, 36), ("down", "J"), DARK),
     "jobs": ("server", (150, 21), ("2",), DARK),
     "volunteer": ("volunteer", (132, 15), ("2",), DARK),
-    "tpu": ("tpu", (120, 26), (), DARK),
-    "hosts": ("lab", (150, 14), (), DARK),
+    "tpu": ("tpu", (120, 28), (), DARK),
+    "hosts": ("lab", (130, 26), (), DARK),
     "doctor": ("server", (100, 18), ("3",), DARK),
 }
+
+# The moving picture: its terminal, and each scene's keys and then how many seconds it shows.
+FILM_SIZE = 120, 40
+SCENES = (
+    ((), 10),
+    (("w",), 4),
+    (("W", "v"), 4),
+    (("v", "v", "down", "J"), 5),
+    (("q", "escape", "2"), 4),
+)
+FILM_CENTISECONDS = 60
+FILM_MOST_BYTES = 1_000_000
 
 # Block and box characters are drawn as shapes, as good terminals do, so that they join up.
 BOX_PATHS = {
@@ -95,15 +111,51 @@ async def capture(machine, size, keys):
         return view.strips
 
 
+async def film_frames():
+    second, (machine,) = 0, MACHINES["server"]
+    async with view_of(DemoSource("server", 3600, lambda: MOMENT), FILM_SIZE) as view:
+        for keys, seconds in SCENES:
+            await view.press(*keys)
+            for _ in range(seconds):
+                second += 1
+                view.apply(snapshot_at(machine, MOMENT, MOMENT + second, 1))
+                view.app.show_frame()
+                await view.settle()
+                yield view.strips
+
+
+def theme_of(colours):
+    return dict(zip(NAMES, colours.split(), strict=True))
+
+
+def write_png(target, svg, *options):
+    subprocess.run(["rsvg-convert", *options, "-o", target], input=svg.encode(), check=True)
+
+
+async def write_film(target):
+    theme, frames = theme_of(DARK), []
+    with tempfile.TemporaryDirectory() as folder:
+        async for strips in film_frames():
+            frames.append(f"{folder}/{len(frames)}.png")
+            write_png(frames[-1], as_svg(strips, FILM_SIZE, theme), "-b", theme["background"])
+        # One palette for all frames, so that each stores only what has changed.
+        options = "+dither", "-colors", "127", "+remap", "-layers", "Optimize"
+        delay = "-delay", str(FILM_CENTISECONDS), "-loop", "0"
+        subprocess.run(["convert", *delay, *frames, *options, target], check=True)
+    if target.stat().st_size > FILM_MOST_BYTES:
+        raise SystemExit(f"{target.name} is over {FILM_MOST_BYTES} bytes")
+
+
 def main():
     os.environ["TZ"] = "UTC"
     time.tzset()
     for name, (machine, size, keys, colours) in SHOTS.items():
-        theme = dict(zip(NAMES, colours.split(), strict=True))
-        svg = as_svg(asyncio.run(capture(machine, size, keys)), size, theme)
+        svg = as_svg(asyncio.run(capture(machine, size, keys)), size, theme_of(colours))
         target = Path(__file__).with_name(f"{name}.png")
-        subprocess.run(["rsvg-convert", "-o", target], input=svg.encode(), check=True)
+        write_png(target, svg)
         print(target.name)
+    asyncio.run(write_film(Path(__file__).with_name("live.gif")))
+    print("live.gif")
 
 
 if __name__ == "__main__":

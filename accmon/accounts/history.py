@@ -15,7 +15,8 @@ from msgspec import Struct, field
 
 # Seconds a cell, and cells kept: 15 minutes, 2 hours and a day.
 TIERS = ((1, 900), (15, 490), (180, 490))
-_SETTLE_SECONDS = 120
+# Together these are less than the first tier keeps.
+_SETTLE_SECONDS, _LONGEST_APPEND = 600, 120
 # A trace of means has this before its `what`. Older recordings have only the peaks.
 _MEANS = "mean "
 # A series with this before its `what` has the peaks within each tick, and raises the other's.
@@ -182,7 +183,7 @@ class History:
                 continue
             series = known.get(key) or known.setdefault(key, _Series())
             cell = 101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1
-            if count > _SETTLE_SECONDS:
+            if count > _LONGEST_APPEND:
                 series.put_seconds(first, bytes([cell]) * count)
                 continue
             track = series.seconds

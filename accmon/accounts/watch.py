@@ -85,7 +85,8 @@ def _process_percentages(snapshot: Snapshot) -> Iterator[tuple[Key, float | None
     for process in snapshot.processes:
         key = process_key("share", process)
         yield key, process.utilization_percent
-        yield ("held", key[1]), percent_of(process.device_memory_bytes, totals.get(process.device))
+        if (total := totals.get(process.device)) and process.device_memory_bytes is not None:
+            yield ("held", key[1]), (100 * process.device_memory_bytes + total // 2) // total
 
 
 class Watch:

@@ -75,6 +75,9 @@ def host_strip(snapshot: Snapshot, graphs: Graphs, width: int, height: int) -> l
             graph = graphs.sparkline(plot.key, cells - lines.width(caption), plot.style)
             blocks.append([lines.join(caption, graph)])
         else:
-            graph_rows = graphs.draw(plot.key, cells, height - 1, plot.style)
+            # Over a low graph, an axis ties the caption to it, and shows how high 100% is.
+            axis = span("│" if height > 2 else "", DIM)
+            graph_rows = graphs.draw(plot.key, cells - len(axis[0]), height - 1, plot.style)
+            graph_rows = [lines.join(axis, each) for each in graph_rows]
             blocks.append([lines.fit(caption, cells), *graph_rows])
     return lines.indented(lines.side_by_side(blocks, lines.GAP))

@@ -93,5 +93,5 @@ def arrange(
     table = max(table, min(table_wants, height * _LARGEST_TABLE_PERCENT // 100))
     room = height - strip - table
     layout = _grown(layout, room)
-    spare = height - layout.height - max(table, table_wants)
+    spare = height - layout.height - max(_USUAL_TABLE + 1, table_wants)
     return layout._replace(strip_height=min(max(spare, 1), _TALLEST_STRIP) if strip else 0)

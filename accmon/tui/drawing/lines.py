@@ -66,8 +66,12 @@ def join(*parts: Line) -> Line:
 
 def apart(parts: Iterable[Line], gap: Line = GAP) -> Line:
     """The parts that are not empty, with a gap between each two."""
-    kept = [part for part in parts if part[0]]
-    return gap[0].join([part[0] for part in kept]), gap[1].join([part[1] for part in kept])
+    texts, styles = [], []
+    for text, style in parts:
+        if text:
+            texts.append(text)
+            styles.append(style)
+    return gap[0].join(texts), gap[1].join(styles)
 
 
 def labelled(label: str, value: str, style: str = PLAIN) -> Line:

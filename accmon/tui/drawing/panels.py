@@ -7,7 +7,7 @@ from accmon.formatting.text import shorten
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.tui.drawing import cards, lines, notes, plots
+from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card
 from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.lines import ACCENT, BAD, BOLD, DIM, EMPTY, GOOD, Line, span
@@ -50,7 +50,7 @@ def _owner_lines(card: Card, width: int, rows: int) -> list[Line]:
     apart = min(len(card.owners), _MOST_OWNER_LINES) - 1 if is_tall and is_crowded else 0
     drawn = [cards.owner_text(each, width) for each in card.owners[: max(apart, 0)]]
     last = cards.owners_text(card._replace(owners=card.owners[len(drawn) :]), width)
-    facts = lines.as_many_as_fit(cards.facts(card.device), width - lines.width(last) - 2)
+    facts = lines.as_many_as_fit(figures.facts(card.device), width - lines.width(last) - 2)
     return [*drawn, lines.spread(last, facts, width)]
 
 
@@ -80,7 +80,7 @@ def _graphs(device: Device, graphs: Graphs, width: int, height: int) -> list[Lin
 def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -> list[Line]:
     device, cells, rows = card.device, width - 4, height - 2
     remarks, sensors, extremes = notes.of_device(device), EMPTY, EMPTY
-    if remarks and cards.has_nothing_to_draw(device):
+    if remarks and figures.has_nothing_to_draw(device):
         # The room goes to the reason and the fix.
         text, style = remarks.pop(0)
         body = lines.wrapped(text, cells, style)
@@ -89,8 +89,8 @@ def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -
         elif len(body) < rows and card.owners:
             body.insert(0, cards.owners_text(card, cells))
     else:
-        sensors = cards.sensors(device)
-        body = [*_owner_lines(card, cells, rows), cards.memory_row(device, cells)]
+        sensors = figures.sensors(device)
+        body = [*_owner_lines(card, cells, rows), figures.memory_row(device, cells)]
         body += _partitions(device, cells)
         graph_rows = rows - len(body)
         body += _graphs(device, graphs, cells, graph_rows)
@@ -100,9 +100,9 @@ def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -
     footer = lines.apart(
         [cards.finding_flag(card.findings), *(span(*each) for each in remarks)], span("; ", DIM)
     )
-    state = cards.availability(device)
+    state = figures.availability(device)
     room = cells - lines.width(state) - lines.width(sensors) - 5
-    name = shorten(f"{device.index} {cards.short_name(device)}", max(room, 6))
-    title = lines.apart((span(name, cards.title_style(device, selected)), state))
+    name = shorten(f"{device.index} {figures.short_name(device)}", max(room, 6))
+    title = lines.apart((span(name, figures.title_style(device, selected)), state))
     border = BAD if notes.has_failed(device) else GOOD if device.availability == "free" else DIM
     return lines.box(body, width, title, sensors, footer, extremes, ACCENT if selected else border)

@@ -7,7 +7,7 @@ from accmon import vendors
 from accmon.formatting.text import fit, shorten
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
-from accmon.tui.drawing import cards, lines, notes, plots
+from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card
 from accmon.tui.drawing.graphs import Graphs, bar
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, SPACE, Line, span
@@ -35,9 +35,9 @@ class Widths(NamedTuple):
 def widths_of(devices: Sequence[Device], width: int) -> Widths:
     """Parts grow, or appear, in the order of their worth."""
     mixed_kinds = len({each.kind for each in devices}) > 1
-    names = {cards.model_name(each) for each in devices}
+    names = {figures.model_name(each) for each in devices}
     label = max(len(str(each.index)) for each in devices) + 1 + int(mixed_kinds)
-    state = min(max(len(cards.availability(each)[0]) for each in devices), 12)
+    state = min(max(len(figures.availability(each)[0]) for each in devices), 12)
     heat = 5 if any(each.can_report("temperature_celsius") for each in devices) else 0
     has_power, longest = (
         any(each.can_report("power_watts") for each in devices),
@@ -72,18 +72,18 @@ def widths_of(devices: Sequence[Device], width: int) -> Widths:
 def _lead(device: Device, widths: Widths, selected: bool) -> Line:
     kind = clean(device.kind[:1].upper()) if widths.has_mixed_kinds else ""
     label = f"{kind}{device.index}".rjust(widths.label) + " "
-    state = lines.fit(cards.availability(device), widths.state)
+    state = lines.fit(figures.availability(device), widths.state)
     if selected:
         return span(label + state[0], lines.SELECTED)
-    return lines.join(span(label, cards.title_style(device, selected)), state)
+    return lines.join(span(label, figures.title_style(device, selected)), state)
 
 
 def titles(devices: Sequence[Device], widths: Widths) -> Line:
     """For the lines. Devices that are all alike are named here, once."""
     labels = vendors.labels_of(devices[0])
     name = "" if widths.name else "mixed"
-    if len({cards.model_name(each) for each in devices}) == 1:
-        name = cards.short_name(devices[0])
+    if len({figures.model_name(each) for each in devices}) == 1:
+        name = figures.short_name(devices[0])
     lead = sum(each + 1 for each in (widths.label, widths.state, widths.name, widths.owner) if each)
     unit = f"{labels.short_memory.upper()}, GiB" if widths.bar >= 12 else "GiB"
     memory = fit(unit.center(widths.bar), widths.bar)
@@ -102,15 +102,15 @@ def titles(devices: Sequence[Device], widths: Widths) -> Line:
 
 def line(card: Card, graphs: Graphs, widths: Widths, selected: bool) -> Line:
     device = card.device
-    parts = [_lead(device, widths, selected), span(fit(cards.model_name(device), widths.name))]
-    if cards.has_nothing_to_draw(device) and (remarks := notes.of_device(device)):
+    parts = [_lead(device, widths, selected), span(fit(figures.model_name(device), widths.name))]
+    if figures.has_nothing_to_draw(device) and (remarks := notes.of_device(device)):
         owners = cards.owners_and_flag(card, widths.owner) if card.owners else EMPTY
         return lines.apart((*parts, owners, span(*remarks[0])), SPACE)
     heat, power = span(" " * widths.heat), span(" " * widths.power)
     if widths.heat and device.can_report("temperature_celsius"):
-        heat = cards.temperature(device.temperature_celsius, widths.heat)
+        heat = figures.temperature(device.temperature_celsius, widths.heat)
     if widths.power and device.can_report("power_watts"):
-        text = cards.power(device, with_limit=widths.power > 6)[0]
+        text = figures.power(device, with_limit=widths.power > 6)[0]
         power = span(text.rjust(widths.power))
     parts += [
         cards.owners_and_flag(card, widths.owner),
@@ -118,9 +118,9 @@ def line(card: Card, graphs: Graphs, widths: Widths, selected: bool) -> Line:
         power,
         span(plots.load_text(device).rjust(widths.load), BOLD),
         graphs.sparkline(("load", device.id), widths.graph, lines.LOAD),
-        span(cards.gibibytes(device.memory_used_bytes).rjust(4)),
+        span(figures.gibibytes(device.memory_used_bytes).rjust(4)),
         bar(device.memory_percent, widths.bar, lines.MEMORY),
-        span(cards.gibibytes(cards.free_memory(device)).rjust(4), cards.memory_style(device)),
+        span(figures.gibibytes(figures.free_memory(device)).rjust(4), figures.memory_style(device)),
     ]
     return lines.apart(parts, SPACE)
 
@@ -130,27 +130,27 @@ def compact(
 ) -> list[Line]:
     """Text at the left, and beside it a graph of the load as high as the text."""
     device, margin = card.device, widths.label + 1
-    lead, name = _lead(device, widths, selected), cards.short_name(device)
-    if cards.has_nothing_to_draw(device) and (remarks := notes.of_device(device)):
+    lead, name = _lead(device, widths, selected), figures.short_name(device)
+    if figures.has_nothing_to_draw(device) and (remarks := notes.of_device(device)):
         text, style = remarks[0]
         first = lines.apart((lead, span(name, DIM), cards.owners_text(card, width // 2)), SPACE)
         drawn = [first, *lines.indented(lines.wrapped(text, width - margin, style), margin)]
         return [lines.fit(each, width) for each in (drawn + [EMPTY] * height)[:height]]
     cells = min(max(width * 3 // 5, _LEAST_TEXT), _MOST_TEXT, width)
     load = span(f"{plots.load_text(device):>5} ", BOLD)
-    sensors = cards.sensors(device, with_limit=cells >= 56)
+    sensors = figures.sensors(device, with_limit=cells >= 56)
     right = lines.join(sensors, load) if height == 2 else load
     owners = cards.owners_and_flag(card, max(cells - lines.width(lead) - lines.width(right) - 2, 0))
     inner = cells - margin - 1
     if height == 2:
-        name = name if len(name) <= inner - 38 else cards.model_name(device)
+        name = name if len(name) <= inner - 38 else figures.model_name(device)
         named = span(shorten(name, inner - 32) + " ", DIM) if inner >= 40 else EMPTY
-        rest = [lines.join(named, cards.memory_row(device, inner - lines.width(named), False))]
+        rest = [lines.join(named, figures.memory_row(device, inner - lines.width(named), False))]
     else:
-        rest = [lines.spread(span(name, DIM), sensors, inner), cards.memory_row(device, inner)]
+        rest = [lines.spread(span(name, DIM), sensors, inner), figures.memory_row(device, inner)]
     if height > 3:
         extremes = plots.range_text(plots.load_plot(device), graphs, inner)
-        facts = lines.as_many_as_fit(cards.facts(device), inner - lines.width(extremes) - 2)
+        facts = lines.as_many_as_fit(figures.facts(device), inner - lines.width(extremes) - 2)
         rest.append(lines.spread(facts, extremes, inner))
     text_rows = [lines.spread(lines.join(lead, SPACE, owners), right, cells)]
     text_rows += [lines.fit(each, cells) for each in lines.indented(rest, margin)]

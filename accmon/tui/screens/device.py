@@ -15,7 +15,7 @@ from accmon.model.times import epoch, local
 from accmon.outputs import phrases
 from accmon.outputs.columns import Column, column, process_rows
 from accmon.outputs.tables import table
-from accmon.tui.drawing import cards, grid, lines, notes, plots
+from accmon.tui.drawing import cards, figures, grid, lines, notes, plots
 from accmon.tui.drawing.layout import Layout
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, WARN, Line, span
 from accmon.tui.drawing.readings import large_plots, process_lines, readings, section
@@ -76,13 +76,13 @@ class DeviceScreen(DetailsPage):
         whole = watch.latest
         (card,) = cards.cards_of(whole, [device])
         names = (
-            span(clean(f" {device.label}"), cards.title_style(device, False)),
+            span(clean(f" {device.label}"), figures.title_style(device, False)),
             span(clean(device.name), BOLD),
-            cards.availability(device),
+            figures.availability(device),
             span(units.text(device.bus_id), DIM),
             span(clean(device.id), DIM),
         )
-        memory = cards.memory_row(device, min(width - 2, _WIDEST_BAR_ROW))
+        memory = figures.memory_row(device, min(width - 2, _WIDEST_BAR_ROW))
         drawn = [lines.apart(names), *lines.indented([memory])]
         for text, style in notes.of_device(device) + grid.notes_under([card], Layout("panels")):
             drawn += lines.paragraph(text, width, style)

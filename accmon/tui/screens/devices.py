@@ -11,10 +11,10 @@ from accmon.model.snapshot import Process
 from accmon.outputs import phrases
 from accmon.outputs.columns import JobRow, ProcessRow
 from accmon.tui.drawing import grid, layout, lines, notes
-from accmon.tui.drawing.cards import cards_of
 from accmon.tui.drawing.host_strip import host_strip
 from accmon.tui.drawing.layout import FORMS, Layout
 from accmon.tui.drawing.lines import BAD, BOLD, DIM, EMPTY, WARN, Line, span
+from accmon.tui.roster import Roster
 from accmon.tui.screens.base import bind
 from accmon.tui.screens.lists import SELECT_FIRST
 from accmon.tui.screens.work import WorkPage
@@ -49,6 +49,7 @@ class DevicesScreen(WorkPage[ProcessRow]):
     def __init__(self, state: State) -> None:
         self._table = ProcessTable(state)
         super().__init__(state, self._table)
+        self._roster = Roster()
         self._grid = DeviceGrid(state)
         self._strip = TextBlock(state)
         self._notes = TextBlock(state)
@@ -71,10 +72,10 @@ class DevicesScreen(WorkPage[ProcessRow]):
             self._notes.show([])
             return
         whole, graphs = watch.latest, self.state.graphs_of(watch, snapshot)
-        self._table.show_processes(snapshot, self.search, body.width)
-        cards = cards_of(
-            whole, snapshot.devices, self._table.differences if snapshot is whole else None
-        )
+        self._roster.follow(whole)
+        self._table.show_processes(self._roster, snapshot, self.search, body.width)
+        shown = {device.id for device in snapshot.devices}
+        cards = [card for card in self._roster.cards() if card.device.id in shown]
         filter_line = self.filter_line(
             processes=(self._table.matching_count, len(whole.processes)),
             devices=(len(cards), len(whole.devices)),

@@ -13,7 +13,7 @@ from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs.columns import JobRow, ProcessRow, energy_of, process_rows
 from accmon.tui.drawing import lines, notes
-from accmon.tui.drawing.cards import gibibytes
+from accmon.tui.drawing.figures import gibibytes
 from accmon.tui.drawing.graphs import Graphs, bar
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, TITLE, WARN, Line, span
 from accmon.tui.drawing.plots import Plot, memory_plot

@@ -11,7 +11,7 @@ from accmon.model.snapshot import Device, Snapshot
 from accmon.model.text import clean
 from accmon.outputs import phrases
 from accmon.outputs.columns import Column, column
-from accmon.tui.drawing import cards, lines, notes
+from accmon.tui.drawing import figures, lines, notes
 from accmon.tui.drawing.graphs import block
 from accmon.tui.drawing.lines import ALERT, BAD, DIM, PLAIN, SELECTED, TITLE, WARN, Line, span
 from accmon.tui.state import State
@@ -81,7 +81,7 @@ def why_no_devices(watch: Watch) -> Line:
 
 
 def _model(row: HostRow) -> str:
-    models = {cards.model_name(device) for device in row.devices}
+    models = {figures.model_name(device) for device in row.devices}
     return f"{len(row.devices)}x {models.pop() if len(models) == 1 else 'mixed'}"
 
 
@@ -96,7 +96,7 @@ def _device_cell(device: Device, is_troubled: bool, with_figures: bool) -> Line:
     mark = span("!", ALERT if notes.has_failed(device) else WARN) if is_troubled else lines.SPACE
     if device.availability in _SIGNS:
         sign = _SIGNS[device.availability][int(with_figures)].rjust(cells)
-        return lines.join(span(sign, cards.AVAILABILITY_STYLES[device.availability]), mark)
+        return lines.join(span(sign, figures.AVAILABILITY_STYLES[device.availability]), mark)
     load, memory = device.utilization_percent, device.memory_percent
     if with_figures or load is None:
         first = span(units.number(load).rjust(cells - 1), DIM if not load else PLAIN)
@@ -183,7 +183,7 @@ class HostList(Table[HostRow]):
         parts.append(lines.join(span("!", WARN), span(" problem", DIM)))
         for word, signs in _SIGNS.items():
             if (sign := signs[int(self._with_figures)]) != word:
-                style = cards.AVAILABILITY_STYLES[word]
+                style = figures.AVAILABILITY_STYLES[word]
                 parts.append(lines.join(span(sign, style), span(f" {word}", DIM)))
         parts.append(lines.join(span(DASH), span(" unknown", DIM)))
         return lines.join(lines.SPACE, lines.as_many_as_fit(parts, width - 1))

@@ -4,13 +4,13 @@ from collections.abc import Hashable
 
 from accmon.accounts.watch import Watch
 from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
-from accmon.tui.choices import JOB_GRAPH_TITLE
+from accmon.tui.choices import JOB_GRAPH_TITLE, chosen
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, PLAIN, WARN
 from accmon.tui.drawing.notes import has_failed
 from accmon.tui.widgets.scrolling import matches
-from accmon.tui.widgets.table import Table, chosen
+from accmon.tui.widgets.table import Table
 
 _TITLES = "JOB,KIND,USER,PROJECT,ON,DONE,LEFT,TIME,WATCHED,MEAN,PEAK,ACTIVE,PEAK MEM,ENERGY,VERDICT"
 # In a narrow window, columns go from the end of these.

@@ -2,19 +2,19 @@
 
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from itertools import chain, count
 from operator import attrgetter
 
 from accmon.model.snapshot import Snapshot
 from accmon.outputs import phrases
-from accmon.outputs.columns import Column, ProcessRow, device_noun, process_columns, process_rows
-from accmon.tui.drawing.cards import desktop_programs
+from accmon.outputs.columns import Column, ProcessRow, device_noun, process_columns
+from accmon.tui.choices import chosen
 from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN, WARN
 from accmon.tui.drawing.notes import has_failed
+from accmon.tui.roster import Roster
 from accmon.tui.state import State
 from accmon.tui.widgets.process_groups import Group, folded, tree
 from accmon.tui.widgets.scrolling import matches
-from accmon.tui.widgets.table import Table, chosen
+from accmon.tui.widgets.table import Table
 
 _COLUMN_STYLES = {"JOB": ACCENT, "TYPE": DIM, "TIME": DIM}
 # In a narrow window the highest goes first. JOB tells a sweep apart, and shows findings.
@@ -24,14 +24,6 @@ _steady_facts = attrgetter(
     *("process.pid", "process.instance", "process.type", "process.user", "process.command"),
     *("device.id", "device.index", "device.state", "difference"),
 )
-
-
-def _by_device_and_job(rows: list[ProcessRow]) -> list[ProcessRow]:
-    """Each job's processes stay together, at the first of its devices."""
-    jobs: dict[str | int, list[ProcessRow]] = {}
-    for row in sorted(rows, key=attrgetter("device.kind", "device.index", "process.pid")):
-        jobs.setdefault(row.process.job or row.process.pid, []).append(row)
-    return list(chain.from_iterable(jobs.values()))
 
 
 def _searched_text(row: ProcessRow) -> str:
@@ -58,7 +50,6 @@ class ProcessTable(Table[ProcessRow]):
         super().__init__(state)
         self.is_tree = False
         self.folds_desktop = True
-        self.differences: dict[str | None, str] = {}
         # What the columns' titles call a device, such as GPU.
         self._noun = ""
         # Both go by the id() of a row's process.
@@ -68,14 +59,17 @@ class ProcessTable(Table[ProcessRow]):
         # The table only learns of more users, so that its columns do not come and go with them.
         self._users: set[str | None] = set()
 
-    def show_processes(self, snapshot: Snapshot, search: str, width: int) -> None:
+    def show_processes(self, roster: Roster, snapshot: Snapshot, search: str, width: int) -> None:
+        """`snapshot` is what the filters leave of the roster's."""
         kinds = {device.kind for device in snapshot.devices}
         self._noun, self._is_searched = device_noun(kinds), bool(search)
-        self._desktop = set(map(id, desktop_programs(snapshot)))
-        rows = everything = process_rows(snapshot)
-        self.differences = {row.process.job: row.difference for row in rows if row.difference}
+        self._desktop = roster.desktop_ids()
+        rows = everything = roster.rows()
+        if len(rows) > len(snapshot.processes):
+            passing = set(map(id, snapshot.processes))
+            rows = [row for row in rows if id(row.process) in passing]
         if len(self._users) < 2:
-            self._users.update(row.process.user for row in rows)
+            self._users.update(map(attrgetter("user"), snapshot.processes))
         if user := self.state.only_user:
             rows = [row for row in rows if row.process.user == user]
         if search:
@@ -83,9 +77,7 @@ class ProcessTable(Table[ProcessRow]):
         filtered = bool(snapshot.processes) or self.state.preferences.filters.by_owner
         self.text_when_empty = phrases.no_processes(snapshot, filtered)
         place, *others = _columns(frozenset(kinds), len(self._users) < 2, width)
-        rows = _by_device_and_job(rows)
-        places = dict(zip(map(id, rows), count()))
-        columns = [place._replace(value=lambda row: places[id(row)], width=5), *others]
+        columns = [place._replace(width=5), *others]
         self.changing_titles = f"{self._noun} MEM", f"{self._noun}%", "CPU%", "RAM", "TIME"
         titles = self.state.preferences.view.process_columns
         self.show(chosen(columns, titles, self._noun), rows, everything)
@@ -125,7 +117,7 @@ class ProcessTable(Table[ProcessRow]):
     def members_of(self, row: ProcessRow) -> Sequence[ProcessRow]:
         return row.members if isinstance(row, Group) else (row,)
 
-    def sorts_by_default(self, column: Column[ProcessRow]) -> bool:
+    def is_given_order(self, column: Column[ProcessRow]) -> bool:
         return column.title == self._noun
 
     def starts_descending(self, column: Column[ProcessRow]) -> bool:

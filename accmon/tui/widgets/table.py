@@ -7,7 +7,6 @@ from operator import itemgetter
 from textual import events
 
 from accmon.outputs.columns import Column
-from accmon.tui.choices import with_gpu
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import (
     DIM,
@@ -49,8 +48,8 @@ class Table(RowList[Row]):
         # How many characters of the last column are scrolled out of sight, and how many could be.
         self.shift = self.most_shift = 0
         self.changing_titles: Container[str] = ()
-        # The cells of the rows in view, by `steady_key`, and the layout that they were drawn for.
-        self._kept: dict[Hashable, list[Line]] = {}
+        # By `steady_key`, the cells of the rows in view, and the values in those that change.
+        self._kept: dict[Hashable, tuple[list[Line], dict[int, object]]] = {}
         self._kept_for: object = None
 
     def text_of(self, row: Row, column: Column[Row]) -> str:
@@ -71,7 +70,8 @@ class Table(RowList[Row]):
     def style_of(self, row: Row, column: Column[Row]) -> str:
         return PLAIN
 
-    def sorts_by_default(self, column: Column[Row]) -> bool:
+    def is_given_order(self, column: Column[Row]) -> bool:
+        """Whether the rows come sorted by it."""
         return False
 
     def starts_descending(self, column: Column[Row]) -> bool:
@@ -100,13 +100,13 @@ class Table(RowList[Row]):
 
     def _sort_column(self) -> Column[Row] | None:
         if self._sort_title is None:
-            return next(filter(self.sorts_by_default, self._columns), None)
+            return next(filter(self.is_given_order, self._columns), None)
         return next((each for each in self._columns if each.title == self._sort_title), None)
 
     def _sort(self) -> None:
         """Unknown values go last, in either direction."""
         rows = self._unsorted
-        if column := self._sort_column():
+        if (column := self._sort_column()) and not self.is_given_order(column):
             pairs = list(zip(map(column.value, rows), rows, strict=True))
             known = [pair for pair in pairs if pair[0] is not None]
             known.sort(key=itemgetter(0), reverse=self._descending)
@@ -200,13 +200,12 @@ class Table(RowList[Row]):
         ]
         body = []
         for position, row, key in zip(in_view, rows, keys, strict=True):
-            if parts := kept.get(key):
-                for at, column, cells in changing:
-                    parts[at] = self.draw_cell(row, column, cells)
-            else:
-                parts = [self.draw_cell(row, column, cells) for column, cells in self._shown]
+            parts, values = kept.get(key) or (self._draw_cells(row), {})
+            for at, column, cells in changing:
+                if values.setdefault(at, value := column.value(row)) != value:
+                    values[at], parts[at] = value, self.draw_cell(row, column, cells)
             if key is not None:
-                self._kept[key] = parts
+                self._kept[key] = parts, values
             body.append(self.join_cells(row, parts, position == self.position))
         return [self._draw_titles(), *(body or [span(f" {self.text_when_empty}", DIM)])]
 
@@ -219,6 +218,9 @@ class Table(RowList[Row]):
             for column, cells in self._shown
         )
         return lines.apart(titles, span(" ", HEADING))
+
+    def _draw_cells(self, row: Row) -> list[Line]:
+        return [self.draw_cell(row, column, cells) for column, cells in self._shown]
 
     def draw_cell(self, row: Row, column: Column[Row], cells: int) -> Line:
         text = self.text_of(row, column)
@@ -246,14 +248,3 @@ def _cell(text: str, column: Column[Row], cells: int) -> str:
     if len(text) < cells and text.isascii():
         return text.rjust(cells) if column.numeric else " " + text.ljust(cells - 1)
     return column.cell(text, cells) if column.numeric else " " + column.cell(text, cells - 1)
-
-
-def chosen(
-    columns: list[Column[Row]], titles: Sequence[str], noun: str = "GPU"
-) -> list[Column[Row]]:
-    """Those with these titles, in that order, or all if there are none. GPU stands for `noun`."""
-    if not titles:
-        return columns
-    by_title = {with_gpu(each.title.replace(noun, "GPU")): each for each in columns}
-    wanted = map(with_gpu, titles)
-    return [by_title[title] for title in dict.fromkeys(wanted) if title in by_title] or columns
