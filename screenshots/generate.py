@@ -46,7 +46,7 @@ SCENES = (
     (("v", "v", "down", "J"), 5),
     (("q", "escape", "2"), 4),
 )
-FILM_CENTISECONDS = 60
+FILM_CENTISECONDS = 70
 FILM_MOST_BYTES = 1_000_000
 
 # Block and box characters are drawn as shapes, as good terminals do, so that they join up.
@@ -139,7 +139,9 @@ async def write_film(target):
             frames.append(f"{folder}/{len(frames)}.png")
             write_png(frames[-1], as_svg(strips, FILM_SIZE, theme), "-b", theme["background"])
         # One palette for all frames, so that each stores only what has changed.
-        options = "+dither", "-colors", "127", "+remap", "-layers", "Optimize"
+        palette, colours = f"{folder}/palette.png", ("+dither", "-colors", "63", "-unique-colors")
+        subprocess.run(["convert", *frames[::5], "-append", *colours, palette], check=True)
+        options = "+dither", "-remap", palette, "-layers", "Optimize"
         delay = "-delay", str(FILM_CENTISECONDS), "-loop", "0"
         subprocess.run(["convert", *delay, *frames, *options, target], check=True)
     if target.stat().st_size > FILM_MOST_BYTES:

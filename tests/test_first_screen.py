@@ -134,14 +134,14 @@ def test_every_size_and_count_names_each_owner_and_fits(form):
 async def test_at_100x30_few_rows_are_blank_and_the_form_outlasts_the_processes():
     async with view_of(Scripted(box(1)), (100, 30)) as view:
         for step, count in enumerate(COUNTS):
-            tables_at = []
+            forms = []
             for busy in (False, True, False):
-                view.apply(box(count, 3 * step + len(tables_at) + 1, busy))
+                view.apply(box(count, 100 * (3 * step + len(forms) + 1), busy))
                 view.app.show_frame()
                 await view.settle()
                 assert view.lines.count("") <= 6, view.text
-                tables_at.append((view.text.count("╭"), "TEMP" in view.text))
-            assert len(set(tables_at)) == 1
+                forms.append((view.text.count("╭"), "TEMP" in view.text))
+            assert len(set(forms)) == 1
 
 
 async def test_eight_gpus_at_80x24_say_what_is_free_whose_they_are_and_what_is_wrong():

@@ -148,8 +148,9 @@ async def test_three_runs_of_a_sweep_differ_on_their_devices_and_in_the_table():
     sweep = snapshot(0, [gpu(n, 90) for n in (1, 2, 3)], rows)
     sweep = replace(sweep, jobs=tuple(replace(job, name="train.py") for job in sweep.jobs))
     async with view_of(Scripted(sweep), (120, 30)) as view:
-        assert [view.text.count(f"--lr 0.{n}") for n in (1, 2, 3)] == [3, 3, 3]
-        assert "ada train.py --lr 0.2" in view.text
+        for n in (1, 2, 3):
+            assert f"ada train.py --lr 0.{n}" in view.text
+            assert re.search(rf"lr 0.{n} +python train.py", view.text)
 
 
 def test_a_pid_that_has_been_reused_is_not_inspected():

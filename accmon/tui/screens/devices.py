@@ -28,6 +28,8 @@ from accmon.tui.widgets.scrolling import Picked
 
 # Notes, at a line each, may take this share of the table's rows even where processes need them.
 _NOTES_PERCENT = 30
+# The graphs take rows back only after this long, so that short jobs do not make them jump.
+_KEEP_ROWS_SECONDS = 60
 _SHIFT_CELLS = 12
 _ALL_CELLS = 1 << 30
 
@@ -53,8 +55,8 @@ class DevicesScreen(WorkPage[ProcessRow]):
         self._grid = DeviceGrid(state)
         self._strip = TextBlock(state)
         self._notes = TextBlock(state)
-        # The most rows that the table and the notes have needed. The graphs give way only once.
-        self._table_wants = 0
+        # The most rows that the table and the notes have lately needed, and when they last did.
+        self._table_wants, self._wanted_at = 0, 0.0
 
     def compose_body(self) -> ComposeResult:
         yield self._grid
@@ -81,7 +83,12 @@ class DevicesScreen(WorkPage[ProcessRow]):
             devices=(len(cards), len(whole.devices)),
         )
         findings = len({each for card in cards for each in card.findings})
-        self._table_wants = max(self._table_wants, 1 + len(self._table.rows) + findings)
+        wants = 1 + len(self._table.rows) + findings
+        if (
+            wants >= self._table_wants
+            or abs(whole.timestamp - self._wanted_at) > _KEEP_ROWS_SECONDS
+        ):
+            self._table_wants, self._wanted_at = wants, whole.timestamp
         arranged = layout.arrange(snapshot.devices, *body, self.state.form, self._table_wants)
         self._grid.show(cards, graphs, arranged)
         self._strip.show(host_strip(whole, graphs, body.width, arranged.strip_height))
