@@ -137,6 +137,24 @@ def test_a_command_that_cannot_start_leaves_no_claim(machine, driver):
     # Nor does a misspelt one wait for hours first.
     driver.run(0, (machine.sleeper(), GIB, 90))
     machine.accmon("run", "--gpus", 2, "--wait", "--", "no-such-program", status=127)
+    machine.accmon("run", "--gpus", 2, "--wait", "--", machine.write("/train.sh"), status=126)
+
+
+def test_a_waiter_behind_a_claim_learns_of_a_gpu_that_is_lost_or_mended(machine, driver):
+    hurry = (
+        "from accmon.choosing import waiting; waiting._RECHECK_SECONDS = 1; import accmon.__main__"
+    )
+    hurried = {"before": ("sh", "-c", f'shift; exec {sys.executable} -c "{hurry}" "$@"', "sh")}
+    Run(machine, 1).starts()
+    large = Run(machine, 2, "--wait", **hurried).waits()
+    driver.fault(0, "*", 15)
+    assert Run(machine, 1, "--wait").starts().gpus == uuid(1)
+    large.process.kill()
+    driver.add_gpu()
+    driver.set(2, compute_mode=2)
+    late = Run(machine, 1, "--wait", **hurried).waits()
+    driver.set(2, compute_mode=0)
+    assert late.starts().gpus == uuid(2)
 
 
 def test_a_waiter_survives_its_collector_and_steps_aside_while_a_gpu_is_lost(machine, driver):

@@ -36,6 +36,8 @@ _FIRST_ANSWER_SECONDS = 30.0
 _EARLY_SECONDS = 2.0
 # No device is chosen on readings that are older.
 _FRESH_SECONDS = 3.0
+# A waiter that has no turn looks this often, where a GPU that is lost or mended would matter.
+_RECHECK_SECONDS = 20.0
 _RETELL_SECONDS = 60.0
 _MOST_COUNTED = 1000
 # It keeps two that gave way to each other from meeting again. The caller may have seeded `random`.
@@ -130,11 +132,21 @@ class _Chooser:
             # Reading the drivers is what costs, and is of use only where it is our turn.
             has_turn = pool.if_enough([each for each in unclaimed if each.id not in queued])
             seconds = self._poll_seconds(pool, is_early) * _RANDOM.uniform(0.5, 1)
-            if has_turn or self._problem or not pool.if_enough(pool.eligible):
+            if has_turn or self._must_look_again(pool, claimed, queued):
                 self._read(seconds)
             else:
                 self._source.pause()
                 time.sleep(seconds)
+
+    def _must_look_again(self, pool: Pool, claimed: set[str], queued: set[str]) -> bool:
+        if self._problem or not pool.if_enough(pool.eligible):
+            return True
+        if time.time() - pool.snapshot.timestamp < _RECHECK_SECONDS:
+            return False
+        # Unclaimed devices stand idle for us, in vain if another that we need has been lost.
+        first_for = {each.id for each in pool.eligible} - queued
+        may_be_mended = any(each.availability == "unusable" for each in pool.devices)
+        return bool(first_for - claimed or (first_for and may_be_mended))
 
     def _is_behind_an_arrival(self) -> bool:
         """Whether a waiter that started before us still lacks its first readings."""

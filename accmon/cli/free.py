@@ -31,6 +31,10 @@ class _NotFound(Failure):
     status = 127
 
 
+class _NotExecutable(Failure):
+    status = 126
+
+
 def _request_of(options: Namespace) -> Request:
     if options.timeout is not None and not options.wait:
         raise UsageError("--timeout needs --wait")
@@ -59,8 +63,10 @@ def choose_for_command(options: Namespace) -> Choice:
     if not options.gpus:
         raise UsageError("--memory, --wait and --timeout need --gpus, as in --gpus 1")
     program = options.words[1 if options.words[0] == "--" else 0]
-    if options.wait and not shutil.which(program, os.F_OK):
-        raise _NotFound(f"cannot run {secrets.hide(program)}: it is not found, so it is not queued")
+    if options.wait and not shutil.which(program):
+        exists = shutil.which(program, os.F_OK) or (os.sep in program and os.path.exists(program))
+        failure, why = (_NotExecutable, "executable") if exists else (_NotFound, "found")
+        raise failure(f"cannot run {secrets.hide(program)}: it is not {why}, so it is not queued")
     return _choose_here(options)
 
 
