@@ -4,6 +4,7 @@ import csv
 import getpass
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from accmon import __version__
 from tests.machine import ACCMON, REPOSITORY
 from tests.reference import render
 from tests.standins.nvml import GIB, uuid
+from tests.terminal import Terminal, wait_for
 
 NASTY = "\x1b[31m\x1b]0;title\x07[/red]\n\u202e\x9b"
 
@@ -201,6 +203,33 @@ def test_bash_completes_commands_and_options(machine, typed, expected):
         f'COMP_CWORD={len(typed.split())}; _shtab_accmon; echo "${{COMPREPLY[@]}}"'
     )
     assert subprocess.check_output(["bash", "-c", script], text=True).split() == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("shell", "setup"),
+    [("zsh", "fpath=(~ $fpath); autoload compinit; compinit -uD"), ("tcsh", "source _accmon")],
+    ids=["zsh", "tcsh"],
+)
+def test_other_shells_complete_a_command_and_a_choice(machine, shell, setup):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
+    (machine.directory / "_accmon").write_text(machine.accmon("completion", shell).stdout)
+    terminal = Terminal([shell, "-f"], machine.env)
+    machine.on_exit(terminal.close)
+    terminal.send(f"cd; {setup}; expr 4000 + 321\n")
+    wait_for(lambda: re.search(r"4321\s+\S", terminal.text), "a prompt", lambda: terminal.text)
+    terminal.send("accmon eve\t--demo-machine work\t")
+    whole = "accmon events --demo-machine workstation"
+    wait_for(lambda: whole in terminal.text, "the completions", lambda: terminal.text)
+
+
+def test_a_commands_own_options_may_stand_before_it(machine):
+    assert machine.accmon("--gpus", 1, "--wait", "free", "--demo").stdout == "7\n"
+    assert machine.json("--on=idle", "events", "--demo", "--count", 1)["kind"] == "idle"
+    assert (
+        "--gpus does not apply to `accmon topo`"
+        in machine.accmon("--gpus", 1, "topo", status=2).stderr
+    )
 
 
 def test_the_field_reference_is_up_to_date():

@@ -1,6 +1,7 @@
 """The commands, and which options each takes. All of these names are public."""
 
 import argparse
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -94,15 +95,21 @@ def _option(name: str, command: str | None) -> Option:
     return replace(_OPTIONS[name], help=help) if help else _OPTIONS[name]
 
 
-def _add_options(parser: argparse.ArgumentParser, command: str | None, choices: bool) -> None:
-    """They get no defaults here, or a command's would overwrite what stood before its name."""
+def _add_options(
+    parser: argparse.ArgumentParser, command: str | None, choices: bool, typed: Collection[str] = ()
+) -> None:
+    """They get no defaults here, or a command's would overwrite what stood before its name.
+
+    Any other option among `typed` is taken too, so that a command's own may stand before it.
+    """
     sections = {title: parser.add_argument_group(title) for title in _SECTIONS}
-    for name in _options_of(command):
+    own = _options_of(command)
+    for name in own + [name for name in _OPTIONS if name in typed and name not in own]:
         option = _option(name, command)
         section = sections[_SECTION_IN.get((command, name)) or _SECTION_OF.get(name, "options")]
         # An alias can always give --readonly, though only the live view sends signals.
         # --heartbeat is for the accmon at the other end of ssh.
-        is_hidden = name == "--heartbeat" or (name == "--readonly" and command)
+        is_hidden = name not in own or name == "--heartbeat" or (name == "--readonly" and command)
         help = argparse.SUPPRESS if is_hidden else option.help
         # argparse takes a help text for a % template.
         help = help.replace("%", "%%") if "%" in help else help
@@ -137,7 +144,7 @@ def _formatter(prog: str) -> argparse.HelpFormatter:
     return argparse.HelpFormatter(prog, max_help_position=28, width=80)
 
 
-def build(for_completion: bool = False) -> argparse.ArgumentParser:
+def build(for_completion: bool = False, typed: Collection[str] = ()) -> argparse.ArgumentParser:
     """Only completion is given the choices: `parse` checks them, once it knows the command."""
     parser = argparse.ArgumentParser(
         "accmon",
@@ -152,7 +159,7 @@ def build(for_completion: bool = False) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(
         dest="command", title="commands", metavar="COMMAND", prog="accmon"
     )
-    _add_options(parser, None, for_completion)
+    _add_options(parser, None, for_completion, typed)
     for command, (help, _) in _COMMANDS.items():
         if command is None:
             continue
@@ -195,7 +202,7 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = build()
+    parser = build(typed={word.partition("=")[0] for word in words})
     options, strays = parser.parse_known_args(words)
     if options.command == "report" and not any(word.startswith("-") for word in strays):
         # argparse takes only the files that stand together, with no option between them.
