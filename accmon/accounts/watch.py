@@ -50,8 +50,8 @@ def device_totals(devices: Sequence[Device]) -> Totals:
 
 
 def percent_of(part: float | None, whole: float | None) -> int | None:
-    """Rounded, since a graph lifts anything above 0, and a few MiB of a card are not worth that."""
-    return int(100 * part / whole + 0.5) if part is not None and whole else None
+    """At most 100. Rounded, since a graph would lift even a few MiB of a card above its floor."""
+    return round(min(100 * part / whole, 100)) if part is not None and whole else None
 
 
 def percentages(snapshot: Snapshot, usages: dict[str, Usage]) -> Iterator[tuple[Key, float | None]]:

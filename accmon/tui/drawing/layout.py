@@ -84,7 +84,8 @@ def arrange(
     strip = 0 if height < 12 else 1 if height < 24 else 2 if height < 44 else 3
     table = max(min(height * _USUAL_TABLE_PERCENT // 100, len(devices) + 5), _USUAL_TABLE)
     forms = FORMS if form == "auto" else (form,)
-    fitting = (_fitting(each, devices, width, height - strip - table) for each in forms)
+    room = height - min(strip, 1) - table
+    fitting = (_fitting(each, devices, width, room) for each in forms)
     if (layout := next(filter(None, fitting), None)) is None:
         strip = min(strip, 1)
         room = height - strip - _LEAST_TABLE

@@ -16,7 +16,7 @@ _GIB = 1 << 30
 _SCALE_CELLS = 4
 _ROWS_FOR_AXIS = 5
 _ROWS_FOR_SCALE = 3
-_CELLS_FOR_SCALE = 30
+_CELLS_FOR_SCALE = 26
 
 
 class Plot(NamedTuple):

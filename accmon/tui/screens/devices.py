@@ -218,6 +218,12 @@ class DevicesScreen(WorkPage[ProcessRow]):
             rows = list(self._table.members_of(selected))
         return list(dict.fromkeys(row.job.id for row in rows if row.job))
 
+    async def action_signal(self) -> None:
+        if self._grid.selected and not self._table.tagged:
+            await ask_to_signal(self, (), "A device takes no signal. Select a process.")
+        else:
+            await super().action_signal()
+
     async def action_signal_job(self) -> None:
         whole = self.state.watch.latest if self.state.watch else None
         processes = [each for id in self._selected_jobs() for each in processes_of_job(whole, id)]

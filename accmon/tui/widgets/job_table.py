@@ -32,8 +32,7 @@ def _by_worth(columns: list[Column[JobRow]], rows: list[JobRow]) -> list[Column[
     """With `spare` set so that what tells these jobs apart stays longest."""
     jobs = [row.account.job for row in rows]
     tasks = sum(job.project is not None and job.progress_percent is not None for job in jobs)
-    work = sum(row.account.is_measured and bool(row.account.peak_percent) for row in rows)
-    is_volunteer = tasks > 0 and 2 * tasks >= work
+    is_volunteer = tasks > 0 and 2 * tasks >= sum(bool(row.account.peak_percent) for row in rows)
     order = (_WORTH_TO_A_VOLUNTEER if is_volunteer else _WORTH_IN_A_LAB).split(",")
     if len({job.user for job in jobs}) < 2:
         order.append(order.pop(order.index("USER")))
@@ -79,7 +78,7 @@ class JobTable(Table[JobRow]):
         # Until a column is chosen: jobs with findings, the other running ones in the order met,
         # and then the last to finish.
         running = [row for row in rows if row.current]
-        running.sort(key=lambda row: not row.standing_findings)
+        running.sort(key=lambda row: not (row.account.findings and row.standing_findings))
         others = [row for row in rows if not row.current]
         others.sort(key=lambda row: row.account.last_seen, reverse=True)
         titles = self.state.preferences.view.job_columns
