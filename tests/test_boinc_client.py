@@ -41,7 +41,7 @@ WATCHER = f"""
 import os, sys, encodings.ascii, encodings.idna, encodings.unicode_escape
 import accmon.vendors.nvidia.reader.driver, accmon.vendors.tpu.reader.driver
 import accmon.cli.main, accmon.cli.monitor, accmon.cli.snapshots, accmon.collect.main
-import accmon.accounts.watch, accmon.outputs.phrases, accmon.sources.local, ctypes
+import accmon.accounts.watch, accmon.outputs.phrases, accmon.sources.local, ctypes, psutil
 accmon.cli.main.parser.parse([])
 os.setgroups([]); os.setgid({WATCHER_UID}); os.setuid({WATCHER_UID})
 ctypes.CDLL(None).prctl(4, 1)
