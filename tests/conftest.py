@@ -26,6 +26,10 @@ def driver(machine):
 
 @pytest.fixture
 def utc(monkeypatch):
+    if IS_WINDOWS:
+        # It cannot change its zone, and `make test-windows` starts it in UTC.
+        yield
+        return
     monkeypatch.setenv("TZ", "UTC")
     time.tzset()
     yield

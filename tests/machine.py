@@ -86,6 +86,8 @@ class Machine:
         }
         if IS_WINDOWS:
             self.env = {**os.environ, **self.env, "PATH": os.environ["PATH"]}
+            # The tests read their files as UTF-8. accmon gets the code page, as it does for users.
+            self.env["PYTHONUTF8"] = "0"
         elif forced := os.environ.get("ACCMON_TEST_SYSTEM"):
             self.env["ACCMON_TEST_SYSTEM"] = forced
         self._cleanups = []

@@ -27,6 +27,8 @@ TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "pyte", "flit_core", "coloram
 APPLICABLE = ["tests/windows", "tests/test_portable.py"]
 VARIABLES = {
     "WINEPREFIX": str(FOLDER / "prefix"),
+    "TZ": "UTC",
+    "PYTHONUTF8": "1",
     "WINEDEBUG": "-all",
     # Wine would otherwise offer to download Mono and Gecko, and add entries to the desktop's menu.
     # Python 3.12 crashes in Wine 8's WMI, and does without one that is absent.
