@@ -26,6 +26,10 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	for system in win32 darwin; do \
+		$(BIN)/mypy --strict --platform $$system --cache-dir .mypy_cache/$$system \
+			--exclude system/linux accmon || exit; \
+	done
 	$(BIN)/lint-imports
 
 install: $(VENV)/run.stamp

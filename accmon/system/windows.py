@@ -22,6 +22,9 @@ SIGNAL_NAMES: tuple[str, ...] = ("KILL", "STOP", "CONT")
 NO_FOLLOW_FLAG = 0
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_ntdll = ctypes.WinDLL("ntdll")
+_FILE_PIPE_LOCAL_INFORMATION = 24
+_FILE_PIPE_CLOSING_STATE = 4
 _ERROR_LOCK_VIOLATION = 33
 _VIRTUAL_TERMINAL_PROCESSING = 0x4
 _SM_REMOTESESSION = 0x1000
@@ -98,8 +101,11 @@ def allow_escape_sequences() -> None:
 
 
 def reader_has_left() -> bool:
-    """Only the next write can tell."""
-    return False
+    # The request fails for anything but a pipe. The ninth number of its answer is the state.
+    answer, io_status = (DWORD * 10)(), (ctypes.c_void_p * 2)()
+    request = byref(io_status), byref(answer), ctypes.sizeof(answer), _FILE_PIPE_LOCAL_INFORMATION
+    status = _ntdll.NtQueryInformationFile(_handle(1), *request)
+    return bool(status == 0 and answer[8] == _FILE_PIPE_CLOSING_STATE)
 
 
 def allow_descriptors(count: int) -> None:

@@ -1,6 +1,6 @@
 """`make test-windows`: installs accmon for a Windows Python under Wine, and runs the tests there.
 
-All of it is kept in build/wine, about 1.5 GB. Arguments go to pytest, in place of those below.
+All of it is kept in build/wine, about 1 GB. Arguments go to pytest, in place of those below.
 """
 
 import os

@@ -1,6 +1,7 @@
 """Which cards this process could use. Nothing here opens a node, since that wakes its card."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 from accmon.system.files import list_directory, system_path
@@ -18,6 +19,8 @@ def local_nodes() -> dict[str, str]:
 
 def node_name(path: str, given_name: str) -> str:
     """The kernel's name for it: a container may have been given renderD129 as renderD128."""
+    if sys.platform == "win32":
+        return given_name
     try:
         device = os.stat(path).st_rdev
     except OSError:
