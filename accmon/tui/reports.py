@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,14 +18,15 @@ from accmon.outputs import topology
 from accmon.system import tasks
 
 _RECHECK_SECONDS = 5.0
-_RECHECK_OTHER_HOST_SECONDS = 20.0
+# For what `_health` does not cover, such as a filling /dev/shm.
+_RECHECK_UNCHANGED_SECONDS = 20.0
 _RECHECK_MACHINE_SECONDS = 300.0
 _TRIAL_SECONDS = 30.0
 
 
 class _Checked(NamedTuple):
     at: float
-    states: tuple[str, ...]
+    health: object
     report: Report
 
 
@@ -32,6 +34,12 @@ def _states(snapshot: Snapshot) -> tuple[str, ...]:
     """A change in any of these is a reason to check again early."""
     backends = (each.state for each in snapshot.backends)
     return snapshot.host.state, *backends, *(each.state for each in snapshot.devices)
+
+
+_health = attrgetter(
+    *("ecc_uncorrected_errors", "memory_repair", "recovery_action", "xid_errors", "fabric_state"),
+    *("compute_mode", "runtime_state", "hidden_processes"),
+)
 
 
 class _MachineChecks:
@@ -68,6 +76,8 @@ class _MachineChecks:
 class Reports:
     def __init__(self, filters: Filters, is_local: bool) -> None:
         self._filters, self._is_local = filters, is_local
+        # Whether this machine's whole report is on the screen, and not only a count of its alarms.
+        self.is_in_view = False
         self._by_host: dict[str, _Checked] = {}
         self._running: _MachineChecks | None = None
         self._trying: _MachineChecks | None = None
@@ -106,9 +116,10 @@ class Reports:
             return
         now, states, last = snapshot.timestamp, _states(snapshot), self._by_host.get(watch.host)
         has_news = self._take_finished()
-        wait = _RECHECK_SECONDS if self._is_local else _RECHECK_OTHER_HOST_SECONDS
-        if has_news or not last or last.states != states or abs(now - last.at) >= wait:
-            self._by_host[watch.host] = _Checked(now, states, self._build(snapshot))
+        health = states, list(map(_health, snapshot.devices))
+        wait = _RECHECK_SECONDS if self.is_in_view else _RECHECK_UNCHANGED_SECONDS
+        if has_news or not last or last.health != health or abs(now - last.at) >= wait:
+            self._by_host[watch.host] = _Checked(now, health, self._build(snapshot))
         if self._is_local and topology.is_mapped(snapshot) and self._machine_is_due(states):
             self._running = _MachineChecks(snapshot, self._filters, may_try=False)
 

@@ -1,6 +1,7 @@
 """A device's name, state and readings, as the pieces of text that all of its forms share."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 from accmon import vendors
@@ -122,14 +123,8 @@ def _memory_row(
     )
 
 
-def facts(device: Device) -> list[Line]:
+def facts(device: Device) -> Iterator[Line]:
     """What else is worth a place, the most wanted first. What is unknown or usual is left out."""
-    found = []
-
-    def add(label: str, value: float | None, text: str, cells: int = 0) -> None:
-        if value is not None:
-            found.append(lines.labelled(label, text.rjust(cells)))
-
     for label, percent in (
         ("SM", device.sm_activity_percent),
         ("tensor", device.tensor_activity_percent),
@@ -137,23 +132,25 @@ def facts(device: Device) -> list[Line]:
         ("enc", device.encoder_percent or None),
         ("dec", device.decoder_percent or None),
     ):
-        add(label, percent, units.percent(percent), 3)
+        if percent is not None:
+            yield lines.labelled(label, units.percent(percent).rjust(3))
     if device.compute_mode not in (None, "default"):
-        found.append(span(units.text(device.compute_mode), ACCENT))
+        yield span(units.text(device.compute_mode), ACCENT)
     if device.sm_clock_hertz is not None:
-        found.append(span(units.hertz(device.sm_clock_hertz).rjust(8), DIM))
+        yield span(units.hertz(device.sm_clock_hertz).rjust(8), DIM)
     for label, received, sent in (
         ("PCIe", device.pcie_rx_bytes_per_second, device.pcie_tx_bytes_per_second),
         ("NVLink", device.nvlink_rx_bytes_per_second, device.nvlink_tx_bytes_per_second),
     ):
         if received is not None and sent is not None and device.availability != "free":
-            found.append(span(f"{label} {units.rate(received + sent):>10}", DIM))
+            yield span(f"{label} {units.rate(received + sent):>10}", DIM)
     loads = [each.utilization_percent for each in device.instances if not device.partitions]
     if any(load is not None for load in loads):
-        found.append(lines.labelled("cores", " ".join(map(units.percent, loads))))
-    if not device.can_report("power_watts"):
+        yield lines.labelled("cores", " ".join(map(units.percent, loads)))
+    if device.memory_bandwidth_percent is not None and not device.can_report("power_watts"):
         label = f"{vendors.labels_of(device).short_memory} bandwidth"
-        add(label, device.memory_bandwidth_percent, units.percent(device.memory_bandwidth_percent))
-    add("HLO queue", device.hlo_queue_size, units.number(device.hlo_queue_size))
-    add("idle", device.idle_seconds or None, units.duration(device.idle_seconds))
-    return found
+        yield lines.labelled(label, units.percent(device.memory_bandwidth_percent))
+    if device.hlo_queue_size is not None:
+        yield lines.labelled("HLO queue", units.number(device.hlo_queue_size))
+    if device.idle_seconds:
+        yield lines.labelled("idle", units.duration(device.idle_seconds))

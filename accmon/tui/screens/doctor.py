@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from textual import events
 from textual.binding import BindingType
 
 from accmon.doctor import layout
@@ -37,6 +38,12 @@ class DoctorScreen(DocumentPage):
 
     def on_mount(self) -> None:
         self.set_interval(_POLL_SECONDS, self._follow_checks)
+
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        self.state.reports.is_in_view = self.state.is_local
+
+    def on_screen_suspend(self) -> None:
+        self.state.reports.is_in_view = False
 
     def _follow_checks(self) -> None:
         """The next snapshot may be an hour off."""
