@@ -186,10 +186,30 @@ def test_the_caller_sees_a_stop_and_either_process_can_be_continued(machine, wra
     assert process.returncode == 0
 
 
+def interactive_shell(machine):
+    # Tests that were started in the background inherit an ignored SIGINT.
+    words = ["env", "--default-signal", "bash", "--norc", "-ib"]
+    terminal = Terminal(words, machine.env | {"PS1": "> "}, (200, 60))
+    machine.on_exit(terminal.close)
+    return terminal
+
+
+@both
+def test_a_command_with_a_group_of_its_own_has_the_terminal(machine, wrapper):
+    terminal = interactive_shell(machine)
+    terminal.send(f"{' '.join(map(str, wrapper))} timeout 600 sed s/^/got/\nONE\n")
+    terminal.wait_for("gotONE")
+    terminal.send("\x1a")
+    terminal.wait_for("Stopped")
+    terminal.send("fg; echo status=$?\nTWO\n")
+    terminal.wait_for("gotTWO")
+    terminal.send("\x04")
+    terminal.wait_for("status=0")
+
+
 @both
 def test_a_shells_job_control_and_ctrl_c(machine, wrapper):
-    terminal = Terminal(["bash", "--norc", "-ib"], machine.env | {"PS1": "> "}, (200, 60))
-    machine.on_exit(terminal.close)
+    terminal = interactive_shell(machine)
     prefix = " ".join(map(str, wrapper))
     terminal.send(f"{prefix} sh -c 'echo up$((1+1)); exec sed s/^/got/'\n")
     terminal.wait_for("up2")

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from accmon import log
 from accmon.system.linux import adopt_orphans
+from accmon.system.linux_foreground import Foreground
 from accmon.system.linux_inheritance import (
     descriptor_named,
     execute,
@@ -65,6 +66,7 @@ class Supervisor:
         # every process, or for those with the command's words, which are among ours too.
         self._in_group: Witness | None = None
         self._outside: Witness | None = None
+        self._foreground = Foreground()
         given = set(inherited_descriptors()) - {2, *kept}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
         child_action = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -119,8 +121,11 @@ class Supervisor:
                 if self._stopped_by:
                     self._stop_too(self._stopped_by)
                     continue
-                got = signal.sigwaitinfo(ALL_SIGNALS)
+                got = self._next_signal()
                 since = time.monotonic() - _EARLIER_SECONDS
+            if got.si_signo == signal.SIGCONT:
+                # A shell's `fg` gives the terminal to our group.
+                self._foreground.lend(self.pid)
             if self._is_for_command(got):
                 if got.si_signo not in _ROUTINE:
                     on_warning()
@@ -129,7 +134,22 @@ class Supervisor:
                 except OSError as error:
                     log.exception("passing a signal on", error)
             self._reap()
+        self._foreground.take_back(self.pid)
         return 128 - self._status if self._status < 0 else self._status
+
+    def _next_signal(self) -> signal.struct_siginfo:
+        while self._foreground.is_looking:
+            if got := signal.sigtimedwait(ALL_SIGNALS, _LATER_SECONDS):
+                return got
+            self._lend_terminal()
+        return signal.sigwaitinfo(ALL_SIGNALS)
+
+    def _lend_terminal(self) -> bool:
+        if is_lent := self._foreground.lend(self.pid):
+            # Whichever of its processes has touched the terminal meanwhile was stopped for that.
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGCONT)
+        return is_lent
 
     def end(self, status: int) -> NoReturn:
         """Exit now, whatever other threads are stuck in."""
@@ -154,6 +174,8 @@ class Supervisor:
     def _stop_too(self, number: int) -> None:
         """The caller sees only us stop. The command may be continued without us, by its pid."""
         self._stopped_by = None
+        if number in (signal.SIGTTIN, signal.SIGTTOU) and self._lend_terminal():
+            return
         waker = self._outside
         if waker and waker.toggle_waking():
             _raise(number)
