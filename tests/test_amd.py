@@ -125,7 +125,7 @@ def test_eight_mi300x_in_rocms_order_under_each_revision(machine, tree):
         {"ras/umc_err_count": "ue: 2\nce: 9", "ras/gpu_vram_bad_pages": "0x1 : 0x1000 : P"}
     )
     cards[2].set({"ras/umc_err_count": "Query currently inaccessible"})
-    for card, revision in zip(cards[:6], REVISIONS, strict=False):
+    for card, revision in zip(cards[:7], REVISIONS, strict=False):
         # The power limit's count stands above 0, and only that of the HBM's heat rises.
         tree.count(
             f"{card.path}/gpu_metrics",
@@ -140,7 +140,7 @@ def test_eight_mi300x_in_rocms_order_under_each_revision(machine, tree):
         part(
             device, expected | {"temperature_celsius": 41, "power_watts": 137, "pcie_generation": 5}
         )
-    assert [each["energy_joules"] for each in devices] == [5000] * 6 + [None] * 2
+    assert [each["energy_joules"] for each in devices] == [5000] * 7 + [None]
     assert [each["throttle_reasons"] for each in devices] == [
         None,
         *[["thermal limit"]] * 5,

@@ -10,7 +10,7 @@ from accmon.vendors.amd.reader.throttling import Throttling
 from accmon.vendors.drm import fdinfo
 from tests.standins import gpu_metrics
 
-KNOWN = [(1, 1), (1, 2), (1, 3), (1, 5), (1, 6), (1, 7), (1, 8), (1, 9)]
+KNOWN = [(1, revision) for revision in range(1, 10)]
 APUS = [(2, 1), (2, 2), (2, 3), (2, 4), (3, 0)]
 SHORTS = "junction memory_celsius load memory_load watts clock memory_clock lanes speed".split()  # noqa: SIM905
 UNSUPPORTED, INVALID = Missing("unsupported"), Missing("invalid")
@@ -27,7 +27,7 @@ def ask_everything(metrics):
 
 @pytest.mark.parametrize(
     ("version", "size"),
-    [((1, 3), 120), ((1, 5), 360), ((1, 6), 1664), ((1, 7), 2208), ((1, 8), 3872)],
+    [((1, 3), 120), ((1, 4), 288), ((1, 5), 360), ((1, 6), 1664), ((1, 7), 2208), ((1, 8), 3872)],
 )
 def test_the_stand_ins_tables_have_the_kernels_sizes(version, size):
     assert len(gpu_metrics.table(version)) == size
@@ -41,7 +41,7 @@ def test_each_field_comes_back_and_all_ones_is_unknown(version, values):
         assert metrics.value(name) == (UNSUPPORTED if expected == 0xFFFF else expected)
 
 
-@given(st.sampled_from(KNOWN[4:]), st.sampled_from([1, 2, 4, 8]), st.permutations(range(0, 96, 12)))
+@given(st.sampled_from(KNOWN[5:]), st.sampled_from([1, 2, 4, 8]), st.permutations(range(0, 96, 12)))
 def test_a_partitions_load_is_the_mean_of_its_dies(version, dies, loads):
     partitions = [loads[start : start + dies] for start in range(0, 8, dies)]
     metrics = decode(gpu_metrics.table(version, partitions))

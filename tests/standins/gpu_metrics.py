@@ -36,6 +36,8 @@ _TABLES = {
     (1, 1): _RADEON,
     (1, 2): f"{_RADEON}; u64 firmware_time",
     (1, 3): f"{_RADEON}; u64 firmware_time; u16 volts*4; u64 throttle_bits",
+    (1, 4): f"{_MI300}u16 video*4; u64 energy time; u32 chip_throttle; "
+    f"{_LINKS.replace('u32 naks*2; ', '')}{_CLOCKS}padding",
     (1, 5): f"{_MI300}u16 video*36; u64 energy time; u32 chip_throttle; {_LINKS}{_CLOCKS}padding",
     (1, 6): f"{_MI300}{_COUNTS}{_LINKS}{_CLOCKS}count; xcp parts*8; u32 end",
     (1, 7): _LATER,

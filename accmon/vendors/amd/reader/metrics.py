@@ -27,6 +27,11 @@ _RADEON |= _u16(clock=54, memory_clock=58, lanes=74, speed=76)
 _MI300 = _u16(junction=4, memory_celsius=6, watts=10, load=12, memory_load=14)
 
 
+def _early_mi300(energy: int, lanes: int, clock: int) -> _Layout:
+    clocks = _u16(clock=clock, memory_clock=clock + 40)
+    return _MI300 | clocks | _u16(lanes=lanes, speed=lanes + 2) | {"energy": (energy, "Q", 1)}
+
+
 def _later_mi300(shift: int, at: int, step: int) -> _Layout:
     """From 1.7 on, all moves by `shift`. The clocks are `at`, and partitions `step` apart."""
     return {
@@ -46,10 +51,8 @@ _LAYOUTS: dict[tuple[int, int], tuple[int, _Layout]] = {
     (1, 1): (78, _RADEON),
     (1, 2): (78, _RADEON),
     (1, 3): (120, _RADEON | {"throttle_bits": (112, "Q", 1)}),
-    (1, 5): (
-        360,
-        _MI300 | _u16(clock=312, memory_clock=352, lanes=112, speed=114) | {"energy": (88, "Q", 1)},
-    ),
+    (1, 4): (288, _early_mi300(24, 48, 240)),
+    (1, 5): (360, _early_mi300(88, 112, 312)),
     (1, 6): (1664, _later_mi300(0, 264, 168)),
     (1, 7): (2208, _later_mi300(8, 296, 232)),
     (1, 8): (3872, _later_mi300(8, 296, 440)),
