@@ -68,6 +68,29 @@ def test_counters_that_stand_still_or_fall_give_no_rate_and_a_hidden_switch_no_l
     assert fallen["devices"][0]["missing"]["power_watts"] == "pending"
 
 
+def test_idle_time_that_nothing_counts_is_not_full_load(machine, tree):
+    _frozen, never, busy = (tree.arc("i915", bus, awake=1) for bus in (0x0B, 0x13, 0x1B))
+    tree.close()
+    never.set({f"{never.primary}/gt/gt0/rc6_residency_ms": 0})
+    for card in never, busy:
+        card.file(f"{card.hwmon}/energy1_input").unlink()
+    loads = [each["utilization_percent"] for each in machine.snapshot()["devices"]]
+    assert loads == [None, None, 100]
+
+
+def test_an_idle_job_still_holds_a_card_that_sleeps(machine, tree):
+    seen, unseen, desktop = [tree.arc("xe", bus, awake=0) for bus in (0x0B, 0x13, 0x1B)]
+    tree.client(seen, GIB, 0.5), tree.client(desktop, GIB)
+    runtime = shutil.copy(shutil.which("sleep"), machine.directory / "libze_intel_gpu.so.1")
+    tree.client(unseen, GIB, command=(runtime, "600"))
+    unseen.sleep(), desktop.sleep()
+    stream = machine.stream()
+    stream.next(), seen.sleep()
+    snapshot = stream.until(lambda each: each["devices"][0]["state"] == "asleep")
+    assert [row["type"] for row in snapshot["processes"]] == ["C", "C", "G"]
+    assert [each["availability"] == "free" for each in snapshot["devices"]] == [False, False, True]
+
+
 @needs_root
 def test_an_arc_with_no_readable_process_is_never_free(machine, tree):
     tree.client(tree.arc("i915", awake=0), GIB)

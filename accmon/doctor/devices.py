@@ -58,7 +58,8 @@ def driver(snapshot: Snapshot) -> list[Result]:
 
 
 def _backend(snapshot: Snapshot, backend: Backend) -> Result | None:
-    name = backend.name.upper()
+    vendor = next((each for each in VENDORS if each.backend == backend.name), None)
+    name = (vendor and vendor.title) or backend.name.upper()
     if backend.state not in ("ok", "absent", "failed"):
         cause, fix = cause_and_fix(backend.detail or f"The {name} backend is {backend.state}")
         return Result("skip", cause, fix, "unknown")
@@ -66,8 +67,7 @@ def _backend(snapshot: Snapshot, backend: Backend) -> Result | None:
         cause, fix = cause_and_fix(backend.detail or f"The {name} backend is {backend.state}")
         summary = f"{cause} No job can use its devices until that is mended."
         return Result("fail", summary, _placed(fix))
-    vendor = next((each.name for each in VENDORS if each.backend == backend.name), backend.name)
-    if not (listed := devices_of(snapshot, vendor)):
+    if not (listed := devices_of(snapshot, vendor.name if vendor else backend.name)):
         return None
     if backend.driver_version:
         return Result("pass", f"{name} driver {backend.driver_version} is loaded.")

@@ -73,6 +73,8 @@ class Vendor(Struct, frozen=True, kw_only=True):
     # The `vendor` of its devices, and the `name` of its entry in a snapshot's `backends`.
     name: str
     backend: str
+    # How a sentence spells the backend, where that is not in capitals.
+    title: str | None = None
     open_reader: Callable[[Settings], Reader]
     load_checks: Callable[[], Checks] = Checks
     load_selector: Callable[[], type[Selector]] = lambda: Selector

@@ -20,6 +20,7 @@ IN_USE_BYTES = 16 << 20
 # These keep a copy of the descriptor that they opened for the desktop.
 _SESSION_MANAGERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")
 _COMPUTE_ENGINES = {"compute", "ccs"}
+_COMPUTE_RUNTIMES = ("/libze_intel_gpu.", "/libigdrcl.", "/libRusticlOpenCL.", "/libMesaOpenCL.")
 _GRAPHICS_ENGINES = {"gfx", "render", "rcs"}
 # How often to read a client that ROCm has opened and does not use. On the host, KFD tells sooner.
 _UNUSED_SECONDS, _UNUSED_IN_CONTAINER_SECONDS = 14.9, 1.9
@@ -97,6 +98,7 @@ class Clients:
         self._counters: dict[_Key, _Counters] = {}
         # By pid and descriptor, when to read again one that is unused, and its client.
         self._unused: dict[tuple[int, str], tuple[float, _Key]] = {}
+        self._uses: dict[tuple[int, Gpu], Use] = {}
         on_host = system.sees_host_pids()
         self._unused_seconds = _UNUSED_SECONDS if on_host else _UNUSED_IN_CONTAINER_SECONDS
 
@@ -120,6 +122,7 @@ class Clients:
                     if _is_still_open(pid, descriptor) and not _manages_sessions(holder):
                         use = uses.setdefault((pid, gpu), Use(holder))
                         use.memory_bytes = use.shares = client
+                        use.engines_used |= self._engines_unread(pid, gpu)
                     continue
                 key, size = (gpu.card.address, client.id), gpu.memory_of(client)
                 is_small = isinstance(size, int) and size < IN_USE_BYTES
@@ -136,8 +139,15 @@ class Clients:
         # The counters of a card that is left unread go on from where they were.
         unread = {gpu.card.address for gpu in gpus.values() if gpu.why_clients_are_unread}
         self._counters = {k: v for k, v in self._counters.items() if k[0] in unread} | counters
-        self._unused = unused
+        self._unused, self._uses = unused, uses
         return uses
+
+    def _engines_unread(self, pid: int, gpu: Gpu) -> set[str]:
+        """With none, an idle job on a sleeping card would pass for the desktop, and it for free."""
+        if earlier := self._uses.get((pid, gpu)):
+            return earlier.engines_used
+        mapped = "".join(system.mapped_files(pid))
+        return {"compute"} if any(name in mapped for name in _COMPUTE_RUNTIMES) else set()
 
     def _client(self, pid: int, descriptor: str) -> fdinfo.Client | Missing:
         data = self._files.data(system_path(f"/proc/{pid}/fdinfo/{descriptor}"))

@@ -36,6 +36,9 @@ _DETAILS = {
 
 
 class Poller(ABC):
+    # The vendor, as a sentence spells it.
+    maker: str
+
     def __init__(self, name: str, settings: Settings) -> None:
         self._name = name
         # A command that `run` follows may be over in that time.
@@ -108,7 +111,7 @@ class Poller(ABC):
         detail = None
         if withheld := len(cards) - len(listed):
             detail = f"This container or job was not given {withheld} of the host's {len(cards)} "
-            detail += f"{self._name.upper()} GPUs, so those are left out."
+            detail += f"{self.maker} GPUs, so those are left out."
         version = read_system(f"/sys/module/{cards[0].driver}/version")
         self._status = Backend(self._name, "ok", detail, version or None)
 

@@ -42,6 +42,7 @@ def _load_selector() -> type[Selector]:
 VENDOR = Vendor(
     name="intel",
     backend="intel",
+    title="Intel",
     open_reader=partial(DrmReader, "intel", DRIVERS, is_integrated, _open_poller),
     load_checks=_load_checks,
     load_selector=_load_selector,

@@ -105,7 +105,7 @@ class IntelGpu(Gpu):
         rate = self._energy.add(microjoules) or _STANDS_STILL
         megahertz = self.files.number(self._clock, TICK)
         return {
-            "utilization_percent": self._awake_percent(megahertz),
+            "utilization_percent": self._awake_percent(megahertz == 0 or rate == _STANDS_STILL),
             "power_watts": rate if isinstance(rate, Missing) else round(rate / 1e6, 1),
             "energy_joules": scaled(microjoules, 1e6),
             "power_limit_watts": first_supported(
@@ -123,14 +123,14 @@ class IntelGpu(Gpu):
             **self._link(),
         }
 
-    def _awake_percent(self, megahertz: int | Missing) -> int | Missing:
+    def _awake_percent(self, cannot_be_working: bool) -> int | Missing:
+        """Idle time stands still under full load, and also where nothing counts it."""
         if self.files.number(self._may_idle, RARELY) == 0:
             return UNSUPPORTED
-        idle = self._idle.add(self.files.number(self._idle_time))
+        idle = self._idle.add(self.files.number(self._idle_time) or _STANDS_STILL)
         if isinstance(idle, Missing):
             return idle
-        if idle == megahertz == 0:
-            # With its clock stopped, it is idle at this very moment.
+        if idle == 0 and cannot_be_working:
             return _STANDS_STILL
         awake = round(100 - idle / 10)
         return awake if awake > _NOISE_PERCENT else 0
@@ -168,16 +168,14 @@ class IntelGpu(Gpu):
 
 
 def _hertz(megahertz: int | Missing) -> int | Missing:
-    return (
-        megahertz
-        if isinstance(megahertz, Missing)
-        else megahertz * 10**6
-        if megahertz < 10**5
-        else INVALID
-    )
+    if isinstance(megahertz, Missing):
+        return megahertz
+    return megahertz * 10**6 if megahertz < 10**5 else INVALID
 
 
 class IntelPoller(Poller):
+    maker = "Intel"
+
     def open_gpu(self, card: Card) -> Gpu:
         return IntelGpu(card)
 

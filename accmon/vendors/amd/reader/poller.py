@@ -32,6 +32,8 @@ _Sizes = dict[Node, int | Missing]
 
 
 class AmdPoller(Poller):
+    maker = "AMD"
+
     def __init__(self, settings: Settings) -> None:
         super().__init__("amd", settings)
         self._rocm = RocmProcesses(self.process_files, self.holders)
