@@ -196,6 +196,7 @@ def test_a_damaged_row_costs_no_more_than_itself(whole, table):
         "jobs.account",
         "evidence.jobs",
         "events.text",
+        "events.time",
         "hosts.name",
     ],
 )
@@ -219,6 +220,7 @@ def test_the_commands_warn_of_a_damaged_tail_and_go_on(machine, whole):
     terminal.wait_for("steady.py")
     terminal.send("G")
     terminal.wait_for("16:00:47")
+    terminal.wait_until(lambda _: b"damaged" in terminal.received, "the warning")
     terminal.send("q")
     assert terminal.exit_status() == 0
     assert words.encode() in terminal.received

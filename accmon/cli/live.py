@@ -16,6 +16,7 @@ from accmon.errors import Failure
 from accmon.recording.location import default_path
 from accmon.sources.base import Source
 from accmon.tui.choices import check_columns
+from accmon.tui.feed import PastLoader
 from accmon.tui.state import Preferences
 from accmon.tui.terminal import TerminalMonitor
 
@@ -41,7 +42,7 @@ def _recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[
     return watches
 
 
-def show(source: Source, options: Namespace) -> int:
+def show(source: Source, options: Namespace, load_past: PastLoader | None = None) -> int:
     config = options.config
     check_columns(config)
     preferences = Preferences(
@@ -51,8 +52,7 @@ def show(source: Source, options: Namespace) -> int:
         color=config.color and not os.environ.get("NO_COLOR"),
         view=config.view,
     )
-    is_live = not options.demo and source.playback is None
-    hosts = source.hosts or (system.host_name(),)
-    load_past = partial(_recorded_past, hosts) if is_live else None
+    if load_past is None and not options.demo:
+        load_past = partial(_recorded_past, source.hosts or (system.host_name(),))
     TerminalMonitor(source, preferences, load_past).run_to_end()
     return 0

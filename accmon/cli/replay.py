@@ -1,8 +1,10 @@
 """`accmon replay`."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import closing
 
+from accmon.accounts.watch import Watch
 from accmon.cli import moments
 from accmon.cli.console import complain, has_terminal
 from accmon.cli.recordings import open_named
@@ -20,10 +22,18 @@ def main(options: Namespace) -> int:
             raise Failure("replay needs a terminal; `accmon report` prints a recording instead")
         from accmon.cli.live import show
 
-        # The view has the screen until it ends.
+        # The view shows a warning only for a moment, so each is said again when it ends.
         warnings: list[str] = []
-        recording.damage.warn = warnings.append
-        status = show(source, options)
+
+        def pass_warnings_to(say: Callable[[str], None]) -> list[Watch]:
+            def warn(text: str) -> None:
+                warnings.append(text)
+                say(text)
+
+            recording.damage.warn = warn
+            return []
+
+        status = show(source, options, pass_warnings_to)
     for warning in warnings:
         complain(warning)
     return status

@@ -85,6 +85,9 @@ class Recording:
         query += " ORDER BY time DESC, rowid DESC LIMIT ?"
         with self._reading():
             rows = self._all(query, host, since, until, *hidden, limit)
+            # Texts and BLOBs sort above every number, and so lie in no span of time.
+            if self._all("SELECT 1 FROM events WHERE host = ? AND time > 1e11 LIMIT 1", host):
+                self.damage.note("events")
             pending = [each for flush in self._flushes() for each in flush.events]
         if hidden:
             pending = [each for each in pending if not each.is_routine]
