@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.machine import descendants
+from tests.machine import can_unshare, descendants
 from tests.standins.boinc import SECRET, URL, BoincServer, result
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import wait_for
@@ -173,6 +173,12 @@ def test_a_bad_server_costs_only_its_own_tasks(machine, boinc, raw, words):
     )
     assert (snapshot["job_sources"][0]["state"], len(snapshot["devices"])) == ("failed", 2)
     assert SECRET not in str(snapshot)
+
+
+@pytest.mark.skipif(not can_unshare("-rn"), reason="needs a network namespace")
+def test_with_no_network_there_is_no_client_to_complain_of(machine, driver):
+    machine.env["ACCMON_BOINC_PORT"] = ""
+    assert "BOINC" not in machine.accmon("--once", before=["unshare", "-rn"]).stdout
 
 
 def test_doctor_says_why_gpu_work_waits(machine, boinc):

@@ -1,5 +1,6 @@
 """Asks the BOINC client what it is running, as cheaply as that can be kept current."""
 
+import errno
 import os
 import time
 
@@ -49,7 +50,8 @@ class Poller:
             if self._connection:
                 self._connection.close()
             self._connection = None
-            refused = isinstance(error, ConnectionRefusedError)
+            # With the loopback down, as in a sandbox, no client can be listening either.
+            refused = isinstance(error, ConnectionRefusedError) or error.errno == errno.ENETUNREACH
             why = f"is not answering on port {port} ({error.strerror or error})"
             self._last = Poll(problem=None if refused else why)
         return self._last
