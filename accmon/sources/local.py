@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from functools import partial
+from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -42,6 +43,8 @@ class LocalSource(Source):
         self._status_due = 0.0
         self._forget_failures()
         self._start_collector(may_fork)
+        # The first snapshot needs the accounts, and they can be imported while it is being taken.
+        import_module("accmon.accounts.watch")
 
     def _forget_failures(self) -> None:
         self._backoff = Backoff()
