@@ -17,7 +17,7 @@ from tests.standins.drm import (
     mi300x_metrics,
     radeon_metrics,
 )
-from tests.terminal import wait_for
+from tests.test_record import report_when
 from tests.test_serve import Server
 
 tree = pytest.fixture(empty_tree)
@@ -329,7 +329,9 @@ def test_they_reach_prometheus_a_recording_and_the_view(machine, tree):
     assert server.values("device_vendor_info", index="1", value="intel") == [1]
     path = machine.directory / "both.db"
     recorder = machine.start("record", path)
-    wait_for(lambda: "uses the GPU" in machine.accmon("report", path, status=None).stdout)
+    report_when(
+        machine, lambda report: [job["verdict"] for job in report["jobs"]] == ["used"], path
+    )
     recorder.terminate()
     report = machine.json("report", path, "--vendor", "intel")
     assert ([each["name"] for each in report["devices"]], report["jobs"]) == (

@@ -44,7 +44,8 @@ def record(machine, *arguments):
 def report_when(machine, condition, *arguments):
     def attempt():
         report = machine.json("report", *arguments, status=None)
-        return condition(report) and report
+        # Each attempt starts a program, and a recorder writes only every 4 s.
+        return report if condition(report) else time.sleep(0.5)
 
     return wait_for(attempt, "the report")
 
