@@ -4,13 +4,14 @@ from prometheus_client import generate_latest
 
 from accmon.model.filters import Filters
 from accmon.model.wire import encode
-from accmon.outputs import spreadsheet, text, topology
+from accmon.outputs import spreadsheet, topology
+from accmon.outputs.once import text
+from accmon.outputs.once.hosts import host_lines
 from accmon.outputs.prometheus import Exporter
-from accmon.outputs.report import Report
-from accmon.outputs.report_text import as_text
+from accmon.outputs.report.contents import Report
+from accmon.outputs.report.text import as_text
 from accmon.outputs.rows import Table
 from accmon.outputs.screen import Screen
-from accmon.outputs.text_hosts import host_lines
 from accmon.sources.base import Source, Update
 
 

@@ -14,9 +14,9 @@ from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
 from accmon.model.snapshot import Backend, Xid, status_snapshot
 from accmon.model.times import instant
-from accmon.outputs import text
+from accmon.outputs.once import text
+from accmon.outputs.once.hosts import host_lines
 from accmon.outputs.screen import Screen
-from accmon.outputs.text_hosts import host_lines
 from tests.snapshots import GIB, START, gpu, process, snapshot, task, write_recording
 from tests.test_sweeps import sweep
 

@@ -137,7 +137,7 @@ def test_the_page_never_replaces_a_recording(tmp_path, small, capsys):
 def test_only_the_page_imports_jinja(small):
     script = "import sys; from accmon.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, "report", small], text=True)
-    assert "accmon.outputs.report_text" in modules
+    assert "accmon.outputs.report.text" in modules
     assert "jinja2" not in modules
 
 

@@ -11,10 +11,10 @@ from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding
 from accmon.model.times import instant
-from accmon.outputs.report import Report
-from accmon.outputs.report_price import parse_price
-from accmon.outputs.report_summary import summarize
-from accmon.outputs.report_text import as_text
+from accmon.outputs.report.contents import Report
+from accmon.outputs.report.price import parse_price
+from accmon.outputs.report.summary import summarize
+from accmon.outputs.report.text import as_text
 from tests.snapshots import START, fold, gpu, process, snapshot, task, write_lines
 
 

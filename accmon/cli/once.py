@@ -14,10 +14,10 @@ from accmon.cli.options.printing import wants_one_table
 from accmon.cli.sources import filters_of
 from accmon.errors import Failure
 from accmon.model.snapshot import LONGEST_INTERVAL, Snapshot, overdue_after
-from accmon.outputs import text
+from accmon.outputs.once import text
+from accmon.outputs.once.hosts import host_lines
 from accmon.outputs.rows import Table
 from accmon.outputs.screen import Screen
-from accmon.outputs.text_hosts import host_lines
 from accmon.recording.location import default_path
 from accmon.sources.base import Source
 

@@ -11,9 +11,9 @@ from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
 from accmon.model.times import local
 from accmon.model.wire import encode
-from accmon.outputs.report import Report
-from accmon.outputs.report_price import parse_price
-from accmon.outputs.report_text import as_text
+from accmon.outputs.report.contents import Report
+from accmon.outputs.report.price import parse_price
+from accmon.outputs.report.text import as_text
 from accmon.recording.format_1 import MOST_SNAPSHOTS
 from accmon.sources.combined import combine
 
@@ -45,7 +45,7 @@ def main(options: Namespace) -> int:
         report.add(record.host, record.ledger, record.events)
     if options.html and report.devices:
         # Jinja2 is slow to import, and only the page needs it.
-        from accmon.outputs.report_page import as_html
+        from accmon.outputs.report.page import as_html
 
         write_page(options.html, as_html(report, records))
     if options.json:

@@ -23,9 +23,9 @@ from accmon.outputs.columns import (
     process_rows,
     short_command_of,
 )
+from accmon.outputs.once.devices import gibibytes
 from accmon.outputs.screen import Screen
 from accmon.outputs.tables import screen_table
-from accmon.outputs.text_devices import gibibytes
 
 
 class WorkRow(NamedTuple):

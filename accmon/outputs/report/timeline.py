@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from accmon.accounts.events import Event
 from accmon.outputs.columns import JobRow
-from accmon.outputs.report import DeviceRow
-from accmon.outputs.report_graphs import Axis, Graph, Series, bands
+from accmon.outputs.report.contents import DeviceRow
+from accmon.outputs.report.graphs import Axis, Graph, Series, bands
 
 _MOST_LANES = 4
 _NARROWEST_BAR_PERCENT = 0.8

@@ -11,10 +11,10 @@ from accmon.formatting.text import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.outputs.columns import JobRow, energy_of
-from accmon.outputs.report import Report
-from accmon.outputs.report_graphs import Axis, Graph, Series
-from accmon.outputs.report_summary import by_importance, hours, summarize, unused_seconds
-from accmon.outputs.report_timeline import Timeline, timeline
+from accmon.outputs.report.contents import Report
+from accmon.outputs.report.graphs import Axis, Graph, Series
+from accmon.outputs.report.summary import by_importance, hours, summarize, unused_seconds
+from accmon.outputs.report.timeline import Timeline, timeline
 from accmon.sources.combined import HostRecord
 
 _TIMELINE_COLUMNS = 336
@@ -115,7 +115,7 @@ def _timelines(report: Report, record: HostRecord, series: Series, axis: Axis) -
 
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader("accmon.outputs", "report_templates"),
+        loader=PackageLoader("accmon.outputs.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

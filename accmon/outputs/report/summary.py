@@ -11,7 +11,7 @@ from accmon.formatting.text import DASH, plural
 from accmon.model.snapshot import Finding
 from accmon.model.text import clean
 from accmon.outputs.columns import JobRow, device_noun, energy_of
-from accmon.outputs.report import Report
+from accmon.outputs.report.contents import Report
 
 _WORST_JOBS = 5
 # A job that kept its devices this busy is not named for the rest, however large it is.

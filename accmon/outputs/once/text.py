@@ -11,17 +11,17 @@ from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import phrases
 from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
-from accmon.outputs.rows import Row, Table
-from accmon.outputs.screen import Screen
-from accmon.outputs.tables import natural_width, screen_table
-from accmon.outputs.text_devices import (
+from accmon.outputs.once.devices import (
     DeviceRow,
     device_rows,
     device_table,
     instance_lines,
     remarks,
 )
-from accmon.outputs.text_work import waiting_rows, work_remarks, work_rows, work_table
+from accmon.outputs.once.work import waiting_rows, work_remarks, work_rows, work_table
+from accmon.outputs.rows import Row, Table
+from accmon.outputs.screen import Screen
+from accmon.outputs.tables import natural_width, screen_table
 
 
 def title(snapshot: Snapshot, screen: Screen, hosts: int = 1) -> list[str]:

@@ -10,9 +10,9 @@ from accmon.formatting.text import fit, shorten, width
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.outputs import phrases
+from accmon.outputs.once.devices import DeviceRow, device_rows, gibibytes, remarks, short_name
+from accmon.outputs.once.work import work_remarks
 from accmon.outputs.screen import Screen
-from accmon.outputs.text_devices import DeviceRow, device_rows, gibibytes, remarks, short_name
-from accmon.outputs.text_work import work_remarks
 
 _INDENT = _GAP = "  "
 _MOST_ACROSS = 4

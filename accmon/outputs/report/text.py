@@ -17,8 +17,8 @@ from accmon.outputs.columns import (
     total_columns,
 )
 from accmon.outputs.phrases import SIMULATED
-from accmon.outputs.report import DeviceRow, Report
-from accmon.outputs.report_summary import Summary, by_importance, hours, summarize, unused_seconds
+from accmon.outputs.report.contents import DeviceRow, Report
+from accmon.outputs.report.summary import Summary, by_importance, hours, summarize, unused_seconds
 from accmon.outputs.tables import table
 
 Row = TypeVar("Row")

@@ -1,0 +1,1 @@
+"""`accmon report`: as text, JSON, CSV and a page."""
