@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accmon.cli.actions import base, command, notify
+from accmon.actions import base, command, notify, webhooks
+from accmon.cli.console import complain
 from accmon.model.events import Event
-from accmon.outputs import webhooks
 from accmon.outputs.events import notice_of
 from tests.snapshots import START
 from tests.standins.sshd import accepts, free_port
@@ -37,7 +37,7 @@ def notice(text="GPU 0: free", kind="device_free"):
 
 
 def send(url, *notices):
-    notifier = notify.Notifier(webhooks.parse(url), "--notify")
+    notifier = notify.Notifier(webhooks.parse(url), "--notify", complain)
     notifier.submit(notices or [notice()])
     notifier.wait(PATIENCE)
     return not notifier.has_failed
@@ -166,7 +166,7 @@ def test_a_dead_server_does_not_cost_each_waiting_event_its_own_retries(monkeypa
 def test_commands_run_in_order(monkeypatch, tmp_path):
     monkeypatch.setattr(command, "HEAD_START_SECONDS", PATIENCE)
     action = command.Command(
-        f'sleep 0.0$((9 - ACCMON_TEXT * 3)); echo "$ACCMON_TEXT" >> {tmp_path}/a'
+        f'sleep 0.0$((9 - ACCMON_TEXT * 3)); echo "$ACCMON_TEXT" >> {tmp_path}/a', complain
     )
     monkeypatch.setattr("sys.stderr", None)
     action.submit([notice(str(n)) for n in range(4)])
@@ -178,7 +178,7 @@ def test_hung_commands_are_bounded_and_what_is_skipped_is_counted(monkeypatch, t
     monkeypatch.setattr(command, "MOST_AT_ONCE", 3)
     monkeypatch.setattr(base, "MOST_WAITING", 10)
     ran, gate = tmp_path / "ran", tmp_path / "gate"
-    action = command.Command(f"echo >> {ran}; until [ -e {gate} ]; do sleep 0.05; done")
+    action = command.Command(f"echo >> {ran}; until [ -e {gate} ]; do sleep 0.05; done", complain)
 
     def count():
         with suppress(FileNotFoundError):

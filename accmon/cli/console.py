@@ -57,16 +57,20 @@ def terminal_width() -> int | None:
         return None
 
 
+def on_stop_signal(handler: Callable[[int, object], None]) -> None:
+    for number in system.STOP_SIGNALS:
+        # nohup ignores SIGHUP for us, and means it.
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
 class StopRequest:
     """Notes a signal to stop, for a loop that must finish its step first."""
 
     def __init__(self) -> None:
         self.made = False
         self.also: Callable[[], None] | None = None
-        for number in system.STOP_SIGNALS:
-            # nohup ignores SIGHUP for us, and means it.
-            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._note)
+        on_stop_signal(self._note)
 
     def _note(self, *_: object) -> None:
         self.made = True

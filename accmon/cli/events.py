@@ -10,11 +10,8 @@ from contextlib import closing
 from itertools import islice
 
 from accmon import system
-from accmon.accounts.events import EventFinder
-from accmon.accounts.ledger import Ledger
-from accmon.cli.actions.base import Action
-from accmon.cli.console import complain, emit
-from accmon.cli.named_processes import NamedProcesses
+from accmon.actions.base import Action
+from accmon.cli.console import complain, emit, on_stop_signal
 from accmon.cli.sources import filters_of, open_source, why_none_listed
 from accmon.errors import Failure
 from accmon.formatting.text import plural
@@ -23,6 +20,7 @@ from accmon.model.snapshot import Snapshot
 from accmon.model.wire import encode
 from accmon.outputs.events import line_of, notice_of
 from accmon.sources.base import Source, Update
+from accmon.sources.host_events import HostEvents
 
 # What actions get to finish in, after a signal. A batch job's end may be what is being sent.
 _GRACE_SECONDS = 3.0
@@ -42,40 +40,6 @@ def _stop(number: int, _: object) -> None:
     raise _Stopped(number)
 
 
-class _HostEvents:
-    """The events of one host that the options ask for."""
-
-    def __init__(self, options: Namespace, is_local: bool) -> None:
-        self._kinds, self._filters = frozenset(options.on or KINDS), filters_of(options)
-        # Whoever waits only for a free device has no reason to wait where there is one.
-        waits_for_device = bool(options.count) and self._kinds == {"device_free"}
-        self._finder = EventFinder(kinds=self._kinds, with_already_free=waits_for_device)
-        self.processes = NamedProcesses(self._filters.pids, is_local)
-
-    def add(self, snapshot: Snapshot, ledger: Ledger) -> list[Event]:
-        events = self._finder.add(snapshot, ledger)
-        if snapshot.host.state != "ok" and events and ledger.until and "state" not in self._kinds:
-            # Whoever waits for something else must learn that nobody is looking.
-            complain(f"{snapshot.host.name} gives no readings: {events[0].text}")
-        if self._filters.pids and snapshot.host.state == "ok":
-            events += list(self.processes.add(snapshot, events))
-        if events and any(self._filters):
-            wanted = set(ledger.wanted_devices(self._filters))
-            events = [each for each in events if self._passes(each, ledger, wanted)]
-        return [each for each in events if each.kind in self._kinds and not each.is_routine]
-
-    def _passes(self, event: Event, ledger: Ledger, wanted: set[str]) -> bool:
-        if event.device is not None and event.device not in wanted:
-            return False
-        if (job := event.job) is None:
-            return True
-        if account := ledger.jobs.get(job.id):
-            return account.passes(self._filters, wanted)
-        # So many jobs have ended at once that the ledger has let go of some.
-        is_placed = self._filters.wants_place(job.devices, wanted)
-        return is_placed and self._filters.wants_owner(job.user, [job.pid])
-
-
 def _judged(source: Source) -> Iterator[Snapshot]:
     """One at a time, so that the accounts are never ahead of the snapshot."""
     update = source.receive(1.0)
@@ -86,14 +50,19 @@ def _judged(source: Source) -> Iterator[Snapshot]:
 
 def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, bool]]]:
     """What has happened, at least once a second, and whether each was on a simulated host."""
-    hosts: dict[str, _HostEvents] = {}
+    hosts: dict[str, HostEvents] = {}
+    kinds = frozenset(options.on or KINDS)
+    # Whoever waits only for a free device has no reason to wait where there is one.
+    waits_for_device = bool(options.count) and kinds == {"device_free"}
     unheard = set(source.hosts) or {""}
     while True:
         batch = []
         for snapshot in _judged(source):
             watch = source.watch_of(snapshot)
             if watch.host not in hosts:
-                hosts[watch.host] = _HostEvents(options, source.is_local)
+                hosts[watch.host] = HostEvents(
+                    kinds, filters_of(options), source.is_local, waits_for_device, complain
+                )
             events = hosts[watch.host].add(snapshot, watch.ledger)
             batch += [(each, snapshot.simulated) for each in events]
             name = watch.host if source.hosts else ""
@@ -112,7 +81,7 @@ def _warn_of_missing_devices(snapshot: Snapshot, options: Namespace, of_many: bo
         complain(f"{snapshot.host.name}: {why_none_listed(snapshot, filters)}")
 
 
-def _announce(source: Source, options: Namespace, hosts: dict[str, _HostEvents]) -> None:
+def _announce(source: Source, options: Namespace, hosts: dict[str, HostEvents]) -> None:
     seen = set().union(*(each.processes.seen for each in hosts.values()))
     if unseen := ", ".join(str(pid) for pid in options.pid if pid not in seen):
         if source.is_local and not seen:
@@ -125,14 +94,14 @@ def _announce(source: Source, options: Namespace, hosts: dict[str, _HostEvents])
 def _actions_of(options: Namespace) -> list[Action]:
     actions: list[Action] = []
     if options.exec:
-        from accmon.cli.actions.command import Command
+        from accmon.actions.command import Command
 
-        actions.append(Command(options.exec))
+        actions.append(Command(options.exec, complain))
     for number, webhook in enumerate(options.notify, 1):
-        from accmon.cli.actions.notify import Notifier
+        from accmon.actions.notify import Notifier
 
         which = f" {number}" if len(options.notify) > 1 else ""
-        actions.append(Notifier(webhook, f"--notify{which} ({webhook.name})"))
+        actions.append(Notifier(webhook, f"--notify{which} ({webhook.name})", complain))
     return actions
 
 
@@ -168,10 +137,7 @@ def main(options: Namespace) -> int:
     # The demo then starts with a past, and so with findings to tell of.
     source.keeps_history = options.demo
     actions = _actions_of(options)
-    for number in system.STOP_SIGNALS:
-        # nohup ignores SIGHUP for us, and means it.
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop)
+    on_stop_signal(_stop)
     try:
         with closing(source):
             has_printed = _watch(source, options, actions)

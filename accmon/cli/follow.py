@@ -11,7 +11,6 @@ from accmon import log
 from accmon.accounts.job import JobAccount
 from accmon.cli.console import needs_ascii, tell
 from accmon.cli.sources import filters_of, settings_of, why_none_listed
-from accmon.cli.whole_file import is_stream, write_whole
 from accmon.errors import Failure
 from accmon.formatting.text import shorten, to_ascii
 from accmon.model import secrets
@@ -21,6 +20,7 @@ from accmon.model.wire import encode
 from accmon.outputs.run_summary import summary
 from accmon.sources.following import Following
 from accmon.system.supervisor import cpu_seconds_left
+from accmon.system.whole_file import is_stream, write_whole
 
 # After a warning the report is rewritten this often, and whenever its verdict or peak changes.
 _REWRITE_SECONDS = 10.0

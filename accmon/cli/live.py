@@ -1,45 +1,19 @@
 """Starts the live view over any source."""
 
-import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 
-from accmon import log, system
-from accmon.accounts.watch import Watch
+from accmon import system
 from accmon.cli.console import needs_ascii
 from accmon.cli.sources import filters_of
-from accmon.errors import Failure
-from accmon.recording.location import default_path
 from accmon.sources.base import Source
+from accmon.sources.default_recording import recorded_past
 from accmon.tui.choices import check_columns
 from accmon.tui.feed import PastLoader
 from accmon.tui.state import Preferences
 from accmon.tui.terminal import TerminalMonitor
-
-
-def _recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[Watch]:
-    """Graphs and finished jobs from the default recording. A bad one is no reason to fail."""
-    if not os.path.isfile(path := default_path()):
-        return []
-    # Most machines have no recording, and are spared the import of SQLite.
-    from accmon.recording.opening import open_recording
-
-    watches = []
-    try:
-        with closing(open_recording(path, warn, log.note)) as recording:
-            for host in set(hosts) & set(recording.hosts()):
-                watch, *_ = recording.watch_at(host, math.inf, quickly=True)
-                if not watch.ledger.simulated:
-                    watch.as_background()
-                    watches.append(watch)
-    except Exception as error:
-        log.exception("reading the default recording", error)
-        warn(f"No history: {error if isinstance(error, Failure) else f'{path} cannot be read'}")
-    return watches
 
 
 def show(source: Source, options: Namespace, load_past: PastLoader | None = None) -> int:
@@ -53,6 +27,6 @@ def show(source: Source, options: Namespace, load_past: PastLoader | None = None
         view=config.view,
     )
     if load_past is None and not options.demo:
-        load_past = partial(_recorded_past, source.hosts or (system.host_name(),))
+        load_past = partial(recorded_past, source.hosts or (system.host_name(),))
     TerminalMonitor(source, preferences, load_past).run_to_end()
     return 0

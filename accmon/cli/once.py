@@ -1,28 +1,20 @@
 """Prints one snapshot of each host as text."""
 
 import os
-import time
 from argparse import Namespace
-from contextlib import closing
 
-from msgspec.structs import replace
-
-from accmon import log
 from accmon.accounts.ledger import Ledger
 from accmon.cli.console import complain, emit, terminal_width
 from accmon.cli.options.printing import wants_one_table
 from accmon.cli.sources import filters_of
-from accmon.errors import Failure
-from accmon.model.snapshot import LONGEST_INTERVAL, Snapshot, overdue_after
+from accmon.model.snapshot import Snapshot
 from accmon.outputs.once import text
 from accmon.outputs.once.hosts import host_lines
 from accmon.outputs.rows import Table
 from accmon.outputs.screen import Screen
-from accmon.recording.location import default_path
 from accmon.sources.base import Source
+from accmon.sources.default_recording import with_recorded_findings
 
-# A recorder writes what it has every 4 s.
-_UNWRITTEN_SECONDS = 5.0
 _NARROWEST = 20
 
 
@@ -37,30 +29,6 @@ def _screen(options: Namespace) -> Screen:
         min((max(each, _NARROWEST) for each in widths if each), default=None),
         (can_colour or is_forced) and not os.environ.get("NO_COLOR"),
     )
-
-
-def _with_recorded_findings(snapshot: Snapshot) -> Snapshot:
-    """Findings take minutes of watching, which only a recorder that is running has done."""
-    if not snapshot.jobs or not os.path.isfile(path := default_path()):
-        return snapshot
-    from accmon.recording.opening import open_recording
-
-    host = snapshot.host.name
-    try:
-        with closing(open_recording(path, log.note, log.note)) as recording:
-            if host not in recording.hosts() or not (span := recording.span(host)):
-                return snapshot
-            if snapshot.timestamp - span[1] > overdue_after(LONGEST_INTERVAL):
-                return snapshot
-            last = recording.watch_at(host, time.time(), quickly=True)[0].latest
-    except Failure as failure:
-        complain(f"no findings: {failure}")
-        return snapshot
-    if not last or snapshot.timestamp - last.timestamp > last.overdue_after + _UNWRITTEN_SECONDS:
-        return snapshot
-    found = {job.id: job.findings for job in last.jobs}
-    jobs = (replace(job, findings=found.get(job.id, ())) for job in snapshot.jobs)
-    return replace(snapshot, jobs=tuple(jobs))
 
 
 class Once:
@@ -85,7 +53,7 @@ class Once:
             self._print(title + host_lines(snapshot, screen))
         elif snapshot.devices or snapshot.jobs or self._hosts:
             if self._source.is_local:
-                snapshot = _with_recorded_findings(snapshot)
+                snapshot = with_recorded_findings(snapshot, complain)
             filtered = filters_of(self._options).by_owner
             emit(text.render(snapshot, ledger, screen, filtered), self._options.ascii)
 

@@ -2,9 +2,9 @@
 
 import os
 
-from accmon.cli.whole_file import write_whole
 from accmon.errors import Failure, UsageError
 from accmon.recording.database import SQLITE_MAGIC
+from accmon.system.whole_file import write_whole
 
 _RECORDING_STARTS = (SQLITE_MAGIC, b'{"schema"', b"\x1f\x8b")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from accmon.cli.options.base import Option, list_of, names_in
 
 if TYPE_CHECKING:
-    from accmon.outputs.webhooks import Webhook
+    from accmon.actions.webhooks import Webhook
 
 
 def kinds_in(text: str) -> list[str]:
@@ -23,7 +23,7 @@ def kinds_in(text: str) -> list[str]:
 
 
 def webhooks_in(text: str) -> list["Webhook"]:
-    from accmon.outputs import webhooks
+    from accmon.actions import webhooks
 
     try:
         return [] if text == "none" else [webhooks.parse(text)]

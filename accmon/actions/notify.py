@@ -2,6 +2,7 @@
 
 import ssl
 import time
+from collections.abc import Callable
 from http.client import HTTPException, responses
 from urllib.error import HTTPError, URLError
 from urllib.request import HTTPRedirectHandler, Request, build_opener
@@ -9,10 +10,9 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 from msgspec import Struct
 
 from accmon import __version__
-from accmon.cli.actions.base import Action
-from accmon.cli.console import complain
+from accmon.actions.base import Action
+from accmon.actions.webhooks import Post, Webhook
 from accmon.formatting.text import plural
-from accmon.outputs.webhooks import Post, Webhook
 
 ANSWER_SECONDS = 10.0
 # An event is tried again until it is this old, after pauses that double from the first.
@@ -37,12 +37,12 @@ class _NoRedirects(HTTPRedirectHandler):
 
 
 class Notifier(Action):
-    def __init__(self, webhook: Webhook, name: str) -> None:
+    def __init__(self, webhook: Webhook, name: str, complain: Callable[[str], None]) -> None:
         self._webhook = webhook
         self._opener = build_opener(_NoRedirects)
         # Discord turns urllib's own name away.
         self._opener.addheaders = [("User-Agent", f"accmon/{__version__}")]
-        super().__init__(name)
+        super().__init__(name, complain)
 
     def _act(self) -> None:
         with self._changed:
@@ -72,7 +72,7 @@ class Notifier(Action):
             if asked is not None and age + asked >= _RETRY_ON_REQUEST_SECONDS:
                 break
             if is_first:
-                complain(f"{self.name}: {problem.text}; trying again")
+                self._warn(f"{problem.text}; trying again")
             time.sleep(max(min(pause, RETRY_SECONDS), asked or 0))
             pause *= 2
         return problem

@@ -5,11 +5,12 @@ import re
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 
 from msgspec.structs import asdict
 
 from accmon import system
-from accmon.cli.actions.base import Action
+from accmon.actions.base import Action
 from accmon.model.text import clean
 from accmon.model.wire import encode
 from accmon.outputs.events import Notice
@@ -35,10 +36,10 @@ def _variables(notice: Notice) -> dict[str, str]:
 
 
 class Command(Action):
-    def __init__(self, command: str) -> None:
+    def __init__(self, command: str, complain: Callable[[str], None]) -> None:
         self._command = command
         self._places = threading.Semaphore(MOST_AT_ONCE)
-        super().__init__("--exec")
+        super().__init__("--exec", complain)
 
     def _act(self) -> None:
         self._places.acquire()

@@ -4,10 +4,9 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from accmon import log
-from accmon.cli.console import complain
 from accmon.formatting.text import plural
 from accmon.outputs.events import Notice
 
@@ -15,8 +14,8 @@ MOST_WAITING = 1000
 
 
 class Action(ABC):
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, complain: Callable[[str], None]) -> None:
+        self._name, self._complain = name, complain
         self.has_failed = False
         # Each with the time.monotonic() of its arrival. Only the thread takes any out.
         self._waiting: deque[tuple[float, Notice]] = deque()
@@ -71,4 +70,7 @@ class Action(ABC):
 
     def _fail(self, problem: str) -> None:
         self.has_failed = True
-        complain(f"{self.name}: {problem}")
+        self._warn(problem)
+
+    def _warn(self, problem: str) -> None:
+        self._complain(f"{self._name}: {problem}")
