@@ -100,6 +100,11 @@ class Claims:
         self._marks = Marks()
         self._places: set[range] = set()
 
+    def are_there_any(self) -> bool:
+        """On any device. One question, where asking for each device's owners takes several."""
+        every_area = range(_CLAIMS, _QUEUES << (_HASH_BITS + _AREA_BITS))
+        return bool(self._marks.of_others(every_area, most=1))
+
     def owners(self, device: Device) -> list[Owner]:
         """The outermost first."""
         _, areas = _claim_areas(device)

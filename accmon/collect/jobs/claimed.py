@@ -37,7 +37,7 @@ def claimants(
 ) -> list[Claimant]:
     """A claim within another is part of the outer one's job. `only` asks for that pid's."""
     given: dict[Owner, list[str]] = {}
-    for device in devices:
+    for device in devices if claims.are_there_any() else ():
         owners = [each for each in claims.owners(device) if each.pid and only in (None, each.pid)]
         if owners:
             given.setdefault(owners[0], []).append(device.id)

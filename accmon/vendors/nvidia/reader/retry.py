@@ -20,7 +20,7 @@ class Retry:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() >= self._retry_at
+        return self.problem is None or time.monotonic() >= self._retry_at
 
     def run(self, read: Callable[[], Value]) -> Value | Missing:
         """The value, or else the problem that it had when it was last tried."""
