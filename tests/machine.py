@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from accmon import system
 from tests.standins.cuda import build_libcuda
@@ -87,7 +88,7 @@ class Machine:
         if IS_WINDOWS:
             self.env = {**os.environ, **self.env, "PATH": os.environ["PATH"]}
             # The tests read their files as UTF-8. accmon gets the code page, as it does for users.
-            self.env["PYTHONUTF8"] = "0"
+            self.env |= {"PYTHONUTF8": "0", "WIN_PD_OVERRIDE_LOCAL_APPDATA": str(directory)}
         elif forced := os.environ.get("ACCMON_TEST_SYSTEM"):
             self.env["ACCMON_TEST_SYSTEM"] = forced
         self._cleanups = []
@@ -137,7 +138,10 @@ class Machine:
 
     def spawn(self, *command, env=None, **options):
         """A process in a session of its own. It and its descendants end with the test."""
-        command = [each if isinstance(each, bytes) else str(each) for each in command]
+        command = [
+            each.decode(errors="surrogateescape") if isinstance(each, bytes) else str(each)
+            for each in command
+        ]
         process = subprocess.Popen(
             command, env=self.env | (env or {}), start_new_session=True, **options
         )
@@ -193,6 +197,8 @@ class Machine:
         return Stream(self.start("--json", "--interval", "0.1", *arguments))
 
     def terminal(self, *arguments, size=(120, 36)):
+        if IS_WINDOWS:
+            pytest.skip("Windows has no pty")
         terminal = Terminal([ACCMON, *arguments], self.env, size)
         self.on_exit(terminal.close)
         return terminal

@@ -40,6 +40,8 @@ class _Handler(WSGIRequestHandler):
 class HttpServer(socketserver.ThreadingMixIn, WSGIServer):
     daemon_threads = True
     request_queue_size = 1024
+    # On Windows it would let a second server take a port that is in use.
+    allow_reuse_address = sys.platform != "win32"
 
     def __init__(self, host: str, port: int, app: Callable[..., Any]) -> None:
         """Raises OSError, or UnicodeError for what is no host name."""

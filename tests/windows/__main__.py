@@ -24,7 +24,18 @@ DRIVE_C = FOLDER / "prefix" / "drive_c"
 TESTS = Path(__file__).parent.parent
 # pip weighs a requirement's markers as on Linux, and so would leave out those that are Windows'.
 TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "pyte", "flit_core", "colorama", "tzdata"]
-APPLICABLE = ["tests/windows", "tests/test_portable.py"]
+_FILES = """portable accounts availability event_finder findings model outputs report report_files
+    report_summary replay view host_files compatibility"""
+_LEFT_OUT = (
+    "test_json_keeps_a_command_as_it_is",  # A command is text there, and not bytes.
+    "test_the_text_has_jobs_devices_and_totals",  # It expects more than ASCII in a pipe.
+    "test_the_live_view_starts_from_the_default_recording",  # os.uname
+    "test_a_recording_is_appended_to_and_its_past_stays",  # SIGTERM
+)
+APPLICABLE = [
+    *("tests/windows", *(f"tests/test_{name}.py" for name in _FILES.split())),
+    *("-q", "-k", f"not ({' or '.join(_LEFT_OUT)})"),
+]
 VARIABLES = {
     "WINEPREFIX": str(FOLDER / "prefix"),
     "TZ": "UTC",

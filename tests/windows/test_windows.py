@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import winreg
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
@@ -13,11 +15,14 @@ import pytest
 
 from accmon import system
 from accmon.collect.jobs import boinc_windows, boinc_xml
+from accmon.model.settings import Settings
+from accmon.sources.local import LocalSource
 from tests.machine import is_gone
 from tests.standins.boinc import URL, BoincServer, result, state
 from tests.standins.nvml import uuid
 from tests.terminal import wait_for
-from tests.test_portable import LINUX_WORDS, advice_in, program
+from tests.test_portable import DESKTOP, LINUX_WORDS, advice_in, program
+from tests.view import view_of
 
 NVML = Path(os.environ["SYSTEMROOT"], "System32", "nvml.dll")
 
@@ -37,6 +42,47 @@ def record_some(machine, path, *arguments):
     assert b"recording to" in recorder.stderr.readline()
     wait_for(lambda: machine.accmon("report", path, status=None).returncode == 0, "a flush")
     return recorder
+
+
+async def test_the_live_view_shows_a_task_above_the_desktop_and_can_end_it(
+    machine, driver, monkeypatch
+):
+    task = program(machine, "acemd")
+    BoincServer(machine).results = result("fold_7", task)
+    driver.use_wddm(0, [program(machine, name) for name in DESKTOP], (task, 88))
+    for name, value in machine.env.items():
+        monkeypatch.setenv(name, value)
+    with closing(LocalSource(Settings(interval=0.2))) as source:
+        async with view_of(source, size=(100, 24)) as view:
+            await view.shows("RTX 2080 SUPER", "fold_7", "▸ 20")
+            await view.press("2")
+            await view.shows("uses the GPU")
+            assert "dwm" not in view.text
+            await view.press("1")
+            await view.click("fold_7  ")
+            await view.press("k")
+            await view.shows(f"Send SIGKILL to {task}")
+            assert "TERM" not in view.text
+            await view.press("y")
+            await view.until(lambda: is_gone(task))
+
+
+def test_serve_answers_and_keeps_its_port_to_itself(machine, driver):
+    def metrics():
+        with closing(HTTPConnection(address)) as connection:
+            connection.request("GET", "/metrics")
+            return connection.getresponse().read().decode()
+
+    said = machine.start("serve", "--listen", "127.0.0.1:0").stderr.readline().decode()
+    address = said.split("/")[2]
+    wait_for(lambda: uuid(1) in metrics(), "a reading")
+    assert "cannot listen" in machine.accmon("serve", "--listen", address, status=1).stderr
+
+
+def test_the_python_api(machine, driver):
+    script = "import accmon\nwith accmon.track() as each: print(len(accmon.snapshot().devices))"
+    command = [sys.executable, "-c", f"{script}\nprint(each.job.state)"]
+    assert subprocess.check_output(command, env=machine.env).split() == [b"2", b"finished"]
 
 
 def test_each_command_reads_a_linux_host(machine):
