@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from tests import test_boinc, test_faults, test_record
-from tests.machine import IS_WINDOWS, is_gone
+from tests.machine import ACCMON, IS_WINDOWS, descendants, is_gone
 from tests.standins.boinc import BoincServer, result
 from tests.standins.nvml import uuid
+from tests.standins.sshd import SSHD, Sshd
 from tests.terminal import wait_for
 
 LINUX_WORDS = re.compile(
@@ -184,3 +185,17 @@ def test_a_mac_is_pointed_to_other_hosts(machine, driver):
     machine.env["PYTHONPROFILEIMPORTTIME"] = "1"
     imports = machine.accmon("--demo", "--once").stderr
     assert "accmon.system.portable" in imports and "accmon.system.linux" not in imports
+
+
+@pytest.mark.skipif(IS_WINDOWS or not SSHD, reason="it imitates macOS, and needs sshd")
+def test_a_mac_watches_a_linux_host_and_leaves_no_ssh_behind(machine, driver):
+    del machine.env["ACCMON_TEST_SYSTEM"]
+    driver.run(0, (machine.sleeper("train.py"), 1 << 30, 50))
+    sshd = Sshd(machine.directory / "sshd", machine.env)
+    machine.on_exit(sshd.close)
+    machine.env |= {"ACCMON_TEST_SYSTEM": "macOS", "PATH": f"{sshd.bin}:{machine.env['PATH']}"}
+    stream = machine.stream("--host", "gpu1", "--remote-command", ACCMON)
+    stream.until(lambda each: [job["verdict"] for job in each["jobs"]] == ["used"])
+    (ssh,) = descendants(stream.process.pid)
+    stream.process.kill()
+    wait_for(lambda: is_gone(ssh.pid), "ssh to find its pipe closed")
