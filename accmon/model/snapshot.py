@@ -356,14 +356,14 @@ class Device(_Record, frozen=True):
         Count | None, Metric("Memory free", "What a program could still allocate")
     ] = None
     availability: Availability = "unknown"
-    # CSV columns follow this order, so a new reading goes here, just above this comment.
-
     # True where something may be using the device that `processes` does not name.
     hidden_processes: bool = False
     # Built into the CPU's package. Its power, where it has a reading, is the whole package's.
     integrated: bool = False
     # The keys of the readings that are only estimates. An estimated load is an upper bound.
     estimated: tuple[str, ...] = ()
+    # CSV columns follow this order, so a new reading goes here, just above this comment.
+
     instances: tuple[Instance, ...] = ()
     xids: tuple[Xid, ...] = ()
     timings: tuple[Timing, ...] = ()
