@@ -192,6 +192,8 @@ def test_the_one_shot_path_imports_nothing_heavy(machine, driver):
     [
         ("rep", "report replay"),
         ("record --k", "--keep"),
+        ("events --on job", "job_started job_ended"),
+        ("--vendor a", "amd all"),
         ("--f", "--fields --format"),
         ("--table ''", "devices processes jobs"),
         ("report --table ''", "jobs devices users"),
@@ -221,6 +223,11 @@ def test_other_shells_complete_a_command_and_a_choice(machine, shell, setup):
     terminal.send("accmon eve\t--demo-machine work\t")
     whole = "accmon events --demo-machine workstation"
     wait_for(lambda: whole in terminal.text, "the completions", lambda: terminal.text)
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [("5", 5), ("0.5s", 0.5), ("2m", 120)])
+def test_an_interval_may_have_a_unit_like_any_other_length_of_time(machine, typed, seconds):
+    assert machine.json("--demo", "--once", "--interval", typed)["interval_seconds"] == seconds
 
 
 def test_a_commands_own_options_may_stand_before_it(machine):

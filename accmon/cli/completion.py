@@ -6,20 +6,30 @@ import shtab
 
 from accmon.cli import parser
 from accmon.cli.console import emit
+from accmon.model.events import KINDS
+from accmon.vendors import VENDORS
+
+# These options take lists, so the parser has no choices for them.
+_ITEMS = {
+    "--on": (*KINDS, "finding", "all"),
+    "--vendor": (*(each.name for each in VENDORS), "all"),
+}
 
 
-def _complete_files(command: ArgumentParser) -> None:
-    """Have the shell offer file names where one is wanted. argparse lists its actions only here."""
+def _add_offers(command: ArgumentParser) -> None:
+    """Have the shell offer file names and lists' items. argparse lists its actions only here."""
     for action in command._actions:
-        if action.metavar == "FILE" or action.dest == "words":
+        if action.metavar in ("FILE", "PATH") or action.dest == "words":
             vars(action)["complete"] = shtab.FILE
+        for name in action.option_strings:
+            action.choices = _ITEMS.get(name, action.choices)
         if isinstance(action.choices, dict):
             for child in action.choices.values():
-                _complete_files(child)
+                _add_offers(child)
 
 
 def main(options: Namespace) -> int:
     root = parser.build(for_completion=True)
-    _complete_files(root)
+    _add_offers(root)
     emit(shtab.complete(root, options.shell) + "\n")
     return 0

@@ -14,7 +14,9 @@ def _interval(text: str) -> float:
     try:
         seconds = float(text)
     except ValueError:
-        seconds = math.nan
+        from accmon.cli.moments import seconds_in
+
+        seconds = seconds_in(text.strip()) or math.nan
     if not SHORTEST_INTERVAL <= seconds <= LONGEST_INTERVAL:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0.1 to 3600")
     return seconds
@@ -48,7 +50,10 @@ def _whole(text: str) -> list[str]:
 
 OPTIONS = {
     "--interval": Option(
-        "time between readings, 0.1 to 3600 (default 1)", "SECONDS", _interval, 1.0
+        "time between readings, 0.1 to 3600 (default 1); 5s and 2m work too",
+        "SECONDS",
+        _interval,
+        1.0,
     ),
     "--device": list_of("only these devices, by index, range (0-3), id or bus id", "0,2"),
     "--vendor": list_of(
