@@ -10,7 +10,7 @@ from accmon.model.metrics import with_reason
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device, DeviceState
 from accmon.system.tasks import Failed, Task
-from accmon.vendors import VENDORS
+from accmon.vendors import VENDORS, title_of
 from accmon.vendors.base import Reader, Readings, Vendor
 
 _REOPEN_SECONDS = 5.0
@@ -34,7 +34,7 @@ def vendors_here() -> list[Vendor]:
     """On a system for which a vendor has no reader, it gets one that says so."""
 
     def absent(vendor: Vendor) -> Vendor:
-        why = f"accmon reads no {vendor.backend.upper()} device on {system.NAME}"
+        why = f"accmon reads no {title_of(vendor.backend)} device on {system.NAME}"
         return replace(vendor, open_reader=lambda _: _Absent(vendor.backend, why))
 
     if system.IS_MACOS:

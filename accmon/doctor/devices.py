@@ -8,7 +8,7 @@ from accmon.formatting.text import plural
 from accmon.model.checks import Fix, Result, as_root
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Backend, Device, Host, Snapshot
-from accmon.vendors import VENDORS
+from accmon.vendors import VENDORS, title_of
 from accmon.vendors.judging import by_device, cause_and_fix, devices_of, judge_reading, unread
 
 _UNDER_LOAD_PERCENT = 50
@@ -59,7 +59,7 @@ def driver(snapshot: Snapshot) -> list[Result]:
 
 def _backend(snapshot: Snapshot, backend: Backend) -> Result | None:
     vendor = next((each for each in VENDORS if each.backend == backend.name), None)
-    name = (vendor and vendor.title) or backend.name.upper()
+    name = title_of(backend.name)
     if backend.state not in ("ok", "absent", "failed"):
         cause, fix = cause_and_fix(backend.detail or f"The {name} backend is {backend.state}")
         return Result("skip", cause, fix, "unknown")

@@ -7,6 +7,7 @@ from accmon.formatting import units
 from accmon.formatting.text import ranges
 from accmon.model.snapshot import Device, Host, Instance, Snapshot
 from accmon.model.text import clean
+from accmon.vendors import title_of
 
 Severity = Literal["bad", "warn", "plain"]
 
@@ -103,7 +104,7 @@ def why_no_device(snapshot: Snapshot) -> list[str]:
     if snapshot.host.state != "ok":
         return [clean(snapshot.host.detail or snapshot.host.state)]
     lines = [
-        clean(f"  {backend.name.upper()}: {backend.detail or backend.state}")
+        clean(f"  {title_of(backend.name)}: {backend.detail or backend.state}")
         for backend in snapshot.backends
     ]
     if any(backend.state == "failed" for backend in snapshot.backends):

@@ -19,3 +19,9 @@ VENDORS: tuple[Vendor, ...] = tuple(import_module(f"{__name__}.{each}").VENDOR f
 def labels_of(device: Device) -> Labels:
     """Another host may have a vendor that this accmon does not know."""
     return next((each.labels for each in VENDORS if each.name == device.vendor), Labels())
+
+
+def title_of(backend: str) -> str:
+    """How a sentence spells a backend's name."""
+    titles = {each.backend: each.title for each in VENDORS}
+    return titles.get(backend) or backend.upper()
