@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import accmon
 from accmon.accounts.events import EventFinder
-from accmon.cli.actions.command import Command
+from accmon.actions.command import Command
 from accmon.collect.collector import Collector
 from accmon.model.events import KINDS
 from accmon.model.filters import Filters
