@@ -102,6 +102,22 @@ def test_a_named_worker_or_script_is_told_when_it_ends_and_a_missing_one_at_once
     assert f"no process {script}" in machine.accmon("events", "--pid", script, status=1).stderr
 
 
+def test_with_no_such_device_it_ends_but_waits_for_a_failed_driver_or_a_lost_host(machine, driver):
+    said = machine.accmon("events", "--device", 7, status=1).stderr
+    assert "No device matches --device 7" in said and "nothing to watch" in said
+    fake_ssh(machine)
+    machine.accmon("events", "--device", 7, "--host", "a,b", status=1)
+    watch(machine, "--device", 7, "--host", "a,down")
+    driver.fault(None, "nvmlInitWithFlags", 18)
+    watch(machine, "--device", 7)
+
+
+def test_with_no_accelerator_it_waits_only_for_a_process(machine):
+    machine.gpus(0)
+    assert "No accelerator was found" in machine.accmon("events", status=1).stderr
+    watch(machine, "--pid", machine.sleeper())
+
+
 def test_a_free_gpu_on_any_host_of_a_group_ends_the_wait_and_a_lost_host_is_told(machine, driver):
     fake_ssh(machine)
     machine.env["ACCMON_CONFIG"] = str(machine.write("/c.toml", '[groups]\nlab = ["up", "down"]'))

@@ -16,6 +16,7 @@ from accmon.cli.sources import filters_of, open_source, why_none_listed
 from accmon.errors import Failure
 from accmon.formatting.text import plural
 from accmon.model.events import KINDS, Event
+from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import encode
 from accmon.outputs.events import line_of, notice_of
@@ -54,7 +55,7 @@ def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, b
     kinds = frozenset(options.on or KINDS)
     # Whoever waits only for a free device has no reason to wait where there is one.
     waits_for_device = bool(options.count) and kinds == {"device_free"}
-    unheard = set(source.hosts) or {""}
+    unheard, may_happen = set(source.hosts) or {""}, False
     while True:
         batch = []
         for snapshot in _judged(source):
@@ -69,7 +70,10 @@ def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, b
             if name in unheard and snapshot.host.state != "starting":
                 unheard.remove(name)
                 _warn_of_missing_devices(snapshot, options, bool(source.hosts))
+                may_happen = may_happen or _may_have_events(snapshot, filters_of(options))
                 if not unheard:
+                    if not may_happen:
+                        raise Failure("there is nothing to watch")
                     _announce(source, options, hosts)
         yield batch
 
@@ -79,6 +83,16 @@ def _warn_of_missing_devices(snapshot: Snapshot, options: Namespace, of_many: bo
     # Across hosts, it is no surprise that some lack one of the devices that were named.
     if not filters.apply(snapshot).devices or (filters.unmatched(snapshot) and not of_many):
         complain(f"{snapshot.host.name}: {why_none_listed(snapshot, filters)}")
+
+
+def _may_have_events(snapshot: Snapshot, filters: Filters) -> bool:
+    """A host that is down, or a driver that has failed, may yet bring the devices."""
+    if snapshot.host.state != "ok" or filters.apply(snapshot).devices:
+        return True
+    # The end of a process needs no device.
+    if filters.pids and not (filters.devices or filters.vendors):
+        return True
+    return any(each.state not in ("ok", "absent") for each in snapshot.backends)
 
 
 def _announce(source: Source, options: Namespace, hosts: dict[str, HostEvents]) -> None:
