@@ -147,7 +147,7 @@ def test_report_has_tables_of_its_own():
 
 
 def test_the_docs_examples_and_keys_are_accepted(machine):
-    page = (REPOSITORY / "docs" / "rows.md").read_text()
+    page = (REPOSITORY / "docs" / "scripting.md").read_text()
     examples = re.findall(
         r"(?:^|`|\()accmon (--[^`#\n)]*(?:--fields|--format|--table)[^`#\n)]*)", page, re.M
     )
