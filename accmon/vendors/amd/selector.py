@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from accmon.errors import Failure
 from accmon.model.snapshot import Device
 from accmon.system.files import system_path
 from accmon.vendors.amd import DRIVERS, kfd
 from accmon.vendors.amd.kfd import Node
-from accmon.vendors.drm import Card, access, find_cards
-from accmon.vendors.selector import Selector, Variables
+from accmon.vendors.drm import access
+from accmon.vendors.drm.selector import DrmSelector
+from accmon.vendors.selector import Variables
 
 VARIABLE = "ROCR_VISIBLE_DEVICES"
 # These are indices into what VARIABLE has left. HIP takes the first that is not empty.
@@ -47,10 +47,8 @@ def _named(entry: str, nodes: list[Node]) -> Node | None:
     return found[0] if len(found) == 1 else None
 
 
-class RocmSelector(Selector):
-    @cached_property
-    def _cards(self) -> list[Card]:
-        return find_cards(DRIVERS)
+class RocmSelector(DrmSelector):
+    drivers, runtime, variable = DRIVERS, "ROCm", VARIABLE
 
     @cached_property
     def counted(self) -> list[Node]:
@@ -58,10 +56,6 @@ class RocmSelector(Selector):
 
     def _indices_of(self, device: Device) -> list[int]:
         return [n for n, node in enumerate(self.counted) if node.card.bus_id == device.bus_id]
-
-    def _is_here(self, device: Device) -> bool:
-        """A simulated device is not."""
-        return any(card.bus_id == device.bus_id for card in self._cards)
 
     def why_closed(self, device: Device) -> str | None:
         is_open = self._indices_of(device) and access.may_open(system_path(kfd.NODE))
@@ -89,11 +83,5 @@ class RocmSelector(Selector):
 
     def variables_for(self, chosen: Sequence[Device]) -> Variables:
         if closed := next((each for each in chosen if not self._indices_of(each)), None):
-            raise Failure(f"ROCm does not list {closed.label}; `accmon doctor` says why")
+            raise self._unlisted(closed)
         return dict.fromkeys(VARIABLES) | {VARIABLE: self._value_for(chosen)}
-
-    def caveat(self, chosen: Sequence[Device]) -> str | None:
-        value = self._value_for(chosen)
-        if value in ("", ",".join(str(each.index) for each in chosen)):
-            return None
-        return f"ROCm numbers these GPUs otherwise: use {VARIABLE}={value}"

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Struct, field
 
@@ -93,7 +92,7 @@ class _Counters:
 
 
 class Clients:
-    def __init__(self, files: Files[Any], holders: Holders) -> None:
+    def __init__(self, files: Files[object], holders: Holders) -> None:
         self._files, self._holders = files, holders
         self._counters: dict[_Key, _Counters] = {}
         # By pid and descriptor, when to read again one that is unused, and its client.

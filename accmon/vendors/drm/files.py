@@ -4,7 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from accmon import log
 from accmon.model.metrics import Missing
@@ -12,7 +12,7 @@ from accmon.system import tasks
 from accmon.system.files import read_bytes
 from accmon.system.tasks import Task
 
-Value = TypeVar("Value")
+Value = TypeVar("Value", covariant=True)
 Content = TypeVar("Content")
 
 UNSUPPORTED, INVALID = Missing("unsupported"), Missing("invalid")
@@ -104,7 +104,7 @@ class Files(Generic[Value]):
         return True
 
 
-def run_all(passes: Sequence[Files[Any]]) -> None:
+def run_all(passes: Sequence[Files[object]]) -> None:
     while passes:
         tasks.run_all([each.task for each in passes], _PATIENCE_SECONDS)
         passes = [each for each in passes if each.set_aside_blocked()]

@@ -2,7 +2,6 @@
 
 import os
 import re
-from typing import Any
 
 from accmon.model.metrics import Missing
 from accmon.vendors.drm.files import INVALID, OFTEN, RARELY, UNSUPPORTED, Files
@@ -21,7 +20,7 @@ def parent(function: str) -> str | None:
     return above if _ADDRESS.fullmatch(os.path.basename(above)) else None
 
 
-def _generation(files: Files[Any], path: str, keep: float) -> int | Missing:
+def _generation(files: Files[object], path: str, keep: float) -> int | Missing:
     text = files.text(path, keep)
     if isinstance(text, Missing) or text.startswith("Unknown"):
         return text if isinstance(text, Missing) else UNSUPPORTED
@@ -29,12 +28,12 @@ def _generation(files: Files[Any], path: str, keep: float) -> int | Missing:
     return GENERATIONS.get(round(10 * float(speed[1])), INVALID) if speed else INVALID
 
 
-def _width(files: Files[Any], path: str, keep: float) -> int | Missing:
+def _width(files: Files[object], path: str, keep: float) -> int | Missing:
     lanes = files.number(path, keep)
     return lanes if isinstance(lanes, Missing) or lanes in WIDTHS else UNSUPPORTED
 
 
-def current_link(files: Files[Any], port: str) -> tuple[int | Missing, int | Missing]:
+def current_link(files: Files[object], port: str) -> tuple[int | Missing, int | Missing]:
     """The generation and the lanes. `port` is the card's end of the link."""
     return (
         _generation(files, f"{port}/current_link_speed", OFTEN),
@@ -42,7 +41,7 @@ def current_link(files: Files[Any], port: str) -> tuple[int | Missing, int | Mis
     )
 
 
-def best_link(files: Files[Any], port: str) -> tuple[int | Missing, int | Missing]:
+def best_link(files: Files[object], port: str) -> tuple[int | Missing, int | Missing]:
     """What both the card and its slot can do."""
     if (slot := parent(port)) is None:
         return UNSUPPORTED, UNSUPPORTED

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from accmon.errors import Failure
 from accmon.model.snapshot import Device
 from accmon.system.files import list_directory
-from accmon.vendors.drm import Card, access, find_cards
+from accmon.vendors.drm import Card, access
+from accmon.vendors.drm.selector import DrmSelector
 from accmon.vendors.intel import DRIVERS, is_integrated
-from accmon.vendors.selector import Selector, Variables
+from accmon.vendors.selector import Variables
 
 VARIABLE = "ZE_AFFINITY_MASK"
 # It may hold indices into what the mask has left.
@@ -23,22 +23,17 @@ def _tiles(card: Card) -> int:
     return sum(name.startswith(prefix) for name in list_directory(folder)) or 1
 
 
-class LevelZeroSelector(Selector):
-    @cached_property
-    def _cards(self) -> list[Card]:
-        return sorted(find_cards(DRIVERS), key=is_integrated)
+class LevelZeroSelector(DrmSelector):
+    drivers, runtime, variable = DRIVERS, "Level Zero", VARIABLE
 
     @cached_property
     def counted(self) -> list[Card]:
         """By index. Unless told otherwise, Level Zero takes each tile for a device."""
         by_card = self.environment.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
         here = access.local_nodes()
-        cards = [card for card in self._cards if access.may_open(here.get(card.render_node or ""))]
+        ordered = sorted(self._cards, key=is_integrated)
+        cards = [card for card in ordered if access.may_open(here.get(card.render_node or ""))]
         return [card for card in cards for _ in range(1 if by_card else _tiles(card))]
-
-    def _is_here(self, device: Device) -> bool:
-        """A simulated device is not."""
-        return any(card.bus_id == device.bus_id for card in self._cards)
 
     def _entries(self) -> list[tuple[str, Card]]:
         """The mask's entries that name a device, such as 1 or 1.0, or else one for each device."""
@@ -68,14 +63,8 @@ class LevelZeroSelector(Selector):
 
     def variables_for(self, chosen: Sequence[Device]) -> Variables:
         if closed := next((each for each in chosen if not self._value_for([each])), None):
-            raise Failure(f"Level Zero does not list {closed.label}; `accmon doctor` says why")
+            raise self._unlisted(closed)
         variables: Variables = {VARIABLE: self._value_for(chosen)}
         if re.search(r"[:,][0-9]", self.environment.get(_SECOND_FILTER, "")):
             variables[_SECOND_FILTER] = None
         return variables
-
-    def caveat(self, chosen: Sequence[Device]) -> str | None:
-        value = self._value_for(chosen)
-        if value in ("", ",".join(str(each.index) for each in chosen)):
-            return None
-        return f"Level Zero numbers these GPUs otherwise: use {VARIABLE}={value}"

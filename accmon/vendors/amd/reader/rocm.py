@@ -1,7 +1,6 @@
 """The processes that KFD lists. ROCm's work bypasses the scheduler whose times fdinfo gives."""
 
 import time
-from typing import Any
 
 from accmon import system
 from accmon.model.metrics import Missing
@@ -17,7 +16,7 @@ _WHOLE_LOOK_SECONDS = 4.9
 
 
 class RocmProcesses:
-    def __init__(self, files: Files[Any], holders: Holders) -> None:
+    def __init__(self, files: Files[object], holders: Holders) -> None:
         self._files, self._holders = files, holders
         self._folder = system_path(f"{kfd.FOLDER}/proc")
         self.has_list = False
