@@ -1,6 +1,7 @@
 """Snapshots made by hand, for the code that comes after the collector."""
 
 from contextlib import closing
+from pathlib import Path
 
 from accmon.accounts.ledger import Ledger
 from accmon.model.metrics import with_reason
@@ -9,6 +10,7 @@ from accmon.model.times import instant
 from accmon.model.wire import encode
 from accmon.recording.recorder import Recorder
 
+FIXTURES = Path(__file__).parent / "fixtures"
 GIB = 1 << 30
 START = 1_778_688_000.0
 

@@ -10,17 +10,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.machine import ACCMON, REPOSITORY, Stream
+from tests.snapshots import FIXTURES
 from tests.standins.nvml import GIB, PROMPT, uuid
 from tests.standins.sshd import SSHD, Sshd, write_script
 from tests.terminal import wait_for
 
 RELEASED = "9127bd0"
-FIXTURES = Path(__file__).parent / "fixtures"
 RECORDINGS = "format-1", "format-1-faults"
 # Stretches that begin or end inside a rollup, a chunk or the tail.
 CUTS = json.loads((FIXTURES / "format-1-cuts.json").read_text())

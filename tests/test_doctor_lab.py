@@ -8,10 +8,8 @@ import pytest
 from accmon.doctor import lab
 from tests.doctor import bare_metal, examine, prose
 from tests.machine import ACCMON
-from tests.standins.sshd import SSHD, Sshd, write_script
+from tests.standins.sshd import Sshd, needs_sshd, write_script
 from tests.test_compatibility import released, released_source  # noqa: F401
-
-needs_sshd = pytest.mark.skipif(not SSHD, reason="sshd is not installed")
 
 
 @pytest.fixture

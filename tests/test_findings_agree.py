@@ -26,12 +26,11 @@ from accmon.outputs.run_summary import summary
 from accmon.recording import chunks, database, opening
 from accmon.recording.opening import open_recording
 from accmon.recording.recorder import Recorder
-from tests.snapshots import START, fold, write_lines, write_recording
+from tests.snapshots import FIXTURES, START, fold, write_lines, write_recording
 from tests.test_compatibility import assert_holds
 from tests.traces import troubled
 from tests.view import Scripted, view_of
 
-FIXTURES = Path(__file__).parent / "fixtures"
 # Where the released recorder stopped, in the middle of the idle stretch.
 RELEASED_SNAPSHOTS = 150
 STRETCHES = (0, 3600), (1850, 1900), (2230, 2700), (950, 3333), (3590, 3600)

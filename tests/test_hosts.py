@@ -13,11 +13,11 @@ from accmon.model.times import epoch
 from tests.machine import ACCMON, descendants, is_gone
 from tests.snapshots import gpu, process, snapshot, write_lines
 from tests.standins.nvml import GIB
-from tests.standins.sshd import SSHD, Sshd, write_script
+from tests.standins.sshd import Sshd, needs_sshd, write_script
 from tests.terminal import wait_for
 from tests.test_record import record, report_when
 
-pytestmark = pytest.mark.skipif(not SSHD, reason="sshd is not installed")
+pytestmark = needs_sshd
 
 
 @pytest.fixture

@@ -9,11 +9,9 @@ from accmon.sources.host_clock import HostClock
 from tests.machine import descendants
 from tests.snapshots import START, gpu, process, snapshot, write_lines
 from tests.standins import far_end, slow_link
-from tests.standins.sshd import SSHD
+from tests.standins.sshd import needs_sshd
 from tests.test_compatibility import released, released_source  # noqa: F401
 from tests.test_hosts import far_accmons, hosts_once, sshd  # noqa: F401
-
-needs_sshd = pytest.mark.skipif(not SSHD, reason="sshd is not installed")
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from accmon.model.events import KINDS
 from accmon.model.filters import Filters
 from accmon.outputs.prometheus import Exporter
 from tests.machine import Machine
+from tests.snapshots import FIXTURES
 from tests.standins.boinc import BoincServer, result
 from tests.standins.drm import Tree
 from tests.standins.nvml import GIB
@@ -34,7 +35,6 @@ from tests.terminal import PATIENCE
 from tests.traces import troubled
 from tests.view import Scripted
 
-FIXTURES = Path(__file__).parent / "fixtures"
 PROMISED = (FIXTURES / "public.txt").read_text().splitlines()
 
 

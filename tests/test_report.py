@@ -5,7 +5,6 @@ import gzip
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from accmon.model.snapshot import Host
 from accmon.model.times import instant
 from tests.machine import ACCMON
 from tests.snapshots import (
+    FIXTURES,
     GIB,
     START,
     eventful,
@@ -27,7 +27,6 @@ from tests.snapshots import (
 )
 from tests.test_record import snapshots_in
 
-FIXTURES = Path(__file__).parent / "fixtures"
 LONG = 8000
 
 

@@ -9,11 +9,11 @@ import tempfile
 import pytest
 
 from tests.machine import descendants, is_gone
-from tests.standins.sshd import SSHD, write_script
+from tests.standins.sshd import needs_sshd, write_script
 from tests.terminal import wait_for
 from tests.test_hosts import far_accmons, hosts_once, sshd  # noqa: F401
 
-pytestmark = pytest.mark.skipif(not SSHD, reason="sshd is not installed")
+pytestmark = needs_sshd
 # Debian's openssh-client-ssh1 is OpenSSH 7.5, which like 7.4 has no RemoteCommand.
 OLD_SSH = shutil.which("ssh1")
 

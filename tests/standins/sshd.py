@@ -6,9 +6,12 @@ import socket
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.terminal import wait_for
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin:" + os.environ.get("PATH", ""))
+needs_sshd = pytest.mark.skipif(not SSHD, reason="sshd is not installed")
 
 
 def free_port():
