@@ -47,7 +47,7 @@ class Holder(Struct, gc=False):
     percent: float | None
 
 
-def book(device: Device, holders: Sequence[Holder]) -> None:
+def add_device_seconds(device: Device, holders: Sequence[Holder]) -> None:
     """Add a tick of the device to each of its holders."""
     users: defaultdict[str | None, list[Holder]] = defaultdict(list)
     projects: defaultdict[tuple[str, str | None], list[Holder]] = defaultdict(list)

@@ -54,7 +54,7 @@ class EventFinder:
         is_unbroken = bool(snapshot.seconds_since(previous))
         events = []
         if self._last_time is not None and not is_unbroken:
-            events.append(Event(now, host, None, "gap", _gap_text(now - self._last_time)))
+            events.append(Event(now, host, None, "gap", gap_text(now - self._last_time)))
         self._last_time = now
         before, self._devices = self._devices, {each.id: each for each in snapshot.devices}
         for device in snapshot.devices:
@@ -100,7 +100,7 @@ class EventFinder:
         return abs(now - self._limited_at.get((device.id, limit), -math.inf)) <= self._quiet
 
 
-def _gap_text(seconds: float) -> str:
+def gap_text(seconds: float) -> str:
     if seconds < 0:
         return f"the clock went back {units.duration(-seconds)}"
     return f"not watched for {units.duration(max(seconds, 1))}"

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from accmon.accounts.availability import with_availability
 from accmon.accounts.device import DeviceAccount
-from accmon.accounts.device_time import Holder, book
+from accmon.accounts.device_time import Holder, add_device_seconds
 from accmon.accounts.findings.evidence import Evidence, is_whole
 from accmon.accounts.job import JobAccount
 from accmon.accounts.usage import Usage, usage_by_job
@@ -67,7 +67,7 @@ class Ledger:
                 self.devices[device.id] = DeviceAccount()
             self.devices[device.id].add(device, earlier.get(device.id), now, seconds)
             if device.is_read:
-                book(device, holders[device.id])
+                add_device_seconds(device, holders[device.id])
         carried, self.evidence = self.evidence, {}
         jobs = []
         for job in snapshot.jobs:

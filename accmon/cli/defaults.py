@@ -4,7 +4,7 @@ import os
 import re
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from accmon import config, system
 from accmon.cli.console import complain
@@ -16,6 +16,7 @@ from accmon.errors import UsageError
 _GROUP = r"(?<![^\s,])@([^\s,]*)"
 # They take no --interval, and wait for readings that the default one brings.
 _WITHOUT_INTERVAL = ("doctor", "topo", "free")
+_Value = TypeVar("_Value")
 
 
 def apply(options: Namespace) -> None:
@@ -51,16 +52,16 @@ def _read() -> Config:
     return config.read(named or os.path.join(system.config_folder(), "config.toml"))
 
 
-def _values(found: Config) -> dict[str, Any]:
+def _values(found: Config) -> dict[str, object]:
     """By the name of their option, and checked as what is typed is."""
 
-    def checked(key: str, convert: Callable[[str], Any], value: object) -> Any:
+    def checked(key: str, convert: Callable[[str], _Value], value: object) -> _Value:
         try:
             return convert(str(value))
         except (ArgumentTypeError, UsageError) as error:
             raise found.refusal(key, str(error).removeprefix("--price ")) from None
 
-    values: dict[str, Any] = {"ascii": True} if found.ascii else {}
+    values: dict[str, object] = {"ascii": True} if found.ascii else {}
     if found.interval is not None:
         convert = watching.OPTIONS["--interval"].convert
         values["interval"] = checked("interval", convert, found.interval)
@@ -71,9 +72,13 @@ def _values(found: Config) -> dict[str, Any]:
         price = found.price if isinstance(found.price, str) else f"{found.price:f}"
         checked("price", parse_price, price)
         values["price"] = price
-    for key, convert in (("on", actions.kinds_in), ("notify", actions.webhooks_in)):
-        for text in listed(getattr(found.events, key)):
-            values.setdefault(key, []).extend(checked(f"events.{key}", convert, text))
+    if on := listed(found.events.on):
+        values["on"] = [
+            kind for each in on for kind in checked("events.on", actions.kinds_in, each)
+        ]
+    if urls := listed(found.events.notify):
+        hooks = (checked("events.notify", actions.webhooks_in, url) for url in urls)
+        values["notify"] = [hook for each in hooks for hook in each]
     if found.events.exec is not None:
         values["exec"] = checked("events.exec", actions.command_in, found.events.exec)
     return values

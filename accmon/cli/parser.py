@@ -12,6 +12,7 @@ from accmon.cli.options.base import Option
 from accmon.cli.options.choosing import CHOOSING
 from accmon.cli.options.printing import REPORT_TABLE, ROWS
 from accmon.cli.options.watching import COLLECTOR, DEVICE_FILTERS, ELSEWHERE, FILTERS
+from accmon.formatting.text import capitalized
 
 _OPTIONS = printing.OPTIONS | watching.OPTIONS | choosing.OPTIONS | actions.OPTIONS | others.OPTIONS
 _EVERYWHERE = "--ascii --readonly"
@@ -163,7 +164,7 @@ def build(for_completion: bool = False, typed: Collection[str] = ()) -> argparse
     for command, (help, _) in _COMMANDS.items():
         if command is None:
             continue
-        description = f"{help[0].upper()}{help[1:]}."
+        description = f"{capitalized(help)}."
         child = commands.add_parser(
             command,
             help=help,

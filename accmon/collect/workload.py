@@ -3,7 +3,7 @@
 A process stays listed until it is seen to be gone: a failure to look ends no job.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -92,23 +92,25 @@ class WorkloadReader:
         }
         if not departed:
             return rows, jobs
-        known = {row.pid: row for row in self._last.processes if row.pid in departed and row.job}
-        lacking = {row.job for row in known.values()} - {job.id for job in jobs}
-        return (
-            [
-                with_reason(_named_as(row, known[row.pid]), "gone") if row.pid in known else row
-                for row in rows
-            ],
-            [*jobs, *(job for job in self._last.jobs if job.id in lacking)],
-        )
+        rows = self._named_as_before(rows, departed, "gone")
+        lacking = {row.job for row in rows if row.pid in departed} - {job.id for job in jobs}
+        return rows, [*jobs, *(job for job in self._last.jobs if job.id in lacking)]
 
-    def _from_memory(self, rows: Sequence[Process], failure: Failed) -> Workload:
-        """For when the system cannot be asked: who was who on the last tick."""
+    def _named_as_before(
+        self, rows: Sequence[Process], pids: Container[int], reason: str
+    ) -> list[Process]:
+        """The rows of these pids get the user, command and job that they had on the last tick."""
         known = {row.pid: row for row in self._last.processes if row.job}
-        processes = [
-            with_reason(_named_as(row, known[row.pid]) if row.pid in known else row, failure.reason)
+        return [
+            with_reason(_named_as(row, known[row.pid]) if row.pid in known else row, reason)
+            if row.pid in pids
+            else row
             for row in rows
         ]
+
+    def _from_memory(self, rows: Sequence[Process], failure: Failed) -> Workload:
+        """For when the system cannot be asked."""
+        processes = self._named_as_before(rows, {row.pid for row in rows}, failure.reason)
         strangers = frozenset(row.device for row in processes if row.job is None)
         problem = f"Reading the system's processes {failure.what_happened}."
         return Workload(processes, self._last.jobs, strangers, problem)

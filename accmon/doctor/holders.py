@@ -1,6 +1,7 @@
 """Devices whose memory is taken: by a job at work, or by workers that have lost their launcher."""
 
 from accmon import system
+from accmon.accounts.findings.orphans import INITS
 from accmon.formatting import units
 from accmon.model.checks import Fix, Request, Result
 from accmon.model.snapshot import Device, Process, Snapshot
@@ -10,7 +11,6 @@ from accmon.vendors.judging import by_device
 _CONTEXT_BYTES = 1 << 30
 _NEARLY_ALL = 0.9
 _MUCH = 0.25
-_ADOPTERS = ("systemd", "init", "tini", "docker-init", "dumb-init")
 
 
 def full_memory(snapshot: Snapshot) -> list[Result]:
@@ -82,7 +82,7 @@ def _has_lost_its_launcher(pid: int) -> bool:
         return False
     if session == pid:
         # torchrun gives each worker a session of its own, as a service has.
-        return parent.name in _ADOPTERS and bool(system.environment(pid, ["TORCHELASTIC_RUN_ID"]))
+        return parent.name in INITS and bool(system.environment(pid, ["TORCHELASTIC_RUN_ID"]))
     return is_adopted and (_is_gone(group) or _is_gone(session))
 
 

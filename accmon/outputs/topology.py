@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from accmon import vendors
 from accmon.formatting import units
-from accmon.formatting.text import ranges
+from accmon.formatting.text import capitalized, ranges
 from accmon.model.snapshot import SCHEMA, Device, Snapshot
 from accmon.model.text import clean
 from accmon.outputs.columns import Column, column
@@ -137,8 +137,7 @@ def in_words(snapshot: Snapshot) -> str:
         clauses.append(f"the path is not known for {which}")
     if _CPU in pairs:
         clauses.append(f"{'every pair goes' if alike else 'the other pairs go'} through the CPU")
-    sentence = "; ".join(clauses)
-    return f"{sentence[0].upper()}{sentence[1:]}."
+    return capitalized("; ".join(clauses)) + "."
 
 
 def as_json(snapshot: Snapshot) -> Topology:

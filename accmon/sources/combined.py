@@ -7,9 +7,8 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accmon.accounts.events import Event
+from accmon.accounts.events import Event, gap_text
 from accmon.accounts.ledger import Ledger
-from accmon.formatting import units
 from accmon.model.times import epoch
 from accmon.recording.pieces import MARGIN, NeedsDetail, pieces
 from accmon.recording.reader import Recording
@@ -166,7 +165,6 @@ def _events(host: str, shares: list[_Share], taken: list[Stretch]) -> list[Event
     last = math.inf
     for stretch in taken:
         if stretch.first - last > 1.5 * MARGIN:
-            text = f"not watched for {units.duration(max(stretch.first - last, 1))}"
-            events.append(Event(stretch.first, host, None, "gap", text))
+            events.append(Event(stretch.first, host, None, "gap", gap_text(stretch.first - last)))
         last = stretch.last
     return sorted(dict.fromkeys(events), key=attrgetter("time"))

@@ -40,7 +40,7 @@ def hosts_in(path: str, expand: Callable[[str], list[str]]) -> Iterator[tuple[in
         raise UsageError(f"{path} has over {MAX_LINES:,} different lines, so it is no host file")
     number = 0
     try:
-        if any(map(inventories.is_sign, distinct)):
+        if any(map(inventories.marks_inventory, distinct)):
             inventory = inventories.Inventory(expand)
             for number, line in lines:
                 if distinct[line] == number and not inventory.lines:

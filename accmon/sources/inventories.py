@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 
+from accmon.formatting.text import is_port
+
 _SECTION = re.compile(r"\[\s*(?![0-9,-]+\])([^\s:\[\]]+)(?::(\w+))?\s*\]\s*(?:[#;].*)?")
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s#])+|#.*""")
 _RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
@@ -19,7 +21,7 @@ _LONGEST_PATTERN = 300
 Variables = dict[str, str]
 
 
-def is_sign(line: str) -> bool:
+def marks_inventory(line: str) -> bool:
     """Whether only an inventory would hold this line."""
     line = line.partition("#")[0]
     return bool(_SECTION.fullmatch(line) or _RANGE.search(line) or _HAS_VARIABLE.search(line))
@@ -88,7 +90,7 @@ class Inventory:
         user = f"{variables['user']}@" if variables.get("user") and "@" not in address else ""
         if self._expand(user + address) != [user + address]:
             raise ValueError(f"{(user + address)[:80]!r} is not one host's name")
-        if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 1 << 16:
+        if not (is_port(port) and int(port)):
             raise ValueError(f"{port[:80]!r} is not a port")
         if port == "22":
             return user + address

@@ -1,4 +1,4 @@
-"""What each rule is given, and the helpers that the rules share."""
+"""What each rule is given, and what the rules share."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from accmon.accounts.findings.minutes import Minute, Past, Use
 from accmon.accounts.usage import Place
-from accmon.formatting.text import ranges
+from accmon.formatting.devices import named
 from accmon.model.snapshot import Finding, FindingKind, Job, Snapshot
 from accmon.model.times import epoch, instant
 
@@ -90,6 +90,4 @@ def mean(values: Iterable[float]) -> float:
 
 
 def names(parts: Sequence[Part]) -> str:
-    """Such as "GPU 1-3"."""
-    devices = [part.place.device for part in parts]
-    return f"{devices[0].kind.upper()} {ranges(sorted(device.index for device in devices))}"
+    return named(part.place.device for part in parts)

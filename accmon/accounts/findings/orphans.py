@@ -14,7 +14,7 @@ _GRACE_SECONDS = 110
 # A list of parents this long may have been cut.
 _MOST_PARENTS = 12
 _PIDS_NAMED = 8
-_INITS = frozenset({"systemd", "init", "tini", "docker-init", "dumb-init", "launchd"})
+INITS = frozenset({"systemd", "init", "tini", "docker-init", "dumb-init", "launchd"})
 # Commands that nobody starts by hand.
 _WORKER = re.compile(r"^(VLLM|sglang)::|from multiprocessing\.(spawn|forkserver) import")
 
@@ -27,7 +27,7 @@ def orphans_among(job: Job, rows: Sequence[Process]) -> list[Process]:
     return [
         row
         for row in adopted
-        if row.parents[0].partition(" ")[2] in _INITS and _WORKER.search(row.command or "")
+        if row.parents[0].partition(" ")[2] in INITS and _WORKER.search(row.command or "")
     ]
 
 
@@ -36,7 +36,7 @@ def _is_adopted(row: Process) -> bool:
     for parent in row.parents:
         pid, _, name = parent.partition(" ")
         if "::" not in name:
-            return pid == "1" or name in _INITS
+            return pid == "1" or name in INITS
     return False
 
 

@@ -11,7 +11,7 @@ from accmon.collect.jobs import boinc_files as files
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_poll import Poll, Poller
 from accmon.collect.jobs.boinc_vendors import Watched, lacks_address
-from accmon.collect.jobs.naming import Claim
+from accmon.collect.jobs.naming import NamedJob
 from accmon.collect.processes import ProcessTable, TrackedProcess
 from accmon.model.checks import BOINC_LACKS_GPU
 from accmon.model.snapshot import Backend, Device, Job
@@ -50,7 +50,7 @@ class Boinc:
 
     def tasks(
         self, table: ProcessTable, devices: Sequence[Device], on_devices: Sequence[TrackedProcess]
-    ) -> list[Claim]:
+    ) -> list[NamedJob]:
         poll = self._poll if self._poll.state else self._read_files(table, on_devices)
         problem = self._poll.problem
         if poll is None or poll.state is None:
@@ -59,7 +59,7 @@ class Boinc:
             # A silent client's tasks go on, so their processes keep their names.
             stale = {"progress_percent": None, "elapsed_seconds": None, "remaining_seconds": None}
             alive = [job for job in self._listed.values() if job.pid and table.get(job.pid)]
-            return [Claim(replace(job, **stale, detail=detail)) for job in alive]
+            return [NamedJob(replace(job, **stale, detail=detail)) for job in alive]
         detail_of_files = f"The BOINC client {problem or 'serves no RPC'}, so its files are read."
         lacking = next((_missing_gpu(task) for task in poll.tasks if task.lacks_gpu), None)
         note = poll.obstacle or lacking or poll.suspension
@@ -70,11 +70,13 @@ class Boinc:
         self._forget_all_but(poll.tasks)
         on_gpu = {task.key: jobs[task.key] for task in poll.tasks if task.gpu}
         finished = self._note_finished(on_gpu, poll, poll.state)
-        claims = [
-            Claim(jobs[task.key], task.key in on_gpu, _uses_container(task, jobs[task.key], table))
+        started = [
+            NamedJob(
+                jobs[task.key], task.key in on_gpu, _uses_container(task, jobs[task.key], table)
+            )
             for task in poll.tasks
         ]
-        return [*claims, *map(Claim, finished)]
+        return [*started, *map(NamedJob, finished)]
 
     def _forget_all_but(self, tasks: list[xml.Result]) -> None:
         pids, keys = {task.pid for task in tasks}, {task.key for task in tasks}

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 _LONGEST_NAME = 256
 
 
-class Claim(Struct, frozen=True):
-    """A job that something else has named. The descendants of its pid belong to it."""
+class NamedJob(Struct, frozen=True):
+    """A job that its source, such as BOINC, has named. The descendants of its pid belong to it."""
 
     job: Job
     # Whether it has a row even while it is on no device.
@@ -66,13 +66,13 @@ class JobNamer:
     def name(
         self,
         found: Sequence[tuple[Process, TrackedProcess | None]],
-        claims: Sequence[Claim],
+        named_jobs: Sequence[NamedJob],
         table: ProcessTable,
         devices: Sequence[Device],
     ) -> tuple[list[str | None], list[Job]]:
         """The job id of each row, and the jobs."""
-        jobs = {claim.job.id: claim.job for claim in claims if claim.always_listed}
-        by_pid = {claim.job.pid: claim.job for claim in claims if claim.job.pid}
+        jobs = {named.job.id: named.job for named in named_jobs if named.always_listed}
+        by_pid = {named.job.pid: named.job for named in named_jobs if named.job.pid}
         followed = self._followed
         only = followed.leader if followed else None
         given = claimants(self._claims, devices, table, only) if self._claims else []
@@ -90,7 +90,7 @@ class JobNamer:
         for row, tracked in found:
             job = None
             if tracked and row.pid not in desktop:
-                job = self._job_of(tracked, by_pid, claims, computing)
+                job = self._job_of(tracked, by_pid, named_jobs, computing)
             ids.append(job.id if job else None)
             if job:
                 jobs.setdefault(job.id, job)
@@ -106,7 +106,7 @@ class JobNamer:
                 for (row, tracked), id in zip(found, ids, strict=True)
                 if tracked and id and row.type != "G"
             ]
-            in_containers = {claim.job.id for claim in claims if claim.uses_container}
+            in_containers = {named.job.id for named in named_jobs if named.uses_container}
             for job in unseen:
                 jobs[job.id] = doubts.with_doubt(job, job.id in in_containers, work)
             jobs |= doubts.of_commands([job for job in unseen if job.id in commands], work)
@@ -163,7 +163,7 @@ class JobNamer:
         self,
         tracked: TrackedProcess,
         by_pid: dict[int, Job],
-        claims: Sequence[Claim],
+        named_jobs: Sequence[NamedJob],
         computing: Container[int],
     ) -> Job:
         if by_pid:
@@ -182,9 +182,9 @@ class JobNamer:
             tracked.job = self._jobs.get(job.id, job)
         # BOINC's containers need not descend from their task's wrapper.
         if tracked.job.name.startswith("boinc__"):
-            for claim in claims:
-                if tracked.job.name.endswith("__" + claim.job.name.lower()):
-                    return claim.job
+            for named in named_jobs:
+                if tracked.job.name.endswith("__" + named.job.name.lower()):
+                    return named.job
         return tracked.job
 
     def _scheduled(self, tracked: TrackedProcess, origin: Origin) -> Job | None:

@@ -1,7 +1,7 @@
 """The devices in --once: a line for each, and what their numbers do not tell."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -214,8 +214,10 @@ def remarks(devices: Sequence[Device], screen: Screen, with_modes: bool) -> list
             notes.append(("dim", modes))
         for note in notes:
             found.setdefault(note, []).append(device)
-    order = "bad", "warn", "plain", "dim"
-    return [
-        (style, f"{named(found[style, text])}: {text}")
-        for style, text in sorted(found, key=lambda note: order.index(note[0]))
-    ]
+    return gravest_first(
+        (style, f"{named(about)}: {text}") for (style, text), about in found.items()
+    )
+
+
+def gravest_first(notes: Iterable[tuple[Style, str]]) -> list[tuple[Style, str]]:
+    return sorted(notes, key=lambda note: ("bad", "warn", "plain", "dim").index(note[0]))

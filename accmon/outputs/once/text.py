@@ -15,6 +15,7 @@ from accmon.outputs.once.devices import (
     DeviceRow,
     device_rows,
     device_table,
+    gravest_first,
     instance_lines,
     remarks,
 )
@@ -72,7 +73,7 @@ def render(snapshot: Snapshot, ledger: Ledger, screen: Screen, filtered: bool) -
     notes = work_remarks(snapshot) + remarks(snapshot.devices, screen, with_modes=True)
     if snapshot.devices:
         notes += [("plain", note) for note in phrases.host_notes(snapshot)]
-    notes.sort(key=lambda note: ("bad", "warn", "plain", "dim").index(note[0]))
+    notes = gravest_first(notes)
     sections += [lines, [line for style, text in notes for line in screen.prose(text, style)]]
     return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 

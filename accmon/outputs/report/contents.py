@@ -149,14 +149,10 @@ class Report:
         return summary | self._cost(row.account.joules)
 
     def _device_object(self, row: DeviceRow) -> dict[str, object]:
-        return asdict(_device_summary(row)) | self._cost(row.account.joules)
+        return _rounded(asdict(_device_summary(row))) | self._cost(row.account.joules)
 
     def _total_object(self, total: Total) -> dict[str, object]:
         return _rounded(asdict(total)) | self._cost(total.energy_joules)
-
-
-def _round(value: float | None) -> float | None:
-    return None if value is None else round(value, 2)
 
 
 def _rounded(values: dict[str, object]) -> dict[str, object]:
@@ -172,13 +168,13 @@ def _device_summary(row: DeviceRow) -> DeviceSummary:
         account.index,
         account.name,
         account.bus_id,
-        watched_seconds=_round(account.watched_seconds),
-        idle_seconds=_round(account.idle_seconds),
-        utilization_mean_percent=_round(account.mean_percent),
-        utilization_peak_percent=_round(account.peak_percent),
+        watched_seconds=account.watched_seconds,
+        idle_seconds=account.idle_seconds,
+        utilization_mean_percent=account.mean_percent,
+        utilization_peak_percent=account.peak_percent,
         memory_peak_bytes=account.peak_memory_bytes,
-        energy_joules=_round(account.joules),
-        throttled_seconds=_round(account.throttled_seconds),
+        energy_joules=account.joules,
+        throttled_seconds=account.throttled_seconds,
         events=row.events,
         temperature_peak_celsius=account.peak_celsius,
     )
