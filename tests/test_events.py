@@ -113,7 +113,7 @@ def test_with_no_such_device_it_ends_but_waits_for_a_failed_driver_or_a_lost_hos
 
 
 def test_with_no_accelerator_it_waits_only_for_a_process(machine):
-    machine.gpus(0)
+    machine.without_library()
     assert "No accelerator was found" in machine.accmon("events", status=1).stderr
     watch(machine, "--pid", machine.sleeper())
 
