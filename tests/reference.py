@@ -7,7 +7,7 @@ from accmon.outputs.prometheus import OWN_SERIES, series_name
 INTRODUCTION = """\
 # Readings
 
-`make docs` writes this page from the declarations in `accmon/model/snapshot.py`.
+`make docs` writes this page from the declarations in `accmon/model`.
 [Scripting](scripting.md) describes the rest of the snapshot.
 
 Each reading is a JSON key, and a device's is also a CSV column. One that is unknown is `null`,

@@ -9,8 +9,9 @@ from accmon.accounts.events import EventFinder
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import Watch
 from accmon.cli.main import main
-from accmon.model.events import FINDING_KINDS, KINDS
-from accmon.model.snapshot import SLOWDOWNS, Backend, Job, status_snapshot
+from accmon.model.device import SLOWDOWNS
+from accmon.model.events import KINDS
+from accmon.model.snapshot import FINDING_KINDS, Backend, Job, status_snapshot
 from accmon.model.times import instant
 from tests import traces
 from tests.snapshots import GIB, START, gpu, process, snapshot, task, write_recording

@@ -152,7 +152,7 @@ def test_no_fault_and_no_reason_is_left_out(form, cells):
     devices = [
         gpu(0, None, state="lost", detail="it fell off the bus"),
         gpu(1, xids=(Xid(instant(START), 48, "double bit error"),), ecc_uncorrected_errors=2),
-        gpu(2, 90, throttle_reasons=("power limit", "thermal limit")),
+        gpu(2, 90, throttle_reasons=("power limit", "current limit", "thermal limit")),
         gpu(3, compute_mode="prohibited"),
         gpu(4, **unknown),
         gpu(5, memory_used_bytes=0, hidden_processes=True),

@@ -61,16 +61,16 @@ def test_the_figures_of_a_job_and_a_device(machine):
 
 
 def test_the_throttled_column_leaves_out_the_power_limit(machine):
-    reasons = ("power limit",), ("power limit", "thermal limit")
+    reasons = ("power limit",), ("power limit", "thermal limit"), ("current limit", "board limit")
     devices = [gpu(n, 90, throttle_reasons=each) for n, each in enumerate(reasons)]
     snapshots = [snapshot(second, devices) for second in range(130)]
     path = write_recording(machine.directory / "a.db", snapshots)
     in_json = [each["throttled_seconds"] for each in machine.json("report", path)["devices"]]
-    assert in_json == [129, 129]
+    assert in_json == [129, 129, 129]
     rows = [
         line for line in machine.accmon("report", path).stdout.splitlines() if line[:4] == "GPU "
     ]
-    assert [row.split()[-2] for row in rows] == ["0s", "9s"]
+    assert [row.split()[-2] for row in rows] == ["0s", "9s", "0s"]
 
 
 @pytest.mark.parametrize(

@@ -156,11 +156,15 @@ def test_an_unknown_share_is_not_0_and_a_mig_instance_is_the_capacity():
 
 @pytest.mark.parametrize(
     ("reason", "line"),
-    [("power limit", "power limit reached for 4s"), ("thermal limit", "throttled 4s")],
+    [
+        ("power limit", "power limit reached for 4s"),
+        ("reliability limit", "power limit reached for 4s"),
+        ("thermal limit", "throttled 4s"),
+    ],
 )
 def test_the_summary_calls_a_job_throttled_only_for_more_than_its_power_limit(reason, line):
     devices = [gpu(0, 99, throttle_reasons=(reason,))]
     ledger = fold(snapshot(second, devices, [process("a", 99)]) for second in range(5))
     text = " ".join(summary(ledger.jobs["a"], ledger, Profile(), START, None).split())
-    assert (line in text, "throttled" in text) == (True, reason != "power limit")
+    assert (line in text, "throttled" in text) == (True, reason == "thermal limit")
     assert "GPU 0 mean 99%, peak 99%, peak memory 1.0 GiB of 40.0 GiB (2%)" in text

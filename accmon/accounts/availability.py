@@ -8,17 +8,11 @@ from msgspec.structs import replace
 
 from accmon.accounts.job import JobAccount
 from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, DESKTOP_PERCENT
-from accmon.model.snapshot import (
-    FIRST_WINDOW_SECONDS,
-    NOTABLE_MEMORY_BYTES,
-    Device,
-    Job,
-    Process,
-    Snapshot,
-)
+from accmon.model.device import NOTABLE_MEMORY_BYTES
+from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Snapshot
 
 if TYPE_CHECKING:
-    from accmon.model.snapshot import Availability
+    from accmon.model.device import Availability
 
 
 def with_availability(snapshot: Snapshot, accounts: Mapping[str, JobAccount]) -> tuple[Device, ...]:

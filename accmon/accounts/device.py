@@ -28,7 +28,7 @@ class DeviceAccount(Struct):
     peak_celsius: float | None = None
     # Empty in recordings from before it was stored.
     vendor: str = ""
-    # The part of `throttled_seconds` with no reason but the power limit. 0 in older recordings.
+    # The part of `throttled_seconds` with no reason but a power cap. 0 in older recordings.
     capped_seconds: float = 0.0
 
     def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
@@ -53,7 +53,7 @@ class DeviceAccount(Struct):
         if device.throttle_reasons is not None:
             slowed = seconds if device.slowdowns else 0.0
             self.throttled_seconds = (self.throttled_seconds or 0.0) + slowed
-            if device.slowdowns == ["power limit"]:
+            if slowed and not device.brakes:
                 self.capped_seconds += seconds
 
     def _describe(self, device: "Device | DeviceAccount") -> None:
@@ -76,7 +76,7 @@ class DeviceAccount(Struct):
 
     @property
     def braked_seconds(self) -> float | None:
-        """How long heat or a brake slowed it. A healthy job runs at the power limit."""
+        """How long heat or a brake slowed it. A healthy job runs at a power cap."""
         return self.throttled_seconds and max(self.throttled_seconds - self.capped_seconds, 0.0)
 
     @property

@@ -10,8 +10,6 @@ from accmon.model.events import RECORDED_KINDS, Event
 from accmon.model.snapshot import Device, Snapshot
 from accmon.model.times import epoch
 
-__all__ = ["HOT_CELSIUS", "Event", "EventFinder"]
-
 HOT_CELSIUS, _COOLED_CELSIUS = 85, 80
 # A GPU leaves and re-enters a limit many times a minute. Within this time, it is the same event.
 _QUIET_SECONDS = 300.0

@@ -8,8 +8,8 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
 from accmon.formatting.devices import named
-from accmon.model.events import FINDING_KINDS, Event
-from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Snapshot
+from accmon.model.events import Event
+from accmon.model.snapshot import FINDING_KINDS, SCHEDULER_KINDS, Device, Job, Snapshot
 from accmon.model.times import Instant
 
 # `idle` clears with the first work, so a server with a request now and then has it again and again.

@@ -16,7 +16,7 @@ class JobOnDevice(Struct, array_like=True, gc=False):
     peak_memory_bytes: int | None = None
     # The device's memory, or that of the MIG instances that the job is on.
     capacity_bytes: int | None = None
-    # Whether anything but the power limit, at which a healthy job runs, ever slowed the device.
+    # Whether heat or a brake ever slowed the device.
     braked: bool = False
     # When it last worked there, in whole seconds since 1970.
     last_used: int | None = None
@@ -33,7 +33,7 @@ class JobOnDevice(Struct, array_like=True, gc=False):
                 self.peak_percent = peak
         self.opened = self.opened or bool(place.rows)
         if place.rows and place.device.throttle_reasons and not self.braked:
-            self.braked = any(each != "power limit" for each in place.device.slowdowns)
+            self.braked = bool(place.device.brakes)
         memory = None
         for row in place.rows:
             if row.device_memory_bytes is not None:

@@ -10,6 +10,7 @@ from accmon.accounts.device_time import Holder, add_device_seconds
 from accmon.accounts.findings.evidence import Evidence, is_whole
 from accmon.accounts.job import JobAccount
 from accmon.accounts.usage import Usage, usage_by_job
+from accmon.model.device import id_while_asleep
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding, Job, Snapshot
 
@@ -116,9 +117,9 @@ class Ledger:
     def join_sleepers(self) -> None:
         """A GPU that is asleep from the start goes by its bus address until it first wakes."""
         for each in list(self.devices.values()):
-            if (sleeper := self.devices.get(f"PCI-{each.bus_id}")) and sleeper is not each:
+            if (sleeper := self.devices.get(id_while_asleep(each.bus_id))) and sleeper is not each:
                 sleeper.merge(each)
-                self.devices[each.id] = self.devices.pop(f"PCI-{each.bus_id}")
+                self.devices[each.id] = self.devices.pop(id_while_asleep(each.bus_id))
 
     def forget_old_jobs(self) -> None:
         """Keeps memory flat. It trims in batches, so that most ticks sort nothing."""

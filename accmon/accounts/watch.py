@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from accmon.accounts.events import Event, EventFinder
+from accmon.accounts.events import EventFinder
 from accmon.accounts.history import BURSTS, History, Key
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.load import device_load
 from accmon.accounts.usage import Usage
+from accmon.model.events import Event
 from accmon.model.snapshot import Device, Process, Snapshot
 
 EVENTS_KEPT = 200

@@ -5,12 +5,13 @@ import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from accmon import system
 from accmon.cli.console import complain, emit
-from accmon.cli.printers import printer_for
 from accmon.cli.sources import filters_of, why_none_listed
 from accmon.model.snapshot import Snapshot
+from accmon.model.wire import encode
 from accmon.sources.base import Source
 
 # Hosts that answer within this time come out in the order in which they were named.
@@ -49,8 +50,50 @@ def take(
             held = []
 
 
+class _Printer(NamedTuple):
+    add: Callable[[Snapshot], None]
+    finish: Callable[[], None] = lambda: None
+    # Whether it goes on after the first snapshot.
+    streams: bool = True
+    # Whether the user sees in its output why a host lists no device.
+    shows_complaints: bool = False
+
+
+def _printer_for(source: Source, options: Namespace) -> _Printer:
+    """Each form imports only what it needs."""
+    if options.json:
+        return _Printer(lambda snapshot: emit(encode(snapshot) + "\n"))
+    from accmon.outputs.rows import Table
+
+    table = Table(options.table or "devices")
+    table.require(options.fields, "--fields")
+    if options.format is not None:
+        from accmon.outputs.template import Template
+
+        template = Template(options.format, table)
+        return _Printer(
+            lambda snapshot: emit(template.lines(snapshot), options.ascii, is_data=True)
+        )
+    if options.csv:
+        from accmon.outputs import spreadsheet
+
+        keys = options.fields or table.default_keys
+        if not options.no_header:
+            emit(spreadsheet.rows([keys]))
+
+        def add(snapshot: Snapshot) -> None:
+            rows = ([row[key] for key in keys] for row in table.rows(snapshot, keys))
+            emit(spreadsheet.rows(rows), options.ascii, is_data=True)
+
+        return _Printer(add)
+    from accmon.cli.once import Once
+
+    once = Once(source, options, table)
+    return _Printer(once.add, once.finish, False, once.shows_complaints)
+
+
 def print_snapshots(source: Source, options: Namespace) -> int:
-    filters, printer = filters_of(options), printer_for(source, options)
+    filters, printer = filters_of(options), _printer_for(source, options)
     count = 1 if options.once or not printer.streams else options.count or math.inf
     complaints: dict[str, str | None] = {}
     listed = False

@@ -2,26 +2,15 @@
 
 from typing import NamedTuple
 
-from accmon.model.snapshot import Job
+from accmon.model.device import POWER_CAPS
+from accmon.model.snapshot import FINDING_KINDS, Job
 
-FINDING_KINDS = (
-    "idle",
-    "unused_device",
-    "imbalance",
-    "starved",
-    "stalled",
-    "memory_growth",
-    "throttled",
-    "orphaned",
-)
 # A recording has each job's times and findings in its accounts, and need not list them again.
 RECORDED_KINDS = frozenset({"hot", "throttle", "xid", "state", "gap"})
 KINDS = ("job_started", "job_ended", "device_free", *sorted(RECORDED_KINDS), *FINDING_KINDS)
 
-# A healthy job runs at these limits. Reports list them, and nothing else does.
-ROUTINE_ENDINGS = tuple(
-    f"slowed by its {limit} limit" for limit in ("power", "current", "board", "reliability")
-)
+# Reports list these, and nothing else does.
+ROUTINE_ENDINGS = tuple(f"slowed by its {cap}" for cap in POWER_CAPS)
 
 
 class Event(NamedTuple):

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from accmon.model.snapshot import Snapshot, vendor_of_kind
+from accmon.model.device import vendor_of_kind
+from accmon.model.snapshot import Snapshot
 
 
 def _bus_address(text: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from accmon.accounts.availability import why_unusable
 from accmon.formatting import units
 from accmon.formatting.text import ranges
 from accmon.model.snapshot import Device, Host, Instance, Snapshot
@@ -60,14 +61,17 @@ def device_notes(device: Device) -> list[tuple[Severity, str]]:
         severity: Severity = "plain" if device.state == "asleep" else "bad"
         cause = _FAILING if device.state == "failing" else "no cause is known"
         notes.append((severity, f"{device.state}: {device.detail or cause}"))
+    is_explained = device.state != "ok" or device.ecc_uncorrected_errors or device.needs_recovery
+    if not is_explained and (why := why_unusable(device)):
+        notes.append(("bad", f"it {why}"))
     if device.xids:
         notes.append(("bad", f"Xid {device.xids[-1].code}, {device.xids[-1].meaning}"))
     if device.ecc_uncorrected_errors:
         notes.append(("bad", f"uncorrected ECC errors: {device.ecc_uncorrected_errors}"))
     if device.recovery_action not in (None, "none"):
         notes.append(("warn", f"the driver asks for recovery: {device.recovery_action}"))
-    if slowdowns := device.slowdowns:
-        notes.append(("warn", f"slowed by its {' and '.join(slowdowns)}"))
+    if brakes := device.brakes:
+        notes.append(("warn", f"slowed by its {' and '.join(brakes)}"))
     if device.has_unaccounted_memory:
         held = units.size(device.memory_unaccounted_bytes)
         notes.append(("warn", f"{held} is held by no visible process"))

@@ -13,18 +13,16 @@ from accmon import system
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import Watch
+from accmon.model.device import AVAILABILITIES, DEVICE_STATES, SLOWDOWNS
 from accmon.model.filters import Filters
 from accmon.model.metrics import Metric, metrics_of
-from accmon.model.snapshot import SLOWDOWNS, Device, Host, Instance, Job, Snapshot
+from accmon.model.snapshot import VERDICTS, Device, Host, Instance, Job, Snapshot
 from accmon.model.text import clean
 from accmon.sources.base import Source
 
 # A label that is None is left out.
 Labels = dict[str, str | None]
 
-_DEVICE_STATES = ("ok", "failing", "lost", "unresponsive", "denied", "asleep")
-_AVAILABILITIES = ("free", "busy", "held", "allocated", "unusable", "unknown")
-_VERDICTS = ("used", "idle", "never_opened", "unknown")
 _QUANTILES = {"50": "p50_seconds", "90": "p90_seconds", "95": "p95_seconds", "99.9": "p999_seconds"}
 
 # Series that no field of the model declares. A name that ends in _total is a counter.
@@ -189,9 +187,9 @@ def _add_device(page: _Page, device: Device, jobs: Iterable[Job], labels: Labels
     page.add("device_vendor_info", labels | {"value": device.vendor}, 1)
     for key in dict.fromkeys(device.estimated):
         page.add("device_estimated", labels | {"reading": key}, 1)
-    page.add_choice("device_state", labels, "state", _DEVICE_STATES, [device.state])
+    page.add_choice("device_state", labels, "state", DEVICE_STATES, [device.state])
     availability = [device.availability]
-    page.add_choice("device_availability", labels, "availability", _AVAILABILITIES, availability)
+    page.add_choice("device_availability", labels, "availability", AVAILABILITIES, availability)
     for job in jobs:
         if device.id in job.devices and job.state != "finished":
             page.add("device_job_info", labels | _job_labels(job), 1)
@@ -223,7 +221,7 @@ def _add_job(page: _Page, ledger: Ledger, account: JobAccount, labels: Labels) -
     progress = job.progress_percent
     page.add("job_progress_ratio", labels, None if progress is None else progress / 100)
     page.add("job_energy_joules_total", labels, account.joules)
-    page.add_choice("job_verdict", labels, "verdict", _VERDICTS, [account.verdict])
+    page.add_choice("job_verdict", labels, "verdict", VERDICTS, [account.verdict])
     # No series of 0: a rule that lacks its readings has not found the job healthy.
     for finding in ledger.standing_findings(account):
         page.add("job_finding", labels | {"finding": finding.kind}, 1)

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Any
 
-from accmon.accounts.events import Event
 from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.history import TIERS, History, Trace
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import percentages
+from accmon.model.events import Event
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.recording import blobs

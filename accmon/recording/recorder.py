@@ -11,8 +11,9 @@ from contextlib import closing, contextmanager
 from msgspec import Struct
 
 from accmon import log, system
-from accmon.accounts.events import Event, EventFinder
+from accmon.accounts.events import EventFinder
 from accmon.errors import Failure
+from accmon.model.events import Event
 from accmon.model.snapshot import Snapshot
 from accmon.recording import chunks, database, format_1, tail
 from accmon.recording.damage import SOUND_TIMES, Damage

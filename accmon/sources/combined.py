@@ -7,8 +7,10 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accmon.accounts.events import Event, gap_text
+from accmon.accounts.events import gap_text
 from accmon.accounts.ledger import Ledger
+from accmon.model.device import id_while_asleep
+from accmon.model.events import Event
 from accmon.model.times import epoch
 from accmon.recording.pieces import MARGIN, NeedsDetail, pieces
 from accmon.recording.reader import Recording
@@ -71,7 +73,7 @@ def combine(
 def _is_same_machine(one: _Share, other: _Share) -> bool:
     # A GPU that has not woken yet goes by its bus address.
     return any(
-        id in second.devices or f"PCI-{device.bus_id}" in second.devices
+        id in second.devices or id_while_asleep(device.bus_id) in second.devices
         for first, second in ((one.ledger, other.ledger), (other.ledger, one.ledger))
         for id, device in first.devices.items()
     )

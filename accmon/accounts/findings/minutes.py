@@ -9,12 +9,11 @@ from math import ceil
 from msgspec import Struct
 
 from accmon.accounts.usage import Place
+from accmon.model.device import HEAT_AND_BRAKES
 from accmon.model.snapshot import Device
 
 WAITING_PERCENT = 15
 BURST_PERCENT = 50
-# The power limit is not among them: a healthy job runs at it.
-HEAT_AND_BRAKES = ("hardware thermal slowdown", "thermal limit", "power brake", "hardware slowdown")
 # A minute counts only if this share of its ticks have a figure.
 _ENOUGH_KNOWN = 0.8
 

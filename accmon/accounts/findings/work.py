@@ -8,7 +8,8 @@ from accmon.accounts.findings.case import Case, Part, mean, names, split
 from accmon.accounts.findings.minutes import BURST_PERCENT, Use, held_bytes
 from accmon.accounts.load import DESKTOP_BYTES
 from accmon.formatting import units
-from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Finding
+from accmon.model.device import NOTABLE_MEMORY_BYTES
+from accmon.model.snapshot import Finding
 
 # Opening a device and setting up a communicator run a few kernels.
 _SETTING_UP_SECONDS = 3

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 def kinds_in(text: str) -> list[str]:
     from accmon.config import suggestion
-    from accmon.model.events import FINDING_KINDS, KINDS
+    from accmon.model.events import KINDS
+    from accmon.model.snapshot import FINDING_KINDS
 
     meanings = {kind: (kind,) for kind in KINDS} | {"finding": FINDING_KINDS, "all": KINDS}
     kinds: list[str] = []

@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from accmon import vendors
-from accmon.accounts.availability import split_desktop, why_unusable
+from accmon.accounts.availability import split_desktop
 from accmon.formatting import units
 from accmon.formatting.colours import Style
 from accmon.formatting.devices import named
@@ -167,14 +165,7 @@ def instance_lines(device: Device) -> list[str]:
 
 
 def _notes(device: Device) -> list[tuple[Style, str]]:
-    # A healthy job runs at the power limit.
-    reasons = tuple(each for each in device.throttle_reasons or () if each != "power limit")
-    notes: list[tuple[Style, str]] = [
-        *phrases.device_notes(replace(device, throttle_reasons=reasons))
-    ]
-    is_explained = device.state != "ok" or device.ecc_uncorrected_errors or device.needs_recovery
-    if not is_explained and (why := why_unusable(device)):
-        notes.insert(0, ("bad", f"it {why}"))
+    notes: list[tuple[Style, str]] = [*phrases.device_notes(device)]
     if device.state == "ok" and not device.detail:
         for key, name in _MAIN_READINGS.items():
             # A partitioned device's load is that of its instances.

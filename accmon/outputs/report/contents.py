@@ -9,10 +9,10 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from accmon.accounts.device import DeviceAccount
-from accmon.accounts.events import Event
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.totals import Total, totals_by
+from accmon.model.events import Event
 from accmon.model.filters import Filters
 from accmon.model.snapshot import SCHEMA, Job
 from accmon.model.times import instant

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from accmon.accounts.events import Event
+from accmon.model.events import Event
 from accmon.outputs.columns import JobRow
 from accmon.outputs.report.contents import DeviceRow
 from accmon.outputs.report.graphs import Axis, Graph, Series, bands

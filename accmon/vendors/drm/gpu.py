@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 
 from msgspec import Struct
 
+from accmon.model.device import DeviceState
 from accmon.model.metrics import Missing
-from accmon.model.snapshot import DeviceState
 from accmon.system.files import list_directory
 from accmon.vendors.drm import Card, pcie
 from accmon.vendors.drm.fdinfo import Client

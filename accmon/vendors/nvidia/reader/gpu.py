@@ -7,9 +7,10 @@ import pynvml as nvml
 from msgspec.structs import replace
 
 from accmon import system
+from accmon.model.device import DeviceState, id_while_asleep
 from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device, DeviceState
+from accmon.model.snapshot import Device
 from accmon.system import pci
 from accmon.system.tasks import AnyTask, Failed, Task
 from accmon.vendors.nvidia import codes, explain
@@ -124,7 +125,7 @@ class Gpu:
             self._identification.succeeded()
         known = self._identity
         if isinstance(bus_id, str) and bus_id:
-            id = f"PCI-{bus_id}" if known.id.startswith("GPU-unknown") else known.id
+            id = id_while_asleep(bus_id) if known.id.startswith("GPU-unknown") else known.id
             known = replace(known, id=id, bus_id=bus_id)
             if self._card is None and pci.at(bus_id).read("power/control") == "auto":
                 self._card = pci.at(bus_id)
@@ -197,5 +198,5 @@ def _first_identity(index: int, card: pci.Function | None, earlier: Sequence[Dev
     for each in earlier:
         if each.bus_id == card.bus_id if card else each.index == index:
             return Device(each.id, "gpu", index, each.name, each.bus_id, vendor="nvidia")
-    id = f"PCI-{card.bus_id}" if card else f"GPU-unknown-{index}"
+    id = id_while_asleep(card.bus_id) if card else f"GPU-unknown-{index}"
     return Device(id, "gpu", index, "NVIDIA GPU", card.bus_id if card else None, vendor="nvidia")
