@@ -64,8 +64,9 @@ def test_counters_that_stand_still_or_fall_give_no_rate_and_a_hidden_switch_no_l
     part(missing, expected | {"pcie_generation": "unsupported"})
     card.path = f"/sys/devices/pci0000:00/{card.address}"
     card.sense(energy1_input=5)
-    fallen = stream.until(lambda each: each["devices"][0]["energy_joules"] == 0)
-    assert fallen["devices"][0]["missing"]["power_watts"] == "pending"
+    # A tick that comes hard on the last one shows the new energy with the old rate.
+    fallen = stream.until(lambda each: each["devices"][0]["missing"]["power_watts"] == "pending")
+    assert fallen["devices"][0]["energy_joules"] == 0
 
 
 def test_idle_time_that_nothing_counts_is_not_full_load(machine, tree):
