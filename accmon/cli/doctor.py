@@ -6,9 +6,9 @@ import time
 from argparse import Namespace
 from contextlib import closing
 
-from accmon import __version__, system
+from accmon import system
 from accmon.cli.console import emit, terminal_width
-from accmon.cli.sources import filters_of, hosts_of, open_source, why_none_listed
+from accmon.cli.sources import filters_of, hosts_of, open_source
 from accmon.doctor import checks, lab, layout, places, report
 from accmon.doctor.report import Report
 from accmon.errors import UsageError
@@ -18,7 +18,7 @@ from accmon.model.checks import Request
 from accmon.model.snapshot import Snapshot, status_snapshot
 from accmon.model.wire import encode
 from accmon.outputs import topology
-from accmon.outputs.phrases import SIMULATED
+from accmon.outputs.phrases import why_none_listed
 from accmon.sources.base import Source
 
 # With the checks' own patience, these keep the whole command within 10 s on a hung driver.
@@ -92,30 +92,11 @@ def _of_several_hosts(options: Namespace, hosts: list[str]) -> Report:
     )
 
 
-def _as_text(found: Report, options: Namespace) -> str:
-    columns = terminal_width()
-    width = min(max(columns or 100, 40), 100)
-    answer = layout.answer_text(found.answer)
-    if found.simulated:
-        answer = f"{SIMULATED}  {answer}"
-    # In a pipe the answer is one line, for `head -1`.
-    lines = [*(layout.wrap_words(answer, width) if columns else [answer]), ""]
-    # A pass of the frameworks names the environment, which may not be the one that the user meant.
-    unfolded = {each.id for each in found.checks if each.id.startswith(("process-", "framework"))}
-    if options.python:
-        unfolded.add("cuda-start")
-    for entry in layout.folded(found.checks, unfolded, "--json gives each in full"):
-        lines += layout.lines_of(entry, width)
-        if entry.is_alarm:
-            lines.append("")
-    return "\n".join([*lines, "", f"accmon doctor {__version__}: {layout.tally(found.checks)}", ""])
-
-
 def main(options: Namespace) -> int:
     hosts = hosts_of(options)
     found = _of_several_hosts(options, hosts) if hosts else _of_one_host(options)
     if options.json:
         emit(encode(found) + "\n")
     else:
-        emit(_as_text(found, options), options.ascii)
+        emit(layout.as_text(found, terminal_width(), bool(options.python)), options.ascii)
     return 1 if any(entry.status == "fail" for entry in found.checks) else 0

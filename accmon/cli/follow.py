@@ -10,13 +10,14 @@ from argparse import Namespace
 from accmon import log
 from accmon.accounts.job import JobAccount
 from accmon.cli.console import needs_ascii, tell
-from accmon.cli.sources import filters_of, settings_of, why_none_listed
+from accmon.cli.sources import filters_of, settings_of
 from accmon.errors import Failure
 from accmon.formatting.text import shorten, to_ascii
 from accmon.model import secrets
 from accmon.model.settings import Followed
 from accmon.model.snapshot import SCHEMA
 from accmon.model.wire import encode
+from accmon.outputs.phrases import why_none_listed
 from accmon.outputs.run_summary import summary
 from accmon.sources.following import Following
 from accmon.system.supervisor import cpu_seconds_left

@@ -11,7 +11,7 @@ from accmon.choosing.waiting import Choice, choose, settings_for
 from accmon.cli import moments
 from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of, open_source, settings_of
-from accmon.errors import Failure, UsageError
+from accmon.errors import NOT_EXECUTABLE, NOT_FOUND, Failure, UsageError
 from accmon.model import secrets
 from accmon.model.snapshot import SCHEMA, Device
 from accmon.model.wire import encode
@@ -28,11 +28,11 @@ class Free(Struct):
 
 
 class _NotFound(Failure):
-    status = 127
+    status = NOT_FOUND
 
 
 class _NotExecutable(Failure):
-    status = 126
+    status = NOT_EXECUTABLE
 
 
 def _request_of(options: Namespace) -> Request:

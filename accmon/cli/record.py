@@ -6,8 +6,9 @@ from contextlib import closing
 
 from accmon.cli import moments
 from accmon.cli.console import StopRequest, complain
-from accmon.cli.sources import filters_of, open_source, why_none_listed
+from accmon.cli.sources import filters_of, open_source
 from accmon.errors import UsageError
+from accmon.outputs.phrases import why_none_listed
 from accmon.recording import database
 from accmon.recording.location import default_path
 from accmon.recording.recorder import Recorder

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from accmon import system
 from accmon.cli.console import complain, emit
-from accmon.cli.sources import filters_of, why_none_listed
+from accmon.cli.sources import filters_of
+from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import encode
 from accmon.sources.base import Source
@@ -92,6 +93,13 @@ def _printer_for(source: Source, options: Namespace) -> _Printer:
     return _Printer(once.add, once.finish, False, once.shows_complaints)
 
 
+def _why_none_listed(whole: Snapshot, filters: Filters) -> str:
+    # Imported late, since JSON of a machine with devices needs no phrase.
+    from accmon.outputs.phrases import why_none_listed
+
+    return why_none_listed(whole, filters)
+
+
 def print_snapshots(source: Source, options: Namespace) -> int:
     filters, printer = filters_of(options), _printer_for(source, options)
     count = 1 if options.once or not printer.streams else options.count or math.inf
@@ -104,7 +112,7 @@ def print_snapshots(source: Source, options: Namespace) -> int:
         printer.add(snapshot)
         # Across hosts, it is no surprise that some lack one of the devices that were named.
         all_found = snapshot.devices and (source.hosts or not filters.unmatched(whole))
-        complaint = None if all_found else why_none_listed(whole, filters)
+        complaint = None if all_found else _why_none_listed(whole, filters)
         if complaint and complaint != complaints.get(host) and not printer.shows_complaints:
             complain(f"{host}: {complaint}" if source.hosts else complaint)
         complaints[host] = complaint

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Snapshot
 from accmon.sources.base import Source
 
 # Each snapshot of a busy host costs the view about 3 ms, so these take a third of a core.
@@ -50,16 +49,3 @@ def open_source(options: Namespace, for_view: bool = False, **more: float) -> So
     from accmon.sources.local import LocalSource
 
     return LocalSource(settings, may_fork=threading.active_count() == 1)
-
-
-def why_none_listed(snapshot: Snapshot, filters: Filters) -> str:
-    """`snapshot` is the one from before the filters."""
-    from accmon.outputs.phrases import why_no_device, why_no_match, why_no_vendor
-
-    has_some = snapshot.devices or snapshot.hidden_devices
-    if filters.vendors and has_some and not any(map(filters.wants_vendor, snapshot.devices)):
-        return why_no_vendor(snapshot, filters.vendors)
-    if not snapshot.devices:
-        return "\n".join(why_no_device(snapshot))
-    of_vendors = Filters(vendors=filters.vendors).apply(snapshot)
-    return why_no_match(of_vendors, filters.unmatched(snapshot))

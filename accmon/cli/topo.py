@@ -5,13 +5,13 @@ from argparse import Namespace
 
 from accmon.cli.console import complain, emit
 from accmon.cli.snapshots import take
-from accmon.cli.sources import filters_of, open_source, why_none_listed
+from accmon.cli.sources import filters_of, open_source
 from accmon.formatting.text import wrap
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.model.wire import encode
 from accmon.outputs import topology
-from accmon.outputs.phrases import SIMULATED
+from accmon.outputs.phrases import SIMULATED, why_none_listed
 
 # At over 2 s, the collector holds its first snapshot back for the map, so a healthy driver
 # answers at once. Faster ticks would also take a slow driver's time from the mapping.

@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from accmon.doctor.report import Answer, Entry
+from accmon import __version__
+from accmon.doctor.report import Answer, Entry, Report
 from accmon.formatting.text import width as cells
 from accmon.formatting.text import wrap
 from accmon.model.checks import Status
+from accmon.outputs.phrases import SIMULATED
 from accmon.sources.hostnames import compress
 
 INDENT = 6
@@ -19,6 +21,25 @@ _TALLY_WORDS: dict[Status, str] = {
     "skip": "not checked",
     "pass": "passed",
 }
+
+
+def as_text(found: Report, columns: int | None, unfolds_start: bool) -> str:
+    """`columns` is the terminal's width, and None for a pipe."""
+    width = min(max(columns or 100, 40), 100)
+    answer = answer_text(found.answer)
+    if found.simulated:
+        answer = f"{SIMULATED}  {answer}"
+    # In a pipe the answer is one line, for `head -1`.
+    lines = [*(wrap_words(answer, width) if columns else [answer]), ""]
+    # A pass of the frameworks names the environment, which may not be the one that the user meant.
+    unfolded = {each.id for each in found.checks if each.id.startswith(("process-", "framework"))}
+    if unfolds_start:
+        unfolded.add("cuda-start")
+    for entry in folded(found.checks, unfolded, "--json gives each in full"):
+        lines += lines_of(entry, width)
+        if entry.is_alarm:
+            lines.append("")
+    return "\n".join([*lines, "", f"accmon doctor {__version__}: {tally(found.checks)}", ""])
 
 
 def answer_text(answer: Answer) -> str:

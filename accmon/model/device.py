@@ -310,7 +310,7 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def partitions(self) -> tuple[Instance, ...]:
         """The instances that separate jobs can each have to themselves."""
-        return self.instances if self.kind == "gpu" else ()
+        return self.instances if self.instances and self.can_report("mig_enabled") else ()
 
     @property
     def is_dormant(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Literal
 from accmon.accounts.availability import why_unusable
 from accmon.formatting import units
 from accmon.formatting.text import ranges
+from accmon.model.filters import Filters
 from accmon.model.snapshot import Device, Host, Instance, Snapshot
 from accmon.model.text import clean
 from accmon.vendors import title_of
@@ -114,3 +115,14 @@ def why_no_device(snapshot: Snapshot) -> list[str]:
     if any(backend.state == "failed" for backend in snapshot.backends):
         return ["No accelerator can be read.", *lines, "`accmon doctor` looks further."]
     return ["No accelerator was found.", *lines, "`accmon --demo` shows a simulated machine."]
+
+
+def why_none_listed(snapshot: Snapshot, filters: Filters) -> str:
+    """`snapshot` is the one from before the filters."""
+    has_some = snapshot.devices or snapshot.hidden_devices
+    if filters.vendors and has_some and not any(map(filters.wants_vendor, snapshot.devices)):
+        return why_no_vendor(snapshot, filters.vendors)
+    if not snapshot.devices:
+        return "\n".join(why_no_device(snapshot))
+    of_vendors = Filters(vendors=filters.vendors).apply(snapshot)
+    return why_no_match(of_vendors, filters.unmatched(snapshot))

@@ -5,6 +5,7 @@ import re
 import shlex
 
 from accmon import system
+from accmon.errors import NOT_FOUND, UsageError
 
 SSH_FAILED = 255
 # sshd turns away more than ten logins at a time, and the hosts may share one jump host.
@@ -36,7 +37,6 @@ _newer_options = {
     "forkafterauthentication": "no",
 }
 _PROXY_SHELL = os.path.join(os.path.dirname(__file__), "proxy_shell.sh")
-_USAGE_ERROR, _NOT_FOUND = 2, 127
 # Run by sh, since the login shell may be csh or fish. A shell without a terminal often has no
 # ~/.local/bin in its PATH.
 _LAUNCHER = 'PATH="$PATH:$HOME/.local/bin:$HOME/bin:/usr/local/bin"; exec accmon "$@"'
@@ -74,12 +74,12 @@ def drop_refused_option(command: list[str], errors: str) -> bool:
 
 def refused_arguments(status: int | None, last_error_line: str) -> bool:
     """Whether the accmon at the far end is too old for its arguments."""
-    return status == _USAGE_ERROR and "unrecognized arguments" in last_error_line
+    return status == UsageError.status and "unrecognized arguments" in last_error_line
 
 
 def known_failure(status: int | None, last_error_line: str) -> str | None:
     """The cause and the fix, for the failures that are common."""
-    if status == _NOT_FOUND:
+    if status == NOT_FOUND:
         return (
             "accmon is not installed there. Copy the checkout over and run `make install` "
             "in it, or give its path with --remote-command."

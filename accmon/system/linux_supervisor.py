@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from accmon import log
+from accmon.errors import NOT_EXECUTABLE, NOT_FOUND
 from accmon.system.linux import adopt_orphans
 from accmon.system.linux_foreground import Foreground
 from accmon.system.linux_inheritance import (
@@ -28,7 +29,6 @@ assert sys.platform == "linux"
 
 __all__ = ["Supervisor", "cpu_seconds_left", "descriptor_named", "end_as_interrupted"]
 
-_NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _SI_QUEUE = -1
 # Every other signal may be a warning that KILL follows.
 _ROUTINE = {
@@ -95,7 +95,7 @@ class Supervisor:
             os.close(failed)
         self.start_error = os.strerror(code) if code else None
         if code:
-            self._status = _NOT_FOUND if code == errno.ENOENT else _NOT_EXECUTABLE
+            self._status = NOT_FOUND if code == errno.ENOENT else NOT_EXECUTABLE
 
     def _prepare(self, words: list[str], given: Collection[int]) -> None:
         # Orphans of the command become ours, and so are still known as part of it.
@@ -248,4 +248,4 @@ def _start_when_let(become: Callable[[], int], gate: int, opener: int, fail: int
     finally:
         with suppress(OSError):
             os.write(fail, bytes([code]))
-        os._exit(_NOT_EXECUTABLE)
+        os._exit(NOT_EXECUTABLE)

@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from accmon import system
+from accmon.errors import NOT_EXECUTABLE, NOT_FOUND
 
 __all__ = ["Supervisor", "cpu_seconds_left", "descriptor_named", "end_as_interrupted"]
 
-_NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 # Windows runs no signal handler during a wait.
 _WAIT_SECONDS = 0.2
 
@@ -29,7 +29,7 @@ class Supervisor:
         kept: Collection[int] = (),
     ) -> None:
         """The command shares our console, and so gets Ctrl-C by itself. It outlives us."""
-        self.pid, self.start_error, self._status = 0, None, _NOT_FOUND
+        self.pid, self.start_error, self._status = 0, None, NOT_FOUND
         self._process: subprocess.Popen[bytes] | None = None
         self._signals: list[int] = []
         for number in system.STOP_SIGNALS:
@@ -45,7 +45,7 @@ class Supervisor:
             )
         except OSError as error:
             self.start_error = error.strerror
-            self._status = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+            self._status = NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE
         else:
             self.pid = self._process.pid
             if on_start:

@@ -13,6 +13,7 @@ from accmon.vendors.selector import Selector
 if TYPE_CHECKING:
     from accmon.vendors.drm.poller import Poller
 
+VARIABLE = "ROCR_VISIBLE_DEVICES"
 DRIVERS = ("amdgpu",)
 MI300A = "1002:74a0"
 
@@ -46,7 +47,7 @@ VENDOR = Vendor(
     open_reader=partial(DrmReader, "amd", DRIVERS, is_integrated, _open_poller),
     load_checks=_load_checks,
     load_selector=_load_selector,
-    visibility_variable="ROCR_VISIBLE_DEVICES",
+    visibility_variable=VARIABLE,
     labels=Labels(instances="Partitions", direct_link="XGMI"),
     boinc_names=("ati",),
 )

@@ -12,7 +12,7 @@ from accmon.frameworks.trial import Explanation
 from accmon.model.checks import Checks, Fix, Request, Result
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system.files import system_path
-from accmon.vendors.amd import DRIVERS, VENDOR, is_integrated, kfd, selector
+from accmon.vendors.amd import DRIVERS, VARIABLE, VENDOR, is_integrated, kfd, selector
 from accmon.vendors.amd.kfd import Node, Topology
 from accmon.vendors.amd.selector import RocmSelector
 from accmon.vendors.drm import Card, access, checks, find_cards
@@ -96,7 +96,7 @@ def visibility(snapshot: Snapshot, request: Request) -> Iterator[Result]:
     cards = [n for n, node in enumerate(rocm.counted) if not is_integrated(node.card)]
     if left and cards and is_integrated(left[0].card):
         summary = "ROCm's first device is the integrated GPU, which most programs then use."
-        yield Result("warn", summary, f"Set {selector.VARIABLE}={','.join(map(str, cards))}.")
+        yield Result("warn", summary, f"Set {VARIABLE}={','.join(map(str, cards))}.")
     elif not limits:
         yield Result("pass", "No variable hides an AMD GPU.")
 
@@ -124,7 +124,7 @@ def override(snapshot: Snapshot, request: Request) -> list[Result]:
     # The variable applies to an integrated GPU too, although that is not listed.
     unlisted = filter(None, (_judge_override(n) for n in first if n.card.bus_id not in by_bus))
     return by_device(sorted(listed, key=lambda pair: pair[0].index)) + [
-        Result("warn", f"The integrated GPU: {each.summary}", f"Hide it with {selector.VARIABLE}.")
+        Result("warn", f"The integrated GPU: {each.summary}", f"Hide it with {VARIABLE}.")
         for each in unlisted
         if each.status == "warn"
     ]

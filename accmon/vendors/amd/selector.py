@@ -6,13 +6,12 @@ from functools import cached_property
 
 from accmon.model.snapshot import Device
 from accmon.system.files import system_path
-from accmon.vendors.amd import DRIVERS, kfd
+from accmon.vendors.amd import DRIVERS, VARIABLE, kfd
 from accmon.vendors.amd.kfd import Node
 from accmon.vendors.drm import access
 from accmon.vendors.drm.selector import DrmSelector
 from accmon.vendors.selector import Variables
 
-VARIABLE = "ROCR_VISIBLE_DEVICES"
 # These are indices into what VARIABLE has left. HIP takes the first that is not empty.
 _OF_HIP, _OF_OPENCL = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "GPU_DEVICE_ORDINAL"
 VARIABLES = (VARIABLE, *_OF_HIP, _OF_OPENCL)

@@ -12,6 +12,7 @@ from accmon.vendors.selector import Selector
 if TYPE_CHECKING:
     from accmon.vendors.drm.poller import Poller
 
+VARIABLE = "ZE_AFFINITY_MASK"
 DRIVERS = ("i915", "xe")
 INTEGRATED_SLOT = "0000:00:02."
 
@@ -46,5 +47,5 @@ VENDOR = Vendor(
     open_reader=partial(DrmReader, "intel", DRIVERS, is_integrated, _open_poller),
     load_checks=_load_checks,
     load_selector=_load_selector,
-    visibility_variable="ZE_AFFINITY_MASK",
+    visibility_variable=VARIABLE,
 )

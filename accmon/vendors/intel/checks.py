@@ -8,8 +8,8 @@ from accmon.frameworks.environments import Environment
 from accmon.model.checks import Checks, Request, Result
 from accmon.model.snapshot import Device, Snapshot
 from accmon.vendors.drm import access, checks, find_cards
-from accmon.vendors.intel import DRIVERS, VENDOR
-from accmon.vendors.intel.selector import VARIABLE, LevelZeroSelector
+from accmon.vendors.intel import DRIVERS, VARIABLE, VENDOR
+from accmon.vendors.intel.selector import LevelZeroSelector
 from accmon.vendors.judging import about, by_device, devices_of
 
 _OPEN = Result("pass", "its render node is open to this user.", effect="starts")

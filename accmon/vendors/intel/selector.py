@@ -8,10 +8,9 @@ from accmon.model.snapshot import Device
 from accmon.system.files import list_directory
 from accmon.vendors.drm import Card, access
 from accmon.vendors.drm.selector import DrmSelector
-from accmon.vendors.intel import DRIVERS, is_integrated
+from accmon.vendors.intel import DRIVERS, VARIABLE, is_integrated
 from accmon.vendors.selector import Variables
 
-VARIABLE = "ZE_AFFINITY_MASK"
 # It may hold indices into what the mask has left.
 _SECOND_FILTER = "ONEAPI_DEVICE_SELECTOR"
 
