@@ -87,7 +87,7 @@ async def soak_in_view(directory, snapshots):
 async def consume(directory, snapshots, view):
     scraped = Given([])
     exporter, own = Exporter(scraped, Filters()), psutil.Process()
-    finder, action, told = EventFinder(kinds=frozenset(KINDS)), Command("true"), 0
+    finder, action, told = EventFinder(kinds=frozenset(KINDS)), Command("true", print), 0
     print_table(["Day", "RSS in MiB", "Descriptors", "Threads", "Events acted on"], [])
     with closing(Recorder(str(directory / "soak.db"), 30 * DAY)) as recorder:
         for tick, snapshot in enumerate(snapshots, 2):
