@@ -19,7 +19,8 @@ def shm(snapshot: Snapshot) -> Result:
         return Result("skip", "The host has no file system for shared memory, which could fill.")
     if host.shm_used_bytes is None or host.shm_total_bytes is None:
         reason = host.missing.get("shm_total_bytes") if host.state == "ok" else "pending"
-        return Result("skip", f"/dev/shm could not be read: {explain(reason)}.")
+        what = "/dev/shm" if system.IS_LINUX else "Shared memory"
+        return Result("skip", f"{what} could not be read: {explain(reason)}.")
     return _judge_shm(host.shm_used_bytes, host.shm_total_bytes, "/dev/shm")
 
 
