@@ -15,7 +15,7 @@ from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
 from accmon.sources.demo import DemoSource
-from accmon.tui.drawing import grid, layout, lines
+from accmon.tui.drawing import grid, layout, lines, notes, plots
 from accmon.tui.drawing.cards import cards_of
 from accmon.tui.drawing.graphs import Graphs, bar, time_axis
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
@@ -104,6 +104,22 @@ def test_a_little_memory_draws_nothing_and_85_percent_is_not_full():
     assert [memory_graph(each) for each in (0, 4 << 20, 68 * GIB, 80 * GIB)] == [*"▁▁▆▇"]
 
 
+def test_a_graphs_range_includes_the_figure_beside_it():
+    device = gpu(0, memory_used_bytes=int(8.09 * GIB), memory_total_bytes=12 * GIB)
+    graphs = Graphs(watched([snapshot(0, [device])]).history, START, 60)
+    plot = plots.memory_plot("Mem", device.memory_used_bytes, device, ("memory", device.id))
+    assert (plot.figure, plots.range_text(plot, graphs, 10)[0]) == ("8.1 GiB", "max 8.1")
+
+
+def test_notes_name_the_key_for_the_rest_only_when_some_is_out_of_sight():
+    def drawn(count, room):
+        return [text for text, _ in notes.fitted([("a b c d " * 4, " ")] * count, 24, room)]
+
+    assert "f more" not in "".join(drawn(1, 2))
+    assert drawn(1, 1) == [" a b c d a b c … f more"]
+    assert drawn(5, 2)[-1].endswith("… f more (+3)")
+
+
 def test_the_time_axis_puts_each_label_at_its_time():
     axis, _ = time_axis(600, 100)
     assert [axis.index(each) for each in ("-10m", "-8m", "-2m", "now")] == [0, 20, 80, 97]
@@ -128,6 +144,8 @@ def test_every_size_and_count_names_each_owner_and_fits(form):
             for words in ("busy", "61°C", "39.0"):
                 assert text.count(words) >= shown, text
             assert all(f"u{n} j{n}" in text for n in range(shown)), text
+            assert "-1m " in text or (form, rows) == ("compact", 24) or count == 16, text
+            assert not crowded.has_axis_row
             assert not re.search("fan –|P0|ECC|00:00", text)
 
 
@@ -149,8 +167,14 @@ async def test_eight_gpus_at_80x24_say_what_is_free_whose_they_are_and_what_is_w
         assert "2 findings  GPU 7 free" in view.lines[0]
         assert re.match(r" 6 held ml03 \S+ ! idle +33°C .* 0% ▁+ 12.9 ━+╸?─+ 27.1", view.lines[9])
         assert view.text.count("°C") == 8
+        assert "ml02 4257 finetune ! starved" in view.lines[8]
+        assert "UTIL -1m  now" in view.lines[2]
         assert "! slurm 4257" in view.line_with("85244")
         assert re.search(r"GPUs 64% +CPU 11% +load 6.1 +RAM 44/512 GiB +swap", view.text)
+        assert view.lines[-2].endswith("… f more")
+        await view.press("f")
+        assert "give it more cores or loader workers." in " ".join(view.text.split())
+        await view.press("q")
         # A key goes through the forms, and back to the one that suits the window.
         seen = []
         for _ in range(3):

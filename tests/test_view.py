@@ -3,6 +3,7 @@
 import os
 import random
 import re
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from unittest.mock import Mock
@@ -12,6 +13,7 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 from rich.style import Style
+from textual.geometry import Size
 
 from accmon.config import View
 from accmon.demo.machines import MACHINES
@@ -19,8 +21,19 @@ from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
+from accmon.outputs.columns import JobRow, process_rows
+from accmon.sources.base import Update
 from accmon.sources.demo import DemoSource
 from accmon.tui import private
+from accmon.tui.screens.device import DeviceScreen
+from accmon.tui.screens.devices import DevicesScreen
+from accmon.tui.screens.doctor import DoctorScreen
+from accmon.tui.screens.documents import EventsScreen, TopologyScreen
+from accmon.tui.screens.findings import FindingsScreen
+from accmon.tui.screens.job import JobScreen
+from accmon.tui.screens.jobs import JobsScreen
+from accmon.tui.screens.process import ProcessScreen
+from accmon.tui.state import Preferences, State
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
 from tests.view import Scripted, view_of
 
@@ -209,9 +222,10 @@ async def test_the_footer_names_the_keys_of_the_moment_and_keeps_the_way_out():
 
 async def test_a_tab_keeps_its_selection_and_a_host_starts_afresh():
     async with view_of(Scripted(crowd(), hosts=("node",))) as view:
-        await view.press("enter", "down", "down", "2", "?", "1", "?", "?")
+        await view.press("enter", "down", "down", "2", "?", "1", "?", "f", "?", "?")
         assert "beta.py" in view.selection
-        await view.press("escape")
+        assert view.lines[-1].endswith("q hosts")
+        await view.press("q")
         assert "1 of 1 host up" in view.text
         await view.press("enter")
         assert (view.selection, "alpha.py" in view.text) == ("", True)
@@ -262,22 +276,50 @@ async def test_no_old_number_stands_unmarked_when_the_collector_has_stopped(keys
         assert "no longer listed" not in view.text
 
 
-def widths(view):
-    return [width(strip.text) for strip in view.strips]
+def pages_of(state):
+    """Every page that a single host has. They are not mounted, so Textual lays nothing out."""
+    watch = state.watch
+    tabs = DevicesScreen, JobsScreen, DoctorScreen, EventsScreen, TopologyScreen, FindingsScreen
+    yield from (page(state) for page in tabs)
+    yield from (DeviceScreen(state, each.id) for each in watch.latest.devices[::7])
+    yield from (ProcessScreen(state, each) for each in process_rows(watch.latest)[::6])
+    for account in list(watch.ledger.jobs.values())[::3]:
+        yield JobScreen(state, JobRow(account, True, watch.host, watch.ledger))
 
 
-@pytest.mark.parametrize("name", [*MACHINES, "hostile"])
+@pytest.mark.parametrize("name", [*sorted(set(MACHINES) - {"lab"}), "hostile"])
+def test_every_page_of_every_machine_is_only_text_at_any_size(name):
+    state = State(Scripted(), Preferences())
+    for second in range(3):
+        ticks = [snapshot_at(each, START, START + second, 1) for each in MACHINES.get(name, ())]
+        state.apply(Update(ticks or [hostile(second + 1)]))
+    for page in pages_of(state):
+        drawn = []
+        for columns, rows in (1, 1), (5, 60), (21, 6), (47, 3), (80, 24), (99, 30), (200, 60):
+            page.load(Size(columns, rows))
+            drawn += [line for each in page.compose_body() for line in each.draw(columns, rows)]
+        assert any(text.strip() for text, _ in drawn)
+        assert all(text.isprintable() and len(text) == len(styles) for text, styles in drawn)
+
+
+@pytest.mark.parametrize("name", ["lab", "hostile"])
 async def test_every_frame_fits_exactly_and_is_only_text(name):
     """As ticks come, and a user presses, clicks and resizes at random."""
-    chance, machines, ascii = random.Random(name), MACHINES.get(name, ()), name in ("server", "lab")
+    chance, machines, ascii = random.Random(name), MACHINES.get(name, ()), name == "lab"
 
     def tick(second):
         ticks = [snapshot_at(each, START, START + second, 1) for each in machines]
         return ticks or [hostile(second)]
 
     source = Scripted(*tick(0), hosts=[each.name for each in machines] if name == "lab" else ())
-    keys = [*"12345wWsSr/?kavtudJK$U", "space", "up", "down", "left", "right", "end", "tab"]
+    keys = [*"12345wWsSr/?fkavtudJK$U", "space", "up", "down", "left", "right", "end", "tab"]
     keys += ["enter", "escape"] * 4
+
+    def fits(columns, rows):
+        texts = [strip.text for strip in view.strips]
+        assert all(text.isprintable() and (text.isascii() or not ascii) for text in texts)
+        return list(map(width, texts)) == [columns] * rows
+
     async with view_of(source, (132, 38), ascii=ascii) as view:
         for second in range(1, 25):
             view.apply(*tick(second))
@@ -294,9 +336,7 @@ async def test_every_frame_fits_exactly_and_is_only_text(name):
             else:
                 await view.pilot.press(chance.choice(keys))
             # A screen that was hidden during a resize is laid out again once it is shown.
-            await view.until(lambda size=[columns] * rows: widths(view) == size)
-            texts = [strip.text for strip in view.strips]
-            assert all(text.isprintable() and (text.isascii() or not ascii) for text in texts)
+            await view.until(partial(fits, columns, rows))
 
 
 async def test_patches_leave_a_terminal_as_a_whole_repaint_would(monkeypatch):

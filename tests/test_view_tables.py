@@ -142,15 +142,17 @@ async def test_jobs_with_findings_come_first_and_a_jobs_page_has_a_line_for_each
 
 async def test_three_runs_of_a_sweep_differ_on_their_devices_and_in_the_table():
     rows = [
-        process(f"run{n}", 90, n, user="ada", command=f"python train.py --seed 1 --lr 0.{n}")
+        process(f"run{n}", 90, n, user="ada", command=f"python train.py {'-v ' * 30}--lr 0.{n}")
         for n in (1, 2, 3)
     ]
     sweep = snapshot(0, [gpu(n, 90) for n in (1, 2, 3)], rows)
     sweep = replace(sweep, jobs=tuple(replace(job, name="train.py") for job in sweep.jobs))
-    async with view_of(Scripted(sweep), (120, 30)) as view:
+    async with view_of(local(sweep), (120, 30)) as view:
         for n in (1, 2, 3):
             assert f"ada train.py --lr 0.{n}" in view.text
-            assert re.search(rf"lr 0.{n} +python train.py", view.text)
+            assert re.search(rf"train.py --lr 0.{n} +python train.py", view.text)
+        await view.press("down", "space", "space", "k")
+        assert re.findall(r"ada +python train.py -v.*… --lr (0.\d)", view.text) == ["0.1", "0.2"]
 
 
 def test_a_pid_that_has_been_reused_is_not_inspected():

@@ -70,17 +70,6 @@ def energy(joules: float | None) -> str:
     return f"{hours:.1f} Wh" if hours < 1000 else f"{hours / 1000:.2f} kWh"
 
 
-def clock(seconds: float | None) -> str:
-    """A running time, as htop shows one."""
-    if seconds is None:
-        return DASH
-    minutes, second = divmod(max(int(seconds), 0), 60)
-    hours, minute = divmod(minutes, 60)
-    if hours >= 100:
-        return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}:{minute:02d}:{second:02d}" if hours else f"{minute}:{second:02d}"
-
-
 def duration(seconds: float | None) -> str:
     """A length of time in its two largest units."""
     if seconds is None:

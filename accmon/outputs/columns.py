@@ -219,7 +219,7 @@ def process_columns(kinds: set[str]) -> list[Column[ProcessRow]]:
         _reading(f"{noun}%", "utilization_percent", 5),
         _reading("CPU%", "cpu_percent", 5, spare=1),
         _reading("RAM", "host_memory_bytes", 9, spare=5),
-        column("TIME", lambda row: row.snapshot.age_of(row.process), units.clock, 8, spare=3),
+        column("TIME", lambda row: row.snapshot.age_of(row.process), units.duration, 8, spare=3),
         Column(
             "JOB",
             lambda row: row.job.name if row.job else None,

@@ -27,6 +27,7 @@ _SCREENS = {
     "Events": "documents:EventsScreen",
     "Topology": "documents:TopologyScreen",
     "Help": "help:HelpScreen",
+    "Findings": "findings:FindingsScreen",
 }
 # These work in a dialog too, and while a filter is being typed.
 _ALWAYS_ALLOWED = ("quit", "suspend_process", "repaint")
@@ -51,7 +52,8 @@ class Monitor(App[None], inherit_bindings=False):
         bind("w", "change_window(1)", "w window"),
         bind("W", "change_window(-1)"),
         bind("p", "pause", "p pause"),
-        bind("?,f1,h", "help", "? keys"),
+        bind("f,!", "toggle_page('Findings')"),
+        bind("?,f1,h", "toggle_page('Help')", "? keys"),
         bind("q", "leave", "q quit"),
         bind("Q,f10,ctrl+c,ctrl+q", "quit"),
         bind("ctrl+z", "suspend_process"),
@@ -200,16 +202,20 @@ class Monitor(App[None], inherit_bindings=False):
         self.feed.set_paused(self.state.paused)
         self.show_frame()
 
-    async def action_help(self) -> None:
-        if self.screen is (screen := self._kept_screen("Help")):
+    async def action_toggle_page(self, name: str) -> None:
+        screen = self._kept_screen(name)
+        was_in_view, was_open = screen is self.screen, screen in self.screen_stack
+        while screen in self.screen_stack[: None if was_in_view else -1]:
             await self.pop_screen()
-        else:
+        if not was_open:
             await self.push_screen(screen)
 
     async def action_leave(self) -> None:
-        """Go back from a page that lies on a tab, and otherwise quit."""
+        """Go back from a page that lies on a tab, or from an opened host. Otherwise quit."""
         if self.page and not self.page.IS_TAB:
             await self.pop_screen()
+        elif self.state.open_host is not None:
+            await self.action_open_host(None)
         else:
             await self.action_quit()
 

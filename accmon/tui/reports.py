@@ -28,6 +28,8 @@ class _Checked(NamedTuple):
     at: float
     health: object
     report: Report
+    # Counted once: every frame asks, for each of a cluster's hosts.
+    alarms: int
 
 
 def _states(snapshot: Snapshot) -> tuple[str, ...]:
@@ -89,6 +91,10 @@ class Reports:
         checked = self._by_host.get(watch.host)
         return checked.report if checked else None
 
+    def alarms_of(self, watch: Watch) -> int:
+        checked = self._by_host.get(watch.host)
+        return checked.alarms if checked else 0
+
     def forget(self, watch: Watch) -> None:
         self._by_host.pop(watch.host, None)
 
@@ -119,7 +125,8 @@ class Reports:
         health = states, list(map(_health, snapshot.devices))
         wait = _RECHECK_SECONDS if self.is_in_view else _RECHECK_UNCHANGED_SECONDS
         if has_news or not last or last.health != health or abs(now - last.at) >= wait:
-            self._by_host[watch.host] = _Checked(now, health, self._build(snapshot))
+            built = self._build(snapshot)
+            self._by_host[watch.host] = _Checked(now, health, built, built.alarms)
         if self._is_local and topology.is_mapped(snapshot) and self._machine_is_due(states):
             self._running = _MachineChecks(snapshot, self._filters, may_try=False)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from accmon.accounts.availability import split_desktop
 from accmon.formatting import units
-from accmon.formatting.text import shorten_middle
+from accmon.formatting.text import shorten, shorten_middle
 from accmon.model.snapshot import Device, Finding, Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.outputs.columns import job_differences, job_title_with_name
@@ -92,11 +92,17 @@ def finding_flag(findings: Iterable[Finding]) -> Line:
     return span(clean(f"! {', '.join(words)}"), WARN) if words else EMPTY
 
 
+def short_name(title: str, job: Job | None, cells: int) -> str:
+    """A name is known by its start, but a task and a sweep's run differ from others at the end."""
+    differs_at_end = job and (job.kind == "boinc" or (job.kind == "process" and " " in title))
+    return shorten_middle(title, cells) if differs_at_end else shorten(title, cells)
+
+
 def owner_text(owner: Owner, width: int) -> Line:
     """A volunteer's task is known by its project, and by how far it has come."""
     job = owner.job
     if job is None or job.progress_percent is None:
-        text = shorten_middle(owner.name, max(width - len(owner.user) - 1, _SHORTEST_NAME))
+        text = short_name(owner.name, job, max(width - len(owner.user) - 1, _SHORTEST_NAME))
         return lines.join(span(f"{owner.user} ", BOLD), span(text, ACCENT))
     project = span(clean(job.project or owner.name), BOLD)
     done = span(units.percent(job.progress_percent))

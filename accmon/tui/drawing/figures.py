@@ -33,7 +33,12 @@ def short_name(device: Device) -> str:
 
 
 def model_name(device: Device) -> str:
-    return _LESSER_WORDS.sub("", short_name(device))
+    return _without_lesser_words(short_name(device))
+
+
+@lru_cache(maxsize=32)
+def _without_lesser_words(name: str) -> str:
+    return _LESSER_WORDS.sub("", name)
 
 
 def has_nothing_to_draw(device: Device) -> bool:

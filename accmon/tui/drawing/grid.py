@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from accmon.formatting.devices import named
-from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.tui.drawing import lines, notes, panels, rows
 from accmon.tui.drawing.cards import Card
 from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.layout import Layout
-from accmon.tui.drawing.lines import BAD, PLAIN, WARN, Line
+from accmon.tui.drawing.lines import WARN, Line
 from accmon.tui.drawing.notes import Note
 
 
@@ -21,7 +20,7 @@ def draw(
     first_row: int = 0,
     selected: int | None = None,
 ) -> list[Line]:
-    form, columns, rows_in_view, height, _ = layout
+    form, columns, rows_in_view, height, *_ = layout
     cells, first = width // columns, first_row * columns
     in_view = list(enumerate(cards))[first : first + rows_in_view * columns]
     if form == "panels":
@@ -30,12 +29,13 @@ def draw(
         devices = [card.device for card in cards]
         widths = rows.widths_of(devices, cells)
         if form == "compact":
-            blocks = [
+            blocks = [[rows.compact_axis(graphs.window, cells)]] * columns * layout.title_height
+            blocks += [
                 rows.compact(card, graphs, widths, cells, height, at == selected)
                 for at, card in in_view
             ]
         else:
-            drawn = [rows.titles(devices, widths)] * columns
+            drawn = [rows.titles(devices, widths, graphs.window)] * columns
             drawn += [rows.line(card, graphs, widths, at == selected) for at, card in in_view]
             blocks = [[lines.fit(each, cells)] for each in drawn]
     groups = (blocks[at : at + columns] for at in range(0, len(blocks), columns))
@@ -44,14 +44,10 @@ def draw(
 
 def notes_under(cards: Sequence[Card], layout: Layout) -> list[Note]:
     """What the form has no room to say, each once, the gravest first."""
-    about: dict[Note, list[Device]] = {}
-    for card in cards if layout.form != "panels" else ():
-        for note in notes.of_device(card.device):
-            about.setdefault(note, []).append(card.device)
-    found = [(f"{named(devices)}: {text}", style) for (text, style), devices in about.items()]
+    found = notes.of_devices(card.device for card in cards) if layout.form != "panels" else []
     for finding in dict.fromkeys(each for card in cards for each in card.findings):
         places = [card for card in cards if finding in card.findings]
         owners = (o for o in places[0].owners if o.job and finding in o.job.findings)
         whose = next((f", {each.user} {each.name}" for each in owners), "")
         found.append((clean(f"{named(c.device for c in places)}{whose}: {finding.summary}"), WARN))
-    return sorted(found, key=lambda note: (note[1] != BAD, note[1] == PLAIN))
+    return sorted(found, key=notes.gravest_first)

@@ -76,7 +76,7 @@ def host_strip(snapshot: Snapshot, graphs: Graphs, width: int, height: int) -> l
             blocks.append([lines.join(caption, graph)])
         else:
             # Over a low graph, an axis ties the caption to it, and shows how high 100% is.
-            axis = span("│" if height > 2 else "", DIM)
+            axis = span("│", DIM)
             graph_rows = graphs.draw(plot.key, cells - len(axis[0]), height - 1, plot.style)
             graph_rows = [lines.join(axis, each) for each in graph_rows]
             blocks.append([lines.fit(caption, cells), *graph_rows])

@@ -24,10 +24,12 @@ class Layout(NamedTuple):
     rows_in_view: int = 0
     row_height: int = 1
     strip_height: int = 0
+    # The compact form's time axis, which gets a row only where the table can spare one.
+    has_axis_row: bool = False
 
     @property
     def title_height(self) -> int:
-        return 1 if self.form == "lines" and self.rows_in_view else 0
+        return 1 if self.has_axis_row or (self.form == "lines" and self.rows_in_view) else 0
 
     @property
     def height(self) -> int:
@@ -95,4 +97,6 @@ def arrange(
     room = height - strip - table
     layout = _grown(layout, room)
     spare = height - layout.height - max(_USUAL_TABLE + 1, table_wants)
+    if layout.form == "compact" and spare > 1:
+        layout, spare = layout._replace(has_axis_row=True), spare - 1
     return layout._replace(strip_height=min(max(spare, 1), _TALLEST_STRIP) if strip else 0)

@@ -7,16 +7,18 @@ from msgspec.structs import replace
 from accmon.accounts.availability import why_unusable
 from accmon.accounts.watch import Watch
 from accmon.formatting import units
+from accmon.formatting.devices import named
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.outputs import phrases
 from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import BAD, DIM, WARN, Line, span
+from accmon.tui.drawing.lines import BAD, DIM, PLAIN, WARN, Line, span
 
 # A text, and its style.
 Note = tuple[str, str]
 
 _MOST_LINES_A_NOTE = 3
+_HOW_TO_READ = lines.join(span(" f", lines.TITLE), span(" more", DIM))
 _CAPS = frozenset({"power limit", "current limit", "board limit", "reliability limit"})
 
 
@@ -36,24 +38,41 @@ def of_device(device: Device) -> list[Note]:
     return found
 
 
+def of_devices(devices: Iterable[Device]) -> list[Note]:
+    """Each once, after the devices that it is about."""
+    about: dict[Note, list[Device]] = {}
+    for device in devices:
+        for note in of_device(device):
+            about.setdefault(note, []).append(device)
+    return [(f"{named(each)}: {text}", style) for (text, style), each in about.items()]
+
+
+def gravest_first(note: Note) -> tuple[bool, bool]:
+    return note[1] != BAD, note[1] == PLAIN
+
+
 def has_problem(device: Device) -> bool:
     return any(style in (BAD, WARN) for _, style in of_device(device))
 
 
 def fitted(notes: list[Note], width: int, room: int) -> list[Line]:
-    """In at most `room` lines. Each note gets one line before any gets a second."""
+    """In at most `room` lines. Each note gets one line before any gets a second.
+
+    If anything is cut or left out, the last line ends with the key that shows it all.
+    """
     if room <= 0:
         return []
-    more = []
-    if len(notes) > room > 2:
-        notes, more = notes[: room - 1], [span(f" and {len(notes) - room + 1} more", DIM)]
-    spare, drawn = room - len(notes) - len(more), []
+    spare, drawn = room - len(notes), []
     for text, style in notes[:room]:
         wrapped = lines.wrapped(text, width - 2, style) if spare > 0 else [span(text, style)]
         count = min(len(wrapped), max(spare, 0) + 1, _MOST_LINES_A_NOTE)
         spare -= count - 1
         drawn += [*wrapped[: count - 1], lines.apart(wrapped[count - 1 :], lines.SPACE)]
-    return lines.indented(drawn) + more
+    if len(notes) > room or any(lines.width(each) >= width for each in drawn):
+        left_out = span(f" (+{len(notes) - room})" if len(notes) > room else "", DIM)
+        hint = lines.join(_HOW_TO_READ, left_out)
+        drawn[-1] = lines.join(lines.fit(drawn[-1], width - 2 - lines.width(hint)), hint)
+    return lines.indented(drawn)
 
 
 def failures(devices: Iterable[Device]) -> list[str]:

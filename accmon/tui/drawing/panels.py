@@ -1,6 +1,7 @@
 """One device as a panel: who is on it, its memory and its graphs, in a box."""
 
 import math
+from functools import lru_cache
 
 from accmon.formatting import units
 from accmon.formatting.text import shorten
@@ -13,7 +14,7 @@ from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.lines import ACCENT, BAD, BOLD, DIM, EMPTY, GOOD, Line, span
 
 _LOWEST_PANEL = 6
-_CAPTION_CELLS = 10
+_CAPTION_CELLS = 12
 # Rows of graphs from which there is a caption above them, and from which there are more below.
 _ROWS_FOR_CAPTION, _ROWS_FOR_OTHERS, _ROWS_FOR_TWO_TIERS = 4, 7, 11
 _NARROWEST_PLOT = 17
@@ -77,9 +78,20 @@ def _graphs(device: Device, graphs: Graphs, width: int, height: int) -> list[Lin
     return plots.draw(load, graphs, width, height - len(below)) + below
 
 
+@lru_cache(maxsize=64)
+def _time_axis(extremes: Line, window: int, width: int, border: str) -> Line:
+    start, end = span(f"-{units.duration(window)} ", DIM), span(" now", DIM)
+    middle = lines.join(lines.SPACE, extremes, lines.SPACE) if extremes[0] else EMPTY
+    if (spare := width - sum(map(lines.width, (start, middle, end)))) < 0:
+        is_too_long = lines.width(start) + lines.width(middle) - 1 > width
+        return extremes if is_too_long else lines.spread(start, extremes, width)
+    before, after = (span("─" * each, border) for each in lines.shares(spare, 2))
+    return lines.join(start, before, middle, after, end)
+
+
 def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -> list[Line]:
     device, cells, rows = card.device, width - 4, height - 2
-    remarks, sensors, extremes = notes.of_device(device), EMPTY, EMPTY
+    remarks, sensors, extremes, graph_start = notes.of_device(device), EMPTY, EMPTY, 0
     if remarks and figures.has_nothing_to_draw(device):
         # The room goes to the reason and the fix.
         text, style = remarks.pop(0)
@@ -96,6 +108,9 @@ def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -
         body += _graphs(device, graphs, cells, graph_rows)
         if graph_rows < _ROWS_FOR_CAPTION:
             extremes = plots.range_text(plots.load_plot(device), graphs, cells)
+            graph_start = _CAPTION_CELLS
+        elif graph_rows < plots.ROWS_FOR_AXIS and cells < _CELLS_FOR_TWO_PLOTS:
+            graph_start = plots.SCALE_CELLS
     body = (body + [EMPTY] * rows)[:rows]
     footer = lines.apart(
         [cards.finding_flag(card.findings), *(span(*each) for each in remarks)], span("; ", DIM)
@@ -105,4 +120,8 @@ def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -
     name = shorten(f"{device.index} {figures.short_name(device)}", max(room, 6))
     title = lines.apart((span(name, figures.title_style(device, selected)), state))
     border = BAD if notes.has_failed(device) else GOOD if device.availability == "free" else DIM
-    return lines.box(body, width, title, sensors, footer, extremes, ACCENT if selected else border)
+    border = ACCENT if selected else border
+    # A low graph's time axis is the box's bottom edge, unless a note is in its way.
+    if graph_start and lines.width(footer) + 3 <= graph_start:
+        extremes = _time_axis(extremes, graphs.window, cells - graph_start, border)
+    return lines.box(body, width, title, sensors, footer, extremes, border)

@@ -13,8 +13,8 @@ from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, Line, span
 
 GAP = span("   ")
 _GIB = 1 << 30
-_SCALE_CELLS = 4
-_ROWS_FOR_AXIS = 5
+SCALE_CELLS = 4
+ROWS_FOR_AXIS = 5
 _ROWS_FOR_SCALE = 3
 _CELLS_FOR_SCALE = 26
 
@@ -26,9 +26,13 @@ class Plot(NamedTuple):
     style: str
     # What the top of the graph stands for, in the figure's unit.
     full: float = 100
+    # The figure as a number, in that unit.
+    now: float | None = None
 
     def number(self, percent: float) -> str:
         value = percent * self.full / 100
+        if self.style == lines.MEMORY and 0 < value < 0.05:
+            return "<0.1"
         return f"{value:.{1 if self.style == lines.MEMORY and 0 < value < 9.95 else 0}f}"
 
 
@@ -38,12 +42,13 @@ def load_text(device: Device) -> str:
 
 
 def load_plot(device: Device) -> Plot:
-    title = vendors.labels_of(device).short_load
-    return Plot(title, load_text(device), ("load", device.id), lines.LOAD)
+    title, now = vendors.labels_of(device).short_load, device.utilization_percent
+    return Plot(title, load_text(device), ("load", device.id), lines.LOAD, 100, now)
 
 
 def memory_plot(title: str, used: int | None, device: Device, key: Key) -> Plot:
-    return Plot(title, units.size(used), key, lines.MEMORY, (device.memory_total_bytes or 0) / _GIB)
+    full, now = (device.memory_total_bytes or 0) / _GIB, None if used is None else used / _GIB
+    return Plot(title, units.size(used), key, lines.MEMORY, full, now)
 
 
 def other_plots(device: Device) -> list[Plot]:
@@ -61,6 +66,7 @@ def other_plots(device: Device) -> list[Plot]:
                 ("power", id),
                 lines.POWER,
                 limit,
+                device.power_watts,
             )
         )
     title = "Shared" if device.memory_shared else vendors.labels_of(device).short_memory
@@ -79,7 +85,12 @@ def range_text(plot: Plot, graphs: Graphs, width: int) -> Line:
     """The whole of it, or only the highest, or nothing."""
     if width < len("max 100") or not plot.full or not (found := graphs.range_of(plot.key)):
         return EMPTY
-    least, mean, most = map(plot.number, found)
+    percents: tuple[float, ...] = found
+    if plot.now is not None:
+        # The history is rounded to 1%, and the range must not contradict the figure beside it.
+        now = 100 * plot.now / plot.full
+        percents = (min(found.least, now), found.mean, max(found.most, now))
+    least, mean, most = map(plot.number, percents)
     whole = f"min {least}  mean {mean}  max {most}"
     return span(whole if width >= len("min 100  mean 100  max 100") else f"max {most}", DIM)
 
@@ -88,10 +99,10 @@ def draw(plot: Plot, graphs: Graphs, width: int, height: int) -> list[Line]:
     """Exactly that size, with the caption on top."""
     caption = lines.labelled(plot.title, plot.figure, BOLD)
     extremes = range_text(plot, graphs, width - lines.width(caption) - 2)
-    has_axis = height >= _ROWS_FOR_AXIS
+    has_axis = height >= ROWS_FOR_AXIS
     rows = max(height - 1 - int(has_axis), 1)
     has_scale = rows >= _ROWS_FOR_SCALE and width >= _CELLS_FOR_SCALE and plot.full > 0
-    cells = width - _SCALE_CELLS if has_scale else width
+    cells = width - SCALE_CELLS if has_scale else width
     drawn = graphs.draw(plot.key, cells, rows, plot.style)
     if has_axis:
         drawn.append(time_axis(graphs.window, max(cells, 0)))

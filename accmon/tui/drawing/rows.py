@@ -9,10 +9,12 @@ from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card
-from accmon.tui.drawing.graphs import Graphs, bar
+from accmon.tui.drawing.graphs import Graphs, bar, time_axis
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, SPACE, Line, span
 
 _LEAST_OWNER, _AMPLE_OWNER, _MOST_OWNER = 16, 24, 44
+# A user, a job's number and name, and a finding.
+_WHOLE_OWNER = 28
 _LEAST_GRAPH = 8
 _LEAST_TEXT, _MOST_TEXT = 50, 66
 
@@ -43,6 +45,7 @@ def widths_of(devices: Sequence[Device], width: int) -> Widths:
         any(each.can_report("power_watts") for each in devices),
         max(map(len, names)),
     )
+    watts = 5 if all(0 < (each.power_limit_watts or 0) < 800 for each in devices) else 6
     sizes = dict.fromkeys(("name", "owner", "heat", "power", "graph", "bar"), 0)
     load = 5 if any(each.estimated for each in devices) else 4
     # The memory used and free take 4 cells each, and each of these five parts has a blank.
@@ -56,7 +59,8 @@ def widths_of(devices: Sequence[Device], width: int) -> Widths:
         ("graph", _LEAST_GRAPH),
         ("name", min(longest, 12) if len(names) > 1 else 0),
         ("owner", _AMPLE_OWNER),
-        ("power", 6 if has_power else 0),
+        ("power", watts if has_power else 0),
+        ("owner", _WHOLE_OWNER),
         ("graph", width // 7),
         ("bar", width // 9),
         ("power", 11 if has_power and width >= 100 else 0),
@@ -78,7 +82,7 @@ def _lead(device: Device, widths: Widths, selected: bool) -> Line:
     return lines.join(span(label, figures.title_style(device, selected)), state)
 
 
-def titles(devices: Sequence[Device], widths: Widths) -> Line:
+def titles(devices: Sequence[Device], widths: Widths, window: int) -> Line:
     """For the lines. Devices that are all alike are named here, once."""
     labels = vendors.labels_of(devices[0])
     name = "" if widths.name else "mixed"
@@ -92,7 +96,7 @@ def titles(devices: Sequence[Device], widths: Widths) -> Line:
         fit("TEMP", widths.heat, right=True),
         fit("POWER", widths.power, right=True),
         fit(labels.short_load.upper(), widths.load, right=True),
-        " " * widths.graph,
+        time_axis(window, widths.graph)[0] if widths.graph >= _LEAST_GRAPH else " " * widths.graph,
         "USED",
         memory,
         "FREE",
@@ -125,6 +129,17 @@ def line(card: Card, graphs: Graphs, widths: Widths, selected: bool) -> Line:
     return lines.apart(parts, SPACE)
 
 
+def _text_cells(width: int) -> int:
+    return min(max(width * 3 // 5, _LEAST_TEXT), _MOST_TEXT, width)
+
+
+def compact_axis(window: int, width: int) -> Line:
+    cells = _text_cells(width)
+    return lines.fit(
+        lines.indented([time_axis(window, max(width - cells - 1, 0))], cells)[0], width
+    )
+
+
 def compact(
     card: Card, graphs: Graphs, widths: Widths, width: int, height: int, selected: bool
 ) -> list[Line]:
@@ -136,7 +151,7 @@ def compact(
         first = lines.apart((lead, span(name, DIM), cards.owners_text(card, width // 2)), SPACE)
         drawn = [first, *lines.indented(lines.wrapped(text, width - margin, style), margin)]
         return [lines.fit(each, width) for each in (drawn + [EMPTY] * height)[:height]]
-    cells = min(max(width * 3 // 5, _LEAST_TEXT), _MOST_TEXT, width)
+    cells = _text_cells(width)
     load = span(f"{plots.load_text(device):>5} ", BOLD)
     sensors = figures.sensors(device, with_limit=cells >= 56)
     right = lines.join(sensors, load) if height == 2 else load

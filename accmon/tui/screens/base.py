@@ -110,9 +110,9 @@ class Page(Screen[None], inherit_bindings=False):
 
     def hints(self) -> dict[str, str]:
         """By action, the footer's words that differ from BINDINGS just now. "" hides a key."""
-        state, hints = self.state, {"move(1)": ""}
+        state, hints = self.state, {"move(1)": "", "back": ""}
         if self.IS_TAB:
-            hints["back"] = "" if state.open_host is None else "hosts"
+            hints["leave"] = "quit" if state.open_host is None else "hosts"
         else:
             hints["leave"] = "back"
         if state.paused:

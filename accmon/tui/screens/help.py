@@ -10,8 +10,9 @@ from accmon.tui.screens.documents import DocumentPage
 _EVERYWHERE = (
     ("Tab, 1 to 5", "switch tabs"),
     ("w, W", "widen or narrow the graphs: 1m, 10m, 1h, 6h, 1d"),
+    ("f", "read every finding and fault in full"),
     ("Esc", "clear the filter, the tags or the selection; go back"),
-    ("q", "go back from a page, or quit; Ctrl-C always quits"),
+    ("q", "go back from a page or host, or quit; Ctrl-C quits"),
 )
 _PAUSE = ("p", "pause, which lets go of the driver for a GPU's reset")
 _TABLES = (
@@ -49,7 +50,7 @@ _MARKS = (
     ("free", "nothing but a desktop is on it"),
     ("busy, held", "a job works on it; a job holds it and does no work"),
     ("allocated", "it has been given out, and not yet opened"),
-    ("! starved", "a finding; the job's page has its evidence"),
+    ("! starved", "a finding; f shows its evidence and advice"),
     ("▆ ░ ┊", "a column's mean; up to its peak; a spike in one row"),
     ("– ~", "unknown, never 0, as is a gap in a graph; an estimate"),
     ("(GPU 0)", "a job was given it, and has not been seen on it"),

@@ -77,11 +77,10 @@ class HostsScreen(TablePage[HostRow]):
         if room < 3:
             return []
         cards = cards_of(row.latest, row.devices)
-        report = self.state.reports.of(row.watch)
         arranged = layout.within(row.devices, width, room - 1)
         remarks = grid.notes_under(cards, arranged)
-        if report and report.alarms:
-            remarks.append((f"The Doctor tab lists {plural(report.alarms, 'problem')}.", BAD))
+        if alarms := self.state.reports.alarms_of(row.watch):
+            remarks.append((f"The Doctor tab lists {plural(alarms, 'problem')}.", BAD))
         roomier = layout.within(row.devices, width, room - 1 - min(len(remarks), _MOST_NOTE_LINES))
         if roomier.rows_in_view * roomier.columns >= len(cards) and roomier.form == arranged.form:
             arranged = roomier

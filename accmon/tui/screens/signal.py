@@ -11,7 +11,9 @@ from textual.widgets import Footer, Label, Static
 
 from accmon import log, system
 from accmon.errors import Failure
+from accmon.formatting.commands import differences
 from accmon.formatting.text import fit, plural, shorten, wrap
+from accmon.formatting.text import width as cells_of
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
 from accmon.outputs.columns import short_command_of
@@ -41,6 +43,7 @@ class SignalDialog(ModalScreen[str], inherit_bindings=False):
         super().__init__()
         self._targets = targets
         self._choice = self._top = 0
+        self._differences = differences(map(short_command_of, targets))
 
     def compose(self) -> ComposeResult:
         with Vertical(id="dialog") as dialog:
@@ -76,13 +79,19 @@ class SignalDialog(ModalScreen[str], inherit_bindings=False):
             command = shorten(short_command_of(self._targets[0]), (width - 8) * _LINES_FOR_ONE)
             listed = wrap(command, width)
         else:
-            listed = [
-                shorten(f"{p.pid:>7} {fit(clean(p.user or '?'), 10)} {short_command_of(p)}", width)
-                for p in self._targets[self._top : self._top + room]
-            ]
+            listed = [self._line(each, width) for each in self._targets[self._top :][:room]]
         if count > room:
             listed.append(f"{self._top + 1}-{self._top + room} of {count}: ↑ and ↓ show the rest")
         self.query_one("#targets", Static).update("\n".join(listed))
+
+    def _line(self, target: Process, width: int) -> str:
+        """A command that is cut still ends with the arguments that tell it from the others."""
+        command = short_command_of(target)
+        line = f"{target.pid:>7} {fit(clean(target.user or '?'), 10)} {command}"
+        told = shorten(self._differences.get(command, ""), width // 2)
+        if told in shorten(line, width):
+            return shorten(line, width)
+        return f"{shorten(line, width - cells_of(told) - 1)} {told}"
 
     def action_choose(self, direction: int) -> None:
         self._choice = (self._choice + direction) % len(system.SIGNAL_NAMES)

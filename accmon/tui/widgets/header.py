@@ -30,8 +30,7 @@ class Header(LineView):
             parts.append(span(clean(state.watch.host), BOLD))
         elif state.has_many_hosts:
             parts.append(span(plural(len(watches), "host"), BOLD))
-        reports = filter(None, map(state.reports.of, watches))
-        if problems := sum(report.alarms for report in reports):
+        if problems := sum(map(state.reports.alarms_of, watches)):
             parts.append(span(plural(problems, "problem"), ALERT))
         latest = (each.latest for each in watches if each.latest)
         if findings := sum(len(job.findings) for each in latest for job in each.jobs):

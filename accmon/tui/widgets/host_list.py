@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple
+from functools import cached_property
 
 from accmon.accounts.watch import Totals, Watch, device_totals
 from accmon.formatting import units
@@ -27,37 +27,34 @@ _AMPLE_OTHER_CELLS, _LEAST_OTHER_CELLS = 78, 32
 _SIGNS = {"free": ("··", "free"), "allocated": ("○○", "○○"), "unusable": ("xx", "xx")}
 
 
-class HostRow(NamedTuple):
-    watch: Watch
-    # The snapshot that the rest was made from, before the filters.
-    latest: Snapshot | None
-    # Those that pass the filters.
-    devices: tuple[Device, ...]
-    totals: Totals
-    free_count: int
-    # For each user, once for each device that the user is on.
-    users: list[str]
-    jobs: int
-    # The devices that have a warning or a finding.
-    troubled_ids: set[str]
+class HostRow:
+    """What only a row in view shows is worked out on request: a cluster has hundreds of rows."""
 
+    def __init__(self, watch: Watch, filtered: Snapshot | None) -> None:
+        self.watch = watch
+        # The snapshot that the rest was made from, before the filters.
+        self.latest = watch.latest if filtered else None
+        self.devices = filtered.devices if filtered else ()
+        self._jobs, processes = (filtered.jobs, filtered.processes) if filtered else ((), ())
+        self.free_count = [each.availability for each in self.devices].count("free")
+        self.jobs = len([job for job in self._jobs if job.state != "finished"])
+        places = {(each.user or "?", each.device) for each in processes if each.type != "G"}
+        # For each user, once for each device that the user is on.
+        self.users = sorted([user for user, _ in places])
 
-def _host_row(watch: Watch, filtered: Snapshot | None) -> HostRow:
-    if filtered is None:
-        return HostRow(watch, None, (), device_totals(()), 0, [], 0, set())
-    devices = filtered.devices
-    places = {(each.user or "?", each.device) for each in filtered.processes if each.type != "G"}
-    troubled = {id for job in filtered.jobs for each in job.findings for id in each.devices}
-    return HostRow(
-        watch,
-        watch.latest,
-        devices,
-        device_totals(devices),
-        sum(each.availability == "free" for each in devices),
-        sorted(user for user, _ in places),
-        sum(job.state != "finished" for job in filtered.jobs),
-        troubled | {each.id for each in devices if notes.has_problem(each)},
-    )
+    @cached_property
+    def totals(self) -> Totals:
+        return device_totals(self.devices)
+
+    @cached_property
+    def users_text(self) -> str:
+        return users_text(self.users)
+
+    @cached_property
+    def troubled_ids(self) -> set[str]:
+        """The devices that have a warning or a finding."""
+        found = {id for job in self._jobs for each in job.findings for id in each.devices}
+        return found | {each.id for each in self.devices if notes.has_problem(each)}
 
 
 def users_text(users: list[str]) -> str:
@@ -116,7 +113,7 @@ class HostList(Table[HostRow]):
         for name, watch in self.state.watches.items():
             row = self.all_rows.get(name)
             if row is None or row.watch is not watch or row.latest is not watch.latest:
-                self.all_rows[name] = _host_row(watch, self.state.snapshot_of(watch))
+                self.all_rows[name] = HostRow(watch, self.state.snapshot_of(watch))
         rows = list(self.all_rows.values())
         most = max(len(row.devices) for row in rows)
         self._with_figures = most * _FIGURE_CELLS <= width - _AMPLE_OTHER_CELLS
@@ -159,7 +156,7 @@ class HostList(Table[HostRow]):
                 4,
                 spare=6,
             ),
-            column("USERS", lambda row: users_text(row.users), units.text, 8),
+            column("USERS", lambda row: row.users_text, units.text, 8),
         ]
 
     def gravity(self, row: HostRow) -> int:
@@ -168,8 +165,7 @@ class HostList(Table[HostRow]):
             return 0
         if row.latest.host.state != "ok" or any(d.availability == "unusable" for d in row.devices):
             return 2
-        report = self.state.reports.of(row.watch)
-        return 1 if row.troubled_ids or (report and report.alarms) else 0
+        return 1 if row.troubled_ids or self.state.reports.alarms_of(row.watch) else 0
 
     def _searched_text(self, row: HostRow) -> str:
         names = {device.name for device in row.devices}

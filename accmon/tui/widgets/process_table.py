@@ -8,7 +8,7 @@ from accmon.model.snapshot import Snapshot
 from accmon.outputs import phrases
 from accmon.outputs.columns import Column, ProcessRow, device_noun, process_columns
 from accmon.tui.choices import chosen
-from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN, WARN
+from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN, WARN, Line
 from accmon.tui.drawing.notes import has_failed
 from accmon.tui.roster import Roster
 from accmon.tui.state import State
@@ -35,11 +35,16 @@ def _searched_text(row: ProcessRow) -> str:
 
 @lru_cache(maxsize=4)
 def _columns(kinds: frozenset[str], has_one_user: bool, width: int) -> list[Column[ProcessRow]]:
-    """Where all is one user's, the name can be spared. The command has a quarter of the width."""
+    """Where all is one user's, the name can be spared.
+
+    Other columns go before the command gets under a quarter of the width, or the job under a fifth.
+    """
     *columns, command = (
         each._replace(spare=_SPARE[each.title]) if each.title in _SPARE else each
         for each in process_columns(set(kinds))
     )
+    if width >= _WIDE:
+        columns = [c._replace(width=width // 5) if c.title == "JOB" else c for c in columns]
     if has_one_user:
         columns = [each._replace(spare=4) if each.title == "USER" else each for each in columns]
     return [*columns, command._replace(width=width // 4 if width >= _WIDE else command.width)]
@@ -134,6 +139,11 @@ class ProcessTable(Table[ProcessRow]):
             return column.text(row) if title == "PID" else ""
         own = {"PID": f"▸ {len(row.members)}", "JOB": "desktop", "TIME": ""}
         return own[title] if title in own else column.text(row)
+
+    def draw_cell(self, row: ProcessRow, column: Column[ProcessRow], cells: int) -> Line:
+        if column.title == "JOB" and row.job and not row.difference and row.job.kind != "boinc":
+            column = column._replace(cut_middle=False)
+        return super().draw_cell(row, column, cells)
 
     def style_of(self, row: ProcessRow, column: Column[ProcessRow]) -> str:
         title = column.title
