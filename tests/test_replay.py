@@ -89,7 +89,7 @@ def test_gzipped_lines_of_two_hosts_replay_in_a_terminal(machine):
     terminal.wait_for("2 of 2 hosts up", "replay")
     terminal.send("\r")
     terminal.wait_for("steady.py")
-    terminal.send("q")
+    terminal.send("qq")
     assert terminal.exit_status() == 0
     assert "needs a terminal" in machine.accmon("replay", lines, status=1).stderr
 
