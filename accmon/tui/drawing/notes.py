@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
-from accmon.accounts.availability import why_unusable
 from accmon.accounts.watch import Watch
 from accmon.formatting import units
 from accmon.formatting.devices import named
@@ -19,7 +16,6 @@ Note = tuple[str, str]
 
 _MOST_LINES_A_NOTE = 3
 _HOW_TO_READ = lines.join(span(" f", lines.TITLE), span(" more", DIM))
-_CAPS = frozenset({"power limit", "current limit", "board limit", "reliability limit"})
 
 
 def has_failed(device: Device) -> bool:
@@ -28,14 +24,8 @@ def has_failed(device: Device) -> bool:
 
 
 def of_device(device: Device) -> list[Note]:
-    """The gravest first. A GPU at its power cap is working as it should, and gets no note."""
-    if not _CAPS.isdisjoint(reasons := device.throttle_reasons or ()):
-        device = replace(device, throttle_reasons=tuple(r for r in reasons if r not in _CAPS))
-    found = [(text, lines.TONES[severity]) for severity, text in phrases.device_notes(device)]
-    is_explained = any(style == BAD for _, style in found) or device.needs_recovery
-    if device.availability == "unusable" and not is_explained and (why := why_unusable(device)):
-        found.insert(0, (clean(f"it {why}"), BAD))
-    return found
+    """The gravest first."""
+    return [(text, lines.TONES[severity]) for severity, text in phrases.device_notes(device)]
 
 
 def of_devices(devices: Iterable[Device]) -> list[Note]:
