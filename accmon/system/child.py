@@ -13,8 +13,8 @@ from typing import Protocol
 
 from accmon import log, system
 
-if sys.platform == "linux":
-    from accmon.system import linux_child
+if sys.platform == "linux" and system.IS_LINUX:
+    from accmon.system.linux import child as linux_child
 
 # The child's work, given its control pipe and its output pipe. It returns the exit status.
 Entry = Callable[[int, int], int]

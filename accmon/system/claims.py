@@ -19,7 +19,7 @@ from accmon.model.snapshot import Device
 from accmon.system.files import ROOT
 
 if sys.platform == "linux" and system.IS_LINUX:
-    from accmon.system.linux_marks import Marks
+    from accmon.system.linux.marks import Marks
 else:
     from accmon.system.portable_marks import Marks  # type: ignore[assignment, unused-ignore]
 

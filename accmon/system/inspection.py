@@ -7,11 +7,9 @@ import psutil
 from accmon.model import secrets
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Process
-from accmon.model.times import epoch
 from accmon.system import portable
 
 _MOST_CHILDREN = 40
-_SAME_START_SECONDS = 0.005
 _LONGEST_VALUE = 1000
 # The variables that choose a job's devices, its software and its place among its ranks.
 _NAMES = {
@@ -56,7 +54,7 @@ def inspect(target: Process) -> Inspection | str:
         return explain(target.missing.get("started"))
     try:
         process = psutil.Process(target.pid)
-        if abs(process.create_time() - epoch(target.started)) > _SAME_START_SECONDS:
+        if not portable.is_same_process(process, target):
             return explain("gone")
         children = sorted(each.pid for each in process.children())
         found = process.as_dict(["cwd", "environ"])

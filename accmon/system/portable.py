@@ -189,14 +189,20 @@ def listening_ports(pid: int) -> frozenset[int] | None:
     return frozenset(each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN)
 
 
+def is_same_process(process: psutil.Process, seen: Process) -> bool:
+    """As against a later one with its pid."""
+    if seen.started is None:
+        return False
+    return abs(process.create_time() - epoch(seen.started)) <= _SAME_START_SECONDS
+
+
 def send_signal(target: Process, name: str) -> None:
     """To exactly the process that the user saw, and not to a later one with its pid."""
     try:
         process = psutil.Process(target.pid)
         if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
             raise psutil.NoSuchProcess(target.pid)
-        started = target.started
-        if started is None or abs(process.create_time() - epoch(started)) > _SAME_START_SECONDS:
+        if not is_same_process(process, target):
             raise Failure(f"Not sent: {target.pid} is now a different process.")
         anywhere = {"KILL": process.kill, "STOP": process.suspend, "CONT": process.resume}
         if name in anywhere:

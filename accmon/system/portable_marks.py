@@ -1,4 +1,4 @@
-"""The marks of linux_marks.py, where locks cannot be listed: an empty file each, seen by one user.
+"""The marks of linux/marks.py, where locks cannot be listed: an empty file each, seen by one user.
 
 A file's name gives its range and its keeper. It counts for as long as that process lives.
 """

@@ -1,4 +1,4 @@
-"""Runs a command on macOS and Windows. linux_supervisor.py says what each name is for."""
+"""Runs a command on macOS and Windows. linux/supervisor.py says what each name is for."""
 
 import errno
 import math

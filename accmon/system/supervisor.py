@@ -8,6 +8,6 @@ import sys
 from accmon import system
 
 if sys.platform == "linux" and system.IS_LINUX:
-    from accmon.system.linux_supervisor import *  # noqa: F403
+    from accmon.system.linux.supervisor import *  # noqa: F403
 else:
     from accmon.system.portable_supervisor import *  # type: ignore[assignment, unused-ignore]  # noqa: F403

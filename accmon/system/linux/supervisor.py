@@ -15,15 +15,15 @@ from typing import NoReturn
 from accmon import log
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND
 from accmon.system.linux import adopt_orphans
-from accmon.system.linux_foreground import Foreground
-from accmon.system.linux_inheritance import (
+from accmon.system.linux.foreground import Foreground
+from accmon.system.linux.inheritance import (
     descriptor_named,
     execute,
     fill_standard_descriptors,
     inherited_descriptors,
     let_go,
 )
-from accmon.system.linux_witness import ALL_SIGNALS, Witness
+from accmon.system.linux.witness import ALL_SIGNALS, Witness
 
 assert sys.platform == "linux"
 

@@ -1,4 +1,4 @@
-"""Linux's faster ways to start the child of child.py."""
+"""Linux's faster ways to start the child of system/child.py."""
 
 import fcntl
 import os
