@@ -72,6 +72,9 @@ class Missing(Struct, frozen=True):
     reason: str
 
 
+UNSUPPORTED = Missing("unsupported")
+
+
 @cache
 def metrics_of(record: type[Struct]) -> dict[str, Metric]:
     """A record's readings by key, in the order of their declaration."""

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from accmon.model.device import NOTABLE_MEMORY_BYTES as NOTABLE_MEMORY_BYTES
 from accmon.model.device import Device as Device
-from accmon.model.device import DeviceState as DeviceState
 from accmon.model.device import Instance as Instance
 from accmon.model.device import Timing as Timing
 from accmon.model.device import Xid as Xid

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from accmon import system
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.system.files import link_target, system_path
 from accmon.vendors.drm import fdinfo
-from accmon.vendors.drm.files import PENDING, UNSUPPORTED, Files
+from accmon.vendors.drm.files import PENDING, Files
 from accmon.vendors.drm.gpu import Gpu
 from accmon.vendors.drm.holders import Holder, Holders
 

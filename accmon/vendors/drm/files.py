@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Generic, TypeVar
 
 from accmon import log
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.system import tasks
 from accmon.system.files import read_bytes
 from accmon.system.tasks import Task
@@ -15,8 +15,7 @@ from accmon.system.tasks import Task
 Value = TypeVar("Value", covariant=True)
 Content = TypeVar("Content")
 
-UNSUPPORTED, INVALID = Missing("unsupported"), Missing("invalid")
-PENDING, ERROR = Missing("pending"), Missing("error")
+INVALID, PENDING, ERROR = Missing("invalid"), Missing("pending"), Missing("error")
 # For how long a file's content is reused. A little short, so that 2 s is every second tick.
 TICK, OFTEN, RARELY = 0.0, 1.9, 14.9
 

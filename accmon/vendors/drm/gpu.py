@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from msgspec import Struct
 
 from accmon.model.device import DeviceState
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.system.files import list_directory
 from accmon.vendors.drm import Card, pcie
 from accmon.vendors.drm.fdinfo import Client
-from accmon.vendors.drm.files import ERROR, OFTEN, RARELY, UNSUPPORTED, Files, scaled
+from accmon.vendors.drm.files import ERROR, OFTEN, RARELY, Files, scaled
 
 _ASLEEP, _RESTING = Missing("asleep"), Missing("resting")
 _REST_MARGIN_SECONDS = 1.5

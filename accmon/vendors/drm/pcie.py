@@ -3,8 +3,8 @@
 import os
 import re
 
-from accmon.model.metrics import Missing
-from accmon.vendors.drm.files import INVALID, OFTEN, RARELY, UNSUPPORTED, Files
+from accmon.model.metrics import UNSUPPORTED, Missing
+from accmon.vendors.drm.files import INVALID, OFTEN, RARELY, Files
 
 # By tenths of a GT/s.
 GENERATIONS = {25: 1, 50: 2, 80: 3, 160: 4, 320: 5, 640: 6}

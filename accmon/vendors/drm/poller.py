@@ -8,7 +8,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from accmon.accounts.load import DESKTOP_PERCENT, unclaimed_load
-from accmon.model.metrics import Missing, with_readings, with_reason
+from accmon.model.metrics import UNSUPPORTED, Missing, with_readings, with_reason
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device, Process, ProcessType
 from accmon.system import tasks
@@ -17,7 +17,7 @@ from accmon.system.tasks import Failed
 from accmon.vendors.base import Readings
 from accmon.vendors.drm import Card, access, files, pcie
 from accmon.vendors.drm.clients import Clients, Use
-from accmon.vendors.drm.files import UNSUPPORTED, Files
+from accmon.vendors.drm.files import Files
 from accmon.vendors.drm.gpu import Gpu, Sample
 from accmon.vendors.drm.holders import Holders
 

@@ -4,19 +4,10 @@ import time
 
 from msgspec.structs import replace
 
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.model.snapshot import Device, Process
 from accmon.vendors.drm import Card, names, pcie
-from accmon.vendors.drm.files import (
-    INVALID,
-    OFTEN,
-    PENDING,
-    RARELY,
-    TICK,
-    UNSUPPORTED,
-    first_supported,
-    scaled,
-)
+from accmon.vendors.drm.files import INVALID, OFTEN, PENDING, RARELY, TICK, first_supported, scaled
 from accmon.vendors.drm.gpu import Gpu
 from accmon.vendors.drm.poller import Poller
 from accmon.vendors.intel import is_integrated

@@ -5,6 +5,8 @@ from accmon.model.settings import Settings
 from accmon.vendors.base import Labels, Reader, Vendor
 from accmon.vendors.selector import Selector
 
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+
 
 def _open_reader(settings: Settings) -> Reader:
     try:
@@ -33,6 +35,6 @@ VENDOR = Vendor(
     load_checks=_load_checks,
     load_selector=_load_selector,
     systems=("Linux", "Windows"),
-    visibility_variable="CUDA_VISIBLE_DEVICES",
+    visibility_variable=VARIABLE,
     labels=Labels(instances="MIG instances", direct_link="NVLink"),
 )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from accmon import log, system
 from accmon.formatting.text import plural
-from accmon.model.snapshot import DeviceState
+from accmon.model.device import DeviceState
 from accmon.system import pci
 from accmon.vendors.nvidia import codes, machine
 

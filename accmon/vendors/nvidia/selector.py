@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from accmon.errors import Failure
 from accmon.model.snapshot import Device
+from accmon.vendors.nvidia import VARIABLE
 from accmon.vendors.selector import Selector, Variables
 
-VARIABLE = "CUDA_VISIBLE_DEVICES"
 _UUID_STARTS = ("GPU-", "MIG-")
 _ORDER, _BY_BUS = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
 

@@ -4,23 +4,14 @@ import re
 from functools import cache
 
 from accmon import system
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.system.files import read_system
 from accmon.vendors.amd import MI300A, is_integrated
 from accmon.vendors.amd.reader import metrics
 from accmon.vendors.amd.reader.metrics import Metrics
 from accmon.vendors.amd.reader.throttling import Throttling
 from accmon.vendors.drm import Card, names, pcie
-from accmon.vendors.drm.files import (
-    INVALID,
-    OFTEN,
-    RARELY,
-    TICK,
-    UNSUPPORTED,
-    first_supported,
-    scaled,
-    total_of,
-)
+from accmon.vendors.drm.files import INVALID, OFTEN, RARELY, TICK, first_supported, scaled, total_of
 from accmon.vendors.drm.gpu import Gpu
 
 _VENDOR_ID = "0x1002"

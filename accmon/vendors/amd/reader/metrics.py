@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from accmon.model.metrics import Missing
-from accmon.vendors.drm.files import INVALID, UNSUPPORTED
+from accmon.model.metrics import UNSUPPORTED, Missing
+from accmon.vendors.drm.files import INVALID
 
 # None is "not available", which the file spells with all ones.
 Values = tuple[int | None, ...]

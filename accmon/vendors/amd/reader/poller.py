@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from accmon.model.metrics import Missing, with_readings
+from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Instance, Process
 from accmon.system.files import system_path
@@ -18,7 +18,7 @@ from accmon.vendors.amd.reader.rocm import RocmProcesses
 from accmon.vendors.base import Readings
 from accmon.vendors.drm import Card, access, files
 from accmon.vendors.drm.clients import Use
-from accmon.vendors.drm.files import UNSUPPORTED, Files, total_of
+from accmon.vendors.drm.files import Files, total_of
 from accmon.vendors.drm.gpu import Gpu
 from accmon.vendors.drm.poller import Poller, Rows, row_of
 

@@ -3,10 +3,10 @@
 import time
 
 from accmon import system
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.system.files import system_path
 from accmon.vendors.amd import kfd
-from accmon.vendors.drm.files import UNSUPPORTED, Files
+from accmon.vendors.drm.files import Files
 from accmon.vendors.drm.holders import Holders
 
 # By gpu_id, the memory on each node that a process uses.

@@ -1,8 +1,8 @@
 """What holds an AMD GPU's clocks down, from its gpu_metrics."""
 
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.vendors.amd.reader.metrics import Metrics, Values
-from accmon.vendors.drm.files import PENDING, UNSUPPORTED
+from accmon.vendors.drm.files import PENDING
 
 _POWER, _CURRENT, _HEAT = "power limit", "current limit", "thermal limit"
 _PROCHOT = "hardware thermal slowdown"

@@ -13,6 +13,7 @@ from accmon.frameworks.trial import Explanation, Trial
 from accmon.model.checks import Request, Result
 from accmon.model.snapshot import Device, Snapshot
 from accmon.vendors.judging import about
+from accmon.vendors.nvidia import VARIABLE
 from accmon.vendors.nvidia.checks import architectures, cuda_init, installing, runtimes
 from accmon.vendors.nvidia.checks.gpus import gpus_of
 from accmon.vendors.nvidia.machine import version_tuple
@@ -153,7 +154,7 @@ def _offered(
     gpus = [gpu for _, gpu in pairs]
     if len(pairs) == len(offers):
         return gpus, {}
-    return gpus, {"CUDA_VISIBLE_DEVICES": ",".join(each.name_in(gpu) for each, gpu in pairs)}
+    return gpus, {VARIABLE: ",".join(each.name_in(gpu) for each, gpu in pairs)}
 
 
 def _from_trial(tried: Trial, gpus: list[Device], reinstall: str) -> Iterator[Result]:

@@ -5,7 +5,7 @@ import os
 from accmon.formatting.text import capitalized, plural
 from accmon.model.checks import Fix, Result
 from accmon.model.snapshot import Device
-from accmon.vendors.nvidia.selector import VARIABLE as VARIABLE
+from accmon.vendors.nvidia import VARIABLE as VARIABLE
 from accmon.vendors.nvidia.selector import select as select
 
 _LONGEST_QUOTE = 400

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import pynvml as nvml
 from msgspec import Struct
 
-from accmon import log
+from accmon import log, system
 from accmon.model.metrics import Missing
 from accmon.system import tasks
-from accmon.system.files import read_text, system_path
+from accmon.system.files import system_path
 from accmon.vendors.nvidia import codes, explain
 
 Value = TypeVar("Value")
@@ -69,8 +69,14 @@ def _paths() -> list[str]:
 
 
 def loaded_path() -> str:
-    lines = (read_text("/proc/self/maps", 1 << 20) or "").splitlines()
-    return next((line.split(None, 5)[-1] for line in lines if "libnvidia-ml.so" in line), "")
+    """Empty where it is not known."""
+    try:
+        return next(
+            (each for each in system.mapped_files(os.getpid()) if "libnvidia-ml.so" in each), ""
+        )
+    except OSError as error:
+        log.exception("looking for NVML's path", error)
+        return ""
 
 
 def symbol(name: str) -> Function:

@@ -7,9 +7,10 @@ import pynvml as nvml
 from msgspec import Struct
 
 from accmon import system
-from accmon.model.metrics import Missing, with_readings
+from accmon.model.device import NOTABLE_MEMORY_BYTES
+from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.model.settings import Settings
-from accmon.model.snapshot import NOTABLE_MEMORY_BYTES, Instance, Process
+from accmon.model.snapshot import Instance, Process
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, symbol
@@ -39,7 +40,6 @@ _DOUBTFUL_MEMORY_BYTES = 1 << 30
 _LEAVING_SECONDS = 2.5
 # As the kernel cuts nvidia-cuda-mps-server short.
 _MPS_SERVER = "nvidia-cuda-mps"
-_UNSUPPORTED = Missing("unsupported")
 _WDDM = Missing("wddm")
 
 
@@ -135,7 +135,7 @@ class OpenGpu:
         )
 
     def _partitions(self, mig_enabled: object) -> Partitions:
-        if isinstance(mig_enabled, Missing) and mig_enabled != _UNSUPPORTED:
+        if isinstance(mig_enabled, Missing) and mig_enabled != UNSUPPORTED:
             return Partitions(problem=mig_enabled)
         return self._mig.read() if mig_enabled is True else Partitions()
 
@@ -180,7 +180,7 @@ class OpenGpu:
             return _WDDM
         held = [each.memory_bytes for each in self._lists.holders.values()]
         if not isinstance(used, int) or readings["memory_shared"] is True or None in held:
-            return _UNSUPPORTED
+            return UNSUPPORTED
         return max(used - sum(filter(None, held)), 0)
 
     def _hides_holders(self, unaccounted: int | Missing) -> bool:
@@ -212,7 +212,7 @@ class OpenGpu:
             elif load.peak == 0 and (holder.type == "M" or (serves_others and holder.type != "G")):
                 load = Load(Missing("no_samples"), Missing("no_samples"))
             row = Process(pid, device_id, holder.type, instance=next(iter(holder.memory)))
-            memory = _UNSUPPORTED if holder.memory_bytes is None else holder.memory_bytes
+            memory = UNSUPPORTED if holder.memory_bytes is None else holder.memory_bytes
             readings: dict[str, object] = {
                 "device_memory_bytes": _WDDM
                 if self._is_wddm and not holder.memory_bytes

@@ -7,7 +7,7 @@ import pynvml as nvml
 from msgspec import Struct
 
 from accmon import system
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.vendors.nvidia import xids
 from accmon.vendors.nvidia.reader import fabric
 from accmon.vendors.nvidia.reader.fields import Field, FieldValues
@@ -18,7 +18,6 @@ TICK, OFTEN, SOMETIMES, RARELY, ONCE = 0.0, 2.0, 5.0, 15.0, math.inf
 # No key of Device. A GH200 or GB200 gives its memory to the kernel, as a NUMA node.
 IS_NUMA_NODE = "is_numa_node"
 
-_UNSUPPORTED = Missing("unsupported")
 _MEMORY_TEMP = Field(nvml.NVML_FI_DEV_MEMORY_TEMP)
 _ENERGY = Field(nvml.NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION)
 _POWER_AVERAGE = Field(nvml.NVML_FI_DEV_POWER_AVERAGE)
@@ -149,7 +148,7 @@ def _throttle_reasons(gpu: Handle, _: FieldValues) -> tuple[str, ...]:
 
 
 def _performance_state(state: int) -> str | Missing:
-    return _UNSUPPORTED if state == nvml.NVML_PSTATE_UNKNOWN else f"P{state}"
+    return UNSUPPORTED if state == nvml.NVML_PSTATE_UNKNOWN else f"P{state}"
 
 
 def _memory_repair(gpu: Handle, _: FieldValues) -> str:
@@ -183,7 +182,7 @@ PROBES = (
         SOMETIMES,
         "memory_temperature_celsius",
         # Cards without the sensor may answer 0.
-        lambda _, fields: fields[_MEMORY_TEMP] or _UNSUPPORTED,
+        lambda _, fields: fields[_MEMORY_TEMP] or UNSUPPORTED,
         (_MEMORY_TEMP,),
     ),
     Probe(

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from accmon.model.metrics import Missing
+from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.model.snapshot import ProcessType
 from accmon.vendors.nvidia.reader import buffers
 from accmon.vendors.nvidia.reader.buffers import ListedProcess
@@ -14,7 +14,6 @@ from accmon.vendors.nvidia.reader.library import Handle, attempt
 
 # The graphics list costs milliseconds, and it and the MPS list are empty on most servers.
 _EMPTY_LIST_SECONDS = 4.9
-_UNSUPPORTED = Missing("unsupported")
 _TYPES: dict[str, ProcessType] = {"Compute": "C", "Graphics": "G", "MPSCompute": "M"}
 
 
@@ -72,7 +71,7 @@ class ProcessLists:
         )
         if isinstance(rows, Missing):
             # A driver that has never had such a list has no such process.
-            if kind == "Compute" or rows != _UNSUPPORTED or key in self._has_worked:
+            if kind == "Compute" or rows != UNSUPPORTED or key in self._has_worked:
                 self.problem = rows
                 self._empty_at.pop(key, None)
                 return
