@@ -231,6 +231,15 @@ async def test_a_tab_keeps_its_selection_and_a_host_starts_afresh():
         assert (view.selection, "alpha.py" in view.text) == ("", True)
 
 
+async def test_a_frame_that_is_due_in_next_to_no_time_still_comes(monkeypatch):
+    source = Scripted(crowd())
+    async with view_of(source) as view:
+        monkeypatch.setattr("accmon.tui.app.time", Mock(monotonic=lambda: 0.0))
+        view.app._next_frame_at = 1e-9
+        source.give(crowd(1, sizes=(3, 9, 1)))
+        await view.shows("9.0 GiB")
+
+
 async def test_a_source_that_fails_ends_the_view_with_its_error():
     source, error = Scripted(crowd()), OSError("broken")
     async with view_of(source) as view:

@@ -1,5 +1,6 @@
 """The Textual application: it takes in updates, moves between screens, and has the global keys."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -121,7 +122,8 @@ class Monitor(App[None], inherit_bindings=False):
             return
         if (wait := self._next_frame_at - time.monotonic()) > 0:
             self._frame_is_scheduled = True
-            self.set_timer(wait, self.show_frame)
+            # Textual's set_timer never fires if the delay has passed before it first runs.
+            asyncio.get_running_loop().call_later(wait, self.call_later, self.show_frame)
         else:
             self.show_frame()
 
