@@ -255,3 +255,11 @@ async def test_the_overview_marks_problems_sorts_and_shows_the_selected_hosts_ow
         assert [each[-1] for each in order()] == ["node9", "node7", "gone"]
         await view.press(*"/problem", "enter")
         assert "Hiding 1 of 3 hosts: /problem" in view.text
+
+
+async def test_the_overview_counts_no_desktop_program_among_the_users():
+    rows = [process("browser", 0, type="C+G", device_memory_bytes=1 << 20), process("train", 90)]
+    source = Scripted(snapshot(0, [gpu(0, 90)], rows), hosts=("node", "other"))
+    async with view_of(source, (130, 24)) as view:
+        await view.shows("train-user (1)")
+        assert "browser-user (1)" not in view.text

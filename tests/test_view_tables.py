@@ -6,6 +6,7 @@ import signal
 import sys
 
 import psutil
+import pytest
 from msgspec.structs import replace
 
 from accmon import system
@@ -201,3 +202,18 @@ def test_a_column_that_the_config_misspells_is_refused_before_the_view_starts(ma
     terminal = machine.terminal(size=(250, 20))
     assert terminal.exit_status() == 2
     assert "view.process_columns: no column 'comand'; did you mean command?" in terminal.text
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"),
+    [("power limit", "At the power limit for"), ("power brake", "Throttled for")],
+)
+async def test_a_jobs_page_tells_a_power_cap_from_throttling_and_names_its_arguments(reason, words):
+    devices = [gpu(0, 90, throttle_reasons=(reason,))]
+    rows = [process(id, 40, command=f"python a.py --lr {id}", user=ME) for id in "12"]
+    jobs = [Job(id, "process", "a.py", user=ME, devices=("GPU-0",)) for id in "12"]
+    source = Scripted(*(snapshot(second, devices, rows, jobs) for second in range(3)))
+    async with view_of(source, (120, 50)) as view:
+        await view.press("end", "enter", "J")
+        await view.shows(words)
+        assert view.lines[2].startswith(" a.py --lr 2")

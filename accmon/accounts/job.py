@@ -266,6 +266,14 @@ class JobAccount(Struct, gc=False):
         return self.peak_percent if self.is_measured else None
 
     @property
+    def was_only_capped(self) -> bool:
+        """Whether all of its throttling was at a power cap, where a healthy job runs."""
+        on_devices = (self.on_devices or {}).values()
+        return bool(self.throttled_seconds and on_devices) and not any(
+            each.braked for each in on_devices
+        )
+
+    @property
     def known_findings(self) -> tuple[Finding, ...] | None:
         """An account from format 1 was never searched for any."""
         return self.findings if self.findings or self.device_time else None

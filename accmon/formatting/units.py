@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from accmon.formatting.text import DASH
-from accmon.model.metrics import UNITS, Metric
+from accmon.model.metrics import Metric, unit_of
 from accmon.model.text import clean
 
 BLOCKS = "▁▂▃▄▅▆▇█"
@@ -116,10 +116,6 @@ _BY_UNIT: dict[str, _Formatter] = {
 
 def formatter(metric: Metric) -> _Formatter:
     return _BY_UNIT[metric.unit]
-
-
-def unit_of(key: str) -> str:
-    return next((unit for unit in UNITS if key.endswith("_" + unit)), "")
 
 
 def by_key(key: str) -> _Formatter:

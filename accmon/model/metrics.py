@@ -75,6 +75,10 @@ class Missing(Struct, frozen=True):
 UNSUPPORTED = Missing("unsupported")
 
 
+def unit_of(key: str) -> str:
+    return next((unit for unit in UNITS if key.endswith("_" + unit)), "")
+
+
 @cache
 def metrics_of(record: type[Struct]) -> dict[str, Metric]:
     """A record's readings by key, in the order of their declaration."""
@@ -82,8 +86,7 @@ def metrics_of(record: type[Struct]) -> dict[str, Metric]:
     for key, annotation in record.__annotations__.items():
         match get_args(annotation):
             case value_type, Metric() as note:
-                unit = next((unit for unit in UNITS if key.endswith("_" + unit)), "")
-                metrics[key] = replace(note, key=key, unit=unit, type=value_type)
+                metrics[key] = replace(note, key=key, unit=unit_of(key), type=value_type)
     return metrics
 
 

@@ -98,7 +98,7 @@ def why_no_match(snapshot: Snapshot, selectors: Iterable[str]) -> str:
     return clean(f"No device matches --device {','.join(selectors)}. The indices here are {here}.")
 
 
-def why_no_vendor(snapshot: Snapshot, wanted: Iterable[str]) -> str:
+def _why_no_vendor(snapshot: Snapshot, wanted: Iterable[str]) -> str:
     here = ", ".join(dict.fromkeys(device.vendor for device in snapshot.devices))
     others = f" The vendors here are {here}." if here else ""
     return clean(f"No device matches --vendor {','.join(wanted)}.{others}")
@@ -121,7 +121,7 @@ def why_none_listed(snapshot: Snapshot, filters: Filters) -> str:
     """`snapshot` is the one from before the filters."""
     has_some = snapshot.devices or snapshot.hidden_devices
     if filters.vendors and has_some and not any(map(filters.wants_vendor, snapshot.devices)):
-        return why_no_vendor(snapshot, filters.vendors)
+        return _why_no_vendor(snapshot, filters.vendors)
     if not snapshot.devices:
         return "\n".join(why_no_device(snapshot))
     of_vendors = Filters(vendors=filters.vendors).apply(snapshot)

@@ -65,8 +65,7 @@ def device_lines(account: JobAccount, ledger: Ledger) -> list[tuple[str, str]]:
 
 def _throttling(account: JobAccount) -> tuple[str, str]:
     time = units.duration(account.throttled_seconds)
-    on_devices = (account.on_devices or {}).values()
-    if account.throttled_seconds and on_devices and not any(each.braked for each in on_devices):
+    if account.was_only_capped:
         return "power limit", f"reached for {time}, which is normal under load"
     return "throttled", time
 

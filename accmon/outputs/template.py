@@ -7,6 +7,7 @@ from typing import NamedTuple
 from accmon.errors import UsageError
 from accmon.formatting import units
 from accmon.formatting.text import DASH, width
+from accmon.model.metrics import unit_of
 from accmon.model.snapshot import Snapshot
 from accmon.outputs.rows import Table
 from accmon.outputs.spreadsheet import plain
@@ -38,7 +39,7 @@ class _Field(NamedTuple):
                 else str(plain(value))
             )
         padding = " " * (self.cells - width(text))
-        is_right = self.align == ">" if self.align else is_number or units.unit_of(self.key)
+        is_right = self.align == ">" if self.align else is_number or unit_of(self.key)
         return padding + text if is_right else text + padding
 
 

@@ -6,6 +6,7 @@ from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
 from accmon.formatting.colours import Style
 from accmon.formatting.text import plural
+from accmon.model.metrics import unit_of
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.model.times import local
@@ -115,7 +116,7 @@ def fields_table(
             is_estimate = isinstance(estimated, tuple) and key in estimated and row[key] is not None
             return ("~" if is_estimate else "") + show(row[key])
 
-        is_number = bool(units.unit_of(key)) or any(type(row[key]) in (int, float) for row in rows)
+        is_number = bool(unit_of(key)) or any(type(row[key]) in (int, float) for row in rows)
         return Column(key, text, text, (screen.width or 0) // 2, is_number)
 
     def fits(columns: list[Column[Row]]) -> bool:

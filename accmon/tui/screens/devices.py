@@ -105,9 +105,7 @@ class DevicesScreen(WorkPage[ProcessRow]):
             return [span("Nothing to show yet.", DIM)]
         if latest.devices:
             filters = self.state.preferences.filters
-            if not any(map(filters.wants_vendor, latest.devices)):
-                return lines.wrapped(phrases.why_no_vendor(latest, filters.vendors), width, WARN)
-            return lines.wrapped(phrases.why_no_match(latest, filters.devices), width, WARN)
+            return lines.wrapped(phrases.why_none_listed(latest, filters), width, WARN)
         headline, *details = phrases.why_no_device(latest)
         if age := notes.age_of_readings(watch):
             details.append(f"Its last readings came {age} ago. accmon keeps trying.")

@@ -2,6 +2,7 @@
 
 from textual.app import ComposeResult
 
+from accmon.model.snapshot import FINDING_KINDS
 from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import topology
@@ -11,13 +12,8 @@ from accmon.tui.screens.base import Page
 from accmon.tui.state import State
 from accmon.tui.widgets.scrolling import Document
 
-_EVENT_STYLES = (
-    {"xid": BAD, "state": BAD, "gap": DIM, "device_free": GOOD}
-    | dict.fromkeys(
-        ("throttle", "hot", "idle", "unused_device", "imbalance", "starved", "stalled"), WARN
-    )
-    | dict.fromkeys(("memory_growth", "throttled", "orphaned"), WARN)
-)
+_EVENT_STYLES = {"xid": BAD, "state": BAD, "gap": DIM, "device_free": GOOD}
+_EVENT_STYLES |= dict.fromkeys(("throttle", "hot", *FINDING_KINDS), WARN)
 # By the first two letters of a word in the topology's matrix.
 _LINK_STYLES = {"NV": GOOD, "GP": BOLD, "X": DIM, "SY": WARN}
 WIDEST_PROSE = 120

@@ -125,6 +125,7 @@ def _facts_of(row: JobRow) -> dict[str, str]:
     account, job = row.account, row.account.job
     labels = {id: device.label for id, device in row.ledger.devices.items()}
     progress, remaining = job.progress_percent, job.remaining_seconds
+    slowed = "At the power limit for" if account.was_only_capped else "Throttled for"
     facts = {
         "Kind": job.kind,
         "Host": row.host,
@@ -143,7 +144,7 @@ def _facts_of(row: JobRow) -> dict[str, str]:
         "Share of time active": units.percent(account.active_percent),
         "Peak memory, in all": units.size(account.peak_memory_bytes),
         "Energy": energy_of(account.joules, account.joules_estimated),
-        "Throttled for": units.duration(account.throttled_seconds),
+        slowed: units.duration(account.throttled_seconds),
         "Pids": " ".join(map(str, account.pids)),
         "Id": job.id,
     }

@@ -52,7 +52,7 @@ class ProcessScreen(InspectingPage):
     async def action_open_job(self) -> None:
         watch, job = self.state.watch, self._row.job
         if watch and job and (account := watch.ledger.jobs.get(job.id)):
-            row = JobRow(account, True, watch.host, watch.ledger)
+            row = JobRow(account, True, watch.host, watch.ledger, self._row.difference)
             await self.app.push_screen(JobScreen(self.state, row))
         else:
             self.say("Its job is not known.")

@@ -12,6 +12,7 @@ from accmon.model.text import clean
 from accmon.outputs import phrases
 from accmon.outputs.columns import Column, column
 from accmon.tui.drawing import figures, lines, notes
+from accmon.tui.drawing.cards import desktop_programs
 from accmon.tui.drawing.graphs import block
 from accmon.tui.drawing.lines import ALERT, BAD, DIM, PLAIN, SELECTED, TITLE, WARN, Line, span
 from accmon.tui.state import State
@@ -38,7 +39,8 @@ class HostRow:
         self._jobs, processes = (filtered.jobs, filtered.processes) if filtered else ((), ())
         self.free_count = [each.availability for each in self.devices].count("free")
         self.jobs = len([job for job in self._jobs if job.state != "finished"])
-        places = {(each.user or "?", each.device) for each in processes if each.type != "G"}
+        desktop = set(map(id, desktop_programs(filtered))) if filtered else set()
+        places = {(each.user or "?", each.device) for each in processes if id(each) not in desktop}
         # For each user, once for each device that the user is on.
         self.users = sorted([user for user, _ in places])
 
