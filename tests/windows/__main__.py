@@ -22,8 +22,11 @@ COMPILER = "x86_64-w64-mingw32-gcc"
 FOLDER = REPOSITORY / "build" / "wine" / PYTHON
 DRIVE_C = FOLDER / "prefix" / "drive_c"
 TESTS = Path(__file__).parent.parent
-# pip weighs a requirement's markers as on Linux, and so would leave out those that are Windows'.
-TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "pyte", "flit_core", "colorama", "tzdata"]
+TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "pyte", "flit_core"]
+# `pip download` weighs markers by the Python that runs it, and would leave these out.
+BY_MARKER = ["colorama", "tzdata", "exceptiongroup", "tomli"]
+if PYTHON == "3.10":
+    BY_MARKER.append("backports-asyncio-runner")
 _FILES = """portable accounts availability event_finder findings model outputs report report_files
     report_summary replay view host_files compatibility"""
 _LEFT_OUT = (
@@ -81,16 +84,7 @@ def install():
         wine(r"C:\python\python.exe", "-m", "venv", r"C:\venv")
     download = sys.executable, "-m", "pip", "download", "-q", "--only-binary", ":all:"
     for_windows = "--platform", "win_amd64", "--python-version", PYTHON
-    run(
-        *download,
-        *for_windows,
-        "--dest",
-        DRIVE_C / "wheels",
-        ".",
-        *TOOLS,
-        "exceptiongroup",
-        "tomli",
-    )
+    run(*download, *for_windows, "--dest", DRIVE_C / "wheels", ".", *TOOLS, *BY_MARKER)
     pip = r"C:\venv\Scripts\python.exe", "-m", "pip", "--isolated", "install", "-q"
     wine(
         *pip, "--no-index", "--no-compile", "--find-links", r"C:\wheels", "--editable", ".", *TOOLS
