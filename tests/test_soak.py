@@ -3,13 +3,14 @@
 import gc
 import random
 import signal
+import subprocess
 import sys
 
 import psutil
 
 from tests.machine import descendants, is_gone
 from tests.snapshots import churn
-from tests.standins.nvml import GIB, MIB
+from tests.standins.nvml import GIB, MIB, PROMPT
 from tests.terminal import wait_for
 from tests.view import Scripted, view_of
 
@@ -75,3 +76,31 @@ def test_64_devices_and_3000_processes(machine):
     terminal.send("q")
     assert terminal.exit_status() == 0
     wait_for(lambda: all(is_gone(each.pid) for each in family))
+
+
+# Some things are rightly kept for a second, so each count comes a second after the busy stretch.
+TICKING = """
+import gc, os, sys, time
+from accmon.collect.collector import Collector
+from accmon.model.settings import Settings
+collector = Collector(Settings())
+while collector.waiting_for():
+    pass
+for _ in range(2):
+    for _ in range(250):
+        assert len(collector.tick().processes) == 2
+    time.sleep(1)
+    collector.tick()
+    gc.collect()
+    print(sys.getallocatedblocks(), flush=True)
+os._exit(0)
+"""
+
+
+def test_the_collectors_memory_is_flat(machine, driver):
+    for gpu in range(2):
+        driver.run(gpu, (machine.sleeper(), GIB, 50))
+    driver.set(None, PROMPT)
+    output = subprocess.check_output([sys.executable, "-c", TICKING], env=machine.env)
+    before, after = map(int, output.split())
+    assert after - before < 500

@@ -32,14 +32,18 @@ class _Bookmarks:
         self._checked_at = 0.0
 
     def add(self, stamp: int, seconds_ago: float = 0.0) -> None:
+        self._forget_old()
         self._marks.append((time.monotonic() - seconds_ago, stamp))
 
     def window_start(self) -> int:
         """The stamp after which this request should begin, or 0 where there is none yet."""
+        self._forget_old()
+        return self._marks[0][1] if self._marks else 0
+
+    def _forget_old(self) -> None:
         old_enough = time.monotonic() - _SHORTEST_WINDOW_SECONDS
         while len(self._marks) > 1 and self._marks[1][0] <= old_enough:
             self._marks.popleft()
-        return self._marks[0][1] if self._marks else 0
 
     def check_for_rewind(self, fetch_all: Callable[[], list[Sample]]) -> None:
         """For when no sample comes: if the driver's clock went back, none ever would again."""
