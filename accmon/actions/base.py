@@ -29,9 +29,10 @@ class Action(ABC):
 
     def submit(self, notices: Sequence[Notice]) -> None:
         """Never waits."""
+        now = time.monotonic()
         with self._changed:
             taken = notices[: max(MOST_WAITING - self._unfinished, 0)]
-            self._waiting.extend((time.monotonic(), each) for each in taken)
+            self._waiting.extend((now, each) for each in taken)
             self._unfinished += len(taken)
             is_first_drop = not self._dropped and len(taken) < len(notices)
             self._dropped += len(notices) - len(taken)
