@@ -2,8 +2,8 @@
 
 from prometheus_client import generate_latest
 
+from accmon.model.encoding import encode
 from accmon.model.filters import Filters
-from accmon.model.wire import encode
 from accmon.outputs import spreadsheet, topology
 from accmon.outputs.once import text
 from accmon.outputs.once.hosts import host_lines

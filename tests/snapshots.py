@@ -4,10 +4,10 @@ from contextlib import closing
 from pathlib import Path
 
 from accmon.accounts.ledger import Ledger
+from accmon.model.encoding import encode
 from accmon.model.metrics import with_reason
 from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, Snapshot
 from accmon.model.times import instant
-from accmon.model.wire import encode
 from accmon.recording.recorder import Recorder
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -18,9 +18,10 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.accounts.totals import totals_by
+from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.times import instant
-from accmon.model.wire import decode, encode
+from accmon.model.wire import decode
 from accmon.outputs.prometheus import Exporter
 from accmon.outputs.run_summary import summary
 from accmon.recording import chunks, database, opening

@@ -10,13 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.model import wire
+from accmon.model.encoding import encode
 from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import Device, Host, Process
 from accmon.sources.demo import DemoSource
 from tests.every_output import every_output
 from tests.snapshots import gpu, process, snapshot
 
-VOLUNTEER = wire.encode(DemoSource("volunteer", 1, lambda: 1e9).read(0)[0])
+VOLUNTEER = encode(DemoSource("volunteer", 1, lambda: 1e9).read(0)[0])
 READINGS = [
     (place, key)
     for place, record in (("host", Host), ("devices", Device), ("processes", Process))
@@ -37,7 +38,7 @@ def assert_survives_every_output(raw):
     read = wire.decode(json.dumps(raw))
     printed = every_output([read])
     assert all(text.replace("\n", "").isprintable() for text in printed.values())
-    assert wire.decode(wire.encode(read)) == read
+    assert wire.decode(encode(read)) == read
     return read, printed
 
 
@@ -91,7 +92,7 @@ def test_one_bad_reading_costs_that_reading_alone(place, key, value):
     record_in(expected, place)[key] = None
     if place != "jobs":
         record_in(expected, place)["missing"][key] = "invalid"
-    assert json.loads(wire.encode(wire.decode(json.dumps(raw)))) == expected
+    assert json.loads(encode(wire.decode(json.dumps(raw)))) == expected
 
 
 def test_a_bad_timing_or_xid_costs_only_itself():
@@ -107,25 +108,25 @@ def test_a_bad_timing_or_xid_costs_only_itself():
 
 def test_what_is_new_since_the_previous_snapshot_is_checked():
     rows = [process("old", command="serve --api-key abc")]
-    previous = wire.decode(wire.encode(snapshot(0, [gpu()], rows)))
+    previous = wire.decode(encode(snapshot(0, [gpu()], rows)))
     rows.append(process("new", command="serve --api-key xyz"))
-    read = wire.decode(wire.encode(snapshot(1, [gpu()], rows)), previous)
+    read = wire.decode(encode(snapshot(1, [gpu()], rows)), previous)
     assert {row.command for row in read.processes} == {"serve --api-key ***"}
-    read = wire.decode(wire.encode(snapshot(1, [gpu()], [process("a", started="noon")])), previous)
+    read = wire.decode(encode(snapshot(1, [gpu()], [process("a", started="noon")])), previous)
     assert read.processes[0].started is None
 
 
 @pytest.mark.parametrize("name", ["plain", "é\udc80"])
 def test_whole_numbers_stay_whole_and_fractions_stay_fractions(name):
     device = gpu(temperature_celsius=41, power_watts=70.0, detail=name)
-    line = wire.encode(wire.decode(wire.encode(snapshot(0, [device]))))
+    line = encode(wire.decode(encode(snapshot(0, [device]))))
     assert '"temperature_celsius":41,' in line
     assert '"power_watts":70.0,' in line
 
 
 @given(outside_text)
 def test_any_command_comes_back_whole_from_printable_ascii(text):
-    line = wire.encode(snapshot(0, [gpu()], [process("job", command=text)]))
+    line = encode(snapshot(0, [gpu()], [process("job", command=text)]))
     assert line.isascii() and line.isprintable()
     assert wire.decode(line.encode()).processes[0].command == text
 
@@ -133,8 +134,9 @@ def test_any_command_comes_back_whole_from_printable_ascii(text):
 @pytest.mark.parametrize("encoding", ["ascii", "latin-1", "utf-8", "shift_jis"])
 def test_json_is_the_same_in_any_locale(encoding):
     command = "python 訓練.py \udcff"
-    line = wire.encode(snapshot(0, [gpu()], [process("job", command=command)]))
-    script = "from accmon.model.wire import *; print(encode(decode(input())))"
+    line = encode(snapshot(0, [gpu()], [process("job", command=command)]))
+    script = "from accmon.model.encoding import *; from accmon.model.wire import *\n"
+    script += "print(encode(decode(input())))"
     environment = {"LC_ALL": "C", "PYTHONIOENCODING": encoding}
     done = subprocess.run(
         [sys.executable, "-c", script], input=line.encode(), env=environment, capture_output=True

@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, quote, unquote_to_bytes, urlsplit
 
 from msgspec import Struct
 
-from accmon.model.wire import encode
+from accmon.model.encoding import encode
 from accmon.outputs.events import Notice
 
 _NAMES = {"ntfy": "ntfy", "slack": "Slack", "discord": "Discord", "json": "the webhook"}

@@ -15,8 +15,8 @@ from accmon.errors import UsageError
 from accmon.frameworks import trial
 from accmon.frameworks.environments import FRAMEWORKS, python_in
 from accmon.model.checks import Request
+from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot, status_snapshot
-from accmon.model.wire import encode
 from accmon.outputs import topology
 from accmon.outputs.phrases import why_none_listed
 from accmon.sources.base import Source

@@ -14,9 +14,9 @@ from accmon.cli.sources import filters_of, settings_of
 from accmon.errors import Failure
 from accmon.formatting.text import shorten, to_ascii
 from accmon.model import secrets
+from accmon.model.encoding import encode
 from accmon.model.settings import Followed
 from accmon.model.snapshot import SCHEMA
-from accmon.model.wire import encode
 from accmon.outputs.phrases import why_none_listed
 from accmon.outputs.run_summary import summary
 from accmon.sources.following import Following

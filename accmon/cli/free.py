@@ -13,8 +13,8 @@ from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of, open_source, settings_of
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND, Failure, UsageError
 from accmon.model import secrets
+from accmon.model.encoding import encode
 from accmon.model.snapshot import SCHEMA, Device
-from accmon.model.wire import encode
 from accmon.sources.local import LocalSource
 
 

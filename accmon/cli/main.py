@@ -7,14 +7,17 @@ from importlib import import_module
 from typing import NoReturn
 
 from accmon import log, system
-from accmon.cli import defaults, parser
-from accmon.cli.console import complain
 from accmon.errors import Failure
+from accmon.sources import collector_entry
 
 _INTERRUPTED = 130
 
 
 def main(words: list[str]) -> int:
+    # Imported late, so that a collector that was started early works meanwhile.
+    from accmon.cli import defaults, parser
+    from accmon.cli.console import complain
+
     options = parser.parse(words)
     try:
         log.open_file()
@@ -41,8 +44,16 @@ def main(words: list[str]) -> int:
     return status
 
 
+def _asks_for_one_local_snapshot(words: list[str]) -> bool:
+    """A guess from before they are parsed. A wrong one costs only time."""
+    is_elsewhere = any(word.startswith(("--host", "--demo")) for word in words)
+    return "--once" in words and "run" not in words and not is_elsewhere
+
+
 def run() -> NoReturn:
     system.allow_escape_sequences()
+    if _asks_for_one_local_snapshot(sys.argv[1:]):
+        collector_entry.start_early()
     status = main(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError, ValueError):

@@ -9,8 +9,8 @@ from accmon.cli.page_file import refuse_recording, write_page
 from accmon.cli.recordings import files_have, open_all
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
+from accmon.model.encoding import encode
 from accmon.model.times import local
-from accmon.model.wire import encode
 from accmon.outputs.report.contents import Report
 from accmon.outputs.report.price import parse_price
 from accmon.outputs.report.text import as_text

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from accmon import system
 from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of
+from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
-from accmon.model.wire import encode
 from accmon.sources.base import Source
 
 # Hosts that answer within this time come out in the order in which they were named.

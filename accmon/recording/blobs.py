@@ -16,8 +16,9 @@ from accmon.accounts.history import Trace
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
+from accmon.model.encoding import encode
 from accmon.model.snapshot import Job, Snapshot
-from accmon.model.wire import JsonObject, encode
+from accmon.model.wire import JsonObject
 from accmon.recording import columns
 
 MAX_BYTES = 256 << 20

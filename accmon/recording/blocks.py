@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.ledger import Ledger
+from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch
-from accmon.model.wire import JsonObject, decode, encode, to_snapshot
+from accmon.model.wire import JsonObject, decode, to_snapshot
 from accmon.recording import blobs
 from accmon.recording.damage import Damage
 from accmon.recording.database import TAIL

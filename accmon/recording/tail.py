@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot, status_snapshot
 from accmon.model.times import instant
-from accmon.model.wire import decode, encode, to_snapshot
+from accmon.model.wire import decode, to_snapshot
 from accmon.recording import blobs, changes
 from accmon.recording.damage import Damage
 

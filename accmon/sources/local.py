@@ -12,12 +12,13 @@ from importlib import import_module
 from msgspec.structs import replace
 
 from accmon import log, system
+from accmon.model.encoding import encode
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Snapshot, overdue_after, status_snapshot
-from accmon.model.wire import BadSnapshot, decode, encode
+from accmon.model.wire import BadSnapshot, decode
+from accmon.sources import collector_entry
 from accmon.sources.backoff import Backoff
 from accmon.sources.base import Source, Update
-from accmon.sources.collector_entry import collect
 from accmon.sources.lines import LineSplitter
 from accmon.system.child import PIPE_BYTES, Child
 from accmon.system.tasks import CRASH_FRAME_FILE
@@ -65,7 +66,7 @@ class LocalSource(Source):
         barred_until = {name: each.retry_at for name, each in self._crashes.items()}
         settings = replace(self._settings, barred_until=barred_until, earlier=self._latest)
         try:
-            self._collector = Child(collect, may_fork)
+            self._collector = collector_entry.start(may_fork)
         except OSError as error:
             log.exception("starting the collector", error)
             self._problem = f"The collector cannot be started: {error.strerror}"

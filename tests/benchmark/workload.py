@@ -42,6 +42,9 @@ def busy_machine(directory, processes=32, gpus=8, log=None):
         environment = {**os.environ, **driver.env, "LANG": "C.UTF-8"}
         environment["ACCMON_TEST_ROOT"] = str(root_without_gpus(directory))
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        # As for a new user, there is no config file.
+        del environment["ACCMON_CONFIG"]
+        environment["XDG_CONFIG_HOME"] = str(directory / "config")
         # As on a machine without BOINC, its port refuses every connection.
         with socket.socket() as closed:
             closed.bind(("127.0.0.1", 0))
