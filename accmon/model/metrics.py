@@ -92,14 +92,13 @@ def metrics_of(record: type[Struct]) -> dict[str, Metric]:
 
 def with_readings(record: Record, readings: Mapping[str, object]) -> Record:
     """A copy with these readings, each a value or Missing. A misspelt key raises TypeError."""
-    values = dict(readings)
-    missing = dict(record.missing)  # type: ignore[attr-defined]
-    for key, value in readings.items():
-        if isinstance(value, Missing):
-            values[key], missing[key] = None, value.reason
-        elif key in missing:
-            del missing[key]
-    return replace(record, missing=missing, **values)
+    missing: dict[str, str] = record.missing  # type: ignore[attr-defined]
+    # A Struct's metaclass makes isinstance slow, and a tick has 500 readings.
+    if not missing and Missing not in map(type, readings.values()):
+        return replace(record, **readings)
+    unknown = {key: value.reason for key, value in readings.items() if type(value) is Missing}
+    kept = {key: why for key, why in missing.items() if key in unknown or key not in readings}
+    return replace(record, missing=kept | unknown, **{**readings, **dict.fromkeys(unknown)})
 
 
 def with_reason(record: Record, reason: str) -> Record:

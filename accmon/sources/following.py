@@ -92,17 +92,16 @@ class Following:
         update = self._source.receive(timeout)
         with self._lock:
             if not self._is_final:
-                for snapshot in self._source.apply(update):
+                # With --device, the job brings its verdict from all devices.
+                judged = self._filters.by_device
+                for snapshot in self._source.apply(update) if judged else update.snapshots:
                     self._add(snapshot)
 
     def _add(self, whole: Snapshot) -> None:
         self.latest = whole
         jobs = tuple(job for job in whole.jobs if job.pid == self._followed.leader)
-        if self._filters.by_device:
-            # The figures are those of the chosen devices. The job brings its verdict from all.
-            self.ledger.add(replace(self._filters.apply(whole), jobs=jobs))
-        else:
-            self.ledger = self._source.watch_of(whole).ledger
+        # Its neighbours' processes stay, which is all that its own account needs of them.
+        self.ledger.add(replace(self._filters.apply(whole), jobs=jobs))
         for job in jobs:
             self._account = self.ledger.jobs[job.id]
             if (percent := self.ledger.usages[job.id].known_percent) is not None:

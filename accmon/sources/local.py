@@ -115,7 +115,7 @@ class LocalSource(Source):
 
     def _take(self, line: bytes) -> Snapshot | None:
         if line.startswith(b"{") and line.endswith(b"}"):
-            snapshot = decode(line)
+            snapshot = decode(line, self._latest)
             self._status_due = 0.0
             if snapshot.host.state == "ok":
                 self._latest, self._since_snapshot = snapshot, 0.0

@@ -7,7 +7,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from functools import cache
+from queue import Empty, SimpleQueue
 from types import FunctionType
 from typing import Generic, Protocol, TypeVar
 
@@ -77,6 +79,12 @@ def _call(work: Callable[[], Value]) -> Value:
     return work()
 
 
+@cache
+def _caller_named(name: str) -> Callable[[Callable[[], Value]], Value]:
+    """After a segfault, its frame in faulthandler's report tells which task was running."""
+    return FunctionType(_call.__code__.replace(co_filename=CRASH_FRAME_FILE, co_name=name), {})
+
+
 class Task(Generic[Value]):
     """Work that can be run again and again, but never while its last run is still in flight."""
 
@@ -88,16 +96,10 @@ class Task(Generic[Value]):
         self.duration = 0.0
         self.step = ""
         self._work = work
-        # After a segfault, this frame in faulthandler's report tells which task was running.
-        code = _call.__code__.replace(co_filename=CRASH_FRAME_FILE, co_name=name)
-        self._call_under_name = FunctionType(code, {})
         self._outcome: Value | Failed = Failed("pending", "has not begun")
-        self._finished = threading.Event()
-        self._finished.set()
-
-    @property
-    def in_flight(self) -> bool:
-        return not self._finished.is_set()
+        self.in_flight = False
+        # Each run holds a new one until it ends. An Event would add 3% to a tick.
+        self._run_lock = threading.Lock()
 
     @property
     def stalled_seconds(self) -> float:
@@ -117,14 +119,24 @@ class Task(Generic[Value]):
             _in_background(self._run_as_job)
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has finished by then."""
-        return _wait(self._finished, seconds)
+        """Whether it has finished by then. A task that waits so is not hung itself."""
+        lock, deadline = self._run_lock, time.monotonic() + seconds
+        while True:
+            left = deadline - time.monotonic()
+            has_finished = lock.acquire(timeout=min(max(left, 0), _BLOCKED_SECONDS / 2))
+            note_progress("waiting")
+            if has_finished:
+                lock.release()
+            if has_finished or time.monotonic() >= deadline:
+                return has_finished
 
     def try_reserve(self) -> bool:
         if self.in_flight:
             return False
         self.started_at, self.progress_at = time.monotonic(), None
-        self._finished.clear()
+        lock = threading.Lock()
+        lock.acquire()
+        self._run_lock, self.in_flight = lock, True
         return True
 
     def run_reserved(self) -> None:
@@ -137,12 +149,16 @@ class Task(Generic[Value]):
             if began < _barred_until.get(self.name, 0):
                 self._outcome = Failed("error", "crashed", crashed=True)
             else:
-                self._outcome = self._call_under_name(self._work)
+                self._outcome = _caller_named(self.name)(self._work)
         except Exception as error:
             log.exception(self.name, error)
             self._outcome = Failed("error", f"failed with {error!r}")
         self.duration = time.monotonic() - began
-        return self._finished.set
+        return self._announce_end
+
+    def _announce_end(self) -> None:
+        lock, self.in_flight = self._run_lock, False
+        lock.release()
 
 
 class AnyTask(Protocol):
@@ -159,17 +175,6 @@ class AnyTask(Protocol):
     def run_reserved(self) -> None: ...
 
 
-def _wait(event: threading.Event, seconds: float) -> bool:
-    """A task that waits for another, with a deadline, is not hung itself."""
-    deadline = time.monotonic() + seconds
-    while not event.wait(min(deadline - time.monotonic(), _BLOCKED_SECONDS / 2)):
-        note_progress("waiting")
-        if time.monotonic() >= deadline:
-            return False
-    note_progress("waiting")
-    return True
-
-
 def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
     """Returns once each task has finished, or has made no progress for `patience` seconds.
 
@@ -177,16 +182,15 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
     serialise them anyway. Whenever all that are running are blocked, the threads double.
     """
     reserved = [task for task in tasks if task.try_reserve()]
-    queued, all_finished, threads = deque(reserved), threading.Event(), 0
+    if not reserved:
+        return
+    queued, threads = deque(reserved), 0
+    ended_threads: SimpleQueue[None] = SimpleQueue()
 
     def run_queued() -> Callable[[], None]:
         while task := _next_of(queued):
             task.run_reserved()
-        return announce_end
-
-    def announce_end() -> None:
-        if not any(each.in_flight for each in reserved):
-            all_finished.set()
+        return lambda: ended_threads.put(None)
 
     while not _are_settled(reserved, patience):
         blocked = sum(1 for task in reserved if task.stalled_seconds >= _BLOCKED_SECONDS)
@@ -194,7 +198,9 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
             for _ in range(more := min(max(threads, 1), len(queued))):
                 _in_background(run_queued)
             threads += more
-        _wait(all_finished, _BLOCKED_SECONDS / 5)
+        with suppress(Empty):
+            ended_threads.get(timeout=_BLOCKED_SECONDS / 5)
+        note_progress("waiting")
     for task in reserved:
         if task.in_flight:
             log.note(f"{task.name}: no progress for {task.stalled_seconds:.1f} s in {task.step}")

@@ -5,7 +5,6 @@ pid returns None where the process has ended, or this user may not look.
 """
 
 import os
-import re
 import sys
 from collections.abc import Collection
 
@@ -21,8 +20,8 @@ def host_name() -> str:
 
 
 def _memory_bytes(text: bytes, key: bytes) -> int | None:
-    found = re.search(b"^" + key + rb": +([0-9]+) kB", text, re.MULTILINE)
-    return int(found[1]) << 10 if found else None
+    _, found, rest = (b"\n" + text).partition(b"\n" + key + b":")
+    return int(rest.split(None, 1)[0]) << 10 if found else None
 
 
 def _used_and_total(free_key: bytes, total_key: bytes) -> tuple[int, int]:

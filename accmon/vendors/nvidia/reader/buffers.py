@@ -28,14 +28,10 @@ _NO_PID = 2**32 - 1
 _FIRST_CAPACITY, _LARGEST_CAPACITY = 128, 1 << 16
 # Room for the widest entry, in case a driver's is wider than expected.
 _ENTRY_BYTES = 40
+_stamp = attrgetter("stamp")
 
 
-class ListedProcess(Struct, frozen=True):
-    pid: int
-    memory_bytes: int | None
-
-
-class Sample(Struct, frozen=True):
+class Sample(Struct, frozen=True, gc=False):
     # Microseconds on the driver's clock, which need not be the host's.
     stamp: int
     percent: int
@@ -43,11 +39,14 @@ class Sample(Struct, frozen=True):
     pid: int = 0
 
 
-def _entries(fill: Callable[[Array[c_char], c_uint], object], layout: str) -> list[tuple[int, ...]]:
-    """`fill` takes a buffer and its capacity, which the driver turns into a count."""
+# Makes the call with a buffer and its capacity, which the driver turns into a count.
+_Fill = Callable[[Array[c_char], c_uint], object]
+
+
+def _entries(fill: _Fill, layout: str) -> list[tuple[int, ...]]:
     capacity = _FIRST_CAPACITY
     for _ in range(5):
-        buffer, count = ctypes.create_string_buffer(capacity * _ENTRY_BYTES), c_uint(capacity)
+        buffer, count = (c_char * (capacity * _ENTRY_BYTES))(), c_uint(capacity)
         try:
             fill(buffer, count)
         except DriverError as error:
@@ -56,28 +55,32 @@ def _entries(fill: Callable[[Array[c_char], c_uint], object], layout: str) -> li
             capacity = min(2 * max(capacity, count.value), _LARGEST_CAPACITY)
         else:
             size = min(count.value, capacity) * struct.calcsize(layout)
-            return list(struct.iter_unpack(layout, memoryview(buffer).cast("B")[:size]))
+            return list(struct.iter_unpack(layout, memoryview(buffer)[:size]))
     raise DriverError(codes.INSUFFICIENT_SIZE)
 
 
-def running_processes(handle: Handle, kind: str) -> list[ListedProcess]:
-    """The Compute, Graphics or MPSCompute list."""
-
-    def read(suffix: str, layout: str) -> list[tuple[int, ...]]:
-        function = symbol(f"nvmlDeviceGet{kind}RunningProcesses{suffix}")
-        return _entries(lambda buffer, count: handle.ask(function, byref(count), buffer), layout)
-
-    # _v2 goes first because its layout never changed.
-    rows = first_supported(
-        partial(read, "_v2", "IQ8x"),
-        lambda: read("_v3", "IQ16x" if _has_wide_entries() else "IQ8x"),
-        partial(read, "", "IQ"),
-    )
+def running_processes(handle: Handle, kind: str) -> list[tuple[int, int | None]]:
+    """Each pid and its memory in bytes, from the Compute, Graphics or MPSCompute list."""
+    try:
+        # _v2 goes first because its layout never changed.
+        rows = _listed(handle, kind, "_v2", "IQ8x")
+    except DriverError as error:
+        if not error.is_unsupported:
+            raise
+        rows = first_supported(
+            partial(_listed, handle, kind, "_v3", "IQ16x" if _has_wide_entries() else "IQ8x"),
+            partial(_listed, handle, kind, "", "IQ"),
+        )
     return [
-        ListedProcess(pid, None if size == _VALUE_NOT_AVAILABLE else size)
+        (pid, None if size == _VALUE_NOT_AVAILABLE else size)
         for pid, size in rows
         if 0 < pid < _NO_PID
     ]
+
+
+def _listed(handle: Handle, kind: str, suffix: str, layout: str) -> list[tuple[int, ...]]:
+    function = symbol(f"nvmlDeviceGet{kind}RunningProcesses{suffix}")
+    return _entries(lambda buffer, count: handle.ask(function, byref(count), buffer), layout)
 
 
 def _has_wide_entries() -> bool:
@@ -87,7 +90,7 @@ def _has_wide_entries() -> bool:
     )
 
 
-def _sampled(fill: Callable[[Array[c_char], c_uint], object], layout: str) -> list[tuple[int, ...]]:
+def _sampled(fill: _Fill, layout: str) -> list[tuple[int, ...]]:
     try:
         return _entries(fill, layout)
     except DriverError as error:
@@ -98,7 +101,8 @@ def _sampled(fill: Callable[[Array[c_char], c_uint], object], layout: str) -> li
 
 def _believable(samples: list[Sample], since: int) -> list[Sample]:
     kept = [each for each in samples if each.stamp > since and each.percent <= 100]
-    return sorted(kept, key=attrgetter("stamp"))
+    kept.sort(key=_stamp)
+    return kept
 
 
 def load_samples(handle: Handle, since: int) -> list[Sample]:

@@ -40,6 +40,8 @@ class Gpu:
         self._card, self._xids, self._settings = card, xids, settings
         self._identity = _first_identity(index, card, earlier)
         self._identification = Retry()
+        # Those of its last row with readings. They seldom change, and are slow to work out.
+        self._reasons: dict[str, str] = {}
         # NVML's code for why it is not open.
         self._failure: int | None = None
         self._has_opened = False
@@ -103,7 +105,7 @@ class Gpu:
                 pointer = call(label, nvml.nvmlDeviceGetHandleByPciBusId, self._card.bus_id)
             else:
                 pointer = call(label, nvml.nvmlDeviceGetHandleByIndex, self.index)
-            handle = Handle(pointer, label)
+            handle = Handle(pointer, label).for_reading("its identity")
             self._identify(handle)
         except DriverError as error:
             self._failure = error.code
@@ -166,7 +168,10 @@ class Gpu:
             row = with_reason(replace(row, xid_errors=self._xids.seen_on(id) or None), reason)
         else:
             row = replace(
-                row, instances=reading.instances, hidden_processes=reading.hidden_processes
+                row,
+                instances=reading.instances,
+                hidden_processes=reading.hidden_processes,
+                missing=self._reasons,
             )
             if reading.is_failing:
                 row = replace(row, state="failing", detail=explain.FAILING)
@@ -174,6 +179,7 @@ class Gpu:
                 row = replace(row, detail=f"Its process list cannot be read ({problem.reason}).")
             readings = {**reading.readings, **layout, "xid_errors": self._xids.count_of(id)}
             row, reason = with_reason(with_readings(row, readings), "unsupported"), "unsupported"
+            self._reasons = row.missing
         return row if row.bus_id else with_readings(row, {"bus_id": Missing(reason)})
 
     def _why_unread(self, others_work: bool) -> tuple[DeviceState, str, str]:

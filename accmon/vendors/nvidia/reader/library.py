@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import pynvml as nvml
@@ -79,13 +80,14 @@ def loaded_path() -> str:
         return ""
 
 
+@cache
 def symbol(name: str) -> Function:
     """The library's own function, for a call that pynvml lacks or gets wrong."""
 
     def function(*arguments: object) -> None:
-        if not has_symbol(name):
+        if (found := getattr(nvml.nvmlLib, name, None)) is None:
             raise nvml.NVMLError(codes.FUNCTION_NOT_FOUND)
-        if code := getattr(nvml.nvmlLib, name)(*arguments):
+        if code := found(*arguments):
             raise nvml.NVMLError(code)
 
     function.__name__ = name
@@ -139,21 +141,17 @@ class Handle(Struct, frozen=True):
     """A GPU or a MIG instance, as NVML knows it."""
 
     pointer: Any
-    # For the log, such as "GPU 0" and "power_watts".
+    # For the log, such as "GPU 0", and "GPU 0, power_watts".
     label: str
-    reading: str = "its identity"
-
-    @property
-    def purpose(self) -> str:
-        return f"{self.label}, {self.reading}"
+    purpose: str = ""
 
     @property
     def address(self) -> int:
         """pynvml's handles do not compare equal, so they are told apart by where they point."""
-        return ctypes.cast(self.pointer, ctypes.c_void_p).value or 0
+        return ctypes.c_void_p.from_buffer(self.pointer).value or 0
 
     def for_reading(self, reading: str) -> "Handle":
-        return Handle(self.pointer, self.label, reading)
+        return Handle(self.pointer, self.label, f"{self.label}, {reading}")
 
     def ask(self, function: Function, *arguments: object) -> Any:
         return call(self.purpose, function, self.pointer, *arguments)

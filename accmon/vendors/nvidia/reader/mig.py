@@ -67,7 +67,9 @@ class MigReader:
             if error.code == codes.NOT_FOUND:
                 return None
             raise
-        handle = Handle(pointer, f"{self._parent.label} MIG slot {slot}")
+        handle = Handle(pointer, f"{self._parent.label} MIG slot {slot}").for_reading(
+            "its identity"
+        )
         id = handle.text("nvmlDeviceGetUUID") or f"MIG-slot-{slot}"
         return handle, self._identities.get(id) or _identify(handle, id)
 

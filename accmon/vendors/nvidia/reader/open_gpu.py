@@ -16,7 +16,7 @@ from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, symbol
 from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
-from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, PROBES, TICK, Probe
+from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, ONCE, PROBES, TICK, Probe
 from accmon.vendors.nvidia.reader.processes import ProcessLists
 from accmon.vendors.nvidia.reader.schedule import Schedule
 from accmon.vendors.nvidia.reader.shares import Load, Shares
@@ -40,7 +40,7 @@ _DOUBTFUL_MEMORY_BYTES = 1 << 30
 _LEAVING_SECONDS = 2.5
 # As the kernel cuts nvidia-cuda-mps-server short.
 _MPS_SERVER = "nvidia-cuda-mps"
-_WDDM = Missing("wddm")
+_WDDM, _GONE = Missing("wddm"), Missing("gone")
 
 
 class GpuReading(Struct, frozen=True):
@@ -58,7 +58,10 @@ class OpenGpu:
         self.handle = handle
         self.pcie = rates.PcieTraffic(handle, task_name, settings.unattended)
         self._gpm = rates.Gpm()
-        self._schedule = Schedule(handle, [*PROBES, *self._stateful_probes(settings)])
+        probes = [*PROBES, *self._stateful_probes(settings)]
+        self._schedule = Schedule(
+            handle, (each for each in probes if not (settings.followed and each.only_for_show))
+        )
         self._mig = MigReader(handle, settings.gpm)
         self._lists = ProcessLists()
         self._shares = Shares(handle, settings)
@@ -79,15 +82,17 @@ class OpenGpu:
                 "pcie_rx_bytes_per_second pcie_tx_bytes_per_second",
                 self.pcie.read,
                 rates.PCIE_FIELDS,
+                only_for_show=True,
             ),
             Probe(
                 TICK,
                 "nvlink_rx_bytes_per_second nvlink_tx_bytes_per_second",
                 rates.CounterRates(rates.NVLINK_FIELDS, 1024).read,
                 rates.NVLINK_FIELDS,
+                only_for_show=True,
             ),
             Probe(
-                TICK,
+                TICK if settings.gpm else ONCE,
                 "sm_activity_percent tensor_activity_percent",
                 lambda gpu, _: self._gpm.read(gpu) if settings.gpm else Missing("off"),
             ),
@@ -158,18 +163,17 @@ class OpenGpu:
         load_now = readings["utilization_percent"]
         self.read_samples(load_now if isinstance(load_now, int | Missing) else None)
         now = time.monotonic()
-        self._listed_at = {
-            p: at for p, at in self._listed_at.items() if now - at < _LEAVING_SECONDS
-        }
-        unlisted = self._shares.working_pids(self._looks_back) - listed_before.keys()
-        unlisted -= self._listed_at.keys()
-        if unlisted - self._lists.holders.keys():
+        strays = self._shares.working_pids(self._looks_back) - self._lists.holders.keys()
+        if self._listed_at.keys() != self._lists.holders.keys():
+            recent = self._listed_at.items()
+            self._listed_at = {pid: at for pid, at in recent if now - at < _LEAVING_SECONDS}
+        if strays := strays.difference(listed_before, self._listed_at):
             # It may have opened the GPU a moment ago.
             self._lists.read(targets)
             self._lists.read_skipped()
         self._listed_at.update(dict.fromkeys(self._lists.holders, now))
         self._unaccounted = self._remainder(readings)
-        return unlisted - self._lists.holders.keys()
+        return strays - self._lists.holders.keys()
 
     def _remainder(self, readings: dict[str, object]) -> int | Missing:
         """The memory in use that no listed process holds."""
@@ -195,10 +199,11 @@ class OpenGpu:
     def _mps_server_may_work(self) -> bool:
         """An MPS server is booked with the work of its clients, which may not be listed."""
         known = self._is_mps_server
-        self._is_mps_server = {
-            pid: known[pid] if pid in known else _is_named(pid, _MPS_SERVER)
-            for pid in self._lists.holders
-        }
+        if known.keys() != self._lists.holders.keys():
+            self._is_mps_server = {
+                pid: known[pid] if pid in known else _is_named(pid, _MPS_SERVER)
+                for pid in self._lists.holders
+            }
         servers = [pid for pid, is_server in self._is_mps_server.items() if is_server]
         return any(self._shares.of_process(pid).peak != 0 for pid in servers)
 
@@ -211,18 +216,13 @@ class OpenGpu:
                 load = Load(Missing("other_namespace"), Missing("other_namespace"))
             elif load.peak == 0 and (holder.type == "M" or (serves_others and holder.type != "G")):
                 load = Load(Missing("no_samples"), Missing("no_samples"))
-            row = Process(pid, device_id, holder.type, instance=next(iter(holder.memory)))
-            memory = UNSUPPORTED if holder.memory_bytes is None else holder.memory_bytes
-            readings: dict[str, object] = {
-                "device_memory_bytes": _WDDM
-                if self._is_wddm and not holder.memory_bytes
-                else memory,
-                "utilization_percent": load.mean,
-                "utilization_peak_percent": load.peak,
-            }
-            if pid not in confirmed:
-                readings["command"] = Missing("other_namespace")
-            rows.append(with_readings(row, readings))
+            memory: int | Missing = (
+                UNSUPPORTED if holder.memory_bytes is None else holder.memory_bytes
+            )
+            if self._is_wddm and not holder.memory_bytes:
+                memory = _WDDM
+            row = Process(pid, device_id, holder.type, next(iter(holder.memory)))
+            rows.append(_with_figures(row, memory, load, pid in confirmed))
         return rows
 
     def _last_work_of_departed(self) -> list[Process]:
@@ -233,20 +233,24 @@ class OpenGpu:
                 continue
             load = self._shares.of_process(row.pid)
             if not isinstance(load.peak, Missing) and load.peak:
-                readings: dict[str, object] = {
-                    "device_memory_bytes": Missing("gone"),
-                    "utilization_percent": load.mean,
-                    "utilization_peak_percent": load.peak,
-                }
-                if "command" in row.missing:
-                    readings["command"] = Missing(row.missing["command"])
                 bare = Process(row.pid, row.device, row.type, row.instance)
-                rows.append(with_readings(bare, readings))
+                rows.append(_with_figures(bare, _GONE, load, "command" not in row.missing))
         return rows
 
     def close(self) -> None:
         self._gpm.close()
         self._mig.close()
+
+
+def _with_figures(row: Process, memory: int | Missing, load: Load, is_local: bool) -> Process:
+    readings: dict[str, object] = {
+        "device_memory_bytes": memory,
+        "utilization_percent": load.mean,
+        "utilization_peak_percent": load.peak,
+    }
+    if not is_local:
+        readings["command"] = Missing("other_namespace")
+    return with_readings(row, readings)
 
 
 def _is_wddm(handle: Handle) -> bool:

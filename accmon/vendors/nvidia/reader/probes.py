@@ -24,6 +24,7 @@ _POWER_AVERAGE = Field(nvml.NVML_FI_DEV_POWER_AVERAGE)
 _POWER_INSTANT = Field(nvml.NVML_FI_DEV_POWER_INSTANT)
 _RECOVERY_ACTION = Field(nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
 
+_INVALID = Missing("invalid")
 _IDLE_BIT = 0x1
 _THROTTLE_BITS = {
     0x2: "application clock setting",
@@ -53,6 +54,8 @@ class Probe(Struct, frozen=True):
     fields: tuple[Field, ...] = ()
     # Whether it is also read at once when load begins or ends, or throttling changes.
     follows_load: bool = False
+    # Whether it is left out under `accmon run`, which shows and stores nothing that uses it.
+    only_for_show: bool = False
 
 
 def _call(function: Function, *arguments: int, then: Function = int) -> Read:
@@ -74,7 +77,8 @@ def _watts(milliwatts: int) -> float:
 
 def _utilization(gpu: Handle, _: FieldValues) -> tuple[int | Missing, ...]:
     rates = gpu.ask(nvml.nvmlDeviceGetUtilizationRates)
-    return tuple(each if each <= 100 else Missing("invalid") for each in (rates.gpu, rates.memory))
+    load, traffic = rates.gpu, rates.memory
+    return load if load <= 100 else _INVALID, traffic if traffic <= 100 else _INVALID
 
 
 def memory_of(handle: Handle) -> tuple[int, int, int]:
@@ -175,8 +179,18 @@ PROBES = (
         _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
         follows_load=True,
     ),
-    Probe(SOMETIMES, "encoder_percent", _first_of_pair(nvml.nvmlDeviceGetEncoderUtilization)),
-    Probe(SOMETIMES, "decoder_percent", _first_of_pair(nvml.nvmlDeviceGetDecoderUtilization)),
+    Probe(
+        SOMETIMES,
+        "encoder_percent",
+        _first_of_pair(nvml.nvmlDeviceGetEncoderUtilization),
+        only_for_show=True,
+    ),
+    Probe(
+        SOMETIMES,
+        "decoder_percent",
+        _first_of_pair(nvml.nvmlDeviceGetDecoderUtilization),
+        only_for_show=True,
+    ),
     Probe(SOMETIMES, "fan_percent", _call(nvml.nvmlDeviceGetFanSpeed), follows_load=True),
     Probe(
         SOMETIMES,
@@ -184,6 +198,7 @@ PROBES = (
         # Cards without the sensor may answer 0.
         lambda _, fields: fields[_MEMORY_TEMP] or UNSUPPORTED,
         (_MEMORY_TEMP,),
+        only_for_show=True,
     ),
     Probe(
         RARELY,

@@ -9,7 +9,6 @@ from msgspec import Struct
 from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.model.snapshot import ProcessType
 from accmon.vendors.nvidia.reader import buffers
-from accmon.vendors.nvidia.reader.buffers import ListedProcess
 from accmon.vendors.nvidia.reader.library import Handle, attempt
 
 # The graphics list costs milliseconds, and it and the MPS list are empty on most servers.
@@ -66,10 +65,8 @@ class ProcessLists:
 
     def _add(self, instance: str | None, handle: Handle, kind: str) -> None:
         key, handle = (instance, kind), handle.for_reading("its processes")
-        rows: list[ListedProcess] | Missing = attempt(
-            partial(buffers.running_processes, handle, kind)
-        )
-        if isinstance(rows, Missing):
+        rows = attempt(partial(buffers.running_processes, handle, kind))
+        if not isinstance(rows, list):
             # A driver that has never had such a list has no such process.
             if kind == "Compute" or rows != UNSUPPORTED or key in self._has_worked:
                 self.problem = rows
@@ -82,9 +79,8 @@ class ProcessLists:
             self._empty_at.pop(key, None)
         else:
             self._empty_at[key] = time.monotonic()
-        for row in rows:
-            if holder := self.holders.get(row.pid):
-                holder.merge(_TYPES[kind], instance, row.memory_bytes)
+        for pid, size in rows:
+            if holder := self.holders.get(pid):
+                holder.merge(_TYPES[kind], instance, size)
             else:
-                size = row.memory_bytes
-                self.holders[row.pid] = Holder(_TYPES[kind], {instance: size}, size)
+                self.holders[pid] = Holder(_TYPES[kind], {instance: size}, size)

@@ -68,8 +68,7 @@ class PcieTraffic:
         is_first, self._is_first = self._is_first, False
         # Some drivers keep 32 bits of a 64-bit field, and at full speed that wraps six times a
         # second. Only a count beyond 32 bits shows that this one does not.
-        is_wide = attempt(lambda: any(fields[counter] >> 32 for counter in PCIE_FIELDS))
-        if is_wide is True:
+        if any(fields.get(counter, 0) >> 32 for counter in PCIE_FIELDS):
             self.wants_sample = False
             return self._counters.read(handle, fields)
         outcome = self.sampler.outcome

@@ -66,7 +66,7 @@ class DeviceLoad(Struct, frozen=True):
 
     @property
     def mean(self) -> float:
-        return sum(each.percent for each in self.samples) / len(self.samples)
+        return sum([each.percent for each in self.samples]) / len(self.samples)
 
 
 class DeviceSampler:

@@ -20,6 +20,7 @@ class _Entry:
         self.probe = probe
         self.keys = probe.keys.split()
         self.handle = handle.for_reading(self.keys[0])
+        # Of the next reading, or after a failure the next try.
         self.due_at = 0.0
         self.retry = Retry()
 
@@ -30,47 +31,47 @@ class Schedule:
         self.readings: dict[str, object] = {}
         # By key, NVML's code for each reading that is failing now.
         self.error_codes: dict[str, int] = {}
-        self._handle = handle
+        self._handle = handle.for_reading("its field values")
         self._entries = [_Entry(probe, handle) for probe in probes]
         self._fields = FieldValues()
+        self._activity: object = None
 
     def run_due(self) -> None:
         """Raises DriverError where the device as a whole is out."""
         is_first = not self.readings
-        mig_before, activity_before = self.readings.get("mig_enabled"), self._activity()
+        mig_before, activity_before = self.readings.get("mig_enabled"), self._activity
         now = time.monotonic()
-        due = [each for each in self._entries if now >= each.due_at and each.retry.is_due]
+        due = [each for each in self._entries if now >= each.due_at]
         self._run(due)
+        load = self.readings["utilization_percent"]
+        is_busy = load > 0 if isinstance(load, int) else load
+        self._activity = is_busy, self.readings["throttle_reasons"]
         if is_first:
             return
         if self.readings["mig_enabled"] != mig_before:
             # What is supported changes with the MIG mode.
             self._fields = FieldValues()
             self._run([each for each in self._entries if each.retry.problem or each not in due])
-        elif self._activity() != activity_before:
+        elif self._activity != activity_before:
             # Clocks and the PCIe link follow the load, and old readings would look like faults.
             followers = [each for each in self._entries if each.probe.follows_load]
             self._run([each for each in followers if each.retry.is_due and each not in due])
 
-    def _activity(self) -> tuple[object, object]:
-        load = self.readings.get("utilization_percent")
-        is_busy = load if isinstance(load, Missing) else bool(load)
-        return is_busy, self.readings.get("throttle_reasons")
-
     def _run(self, entries: list[_Entry]) -> None:
-        users = [each for each in entries if each.probe.fields]
-        handle = self._handle.for_reading(" and ".join(each.keys[0] for each in users))
-        self._fields.fetch(handle, [field for each in users for field in each.probe.fields])
+        self._fields.fetch(self._handle, [field for each in entries for field in each.probe.fields])
+        readings, now = self.readings, time.monotonic()
         for entry in entries:
-            result = self._read(entry)
-            if isinstance(result, tuple) and len(entry.keys) > 1:
-                self.readings.update(zip(entry.keys, result, strict=True))
+            result = self._read(entry, now)
+            if len(entry.keys) == 1:
+                readings[entry.keys[0]] = result
+            elif isinstance(result, tuple):
+                readings.update(zip(entry.keys, result, strict=True))
             else:
-                self.readings.update(dict.fromkeys(entry.keys, result))
+                readings.update(dict.fromkeys(entry.keys, result))
 
-    def _read(self, entry: _Entry) -> object:
-        began = time.monotonic()
-        self.error_codes.pop(entry.keys[0], None)
+    def _read(self, entry: _Entry, now: float) -> object:
+        if self.error_codes:
+            self.error_codes.pop(entry.keys[0], None)
         try:
             result = entry.probe.read(entry.handle, self._fields)
         except DriverError as error:
@@ -78,14 +79,17 @@ class Schedule:
                 raise
             if error.missing.reason == "error":
                 self.error_codes[entry.keys[0]] = error.code
+            if entry.probe.fields:
+                # The log has the call that fetched it only by the field's number.
+                log.note(f"{entry.handle.purpose}: error {error.code}")
             problem = error.missing
         except Exception as error:
             log.exception(entry.handle.purpose, error)
             problem = Missing("error")
         else:
             entry.retry.succeeded()
-            entry.due_at = began + entry.probe.period - _EARLY_SECONDS
+            entry.due_at = now + entry.probe.period - _EARLY_SECONDS
             return result
         entry.retry.failed(problem)
-        entry.due_at = 0.0
+        entry.due_at = entry.retry.retry_at
         return problem

@@ -5,7 +5,6 @@ So a process is at 0 only where the device's own figures agree.
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Collection
 
 from msgspec import Struct
@@ -25,7 +24,7 @@ _NO_SAMPLES = Missing("no_samples")
 _LONGEST_INTERVAL_WITHOUT_SAMPLES = 2.0
 
 
-class Load(Struct, frozen=True):
+class Load(Struct, frozen=True, gc=False):
     mean: float | Missing
     peak: float | Missing
 
@@ -69,30 +68,29 @@ class Shares:
         look_back = min(max(time.time() - self._not_before, 0.2), FIRST_WINDOW_SECONDS)
         seconds = look_back if read_at is None else self._read_at - read_at
         stretch = _Stretch(seconds, self._device_sampler.read(look_back))
-        if isinstance(stretch.device, Missing) and read_at and self._is_long(seconds):
+        device = stretch.device if isinstance(stretch.device, DeviceLoad) else None
+        if not device and read_at and self._is_long(seconds):
             stretch.device = _PARTIAL
         self._stretches.append(stretch)
-        device = None if isinstance(stretch.device, Missing) else stretch.device
         now = load_now if isinstance(load_now, int) else 0
-        busy = bool(now or (device and device.mean))
+        mean = device.mean if device else 0
+        busy = bool(now or mean)
         if listed or busy:
             loads = self._process_sampler.read(device, busy, look_back if read_at is None else None)
             if isinstance(loads, Missing):
                 stretch.doubt = loads
                 return
             for pid, percents in _by_process(loads.samples, listed).items():
-                stretch.means[pid], stretch.peaks[pid] = (
-                    sum(percents) / len(percents),
-                    max(percents),
-                )
+                stretch.means[pid] = sum(percents) / len(percents)
+                stretch.peaks[pid] = max(percents)
             for pid, percents in _by_process(loads.earlier, listed).items():
                 stretch.peaks[pid] = max(stretch.peaks.get(pid, 0), *percents)
         means_before, self._last_means = self._last_means, stretch.means
         self._has_seen_work = self._has_seen_work or any(stretch.peaks.values())
         booked = sum(stretch.means.values())
-        if device and (device.mean or booked):
+        if device and (mean or booked):
             # These samples cover the same time as the shares.
-            load = device.mean
+            load = mean
         else:
             # The utilisation covers about a second, and may still show the last tick's work.
             load = now
@@ -111,7 +109,7 @@ class Shares:
         return min(seconds, self._interval) > _LONGEST_INTERVAL_WITHOUT_SAMPLES
 
     def of_device(self) -> Load:
-        loads = [each.device for each in self._stretches if not isinstance(each.device, Missing)]
+        loads = [each.device for each in self._stretches if isinstance(each.device, DeviceLoad)]
         percents = [sample.percent for each in loads for sample in each.earlier + each.samples]
         if not percents and isinstance(problem := self._stretches[0].device, Missing):
             return Load(problem, problem)
@@ -123,7 +121,8 @@ class Shares:
         doubt: Missing | None = None
         peak = seconds = total = 0.0
         for stretch in self._stretches:
-            peak = max(peak, stretch.peaks.get(pid, 0))
+            if (highest := stretch.peaks.get(pid, 0)) > peak:
+                peak = highest
             share = stretch.means.get(pid, 0)
             if not share and (stretch.doubt or pid in stretch.maybe_working):
                 doubt = stretch.doubt or _NO_SAMPLES
@@ -147,9 +146,9 @@ class Shares:
 
 
 def _by_process(samples: list[Sample], listed: Collection[int]) -> dict[int, list[int]]:
-    percents: defaultdict[int, list[int]] = defaultdict(list)
+    percents: dict[int, list[int]] = {}
     for sample in samples:
         # Some drivers name the thread that submitted the work.
         pid = sample.pid if sample.pid in listed else system.process_of_thread(sample.pid)
-        percents[pid or sample.pid].append(sample.percent)
+        percents.setdefault(pid or sample.pid, []).append(sample.percent)
     return percents
