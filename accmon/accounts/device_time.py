@@ -1,6 +1,5 @@
 """Device-seconds held and busy: a job's own, and its part of its user's and its project's."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct, field
@@ -49,13 +48,13 @@ class Holder(Struct, gc=False):
 
 def add_device_seconds(device: Device, holders: Sequence[Holder]) -> None:
     """Add a tick of the device to each of its holders."""
-    users: defaultdict[str | None, list[Holder]] = defaultdict(list)
-    projects: defaultdict[tuple[str, str | None], list[Holder]] = defaultdict(list)
+    users: dict[str | None, list[Holder]] = {}
+    projects: dict[tuple[str, str | None], list[Holder]] = {}
     for each in holders:
         job, seconds, percent = each.job, each.seconds, each.percent
         each.time.own.add(seconds, None if percent is None else seconds * percent / 100)
-        users[job.user].append(each)
-        projects[job.kind, job.project].append(each)
+        users.setdefault(job.user, []).append(each)
+        projects.setdefault((job.kind, job.project), []).append(each)
     for group in users.values():
         held, busy = _part_of_each(device, group, len(holders))
         for each in group:

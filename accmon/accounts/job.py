@@ -74,13 +74,13 @@ class JobAccount(Struct, gc=False):
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         self._describe(job, job.verdict if usage.out_of_view else "unknown")
+        if age is not None and (self.age is None or age > self.age):
+            self.age = age
         if job.state != "running" and not usage.opened:
             self.holding_seconds, self.only_held = 0.0, False
-            self.age = larger(self.age, age)
             self.last_seen = now if job.state == "suspended" else self.last_seen
             return
         self.last_seen = now
-        self.age = larger(self.age, age)
         self.watched_seconds += seconds if usage.watched else 0.0
         if usage.seen:
             self.ticks += 1
@@ -88,10 +88,11 @@ class JobAccount(Struct, gc=False):
             self.miss(_CONTESTED_TICK_WEIGHT if usage.may_have_worked else 1)
         self._add_places(usage, now, seconds)
         self.opened = self.opened or usage.opened
-        self._note_pids(usage.pids)
+        if usage.pids != self.pids:
+            self._note_pids(usage.pids)
         self._add_load(usage, now, seconds, age)
-        if usage.memory_bytes is not None:
-            self.peak_memory_bytes = max(self.peak_memory_bytes or 0, usage.memory_bytes)
+        if usage.memory_bytes != self.peak_memory_bytes:
+            self.peak_memory_bytes = larger(self.peak_memory_bytes, usage.memory_bytes)
         for place in usage.places:
             if place.rows:
                 self.peak_celsius = larger(self.peak_celsius, place.device.temperature_celsius)
@@ -99,9 +100,8 @@ class JobAccount(Struct, gc=False):
             self.joules = (self.joules or 0.0) + usage.joules
         self.joules_estimated = self.joules_estimated or usage.shared
         if usage.throttled is not None:
-            self.throttled_seconds = added(
-                self.throttled_seconds, seconds if usage.throttled else 0.0
-            )
+            slowed = seconds if usage.throttled else 0.0
+            self.throttled_seconds = (self.throttled_seconds or 0.0) + slowed
 
     def miss(self, ticks: int) -> None:
         self.ticks += ticks
@@ -112,9 +112,9 @@ class JobAccount(Struct, gc=False):
             rows = [row for place in usage.places for row in place.rows if row.command]
             rows.sort(key=lambda row: row.pid != self.job.pid)
             self.command = (rows[0].command or "")[:_COMMAND_KEPT] if rows else None
-        if not usage.places or self._lacks_places:
-            return
         if self.on_devices is None:
+            if not usage.places or self._lacks_places:
+                return
             self.on_devices = {}
         is_measured = usage.percents or usage.seen
         milliseconds = round(1000 * (seconds or LONE_SAMPLE_SECONDS)) if is_measured else 0
@@ -163,15 +163,14 @@ class JobAccount(Struct, gc=False):
         # A suspended task has no process to take its owner from.
         user = job.user or self.job.user
         self.job = replace(job, user=user, verdict=verdict_from_elsewhere, findings=())
-        self._note_devices(job.devices)
+        if job.devices != self.devices:
+            self._note_devices(job.devices)
 
     def _note_devices(self, devices: tuple[str, ...]) -> None:
-        if devices != self.devices:
-            self.devices = tuple(dict.fromkeys(self.devices + devices))
+        self.devices = tuple(dict.fromkeys(self.devices + devices))
 
     def _note_pids(self, pids: tuple[int, ...]) -> None:
-        if pids != self.pids:
-            self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
+        self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
 
     def note_findings(self, findings: tuple[Finding, ...]) -> None:
         if findings == self.findings or all(each in self.findings for each in findings):

@@ -13,6 +13,7 @@ from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.device import id_while_asleep
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding, Job, Snapshot
+from accmon.model.times import Instant, epoch
 
 FINISHED_JOBS_KEPT = 200
 
@@ -29,6 +30,8 @@ class Ledger:
         self.devices: dict[str, DeviceAccount] = {}
         self.usages: dict[str, Usage] = {}
         self._findings: dict[str, tuple[Finding, ...]] = {}
+        self._starts: list[Instant | None] = []
+        self._start_times: list[float | None] = []
         self.simulated = False
         # The time of the last snapshot that held readings.
         self.until = 0.0
@@ -47,21 +50,15 @@ class Ledger:
         self.until = now
         self.usages = usage_by_job(snapshot, previous, seconds)
         holders: dict[str, list[Holder]] = {device.id: [] for device in snapshot.devices}
-        for job in snapshot.jobs:
-            account = self.jobs.get(job.id)
-            if account is None:
-                account = self.jobs[job.id] = JobAccount(
-                    replace(job, verdict="unknown"), now, now, job.devices
-                )
-            age = snapshot.age_of(job) if job.elapsed_seconds is None else job.elapsed_seconds
-            # A job cannot have been watched for longer than it has lived.
-            watched = seconds if age is None or age > seconds or account.ticks else age
-            account.add(job, self.usages[job.id], now, watched, age)
-            if account.device_time:
-                for place in self.usages[job.id].places:
-                    percent = place.load[0] if place.load else None
-                    holder = Holder(account.job, account.device_time, watched, percent)
-                    holders[place.device.id].append(holder)
+        carried, self.evidence, self._findings = self.evidence, {}, {}
+        jobs = []
+        for job, age in zip(snapshot.jobs, self._ages(snapshot), strict=True):
+            usage = self.usages[job.id]
+            account = self._add_job(job, usage, age, holders)
+            if findings := self._find(snapshot, job, usage, carried.get(job.id)):
+                account.note_findings(findings)
+                self._findings[job.id] = findings
+            jobs.append(replace(job, verdict=account.verdict, findings=findings))
         earlier = {device.id: device for device in previous.devices} if previous else {}
         for device in snapshot.devices:
             if device.id not in self.devices:
@@ -69,18 +66,43 @@ class Ledger:
             self.devices[device.id].add(device, earlier.get(device.id), now, seconds)
             if device.is_read:
                 add_device_seconds(device, holders[device.id])
-        carried, self.evidence = self.evidence, {}
-        jobs = []
-        for job in snapshot.jobs:
-            account = self.jobs[job.id]
-            if findings := self._find(snapshot, job, carried.get(job.id)):
-                account.note_findings(findings)
-            jobs.append(replace(job, verdict=account.verdict, findings=findings))
-        self._findings = {job.id: job.findings for job in jobs if job.findings}
         return replace(snapshot, devices=with_availability(snapshot, self.jobs), jobs=tuple(jobs))
 
-    def _find(self, snapshot: Snapshot, job: Job, evidence: Evidence | None) -> tuple[Finding, ...]:
-        usage, now, seconds = self.usages[job.id], self.until, self.last_seconds
+    def _ages(self, snapshot: Snapshot) -> list[float | None]:
+        """Of each job. Reading the same starts again on every tick was a tenth of the fold."""
+        starts = [job.started for job in snapshot.jobs]
+        if starts != self._starts:
+            self._starts, self._start_times = (
+                starts,
+                [None if each is None else epoch(each) for each in starts],
+            )
+        ages = [job.elapsed_seconds for job in snapshot.jobs]
+        for at, began in enumerate(self._start_times):
+            if ages[at] is None and began is not None:
+                ages[at] = self.until - began if self.until > began else 0.0
+        return ages
+
+    def _add_job(
+        self, job: Job, usage: Usage, age: float | None, holders: dict[str, list[Holder]]
+    ) -> JobAccount:
+        now, seconds = self.until, self.last_seconds
+        if (account := self.jobs.get(job.id)) is None:
+            account = JobAccount(replace(job, verdict="unknown"), now, now, job.devices)
+            self.jobs[job.id] = account
+        # A job cannot have been watched for longer than it has lived.
+        watched = seconds if age is None or age > seconds or account.ticks else age
+        account.add(job, usage, now, watched, age)
+        if account.device_time:
+            for place in usage.places:
+                percent = place.load[0] if place.load else None
+                holder = Holder(account.job, account.device_time, watched, percent)
+                holders[place.device.id].append(holder)
+        return account
+
+    def _find(
+        self, snapshot: Snapshot, job: Job, usage: Usage, evidence: Evidence | None
+    ) -> tuple[Finding, ...]:
+        now, seconds = self.until, self.last_seconds
         if not is_whole(snapshot, job, usage):
             # Only what was found before the filter takes all of the job into account.
             return job.findings

@@ -105,41 +105,42 @@ class _Tick:
         return all(device.covers_interval for device in self._snapshot.devices)
 
     def credit(self, device: Device, usages: dict[str, Usage]) -> None:
-        by_job: defaultdict[str | None, list[Process]] = defaultdict(list)
+        by_job: dict[str | None, list[Process]] = {}
         for row in self.rows[device.id]:
-            by_job[row.job].append(row)
+            by_job.setdefault(row.job, []).append(row)
         loads = {job: _own_load(own) for job, own in by_job.items()}
-        is_contested = not all(load and load[1] for load in loads.values()) and (
-            self._lasting_unclaimed_load(device) >= CLEAR_WORK_PERCENT
-        )
-        if (
-            is_contested
-            or device.missing.get("utilization_percent", "unsupported") != "unsupported"
-        ):
-            # A share of 0 stands only where the device's own figures agree.
-            loads = {job: load if load and load[1] else None for job, load in loads.items()}
-        if len(loads) == 1:
-            loads = {job: load or self._load_if_alone(device, job) for job, load in loads.items()}
-        elif None in loads.values():
-            loads = {
-                job: load or self._load_beside_desktop(device, job) for job, load in loads.items()
-            }
-        shared = device.is_read and (len(loads) > 1 or device.hidden_processes)
+        is_contested = False
+        if any(not load or not load[1] for load in loads.values()):
+            is_contested = self._lasting_unclaimed_load(device) >= CLEAR_WORK_PERCENT
+            loads = self._checked_against_device(device, loads, is_contested)
+        is_read = device.is_read
+        shared = is_read and (len(loads) > 1 or device.hidden_processes)
         energies = self._split_energy(device, loads, shared)
-        watched = device.is_read and device.covers_interval
+        watched = is_read and device.covers_interval
         throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
         for job, own in by_job.items():
             if job is None or job not in usages:
                 continue
-            usage = usages[job]
-            _add_processes(usage, own, loads[job])
-            usage.places += (Place(device, own, loads[job], not shared),)
+            usage, load = usages[job], loads[job]
+            _add_processes(usage, own, load)
+            usage.places += (Place(device, own, load, not shared),)
             usage.watched = usage.watched or watched
-            usage.may_have_worked = usage.may_have_worked or (is_contested and not loads[job])
+            usage.may_have_worked = usage.may_have_worked or (is_contested and not load)
             usage.shared = usage.shared or shared
             usage.throttled = usage.throttled or throttled
             if job in energies:
                 usage.joules = (usage.joules or 0) + energies[job]
+
+    def _checked_against_device(
+        self, device: Device, loads: dict[str | None, Load | None], is_contested: bool
+    ) -> dict[str | None, Load | None]:
+        """For where a job has no share, or one of 0."""
+        is_unread = device.missing.get("utilization_percent", "unsupported") != "unsupported"
+        if is_contested or is_unread:
+            # A share of 0 stands only where the device's own figures agree.
+            loads = {job: load if load and load[1] else None for job, load in loads.items()}
+        infer = self._load_if_alone if len(loads) == 1 else self._load_beside_desktop
+        return {job: load or infer(device, job) for job, load in loads.items()}
 
     def unopened_places(self, job: Job, usage: Usage) -> tuple[Place, ...]:
         """The devices that the job was given, and is not on."""
@@ -164,7 +165,7 @@ class _Tick:
         joules = device_joules(device, self._devices_before.get(device.id), self._seconds)
         if joules is None:
             return {}
-        total = sum(load[0] for load in loads.values() if load)
+        total = sum([load[0] for load in loads.values() if load])
         if device.hidden_processes or None in loads.values():
             total = max(total, device.utilization_percent or 0)
         return {
@@ -249,10 +250,17 @@ def _own_load(rows: list[Process]) -> Load | None:
     total = peak = 0.0
     is_complete = True
     for row in rows:
-        is_complete = is_complete and row.utilization_percent is not None
-        total += row.utilization_percent or 0
-        peak = max(peak, row.utilization_peak_percent or 0)
-    return (min(total, 100), min(max(peak, total), 100)) if is_complete or total or peak else None
+        if row.utilization_percent is None:
+            is_complete = False
+        else:
+            total += row.utilization_percent
+        if row.utilization_peak_percent and row.utilization_peak_percent > peak:
+            peak = row.utilization_peak_percent
+    if not (is_complete or total or peak):
+        return None
+    # Comparisons, since min() and max() here were a twentieth of the fold.
+    peak = total if total > peak else peak
+    return 100 if total > 100 else total, 100 if peak > 100 else peak
 
 
 def _add_processes(usage: Usage, rows: list[Process], load: Load | None) -> None:
@@ -264,6 +272,7 @@ def _add_processes(usage: Usage, rows: list[Process], load: Load | None) -> None
             usage.memory_bytes = (usage.memory_bytes or 0) + row.device_memory_bytes
     if load:
         usage.percents += (load[0],)
-        usage.peak = max(usage.peak or 0, load[1])
+        if usage.peak is None or load[1] > usage.peak:
+            usage.peak = load[1] or 0
     else:
         usage.seen = False

@@ -1,6 +1,6 @@
 """How a reading is declared. Every output derives its columns, names and help from this."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Annotated, TypeVar, get_args
@@ -47,6 +47,7 @@ Number = Integer | Annotated[float, Meta(gt=-1e20, lt=1e20)]
 Amount = Count | Annotated[float, Meta(ge=0, lt=1e20)]
 
 Record = TypeVar("Record", bound=Struct)
+_missing = attrgetter("missing")
 
 
 class Metric(Struct, frozen=True):
@@ -112,6 +113,15 @@ def with_reason(record: Record, reason: str) -> Record:
         key for key, value in zip(metrics_of(type(record)), readings, strict=True) if value is None
     )
     return replace(record, missing=dict.fromkeys(unknown, reason) | missing)
+
+
+def all_with_reason(records: Sequence[Record], reason: str) -> tuple[Record, ...]:
+    """`with_reason` for each, and quicker where none needs it. They are all of one type."""
+    if records:
+        readings = map(_all_readings(type(records[0])), records)
+        if [each.count(None) for each in readings] != list(map(len, map(_missing, records))):
+            return tuple(with_reason(each, reason) for each in records)
+    return tuple(records)
 
 
 @cache

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import FieldInfo, fields, replace
 
 from accmon.model import secrets
-from accmon.model.metrics import metrics_of, with_reason
+from accmon.model.metrics import all_with_reason, metrics_of, with_reason
 from accmon.model.snapshot import (
     SCHEMA,
     Device,
@@ -157,8 +157,8 @@ def _checked(snapshot: Snapshot, previous: Snapshot | None = None) -> Snapshot:
     return replace(
         snapshot,
         host=with_reason(snapshot.host, "unreported"),
-        devices=tuple(with_reason(each, "unreported") for each in snapshot.devices),
-        processes=tuple([with_reason(each, "unreported") for each in rows]),
+        devices=all_with_reason(snapshot.devices, "unreported"),
+        processes=all_with_reason(rows, "unreported"),
     )
 
 
