@@ -22,6 +22,7 @@ _MEANS = "mean "
 # A series with this before its `what` has the peaks within each tick, and raises the other's.
 BURSTS = "bursts of "
 _NO_LIMIT = 1 << 40
+_CELLS = [bytes([cell]) for cell in range(102)]
 
 # What is measured, and of which device, job or process.
 Key = tuple[str, str]
@@ -81,6 +82,9 @@ class _Track(Struct, gc=False):
             self.first += extra
 
     def get(self, first: int, end: int) -> bytes:
+        start, stop = first - self.first, end - self.first
+        if 0 <= start <= stop:
+            return bytes(self.cells[start:stop]).ljust(end - first, b"\0")
         before = min(max(self.first - first, 0), end - first)
         known = self.cells[max(first - self.first, 0) : max(end - self.first, 0)]
         return (bytes(before) + known).ljust(end - first, b"\0")
@@ -182,16 +186,16 @@ class History:
             if value is None:
                 continue
             series = known.get(key) or known.setdefault(key, _Series())
-            cell = 101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1
+            cells = _CELLS[101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1] * count
             if count > _LONGEST_APPEND:
-                series.put_seconds(first, bytes([cell]) * count)
+                series.put_seconds(first, cells)
                 continue
             track = series.seconds
-            if count == 1 and first == track.first + len(track.cells):
+            if first == track.first + len(track.cells):
                 # The usual case. The next settling trims the track.
-                track.cells.append(cell)
+                track.cells += cells
             else:
-                track.put(first, bytes([cell]) * count, keep)
+                track.put(first, cells, keep)
             if series.unsettled is None:
                 series.unsettled = first
 
@@ -202,16 +206,14 @@ class History:
         tier, first, end, spans = _grid(int(now), window, count)
         means, peaks = self._cells(key, tier, first, end)
         if count >= end - first:
-            spread = b"".join(map(means.__getitem__, spans))
-            return Columns(
-                spread, spread if peaks == means else b"".join(map(peaks.__getitem__, spans))
-            )
+            starts = [each.start for each in spans]
+            return Columns(bytes([means[at] for at in starts]), bytes([peaks[at] for at in starts]))
         if means == peaks and means.count(means[0]) == len(means):
             # A flat graph, as those of memory and of idle devices mostly are.
             return Columns(means[:count], means[:count])
         return Columns(
-            bytes(map(mean_of, map(means.__getitem__, spans))),
-            bytes(map(max, map(peaks.__getitem__, spans))),
+            bytes([mean_of(means[each]) for each in spans]),
+            bytes([max(peaks[each]) for each in spans]),
         )
 
     def cells(self, key: Key, now: float, window: int) -> Columns:
@@ -274,7 +276,8 @@ def _grid(second: int, window: int, count: int) -> tuple[int, int, int, list[sli
     step = TIERS[tier][0]
     cells, newest = max(window // step, 1), second // step
     last = ((newest + 1) * count - 1) // cells
-    edges = [column * cells // count for column in range(last - count + 1, last + 2)]
+    edges = [each // count for each in range((last - count + 1) * cells, (last + 2) * cells, cells)]
     first = edges[0]
-    spans = [slice(low - first, max(high, low + 1) - first) for low, high in pairwise(edges)]
+    starts = [edge - first for edge in edges]
+    spans = [slice(low, high if high > low else low + 1) for low, high in pairwise(starts)]
     return tier, first, first + spans[-1].stop, spans

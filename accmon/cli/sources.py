@@ -48,4 +48,5 @@ def open_source(options: Namespace, for_view: bool = False, **more: float) -> So
         return SshSource(hosts, settings, options.remote_command)
     from accmon.sources.local import LocalSource
 
+    settings = replace(settings, for_view=for_view)
     return LocalSource(settings, may_fork=threading.active_count() == 1)

@@ -6,6 +6,7 @@ from functools import partial
 
 from accmon import system
 from accmon.model import secrets
+from accmon.model.settings import Settings
 from accmon.model.snapshot import Job
 from accmon.model.times import Instant, instant
 from accmon.system import tasks
@@ -32,7 +33,8 @@ _VARIABLES = (
 _SCHEDULER_HINTS = ("slurm", "pbs_mom", "mom_priv", "sbatchd", ".lsbatch", "sge_shep", "condor_st")
 _HINT_LENGTH = 512
 _LONGEST_REREAD_SECONDS = 60.0
-_UNATTENDED_SECONDS = 4.9
+# Between two readings of a process's CPU and RAM. top takes 3 s, and htop 1.5.
+_UNATTENDED_SECONDS, _VIEW_SECONDS = 4.9, 1.9
 # With 300 processes, CPU and RAM are read every 3 s, and so on.
 _CROWD = 100
 _MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
@@ -128,8 +130,10 @@ def _leading(words: list[str], length: int) -> list[str]:
 class ProcessTable:
     """It keeps a process for as long as that is asked about on every tick."""
 
-    def __init__(self, unattended: bool) -> None:
-        self._shortest_period = self._sample_period = _UNATTENDED_SECONDS if unattended else 0.0
+    def __init__(self, settings: Settings) -> None:
+        period = _VIEW_SECONDS if settings.for_view else 0.0
+        period = _UNATTENDED_SECONDS if settings.unattended else period
+        self._shortest_period = self._sample_period = period
         self._last_tick: dict[int, TrackedProcess] = {}
         self._this_tick: dict[int, TrackedProcess | None] = {}
         self._texts_due: list[TrackedProcess] = []
@@ -177,13 +181,15 @@ class ProcessTable:
     def _refresh(self, pid: int) -> TrackedProcess | None:
         if pid in self._this_tick:
             return self._this_tick[pid]
-        tasks.note_progress("reading /proc")
-        process = self._last_tick.get(pid)
-        if process and self._uptime < min(
-            (process.sampled_at or 0) + self._sample_period, process.reread_at
+        process, now = self._last_tick.get(pid), self._uptime
+        if (
+            process
+            and now - self._sample_period < (process.sampled_at or 0)
+            and now < process.reread_at
         ):
             self._this_tick[pid] = process
             return process
+        tasks.note_progress("reading /proc")
         if (stat := system.stat(pid)) is None:
             if process:
                 process.is_visible = False

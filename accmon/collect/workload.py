@@ -34,7 +34,7 @@ class Workload(Struct, frozen=True):
 class WorkloadReader:
     def __init__(self, settings: Settings, boinc: Boinc) -> None:
         self._boinc = boinc
-        self._table = ProcessTable(settings.unattended)
+        self._table = ProcessTable(settings)
         self._namer = JobNamer(settings)
         self._task = Task("processes", self._describe_all)
         self._listed: Sequence[Process] = ()

@@ -34,7 +34,9 @@ def is_narrow(text: str) -> bool:
 
 
 def width(text: str) -> int:
-    return len(text) if is_narrow(text) else sum(map(_cells, text))
+    if text.isascii() or not _NOT_PLAINLY_NARROW.search(text):
+        return len(text)
+    return sum(map(_cells, text))
 
 
 def crop(text: str, cells: int) -> str:

@@ -15,7 +15,7 @@ from accmon.model.device import Instance as Instance
 from accmon.model.device import Timing as Timing
 from accmon.model.device import Xid as Xid
 from accmon.model.metrics import Amount, Count, Integer, Metric, Number, with_reason
-from accmon.model.times import Instant, epoch, instant, snapshot_epoch
+from accmon.model.times import Instant, instant, snapshot_epoch, start_epoch
 
 SCHEMA = 1
 
@@ -175,7 +175,9 @@ class Snapshot(Struct, frozen=True, gc=False, kw_only=True):
         return snapshot_epoch(self.time)
 
     def age_of(self, row: Process | Job) -> float | None:
-        return None if row.started is None else max(self.timestamp - epoch(row.started), 0.0)
+        if row.started is None:
+            return None
+        return max(snapshot_epoch(self.time) - start_epoch(row.started), 0.0)
 
     def seconds_since(self, previous: "Snapshot | None") -> float:
         """How long the host was watched between `previous` and this: 0 across a gap."""

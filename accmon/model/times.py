@@ -23,8 +23,9 @@ def epoch(text: str) -> float:
     return seconds
 
 
-# A snapshot's time is asked for once for each of its jobs.
+# A snapshot's time is asked for once for each of its jobs, and a row's start on every tick.
 snapshot_epoch = lru_cache(maxsize=4)(epoch)
+start_epoch = lru_cache(maxsize=128)(epoch)
 
 
 def local(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:

@@ -20,7 +20,7 @@ from accmon.sources import collector_entry
 from accmon.sources.backoff import Backoff
 from accmon.sources.base import Source, Update
 from accmon.sources.lines import LineSplitter
-from accmon.system.child import PIPE_BYTES, Child
+from accmon.system.child import Child
 from accmon.system.tasks import CRASH_FRAME_FILE
 
 # The collector says something about once a second, whatever its interval and its drivers do.
@@ -30,6 +30,8 @@ _REPLACE_AFTER_SECONDS = 6.0
 _FIRST_WORD_SECONDS = 20.0
 # A crashed task is tried again after these waits, which double. Each try may cost a restart.
 _FIRST_CRASH_WAIT, _LONGEST_CRASH_WAIT = 5.0, 900.0
+# For a larger buffer, the C library maps fresh memory each time.
+_READ_BYTES = 120 << 10
 _CRASHED_TASK = re.compile(rf'File "{CRASH_FRAME_FILE}", line \S+ in (.+)')
 
 
@@ -102,7 +104,7 @@ class LocalSource(Source):
         return snapshots
 
     def _take_lines(self, collector: Child) -> list[Snapshot]:
-        data, snapshots = os.read(collector.output, PIPE_BYTES), []
+        data, snapshots = os.read(collector.output, _READ_BYTES), []
         try:
             for line in self._lines.feed(data):
                 if snapshot := self._take(line):

@@ -35,6 +35,15 @@ def read_bytes(path: str, limit: int) -> bytes:
         os.close(descriptor)
 
 
+def read_record(path: str, limit: int) -> bytes:
+    """For a file that the kernel gives whole in one read. Raises OSError."""
+    descriptor = os.open(path, _READ_FLAGS)
+    try:
+        return os.read(descriptor, limit)
+    finally:
+        os.close(descriptor)
+
+
 def read_text(path: str, limit: int = 1 << 16) -> str | None:
     try:
         return read_bytes(path, limit).decode(errors="replace").strip()

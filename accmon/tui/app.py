@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pkgutil import resolve_name
 from typing import ClassVar
@@ -38,6 +39,7 @@ _FRAME_SECONDS = 0.05
 _MANY_HOSTS_FRAME_SECONDS = 0.5
 _CLUSTER_FRAME_SECONDS = 1.0
 _CLUSTER_HOSTS = 32
+_FIRST_SNAPSHOT_SECONDS = 0.05
 _MOST_OF_A_CORE_FOR_LOADING = 0.04
 
 
@@ -77,6 +79,7 @@ class Monitor(App[None], inherit_bindings=False):
         self._kept_screens: dict[tuple[str | None, int, str], Page] = {}
         self._next_frame_at = 0.0
         self._frame_is_scheduled = False
+        self._has_snapshot = asyncio.Event()
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return line_filters(self.state.preferences)
@@ -84,8 +87,11 @@ class Monitor(App[None], inherit_bindings=False):
     def get_default_screen(self) -> Page:
         return self._screen_of_tab()
 
-    def on_load(self) -> None:
+    async def on_load(self) -> None:
         self.run_worker(self._take_updates())
+        # A snapshot is usually waiting by now. Laying out an empty page first would cost 60 ms.
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._has_snapshot.wait(), _FIRST_SNAPSHOT_SECONDS)
 
     def on_unmount(self) -> None:
         self.feed.stop()
@@ -112,6 +118,8 @@ class Monitor(App[None], inherit_bindings=False):
         try:
             async for update in self.feed.updates():
                 self.state.apply(update)
+                if update.snapshots:
+                    self._has_snapshot.set()
                 self._schedule_frame()
         except Exception as error:
             self.failure = error

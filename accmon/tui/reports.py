@@ -1,21 +1,25 @@
-"""Keeps the doctor's reports up to date, without running its checks on every tick."""
+"""Keeps the doctor's reports up to date, without running its checks on every tick.
+
+The doctor is imported late, so that the first frame does not wait for it.
+"""
 
 import time
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from accmon.accounts.watch import Watch
-from accmon.doctor import checks, places, report
-from accmon.doctor.checks import Observation
-from accmon.doctor.report import Report
 from accmon.model.checks import Request, Result
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.outputs import topology
 from accmon.system import tasks
+
+if TYPE_CHECKING:
+    from accmon.doctor.checks import Observation
+    from accmon.doctor.report import Report
 
 _RECHECK_SECONDS = 5.0
 # For what `_health` does not cover, such as a filling /dev/shm.
@@ -27,7 +31,7 @@ _TRIAL_SECONDS = 30.0
 class _Checked(NamedTuple):
     at: float
     health: object
-    report: Report
+    report: "Report"
     # Counted once: every frame asks, for each of a cluster's hosts.
     alarms: int
 
@@ -48,6 +52,8 @@ class _MachineChecks:
     """One run of the checks of this machine. They can block, so they run as a task."""
 
     def __init__(self, snapshot: Snapshot, filters: Filters, may_try: bool) -> None:
+        from accmon.doctor import checks
+
         self.snapshot = snapshot
         request = Request(
             deadline=time.monotonic() + _TRIAL_SECONDS,
@@ -58,7 +64,9 @@ class _MachineChecks:
         self.task = tasks.Task("doctor", partial(checks.observe_machine, snapshot, request))
         self.task.start()
 
-    def observations(self, latest: Snapshot) -> list[Observation]:
+    def observations(self, latest: Snapshot) -> list["Observation"]:
+        from accmon.doctor.checks import Observation
+
         outcome = self.task.outcome
         if isinstance(outcome, tasks.Failed):
             summary = f"Checking this machine {outcome.what_happened}."
@@ -80,6 +88,8 @@ class Reports:
         self._filters, self._is_local = filters, is_local
         # Whether this machine's whole report is on the screen, and not only a count of its alarms.
         self.is_in_view = False
+        # While this is set, nothing is checked.
+        self.is_held = False
         self._by_host: dict[str, _Checked] = {}
         self._running: _MachineChecks | None = None
         self._trying: _MachineChecks | None = None
@@ -87,7 +97,7 @@ class Reports:
         self._finished: _MachineChecks | None = None
         self._tried: _MachineChecks | None = None
 
-    def of(self, watch: Watch) -> Report | None:
+    def of(self, watch: Watch) -> "Report | None":
         checked = self._by_host.get(watch.host)
         return checked.report if checked else None
 
@@ -117,7 +127,7 @@ class Reports:
 
     def update(self, watch: Watch) -> None:
         snapshot = watch.latest
-        if snapshot is None or snapshot.host.state == "starting":
+        if self.is_held or snapshot is None or snapshot.host.state == "starting":
             self.forget(watch)
             return
         now, states, last = snapshot.timestamp, _states(snapshot), self._by_host.get(watch.host)
@@ -146,7 +156,9 @@ class Reports:
         wait = _RECHECK_MACHINE_SECONDS if is_unchanged else _RECHECK_SECONDS
         return time.monotonic() - self._finished.task.started_at >= wait
 
-    def _build(self, whole: Snapshot) -> Report:
+    def _build(self, whole: Snapshot) -> "Report":
+        from accmon.doctor import checks, places, report
+
         of_machine = self._finished.observations(whole) if self._finished else []
         if self._tried:
             tried = [each for each in self._tried.observations(whole) if checks.is_trial(each.id)]

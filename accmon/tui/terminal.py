@@ -24,6 +24,7 @@ class TerminalMonitor(Monitor):
         """Raises what went wrong, once the terminal is back as it was."""
         # Textual's crash screen prints local variables, other people's command lines among them.
         self.error_console.quiet = True
+        self.state.reports.is_held = True
         # Textual draws on sys.__stderr__, which the user may have redirected.
         stderr = sys.__stderr__
         sys.__stderr__ = sys.__stdout__  # type: ignore[misc]
@@ -47,6 +48,16 @@ class TerminalMonitor(Monitor):
         self._handle_job_control()
         # A process that is not in the terminal's session gets no SIGHUP when the terminal goes.
         self.set_interval(_HANG_UP_CHECK_SECONDS, _exit_if_hung_up)
+
+    def on_ready(self) -> None:
+        self.call_after_refresh(self._start_doctor)
+
+    def _start_doctor(self) -> None:
+        """Only now, since it would put the first frame off by a tenth."""
+        self.state.reports.is_held = False
+        for watch in self.state.watches.values():
+            self.state.reports.update(watch)
+        self.show_frame()
 
     def _exit_on_signal(self, number: int, _frame: object) -> None:
         deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [128 + number])

@@ -112,7 +112,8 @@ class JobNamer:
             jobs |= doubts.of_commands([job for job in unseen if job.id in commands], work)
         self._jobs = {id: _placed(job, places, devices) for id, job in jobs.items()}
         # A job may have been described before its user's name was known.
-        names: dict[str | None, str | None] = {str(p.uid): p.user for _, p in found if p}
+        owners = {tracked.uid: tracked for _, tracked in found if tracked}
+        names: dict[str | None, str | None] = {str(uid): p.user for uid, p in owners.items()}
         jobs = {
             id: replace(job, user=names[job.user]) if job.user in names else job
             for id, job in self._jobs.items()

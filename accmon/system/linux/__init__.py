@@ -12,7 +12,14 @@ from functools import cache
 
 from accmon import log
 from accmon.system.common import Stat as Stat
-from accmon.system.files import link_target, read_bytes, read_system, read_text, system_path
+from accmon.system.files import (
+    link_target,
+    read_bytes,
+    read_record,
+    read_system,
+    read_text,
+    system_path,
+)
 
 assert sys.platform == "linux"
 
@@ -87,7 +94,7 @@ def stat(pid: int) -> Stat | None:
     """
     # For 320 processes psutil takes 49 ms a tick and this 7 ms; the benchmark allows about 53.
     try:
-        line = read_bytes(f"/proc/{pid}/stat", 1024)
+        line = read_record(f"/proc/{pid}/stat", 1024)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     # The name may hold anything, brackets too. The fields after it are numbered as in proc(5).

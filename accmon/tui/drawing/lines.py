@@ -60,8 +60,11 @@ def span(text: str, style: str = PLAIN) -> Line:
 
 
 def join(*parts: Line) -> Line:
-    texts, styles = zip(*parts, strict=True) if parts else ((), ())
-    return "".join(texts), "".join(styles)
+    text = styles = ""
+    for part in parts:
+        text += part[0]
+        styles += part[1]
+    return text, styles
 
 
 def apart(parts: Iterable[Line], gap: Line = GAP) -> Line:
@@ -106,7 +109,7 @@ def fit(line: Line, count: int) -> Line:
 
 def spread(left: Line, right: Line, count: int, filler: Line = SPACE) -> Line:
     """The two at the ends of `count` cells. `right` gives way if both do not fit."""
-    spare = count - width(left) - width(right)
+    spare = count - cells.width(left[0]) - cells.width(right[0])
     if spare < 1:
         right, spare = EMPTY, count - width(left)
     if spare < 0:
@@ -155,14 +158,16 @@ def box(
     footer_corner: Line = EMPTY,
     style: str = DIM,
 ) -> list[Line]:
-    def edge(ends: str, left: Line, right: Line) -> Line:
-        left, right = (join(SPACE, each, SPACE) if each[0] else each for each in (left, right))
-        inside = spread(left, right, count - 2, ("─", style))
-        return ends[0] + inside[0] + ends[1], style + inside[1] + style
-
-    rows = (fit(line, count - 4) for line in body)
+    rows = [fit(line, count - 4) for line in body]
     return [
-        edge("╭╮", title, corner),
-        *((f"│ {text} │", f"{style} {styles} {style}") for text, styles in rows),
-        edge("╰╯", footer, footer_corner),
+        _edge("╭╮", title, corner, count, style),
+        *[(f"│ {text} │", f"{style} {styles} {style}") for text, styles in rows],
+        _edge("╰╯", footer, footer_corner, count, style),
     ]
+
+
+def _edge(ends: str, left: Line, right: Line, count: int, style: str) -> Line:
+    left = join(SPACE, left, SPACE) if left[0] else left
+    right = join(SPACE, right, SPACE) if right[0] else right
+    inside = spread(left, right, count - 2, ("─", style))
+    return ends[0] + inside[0] + ends[1], style + inside[1] + style

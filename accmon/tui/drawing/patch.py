@@ -5,9 +5,10 @@ the limit is 4. Sending only the changed cells takes 2.2.
 """
 
 import re
+from functools import cache
 
 from accmon.formatting.text import is_narrow
-from accmon.tui.drawing.lines import PLAIN, STYLES, Line, runs
+from accmon.tui.drawing.lines import PLAIN, STYLES, Line
 
 _ATTRIBUTE_CODES = {"": "", "bold": ";1", "dim": ";2", "reverse": ";7"}
 _ATTRIBUTE_CODES |= {"underline": ";4", "bold underline": ";1;4"}
@@ -22,71 +23,51 @@ _COLOR_CODES = {
 }
 # Matches in a string that has a 0 for each unchanged cell. Up to four
 # unchanged cells are written again, since moving the cursor over them costs as much.
-_CHANGED_CELLS = re.compile(rb"[^\0]+(?:\0{1,4}[^\0]+)*")
+_CHANGED_CELLS = re.compile(r"[^\0]+(?:\0{1,4}[^\0]+)*")
 
 
-def _differences(old: Line, new: Line) -> bytes:
-    """A byte for each cell. As whole numbers, lines compare four times as fast as cell by cell."""
-    before, after = old[0].encode("utf-16-le"), new[0].encode("utf-16-le")
-    pairs = (
-        (before[::2], after[::2]),
-        (before[1::2], after[1::2]),
-        (old[1].encode(), new[1].encode()),
-    )
+@cache
+def _style_sequences(color: bool) -> dict[str, str]:
+    return {
+        style: f"\x1b[0{_ATTRIBUTE_CODES[attribute]}{_COLOR_CODES[name] if color else ''}m"
+        for style, (attribute, name) in STYLES.items()
+    }
+
+
+def _differences(old: Line, new: Line) -> str:
+    """A character for each cell of narrow lines. Whole numbers compare 4 times as fast as cells."""
     bits = 0
-    for one, other in pairs:
+    for one, other in zip(old, new, strict=True):
         if one != other:
-            bits |= int.from_bytes(one, "big") ^ int.from_bytes(other, "big")
-    return bits.to_bytes(len(new[0]), "big")
+            before = int.from_bytes(one.encode("utf-16"), "little")
+            bits |= before ^ int.from_bytes(other.encode("utf-16"), "little")
+    # The byte order marks have cancelled out to a first character.
+    return bits.to_bytes(2 * len(new[0]) + 2, "little").decode("utf-16")[1:]
 
 
-class Patch:
+def patch(before: list[Line], after: list[Line], left: int, top: int, color: bool) -> str:
     """For frames of one size, whose top left corner is at `left` and `top`, counted from 0."""
-
-    def __init__(self, left: int, top: int, color: bool) -> None:
-        self._left, self._top, self._color = left, top, color
-        self._output: list[str] = []
-        self._style = PLAIN
-
-    def between(self, before: list[Line], after: list[Line]) -> str:
-        for y, (old, new) in enumerate(zip(before, after, strict=True)):
-            if old == new:
-                continue
-            if is_narrow(old[0]) and is_narrow(new[0]):
-                self._write_changes(y, old, new)
-            else:
-                # Where characters and cells do not go one to one, only the whole line is safe.
-                self._move_to(0, y)
-                self._write(new)
-        self._set_style(PLAIN)
-        return "".join(self._output)
-
-    def _write_changes(self, y: int, old: Line, new: Line) -> None:
+    sequences, output, current = _style_sequences(color), [], PLAIN
+    for y, (old, new) in enumerate(zip(before, after, strict=True)):
+        if old == new:
+            continue
         text, styles = new
-        changed = _differences(old, new)
-        cursor = None
-        for match in _CHANGED_CELLS.finditer(changed):
-            start, end = match.span()
-            if cursor is None:
-                self._move_to(start, y)
-            else:
-                self._output.append(f"\x1b[{start - cursor}C")
-            self._write((text[start:end], styles[start:end]))
-            cursor = end
-
-    def _move_to(self, x: int, y: int) -> None:
-        self._output.append(f"\x1b[{self._top + y + 1};{self._left + x + 1}H")
-
-    def _write(self, line: Line) -> None:
-        text, styles = line
-        is_one_run = styles.count(styles[:1]) == len(styles)
-        for part, style in ((text, styles[0]),) if is_one_run else runs(line):
-            self._set_style(style)
-            self._output.append(part)
-
-    def _set_style(self, style: str) -> None:
-        if style != self._style:
-            self._style = style
-            attribute, color = STYLES[style]
-            color_code = _COLOR_CODES[color] if self._color else ""
-            self._output.append(f"\x1b[0{_ATTRIBUTE_CODES[attribute]}{color_code}m")
+        # Where characters and cells do not go one to one, only the whole line is safe.
+        spans = [(0, len(text))]
+        if is_narrow(old[0]) and is_narrow(text):
+            spans = [each.span() for each in _CHANGED_CELLS.finditer(_differences(old, new))]
+        cursor = spans[0][0]
+        output.append(f"\x1b[{top + y + 1};{left + cursor + 1}H")
+        for start, end in spans:
+            if start > cursor:
+                output.append(f"\x1b[{start - cursor}C")
+            while start < end:
+                style = styles[start]
+                cursor = end - len(styles[start:end].lstrip(style))
+                if style != current:
+                    output.append(sequences[current := style])
+                output.append(text[start:cursor])
+                start = cursor
+    if current != PLAIN:
+        output.append(sequences[PLAIN])
+    return "".join(output)

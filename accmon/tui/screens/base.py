@@ -20,7 +20,7 @@ from accmon.tui.drawing.lines import Line
 from accmon.tui.state import State
 from accmon.tui.widgets.footer import KeyHints
 from accmon.tui.widgets.header import Header, Status, TabBar
-from accmon.tui.widgets.line_view import LineView
+from accmon.tui.widgets.line_view import LineView, redraw_all
 from accmon.tui.widgets.timeline import Timeline
 
 _SLOW_LOAD_SECONDS = 0.03
@@ -171,8 +171,7 @@ class Page(Screen[None], inherit_bindings=False):
             self.redraw()
 
     def redraw(self) -> None:
-        for view in self._line_views:
-            view.redraw()
+        redraw_all(self._line_views)
         if (hints := self.hints()) != self._hints_in_footer:
             self._hints_in_footer = hints
             self.refresh_bindings()

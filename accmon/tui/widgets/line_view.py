@@ -1,5 +1,6 @@
 """The base of every widget whose content changes each second, on Textual's Line API."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from rich.segment import Segment
@@ -14,7 +15,7 @@ from accmon.formatting.text import to_ascii
 from accmon.tui import private
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import DIM, EMPTY, STYLES, Line
-from accmon.tui.drawing.patch import Patch
+from accmon.tui.drawing.patch import patch
 from accmon.tui.state import Preferences, State
 
 
@@ -66,19 +67,21 @@ class LineView(Widget):
         self.refresh()
 
     def redraw(self) -> None:
+        redraw_all([self])
+
+    def changes(self) -> str:
+        """Draws it anew. What Textual is not asked to paint is returned, for the terminal."""
         if self._painted_region is None or not self._is_uncovered_at(self._painted_region):
             self.repaint()
-            return
+            return ""
         region, before = self._painted_region, self._frame
         self._draw_frame(region.size)
-        if write := private.terminal_writer(self.app):
-            patch = Patch(region.x, region.y, self.state.preferences.color)
-            if changes := patch.between(before, self._frame):
-                write(changes)
-            return
+        if private.terminal_writer(self.app):
+            return patch(before, self._frame, region.x, region.y, self.state.preferences.color)
         for y, (old, new) in enumerate(zip(before, self._frame, strict=True)):
             if old != new:
                 self.refresh(Region(0, y, region.width, 1))
+        return ""
 
     def _is_uncovered_at(self, region: Region) -> bool:
         screen = self.screen
@@ -111,6 +114,13 @@ class LineView(Widget):
         return Strip([Segment(text, _rich_style(style, color)) for text, style in lines.runs(line)])
 
 
+def redraw_all(views: Sequence[LineView]) -> None:
+    """In one write, so that the terminal never shows half of a tick."""
+    changes = "".join([view.changes() for view in views])
+    if changes and (write := private.terminal_writer(views[0].app)):
+        write(changes)
+
+
 class TextBlock(LineView):
     """Is as tall as the lines that it was last given."""
 
@@ -120,12 +130,12 @@ class TextBlock(LineView):
         self._text = tuple(text)
         self.styles.height = len(text)
 
-    def redraw(self) -> None:
+    def changes(self) -> str:
         # Textual never paints what has no height, and would be asked to on every tick.
         if self._text:
-            super().redraw()
-        else:
-            self._painted_region = None
+            return super().changes()
+        self._painted_region = None
+        return ""
 
     def draw(self, width: int, height: int) -> list[Line]:
         return list(self._text)

@@ -35,7 +35,8 @@ class XidWatch:
         self._creation = Retry()
         self._registrations: defaultdict[str, Retry] = defaultdict(Retry)
         self._id_by_address: dict[int, str] = {}
-        self._closed_addresses: set[int] = set()
+        # A GPU that is opened again has a new Handle, and needs registering again.
+        self._registered: dict[str, Handle] = {}
 
     def open(self) -> None:
         if self._queue is None:
@@ -44,21 +45,15 @@ class XidWatch:
 
     def register(self, handle: Handle, device_id: str) -> None:
         """Cheap once it has worked. The GPU's own task calls it, in case that GPU hangs."""
-        address = handle.address
-        is_known = self._id_by_address.get(address) == device_id
-        if self._queue is None or (is_known and address not in self._closed_addresses):
+        if self._queue is None or self._registered.get(device_id) is handle:
             return
         request = nvml.nvmlDeviceRegisterEvents, nvml.nvmlEventTypeXidCriticalError, self._queue
         result = self._registrations[device_id].run(
             lambda: handle.for_reading(_PURPOSE).ask(*request)
         )
         if not isinstance(result, Missing):
-            self._id_by_address[address] = device_id
-            self._closed_addresses.discard(address)
-
-    def forget(self, handle: Handle) -> None:
-        """A GPU that is opened again may get the same handle, and needs registering again."""
-        self._closed_addresses.add(handle.address)
+            self._id_by_address[handle.address] = device_id
+            self._registered[device_id] = handle
 
     def count_of(self, device_id: str) -> int | Missing:
         """Unknown unless the queue has just been read for this device."""

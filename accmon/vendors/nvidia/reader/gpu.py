@@ -95,7 +95,6 @@ class Gpu:
     def close(self, failure: int | None = None) -> None:
         opened, self.opened, self._failure = self.opened, None, failure
         if opened:
-            self._xids.forget(opened.handle)
             opened.close()
 
     def _open(self) -> None:

@@ -148,7 +148,7 @@ class Handle(Struct, frozen=True):
     @property
     def address(self) -> int:
         """pynvml's handles do not compare equal, so they are told apart by where they point."""
-        return ctypes.c_void_p.from_buffer(self.pointer).value or 0
+        return ctypes.cast(self.pointer, ctypes.c_void_p).value or 0
 
     def for_reading(self, reading: str) -> "Handle":
         return Handle(self.pointer, self.label, f"{self.label}, {reading}")

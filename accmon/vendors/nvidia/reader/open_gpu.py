@@ -178,12 +178,12 @@ class OpenGpu:
     def _remainder(self, readings: dict[str, object]) -> int | Missing:
         """The memory in use that no listed process holds."""
         used = readings["memory_used_bytes"]
-        if isinstance(used, Missing):
-            return used
+        if not isinstance(used, int):
+            return used if isinstance(used, Missing) else UNSUPPORTED
         if self._is_wddm:
             return _WDDM
         held = [each.memory_bytes for each in self._lists.holders.values()]
-        if not isinstance(used, int) or readings["memory_shared"] is True or None in held:
+        if readings["memory_shared"] is True or None in held:
             return UNSUPPORTED
         return max(used - sum(filter(None, held)), 0)
 

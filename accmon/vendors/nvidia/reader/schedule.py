@@ -1,5 +1,6 @@
 """Runs one GPU's probes, each when it is due, and keeps their latest readings."""
 
+import sys
 import time
 from collections.abc import Iterable
 
@@ -18,7 +19,8 @@ _EARLY_SECONDS = 0.1
 class _Entry:
     def __init__(self, probe: Probe, handle: Handle) -> None:
         self.probe = probe
-        self.keys = probe.keys.split()
+        # msgspec finds a field by an interned name without comparing it to each of the others.
+        self.keys = [sys.intern(key) for key in probe.keys.split()]
         self.handle = handle.for_reading(self.keys[0])
         # Of the next reading, or after a failure the next try.
         self.due_at = 0.0
