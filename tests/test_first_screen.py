@@ -69,12 +69,12 @@ def test_means_are_true_in_every_window_however_often_they_are_drawn_and_once_st
             history.columns(KEY, START + second, 86400, 10)
     restored.absorb(history.traces(1))
     for step, window in (15, 3600), (180, 86400):
-        means, peaks = history.cells(KEY, START + 3599, window)
+        means, peaks = history.columns(KEY, START + 3599, window, window // step)
         groups = [values[at : at + step] for at in range(0, 3600, step)]
         assert [cell - 1 for cell in peaks if cell] == list(map(max, groups))
         expected = [sum(each) / step for each in groups]
         assert [cell - 1 for cell in means if cell] == pytest.approx(expected, abs=1)
-        assert restored.cells(KEY, START + 3599, window) == (means, peaks)
+        assert restored.columns(KEY, START + 3599, window, window // step) == (means, peaks)
 
 
 def test_peaks_that_an_older_recording_kept_are_not_passed_off_as_means():

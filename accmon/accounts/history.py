@@ -44,6 +44,14 @@ class Columns(NamedTuple):
     peaks: bytes
 
 
+class Range(NamedTuple):
+    """In percent. `most` is the highest peak."""
+
+    least: int
+    mean: int
+    most: int
+
+
 def mean_of(cells: bytes) -> int:
     known = len(cells) - cells.count(0)
     return (2 * sum(cells) + known) // (2 * known) if known else 0
@@ -216,24 +224,32 @@ class History:
             bytes([max(peaks[each]) for each in spans]),
         )
 
-    def cells(self, key: Key, now: float, window: int) -> Columns:
-        """The last `window` seconds, as finely as they are kept."""
+    def range_of(self, key: Key, now: float, window: int) -> Range | None:
+        """Over the last `window` seconds. None where no mean is known."""
         tier = _tier_of(window)
         end = int(now) // TIERS[tier][0] + 1
-        return self._cells(key, tier, end - window // TIERS[tier][0], end)
+        span = tier, end - window // TIERS[tier][0], end
+        means, peaks = self._own_cells(key, *span)
+        if not (known := means.replace(b"\0", b"")):
+            return None
+        _, bursts = self._own_cells((BURSTS + key[0], key[1]), *span)
+        return Range(min(known) - 1, mean_of(known) - 1, max(peaks + bursts) - 1)
 
-    def _cells(self, key: Key, tier: int, first: int, end: int) -> Columns:
+    def _cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
+        """Its means, and its peaks with those of its bursts."""
+        means, peaks = self._own_cells(key, tier, first, end)
+        if bursts := self._own_cells((BURSTS + key[0], key[1]), tier, first, end)[1]:
+            peaks = bytes([a if a > b else b for a, b in zip(peaks, bursts, strict=True)])
+        return means, peaks
+
+    def _own_cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
         series = self._series.get(key)
         if series is None:
-            return Columns(b"", b"")
+            return b"", b""
         if tier:
             series.settle()
         means = series.means.tracks[tier].get(first, end)
-        peaks = series.peaks.tracks[tier].get(first, end) if tier else means
-        if (of_bursts := (BURSTS + key[0], key[1])) in self._series:
-            bursts = self._cells(of_bursts, tier, first, end).peaks
-            peaks = bytes([a if a > b else b for a, b in zip(peaks, bursts, strict=True)])
-        return Columns(means, peaks)
+        return means, series.peaks.tracks[tier].get(first, end) if tier else means
 
     def keep_only(self, wanted: Callable[[Key], bool]) -> None:
         self._series = {key: series for key, series in self._series.items() if wanted(key)}

@@ -13,8 +13,9 @@ from accmon.recording import database
 from accmon.recording.location import default_path
 from accmon.recording.recorder import Recorder
 
-# With the time between flushes, this keeps what a crash can cost under 5 s.
-_LONGEST_WAIT = 0.8
+# With the time between flushes, this keeps what a crash can cost under 5 s. It is over a second,
+# so that at the usual interval only a snapshot ends the wait.
+_LONGEST_WAIT = 1.1
 
 
 def main(options: Namespace) -> int:

@@ -97,9 +97,14 @@ def with_readings(record: Record, readings: Mapping[str, object]) -> Record:
     # A Struct's metaclass makes isinstance slow, and a tick has 500 readings.
     if not missing and Missing not in map(type, readings.values()):
         return replace(record, **readings)
-    unknown = {key: value.reason for key, value in readings.items() if type(value) is Missing}
-    kept = {key: why for key, why in missing.items() if key in unknown or key not in readings}
-    return replace(record, missing=kept | unknown, **{**readings, **dict.fromkeys(unknown)})
+    values, missing = dict(readings), dict(missing)
+    for key in missing.keys() & readings.keys():
+        if type(readings[key]) is not Missing:
+            del missing[key]
+    for key, value in readings.items():
+        if type(value) is Missing:
+            values[key], missing[key] = None, value.reason
+    return replace(record, missing=missing, **values)
 
 
 def with_reason(record: Record, reason: str) -> Record:

@@ -7,12 +7,14 @@ from typing import NewType
 
 Instant = NewType("Instant", str)
 
+# strftime would look at the time zone's file each time.
+_ISO = "{}-{:02}-{:02}T{:02}:{:02}:{:02}.{:03}Z"
 _YEAR_9000 = 221_845_392_000
 
 
 def instant(seconds: float) -> Instant:
     whole, millis = divmod(round(seconds * 1000), 1000)
-    return Instant(time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole)) + f".{millis:03d}Z")
+    return Instant(_ISO.format(*time.gmtime(whole)[:6], millis))
 
 
 def epoch(text: str) -> float:

@@ -15,17 +15,17 @@ from operator import sub
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 
 def pack(values: Sequence[Any]) -> list[object]:
     """`values` may hold records, which count as objects."""
     first = values[0]
-    if isinstance(first, Struct):
-        values = list(map(asdict, values))
-        first = values[0]
     if values.count(first) == len(values):
-        return ["=", first]
+        return ["=", asdict(first) if isinstance(first, Struct) else first]
+    if isinstance(first, Struct):
+        fields = zip(first.__struct_fields__, zip(*map(astuple, values), strict=True), strict=True)
+        return ["{", {key: pack(column) for key, column in fields}]
     kinds = set(map(type, values))
     if kinds == {int}:
         return ["+", [first, *map(sub, values[1:], values)]]

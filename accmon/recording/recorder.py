@@ -20,7 +20,7 @@ from accmon.recording.damage import SOUND_TIMES, Damage
 from accmon.recording.lock import RecordingLock
 from accmon.recording.pending import Flush, PendingFile, TailRow
 
-FLUSH_SECONDS = 4.0
+FLUSH_SECONDS = 3.7
 # How long a write waits for a reader, while recording and at the end.
 _WAIT_MILLISECONDS, _LAST_WAIT_MILLISECONDS = 50, 1000
 # A longer tail, which a reader's lock leaves behind, is sealed in steps, with flushes between.
@@ -93,7 +93,7 @@ class Recorder:
         self._events += map(chunks.cleaned, self._hosts[name].finder.add(snapshot))
 
     def tend(self) -> None:
-        """Write what is due. Call it at least once a second."""
+        """Write what is due. Call it about once a second."""
         if time.monotonic() >= self._flush_due:
             with database.explained(self._path):
                 self.flush()

@@ -51,10 +51,12 @@ def bar(until_by_name: dict[str, float]) -> None:
     _barred_until.update(until_by_name)
 
 
-def note_progress(next_step: str) -> None:
-    """For work of many calls, before each: it may be slow, but it is not hung."""
+def note_progress(next_step: str) -> float:
+    """For work of many calls, before each: it may be slow, but it is not hung. Returns the time."""
+    now = time.monotonic()
     if task := getattr(_running, "task", None):
-        task.progress_at, task.step = time.monotonic(), next_step
+        task.progress_at, task.step = now, next_step
+    return now
 
 
 def _in_background(job: _Job) -> None:

@@ -14,11 +14,12 @@ _FOLDERS = (
 )
 
 VENDORS: tuple[Vendor, ...] = tuple(import_module(f"{__name__}.{each}").VENDOR for each in _FOLDERS)
+_LABELS = {each.name: each.labels for each in VENDORS}
 
 
 def labels_of(device: Device) -> Labels:
     """Another host may have a vendor that this accmon does not know."""
-    return next((each.labels for each in VENDORS if each.name == device.vendor), Labels())
+    return _LABELS.get(device.vendor) or Labels()
 
 
 def title_of(backend: str) -> str:

@@ -7,7 +7,7 @@ lighter glyphs reach up to its peak.
 from functools import lru_cache
 from typing import NamedTuple
 
-from accmon.accounts.history import History, Key, mean_of
+from accmon.accounts.history import History, Key, Range
 from accmon.formatting import units
 from accmon.tui.drawing.lines import DIM, Line, span
 
@@ -18,14 +18,6 @@ _PEAK = "░"
 _SPIKE = "┊"
 _SPIKE_MEAN_PERCENT, _SPIKE_PEAK_PERCENT = 5, 30
 _CELLS_A_TICK = 14
-
-
-class Range(NamedTuple):
-    """In percent."""
-
-    least: int
-    mean: int
-    most: int
 
 
 class Graphs(NamedTuple):
@@ -46,10 +38,7 @@ class Graphs(NamedTuple):
         return self.draw(key, width, 1, style)[0]
 
     def range_of(self, key: Key) -> Range | None:
-        means, peaks = self.history.cells(key, self.now, self.window)
-        if not (known := means.replace(b"\0", b"")):
-            return None
-        return Range(min(known) - 1, mean_of(known) - 1, max(peaks) - 1)
+        return self.history.range_of(key, self.now, self.window)
 
 
 @lru_cache(maxsize=4096)

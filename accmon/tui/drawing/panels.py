@@ -12,6 +12,7 @@ from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card
 from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.lines import ACCENT, BAD, BOLD, DIM, EMPTY, GOOD, Line, span
+from accmon.tui.drawing.plots import Plot
 
 _LOWEST_PANEL = 6
 _CAPTION_CELLS = 12
@@ -41,22 +42,24 @@ def _partitions(device: Device, width: int) -> list[Line]:
     return [lines.join(*cells[at : at + 2]) for at in range(0, len(cells), 2)]
 
 
+def _is_crowded(card: Card, width: int) -> bool:
+    has_task = any(each.job and each.job.progress_percent is not None for each in card.owners)
+    return has_task or sum(len(each.user) + len(each.name) + 3 for each in card.owners) > width
+
+
 def _owner_lines(card: Card, width: int, rows: int) -> list[Line]:
     """Owners that need it get a line each in a tall panel. Other facts take what is left."""
-    has_task = any(each.job and each.job.progress_percent is not None for each in card.owners)
-    is_crowded = (
-        has_task or sum(len(each.user) + len(each.name) + 3 for each in card.owners) > width
-    )
-    is_tall = rows >= _ROWS_FOR_OWNER_LINES
-    apart = min(len(card.owners), _MOST_OWNER_LINES) - 1 if is_tall and is_crowded else 0
-    drawn = [cards.owner_text(each, width) for each in card.owners[: max(apart, 0)]]
-    last = cards.owners_text(card._replace(owners=card.owners[len(drawn) :]), width)
+    drawn: list[Line] = []
+    if rows >= _ROWS_FOR_OWNER_LINES and len(card.owners) > 1 and _is_crowded(card, width):
+        *apart, _ = card.owners[:_MOST_OWNER_LINES]
+        drawn = [cards.owner_text(each, width) for each in apart]
+        card = card._replace(owners=card.owners[len(apart) :])
+    last = cards.owners_text(card, width)
     facts = lines.as_many_as_fit(figures.facts(card.device), width - lines.width(last) - 2)
     return [*drawn, lines.spread(last, facts, width)]
 
 
-def _graphs(device: Device, graphs: Graphs, width: int, height: int) -> list[Line]:
-    load = plots.load_plot(device)
+def _graphs(device: Device, load: Plot, graphs: Graphs, width: int, height: int) -> list[Line]:
     if height < _ROWS_FOR_CAPTION:
         figure = span(f"{load.figure:>5} ", BOLD)
         caption = lines.join(lines.fit(span(load.title, DIM), _CAPTION_CELLS - 6), figure)
@@ -104,17 +107,18 @@ def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -
         sensors = figures.sensors(device)
         body = [*_owner_lines(card, cells, rows), figures.memory_row(device, cells)]
         body += _partitions(device, cells)
-        graph_rows = rows - len(body)
-        body += _graphs(device, graphs, cells, graph_rows)
+        graph_rows, load = rows - len(body), plots.load_plot(device)
+        body += _graphs(device, load, graphs, cells, graph_rows)
         if graph_rows < _ROWS_FOR_CAPTION:
-            extremes = plots.range_text(plots.load_plot(device), graphs, cells)
+            extremes = plots.range_text(load, graphs, cells)
             graph_start = _CAPTION_CELLS
         elif graph_rows < plots.ROWS_FOR_AXIS and cells < _CELLS_FOR_TWO_PLOTS:
             graph_start = plots.SCALE_CELLS
     body = (body + [EMPTY] * rows)[:rows]
-    footer = lines.apart(
-        [cards.finding_flag(card.findings), *(span(*each) for each in remarks)], span("; ", DIM)
-    )
+    footer = EMPTY
+    if card.findings or remarks:
+        parts = [cards.finding_flag(card.findings), *(span(*each) for each in remarks)]
+        footer = lines.apart(parts, span("; ", DIM))
     state = figures.availability(device)
     room = cells - lines.width(state) - lines.width(sensors) - 5
     name = shorten(f"{device.index} {figures.short_name(device)}", max(room, 6))

@@ -6,6 +6,7 @@ from functools import cache
 from rich.segment import Segment
 from rich.style import Style
 from textual.color import Color
+from textual.errors import NoWidget
 from textual.filter import LineFilter, NoColor
 from textual.geometry import Region, Size
 from textual.strip import Strip
@@ -85,9 +86,13 @@ class LineView(Widget):
 
     def _is_uncovered_at(self, region: Region) -> bool:
         screen = self.screen
-        if not screen.is_active or self.region != region:
+        if not screen.is_active:
             return False
-        return screen.find_widget(self).visible_region == region
+        try:
+            place = screen.find_widget(self)
+        except NoWidget:
+            return False
+        return place.region == region == place.visible_region
 
     def _draw_frame(self, size: Size) -> None:
         drawn = self.draw(*size)[: size.height]

@@ -19,7 +19,8 @@ from accmon.vendors.nvidia.reader.gpu import Gpu
 from accmon.vendors.nvidia.reader.library import DriverError, attempt, call
 from accmon.vendors.nvidia.reader.mapper import Mapper
 
-_RECHECK_SECONDS = 5.0
+# Looking for a new GPU means reading the whole PCI bus.
+_RECHECK_SECONDS, _UNATTENDED_RECHECK_SECONDS = 5.0, 30.0
 _POLL_SECONDS = 0.1
 # Each card takes seconds to start, so with this many a long start proves no fault.
 _MANY_CARDS = 2
@@ -135,7 +136,9 @@ class NvidiaReader(Reader):
         return self._waits_for_a_card and not all(card.asleep for card in self._cards)
 
     def _start_again_if_needed(self) -> None:
-        is_due = time.monotonic() - self._checked_at >= _RECHECK_SECONDS or self._has_card_woken()
+        can_wait = self._is_started and self._settings.unattended
+        period = _UNATTENDED_RECHECK_SECONDS if can_wait else _RECHECK_SECONDS
+        is_due = time.monotonic() - self._checked_at >= period or self._has_card_woken()
         if not is_due or self._starter.in_flight:
             return
         self._checked_at = time.monotonic()
@@ -160,7 +163,7 @@ class NvidiaReader(Reader):
         status = self._backend()
         return Readings(
             status,
-            tuple(map(self._with_side_failures, devices)),
+            self._with_side_failures(devices),
             tuple(row for gpu in gpus if gpu.reading for row in gpu.reading.processes),
             unread_lists={
                 device.id: gpu.reading.list_problem.reason
@@ -188,8 +191,7 @@ class NvidiaReader(Reader):
     def _sample_pcie(self) -> None:
         traffic = [opened.pcie for gpu in self._gpus if gpu.is_usable and (opened := gpu.opened)]
         due = [each.sampler for each in traffic if each.wants_sample and not each.sampler.in_flight]
-        is_under_way = any(0 < each.sampler.stalled_seconds < HUNG_SECONDS for each in traffic)
-        if due and not is_under_way:
+        if due and not any(0 < each.sampler.stalled_seconds < HUNG_SECONDS for each in traffic):
             tasks.start_in_turn(due)
 
     def _backend(self) -> Backend:
@@ -204,13 +206,13 @@ class NvidiaReader(Reader):
             detail = explain.own_fault("Starting the NVIDIA driver", outcome.what_happened)
         return Backend("nvidia", "failed", detail)
 
-    def _with_side_failures(self, device: Device) -> Device:
+    def _with_side_failures(self, devices: list[Device]) -> tuple[Device, ...]:
         """Work for all GPUs that raised or crashed costs only its own readings, and says so."""
-        details = [device.detail] if device.detail else []
         for what, task in (("Watching for Xids", self._xids.task), ("Mapping", self._mapper.task)):
             if isinstance(failed := task.outcome, Failed) and failed.reason == "error":
-                details.append(explain.own_fault(what, failed.what_happened))
-        return replace(device, detail=" ".join(details)) if details else device
+                text = explain.own_fault(what, failed.what_happened)
+                devices = [replace(d, detail=f"{d.detail or ''} {text}".lstrip()) for d in devices]
+        return tuple(devices)
 
     def between_ticks(self) -> None:
         if not self._starter.in_flight:

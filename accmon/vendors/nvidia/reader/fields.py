@@ -65,6 +65,14 @@ class FieldValues:
                     self._retries[field].failed(value.missing)
             self._values[field] = value
 
+    def first_supported(self, *fields: Field) -> int | None:
+        """None where none is. Raises DriverError for any other error."""
+        for field in fields:
+            value = self._values[field]
+            if isinstance(value, int) or not value.is_unsupported:
+                return self[field]
+        return None
+
     def get(self, field: Field, default: int) -> int:
         value = self._values[field]
         return value if isinstance(value, int) else default

@@ -101,8 +101,7 @@ def has_symbol(name: str) -> bool:
 def call(purpose: str, function: Function, *arguments: object) -> Any:
     """Raises DriverError. `purpose` tells the log which reading the call was for."""
     step = f"{function.__name__} for {purpose}"
-    tasks.note_progress(step)
-    began = time.monotonic()
+    began = tasks.note_progress(step)
     try:
         return function(*arguments)
     except nvml.NVMLError as error:

@@ -10,13 +10,13 @@ from accmon import system
 from accmon.model.device import NOTABLE_MEMORY_BYTES
 from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Instance, Process
+from accmon.model.snapshot import Instance, Process, ProcessType
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, symbol
 from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
-from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, ONCE, PROBES, TICK, Probe
+from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, OFTEN, ONCE, PROBES, TICK, Probe
 from accmon.vendors.nvidia.reader.processes import ProcessLists
 from accmon.vendors.nvidia.reader.schedule import Schedule
 from accmon.vendors.nvidia.reader.shares import Load, Shares
@@ -59,9 +59,9 @@ class OpenGpu:
         self.pcie = rates.PcieTraffic(handle, task_name, settings.unattended)
         self._gpm = rates.Gpm()
         probes = [*PROBES, *self._stateful_probes(settings)]
-        self._schedule = Schedule(
-            handle, (each for each in probes if not (settings.followed and each.only_for_show))
-        )
+        if settings.followed:
+            probes = [each for each in probes if not each.only_for_show]
+        self._schedule = Schedule(handle, probes)
         self._mig = MigReader(handle, settings.gpm)
         self._lists = ProcessLists()
         self._shares = Shares(handle, settings)
@@ -76,16 +76,18 @@ class OpenGpu:
 
     def _stateful_probes(self, settings: Settings) -> list[Probe]:
         """Those that need to remember an earlier reading."""
+        # A counter loses nothing in between, but a script may ask for just two snapshots.
+        traffic_period = OFTEN if settings.for_view or settings.unattended else TICK
         return [
             Probe(
-                TICK,
+                traffic_period,
                 "pcie_rx_bytes_per_second pcie_tx_bytes_per_second",
                 self.pcie.read,
                 rates.PCIE_FIELDS,
                 only_for_show=True,
             ),
             Probe(
-                TICK,
+                traffic_period,
                 "nvlink_rx_bytes_per_second nvlink_tx_bytes_per_second",
                 rates.CounterRates(rates.NVLINK_FIELDS, 1024).read,
                 rates.NVLINK_FIELDS,
@@ -158,7 +160,7 @@ class OpenGpu:
         targets = partitions.handles or {None: self.handle}
         listed_before = self._lists.holders
         self._lists.read(targets)
-        if self._remainder(readings) != self._unaccounted:
+        if has_changed := self._remainder(readings) != self._unaccounted:
             self._lists.read_skipped()
         load_now = readings["utilization_percent"]
         self.read_samples(load_now if isinstance(load_now, int | Missing) else None)
@@ -172,7 +174,8 @@ class OpenGpu:
             self._lists.read(targets)
             self._lists.read_skipped()
         self._listed_at.update(dict.fromkeys(self._lists.holders, now))
-        self._unaccounted = self._remainder(readings)
+        if has_changed or strays:
+            self._unaccounted = self._remainder(readings)
         return strays - self._lists.holders.keys()
 
     def _remainder(self, readings: dict[str, object]) -> int | Missing:
@@ -221,8 +224,8 @@ class OpenGpu:
             )
             if self._is_wddm and not holder.memory_bytes:
                 memory = _WDDM
-            row = Process(pid, device_id, holder.type, next(iter(holder.memory)))
-            rows.append(_with_figures(row, memory, load, pid in confirmed))
+            identity = pid, device_id, holder.type, next(iter(holder.memory))
+            rows.append(_row(identity, memory, load, pid in confirmed))
         return rows
 
     def _last_work_of_departed(self) -> list[Process]:
@@ -233,8 +236,8 @@ class OpenGpu:
                 continue
             load = self._shares.of_process(row.pid)
             if not isinstance(load.peak, Missing) and load.peak:
-                bare = Process(row.pid, row.device, row.type, row.instance)
-                rows.append(_with_figures(bare, _GONE, load, "command" not in row.missing))
+                identity = row.pid, row.device, row.type, row.instance
+                rows.append(_row(identity, _GONE, load, "command" not in row.missing))
         return rows
 
     def close(self) -> None:
@@ -242,15 +245,34 @@ class OpenGpu:
         self._mig.close()
 
 
-def _with_figures(row: Process, memory: int | Missing, load: Load, is_local: bool) -> Process:
+def _row(
+    identity: tuple[int, str, ProcessType, str | None],
+    memory: int | Missing,
+    load: Load,
+    is_local: bool,
+) -> Process:
+    mean, peak = load.mean, load.peak
+    if (
+        is_local
+        and isinstance(memory, int)
+        and isinstance(mean, (int, float))
+        and isinstance(peak, int)
+    ):
+        # The usual case, in a third of the time.
+        return Process(
+            *identity,
+            device_memory_bytes=memory,
+            utilization_percent=mean,
+            utilization_peak_percent=peak,
+        )
     readings: dict[str, object] = {
         "device_memory_bytes": memory,
-        "utilization_percent": load.mean,
-        "utilization_peak_percent": load.peak,
+        "utilization_percent": mean,
+        "utilization_peak_percent": peak,
     }
     if not is_local:
         readings["command"] = Missing("other_namespace")
-    return with_readings(row, readings)
+    return with_readings(Process(*identity), readings)
 
 
 def _is_wddm(handle: Handle) -> bool:

@@ -117,19 +117,13 @@ def _temperature(gpu: Handle, _: FieldValues) -> object:
 
 def _power(gpu: Handle, fields: FieldValues) -> float:
     """The call gives the average where a card has one, and else the instant figure."""
-    return _watts(
-        first_supported(
-            lambda: fields[_POWER_AVERAGE],
-            lambda: fields[_POWER_INSTANT],
-            lambda: gpu.ask(nvml.nvmlDeviceGetPowerUsage),
-        )
-    )
+    milliwatts = fields.first_supported(_POWER_AVERAGE, _POWER_INSTANT)
+    return _watts(gpu.ask(nvml.nvmlDeviceGetPowerUsage) if milliwatts is None else milliwatts)
 
 
 def _energy(gpu: Handle, fields: FieldValues) -> int:
-    millijoules: int = first_supported(
-        lambda: fields[_ENERGY], lambda: gpu.ask(nvml.nvmlDeviceGetTotalEnergyConsumption)
-    )
+    if (millijoules := fields.first_supported(_ENERGY)) is None:
+        millijoules = int(gpu.ask(nvml.nvmlDeviceGetTotalEnergyConsumption))
     return millijoules // 1000
 
 

@@ -20,7 +20,7 @@ PCIE_FIELDS = (
     Field(nvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES),
 )
 _PENDING = Missing("pending")
-_SAMPLE_PERIOD, _UNATTENDED_SAMPLE_PERIOD = 5.0, 15.0
+_SAMPLE_PERIOD, _UNATTENDED_SAMPLE_PERIOD = 10.0, 30.0
 # The driver needs its two GPM samples further apart than this.
 _GPM_SPACING_SECONDS = 0.1
 

@@ -129,11 +129,11 @@ class Shares:
             else:
                 seconds += stretch.seconds
                 total += share * stretch.seconds
-        if doubt and not total:
-            return Load(doubt, int(peak) or doubt)
+        if not total:
+            return Load(doubt, int(peak) or doubt) if doubt else Load(0, int(peak))
         # A little work is never rounded down to none.
-        mean = max(round(total / seconds, 1), 0.1) if total else 0.0
-        return Load(int(mean) if mean.is_integer() else mean, int(peak))
+        tenths = round(10 * total / seconds) or 1
+        return Load(tenths / 10 if tenths % 10 else tenths // 10, int(peak))
 
     def working_pids(self, include_earlier: bool) -> set[int]:
         """Those that the samples name, whether or not the driver lists them."""
