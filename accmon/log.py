@@ -28,11 +28,11 @@ def reopen() -> None:
 
 
 def note(text: str) -> None:
-    # One write to a file in append mode, so that the lines of several processes stay whole.
-    line = f"{instant(time.time())} [{os.getpid()}] {text}\n".encode(errors="backslashreplace")
     try:
         if (descriptor := _descriptor()) is not None:
-            os.write(descriptor, line)
+            # One write in append mode, so that the lines of several processes stay whole.
+            line = f"{instant(time.time())} [{os.getpid()}] {text}\n"
+            os.write(descriptor, line.encode(errors="backslashreplace"))
     except OSError:
         # There is nowhere left to report this, and a full disk must not end the watching.
         return

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from accmon import log
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.outputs.events import Notice
 
 MOST_WAITING = 1000

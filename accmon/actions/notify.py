@@ -12,7 +12,7 @@ from msgspec import Struct
 from accmon import __version__
 from accmon.actions.base import Action
 from accmon.actions.webhooks import Post, Webhook
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 
 ANSWER_SECONDS = 10.0
 # An event is tried again until it is this old, after pauses that double from the first.

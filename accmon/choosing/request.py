@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 
 from accmon.formatting import units
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.filters import Filters
 
 _SIZE = r"(?i)([0-9]{1,15}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(?:([kmgt])(?:i?b?)|b)"

@@ -20,7 +20,7 @@ from accmon.choosing.request import Request
 from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.formatting.devices import named
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Snapshot
 from accmon.outputs.phrases import why_no_device, why_no_match

@@ -14,7 +14,7 @@ from accmon.actions.base import Action
 from accmon.cli.console import complain, emit, on_stop_signal
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import Failure
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.encoding import encode
 from accmon.model.events import KINDS, Event
 from accmon.model.filters import Filters

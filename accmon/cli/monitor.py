@@ -23,7 +23,7 @@ def main(options: Namespace) -> int:
     is_asked = is_asked or wants_one_table(options)
     printing = is_asked or not has_terminal()
     # The collector starts first, so that it works while this process imports the rest.
-    source = open_source(options, for_view=not printing)
+    source = open_source(options, for_view=not printing, once=options.once)
     try:
         if printing:
             from accmon.cli.snapshots import print_snapshots

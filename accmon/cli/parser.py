@@ -12,7 +12,7 @@ from accmon.cli.options.base import Option
 from accmon.cli.options.choosing import CHOOSING
 from accmon.cli.options.printing import REPORT_TABLE, ROWS
 from accmon.cli.options.watching import COLLECTOR, DEVICE_FILTERS, ELSEWHERE, FILTERS
-from accmon.formatting.text import capitalized
+from accmon.formatting.words import capitalized
 
 _OPTIONS = printing.OPTIONS | watching.OPTIONS | choosing.OPTIONS | actions.OPTIONS | others.OPTIONS
 _EVERYWHERE = "--ascii --readonly"

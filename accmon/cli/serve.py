@@ -6,7 +6,7 @@ from argparse import Namespace
 from accmon.cli.console import StopRequest, complain
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import Failure, UsageError
-from accmon.formatting.text import is_port
+from accmon.model.text import is_port
 
 _LOOPBACK = "127.0.0.1"
 

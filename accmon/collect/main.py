@@ -110,6 +110,8 @@ def _tick_until_stopped(
     due = time.monotonic()
     for tick in count():
         lines.send(encode(collector.tick()))
+        if settings.once:
+            return
         interval = settings.interval
         if settings.followed and tick < _EAGER_TICKS:
             interval = min(interval, _EAGER_INTERVAL)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import partial
 
 from accmon import system
+from accmon.collect.programs import program_of
 from accmon.model import secrets
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Job
@@ -55,6 +56,7 @@ class TrackedProcess:
         self.uid: int | None = None
         self.started: Instant | None = None
         self.arguments: list[str] = []
+        self.program = ""
         self.command: str | None = None
         self.variables: dict[str, str] = {}
         # Whether it may be a scheduler's daemon or job script.
@@ -98,6 +100,7 @@ class TrackedProcess:
         )
         self.command = shortened(command, MAX_COMMAND_LENGTH)
         self.arguments = _leading(arguments, MAX_COMMAND_LENGTH)
+        self.program = program_of(self.arguments)
 
 
 def _has_lost_its_grandparent(process: TrackedProcess) -> bool:

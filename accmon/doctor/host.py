@@ -2,7 +2,7 @@
 
 from accmon import system
 from accmon.formatting import units
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.frameworks import trial
 from accmon.model.checks import BOINC_LACKS_GPU, Fix, Request, Result
 from accmon.model.metrics import explain

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from accmon.formatting.text import ranges
+from accmon.formatting.words import ranges
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 

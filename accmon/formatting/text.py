@@ -81,29 +81,3 @@ def wrap(text: str, cells: int) -> list[str]:
         lines.append(head)
         text = text[len(head) :].removeprefix(" ")
     return [*lines, text]
-
-
-def is_port(text: str) -> bool:
-    """Whether it is a number from 0 to 65535. Each caller has its own meaning for 0."""
-    return text.isascii() and text.isdigit() and len(text) <= 5 and int(text) < 65536
-
-
-def plural(count: int, noun: str) -> str:
-    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
-    return f"{count} {noun}{ending}"
-
-
-def ranges(numbers: list[int]) -> str:
-    """0,1,2,5 as 0-2,5."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-
-
-def capitalized(text: str) -> str:
-    """Unlike str.capitalize, this leaves the rest as it is."""
-    return text[:1].upper() + text[1:]

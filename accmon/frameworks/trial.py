@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.frameworks.environments import FRAMEWORKS
 from accmon.model.checks import Result
 from accmon.system import programs

@@ -1,4 +1,4 @@
-"""Makes outside text safe to show."""
+"""Checks outside text, and makes it safe to show."""
 
 
 def clean(text: str) -> str:
@@ -8,3 +8,8 @@ def clean(text: str) -> str:
     return "".join(
         each if each.isprintable() else each.encode("unicode_escape").decode() for each in text
     )
+
+
+def is_port(text: str) -> bool:
+    """Whether it is a number from 0 to 65535. Each caller has its own meaning for 0."""
+    return text.isascii() and text.isdigit() and len(text) <= 5 and int(text) < 65536

@@ -14,7 +14,8 @@ from accmon.accounts.ledger import Ledger
 from accmon.accounts.totals import Total
 from accmon.formatting import units
 from accmon.formatting.commands import differences, short_command
-from accmon.formatting.text import DASH, fit, ranges, shorten_middle
+from accmon.formatting.text import DASH, fit, shorten_middle
+from accmon.formatting.words import ranges
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import SCHEDULER_KINDS, Device, Finding, Job, Process, Snapshot
 from accmon.model.text import clean

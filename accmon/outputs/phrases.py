@@ -5,7 +5,7 @@ from typing import Literal
 
 from accmon.accounts.availability import why_unusable
 from accmon.formatting import units
-from accmon.formatting.text import ranges
+from accmon.formatting.words import ranges
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Device, Host, Instance, Snapshot
 from accmon.model.text import clean

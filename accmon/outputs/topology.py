@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from accmon import vendors
 from accmon.formatting import units
-from accmon.formatting.text import capitalized, ranges
+from accmon.formatting.words import capitalized, ranges
 from accmon.model.snapshot import SCHEMA, Device, Snapshot
 from accmon.model.text import clean
 from accmon.outputs.columns import Column, column

@@ -9,7 +9,7 @@ from typing import IO
 
 from accmon.accounts.events import EventFinder
 from accmon.errors import Failure
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.snapshot import Snapshot
 from accmon.model.wire import MAX_LINE_BYTES, BadSnapshot, NewerSchema, decode
 from accmon.recording import chunks, database

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, product
 
 from accmon.errors import UsageError
-from accmon.formatting.text import ranges
+from accmon.formatting.words import ranges
 from accmon.sources import host_files
 
 MAX_HOSTS = 256

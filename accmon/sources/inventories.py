@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 
-from accmon.formatting.text import is_port
+from accmon.model.text import is_port
 
 _SECTION = re.compile(r"\[\s*(?![0-9,-]+\])([^\s:\[\]]+)(?::(\w+))?\s*\]\s*(?:[#;].*)?")
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s#])+|#.*""")

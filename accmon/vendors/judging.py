@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from accmon.formatting.devices import named
-from accmon.formatting.text import capitalized
+from accmon.formatting.words import capitalized
 from accmon.model.checks import Result
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Backend, Device, Snapshot

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from accmon.accounts.findings.case import Case, names
 from accmon.accounts.findings.minutes import held_bytes
 from accmon.formatting import units
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.snapshot import Finding, Job, Process
 
 # Workers may take a while to follow their launcher.

@@ -4,8 +4,8 @@ import argparse
 import math
 
 from accmon.cli.options.base import Option, flag, list_of, names_in, positive
-from accmon.formatting.text import is_port
 from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL
+from accmon.model.text import is_port
 
 DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "mixed", "mi300", "lab")
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from accmon import system
 from accmon.collect.jobs import boinc_xml as xml
 from accmon.collect.jobs.boinc_rpc import DEADLINE_SECONDS, Connection, Request
-from accmon.formatting.text import is_port
+from accmon.model.text import is_port
 
 DEFAULT_PORT = 31416
 # A whole queue may wait for a missing GPU, and a few rows say so as well as hundreds.

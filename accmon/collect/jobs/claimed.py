@@ -21,7 +21,7 @@ class Claimant(NamedTuple):
     def roots(self) -> list[int]:
         """The pids whose descendants are its work. `accmon run` adopts its command's orphans."""
         parents = self.process.ancestors[:1] if self.process else []
-        runs = (each for each in parents if trees.program(each.arguments) == "accmon")
+        runs = (each for each in parents if each.program == "accmon")
         return [self.owner.pid, *(each.stat.pid for each in runs)]
 
     def unseen_job(self, opened: Container[str]) -> Job | None:

@@ -1,6 +1,5 @@
 """Names of containers and pods, from the files that this user can read. No socket is asked."""
 
-import json
 import os
 import re
 from itertools import pairwise
@@ -13,6 +12,9 @@ _PODMAN_LIST = "containers/storage/overlay-containers/containers.json"
 
 
 def _json(text: str | None) -> object:
+    # Imported late, since most machines run no container.
+    import json
+
     try:
         return json.loads(text or "")
     except (ValueError, RecursionError):

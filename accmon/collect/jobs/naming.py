@@ -262,7 +262,7 @@ def _folding(tracked: TrackedProcess) -> Job | None:
     """A Folding@home core may run under a wrapper, which has the same -dir."""
     for each in (tracked, *tracked.ancestors[:2]):
         words = each.arguments
-        core = trees.program(words)
+        core = each.program
         if core.startswith("FahCore_") and "-dir" in words[:-1]:
             unit = words[words.index("-dir") + 1]
             # Version 7 numbers its directories from 00, and reuses them.

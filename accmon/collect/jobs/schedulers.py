@@ -48,7 +48,7 @@ class _Lineage:
 
     def daemon(self, *names: str) -> TrackedProcess | None:
         for each in self.process.ancestors:
-            if each.stat.name in names or trees.program(each.arguments).partition(" ")[0] in names:
+            if each.stat.name in names or each.program.partition(" ")[0] in names:
                 return each
         return None
 

@@ -47,19 +47,6 @@ _HOSTS = frozenset(
     }
 )
 _HOST_PREFIXES = ("systemd-", "sshd-", "sshd:", "tmux:", "screen-4", "jupyter-", "jupyterhub")
-_INTERPRETERS = (
-    "python",
-    "pythonw",
-    "pypy",
-    "perl",
-    "ruby",
-    "node",
-    "julia",
-    "Rscript",
-    "bash",
-    "sh",
-)
-_OPTIONS_WITH_VALUE = ("-X", "-W")
 
 
 def opaque_key(pid: int, start_ticks: int) -> str:
@@ -67,30 +54,8 @@ def opaque_key(pid: int, start_ticks: int) -> str:
     return f"{hash((system.boot_id(), pid, start_ticks)) & 0xFFFFFFFFFFFF:012x}"
 
 
-def program(arguments: list[str]) -> str:
-    """The script or module that an interpreter runs; otherwise the executable."""
-    if not arguments:
-        return ""
-    # A process that retitles itself has spaces where its arguments were apart.
-    is_title = len(arguments) == 1 and not system.IS_WINDOWS
-    words = arguments[0].split() or [""] if is_title else arguments
-    executable = _file_name(words[0])
-    if executable.rstrip("0123456789.") in _INTERPRETERS:
-        for before, word in pairwise(words):
-            if word in ("-c", "-e"):
-                break
-            if not word.startswith("-") and before not in _OPTIONS_WITH_VALUE:
-                return _file_name(word)
-    return executable
-
-
-def _file_name(path: str) -> str:
-    name = os.path.basename(path)
-    return name[:-4] if system.IS_WINDOWS and name.lower().endswith(".exe") else name
-
-
 def title(leader: TrackedProcess) -> str:
-    name = program(leader.arguments) or secrets.hide(leader.stat.name)
+    name = leader.program or secrets.hide(leader.stat.name)
     if server := _server(leader):
         return f"{server} {_model(leader.arguments)}".rstrip()
     if notebook := _notebook(leader):
@@ -103,7 +68,7 @@ def title(leader: TrackedProcess) -> str:
 
 
 def _server(process: TrackedProcess) -> str | None:
-    name = program(process.arguments)
+    name = process.program
     package = name.partition(".")[0]
     return package if package in _SERVERS and not name.endswith(".py") else None
 
@@ -119,7 +84,7 @@ def _notebook(process: TrackedProcess) -> str | None:
     """For a Jupyter kernel. Its connection file holds a key, so only that file's name is used."""
     files = [os.path.basename(word) for word in process.arguments if word.endswith(".json")]
     kernel = next((name for name in files if name.startswith("kernel-")), None)
-    if kernel is None and not program(process.arguments).startswith("ipykernel"):
+    if kernel is None and not process.program.startswith("ipykernel"):
         return None
     if path := process.variables.get("JPY_SESSION_NAME"):
         return os.path.basename(path)
@@ -128,11 +93,11 @@ def _notebook(process: TrackedProcess) -> str | None:
 
 
 def _is_launcher(process: TrackedProcess) -> bool:
-    return program(process.arguments) in _LAUNCHERS or _server(process) is not None
+    return process.program in _LAUNCHERS or _server(process) is not None
 
 
 def _is_named_like_a_launcher(process: TrackedProcess) -> bool:
-    name = program(process.arguments)
+    name = process.program
     return name.endswith(".py") and "launch" in name
 
 
@@ -141,7 +106,7 @@ def _is_host(process: TrackedProcess) -> bool:
     name = process.stat.name
     is_terminal = name.endswith("term") or "terminal" in name
     is_like_one = is_terminal or name in _HOSTS or name.startswith(_HOST_PREFIXES)
-    return is_like_one and not program(process.arguments).endswith(".py")
+    return is_like_one and not process.program.endswith(".py")
 
 
 def _is_fork_of(child: TrackedProcess, parent: TrackedProcess) -> bool:
@@ -151,7 +116,7 @@ def _is_fork_of(child: TrackedProcess, parent: TrackedProcess) -> bool:
 def _is_worker_of(child: TrackedProcess, parent: TrackedProcess) -> bool:
     """A fork, a child of Python's multiprocessing, or one titled like VLLM::Worker_TP0."""
     spawned = any("multiprocessing" in word for word in child.arguments[:5])
-    prefix, colons, _ = program(child.arguments).partition("::")
+    prefix, colons, _ = child.program.partition("::")
     # One raylet starts the workers of unrelated jobs.
     has_role = bool(colons) and prefix != "ray"
     return spawned or has_role or _is_fork_of(child, parent)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
 from accmon.formatting.colours import Style
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.metrics import unit_of
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean

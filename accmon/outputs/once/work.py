@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
 from accmon.formatting.colours import Style
-from accmon.formatting.text import DASH, ranges
+from accmon.formatting.text import DASH
+from accmon.formatting.words import ranges
 from accmon.model.metrics import explain
 from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process, Snapshot
 from accmon.model.text import clean

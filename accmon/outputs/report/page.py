@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from accmon import __version__
 from accmon.formatting import units
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.outputs.columns import JobRow, energy_of

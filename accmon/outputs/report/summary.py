@@ -7,7 +7,8 @@ from msgspec import Struct
 from accmon.accounts.job import JobAccount
 from accmon.accounts.totals import totals_by
 from accmon.formatting import units
-from accmon.formatting.text import DASH, plural
+from accmon.formatting.text import DASH
+from accmon.formatting.words import plural
 from accmon.model.snapshot import Finding
 from accmon.model.text import clean
 from accmon.outputs.columns import JobRow, device_noun, energy_of

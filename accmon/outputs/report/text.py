@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from accmon.accounts.totals import Total
 from accmon.formatting import units
-from accmon.formatting.text import plural, shorten_middle, wrap
+from accmon.formatting.text import shorten_middle, wrap
+from accmon.formatting.words import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.outputs.columns import (

@@ -6,7 +6,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.geometry import Size
 
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.snapshot import Process
 from accmon.outputs import phrases
 from accmon.outputs.columns import JobRow, ProcessRow

@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 from textual.geometry import Size
 
 from accmon.formatting import units
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.text import clean
 from accmon.tui.drawing import grid, layout, lines, notes
 from accmon.tui.drawing.cards import cards_of

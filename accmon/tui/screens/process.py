@@ -8,7 +8,8 @@ from textual.geometry import Size
 from accmon.accounts.watch import process_key
 from accmon.formatting import units
 from accmon.formatting.commands import short_command
-from accmon.formatting.text import DASH, plural
+from accmon.formatting.text import DASH
+from accmon.formatting.words import plural
 from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import Process
 from accmon.model.text import clean

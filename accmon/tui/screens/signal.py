@@ -12,8 +12,9 @@ from textual.widgets import Footer, Label, Static
 from accmon import log, system
 from accmon.errors import Failure
 from accmon.formatting.commands import differences
-from accmon.formatting.text import fit, plural, shorten, wrap
+from accmon.formatting.text import fit, shorten, wrap
 from accmon.formatting.text import width as cells_of
+from accmon.formatting.words import plural
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
 from accmon.outputs.columns import short_command_of

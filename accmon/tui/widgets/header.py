@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from textual.widgets import Tab, Tabs
 
 from accmon.formatting.devices import named
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.model.times import local

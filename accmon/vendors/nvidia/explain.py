@@ -4,7 +4,7 @@ import sys
 from typing import Literal
 
 from accmon import log, system
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.device import DeviceState
 from accmon.system import pci
 from accmon.vendors.nvidia import codes, machine

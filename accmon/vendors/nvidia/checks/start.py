@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from accmon import system
 from accmon.formatting.devices import named
-from accmon.formatting.text import plural
+from accmon.formatting.words import plural
 from accmon.model.checks import Effect, Fix, Request, Result
 from accmon.model.snapshot import Device, Snapshot
 from accmon.vendors.judging import about, by_device

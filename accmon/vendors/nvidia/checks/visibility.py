@@ -2,7 +2,7 @@
 
 import os
 
-from accmon.formatting.text import capitalized, plural
+from accmon.formatting.words import capitalized, plural
 from accmon.model.checks import Fix, Result
 from accmon.model.snapshot import Device
 from accmon.vendors.nvidia import VARIABLE as VARIABLE

@@ -7,7 +7,7 @@ from functools import partial
 import pynvml as nvml
 from msgspec import Struct
 
-from accmon.formatting.text import ranges
+from accmon.formatting.words import ranges
 from accmon.model.metrics import Missing
 from accmon.system import pci
 from accmon.vendors.nvidia import codes
