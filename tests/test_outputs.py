@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from accmon import __version__
@@ -163,6 +164,23 @@ def test_options_count_before_and_after_the_command(machine):
 def test_python_m_gives_the_version(machine):
     command = [sys.executable, "-m", "accmon", "--version"]
     assert subprocess.check_output(command, text=True, cwd="/") == f"accmon {__version__}\n"
+
+
+@pytest.mark.parametrize(("mistake", "status"), [("--help", 0), ("--no-such-option", 2)])
+def test_a_collector_that_was_started_in_vain_ends_and_opens_no_driver(
+    machine, driver, mistake, status
+):
+    driver.start_log()
+    machine.env["ACCMON_LOG"] = str(log := machine.directory / "log")
+    process = machine.start("--once", mistake, cwd=machine.directory)
+    process.communicate()
+    assert process.returncode == status
+    # A fork keeps its parent's folder.
+    folder = str(machine.directory)
+    wait_for(
+        lambda: all(each.info["cwd"] != folder for each in psutil.process_iter(["cwd"])), "its end"
+    )
+    assert (driver.calls(), log.exists()) == ([], False)
 
 
 def test_the_one_shot_path_imports_nothing_heavy(machine, driver):

@@ -251,3 +251,15 @@ def test_a_collector_that_outlives_sigkill_is_not_joined_by_a_second(machine, dr
     assert psutil.Process(stream.process.pid).children() == [collector]
     stream.until(lambda each: each["devices"])
     assert is_gone(collector.pid)
+
+
+def test_a_gpu_that_comes_back_is_registered_for_xids_again(machine, driver):
+    driver.start_log()
+    stream = machine.stream()
+    stream.until(lambda each: states(each) == ["ok", "ok"])
+    driver.fault(0, "*", 15)
+    stream.until(lambda each: states(each) == ["lost", "ok"])
+    driver.fault(0, "*", None)
+    stream.until(lambda each: states(each) == ["ok", "ok"])
+    registered = [gpu for name, gpu in driver.calls() if name == "nvmlDeviceRegisterEvents"]
+    assert sorted(registered) == ["0", "0", "1"]

@@ -219,3 +219,13 @@ def test_a_report_that_cannot_be_written_leaves_the_status_alone(machine):
         "cannot write the report"
         in machine.accmon("run", "--report", "/no/such/dir", "true").stderr
     )
+
+
+def test_the_driver_is_not_asked_for_what_run_never_shows(machine, driver):
+    driver.start_log()
+    process = machine.start("run", "--interval", "0.1", "--", "cat", stdin=subprocess.PIPE)
+    wait_for(lambda: driver.calls().count(("nvmlDeviceGetUtilizationRates", "0")) > 3, "ticks")
+    process.communicate()
+    asked = {name for name, _ in driver.calls()}
+    assert "nvmlDeviceGetTemperature" in asked
+    assert not asked & {"nvmlDeviceGetEncoderUtilization", "nvmlDeviceGetPcieThroughput"}

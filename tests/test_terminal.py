@@ -52,6 +52,11 @@ def test_quitting_with_a_hung_gpu_leaves_the_terminal_as_it_was_and_no_process(
     assert [is_gone(each.pid) for each in family] == [True]
 
 
+def test_the_doctor_does_not_wait_for_a_second_snapshot(machine, driver):
+    driver.fault(1, "*", 15)
+    live(machine, "--interval", "3600").wait_for("1 problem")
+
+
 def test_with_no_device_the_reason_is_on_the_screen_and_outlives_it(machine):
     terminal = machine.terminal()
     terminal.wait_for("driver is not loaded", "modprobe nvidia")

@@ -31,7 +31,9 @@ class DeviceAccount(Struct):
     # The part of `throttled_seconds` with no reason but a power cap. 0 in older recordings.
     capped_seconds: float = 0.0
 
-    def add(self, device: Device, before: Device | None, now: float, seconds: float) -> None:
+    def add(
+        self, device: Device, before: Device | None, now: float, seconds: float, with_profile: bool
+    ) -> None:
         self._describe(device)
         watched = seconds if device.is_read and device.covers_interval else 0.0
         self.watched_seconds += watched
@@ -41,7 +43,8 @@ class DeviceAccount(Struct):
             self.measured_seconds += weight
             self.percent_seconds += mean * weight
             self.peak_percent = max(self.peak_percent or 0, peak or 0)
-            self.profile.add(now, weight, mean)
+            if with_profile:
+                self.profile.add(now, weight, mean)
         # A sleeping GPU and a TPU with no job report no load, and are idle all the same.
         if mean is not None or device.is_dormant:
             self.idle_seconds = (self.idle_seconds or 0.0) + (0.0 if peak else watched)

@@ -20,10 +20,13 @@ FINISHED_JOBS_KEPT = 200
 
 class Ledger:
     def __init__(
-        self, previous: Snapshot | None = None, evidence: dict[str, Evidence] | None = None
+        self,
+        previous: Snapshot | None = None,
+        evidence: dict[str, Evidence] | None = None,
+        with_profiles: bool = True,
     ) -> None:
         """To take up another ledger's fold, give its last snapshot and its evidence."""
-        self.previous = previous
+        self.previous, self._with_profiles = previous, with_profiles
         # By job id, for the jobs that run now. Unlike the accounts, it is carried on, not merged.
         self.evidence = evidence or {}
         self.jobs: dict[str, JobAccount] = {}
@@ -63,7 +66,8 @@ class Ledger:
         for device in snapshot.devices:
             if device.id not in self.devices:
                 self.devices[device.id] = DeviceAccount()
-            self.devices[device.id].add(device, earlier.get(device.id), now, seconds)
+            before = earlier.get(device.id)
+            self.devices[device.id].add(device, before, now, seconds, self._with_profiles)
             if device.is_read:
                 add_device_seconds(device, holders[device.id])
         return replace(snapshot, devices=with_availability(snapshot, self.jobs), jobs=tuple(jobs))

@@ -25,37 +25,39 @@ class Total(Struct):
 
 def totals_by(key: Literal["user", "project"], accounts: Iterable[JobAccount]) -> list[Total]:
     """The busiest comes first."""
-    totals: dict[str | None, Total] = {}
     members: dict[str | None, list[JobAccount]] = {}
     for account in accounts:
-        name = getattr(account.job, key)
-        total = totals.setdefault(name, Total(name))
-        members.setdefault(name, []).append(account)
-        total.jobs += 1
-        if account.verdict == "used":
-            total.jobs_used += 1
-        total.watched_seconds += account.watched_seconds
-        if account.is_measured:
-            active = min(account.active_seconds, account.watched_seconds)
-            total.active_seconds = (total.active_seconds or 0.0) + active
-        if account.joules is not None:
-            total.energy_joules = (total.energy_joules or 0.0) + account.joules
-        total.energy_estimated = total.energy_estimated or account.joules_estimated
-    for name, total in totals.items():
-        _add_device_time(total, key, members[name])
-    return sorted(totals.values(), key=lambda each: (-(each.active_seconds or 0), each.name or ""))
+        members.setdefault(getattr(account.job, key), []).append(account)
+    totals = [_total(name, key, each) for name, each in members.items()]
+    return sorted(totals, key=lambda each: (-(each.active_seconds or 0), each.name or ""))
 
 
-def _add_device_time(total: Total, key: str, accounts: list[JobAccount]) -> None:
+def _total(name: str | None, key: str, accounts: list[JobAccount]) -> Total:
+    active = [min(a.active_seconds, a.watched_seconds) for a in accounts if a.is_measured]
+    joules = [each.joules for each in accounts if each.joules is not None]
+    return Total(
+        name,
+        len(accounts),
+        [each.verdict for each in accounts].count("used"),
+        sum([each.watched_seconds for each in accounts], 0.0),
+        sum(active, 0.0) if active else None,
+        sum(joules, 0.0) if joules else None,
+        any(each.joules_estimated for each in accounts),
+        *_device_seconds(key, accounts),
+    )
+
+
+def _device_seconds(key: str, accounts: list[JobAccount]) -> tuple[float | None, float | None]:
+    """Held and busy."""
     parts = Seconds()
     for account in accounts:
         if account.device_time is None:
-            return
-        parts = parts.plus(getattr(account.device_time, key))
-    held, busy = parts.held, parts.busy
+            return None, None
+        part = getattr(account.device_time, key)
+        parts.add(part.held, part.busy)
     if len(accounts) == 1:
         # A filter may have left out the jobs that it divided its devices with.
-        held, busy = accounts[0].device_seconds_held or 0.0, accounts[0].device_seconds_busy
-    elif not held and any(each.device_seconds_busy is not None for each in accounts):
-        busy = 0.0
-    total.device_seconds_held, total.device_seconds_busy = held, busy
+        return accounts[0].device_seconds_held or 0.0, accounts[0].device_seconds_busy
+    if not parts.held and any(each.device_seconds_busy is not None for each in accounts):
+        return parts.held, 0.0
+    return parts.held, parts.busy

@@ -93,7 +93,8 @@ def _process_percentages(snapshot: Snapshot) -> Iterator[tuple[Key, float | None
 class Watch:
     def __init__(self, host: str) -> None:
         self.host = host
-        self.ledger = Ledger()
+        # Only reports draw the devices' profiles, and those of 256 hosts would take 100 MiB.
+        self.ledger = Ledger(with_profiles=False)
         self.history = History()
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
         self.latest: Snapshot | None = None

@@ -274,6 +274,11 @@ _JOB_COLUMNS: list[Column[JobRow]] = [
     column("VERDICT", lambda row: row.verdict, units.text, 28),
 ]
 JOB_COLUMNS = {each.title: each for each in _JOB_COLUMNS}
+_OF_SOME_JOBS = {
+    "PROJECT": attrgetter("project"),
+    "DONE": attrgetter("progress_percent"),
+    "LEFT": attrgetter("remaining_seconds"),
+}
 
 
 def job_columns(
@@ -282,12 +287,11 @@ def job_columns(
     """The named columns, less those that only some kinds of job fill and none here does."""
     if several_hosts:
         titles = f"HOST,{titles}"
-    chosen = [JOB_COLUMNS[title] for title in titles.split(",")]
+    jobs = [row.account.job for row in rows]
     return [
-        each
-        for each in chosen
-        if each.title not in ("PROJECT", "DONE", "LEFT")
-        or any(each.value(row) is not None for row in rows)
+        JOB_COLUMNS[title]
+        for title in titles.split(",")
+        if title not in _OF_SOME_JOBS or set(map(_OF_SOME_JOBS[title], jobs)) - {None}
     ]
 
 

@@ -58,7 +58,7 @@ class JobsScreen(WorkPage[JobRow]):
             job = row.account.job
             if row.current and job.detail and clean(job.detail) not in styles:
                 styles[clean(f"{job.name}: {job.detail}")] = WARN
-            for finding in row.standing_findings:
+            for finding in row.account.findings and row.standing_findings:
                 styles[clean(f"{row.title}: {finding.summary}")] = WARN
         drawn = notes.fitted(list(styles.items()), width, room)
         return [EMPTY, *drawn] if drawn else []

@@ -1,6 +1,7 @@
 """Every job, running or finished, with its verdict."""
 
 from collections.abc import Hashable
+from operator import attrgetter
 
 from accmon.accounts.watch import Watch
 from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
@@ -9,6 +10,7 @@ from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, PLAIN, WARN
 from accmon.tui.drawing.notes import has_failed
+from accmon.tui.state import State
 from accmon.tui.widgets.scrolling import matches
 from accmon.tui.widgets.table import Table
 
@@ -20,6 +22,7 @@ _WORTH_TO_A_VOLUNTEER = (
 )
 # The verdict may be cut to a share of the width, within these, before a column goes.
 _VERDICT_CELLS = 22, 31
+_naming = attrgetter("job.kind", "job.name", "job.user", "command")
 
 
 def _searched_text(row: JobRow) -> str:
@@ -31,7 +34,7 @@ def _searched_text(row: JobRow) -> str:
 def _by_worth(columns: list[Column[JobRow]], rows: list[JobRow]) -> list[Column[JobRow]]:
     """With `spare` set so that what tells these jobs apart stays longest."""
     jobs = [row.account.job for row in rows]
-    tasks = sum(job.project is not None and job.progress_percent is not None for job in jobs)
+    tasks = sum(job.progress_percent is not None for job in jobs if job.project is not None)
     is_volunteer = tasks > 0 and 2 * tasks >= sum(bool(row.account.peak_percent) for row in rows)
     order = (_WORTH_TO_A_VOLUNTEER if is_volunteer else _WORTH_IN_A_LAB).split(",")
     if len({job.user for job in jobs}) < 2:
@@ -43,15 +46,26 @@ def _by_worth(columns: list[Column[JobRow]], rows: list[JobRow]) -> list[Column[
 
 
 class JobTable(Table[JobRow]):
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        # By host: its rows, and what they were made from. Making a cluster's 8,000 anew each time
+        # sets off the garbage collector's full pass, which holds a key up for 130 ms.
+        self._rows_by_host: dict[str, tuple[object, list[JobRow]]] = {}
+
     def _rows_of(self, watch: Watch) -> list[JobRow]:
         filters, ledger = self.state.preferences.filters, watch.ledger
         accounts = list(ledger.jobs.values())
         if any(filters):
             wanted = ledger.wanted_devices(filters)
             accounts = [account for account in accounts if account.passes(filters, wanted)]
-        return told_apart(
-            [JobRow(each, watch.is_current(each), watch.host, ledger) for each in accounts]
-        )
+        current = list(map(watch.is_current, accounts))
+        facts = ledger, list(map(id, accounts)), current, list(map(_naming, accounts))
+        made_from, rows = self._rows_by_host.get(watch.host, (None, []))
+        if facts != made_from:
+            pairs = zip(accounts, current, strict=True)
+            rows = told_apart([JobRow(*each, watch.host, ledger) for each in pairs])
+            self._rows_by_host[watch.host] = facts, rows
+        return rows
 
     def show_jobs(self, search: str, width: int) -> None:
         rows = everything = [

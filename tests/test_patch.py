@@ -1,0 +1,59 @@
+"""The changed cells that a tick sends, as a terminal emulator takes them."""
+
+import random
+
+import pyte
+import pytest
+
+from accmon.tui.drawing import lines
+from accmon.tui.drawing.lines import PLAIN, STYLES
+from accmon.tui.drawing.patch import patch
+
+WIDTH, HEIGHT, LEFT, TOP = 40, 4, 3, 1
+
+
+def edited(chance, line, alphabet):
+    text, styles = map(list, line)
+    for _ in range(chance.choice([0, 1, 2, 30])):
+        at = chance.randrange(len(text))
+        if chance.random() < 0.6:
+            text[at] = chance.choice(alphabet)
+        else:
+            styles[at] = chance.choice(list(STYLES))
+    return lines.fit(("".join(text), "".join(styles)), WIDTH)
+
+
+def painted(frame, color):
+    """A run at a time, with no comparing of frames."""
+    output = ""
+    for y, line in enumerate(frame):
+        output += f"\x1b[{TOP + y + 1};{LEFT + 1}H"
+        for text, style in lines.runs(line):
+            sample = patch([("a", PLAIN)], [("b", style)], 0, 0, color)
+            output += "\x1b[0m" + sample.removeprefix("\x1b[1;1H").partition("b")[0] + text
+    return output + "\x1b[0m"
+
+
+def cells_after(output):
+    screen = pyte.Screen(WIDTH + 2 * LEFT, HEIGHT + 2 * TOP)
+    pyte.Stream(screen).feed(output)
+    assert screen.cursor.attrs == screen.default_char
+    return [[screen.buffer[y][x] for x in range(screen.columns)] for y in range(screen.lines)]
+
+
+@pytest.mark.parametrize("color", [True, False])
+@pytest.mark.parametrize("alphabet", ["ab 1", "ab ─▁█░°…", "ab █訓練é"])
+def test_patches_leave_what_a_whole_painting_would(alphabet, color):
+    chance = random.Random(alphabet)
+    frame = [lines.span(" " * WIDTH)] * HEIGHT
+    output = painted(frame, color)
+    for _ in range(40):
+        before, frame = frame, [edited(chance, line, alphabet) for line in frame]
+        output += patch(before, frame, LEFT, TOP, color)
+        assert cells_after(output) == cells_after(painted(frame, color))
+
+
+def test_only_the_changed_cells_are_sent():
+    before, after = lines.span("GPU 0   41%          63°C"), lines.span("GPU 0   42%          64°C")
+    assert patch([before], [before], 0, 0, True) == ""
+    assert patch([before], [after], 0, 0, True) == "\x1b[1;10H2\x1b[12C4"
