@@ -121,6 +121,7 @@ def test_filters_and_csv(machine, long_recording):
     assert [row["id"] for row in table("--user", "short7-user")] == ["short7"]
     assert [row["id"] for row in table("--pid", process("steady").pid)] == ["steady"]
     assert [row["utilization_mean_percent"] for row in table("--table", "devices")][1] == "30.0"
+    assert "only to --csv" in machine.accmon("report", long_recording, "--table", "users").stderr
 
 
 def test_an_empty_stretch_says_what_the_file_covers(machine, long_recording):

@@ -78,6 +78,29 @@ async def test_ranks_stay_together_and_there_is_a_tree_only_mine_and_scrolling()
         assert ("python other.py" in view.text, view.selection) == (True, "0 Test GPU")
 
 
+async def test_a_parent_is_in_the_tree_once_however_deep_its_descendants_are():
+    line = tuple(f"{pid} sh" for pid in range(113, 100, -1))
+    rows = [
+        process("a", 50, 0, pid=200, parents=line[:12]),
+        process("b", 50, 0, pid=201, parents=line[5:]),
+        process("loop", 50, 0, pid=300, parents=("301 sh", "300 sh")),
+    ]
+    async with view_of(Scripted(snapshot(0, [gpu(0, 90)], rows)), (120, 60)) as view:
+        await view.press("t")
+        assert pids(view) == [*range(101, 114), 200, 201, 301, 300]
+
+
+async def test_a_key_that_can_go_no_further_says_so():
+    async with view_of(Scripted(shared()), (80, 24)) as view:
+        for page in ("1", "2", "?"):
+            await view.press(page, "end")
+            assert "This is the" not in view.text
+            await view.press("down")
+            assert "This is the end." in view.text
+            await view.press("home", "home")
+            assert "This is the top." in view.text
+
+
 async def test_the_dialog_lists_tagged_rows_even_hidden_ones_and_a_whole_job():
     def listed():
         return re.findall(r"│ +(\d+) \S+ +(?:python|torchrun)", view.text)

@@ -23,6 +23,8 @@ def main(options: Namespace) -> int:
     until = moments.moment("--until", options.until, math.inf)
     if since > until:
         raise UsageError("--since is later than --until")
+    if "table" in options.given and not options.csv:
+        complain("--table applies only to --csv, so the report is given whole")
     price = None if options.price is None else parse_price(options.price)
     if options.html == "-" and (options.json or options.csv):
         raise UsageError("--html - and --json or --csv would both print; give --html a file")

@@ -96,6 +96,11 @@ class Page(Screen[None], inherit_bindings=False):
         raise NotImplementedError
 
     @property
+    def place(self) -> object:
+        """Whatever `move` changes."""
+        raise NotImplementedError
+
+    @property
     def page_rows(self) -> int:
         return max(self.body_size.height - 1, 1)
 
@@ -226,8 +231,11 @@ class Page(Screen[None], inherit_bindings=False):
             self.say(f"{name} {_REASONS.get(name, 'does nothing here')}. ? lists the keys.")
 
     def action_move(self, rows: int) -> None:
+        before = self.place
         self.move(rows)
         self.redraw()
+        if rows and self.place == before and not (self._message.display or self.is_typing):
+            self.say(f"This is the {'end' if rows > 0 else 'top'}.")
 
     def action_move_page(self, direction: int) -> None:
         self.action_move(direction * self.page_rows)
@@ -236,10 +244,12 @@ class Page(Screen[None], inherit_bindings=False):
         self.action_move(direction * _ALL_ROWS)
 
     def on_mouse_scroll_up(self) -> None:
-        self.action_move(-1)
+        self.move(-1)
+        self.redraw()
 
     def on_mouse_scroll_down(self) -> None:
-        self.action_move(1)
+        self.move(1)
+        self.redraw()
 
     # A replay answers each of these with an update, which redraws the page.
 

@@ -146,6 +146,10 @@ class DevicesScreen(WorkPage[ProcessRow]):
             devices.position = None
             table.move(rows)
 
+    @property
+    def place(self) -> object:
+        return self._grid.position, self._table.position
+
     def action_sideways(self, direction: int) -> None:
         """In the table it scrolls the commands. Left from their start goes to the devices."""
         devices, row = self._grid, self._table.selected

@@ -39,6 +39,10 @@ class DocumentPage(Page):
             self.say("All of this page is in view.")
         self._document.move(rows)
 
+    @property
+    def place(self) -> object:
+        return self._document.top
+
     def hints(self) -> dict[str, str]:
         return super().hints() | {"move(1)": "scroll" if self._document.overflows else ""}
 

@@ -48,6 +48,10 @@ class TablePage(Page, Generic[Row]):
         self.table.move(rows)
 
     @property
+    def place(self) -> object:
+        return self.table.position
+
+    @property
     def page_rows(self) -> int:
         return self.table.page_rows
 

@@ -1,10 +1,13 @@
 """Rows that stand for several processes: a desktop's programs, and a parent in the tree."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
 from accmon.outputs.columns import ProcessRow, short_command_of
+
+# Another host may send a line of parents of any length.
+_DEEPEST = 64
 
 
 class Group(ProcessRow):
@@ -65,27 +68,40 @@ class _Node:
         self.children: dict[int, _Node] = {}
 
 
-def _ancestors(process: Process) -> list[tuple[int, str]]:
-    """From the eldest, without the first process, which is everybody's."""
-    pairs = (each.partition(" ") for each in reversed(process.parents))
-    return [
-        (int(pid), name)
-        for pid, _, name in pairs
-        if pid.isdecimal() and len(pid) < 11 and pid != "1"
-    ]
+def _known_parents(rows: Sequence[ProcessRow]) -> dict[int, tuple[int, str]]:
+    """By pid, its parent's pid and name. The first process, which is everybody's, is left out.
+
+    A row names only its nearest parents, so a deep one's line goes on in those of other rows.
+    """
+    parents: dict[int, tuple[int, str]] = {}
+    for row in rows:
+        child = row.process.pid
+        for pid, _, name in (each.partition(" ") for each in row.process.parents):
+            if pid.isdecimal() and len(pid) < 11 and pid != "1":
+                parents.setdefault(child, (int(pid), name))
+                child = int(pid)
+    return parents
+
+
+def _line_to(pid: int, parents: Mapping[int, tuple[int, str]]) -> list[tuple[int, str]]:
+    """Each pid and name, from the eldest."""
+    line = {pid: ""}
+    while pid in parents and parents[pid][0] not in line and len(line) < _DEEPEST:
+        pid, name = parents[pid]
+        line[pid] = name
+    return list(reversed(line.items()))
 
 
 def tree(rows: Sequence[ProcessRow]) -> list[tuple[ProcessRow, str]]:
     """Each process under its parents, with the branches to draw before its command."""
-    root = _Node("")
+    root, parents = _Node(""), _known_parents(rows)
     for row in rows:
         node = root
-        for pid, name in (*_ancestors(row.process), (row.process.pid, "")):
+        for pid, name in _line_to(row.process.pid, parents):
             node = node.children.setdefault(pid, _Node(name))
             node.members.append(row)
         node.rows.append(row)
     listed = []
-    # A stack, since another host's chain of parents may be longer than Python can recurse.
     waiting = [(pid, node, "", "") for pid, node in reversed(root.children.items())]
     while waiting:
         pid, node, branch, below = waiting.pop()

@@ -20,17 +20,20 @@ class Document(LineView):
     def __init__(self, state: State, content: Callable[[int, int], list[Line]]) -> None:
         super().__init__(state)
         self._content = content
-        self._top = 0
-        self.overflows = False
+        self.top = self._last_top = 0
+
+    @property
+    def overflows(self) -> bool:
+        return self._last_top > 0
 
     def move(self, by: int) -> None:
-        self._top = max(self._top + by, 0)
+        self.top = max(min(self.top + by, self._last_top), 0)
 
     def draw(self, width: int, height: int) -> list[Line]:
         text = self._content(width, height)
-        self.overflows = len(text) > height
-        self._top = max(min(self._top, len(text) - height), 0)
-        return text[self._top :]
+        self._last_top = max(len(text) - height, 0)
+        self.top = min(self.top, self._last_top)
+        return text[self.top :]
 
 
 @dataclass

@@ -16,7 +16,16 @@ from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, symbol
 from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
-from accmon.vendors.nvidia.reader.probes import IS_NUMA_NODE, OFTEN, ONCE, PROBES, TICK, Probe
+from accmon.vendors.nvidia.reader.probes import (
+    IS_NUMA_NODE,
+    OFTEN,
+    ONCE,
+    PROBES,
+    RARELY,
+    SOMETIMES,
+    TICK,
+    Probe,
+)
 from accmon.vendors.nvidia.reader.processes import ProcessLists
 from accmon.vendors.nvidia.reader.schedule import Schedule
 from accmon.vendors.nvidia.reader.shares import Load, Shares
@@ -56,7 +65,9 @@ class GpuReading(Struct, frozen=True):
 class OpenGpu:
     def __init__(self, handle: Handle, task_name: str, settings: Settings) -> None:
         self.handle = handle
-        self.pcie = rates.PcieTraffic(handle, task_name, settings.unattended)
+        self.pcie = rates.PcieTraffic(
+            handle, task_name, RARELY if _is_sparing(settings) else SOMETIMES
+        )
         self._gpm = rates.Gpm()
         probes = [*PROBES, *self._stateful_probes(settings)]
         if settings.followed:
@@ -76,8 +87,7 @@ class OpenGpu:
 
     def _stateful_probes(self, settings: Settings) -> list[Probe]:
         """Those that need to remember an earlier reading."""
-        # A counter loses nothing in between, but a script may ask for just two snapshots.
-        traffic_period = OFTEN if settings.for_view or settings.unattended else TICK
+        traffic_period = OFTEN if _is_sparing(settings) else TICK
         return [
             Probe(
                 traffic_period,
@@ -243,6 +253,11 @@ class OpenGpu:
     def close(self) -> None:
         self._gpm.close()
         self._mig.close()
+
+
+def _is_sparing(settings: Settings) -> bool:
+    """Whether traffic is read less often. A script may want it within a few snapshots."""
+    return settings.for_view or settings.unattended
 
 
 def _row(

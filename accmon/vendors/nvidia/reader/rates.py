@@ -20,7 +20,6 @@ PCIE_FIELDS = (
     Field(nvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES),
 )
 _PENDING = Missing("pending")
-_SAMPLE_PERIOD, _UNATTENDED_SAMPLE_PERIOD = 10.0, 30.0
 # The driver needs its two GPM samples further apart than this.
 _GPM_SPACING_SECONDS = 0.1
 
@@ -55,8 +54,8 @@ def _three_digits(rate: float) -> int:
 class PcieTraffic:
     """From counters where those can be trusted, and else from a call that sleeps, off the tick."""
 
-    def __init__(self, handle: Handle, task_name: str, unattended: bool) -> None:
-        self._period = _UNATTENDED_SAMPLE_PERIOD if unattended else _SAMPLE_PERIOD
+    def __init__(self, handle: Handle, task_name: str, sample_period: float) -> None:
+        self._period = sample_period
         self._counters = CounterRates(PCIE_FIELDS, 1)
         self.sampler = Task(task_name, partial(_sample, handle.for_reading("pcie traffic")))
         self._sampled: Rates | Missing = _PENDING
