@@ -32,7 +32,7 @@ _QUERY_VALUE = r"""[^\s&"']+"""
 _OTHER_FORMS = (
     # A URL's password. It may hold @ and /, but digits and a slash are a port.
     ("@", r"(://[^\s/:\[]*:)(?![0-9]{1,5}/)(?:(?!://)\S)+(?=@)"),
-    ("auth", r"""(?i)(authorization["']?:\ ?["']?(?:bearer|basic|token)\ )[^\s"']+"""),
+    ("authorization", r"""(?i)(authorization["']?:\ ?["']?(?:bearer|basic|token)\ )[^\s"']+"""),
     ("attach", r"(--(?:attach_project|project_attach)\s+\S{1,300}\s+)\S+"),
     # Keys that their issuer's prefix gives away.
     ("hf_", r"(?<![\w-])(hf_)[A-Za-z0-9]{30,}"),
@@ -47,7 +47,9 @@ def hide(text: str) -> str:
     lowered = text.lower()
     if not _has_hint(lowered):
         return text
-    text = _hide_named_values(text, "vllm" in lowered)
+    # A bare word, such as --tokenizer, gives no value, and is spared the pattern's compiling.
+    if "=" in text or ":" in text or text.split() != [text]:
+        text = _hide_named_values(text, "vllm" in lowered)
     for hint, pattern in _OTHER_FORMS:
         if hint in lowered:
             text = re.sub(pattern, rf"\1{HIDDEN}", text)
