@@ -13,6 +13,7 @@ from accmon.model.metrics import REASONS, metrics_of
 from accmon.model.snapshot import Device, Host, Process
 from tests.machine import ACCMON, REPOSITORY
 from tests.standins.nvml import BRANCHES, GIB, MIB, NO_VALUE, bus, uuid
+from tests.terminal import wait_for
 
 
 def test_nvitop_reads_the_stand_in_as_scripted(machine, driver):
@@ -358,3 +359,17 @@ def test_the_source_names_no_function_that_changes_a_setting():
     reading = r"nvml(System|Device)Get|nvmlGpm(Mig)?(Sample|Metrics|Query)|nvmlEvent(Set|Type)"
     others = {name for name in named if not re.match(reading, name)}
     assert others == {"nvmlInit", "nvmlDeviceRegisterEvents", "nvmlShutdown"}
+
+
+def test_the_sleeping_pcie_call_is_made_once_a_period_where_traffic_is_read_less_often(
+    machine, driver, tmp_path
+):
+    def count(name):
+        return driver.calls().count((name, "0"))
+
+    driver.start_log()
+    machine.start("record", "--interval", "0.1", tmp_path / "a.db")
+    wait_for(lambda: count("nvmlDeviceGetPcieThroughput"), "a sample")
+    ticks = count("nvmlDeviceGetUtilizationRates")
+    wait_for(lambda: count("nvmlDeviceGetUtilizationRates") > ticks + 5, "more ticks")
+    assert count("nvmlDeviceGetPcieThroughput") == 2

@@ -43,25 +43,34 @@ class Ledger:
 
     def add(self, snapshot: Snapshot) -> Snapshot:
         """The one fold. Returns the snapshot with verdicts, findings and availability."""
+        self.account_for(snapshot)
+        if snapshot.host.state != "ok":
+            return replace(snapshot, jobs=())
+        jobs = [
+            replace(job, verdict=self.jobs[job.id].verdict, findings=self._findings.get(job.id, ()))
+            for job in snapshot.jobs
+        ]
+        return replace(snapshot, devices=with_availability(snapshot, self.jobs), jobs=tuple(jobs))
+
+    def account_for(self, snapshot: Snapshot) -> None:
+        """`add`, for a caller that wants only the accounts."""
         previous, self.previous = self.previous, snapshot
         now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
         self.last_seconds = seconds
         self.simulated = self.simulated or snapshot.simulated
         if snapshot.host.state != "ok":
             # Nothing is known of the jobs, so their accounts stand as they are.
-            return replace(snapshot, jobs=())
+            return
         self.until = now
         self.usages = usage_by_job(snapshot, previous, seconds)
         holders: dict[str, list[Holder]] = {device.id: [] for device in snapshot.devices}
         carried, self.evidence, self._findings = self.evidence, {}, {}
-        jobs = []
         for job, age in zip(snapshot.jobs, self._ages(snapshot), strict=True):
             usage = self.usages[job.id]
             account = self._add_job(job, usage, age, holders)
             if findings := self._find(snapshot, job, usage, carried.get(job.id)):
                 account.note_findings(findings)
                 self._findings[job.id] = findings
-            jobs.append(replace(job, verdict=account.verdict, findings=findings))
         earlier = {device.id: device for device in previous.devices} if previous else {}
         for device in snapshot.devices:
             if device.id not in self.devices:
@@ -70,7 +79,6 @@ class Ledger:
             self.devices[device.id].add(device, before, now, seconds, self._with_profiles)
             if device.is_read:
                 add_device_seconds(device, holders[device.id])
-        return replace(snapshot, devices=with_availability(snapshot, self.jobs), jobs=tuple(jobs))
 
     def _ages(self, snapshot: Snapshot) -> list[float | None]:
         """Of each job. Reading the same starts again on every tick was a tenth of the fold."""

@@ -1,30 +1,40 @@
 """Puts one snapshot together from the vendors, the system and the job sources."""
 
 import os
+import threading
 import time
+from functools import cache, partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from accmon.collect.host import HostReader
 from accmon.collect.jobs.boinc import Boinc
 from accmon.collect.vendors import VendorRunner, numbered, vendors_here
-from accmon.collect.workload import WorkloadReader
+from accmon.collect.workload import Listing, WorkloadReader
 from accmon.model.settings import Settings
 from accmon.model.snapshot import SCHEMA, Backend, Snapshot
 from accmon.model.times import instant
 from accmon.system import tasks
+from accmon.system.tasks import AnyTask
 from accmon.vendors.base import Readings
 
 _BRIEF_SECONDS = 0.3
+
+
+class _Gathered(NamedTuple):
+    time: float
+    readings: list[Readings]
+    listing: Listing
 
 
 class Collector:
     def __init__(self, settings: Settings) -> None:
         tasks.bar(settings.barred_until)
         self._interval = settings.interval
-        self._host = HostReader()
+        self._host = HostReader(settings.unattended)
         self._vendors = [VendorRunner(vendor, settings) for vendor in vendors_here()]
-        self._boinc = Boinc()
+        self._boinc = Boinc(settings.unattended)
         self._workload = WorkloadReader(settings, self._boinc)
         self._previous: Snapshot | None = None
         self._clock_offset = 0.0
@@ -38,14 +48,17 @@ class Collector:
 
     def tick(self) -> Snapshot:
         due = [task for vendor in self._vendors for task in vendor.reading()]
-        tasks.run_all([*due, *self._boinc.polling()])
-        readings = self._with_lone_integrated([vendor.readings() for vendor in self._vendors])
-        now = time.time()
-        self._boinc.take_poll([r.status.name for r in readings if r.leaves_out_integrated])
-        devices = numbered([each.devices for each in readings])
-        unread = {id: why for each in readings for id, why in _unread_lists(each).items()}
-        rows = [row for each in readings for row in each.processes]
-        workload = self._workload.read(rows, devices, unread)
+        due += self._boinc.polling()
+        # The workload's task asks first, unless it is stuck, and both get the same answer.
+        gathered, lock = cache(partial(self._gather, due)), threading.Lock()
+
+        def gather() -> _Gathered:
+            with lock:
+                return gathered()
+
+        tasks.run_all([*due, *self._workload.reading(lambda: gather().listing)])
+        now, readings, listing = gather()
+        devices, workload = listing.devices, self._workload.take(listing)
         snapshot = Snapshot(
             schema=SCHEMA,
             time=instant(now),
@@ -62,6 +75,17 @@ class Collector:
         )
         self._previous = replace(snapshot, stream=self._stream_of(snapshot))
         return self._previous
+
+    def _gather(self, due: list[AnyTask]) -> _Gathered:
+        tasks.wait_for_earlier(due)
+        readings = self._with_lone_integrated([vendor.readings() for vendor in self._vendors])
+        self._boinc.take_poll([r.status.name for r in readings if r.leaves_out_integrated])
+        listing = Listing(
+            [row for each in readings for row in each.processes],
+            numbered([each.devices for each in readings]),
+            {id: why for each in readings for id, why in _unread_lists(each).items()},
+        )
+        return _Gathered(time.time(), readings, listing)
 
     def _with_lone_integrated(self, readings: list[Readings]) -> list[Readings]:
         """Unless --vendor asks for it, an integrated GPU is read only where nothing else is."""

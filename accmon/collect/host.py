@@ -15,21 +15,25 @@ _SLOW_SECONDS = 5.0
 
 
 class HostReader:
-    def __init__(self) -> None:
+    def __init__(self, unattended: bool) -> None:
+        self._unattended = unattended
+        self._memory: dict[str, object] = {}
         self._cpu_seconds = _attempt(system.host_cpu_seconds)
         self._slow: dict[str, object] = {}
         self._slow_due = 0.0
 
     def read(self) -> Host:
-        if (now := time.monotonic()) >= self._slow_due:
+        now = time.monotonic()
+        if now >= self._slow_due or not self._unattended:
+            self._memory = _sizes("memory", system.host_memory) | _sizes("shm", system.shm_usage)
+        if now >= self._slow_due:
             self._slow_due = now + _SLOW_SECONDS
             self._slow = _sizes("swap", system.host_swap) | {
                 "cpu_count": system.host_cpu_count() or Missing("unsupported"),
                 "load_average": _attempt(system.host_load_average),
             }
-        readings = _sizes("memory", system.host_memory) | _sizes("shm", system.shm_usage)
-        readings["cpu_percent"] = self._cpu_percent()
-        return with_readings(Host(system.host_name()), readings | self._slow)
+        readings = self._memory | self._slow | {"cpu_percent": self._cpu_percent()}
+        return with_readings(Host(system.host_name()), readings)
 
     def _cpu_percent(self) -> float | Missing:
         before, self._cpu_seconds = self._cpu_seconds, _attempt(system.host_cpu_seconds)

@@ -10,7 +10,7 @@ from accmon.model.device import DeviceState
 from accmon.model.metrics import with_reason
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device
-from accmon.system.tasks import Failed, Task
+from accmon.system.tasks import AnyTask, Failed, Task
 from accmon.vendors import VENDORS, title_of
 from accmon.vendors.base import Reader, Readings, Vendor
 
@@ -75,11 +75,11 @@ class VendorRunner:
     def starting(self) -> list[Task[object]]:
         return self._set_up(lambda reader: reader.waiting_for())
 
-    def reading(self) -> list[Task[object]]:
+    def reading(self) -> list[AnyTask]:
         waited = time.monotonic() - self.task.started_at
         due = self._set_up(self._read) if self._reader or waited >= _REOPEN_SECONDS else []
         self._is_reading = bool(due)
-        return due
+        return [*self._reader.tasks_before_read(), *due] if due and self._reader else [*due]
 
     def _read(self, reader: Reader) -> Readings:
         if self.includes_integrated:

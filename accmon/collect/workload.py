@@ -3,7 +3,7 @@
 A process stays listed until it is seen to be gone: a failure to look ends no job.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,13 +14,21 @@ from accmon.collect.processes import ProcessTable, TrackedProcess, shortened
 from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Job, Process
-from accmon.system import tasks
 from accmon.system.tasks import Failed, Task
 
 # JSON may spell a character in 12 bytes, and a snapshot must stay within its 16 MiB.
 _ALL_COMMANDS_LENGTH = 1 << 20
 _IDENTITY_READINGS = ("user", "command", "started")
 _DRIVER_READINGS = ("device_memory_bytes", "utilization_percent", "utilization_peak_percent")
+
+
+class Listing(Struct, frozen=True):
+    """What the drivers say on one tick."""
+
+    rows: Sequence[Process] = ()
+    devices: Sequence[Device] = ()
+    # The reason for each device whose list of processes is incomplete.
+    unread: Mapping[str, str] = {}
 
 
 class Workload(Struct, frozen=True):
@@ -37,44 +45,49 @@ class WorkloadReader:
         self._table = ProcessTable(settings)
         self._namer = JobNamer(settings)
         self._task = Task("processes", self._describe_all)
-        self._listed: Sequence[Process] = ()
-        self._unlisted: Sequence[Process] = ()
-        self._devices: Sequence[Device] = ()
+        self._listing: Callable[[], Listing] = Listing
+        self._is_reading = False
         # Pids that a driver still lists, although their processes were seen to end.
         self._ended: set[int] = set()
         earlier = settings.earlier
         self._last = Workload(earlier.processes, earlier.jobs) if earlier else Workload()
 
-    def read(
-        self, listed: Sequence[Process], devices: Sequence[Device], unread: Mapping[str, str]
-    ) -> Workload:
-        """`unread` has the reason for each device whose list of processes is incomplete."""
-        present = {(row.pid, row.device) for row in listed} if unread else set()
-        unlisted = [
+    def reading(self, listing: Callable[[], Listing]) -> list[Task[Workload]]:
+        """For the caller to run, before `take`. The task calls `listing`."""
+        self._is_reading = not self._task.in_flight
+        if not self._is_reading:
+            return []
+        self._listing = listing
+        return [self._task]
+
+    def take(self, listing: Listing) -> Workload:
+        outcome = self._task.outcome if self._is_reading else Failed("timeout", "has not answered")
+        if isinstance(outcome, Failed):
+            outcome = self._from_memory([*listing.rows, *self._unlisted(listing)], outcome)
+        self._last = outcome
+        return replace(outcome, processes=_with_short_commands(outcome.processes))
+
+    def _unlisted(self, listing: Listing) -> list[Process]:
+        """The last tick's rows that an incomplete list leaves out."""
+        if not (unread := listing.unread):
+            return []
+        present = {(row.pid, row.device) for row in listing.rows}
+        return [
             _without_readings(row, unread[row.device])
             for row in self._last.processes
             if row.device in unread and row.started and (row.pid, row.device) not in present
         ]
-        if self._task.in_flight:
-            outcome: Workload | Failed = Failed("timeout", "has not answered")
-        else:
-            self._listed, self._unlisted, self._devices = listed, unlisted, devices
-            tasks.run_all([self._task])
-            outcome = self._task.outcome
-        if isinstance(outcome, Failed):
-            outcome = self._from_memory([*listed, *unlisted], outcome)
-        self._last = outcome
-        return replace(outcome, processes=_with_short_commands(outcome.processes))
 
     def _describe_all(self) -> Workload:
-        table = self._table
-        pids = {row.pid for row in (*self._listed, *self._unlisted) if _is_local(row)}
+        table, listing = self._table, self._listing()
+        devices, unlisted = listing.devices, self._unlisted(listing)
+        pids = {row.pid for row in (*listing.rows, *unlisted) if _is_local(row)}
         table.begin_tick(pids)
         self._ended = (self._ended & pids) | table.ended_among(pids)
-        found = [(row, table.get(row.pid) if _is_local(row) else None) for row in self._listed]
-        found += [(row, tracked) for row in self._unlisted if (tracked := table.get(row.pid))]
-        boinc_tasks = self._boinc.tasks(table, self._devices, [each for _, each in found if each])
-        job_ids, jobs = self._namer.name(found, boinc_tasks, table, self._devices)
+        found = [(row, table.get(row.pid) if _is_local(row) else None) for row in listing.rows]
+        found += [(row, tracked) for row in unlisted if (tracked := table.get(row.pid))]
+        boinc_tasks = self._boinc.tasks(table, devices, [each for _, each in found if each])
+        job_ids, jobs = self._namer.name(found, boinc_tasks, table, devices)
         rows = [_describe(*each, job) for each, job in zip(found, job_ids, strict=True)]
         return Workload(
             *self._with_departed_named(rows, jobs),

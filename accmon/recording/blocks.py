@@ -51,10 +51,10 @@ class Block(NamedTuple):
             return Ledger(None, evidence)
         earlier = Ledger(self.before(0), evidence)
         for position in range(wanted[0]):
-            earlier.add(self.snapshot(position))
+            earlier.account_for(self.snapshot(position))
         ledger = Ledger(earlier.previous, earlier.evidence)
         for position in wanted:
-            ledger.add(self.snapshot(position))
+            ledger.account_for(self.snapshot(position))
         return ledger
 
 

@@ -99,10 +99,9 @@ def _add_chunk(
     lead = lead if snapshots[0].seconds_since(lead) else None
     ledger, history = Ledger(lead, evidence_before(db, host, TAIL, damage)), History()
     for snapshot in snapshots:
-        seconds = snapshot.seconds_since(ledger.previous)
-        judged = ledger.add(snapshot)
-        if judged.host.state == "ok":
-            history.add(judged.timestamp, seconds, percentages(judged, ledger.usages))
+        ledger.account_for(snapshot)
+        if snapshot.host.state == "ok":
+            history.add(ledger.until, ledger.last_seconds, percentages(snapshot, ledger.usages))
     first, last = snapshots[0].timestamp, snapshots[-1].timestamp
     added = db.execute(
         "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?)",

@@ -101,7 +101,7 @@ class Following:
         self.latest = whole
         jobs = tuple(job for job in whole.jobs if job.pid == self._followed.leader)
         # Its neighbours' processes stay, which is all that its own account needs of them.
-        self.ledger.add(replace(self._filters.apply(whole), jobs=jobs))
+        self.ledger.account_for(replace(self._filters.apply(whole), jobs=jobs))
         for job in jobs:
             self._account = self.ledger.jobs[job.id]
             if (percent := self.ledger.usages[job.id].known_percent) is not None:

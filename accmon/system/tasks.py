@@ -173,6 +173,7 @@ class AnyTask(Protocol):
     def in_flight(self) -> bool: ...
     @property
     def stalled_seconds(self) -> float: ...
+    def wait(self, seconds: float) -> bool: ...
     def try_reserve(self) -> bool: ...
     def run_reserved(self) -> None: ...
 
@@ -206,6 +207,16 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
     for task in reserved:
         if task.in_flight:
             log.note(f"{task.name}: no progress for {task.stalled_seconds:.1f} s in {task.step}")
+
+
+def wait_for_earlier(tasks: Iterable[AnyTask]) -> None:
+    """For a task that needs those before it in the same `run_all`, until each is done or hung.
+
+    Usually they are done. A second `run_all` would switch threads twice, which is 5% of a tick.
+    """
+    for task in tasks:
+        while task.in_flight and task.stalled_seconds < HUNG_SECONDS:
+            task.wait(_BLOCKED_SECONDS / 5)
 
 
 def start_in_turn(tasks: Sequence[AnyTask]) -> None:

@@ -1,13 +1,14 @@
 """What a vendor's folder provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
 from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device, Process
+from accmon.system.tasks import AnyTask
 from accmon.vendors.selector import Selector
 
 
@@ -40,6 +41,10 @@ class Reader(ABC):
     def waiting_for(self) -> str | None:
         """Asked again and again before the first tick. None once it is ready."""
         return None
+
+    def tasks_before_read(self) -> Sequence[AnyTask]:
+        """For the collector to run ahead of `read`, on its thread. This alone must not block."""
+        return ()
 
     @abstractmethod
     def read(self) -> Readings:

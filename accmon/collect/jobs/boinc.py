@@ -1,5 +1,6 @@
 """BOINC's GPU tasks as jobs, whether or not they ever open a GPU."""
 
+import math
 import os
 import time
 from collections.abc import Collection, Iterable, Sequence
@@ -18,11 +19,14 @@ from accmon.model.snapshot import Backend, Device, Job
 from accmon.system.tasks import Failed, Task
 
 _RETRY_SECONDS = 3.0
+# Where nobody is looking, and there is no sign of a client.
+_UNATTENDED_RETRY_SECONDS = 10.0
 _FINISHED_SECONDS = 60.0
 
 
 class Boinc:
-    def __init__(self) -> None:
+    def __init__(self, unattended: bool) -> None:
+        self._unattended = unattended
         self.status = Backend("boinc", "absent")
         self._poll_task = Task("boinc", Poller().poll)
         self._poll = Poll(problem="has not answered yet")
@@ -31,14 +35,19 @@ class Boinc:
         self._local_pids: dict[int, int | None] = {}
         self._assignments: dict[tuple[object, ...], tuple[str, ...] | None] = {}
         self._left_out: Collection[str] = ()
-        self._files_at = 0.0
+        self._files_at = -math.inf
         self._from_files: Poll | None = None
         self._file_state: tuple[float, xml.State] | None = None
+
+    @property
+    def _retry_seconds(self) -> float:
+        can_wait = self._unattended and self.status.state == "absent"
+        return _UNATTENDED_RETRY_SECONDS if can_wait else _RETRY_SECONDS
 
     def polling(self) -> list[Task[Poll]]:
         """For the caller to run, before `take_poll`."""
         waited = time.monotonic() - self._poll_task.started_at
-        return [self._poll_task] if self._poll.state or waited >= _RETRY_SECONDS else []
+        return [self._poll_task] if self._poll.state or waited >= self._retry_seconds else []
 
     def take_poll(self, left_out: Collection[str]) -> None:
         """`left_out` are the vendors with an integrated GPU that is not being read."""
@@ -84,8 +93,8 @@ class Boinc:
         self._assignments = {key: v for key, v in self._assignments.items() if key[0] in keys}
 
     def _read_files(self, table: ProcessTable, on_devices: Iterable[TrackedProcess]) -> Poll | None:
-        if time.monotonic() >= self._files_at:
-            self._files_at, self._from_files = time.monotonic() + _RETRY_SECONDS, None
+        if time.monotonic() - self._files_at >= self._retry_seconds:
+            self._files_at, self._from_files = time.monotonic(), None
             if directory := files.data_directory(on_devices):
                 state = self._state_in(directory)
                 tasks = files.started_tasks(directory, state, table)

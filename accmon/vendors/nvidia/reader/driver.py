@@ -41,6 +41,8 @@ class NvidiaReader(Reader):
         self._starter = Task("nvidia/start", self._start)
         self._counter = Task("nvidia/count", self._has_new_gpu)
         self._is_first_tick = True
+        # The GPUs that are being read on this tick, once that has begun.
+        self._due: list[Gpu] | None = None
         self._count = 0
         self._signs_of_gpus: set[str] = set()
         self._look_at_bus()
@@ -112,8 +114,7 @@ class NvidiaReader(Reader):
         if not some_sleep and len(self._gpus) != count:
             self._use([None] * count)
         self._xids.open()
-        for gpu in self._gpus:
-            gpu.begin_tick()
+        self._begin_tick()
         self._count = count
         # Those that take longer carry on in the background.
         tasks.run_all([gpu.opener for gpu in self._gpus if gpu.wants_opening], patience=0.3)
@@ -135,11 +136,13 @@ class NvidiaReader(Reader):
     def _has_card_woken(self) -> bool:
         return self._waits_for_a_card and not all(card.asleep for card in self._cards)
 
-    def _start_again_if_needed(self) -> None:
+    def _is_recheck_due(self) -> bool:
         can_wait = self._is_started and self._settings.unattended
         period = _UNATTENDED_RECHECK_SECONDS if can_wait else _RECHECK_SECONDS
-        is_due = time.monotonic() - self._checked_at >= period or self._has_card_woken()
-        if not is_due or self._starter.in_flight:
+        return time.monotonic() - self._checked_at >= period
+
+    def _start_again_if_needed(self) -> None:
+        if not (self._is_recheck_due() or self._has_card_woken()) or self._starter.in_flight:
             return
         self._checked_at = time.monotonic()
         if self._is_started:
@@ -148,13 +151,34 @@ class NvidiaReader(Reader):
                 return
         tasks.run_all([self._starter])
 
-    def read(self) -> Readings:
-        self._start_again_if_needed()
-        gpus = self._gpus
-        for gpu in gpus:
+    def tasks_before_read(self) -> Sequence[AnyTask]:
+        """None on a tick that has something to do before the GPUs are read."""
+        self._due = None
+        if not self._is_started or self._starter.in_flight or self._is_recheck_due():
+            return ()
+        if not all(gpu.opened and not gpu.may_sleep for gpu in self._gpus):
+            return ()
+        self._begin_tick()
+        return self._reading_tasks()
+
+    def _begin_tick(self) -> None:
+        for gpu in self._gpus:
             gpu.begin_tick()
-        if self._is_started and not self._starter.in_flight:
-            self._read_gpus()
+
+    def _reading_tasks(self) -> list[AnyTask]:
+        self._due = [gpu for gpu in self._gpus if gpu.reading_task()]
+        return [*(gpu.task for gpu in self._due), self._xids.task]
+
+    def read(self) -> Readings:
+        if self._due is None:
+            self._start_again_if_needed()
+            self._begin_tick()
+            if self._is_started and not self._starter.in_flight:
+                tasks.run_all([gpu.opener for gpu in self._gpus if gpu.wants_opening])
+                tasks.run_all(self._reading_tasks())
+        if self._due is not None:
+            self._take_readings(self._due)
+        gpus, self._due = self._gpus, None
         self._is_first_tick = False
         gpus = [gpu for gpu in gpus if not gpu.is_withheld]
         some_work = any(gpu.reading for gpu in gpus)
@@ -177,10 +201,8 @@ class NvidiaReader(Reader):
             has_card=bool(self._cards),
         )
 
-    def _read_gpus(self) -> None:
-        tasks.run_all([gpu.opener for gpu in self._gpus if gpu.wants_opening])
-        due = {gpu: task for gpu in self._gpus if (task := gpu.reading_task())}
-        tasks.run_all([*due.values(), self._xids.task])
+    def _take_readings(self, due: list[Gpu]) -> None:
+        tasks.wait_for_earlier([*(gpu.task for gpu in due), self._xids.task])
         for gpu in due:
             gpu.take_reading()
         is_long = self._settings.interval > _LONG_INTERVAL
@@ -190,7 +212,7 @@ class NvidiaReader(Reader):
 
     def _sample_pcie(self) -> None:
         traffic = [opened.pcie for gpu in self._gpus if gpu.is_usable and (opened := gpu.opened)]
-        due = [each.sampler for each in traffic if each.wants_sample and not each.sampler.in_flight]
+        due = [each.sampler for each in traffic if each.wants_sample]
         if due and not any(0 < each.sampler.stalled_seconds < HUNG_SECONDS for each in traffic):
             tasks.start_in_turn(due)
 
@@ -216,8 +238,7 @@ class NvidiaReader(Reader):
 
     def between_ticks(self) -> None:
         if not self._starter.in_flight:
-            for gpu in self._gpus:
-                gpu.begin_tick()
+            self._begin_tick()
             tasks.run_all(
                 filter(None, (gpu.reading_task(between_ticks=True) for gpu in self._gpus))
             )

@@ -70,6 +70,10 @@ class Gpu:
         """A container sees the whole bus, and its driver only the cards that it was given."""
         return self._failure == codes.NOT_FOUND and not self._has_opened and system.in_container()
 
+    @property
+    def may_sleep(self) -> bool:
+        return self._card is not None
+
     def begin_tick(self) -> None:
         self.reading = None
         self._asleep = self._card is not None and self._card.asleep

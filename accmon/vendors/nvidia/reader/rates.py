@@ -60,23 +60,26 @@ class PcieTraffic:
         self.sampler = Task(task_name, partial(_sample, handle.for_reading("pcie traffic")))
         self._sampled: Rates | Missing = _PENDING
         self._is_first = True
-        # Asks the owner to run `sampler`, which it does for all GPUs on one thread.
-        self.wants_sample = False
+        self._needs_samples = False
+
+    @property
+    def wants_sample(self) -> bool:
+        """Asks the owner to run `sampler`, which it does for all GPUs on one thread."""
+        is_due = time.monotonic() - self.sampler.started_at >= self._period
+        return self._needs_samples and is_due and not self.sampler.in_flight
 
     def read(self, handle: Handle, fields: FieldValues) -> Rates | Missing:
         is_first, self._is_first = self._is_first, False
         # Some drivers keep 32 bits of a 64-bit field, and at full speed that wraps six times a
         # second. Only a count beyond 32 bits shows that this one does not.
         if any(fields.get(counter, 0) >> 32 for counter in PCIE_FIELDS):
-            self.wants_sample = False
+            self._needs_samples = False
             return self._counters.read(handle, fields)
         outcome = self.sampler.outcome
         if not self.sampler.in_flight:
             self._sampled = Missing(outcome.reason) if isinstance(outcome, Failed) else outcome
         # Not on the first tick, so that a one-shot run does not wait for it on the way out.
-        self.wants_sample = (
-            not is_first and time.monotonic() - self.sampler.started_at >= self._period
-        )
+        self._needs_samples = not is_first
         return Missing("timeout") if self.sampler.stalled_seconds >= HUNG_SECONDS else self._sampled
 
 
