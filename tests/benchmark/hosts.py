@@ -13,7 +13,7 @@ from tests.benchmark.workload import BIN, busy_machine, capture, print_table, tr
 from tests.standins.sshd import SSHD, Sshd
 from tests.terminal import Terminal
 
-HOSTS, SECONDS = 256, 12
+HOSTS, SECONDS, SECONDS_TO_CONNECT = 256, 12, 180
 # So many collectors would compete with the view for this machine, so the far end only repeats one.
 FAR_END = """
 import itertools, sys, time
@@ -44,20 +44,20 @@ def key_times(terminal, tab, name):
     return [answer_time(terminal, *each) for each in keys]
 
 
-def wait_for_hosts(terminal):
-    """In steps, since so many handshakes take longer than one wait allows."""
-
-    def hosts_up(text):
-        found = re.search(rf"(\d+) of {HOSTS} hosts up", text)
-        return int(found[1]) if found else 0
-
-    for count in range(32, HOSTS + 1, 32):
-        terminal.wait_until(lambda text, count=count: hosts_up(text) >= count, f"{count} hosts")
+def most_hosts_up(terminal):
+    most, deadline = 0, time.monotonic() + SECONDS_TO_CONNECT
+    while most < HOSTS and time.monotonic() < deadline:
+        drain(terminal, 1)
+        if found := re.search(rf"(\d+) of {HOSTS} hosts up", terminal.text):
+            most = max(most, int(found[1]))
+    return most
 
 
 def measure(command, machine, options):
     with closing(Terminal(command, machine, SIZE)) as terminal:
-        wait_for_hosts(terminal)
+        if (most := most_hosts_up(terminal)) < HOSTS:
+            yield [f"{options} At most {most} hosts were up at once".strip(), *[""] * 5]
+            return
         terminal.stop_emulating()
         for title, tab, name in (("Hosts", "1", b"FREE"), ("Jobs", "2", b"VERDICT")):
             times = key_times(terminal, tab, name)
