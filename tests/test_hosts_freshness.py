@@ -1,15 +1,21 @@
 """A host is up only while its readings are new, whatever its link and its clock do."""
 
+import os
 import sys
+from contextlib import closing
 
+import psutil
 import pytest
 
+from accmon.model.settings import Settings
 from accmon.model.times import epoch
 from accmon.sources.host_clock import HostClock
+from accmon.sources.ssh import SshSource
 from tests.machine import descendants
 from tests.snapshots import START, gpu, process, snapshot, write_lines
 from tests.standins import far_end, slow_link
-from tests.standins.sshd import needs_sshd
+from tests.standins.sshd import needs_sshd, write_script
+from tests.terminal import wait_for
 from tests.test_compatibility import released, released_source  # noqa: F401
 from tests.test_hosts import far_accmons, hosts_once, sshd  # noqa: F401
 
@@ -152,3 +158,24 @@ def test_a_process_keeps_its_start_until_a_clock_steps():
         corrected = clock.corrected(sent)
         seen.append((corrected.stream, round(epoch(corrected.processes[0].started) - START, 1)))
     assert seen == [("+1", -39.6)] * 3 + [("+2", -70)]
+
+
+def test_logins_wait_for_those_that_use_the_cpu_but_not_for_those_that_wait(tmp_path, monkeypatch):
+    write_script(tmp_path / "ssh", "while :; do :; done")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    def logins():
+        return [each for each in psutil.Process().children() if each.name() == "ssh"]
+
+    def let_each_compute():
+        goals = {each: sum(each.cpu_times()[:2]) + 0.04 for each in logins()}
+        wait_for(lambda: all(sum(each.cpu_times()[:2]) > goal for each, goal in goals.items()))
+
+    with closing(SshSource([f"host{n}" for n in range(9)], Settings(), None)) as source:
+        for _ in range(4):
+            source.receive(1)
+            let_each_compute()
+        assert len(logins()) == 8
+        for each in logins():
+            each.suspend()
+        wait_for(lambda: source.receive(1) and len(logins()) == 9, "the ninth login")

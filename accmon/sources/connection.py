@@ -4,11 +4,13 @@ import os
 import subprocess
 from contextlib import suppress
 
-from accmon import system
+from accmon import log, system
 from accmon.sources import ssh_command
 from accmon.system.programs import Program
 
 _KEPT_ERROR_BYTES = 4096
+# More than ssh needs to start and dial.
+_STARTING_CPU_SECONDS = 0.025
 
 
 class Connection:
@@ -22,6 +24,19 @@ class Connection:
         ]
         # The end of stderr, which holds ssh's reason if the connection fails.
         self.errors = ""
+        self._cpu_seconds = _STARTING_CPU_SECONDS
+
+    def has_computed(self) -> bool:
+        """Whether ssh has used the CPU since this was last asked."""
+        try:
+            stat = system.stat(self._process.pid)
+        except OSError as error:
+            log.exception("reading ssh's CPU time", error)
+            return False
+        if stat is None or stat.cpu_seconds <= self._cpu_seconds:
+            return False
+        self._cpu_seconds = stat.cpu_seconds
+        return True
 
     def read(self, descriptor: int) -> bytes:
         """What has come on stdout, once `descriptor` has input. Raises EOFError at its end."""

@@ -82,6 +82,11 @@ class Remote:
     def is_connecting(self) -> bool:
         return self._connection is not None and not self._has_answered
 
+    def is_computing_login(self) -> bool:
+        """Whether it is connecting, and has used the CPU since this was last asked."""
+        connection = self._connection
+        return connection is not None and not self._has_answered and connection.has_computed()
+
     def tend(self, may_connect: bool) -> Snapshot | None:
         """Connects when that is due. While there are no readings, says why once an interval."""
         now = time.monotonic()

@@ -40,7 +40,10 @@ class SshSource(Source):
     def _tend(self) -> list[Snapshot]:
         """Connect a few hosts, and return a status for each that has no readings."""
         self._round_at = time.monotonic() + _ROUND_SECONDS
-        statuses, connections = [], 0
+        # Key exchanges take CPU, and too many at once time out and starve the hosts that are up.
+        # A login that only waits does not count, so that dead hosts hold up no other.
+        connections = sum(remote.is_computing_login() for remote in self._remotes)
+        statuses = []
         for remote in self._remotes:
             was_connecting = remote.is_connecting
             if status := remote.tend(may_connect=connections < MOST_LOGINS_AT_ONCE):
