@@ -98,7 +98,8 @@ def test_pause_lets_go_of_the_driver(machine, driver):
 def test_a_signal_is_sent_only_after_a_yes_to_a_question_that_names_the_process(machine, driver):
     victim = machine.spawn("sleep", "601")
     driver.run(0, (victim.pid, GIB, 5))
-    terminal = live(machine)
+    # Behind a dialog each tick repaints the page, and pyte cannot follow ten of those a second.
+    terminal = live(machine, "--interval", "2")
     terminal.send("\x1b[Bk")
     terminal.wait_for(f"Send SIGTERM to {victim.pid}", "sleep 601")
     terminal.send("\rn")
