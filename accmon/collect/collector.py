@@ -49,7 +49,8 @@ class Collector:
     def tick(self) -> Snapshot:
         due = [task for vendor in self._vendors for task in vendor.reading()]
         due += self._boinc.polling()
-        # The workload's task asks first, unless it is stuck, and both get the same answer.
+        # The workload's task and this method both need the vendors' readings, which are gathered
+        # once, by whichever asks first. That is the task, unless it is stuck from an earlier tick.
         gathered, lock = cache(partial(self._gather, due)), threading.Lock()
 
         def gather() -> _Gathered:

@@ -26,7 +26,7 @@ class Connection:
         self.errors = ""
         self._cpu_seconds = _STARTING_CPU_SECONDS
 
-    def has_computed(self) -> bool:
+    def has_used_cpu(self) -> bool:
         """Whether ssh has used the CPU since this was last asked."""
         try:
             stat = system.stat(self._process.pid)

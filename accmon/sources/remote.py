@@ -82,10 +82,10 @@ class Remote:
     def is_connecting(self) -> bool:
         return self._connection is not None and not self._has_answered
 
-    def is_computing_login(self) -> bool:
+    def login_has_used_cpu(self) -> bool:
         """Whether it is connecting, and has used the CPU since this was last asked."""
         connection = self._connection
-        return connection is not None and not self._has_answered and connection.has_computed()
+        return connection is not None and not self._has_answered and connection.has_used_cpu()
 
     def tend(self, may_connect: bool) -> Snapshot | None:
         """Connects when that is due. While there are no readings, says why once an interval."""

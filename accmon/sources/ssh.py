@@ -40,16 +40,16 @@ class SshSource(Source):
     def _tend(self) -> list[Snapshot]:
         """Connect a few hosts, and return a status for each that has no readings."""
         self._round_at = time.monotonic() + _ROUND_SECONDS
-        # Key exchanges take CPU, and too many at once time out and starve the hosts that are up.
+        # Key exchanges take CPU, and too many at once slow each other and the hosts that are up.
         # A login that only waits does not count, so that dead hosts hold up no other.
-        connections = sum(remote.is_computing_login() for remote in self._remotes)
+        logins = sum(remote.login_has_used_cpu() for remote in self._remotes)
         statuses = []
         for remote in self._remotes:
             was_connecting = remote.is_connecting
-            if status := remote.tend(may_connect=connections < MOST_LOGINS_AT_ONCE):
+            if status := remote.tend(may_connect=logins < MOST_LOGINS_AT_ONCE):
                 statuses.append(status)
             if remote.is_connecting and not was_connecting:
-                connections += 1
+                logins += 1
         return statuses
 
     def pause(self) -> None:

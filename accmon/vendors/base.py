@@ -43,7 +43,10 @@ class Reader(ABC):
         return None
 
     def tasks_before_read(self) -> Sequence[AnyTask]:
-        """For the collector to run ahead of `read`, on its thread. This alone must not block."""
+        """Tasks for the collector to run just before `read`.
+
+        This is called on the collector's own thread, so unlike the other methods it must not block.
+        """
         return ()
 
     @abstractmethod

@@ -152,7 +152,7 @@ class NvidiaReader(Reader):
         tasks.run_all([self._starter])
 
     def tasks_before_read(self) -> Sequence[AnyTask]:
-        """None on a tick that has something to do before the GPUs are read."""
+        """Empty where the driver or a card must be checked first. `read` then runs the tasks."""
         self._due = None
         if not self._is_started or self._starter.in_flight or self._is_recheck_due():
             return ()
