@@ -1,5 +1,6 @@
 """The installed command in a real pty."""
 
+import ctypes
 import itertools
 import os
 import re
@@ -226,11 +227,33 @@ def test_it_carries_on_after_a_stall(machine, driver, stall):
     assert is_restored(terminal)
 
 
-def test_it_can_be_ended_while_its_terminal_is_stalled(machine, driver):
-    terminal = live(machine)
-    everything = [psutil.Process(terminal.process.pid), *descendants(terminal.process.pid)]
+def stall_until_blocked(terminal, driver):
+    """Until Textual's output queue is full. Its main thread then waits without ever waking."""
+    driver.set(vary=1)
+    driver.start_log()
     termios.tcflow(terminal.slave, termios.TCOOFF)
-    terminal.process.terminate()
+    wait_for(lambda: driver.calls().count(("nvmlDeviceGetUtilizationRates", "0")) > 45)
+
+
+@pytest.mark.parametrize("thread", [0, 1])
+def test_it_can_be_ended_while_its_terminal_is_stalled(machine, driver, thread):
+    terminal = live(machine)
+    view = psutil.Process(terminal.process.pid)
+    everything = [view, *descendants(view.pid)]
+    stall_until_blocked(terminal, driver)
+    # The kernel chooses which thread gets a signal, and this stands in for its choice.
+    assert ctypes.CDLL(None).tgkill(view.pid, view.threads()[thread].id, signal.SIGTERM) == 0
+    all_end(everything)
+
+
+def test_a_stalled_terminal_that_drops_ends_everything_with_no_signal(machine, driver):
+    terminal = Terminal(["setsid", "--wait", ACCMON, "--interval", "0.1"], machine.env)
+    machine.on_exit(terminal.close)
+    terminal.wait_for("A100")
+    everything = descendants(terminal.process.pid)
+    machine.on_exit(lambda: [each.kill() for each in everything if not is_gone(each.pid)])
+    stall_until_blocked(terminal, driver)
+    terminal.hang_up()
     all_end(everything)
 
 

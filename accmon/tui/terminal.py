@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from typing import NoReturn
 
 from rich.console import RenderableType
@@ -14,7 +15,7 @@ from accmon.tui import private
 from accmon.tui.app import Monitor
 
 _SECONDS_TO_EXIT = 5
-_HANG_UP_CHECK_SECONDS = 5
+_CHECK_SECONDS = 2
 # What a shell reports for a program that SIGHUP has ended.
 _HANG_UP_STATUS = 129
 
@@ -45,9 +46,9 @@ class TerminalMonitor(Monitor):
         signal.signal(signal.SIGINT, self._exit_on_signal)
         if sys.platform != "win32":
             signal.signal(signal.SIGHUP, _exit_at_once)
+            signal.signal(signal.SIGURG, lambda *_: None)
+        threading.Thread(target=_watch_for_the_end, name="terminal", daemon=True).start()
         self._handle_job_control()
-        # A process that is not in the terminal's session gets no SIGHUP when the terminal goes.
-        self.set_interval(_HANG_UP_CHECK_SECONDS, _exit_if_hung_up)
 
     def on_ready(self) -> None:
         self.call_after_refresh(self._start_doctor)
@@ -105,9 +106,16 @@ class TerminalMonitor(Monitor):
             super().panic(*renderables)
 
 
-def _exit_if_hung_up() -> None:
-    if system.reader_has_left():
-        _exit_at_once()
+def _watch_for_the_end() -> NoReturn:
+    """Runs on a thread, since a stalled terminal blocks the main one in Textual's output queue."""
+    # A process that is not in the terminal's session gets no SIGHUP when the terminal goes.
+    while not system.reader_has_left():
+        time.sleep(_CHECK_SECONDS)
+        if sys.platform != "win32":
+            # The kernel may give a signal to any thread, but its handler waits for the main one.
+            # Any handled signal wakes that, and SIGURG means nothing to us.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+    _exit_at_once()
 
 
 def _exit_at_once(*_: object) -> NoReturn:
