@@ -77,6 +77,26 @@ def test_means_are_true_in_every_window_however_often_they_are_drawn_and_once_st
         assert restored.columns(KEY, START + 3599, window, window // step) == (means, peaks)
 
 
+@pytest.mark.parametrize("later_seconds", [10, 700])
+def test_stored_graphs_are_the_same_whether_or_not_they_are_drawn_before_more_is_added(
+    later_seconds,
+):
+    chance, stored, drawn, undrawn = random.Random(1), History(), History(), History()
+    for second in range(1000):
+        stored.add(START + second, 1, [(KEY, chance.randrange(101))])
+    for history in drawn, undrawn:
+        history.absorb(stored.traces(1) + stored.traces(0))
+    drawn.columns(KEY, START + 999, 3600, 10)
+    for second in range(1000, end := 1000 + later_seconds):
+        values = [(KEY, chance.randrange(101))]
+        drawn.add(START + second, 1, values)
+        undrawn.add(START + second, 1, values)
+    for window in 600, 3600, 86400:
+        expected = drawn.columns(KEY, START + end, window, 240)
+        assert any(expected.means)
+        assert undrawn.columns(KEY, START + end, window, 240) == expected
+
+
 def test_peaks_that_an_older_recording_kept_are_not_passed_off_as_means():
     history, older = History(), History()
     for second in range(3600):

@@ -8,7 +8,7 @@ from accmon.accounts.profile import Profile
 from accmon.model.snapshot import Device
 
 
-class DeviceAccount(Struct):
+class DeviceAccount(Struct, gc=False):
     """The fields after `profile` are stored by position in recordings: add new ones at the end."""
 
     profile: Profile = field(default_factory=Profile)

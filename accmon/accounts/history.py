@@ -4,6 +4,7 @@ A cell is one byte: 0 where nothing is known, and otherwise the percentage plus 
 max() the way to join peaks. A second has one value, which is both its mean and its peak.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
@@ -28,7 +29,7 @@ _CELLS = [bytes([cell]) for cell in range(102)]
 Key = tuple[str, str]
 
 
-class Trace(NamedTuple):
+class Trace(Struct, frozen=True, gc=False):
     """A piece of one series, as a recording stores it."""
 
     key: Key
@@ -143,15 +144,13 @@ class _Tiers(Struct, gc=False):
                 self.put(tier + 1, first // ratio, bytes(map(summary, groups)))
 
 
-class _Series:
-    __slots__ = "means", "peaks", "seconds", "unsettled"
-
-    def __init__(self) -> None:
-        self.seconds = _Track()
-        self.peaks = _Tiers((self.seconds, _Track(), _Track()), is_mean=False)
-        self.means = _Tiers((self.seconds, _Track(), _Track()), is_mean=True)
-        # The first second that was appended since the last settling.
-        self.unsettled: int | None = None
+class _Series(Struct, gc=False):
+    # The finest tier of both the peaks and the means.
+    seconds: _Track
+    peaks: _Tiers
+    means: _Tiers
+    # The first second that was appended since the last settling.
+    unsettled: int | None = None
 
     def put_seconds(self, first: int, cells: bytes) -> None:
         self.peaks.put(0, first, cells)
@@ -168,9 +167,18 @@ class _Series:
         self.means.settle()
 
 
+def _new_series() -> _Series:
+    seconds = _Track()
+    peaks = _Tiers((seconds, _Track(), _Track()), is_mean=False)
+    return _Series(seconds, peaks, _Tiers((seconds, _Track(), _Track()), is_mean=True))
+
+
 class History:
     def __init__(self) -> None:
         self._series: dict[Key, _Series] = {}
+        # By a trace's own key, those that are not in their series yet. A seek in a recording
+        # absorbs 6,000, and the page then draws a fifth of them.
+        self._absorbed: defaultdict[Key, list[Trace]] = defaultdict(list)
         self._last_second: int | None = None
         self._settled_second = 0
 
@@ -180,11 +188,12 @@ class History:
         if self._last_second is not None and second < self._last_second - 2:
             # After the clock has gone back, what is kept would be drawn in the future.
             self._series.clear()
+            self._absorbed.clear()
         if self._last_second is None:
             self._settled_second = second
         if abs(second - self._settled_second) >= _SETTLE_SECONDS:
             self._settled_second = second
-            for series in self._series.values():
+            for series in self._all_series().values():
                 series.settle()
         first = min(int(now - seconds) + 1, second)
         count, keep = second - first + 1, TIERS[0][1]
@@ -193,7 +202,7 @@ class History:
         for key, value in values:
             if value is None:
                 continue
-            series = known.get(key) or known.setdefault(key, _Series())
+            series = known.get(key) or known.setdefault(key, _new_series())
             cells = _CELLS[101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1] * count
             if count > _LONGEST_APPEND:
                 series.put_seconds(first, cells)
@@ -209,7 +218,7 @@ class History:
 
     def columns(self, key: Key, now: float, window: int, count: int) -> Columns:
         """The last `window` seconds as `count` cells."""
-        if key not in self._series or count <= 0:
+        if self._series_of(key) is None or count <= 0:
             return Columns(bytes(max(count, 0)), bytes(max(count, 0)))
         tier, first, end, spans = _grid(int(now), window, count)
         means, peaks = self._cells(key, tier, first, end)
@@ -243,7 +252,7 @@ class History:
         return means, peaks
 
     def _own_cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
-        series = self._series.get(key)
+        series = self._series_of(key)
         if series is None:
             return b"", b""
         if tier:
@@ -253,10 +262,12 @@ class History:
 
     def keep_only(self, wanted: Callable[[Key], bool]) -> None:
         self._series = {key: series for key, series in self._series.items() if wanted(key)}
+        for key in [key for key in self._absorbed if not wanted(_series_key(key))]:
+            del self._absorbed[key]
 
     def traces(self, tier: int) -> list[Trace]:
         tracks = {}
-        for (what, id), series in self._series.items():
+        for (what, id), series in self._all_series().items():
             tracks[what, id] = series.peaks.tracks[tier]
             if tier:
                 series.settle()
@@ -268,13 +279,31 @@ class History:
         ]
 
     def absorb(self, traces: Iterable[Trace]) -> None:
-        for (what, id), tier, first, cells in traces:
-            key = what.removeprefix(_MEANS), id
-            series = self._series.get(key) or self._series.setdefault(key, _Series())
-            if tier:
-                (series.means if what.startswith(_MEANS) else series.peaks).put(tier, first, cells)
+        for trace in traces:
+            self._absorbed[trace.key].append(trace)
+
+    def _series_of(self, key: Key) -> _Series | None:
+        """With all that has been absorbed for it."""
+        if not self._absorbed:
+            return self._series.get(key)
+        traces = self._absorbed.pop(key, []) + self._absorbed.pop((_MEANS + key[0], key[1]), [])
+        for trace in traces:
+            series = self._series.get(key) or self._series.setdefault(key, _new_series())
+            if trace.tier:
+                tiers = series.peaks if trace.key == key else series.means
+                tiers.put(trace.tier, trace.first, trace.cells)
             else:
-                series.put_seconds(first, cells)
+                series.put_seconds(trace.first, trace.cells)
+        return self._series.get(key)
+
+    def _all_series(self) -> dict[Key, _Series]:
+        for key in list(self._absorbed):
+            self._series_of(_series_key(key))
+        return self._series
+
+
+def _series_key(of_trace: Key) -> Key:
+    return of_trace[0].removeprefix(_MEANS), of_trace[1]
 
 
 def _tier_of(window: int) -> int:

@@ -5,7 +5,7 @@ from msgspec import Struct
 _POINTS = 64
 
 
-class Profile(Struct):
+class Profile(Struct, gc=False):
     """Each point is [start, end, seconds measured, percent times seconds]."""
 
     points: list[list[float]] = []
@@ -35,8 +35,14 @@ class Profile(Struct):
         step = (end - start) / count or 1.0
         weights, totals = [0.0] * count, [0.0] * count
         for first, last, seconds, total in self.points:
-            low = min(max(int((first - start) / step + 1e-6), 0), count - 1)
-            high = min(max(int((last - start) / step - 1e-6), low), count - 1)
+            low, high = int((first - start) / step + 1e-6), int((last - start) / step - 1e-6)
+            if 0 <= low == high < count:
+                # Nearly all of the points behind a day's page lie within one column.
+                weights[low] += seconds
+                totals[low] += total
+                continue
+            low = min(max(low, 0), count - 1)
+            high = min(max(high, low), count - 1)
             for column in range(low, high + 1):
                 weights[column] += seconds / (high - low + 1)
                 totals[column] += total / (high - low + 1)

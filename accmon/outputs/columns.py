@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, Generic
 
+from msgspec import Struct
+from msgspec.structs import replace
 from typing_extensions import NamedTuple, TypeVar
 
 from accmon.accounts import verdicts
@@ -64,7 +66,7 @@ class ProcessRow(NamedTuple):
         return clean(f"{job_title(self.job)} {self.difference}".rstrip())
 
 
-class JobRow(NamedTuple):
+class JobRow(Struct, frozen=True, gc=False):
     """A job in a table. Its texts are made on request, as few of a cluster's rows are on screen."""
 
     account: JobAccount
@@ -126,7 +128,7 @@ def _differences(jobs: Sequence[tuple[Job, str | None]]) -> list[str]:
 def told_apart(rows: Sequence[JobRow]) -> list[JobRow]:
     found = _differences([(row.account.job, row.account.command) for row in rows])
     pairs = zip(rows, found, strict=True)
-    return [row._replace(difference=each) if each else row for row, each in pairs]
+    return [replace(row, difference=each) if each else row for row, each in pairs]
 
 
 def job_differences(snapshot: Snapshot) -> dict[str | None, str]:

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import asdict, astuple
@@ -12,7 +12,7 @@ from msgspec.structs import asdict, astuple
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import DeviceTime, Seconds
 from accmon.accounts.findings.evidence import Evidence
-from accmon.accounts.history import Trace
+from accmon.accounts.history import TIERS, Trace
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
@@ -32,12 +32,26 @@ _JOB_DEFAULTS = asdict(Job("", "process", ""))
 _FORMAT_1_LACKS = {"device_time": None}
 
 
+class _TraceRow(msgspec.Struct, array_like=True, gc=False):
+    what: str
+    id: str
+    tier: Annotated[int, msgspec.Meta(ge=0, lt=len(TIERS))]
+    first: int
+    # Cells run from 0 to 101. As hex they need no escapes, and compress as well.
+    cells: str
+
+
 def _dump(value: object) -> bytes:
     return zlib.compress(encode(value).encode())
 
 
 def _load(blob: bytes) -> Any:
-    return json.loads(inflate(blob))
+    text = inflate(blob)
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        # Only json, which is slower, reads a lone surrogate.
+        return json.loads(text)
 
 
 def inflate(blob: bytes) -> bytes:
@@ -124,12 +138,11 @@ def load_evidence(blob: bytes) -> dict[str, Evidence]:
 
 
 def dump_traces(traces: list[Trace]) -> bytes:
-    # Cells run from 0 to 101. As hex they need no escapes, and compress as well.
-    return _dump([(*key, tier, first, cells.hex()) for key, tier, first, cells in traces])
+    return _dump([_TraceRow(*each.key, each.tier, each.first, each.cells.hex()) for each in traces])
 
 
 def load_traces(blob: bytes) -> list[Trace]:
     return [
-        Trace((what, id), tier, first, bytes.fromhex(cells))
-        for what, id, tier, first, cells, *_ in _load(blob)
+        Trace((row.what, row.id), row.tier, row.first, bytes.fromhex(row.cells))
+        for row in msgspec.convert(_load(blob), list[_TraceRow])
     ]

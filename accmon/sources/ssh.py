@@ -10,8 +10,8 @@ from accmon.sources.remote import Remote
 from accmon.sources.ssh_command import MOST_LOGINS_AT_ONCE
 
 _ROUND_SECONDS = 0.25
-# A poll of 256 hosts costs 0.11 ms. Letting input gather makes it 50 polls a second, not 256.
-_GATHER_SECONDS = 0.02
+# A poll of 256 hosts costs 0.11 ms. Letting input gather makes it 20 polls a second, not 256.
+_GATHER_SECONDS = 0.05
 
 
 class SshSource(Source):

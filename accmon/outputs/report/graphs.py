@@ -21,6 +21,7 @@ _Points = list[list[float]]
 
 # A device's points at a job's two ends are left out, and must be a small part of its life.
 _ENOUGH_POINTS = 8
+_ROUNDING_SECONDS = 0.005
 _MOST_TICKS = 7
 _DAY = 86400
 _TICK_STEPS = (1, 5, 10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, _DAY)
@@ -93,13 +94,14 @@ class Series:
         for points in self._device_loads.values():
             # The clock may have gone back.
             points.sort()
+        self._measured = {id: _joined(points) for id, points in self._device_loads.items()}
 
     def device_load(self, id: str, axis: Axis) -> Graph:
         return _graph(axis.means(self._device_loads[id]))
 
     def job_graphs(self, job: JobAccount, axis: Axis) -> tuple[Graph | None, Graph | None]:
         """Its load, and its memory as a share of its peak. None where too little is known."""
-        points = [point for id in job.devices for point in axis.within(self._device_loads[id])]
+        points = [point for id in job.devices for point in axis.within(self._measured.get(id, []))]
         of_devices = axis.means(points)
 
         def own(series: _Points, full: float) -> Graph | None:
@@ -118,6 +120,8 @@ class Series:
 
     def _load_by_device(self, job: JobAccount, axis: Axis) -> Graph | None:
         """The devices' points are finer than the job's, and are its own if it had them alone."""
+        if not job.is_measured or job.joules_estimated:
+            return None
         by_device = [
             [
                 each
@@ -128,12 +132,22 @@ class Series:
         ]
         points = [point for each in by_device for point in each]
         held_throughout = (job.device_seconds_held or 0) >= 0.98 * sum(each[2] for each in points)
-        is_alone = job.is_measured and held_throughout and not job.joules_estimated
-        if not is_alone or len(points) <= _ENOUGH_POINTS * len(by_device):
+        if not held_throughout or len(points) <= _ENOUGH_POINTS * len(by_device):
             return None
         inner = Axis(min(p[0] for p in points), max(p[1] for p in points), axis.columns)
         lines = [_line(inner.means(each)) for each in by_device] if len(by_device) > 1 else []
         return _graph(inner.means(points), lines)
+
+
+def _joined(points: _Points) -> _Points:
+    """One point, of no value, for each stretch without a gap. `points` are in order of time."""
+    stretches: _Points = []
+    for start, end, *_ in points:
+        if stretches and start - stretches[-1][1] < _ROUNDING_SECONDS:
+            stretches[-1][1] = max(stretches[-1][1], end)
+        else:
+            stretches.append([start, end, 1, 0])
+    return stretches
 
 
 def bands(columns: Iterable[int]) -> str:

@@ -44,7 +44,7 @@ def as_html(report: Report, records: Sequence[HostRecord]) -> str:
     short = _short_jobs(ranked[:_MOST_CARDS])
     series = {each.ledger: _series(each, axis, short) for each in records}
     cards = [_card(row, series[row.ledger]) for row in ranked[:_MOST_CARDS]]
-    # JobRow cannot be hashed, so the anchors go by the machine and the job's id.
+    # A job's account cannot be hashed, so the anchors go by the machine and the job's id.
     anchors = {(each.row.ledger, each.row.account.job.id): n for n, each in enumerate(cards, 1)}
     totals = report.totals()
     for group in totals.values():
