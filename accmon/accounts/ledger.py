@@ -1,7 +1,5 @@
 """The accounts of one host's jobs and devices: a fold over its snapshots."""
 
-from copy import copy
-
 from msgspec.structs import replace
 
 from accmon.accounts.availability import with_availability
@@ -138,7 +136,7 @@ class Ledger:
             if id in self.jobs:
                 self.jobs[id].merge(job)
             else:
-                self.jobs[id] = copy(job)
+                self.jobs[id] = replace(job)
         for id, device in later.devices.items():
             self.devices.setdefault(id, DeviceAccount()).merge(device)
 

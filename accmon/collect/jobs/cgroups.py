@@ -1,7 +1,8 @@
 """Reads a scheduler's job, a pod or a container out of /proc/PID/cgroup."""
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from accmon import system
 
@@ -22,7 +23,7 @@ _OTHER_SCHEDULERS = (
 )
 
 
-class BatchGroup(NamedTuple):
+class BatchGroup(Struct, frozen=True):
     """The cgroup of a job of any scheduler but Slurm."""
 
     kind: str
@@ -31,7 +32,7 @@ class BatchGroup(NamedTuple):
     task: str | None = None
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True):
     slurm_job: str | None = None
     pod: str | None = None
     container: str | None = None

@@ -1,7 +1,8 @@
 """The commands to which `accmon run --gpus` has given devices."""
 
 from collections.abc import Container, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from accmon.collect.jobs import trees
 from accmon.collect.processes import ProcessTable, TrackedProcess
@@ -11,7 +12,7 @@ from accmon.system.claims import Claims, Owner
 _UNSEEN = "its command is in another container, or hidden from this user"
 
 
-class Claimant(NamedTuple):
+class Claimant(Struct, frozen=True):
     owner: Owner
     devices: tuple[str, ...]
     # None where it cannot be seen from here.

@@ -4,8 +4,8 @@ Work that a daemon starts for a job, as Docker's does, does not descend from tha
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from accmon.collect.processes import TrackedProcess
@@ -15,7 +15,7 @@ _UNMATCHED = "its work may be in a container whose name this user cannot read"
 _OUTSIDE = "its GPU is in use from outside the job, perhaps on its behalf"
 
 
-class Work(NamedTuple):
+class Work(Struct, frozen=True):
     """A process that computes on a device."""
 
     device: str
