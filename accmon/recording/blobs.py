@@ -12,10 +12,11 @@ from msgspec.structs import asdict, astuple
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import DeviceTime, Seconds
 from accmon.accounts.findings.evidence import Evidence
-from accmon.accounts.history import TIERS, Trace
+from accmon.accounts.history import Trace
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
+from accmon.accounts.series import TIERS
 from accmon.model.encoding import encode
 from accmon.model.snapshot import Job, Snapshot
 from accmon.model.wire import JsonObject

@@ -10,8 +10,9 @@ from copy import copy
 from typing import Any
 
 from accmon.accounts.findings.evidence import Evidence
-from accmon.accounts.history import TIERS, History, Trace
+from accmon.accounts.history import History, Trace
 from accmon.accounts.ledger import Ledger
+from accmon.accounts.series import TIERS
 from accmon.accounts.watch import percentages
 from accmon.model.events import Event
 from accmon.model.snapshot import Snapshot

@@ -3,8 +3,8 @@
 import math
 import sqlite3
 
-from accmon.accounts.history import TIERS
 from accmon.accounts.ledger import FINISHED_JOBS_KEPT
+from accmon.accounts.series import TIERS
 from accmon.accounts.watch import Watch
 from accmon.recording import blobs
 from accmon.recording.blocks import Block
