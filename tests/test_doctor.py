@@ -74,6 +74,22 @@ def test_a_container_on_a_newer_cuda_than_the_hosts_driver(machine):
     assert list(dict.fromkeys(labels)) == ["FAIL", "skip", "pass"]
 
 
+@pytest.mark.parametrize("place", ["Linux", "Windows", "WSL"])
+def test_linuxs_driver_numbers_are_quoted_only_for_linuxs_driver(machine, place):
+    machine.gpus(1, branch=470).set(0, capability=(12, 0))
+    active_venv(machine).torch("2.7.0+cu128", "12.8", "sm_90 sm_120")
+    if place == "Windows":
+        machine.env["ACCMON_TEST_SYSTEM"] = place
+    elif place == "WSL":
+        machine.write("/dev/dxg")
+    said = examine(machine).said("cuda-version")
+    full, least = "a driver for CUDA 12.8", "a driver for CUDA 12"
+    if place == "Linux":
+        full, least = "driver 570.26", "driver 525.60.13"
+    assert f"{full} or later (or, through minor-version compatibility, {least} or later)" in said
+    assert f"First update to {full} or later." in said
+
+
 @needs_namespaces
 def test_a_bus_error_in_docker(machine):
     machine.gpus(2)

@@ -58,7 +58,7 @@ def advice(environment: Environment, build: Build, snapshot: Snapshot, request: 
         return f"Use a release of {build.framework} for CUDA 11, or a newer driver or GPU."
     first = ""
     if driver and cuda[0] > driver[0]:
-        first = f"The driver must first be updated to {releases.SHIPPED_WITH[cuda]} or later. "
+        first = f"First update to {releases.driver_for(cuda)}. "
     return first + _command(environment, build, cuda)
 
 

@@ -1,7 +1,8 @@
 """NVIDIA's drivers and CUDA releases, and which go together."""
 
+from accmon import system
 from accmon.model.snapshot import Backend
-from accmon.vendors.nvidia.checks.architectures import Version
+from accmon.vendors.nvidia.checks.architectures import Version, dotted
 from accmon.vendors.nvidia.machine import version_tuple
 
 # The Linux driver that each toolkit first shipped with.
@@ -37,6 +38,15 @@ OLDEST_ARCHITECTURE = {
     12: ((5, 0), "Kepler"),
     13: ((7, 5), "Maxwell, Pascal and Volta"),
 }
+
+
+def driver_for(cuda: Version) -> str:
+    """What to ask for. Windows' drivers, which WSL uses too, have other numbers than Linux's."""
+    floor = MINOR_COMPATIBLE_FROM.get(cuda[0])
+    shipped = floor if len(cuda) == 1 else SHIPPED_WITH.get(cuda)
+    if shipped and not (system.IS_WINDOWS or system.on_wsl()):
+        return f"driver {shipped} or later"
+    return f"a driver for CUDA {dotted(cuda)} or later"
 
 
 def own_cuda(driver: Backend | None) -> Version:

@@ -100,10 +100,9 @@ def _judge_version(
     bridged = compat is not None and version_tuple(compat) >= version_tuple(floor or "9999")
     if bridged and not any(re.search("GeForce|TITAN", gpu.name) for gpu in gpus):
         return Result("note", f"{name} runs through forward compatibility (cuda-compat).")
-    shipped = releases.SHIPPED_WITH.get(version) or (floor if len(version) == 1 else None)
-    needed = f"driver {shipped} or later" if shipped else f"a driver for CUDA {dotted(version)}"
-    if floor and floor != shipped:
-        needed += f" (or at least {floor}, through minor-version compatibility)"
+    needed = releases.driver_for(version)
+    if floor and version > (version[0], 0):
+        needed += f" (or, through minor-version compatibility, {releases.driver_for(version[:1])})"
     summary = (
         f"The driver is too old: {driver} supports CUDA {own}, and {name} needs {needed}. "
         'CUDA programs fail at start with "driver version is insufficient".'
