@@ -7,11 +7,6 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from numbers import Integral, Real
 
-import msgspec
-from msgspec.structs import replace
-
-from accmon.accounts.job import JobAccount
-from accmon.accounts.verdicts import why_unknown
 from accmon.choosing.request import Request, bytes_in
 from accmon.choosing.waiting import Shortage, choose, settings_for
 from accmon.errors import Failure
@@ -23,7 +18,7 @@ from accmon.model.snapshot import (
     Device,
     Snapshot,
 )
-from accmon.outputs.phrases import why_no_device
+from accmon.outputs.followed import as_record
 from accmon.sources.local import LocalSource
 from accmon.sources.tracking import Tracking
 
@@ -111,15 +106,7 @@ class Tracked:
         """Inside the block, the figures so far; after it, the final ones."""
         if isinstance(state := self._state, JobReport):
             return state
-        return _report(state, state.account_so_far(state.seconds))
-
-
-def _report(tracking: Tracking, account: JobAccount) -> JobReport:
-    job = msgspec.convert(msgspec.to_builtins(account.summary()), JobReport)
-    if (latest := tracking.latest) and not latest.devices:
-        return replace(job, detail=" ".join(map(str.strip, why_no_device(latest))))
-    detail = tracking.failure or job.detail or tracking.unwatched or why_unknown(account)
-    return replace(job, detail=detail)
+        return as_record(state, state.account_so_far(state.seconds))
 
 
 @contextmanager
@@ -140,7 +127,7 @@ def track(interval: float = 1.0) -> Iterator[Tracked]:
         # A fork that leaves the block has no thread, and must not stop its parent's collector.
         if os.getpid() == pid:
             # Only the figures are kept: one Tracked for each epoch must not use up the descriptors.
-            tracked._state = _report(tracking, tracking.stop())
+            tracked._state = as_record(tracking, tracking.stop())
 
 
 def _settings(interval: float) -> Settings:
