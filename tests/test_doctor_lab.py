@@ -45,6 +45,14 @@ def test_each_trouble_is_said_once_with_its_hosts(machine, sshd):
 
 
 @needs_sshd
+def test_a_device_that_a_host_lacks_is_not_blamed_on_ssh(machine, sshd):
+    assert examine(machine, "--host", "gpu1", "--device", 9).said("driver") == (
+        "Not examined: No device matches --device 9. The indices here are 0-1. "
+        "Give options that suit that host."
+    )
+
+
+@needs_sshd
 def test_a_host_with_the_released_version(machine, sshd, released):  # noqa: F811
     options = "--host", "old", "--remote-command", released
     found = examine(machine, *options, "--device", 1)

@@ -155,6 +155,18 @@ def test_wrong_usage_names_the_cause(machine, arguments, words):
     assert done.stdout == ""
 
 
+@pytest.mark.parametrize(
+    ("command", "with_some", "with_none"),
+    [("--once", 0, 1), ("topo", 0, 1), ("doctor", 0, 2), ("free", 1, 1)],
+)
+def test_a_device_that_matches_nothing_is_named(machine, command, with_some, with_none):
+    """The doctor's 2 is that of the released version. Its 1 says that a check failed."""
+    machine.gpus(2)
+    for devices, status in (("0,9", with_some), ("9", with_none)):
+        done = machine.accmon(command, "--device", devices, status=status)
+        assert done.stderr == "accmon: No device matches --device 9. The indices here are 0-1.\n"
+
+
 def test_options_count_before_and_after_the_command(machine):
     machine.gpus(3)
     devices = machine.json("--device", 0, "topo", "--device", 2)["devices"]

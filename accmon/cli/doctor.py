@@ -3,7 +3,7 @@
 from argparse import Namespace
 from functools import partial
 
-from accmon.cli.console import emit, terminal_width
+from accmon.cli.console import complain, emit, terminal_width
 from accmon.cli.sources import filters_of, hosts_of, open_source
 from accmon.doctor import examining, lab, layout
 from accmon.doctor.report import Report
@@ -31,7 +31,7 @@ def main(options: Namespace) -> int:
         found = _of_several_hosts(options, hosts)
     else:
         opening = partial(open_source, options)
-        found = examining.examine(opening, filters_of(options), options.python)
+        found = examining.examine(opening, filters_of(options), options.python, complain)
     if options.json:
         emit(encode(found) + "\n")
     else:

@@ -53,9 +53,10 @@ def main(options: Namespace) -> int:
             elif snapshot.devices:
                 emit(_render(snapshot, bool(source.hosts)), options.ascii)
             where = f"{whole.host.name}: " if source.hosts else ""
-            if not snapshot.devices:
+            # Across hosts, it is no surprise that some lack one of the devices that were named.
+            if not snapshot.devices or (filters.unmatched(whole) and not source.hosts):
                 complain(where + why_none_listed(whole, filters))
-            elif not topology.is_mapped(snapshot):
+            if snapshot.devices and not topology.is_mapped(snapshot):
                 complain(f"{where}the driver has not given every link in {_PATIENCE_SECONDS:.0f} s")
     finally:
         source.close()

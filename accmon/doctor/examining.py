@@ -26,7 +26,12 @@ _TRIALS_END_SECONDS = 8.0
 _LEAST_TRIAL_SECONDS = 1.5
 
 
-def examine(open_source: Callable[..., Source], filters: Filters, python: str | None) -> Report:
+def examine(
+    open_source: Callable[..., Source],
+    filters: Filters,
+    python: str | None,
+    warn: Callable[[str], None],
+) -> Report:
     """`open_source` takes Settings' keys. The pids of `filters` are examined, and hide nothing."""
     python = python and _interpreter(python)
     deadline = time.monotonic() + _TRIALS_END_SECONDS + seconds_for_frameworks(python)
@@ -35,6 +40,8 @@ def examine(open_source: Callable[..., Source], filters: Filters, python: str | 
     snapshot = filters._replace(pids=()).apply(whole)
     if whole.devices and not snapshot.devices:
         raise UsageError(why_none_listed(whole, filters))
+    if whole.devices and filters.unmatched(whole):
+        warn(why_none_listed(whole, filters))
     observations = checks.observe_snapshot(snapshot)
     if not source.is_local:
         return report.build(snapshot, observations, places.Place())

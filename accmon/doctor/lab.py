@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from accmon import log
 from accmon.doctor.report import Answer, Entry, Report, gravest_first, safe_to_paste
+from accmon.errors import UsageError
 from accmon.model.checks import GRAVEST_FIRST, Status
 from accmon.model.snapshot import SCHEMA
 from accmon.model.text import clean
@@ -18,6 +19,7 @@ from accmon.sources.hostnames import compress
 from accmon.system import programs, tasks
 
 _EVERY_VENDOR = "--vendor=all"
+_TRY_SSH = "See whether `ssh HOST accmon doctor` works."
 _MOST_CHECKS = 200
 _LONGEST_TEXT = 4000
 _GRACE_SECONDS = 1.0
@@ -91,14 +93,15 @@ def _ask(host: str, words: list[str], remote_command: str | None, seconds: float
             # An accmon from before that option examines every device that it knows.
             return _ask(host, [w for w in words if w != _EVERY_VENDOR], remote_command, seconds)
         return _unexamined(host, f"its accmon is too old for these options ({said})")
+    if finished.status == UsageError.status and said.startswith("accmon: "):
+        return _unexamined(host, said.removeprefix("accmon: "), "Give options that suit that host.")
     known = ssh_command.known_failure(finished.status, said)
     return _unexamined(host, known or said or f"exit status {finished.status}")
 
 
-def _unexamined(host: str, reason: str) -> HostReport:
+def _unexamined(host: str, reason: str, fix: str = _TRY_SSH) -> HostReport:
     # Without the host's name, the same trouble on several hosts is said once.
     reason = re.sub(rf"(host |hostname |@){re.escape(host)}(?=[: ])", r"\1HOST", reason).rstrip(".")
-    fix = "See whether `ssh HOST accmon doctor` works."
     return HostReport(None, (Entry("driver", "fail", _text(f"Not examined: {reason}."), fix),))
 
 
