@@ -136,6 +136,11 @@ def test_a_full_disk_is_an_error(machine, driver):
         ("doctor --csv", "does not apply"),
         ("--keep=3d", "does not apply"),
         ("--nonsense", "unrecognized"),
+        ("--devices 0", "unrecognized arguments: --devices; did you mean --device?"),
+        ("-i 0 --once", "unrecognized arguments: -i; see `accmon --help`"),
+        ("--gpu 2 free", "did you mean --gpus?"),
+        ("free --gpu=2", "did you mean --gpus?"),
+        ("free 2", "unrecognized arguments: 2; see `accmon free --help`"),
         ("--tpu-address localhost", "HOST:PORT"),
         ("record -", "needs a file"),
         ("replay -", "keys from stdin"),
@@ -225,6 +230,7 @@ def test_the_one_shot_path_imports_nothing_heavy(machine, driver):
         ("events --on job", "job_started job_ended"),
         ("--vendor a", "amd all"),
         ("--f", "--fields --format"),
+        ("--fields memory_f", "memory_free_bytes"),
         ("--table ''", "devices processes jobs"),
         ("report --table ''", "jobs devices users"),
     ],
@@ -253,6 +259,10 @@ def test_other_shells_complete_a_command_and_a_choice(machine, shell, setup):
     terminal.send("accmon eve\t--demo-machine work\t")
     whole = "accmon events --demo-machine workstation"
     wait_for(lambda: whole in terminal.text, "the completions", lambda: terminal.text)
+    if shell == "zsh":
+        terminal.send("\x15accmon --device 0 repo\t--table u\t_acc\t_acc\t")
+        whole = "accmon --device 0 report --table users _accmon _accmon"
+        wait_for(lambda: whole in terminal.text, "report's own", lambda: terminal.text)
 
 
 @pytest.mark.parametrize(("typed", "seconds"), [("5", 5), ("0.5s", 0.5), ("2m", 120)])

@@ -6,13 +6,21 @@ import shtab
 
 from accmon.cli import parser
 from accmon.cli.console import emit
+from accmon.cli.options.printing import TABLES
 from accmon.model.events import KINDS
+from accmon.outputs.rows import Table
 from accmon.vendors import VENDORS
 
 # These options take lists, so the parser has no choices for them.
 _ITEMS = {
     "--on": (*KINDS, "finding", "all"),
     "--vendor": (*(each.name for each in VENDORS), "all"),
+    "--fields": sorted({key for name in TABLES for key in Table(name).keys}),
+}
+# shtab's script for zsh offers the monitor's choices after a command, and only one of many files.
+_ZSH_MENDS = {
+    "-s $_shtab_accmon_options": "-s -A '-*' $_shtab_accmon_options",
+    '"(*)::': '"*:',
 }
 
 
@@ -31,5 +39,8 @@ def _add_offers(command: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     root = parser.build(for_completion=True)
     _add_offers(root)
-    emit(shtab.complete(root, options.shell) + "\n")
+    script = shtab.complete(root, options.shell)
+    for flaw, mended in _ZSH_MENDS.items() if options.shell == "zsh" else ():
+        script = script.replace(flaw, mended)
+    emit(script + "\n")
     return 0

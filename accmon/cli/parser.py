@@ -1,7 +1,9 @@
 """The commands, and which options each takes. All of these names are public."""
 
 import argparse
+import re
 from collections.abc import Collection
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -16,6 +18,7 @@ from accmon.formatting.words import capitalized
 
 _OPTIONS = printing.OPTIONS | watching.OPTIONS | choosing.OPTIONS | actions.OPTIONS | others.OPTIONS
 _EVERYWHERE = "--ascii --readonly"
+_BUILT_IN = ("-h", "--help", "--version")
 
 # Each command's help, and the options that it takes. None is the monitor itself.
 _COMMANDS = {
@@ -48,8 +51,11 @@ _COMMANDS = {
 }
 _HELP_IN = {
     ("doctor", "--pid"): "also inspect this process: its CUDA libraries, devices and shared memory",
-    ("doctor", "--host"): "examine these hosts over ssh; gpu[01-04] is a range",
+    ("doctor", "--host"): f"examine these hosts over ssh{watching.HOST_FORMS}",
     ("doctor", "--hostfile"): "examine the hosts listed in this file",
+    ("topo", "--host"): f"map these hosts over ssh{watching.HOST_FORMS}",
+    ("topo", "--hostfile"): "map the hosts listed in this file",
+    ("free", "--gpus"): "print only this many, or fail if there are fewer",
     ("report", "--host"): "only these hosts",
     ("report", "--hostfile"): "only the hosts listed in this file",
     ("replay", "--host"): "only these hosts",
@@ -202,8 +208,24 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         parser.add_argument("file", nargs="?", metavar="FILE", help=help)
 
 
+def _unrecognized(strays: list[str], command: str | None) -> str:
+    """The accmon at the other end of ssh knows its first two words."""
+    from difflib import get_close_matches
+
+    options = [word.partition("=")[0] for word in strays if word.startswith("--")]
+    known = [*_options_of(command), "--help"]
+    near = get_close_matches(options[0][:80], known, 1, 0.75) if options else []
+    help = " ".join(filter(None, ("accmon", command, "--help")))
+    advice = f"did you mean {near[0]}?" if near else f"see `{help}`"
+    return f"unrecognized arguments: {' '.join(strays)}; {advice}"
+
+
 def parse(words: list[str]) -> argparse.Namespace:
     parser = build(typed={word.partition("=")[0] for word in words})
+    # argparse would take the value of an unknown option for a command, and blame that.
+    for word in takewhile(lambda word: word not in _COMMANDS, words):
+        if re.fullmatch(r"--?[A-Za-z][\w-]*", word) and word not in (*_OPTIONS, *_BUILT_IN):
+            parser.error(_unrecognized([word], next(filter(_COMMANDS.get, words), None)))
     options, strays = parser.parse_known_args(words)
     if options.command == "report" and not any(word.startswith("-") for word in strays):
         # argparse takes only the files that stand together, with no option between them.
@@ -228,10 +250,11 @@ def parse(words: list[str]) -> argparse.Namespace:
             given[key] = given.get(key, []) + given.pop(f"{key} after", [])
         else:
             given.setdefault(key, option.default)
+    if strays:
+        parser.error(_unrecognized(strays, options.command))
     options.demo = options.demo or options.demo_machine is not None
     remote = options.host or options.hostfile
     for wrong, message in (
-        (strays, f"unrecognized arguments: {' '.join(strays)}"),
         *printing.conflicts(options),
         (options.demo and remote, "--demo simulates its own hosts; try --demo-machine lab"),
         (options.demo and options.python, "--python needs a real machine, and not --demo"),

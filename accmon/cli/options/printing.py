@@ -4,14 +4,13 @@ from argparse import Namespace
 
 from accmon.cli.options.base import Option, flag, list_of, positive
 
+TABLES = ("devices", "processes", "jobs")
 OPTIONS = {
     "--once": flag("print one snapshot and exit"),
     "--json": flag("print JSON"),
     "--csv": flag("print CSV"),
     "--count": Option("with --json, --csv or --format, exit after N snapshots", "N", positive),
-    "--table": Option(
-        "devices (the default), processes or jobs", "NAME", choices=("devices", "processes", "jobs")
-    ),
+    "--table": Option("devices (the default), processes or jobs", "NAME", choices=TABLES),
     "--fields": list_of("only these keys of the JSON, such as index,name", "KEY,..."),
     "--no-header": flag("leave out the columns' names"),
     "--format": Option(

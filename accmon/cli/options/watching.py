@@ -8,6 +8,7 @@ from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL
 from accmon.model.text import is_port
 
 DEMO_MACHINES = ("server", "workstation", "tpu", "volunteer", "mixed", "mi300", "lab")
+HOST_FORMS = "; gpu[01-04] is a range, and @lab a group from the config file"
 
 
 def _interval(text: str) -> float:
@@ -61,7 +62,7 @@ OPTIONS = {
     ),
     "--user": list_of("only these users' processes and jobs: one, or a,b", "NAME"),
     "--pid": list_of("only these processes and their jobs: one, or 1,2", "PID", _pids),
-    "--host": list_of("watch these hosts over ssh; gpu[01-04] is a range", "a,b", _whole),
+    "--host": list_of(f"watch these hosts over ssh{HOST_FORMS}", "a,b", _whole),
     "--hostfile": list_of("watch the hosts listed in this file", "FILE", _whole),
     "--remote-command": Option("what starts accmon on those hosts", "COMMAND"),
     "--gpm": flag("also measure SM and tensor activity (Hopper and later)"),
