@@ -90,6 +90,19 @@ async def test_a_parent_is_in_the_tree_once_however_deep_its_descendants_are():
         assert pids(view) == [*range(101, 114), 200, 201, 301, 300]
 
 
+async def test_a_process_names_its_jobs_kind_once():
+    async with view_of(DemoSource("server", 1), (80, 50)) as view:
+        await view.press("down", "enter")
+        assert view.line_with("Job  ").split() == ["Job", "slurm", "4242"]
+
+
+async def test_the_help_explains_the_words_for_availability():
+    async with view_of(Scripted(shared()), (80, 50)) as view:
+        await view.press("?")
+        marks = view.text.partition("Marks")[2]
+        assert all(each in marks for each in ("free", "busy", "held", "allocated", "unusable"))
+
+
 async def test_a_key_that_can_go_no_further_says_so():
     async with view_of(Scripted(shared()), (80, 24)) as view:
         for page in ("1", "2", "?"):

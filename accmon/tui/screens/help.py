@@ -50,6 +50,7 @@ _MARKS = (
     ("free", "nothing but a desktop is on it"),
     ("busy, held", "a job works on it; a job holds it and does no work"),
     ("allocated", "it has been given out, and not yet opened"),
+    ("unusable", "no job can start on it; the Doctor tab says why"),
     ("! starved", "a finding; f shows its evidence and advice"),
     ("▆ ░ ┊", "a column's mean; up to its peak; a spike in one row"),
     ("– ~", "unknown, never 0, as is a gap in a graph; an estimate"),

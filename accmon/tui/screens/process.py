@@ -11,7 +11,7 @@ from accmon.formatting.commands import short_command
 from accmon.formatting.text import DASH
 from accmon.formatting.words import plural
 from accmon.model.metrics import metrics_of
-from accmon.model.snapshot import Process
+from accmon.model.snapshot import SCHEDULER_KINDS, Process
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.outputs.columns import JobRow, ProcessRow, command_of
@@ -72,10 +72,12 @@ class ProcessScreen(InspectingPage):
             each for other in latest.jobs if other.id == process.job for each in other.findings
         ]
         drawn += findings_of(standing, standing, width)
+        # The title of a scheduler's job begins with its kind.
+        kind = f" ({clean(job.kind)})" if job and job.kind not in SCHEDULER_KINDS else ""
         facts = {
             "Command": command_of(process),
             "Folder": self.folder_text(),
-            "Job": f"{self._row.job_title} ({clean(job.kind)})" if job else DASH,
+            "Job": self._row.job_title + kind if job else DASH,
         }
         if process.started:
             age = f", {units.duration(latest.age_of(listed))} ago" if listed else ""
