@@ -131,6 +131,13 @@ def test_a_graphs_range_includes_the_figure_beside_it():
     assert (plot.figure, plots.range_text(plot, graphs, 10)[0]) == ("8.1 GiB", "max 8.1")
 
 
+def test_a_steady_reading_is_its_own_range():
+    device = gpu(0, power_watts=62.4, power_limit_watts=400)
+    graphs = Graphs(watched([snapshot(0, [device])]).history, START, 60)
+    (plot,) = (each for each in plots.other_plots(device) if each.title == "Power")
+    assert plots.range_text(plot, graphs, 40)[0] == "min 62  mean 62  max 62"
+
+
 def test_notes_name_the_key_for_the_rest_only_when_some_is_out_of_sight():
     def drawn(count, room):
         return [text for text, _ in notes.fitted([("a b c d " * 4, " ")] * count, 24, room)]

@@ -51,6 +51,11 @@ def test_an_empty_gpu_comes_before_a_desktop_and_the_others_are_explained(machin
     assert "GPU 1: busy (" in why and "GPU 2: held (" in why and "GPU 4: has a compute mode" in why
 
 
+def test_jobs_of_one_name_are_counted_and_not_repeated(machine):
+    machine.gpus(1).run(0, (machine.sleeper(), GIB, 40), (machine.sleeper(), GIB, 40))
+    assert "GPU 0: busy (2 jobs)" in refusal(machine, "free")
+
+
 def test_only_the_callers_devices_are_chosen_and_linked_ones_first(machine):
     four_a6000s(machine)
     assert machine.accmon("free", "--gpus", 2).stdout == "0,3\n"

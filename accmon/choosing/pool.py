@@ -120,6 +120,6 @@ class Pool:
             if job.id != OWN_ALLOCATION
             and (job.id in at_work or device.id in (job.assigned_devices or ()))
         ]
-        if len(jobs) > 2:
+        if len(jobs) > 2 or len(set(jobs)) < len(jobs):
             return f"{why} ({len(jobs)} jobs)"
         return f"{why} ({' and '.join(jobs)})" if jobs else why

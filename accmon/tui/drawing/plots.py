@@ -89,7 +89,8 @@ def range_text(plot: Plot, graphs: Graphs, width: int) -> Line:
     if plot.now is not None:
         # The history is rounded to 1%, and the range must not contradict the figure beside it.
         now = 100 * plot.now / plot.full
-        percents = (min(found.least, now), found.mean, max(found.most, now))
+        low, middle, high = (now if each == round(now) else each for each in found)
+        percents = (min(low, now), middle, max(high, now))
     least, mean, most = map(plot.number, percents)
     whole = f"min {least}  mean {mean}  max {most}"
     return span(whole if width >= len("min 100  mean 100  max 100") else f"max {most}", DIM)
