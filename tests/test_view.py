@@ -21,7 +21,8 @@ from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
-from accmon.outputs.columns import JobRow, process_rows
+from accmon.outputs.job_columns import JobRow
+from accmon.outputs.process_columns import process_rows
 from accmon.sources.base import Update
 from accmon.sources.demo import DemoSource
 from accmon.tui import private

@@ -9,7 +9,7 @@ from accmon.formatting import units
 from accmon.formatting.text import wrap
 from accmon.model.text import clean
 from accmon.model.times import epoch
-from accmon.outputs.columns import JobRow, energy_of
+from accmon.outputs.job_columns import JobRow, energy_of
 
 _SPARKLINE_CELLS = 40
 

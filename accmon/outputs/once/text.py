@@ -11,7 +11,8 @@ from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.outputs import phrases
-from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
+from accmon.outputs.columns import Column
+from accmon.outputs.job_columns import JobRow, job_columns, told_apart
 from accmon.outputs.once.devices import (
     DeviceRow,
     device_rows,

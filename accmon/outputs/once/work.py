@@ -11,20 +11,16 @@ from accmon.formatting.words import ranges
 from accmon.model.metrics import explain
 from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process, Snapshot
 from accmon.model.text import clean
-from accmon.outputs.columns import (
-    Column,
-    JobRow,
+from accmon.outputs.columns import Column, column, device_noun
+from accmon.outputs.job_columns import JobRow, job_differences, job_title
+from accmon.outputs.once.devices import gibibytes
+from accmon.outputs.process_columns import (
     ProcessRow,
-    column,
     command_of,
-    device_noun,
-    job_differences,
-    job_title,
     place_of,
     process_rows,
     short_command_of,
 )
-from accmon.outputs.once.devices import gibibytes
 from accmon.outputs.screen import Screen
 from accmon.outputs.tables import screen_table
 

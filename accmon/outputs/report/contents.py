@@ -17,7 +17,7 @@ from accmon.model.filters import Filters
 from accmon.model.snapshot import SCHEMA, Job
 from accmon.model.times import instant
 from accmon.outputs import spreadsheet
-from accmon.outputs.columns import JobRow, told_apart
+from accmon.outputs.job_columns import JobRow, told_apart
 from accmon.outputs.report.price import Price
 
 # The CSV columns that follow `simulated`, in order. A new one goes at the end.

@@ -10,7 +10,7 @@ from accmon.formatting import units
 from accmon.formatting.words import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs.columns import JobRow, energy_of
+from accmon.outputs.job_columns import JobRow, energy_of
 from accmon.outputs.report.contents import Report
 from accmon.outputs.report.graphs import Axis, Graph, Series
 from accmon.outputs.report.summary import by_importance, hours, summarize, unused_seconds

@@ -11,7 +11,8 @@ from accmon.formatting.text import DASH
 from accmon.formatting.words import plural
 from accmon.model.snapshot import Finding
 from accmon.model.text import clean
-from accmon.outputs.columns import JobRow, device_noun, energy_of
+from accmon.outputs.columns import device_noun
+from accmon.outputs.job_columns import JobRow, energy_of
 from accmon.outputs.report.contents import Report
 
 _WORST_JOBS = 5

@@ -9,14 +9,8 @@ from accmon.formatting.text import shorten_middle, wrap
 from accmon.formatting.words import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs.columns import (
-    JOB_COLUMNS,
-    Column,
-    JobRow,
-    column,
-    job_columns,
-    total_columns,
-)
+from accmon.outputs.columns import Column, column
+from accmon.outputs.job_columns import JOB_COLUMNS, JobRow, job_columns, total_columns
 from accmon.outputs.phrases import SIMULATED
 from accmon.outputs.report.contents import DeviceRow, Report
 from accmon.outputs.report.summary import Summary, by_importance, hours, summarize, unused_seconds

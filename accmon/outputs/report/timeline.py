@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from accmon.model.events import Event
-from accmon.outputs.columns import JobRow
+from accmon.outputs.job_columns import JobRow
 from accmon.outputs.report.contents import DeviceRow
 from accmon.outputs.report.graphs import Axis, Graph, Series, bands
 

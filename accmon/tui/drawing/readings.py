@@ -9,7 +9,7 @@ from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Device, Finding, Process
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs.columns import ProcessRow, process_columns
+from accmon.outputs.process_columns import ProcessRow, process_columns
 from accmon.outputs.tables import table
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs

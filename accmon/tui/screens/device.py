@@ -13,7 +13,8 @@ from accmon.model.snapshot import Device, Timing
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.outputs import phrases
-from accmon.outputs.columns import Column, column, process_rows
+from accmon.outputs.columns import Column, column
+from accmon.outputs.process_columns import process_rows
 from accmon.outputs.tables import table
 from accmon.tui.drawing import cards, figures, grid, lines, notes, plots
 from accmon.tui.drawing.layout import Layout

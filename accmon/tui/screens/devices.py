@@ -9,7 +9,8 @@ from textual.geometry import Size
 from accmon.formatting.words import plural
 from accmon.model.snapshot import Process
 from accmon.outputs import phrases
-from accmon.outputs.columns import JobRow, ProcessRow
+from accmon.outputs.job_columns import JobRow
+from accmon.outputs.process_columns import ProcessRow
 from accmon.tui.drawing import grid, layout, lines, notes
 from accmon.tui.drawing.host_strip import host_strip
 from accmon.tui.drawing.layout import FORMS, Layout

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from accmon.accounts.watch import Watch
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.outputs.columns import job_differences, job_title_with_name
+from accmon.outputs.job_columns import job_differences, job_title_with_name
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import BAD, DIM, EMPTY, TITLE, WARN, Line, span
 from accmon.tui.drawing.notes import Note

@@ -11,7 +11,8 @@ from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.model.text import clean
 from accmon.model.times import local
-from accmon.outputs.columns import JobRow, ProcessRow, energy_of, process_rows
+from accmon.outputs.job_columns import JobRow, energy_of
+from accmon.outputs.process_columns import ProcessRow, process_rows
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.figures import gibibytes
 from accmon.tui.drawing.graphs import Graphs, bar

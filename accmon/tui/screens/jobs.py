@@ -7,7 +7,7 @@ from accmon.accounts.totals import totals_by
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
 from accmon.outputs import phrases
-from accmon.outputs.columns import JobRow, total_columns
+from accmon.outputs.job_columns import JobRow, total_columns
 from accmon.outputs.tables import table
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import BAD, BOLD, EMPTY, WARN, Line, span

@@ -14,7 +14,8 @@ from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import SCHEDULER_KINDS, Process
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs.columns import JobRow, ProcessRow, command_of
+from accmon.outputs.job_columns import JobRow
+from accmon.outputs.process_columns import ProcessRow, command_of
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import DIM, TITLE, WARN, Line, span
 from accmon.tui.drawing.plots import Plot, memory_plot

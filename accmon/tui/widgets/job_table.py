@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from operator import attrgetter
 
 from accmon.accounts.watch import Watch
-from accmon.outputs.columns import Column, JobRow, job_columns, told_apart
+from accmon.outputs.columns import Column
+from accmon.outputs.job_columns import JobRow, job_columns, told_apart
 from accmon.tui.choices import JOB_GRAPH_TITLE, chosen
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs

@@ -6,7 +6,8 @@ from operator import attrgetter
 
 from accmon.model.snapshot import Snapshot
 from accmon.outputs import phrases
-from accmon.outputs.columns import Column, ProcessRow, device_noun, process_columns
+from accmon.outputs.columns import Column, device_noun
+from accmon.outputs.process_columns import ProcessRow, process_columns
 from accmon.tui.choices import chosen
 from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN, WARN, Line
 from accmon.tui.drawing.notes import has_failed
