@@ -45,7 +45,7 @@ class _Track(Struct, gc=False):
                 self.first = first
             self.cells += bytes(max(first - end, 0))
             span = slice(first - self.first, new_end - self.first)
-            overlap = bytes(map(join, self.cells[span], cells))
+            overlap = bytes(map(join, self.cells[span].rstrip(b"\0"), cells))
             self.cells[span] = overlap + cells[len(overlap) :]
         if (extra := len(self.cells) - keep) > 0:
             del self.cells[:extra]
