@@ -147,7 +147,10 @@ class Machine:
         )
 
         def end():
-            family = descendants(process.pid) if process.poll() is None else []
+            family = []
+            # It may be ending just now.
+            with suppress(psutil.NoSuchProcess):
+                family = descendants(process.pid) if process.poll() is None else []
             for each in family:
                 with suppress(psutil.Error):
                     each.kill()
