@@ -179,7 +179,7 @@ def test_the_other_schedulers_cgroups(number, task, form):
         ("condor", "/htcondor/condor_var_lib_condor_execute_slot1_2@node1"),
     ][form]
     expected = ("slot1_2", None) if kind == "condor" else (str(number), task and str(task))
-    assert cgroups.parse(f"4:memory:{path}\n0::/").batch == (kind, *expected)
+    assert cgroups.parse(f"4:memory:{path}\n0::/").batch == cgroups.BatchGroup(kind, *expected)
 
 
 def test_a_part_of_a_heterogeneous_job_is_named_as_squeue_shows_it():
