@@ -17,7 +17,7 @@ class Place(Struct, gc=False):
 
     device: Device
     # Its processes there. There are none on a device that it was given and has not opened.
-    rows: list[Process]
+    rows: tuple[Process, ...]
     load: Load | None
     # Whether the device's own readings can be nobody else's.
     alone: bool
@@ -123,7 +123,7 @@ class _Tick:
                 continue
             usage, load = usages[job], loads[job]
             _add_processes(usage, own, load)
-            usage.places += (Place(device, own, load, not shared),)
+            usage.places += (Place(device, tuple(own), load, not shared),)
             usage.watched = usage.watched or watched
             usage.may_have_worked = usage.may_have_worked or (is_contested and not load)
             usage.shared = usage.shared or shared
@@ -149,7 +149,7 @@ class _Tick:
             # Its scheduler numbers the devices in another way, so these may not be its own.
             return ()
         return tuple(
-            Place(device, [], self._load_if_absent(device), device.id not in self.rows)
+            Place(device, (), self._load_if_absent(device), device.id not in self.rows)
             for device in self._snapshot.devices
             if device.id in given and device.id not in opened
         )

@@ -41,7 +41,7 @@ class Case(Struct):
     job: Job
     now: float
     # The oldest first.
-    minutes: list[Minute]
+    minutes: Sequence[Minute]
     parts: list[Part]
     last_worked: float
     # The findings of a minute ago, by kind.

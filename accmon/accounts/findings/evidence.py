@@ -28,7 +28,8 @@ class Evidence(Struct, array_like=True, gc=False):
     sampled_at: float = 0.0
     judge_at: float = 0.0
     current: Minute | None = None
-    minutes: list[Minute] = []
+    # Not a list: with 256 hosts, a list for each job lengthens the garbage collector's pauses.
+    minutes: tuple[Minute, ...] = ()
     # By device id.
     pasts: dict[str, Past] = {}
     orphaned_since: float | None = None
@@ -73,8 +74,8 @@ class Evidence(Struct, array_like=True, gc=False):
             if use.ticks:
                 self.pasts[id].learn(use, minute.milliseconds / 1000)
         self.current = None
-        self.minutes.append(minute)
-        del self.minutes[: -(minutes_in(self.minutes, LASTING_SECONDS) or _MOST_MINUTES)]
+        minutes = (*self.minutes, minute)
+        self.minutes = minutes[-(minutes_in(minutes, LASTING_SECONDS) or _MOST_MINUTES) :]
 
     def _judge(self, snapshot: Snapshot, job: Job, usage: Usage, now: float) -> None:
         parts = [
