@@ -40,7 +40,7 @@ exit 42'"""
 WATCHER = f"""
 import os, sys, encodings.ascii, encodings.idna, encodings.unicode_escape
 import accmon.vendors.nvidia.reader.driver, accmon.vendors.tpu.reader.driver
-import accmon.cli.defaults, accmon.cli.parser
+import accmon.cli.defaults, accmon.cli.parser, accmon.model.wire
 import accmon.cli.main, accmon.cli.monitor, accmon.cli.snapshots, accmon.collect.main
 import accmon.accounts.watch, accmon.outputs.phrases, accmon.sources.local, ctypes, psutil
 accmon.cli.parser.parse([])

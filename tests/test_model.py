@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from accmon.model import wire
 from accmon.model.encoding import encode
 from accmon.model.metrics import metrics_of
-from accmon.model.snapshot import Device, Host, Process
+from accmon.model.snapshot import BadSnapshot, Device, Host, Process
 from accmon.sources.demo import DemoSource
 from tests.every_output import every_output
 from tests.snapshots import gpu, process, snapshot
@@ -64,7 +64,7 @@ def test_any_other_key_is_refused_or_survives_every_output(place):
             record_in(raw, place)[key] = value
             try:
                 wire.decode(json.dumps(raw))
-            except wire.BadSnapshot:
+            except BadSnapshot:
                 refused += 1
             else:
                 assert_survives_every_output(raw)

@@ -24,6 +24,7 @@ FIRST_WINDOW_SECONDS = 5.0
 
 MAX_DEVICES = 1024
 MAX_ROWS = 20_000
+MAX_LINE_BYTES = 16 << 20
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.1, 3600
 Interval = Annotated[float, Meta(ge=SHORTEST_INTERVAL, le=LONGEST_INTERVAL)]
 
@@ -53,6 +54,10 @@ if not TYPE_CHECKING:
 
 # The kinds of job whose `name` is a scheduler's number, and whose `application` is their name.
 SCHEDULER_KINDS = frozenset({"slurm", "pbs", "lsf", "sge", "condor"})
+
+
+class BadSnapshot(ValueError):
+    pass
 
 
 class Host(Struct, frozen=True, gc=False):

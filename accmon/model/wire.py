@@ -14,6 +14,7 @@ from accmon.model import secrets
 from accmon.model.metrics import all_with_reason, metrics_of, with_reason
 from accmon.model.snapshot import (
     SCHEMA,
+    BadSnapshot,
     Device,
     Finding,
     Host,
@@ -26,17 +27,11 @@ from accmon.model.snapshot import (
 )
 from accmon.model.times import epoch
 
-MAX_LINE_BYTES = 16 << 20
-
 # Parsed JSON that nothing has checked yet.
 JsonObject = dict[str, Any]
 
 _decoder = msgspec.json.Decoder(Snapshot)
 _started, _command = attrgetter("started"), attrgetter("command")
-
-
-class BadSnapshot(ValueError):
-    pass
 
 
 class NewerSchema(BadSnapshot):

@@ -10,8 +10,8 @@ from typing import IO
 from accmon.accounts.events import EventFinder
 from accmon.errors import Failure
 from accmon.formatting.words import plural
-from accmon.model.snapshot import Snapshot
-from accmon.model.wire import MAX_LINE_BYTES, BadSnapshot, NewerSchema, decode
+from accmon.model.snapshot import MAX_LINE_BYTES, BadSnapshot, Snapshot
+from accmon.model.wire import NewerSchema, decode
 from accmon.recording import chunks, database
 from accmon.recording.damage import Damage
 from accmon.system.encodings import encoding_of

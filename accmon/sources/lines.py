@@ -1,6 +1,6 @@
 """Cuts a byte stream into lines of bounded length."""
 
-from accmon.model.wire import MAX_LINE_BYTES, BadSnapshot
+from accmon.model.snapshot import MAX_LINE_BYTES, BadSnapshot
 
 
 class LineSplitter:

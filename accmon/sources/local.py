@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from accmon import log, system
 from accmon.model.encoding import encode
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Snapshot, overdue_after, status_snapshot
-from accmon.model.wire import BadSnapshot, decode
+from accmon.model.snapshot import BadSnapshot, Snapshot, overdue_after, status_snapshot
 from accmon.sources import collector_entry
 from accmon.sources.backoff import Backoff
 from accmon.sources.base import Source, Update
@@ -46,7 +45,8 @@ class LocalSource(Source):
         self._status_due = 0.0
         self._forget_failures()
         self._start_collector(may_fork)
-        # The first snapshot needs the accounts, and they can be imported while it is being taken.
+        # The first snapshot needs these, and they can be imported while it is being taken.
+        import_module("accmon.model.wire")
         import_module("accmon.accounts.watch")
 
     def _forget_failures(self) -> None:
@@ -116,6 +116,9 @@ class LocalSource(Source):
         return snapshots
 
     def _take(self, line: bytes) -> Snapshot | None:
+        # Imported at the top, it would keep the collector waiting for 4% of the time of `--once`.
+        from accmon.model.wire import decode
+
         if line.startswith(b"{") and line.endswith(b"}"):
             snapshot = decode(line, self._latest)
             self._status_due = 0.0

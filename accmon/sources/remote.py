@@ -12,12 +12,13 @@ from accmon.model.ranges import without_impossible_readings
 from accmon.model.settings import Settings
 from accmon.model.snapshot import (
     LONGEST_INTERVAL,
+    BadSnapshot,
     HostState,
     Snapshot,
     overdue_after,
     status_snapshot,
 )
-from accmon.model.wire import BadSnapshot, decode
+from accmon.model.wire import decode
 from accmon.sources import ssh_command
 from accmon.sources.backoff import Backoff
 from accmon.sources.connection import Connection
