@@ -29,8 +29,14 @@ def is_gone(pid):
         return True
 
 
-def descendants(pid):
-    return psutil.Process(pid).children(recursive=True)
+def descendants(pid, where=lambda _: True):
+    """Those for which `where` holds. One that ends while it is being asked is left out."""
+    found = []
+    for each in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if where(each):
+                found.append(each)
+    return found
 
 
 def can_unshare(*flags):

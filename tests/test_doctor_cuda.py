@@ -3,10 +3,8 @@
 import ctypes.util
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.doctor import CARDS, bare_metal, examine, put_first
@@ -163,7 +161,7 @@ def test_a_timeout_proves_no_fault(machine, driver):
     doctor = machine.start("doctor")
 
     def children():
-        return [each for each in descendants(doctor.pid) if "cuda_child.py" in str(_words(each))]
+        return descendants(doctor.pid, lambda each: "cuda_child.py" in str(each.cmdline()))
 
     (child,) = wait_for(children, "the child that tries CUDA")
     assert "libcuda" not in Path(f"/proc/{doctor.pid}/maps").read_text()
@@ -171,11 +169,6 @@ def test_a_timeout_proves_no_fault(machine, driver):
     assert answer.startswith("Whether a job can start here could not be checked. CUDA did not")
     assert doctor.returncode == 0
     wait_for(lambda: is_gone(child.pid), "the child to end")
-
-
-def _words(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.cmdline()
 
 
 def test_mig_needs_an_instance(machine):

@@ -172,11 +172,12 @@ def test_count_waits_for_the_last_actions_which_hold_up_no_event(machine, driver
     server, gate = WebhookServer(machine, "hang"), machine.directory / "gate"
     command = f"until [ -e {gate} ]; do sleep 0.05; done; echo $ACCMON_KIND"
     events = watch(machine, "--count", 2, "--exec", command, "--notify", server.url)
+    (collector,) = descendants(events.process.pid)
     driver.run(0, (machine.sleeper(), GIB, 5))
     assert events.next() == server.wait().json
     driver.run(0)
     assert events.next()["kind"] == "job_ended"
-    wait_for(lambda: all("python" not in p.name() for p in descendants(events.process.pid)))
+    wait_for(lambda: is_gone(collector.pid), "the collector to end")
     assert events.process.poll() is None
     server.release.set()
     gate.touch()

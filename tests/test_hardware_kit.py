@@ -13,11 +13,9 @@ import sys
 import tempfile
 import time
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from hardware import pack
@@ -76,12 +74,8 @@ def quickly(machine, checks, *options, **more):
 
 def kit_processes(*words):
     """The pids of this test's processes that have all these words on their command line."""
-    found = []
-    for each in descendants(os.getpid()):
-        with suppress(psutil.NoSuchProcess):
-            if set(words) <= set(each.cmdline()):
-                found.append(each.pid)
-    return found
+    found = descendants(os.getpid(), lambda each: set(words) <= set(each.cmdline()))
+    return [each.pid for each in found]
 
 
 def test_true_readings_pass_and_the_gpu_is_chosen_by_uuid(machine, gpus):

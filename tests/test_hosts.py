@@ -51,7 +51,7 @@ def hosts_once(machine, *options, **more):
 
 
 def far_accmons(sshd):
-    return [each for each in descendants(sshd.process.pid) if each.name() == "accmon"]
+    return descendants(sshd.process.pid, lambda each: each.name() == "accmon")
 
 
 def test_every_output_covers_every_host(machine, driver, sshd):
@@ -153,7 +153,7 @@ def test_the_overview_follows_a_host_that_drops_off_and_comes_back(machine, driv
     terminal.wait_for("2 hosts up")
 
     sshd.configure("Host b\nPubkeyAuthentication no")
-    next(each for each in descendants(terminal.process.pid) if "b" in each.cmdline()).kill()
+    descendants(terminal.process.pid, lambda each: "b" in each.cmdline())[0].kill()
     terminal.wait_for("1 of 2 hosts up", "1 of 2 devices free", "last data", "Permission denied")
     sshd.configure("")
     terminal.wait_for("2 of 2 hosts up")

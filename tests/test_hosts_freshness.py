@@ -4,7 +4,6 @@ import os
 import sys
 from contextlib import closing
 
-import psutil
 import pytest
 
 from accmon.model.settings import Settings
@@ -165,7 +164,8 @@ def test_logins_wait_for_those_that_use_the_cpu_but_not_for_those_that_wait(tmp_
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
 
     def logins():
-        return [each for each in psutil.Process().children() if each.name() == "ssh"]
+        own = os.getpid()
+        return descendants(own, lambda each: each.ppid() == own and each.name() == "ssh")
 
     def let_each_compute():
         goals = {each: sum(each.cpu_times()[:2]) + 0.04 for each in logins()}

@@ -25,8 +25,8 @@ time.sleep(600)
 
 def workers_of(process, count, word="worker"):
     def found():
-        pids = [each.pid for each in descendants(process.pid) if each.cmdline()[-1:] == [word]]
-        return pids if len(pids) == count else None
+        workers = descendants(process.pid, lambda each: each.cmdline()[-1:] == [word])
+        return [each.pid for each in workers] if len(workers) == count else None
 
     return wait_for(found, "the workers")
 

@@ -120,7 +120,7 @@ def test_a_claim_outlives_accmon_and_closed_descriptors_but_not_its_command(mach
     """
     run = Run(machine, 1, script=script).starts()
     machine.on_exit(psutil.Process(int((machine.directory / "daemon").read_text())).kill)
-    (holder,) = [each for each in descendants(run.process.pid) if each.name() == "gpu-claim"]
+    (holder,) = descendants(run.process.pid, lambda each: each.name() == "gpu-claim")
     assert "accmon" not in " ".join(holder.cmdline())
     run.process.kill()
     holder.terminate()

@@ -131,12 +131,11 @@ def test_a_signal_for_everything_named_accmon_reaches_the_command(machine, drive
     process.stdout.readline()
 
     def witness():
-        return [each for each in descendants(process.pid) if each.name() == "signal-witness"]
+        return descendants(process.pid, lambda each: each.name() == "signal-witness")
 
     assert "accmon" not in " ".join(wait_for(witness, "the witness")[0].cmdline())
-    for each in descendants(process.pid):
-        if "accmon" in " ".join(each.cmdline()):
-            each.terminate()
+    for each in descendants(process.pid, lambda each: "accmon" in " ".join(each.cmdline())):
+        each.terminate()
     process.terminate()
     assert process.wait(30) == 128 + signal.SIGTERM
 

@@ -215,7 +215,7 @@ def test_a_shells_job_control_and_ctrl_c(machine, wrapper):
     terminal.wait_for("up2")
     terminal.send("\x1a")
     terminal.wait_for("Stopped")
-    command = next(each for each in descendants(terminal.process.pid) if is_command(each))
+    command = descendants(terminal.process.pid, is_command)[0]
     assert is_stopped(command.pid)
     # In the background it reads the terminal, and is stopped for that.
     terminal.send("bg; wait %1; echo wait=$?\n")
