@@ -116,10 +116,10 @@ class LocalSource(Source):
         return snapshots
 
     def _take(self, line: bytes) -> Snapshot | None:
-        # Imported at the top, it would keep the collector waiting for 4% of the time of `--once`.
-        from accmon.model.wire import decode
-
         if line.startswith(b"{") and line.endswith(b"}"):
+            # Imported late, so that the collector starts sooner. That saves 3% of `--once`.
+            from accmon.model.wire import decode
+
             snapshot = decode(line, self._latest)
             self._status_due = 0.0
             if snapshot.host.state == "ok":
