@@ -193,7 +193,9 @@ class Machine:
         return done
 
     def json(self, *arguments, **options):
-        return json.loads(self.accmon(*arguments, "--json", **options).stdout)
+        done = self.accmon(*arguments, "--json", **options)
+        assert done.stdout, done
+        return json.loads(done.stdout)
 
     def snapshot(self, *arguments, **options):
         return self.json("--once", *arguments, **options)

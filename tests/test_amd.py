@@ -17,7 +17,7 @@ from tests.standins.drm import (
     mi300x_metrics,
     radeon_metrics,
 )
-from tests.test_record import report_when
+from tests.test_record import record, report_when
 from tests.test_serve import Server
 
 tree = pytest.fixture(empty_tree)
@@ -328,7 +328,7 @@ def test_they_reach_prometheus_a_recording_and_the_view(machine, tree):
     assert server.values("device_power_watts", index="0") == [287]
     assert server.values("device_vendor_info", index="1", value="intel") == [1]
     path = machine.directory / "both.db"
-    recorder = machine.start("record", path)
+    recorder = record(machine, path)
     report_when(
         machine, lambda report: [job["verdict"] for job in report["jobs"]] == ["used"], path
     )

@@ -12,6 +12,7 @@ import pytest
 
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import wait_for
+from tests.test_record import record
 from tests.test_run import Run, wait_for_ticks
 
 LIST = "nvmlDeviceGetComputeRunningProcesses_v2"
@@ -275,7 +276,7 @@ def test_record_judges_before_it_filters(machine, driver):
     driver.run(1, (machine.spawn(core, *words, env=environment).pid, GIB, 80))
     driver.start_log()
     path = machine.directory / "a.db"
-    recorder = machine.start("record", path, "--device", 0, "--interval", 0.1)
+    recorder = record(machine, path, "--device", 0)
     wait_for_ticks(driver, 5)
     recorder.terminate()
     recorder.wait(30)

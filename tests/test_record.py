@@ -36,6 +36,7 @@ def is_whole(path):
 
 
 def record(machine, *arguments):
+    """Returns once the file exists. Until then, `report` fails and prints no JSON."""
     recorder = machine.start("record", "--interval", "0.1", *arguments)
     assert b"recording to" in recorder.stderr.readline()
     return recorder
