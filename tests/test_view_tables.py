@@ -78,6 +78,17 @@ async def test_ranks_stay_together_and_there_is_a_tree_only_mine_and_scrolling()
         assert ("python other.py" in view.text, view.selection) == (True, "0 Test GPU")
 
 
+@pytest.mark.parametrize("folder", ["data", "训练数据"])
+async def test_each_command_scrolls_to_its_own_end_and_no_further(folder):
+    commands = ["python short.py", *(f"python {f'{folder}/' * n}end{n}.py" for n in (20, 40))]
+    rows = [process(f"job{n}", 50, pid=910 + n, command=each) for n, each in enumerate(commands)]
+    async with view_of(Scripted(snapshot(0, [gpu(0, 90)], rows))) as view:
+        assert "end20.py" not in view.text
+        await view.press("$")
+        endings = [view.line_with(f" {pid} ").rstrip()[-10:] for pid in (910, 911, 912)]
+        assert endings == ["n short.py", f"{folder[-1]}/end20.py", f"{folder[-1]}/end40.py"]
+
+
 async def test_a_parent_is_in_the_tree_once_however_deep_its_descendants_are():
     line = tuple(f"{pid} sh" for pid in range(113, 100, -1))
     rows = [

@@ -64,6 +64,13 @@ def shorten_middle(text: str, cells: int) -> str:
     return shorten(text, cells - width(end)) + end
 
 
+def scroll(text: str, by: int, cells: int) -> str:
+    """Without its first `by` cells, but it stops once its end shows within `cells`."""
+    if width(text) <= cells:
+        return text
+    return "…" + crop(text[::-1], max(width(text) - by, cells) - 1)[::-1]
+
+
 def fit(text: str, cells: int, right: bool = False) -> str:
     """Exactly `cells` wide: padded, or cut with an ellipsis."""
     text = shorten(text, cells)

@@ -6,6 +6,8 @@ from operator import itemgetter
 
 from textual import events
 
+from accmon.formatting.text import scroll
+from accmon.formatting.text import width as cells_of
 from accmon.outputs.columns import Column
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import (
@@ -45,7 +47,7 @@ class Table(RowList[Row]):
         self._longest: dict[str, int] = {}
         # By `identify`. A row stays tagged while a filter hides it.
         self.tagged: dict[Hashable, Row] = {}
-        # How many characters of the last column are scrolled out of sight, and how many could be.
+        # How many cells of the last column are scrolled out of sight, and how many could be.
         self.shift = self.most_shift = 0
         self.changing_titles: Container[str] = ()
         # By `steady_key`, the cells of the rows in view, and the values in those that change.
@@ -158,7 +160,7 @@ class Table(RowList[Row]):
         """Spare columns go until the rest fit. Text that is cut then shares what is left."""
         columns, longest = list(self._columns), self._longest
         for each in columns:
-            lengths = [] if each.numeric else [len(self.text_of(row, each)) for row in rows]
+            lengths = [] if each.numeric else [cells_of(self.text_of(row, each)) for row in rows]
             longest[each.title] = max([longest.get(each.title, 0), *lengths])
         least = {each.title: self._least_cells(each) for each in columns}
         while (left := width + 1 - sum(least[each.title] + 1 for each in columns)) < 0:
@@ -188,7 +190,7 @@ class Table(RowList[Row]):
         new_rows = [row for row, key in zip(rows, keys, strict=True) if key not in self._kept]
         self._shown = self._lay_out(width, new_rows)
         last, cells = self._shown[-1]
-        self.most_shift = max(self._longest[last.title] - cells + 2, 0)
+        self.most_shift = max(self._longest[last.title] - cells + 1, 0)
         self.shift = min(self.shift, self.most_shift)
         layout = self.shift, [(column.title, cells) for column, cells in self._shown]
         kept = self._kept if layout == self._kept_for else {}
@@ -225,7 +227,7 @@ class Table(RowList[Row]):
     def draw_cell(self, row: Row, column: Column[Row], cells: int) -> Line:
         text = self.text_of(row, column)
         if self.shift and column is self._shown[-1][0]:
-            text = "…" + text[self.shift + 1 :]
+            text = scroll(text, self.shift, cells - 1)
         text = _cell(text, column, cells)
         return text, self.style_of(row, column) * len(text)
 
