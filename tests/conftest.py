@@ -1,3 +1,4 @@
+import signal
 import time
 
 import pytest
@@ -10,6 +11,14 @@ collect_ignore = [] if IS_WINDOWS else ["windows"]
 # Seeded, so that a run that passes today passes tomorrow.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def default_signals_for_children():
+    """`nohup` and `&` ignore these. A child inherits that, but not a handler that does nothing."""
+    for number in () if IS_WINDOWS else (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
