@@ -33,7 +33,9 @@ while True:
 DESCRIBE = r"""
 cat /proc/$$/limits /proc/$$/cmdline /proc/$$/environ /proc/$$/oom_score_adj
 grep -E '^(Sig[BIP]|ShdPnd|Umask|Cpus_allowed:|NoNewPrivs|NSsid|NSpgid)' /proc/self/status
-nice; pwd; ls /proc/$$/fd; cat /proc/$$/task/$$/children | wc -w
+nice; pwd; ls /proc/$$/fd
+# With a builtin, since a pipeline would list however many of its own parts had started.
+read -r children </proc/$$/task/$$/children; echo "children: $children"
 """
 
 
