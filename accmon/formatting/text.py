@@ -50,6 +50,11 @@ def crop(text: str, cells: int) -> str:
     return text
 
 
+def _end_of(text: str, cells: int) -> str:
+    """The longest end of `text` that fits in `cells`."""
+    return crop(text[::-1], cells)[::-1]
+
+
 def shorten(text: str, cells: int) -> str:
     if width(text) <= cells:
         return text
@@ -60,15 +65,15 @@ def shorten_middle(text: str, cells: int) -> str:
     """For names that differ only near their ends, as BOINC's tasks do."""
     if width(text) <= cells:
         return text
-    end = crop(text[::-1], cells // 2)[::-1]
+    end = _end_of(text, cells // 2)
     return shorten(text, cells - width(end)) + end
 
 
 def scroll(text: str, by: int, cells: int) -> str:
-    """Without its first `by` cells, but it stops once its end shows within `cells`."""
+    """Move `text` left by `by` cells, but no further than it takes to show its end in `cells`."""
     if width(text) <= cells:
         return text
-    return "…" + crop(text[::-1], max(width(text) - by, cells) - 1)[::-1]
+    return "…" + _end_of(text, max(width(text) - by, cells) - 1)
 
 
 def fit(text: str, cells: int, right: bool = False) -> str:
