@@ -15,7 +15,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def default_signals_for_children():
-    """`nohup` and `&` ignore these. A child inherits that, but not a handler that does nothing."""
+    """Under `nohup` or `&` the suite starts with these signals ignored, and so would its children.
+
+    With a handler that does nothing, the suite still ignores them and children get the default.
+    """
     for number in () if IS_WINDOWS else (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)

@@ -18,6 +18,7 @@ from tests.snapshots import FIXTURES
 from tests.standins.nvml import GIB, PROMPT, uuid
 from tests.standins.sshd import SSHD, Sshd, write_script
 from tests.terminal import wait_for
+from tests.test_record import record
 
 RELEASED = "9127bd0"
 RECORDINGS = "format-1", "format-1-faults"
@@ -93,8 +94,7 @@ def test_a_recording_is_appended_to_and_its_past_stays(machine, driver, name):
     ssh = write_script(machine.directory / "bin/ssh", 'for last; do :; done; exec sh -c "$last"')
     machine.env["PATH"] = f"{ssh.parent}:{machine.env['PATH']}"
     as_node = "--host", "node", "--remote-command", shlex.quote(str(ACCMON))
-    recorder = machine.start("record", path, "--keep", "36500d", "--interval", "0.1", *as_node)
-    assert b"recording to" in recorder.stderr.readline()
+    recorder = record(machine, path, "--keep", "36500d", *as_node)
     wait_for(lambda: machine.json("report", path)["until"] > old["until"], "a new snapshot")
     recorder.terminate()
     assert recorder.wait() == 0
