@@ -148,6 +148,7 @@ def test_eight_mi300x_in_rocms_order_under_each_revision(machine, tree):
         None,
     ]
     assert [each["ecc_uncorrected_errors"] for each in devices[:3]] == [0, 2, None]
+    assert [each["ecc_corrected_errors"] for each in devices[:3]] == [3, 9, None]
     part(devices[1], {"ecc_enabled": True, "memory_repair": "pending", "availability": "unusable"})
     # What the driver reserves is nobody's process.
     part(devices[0], {"memory_unaccounted_bytes": 0, "availability": "free", "fan_percent": None})

@@ -72,6 +72,7 @@ def test_every_driver_branch_gives_the_same_readings(machine, branch):
         "compute_mode": "exclusive process",
         "mig_enabled": False,
         "ecc_uncorrected_errors": 2,
+        "ecc_corrected_errors": 5,
     }
     assert {key: snapshot["devices"][1][key] for key in expected} == expected
     rows = [

@@ -288,6 +288,12 @@ class Device(Struct, frozen=True, gc=False):
     integrated: bool = False
     # The keys of the readings that are only estimates. An estimated load is an upper bound.
     estimated: tuple[str, ...] = ()
+    ecc_corrected_errors: Annotated[
+        Count | None,
+        Metric(
+            "Corrected ECC errors", "Corrected errors since driver load", only="gpu", counter=True
+        ),
+    ] = None
     # CSV columns follow this order, so a new reading goes here, just above this comment.
 
     instances: tuple[Instance, ...] = ()

@@ -168,12 +168,12 @@ class AmdGpu(Gpu):
             for name in ("features", "umc_err_count", "gpu_vram_bad_pages")
         )
         mask = _found(r"mask: *(?:0x)?([0-9a-fA-F]{1,16})\b", features)
-        errors = _found(r"(?m)^ue: *([0-9]{1,18})$", counts)
         return {
             "ecc_enabled": mask
             if isinstance(mask, Missing)
             else bool(int(mask, 16) & _MEMORY_ECC_BIT),
-            "ecc_uncorrected_errors": errors if isinstance(errors, Missing) else int(errors),
+            "ecc_uncorrected_errors": _error_count("ue", counts),
+            "ecc_corrected_errors": _error_count("ce", counts),
             "memory_repair": pages if isinstance(pages, Missing) else _repair(pages),
         }
 
@@ -182,6 +182,11 @@ def _found(pattern: str, text: str | Missing) -> str | Missing:
     if isinstance(text, Missing):
         return text
     return match[1] if (match := re.search(pattern, text)) else INVALID
+
+
+def _error_count(kind: str, counts: str | Missing) -> int | Missing:
+    count = _found(rf"(?m)^{kind}: *([0-9]{{1,18}})$", counts)
+    return count if isinstance(count, Missing) else int(count)
 
 
 def _repair(pages: str) -> str:

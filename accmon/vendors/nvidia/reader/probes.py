@@ -67,6 +67,10 @@ def _clock(function: Function, clock: int) -> Read:
     return _call(function, clock, then=lambda megahertz: megahertz * 1_000_000)
 
 
+def _ecc_errors(error_type: int) -> Read:
+    return _call(nvml.nvmlDeviceGetTotalEccErrors, error_type, nvml.NVML_VOLATILE_ECC)
+
+
 def _first_of_pair(function: Function, then: Function = int) -> Read:
     return _call(function, then=lambda pair: then(pair[0]))
 
@@ -222,15 +226,8 @@ PROBES = (
         _call(nvml.nvmlDeviceGetComputeMode, then=lambda n: _COMPUTE_MODES.get(n, f"code {n}")),
     ),
     Probe(RARELY, "mig_enabled", _first_of_pair(nvml.nvmlDeviceGetMigMode, bool)),
-    Probe(
-        RARELY,
-        "ecc_uncorrected_errors",
-        _call(
-            nvml.nvmlDeviceGetTotalEccErrors,
-            nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
-            nvml.NVML_VOLATILE_ECC,
-        ),
-    ),
+    Probe(RARELY, "ecc_uncorrected_errors", _ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)),
+    Probe(RARELY, "ecc_corrected_errors", _ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED)),
     Probe(RARELY, "memory_repair", _memory_repair),
     Probe(
         RARELY,
