@@ -288,6 +288,7 @@ HANDLE_BY(nvmlDeviceGetHandleByUUID, "uuid")
 
 STRING(nvmlDeviceGetName, "name")
 STRING(nvmlDeviceGetUUID, "uuid")
+SCALAR(nvmlDeviceGetMinorNumber, u32, "minor", 0)
 SCALAR(nvmlDeviceGetFanSpeed, u32, "fan", 0)
 SCALAR(nvmlDeviceGetEnforcedPowerLimit, u32, "power_limit", 0)
 SCALAR(nvmlDeviceGetPowerManagementLimit, u32, "power_limit", 0)
@@ -481,22 +482,24 @@ static u32 shares_since(nvmlDevice_t device, u64 since, Share *shares) {
     return found;
 }
 
-/* With "video" the work is the encoder's. "zeros 1" makes this call give 0, and 2 its successor too. */
-#define FILL_SHARES(out, count, since, zeros_from) \
+/* With "video 1" the work is the encoder's. With "video 2" it is the JPEG decoder's, for which only
+ * this call's successor has a field. "zeros 1" makes this call give 0, and 2 its successor too. */
+#define FILL_SHARES(out, count, since, zeros_from, jpeg) \
     DEVICE(text, "shares"); \
     Share shares[MAX_SAMPLED]; \
     u32 capacity = out ? count : 0; \
-    const char *zeros = get(device, "zeros"); \
+    const char *zeros = get(device, "zeros"), *video = get(device, "video"); \
     count = shares_since(device, since, shares); \
     for (u32 n = 0; n < count && n < capacity; n++) { \
         memset(&out[n], 0, sizeof out[n]); \
         out[n].pid = shares[n].pid, out[n].timeStamp = shares[n].stamp; \
-        if (!zeros || nth(zeros, 0) < zeros_from) *(get(device, "video") ? &out[n].encUtil : &out[n].smUtil) = shares[n].sum; \
+        if (!zeros || nth(zeros, 0) < zeros_from) *(!video ? &out[n].smUtil : nth(video, 0) == 1 ? &out[n].encUtil : &jpeg) = shares[n].sum; \
     } \
     return !count ? NVML_ERROR_NOT_FOUND : count > capacity ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS
 
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, u32 *count, u64 since) {
-    FILL_SHARES(out, *count, since, 1);
+    u32 unreported;
+    FILL_SHARES(out, *count, since, 1, unreported);
 }
 
 /* "field.ID VALUE [PER_SECOND]". With "narrow declared" or "narrow hidden" it wraps at 32 bits, and
@@ -592,6 +595,8 @@ PROCESSES(Compute, _v3, "compute", nvmlProcessInfo_t, BRANCH == 535 ? 32 : 24)
 PROCESSES(Graphics, _v3, "graphics", nvmlProcessInfo_t, BRANCH == 535 ? 32 : 24)
 PROCESSES(MPSCompute, _v3, "mps", nvmlProcessInfo_t, BRANCH == 535 ? 32 : 24)
 SCALAR(nvmlDeviceGetCurrentClocksEventReasons, u64, "throttle", 0)
+PAIR(nvmlDeviceGetJpgUtilization, u32, "jpeg")
+PAIR(nvmlDeviceGetOfaUtilization, u32, "optical_flow")
 nvmlReturn_t nvmlDeviceGetConfComputeMemSizeInfo(nvmlDevice_t device, nvmlConfComputeMemSizeInfo_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *out) {
     if (out->version != nvmlMemory_v2) return NVML_ERROR_FUNCTION_NOT_FOUND;
@@ -640,7 +645,7 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
 nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device, nvmlProcessDetailList_t *out) { return NVML_ERROR_NOT_SUPPORTED; }
 nvmlReturn_t nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice_t device, nvmlProcessesUtilizationInfo_t *request) {
     if (request->version != nvmlProcessesUtilizationInfo_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-    FILL_SHARES(request->procUtilArray, request->processSamplesCount, request->lastSeenTimeStamp, 2);
+    FILL_SHARES(request->procUtilArray, request->processSamplesCount, request->lastSeenTimeStamp, 2, request->procUtilArray[n].jpgUtil);
 }
 #endif
 

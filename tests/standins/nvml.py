@@ -63,6 +63,7 @@ def a100(index):
         "name": "NVIDIA A100-SXM4-40GB",
         "uuid": uuid(index),
         "bus": bus(index),
+        "minor": index,
         "util": (0, 0),
         "memory": (0, 40 * GIB, 600 * MIB),
         "temperature": 41,
