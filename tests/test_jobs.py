@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from accmon.collect.jobs import trees
 from tests.machine import SLEEP, descendants
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import wait_for
@@ -71,6 +72,30 @@ def test_forks_belong_to_their_parent(machine):
     parent = machine.spawn(sys.executable, script, "worker")
     (job,) = jobs_of(machine, *workers_of(parent, 2))
     assert (job["name"], job["pid"]) == ("serve.py", parent.pid)
+
+
+@pytest.mark.parametrize("slow", ["the launcher", "a worker"])
+def test_a_command_line_that_comes_late_still_names_the_job(machine, driver, slow):
+    launcher = machine.spawn(sys.executable, machine.write("torchrun", LAUNCH_TWO), "train.py")
+    alone = machine.spawn(sys.executable, machine.write("eval.py", SLEEP))
+    driver.run(0, *((pid, GIB, 10) for pid in (*workers_of(launcher, 2), alone.pid)))
+    gate, pid = machine.directory / "gate", launcher.pid if slow == "the launcher" else alone.pid
+    machine.preload("slow_proc.c", PROC_GATE=gate, PROC_FILE=f"/proc/{pid}/cmdline")
+
+    def names(snapshot):
+        return sorted(job["name"] for job in snapshot["jobs"])
+
+    stream = machine.stream()
+    assert "python" in names(stream.next())
+    gate.touch()
+    stream.until(lambda each: names(each) == ["eval.py", "torchrun train.py"])
+
+
+def test_a_jobs_id_is_what_recordings_of_earlier_releases_hold(monkeypatch):
+    monkeypatch.setattr(trees.system, "boot_id", lambda: 0x5EED1234)
+    assert trees.opaque_key(4242, 987654) == "d8e9f903b0a0"
+    monkeypatch.setattr(trees.system, "boot_id", lambda: 0)
+    assert trees.opaque_key(1, 0) == "9412fb907f06"
 
 
 def script(machine, name, code):

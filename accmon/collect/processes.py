@@ -65,6 +65,8 @@ class TrackedProcess:
         self.ancestors: list[TrackedProcess] = []
         self.parents: tuple[str, ...] = ()
         self.job: Job | None = None
+        # False until the first reading of its command line has come back.
+        self.has_texts = False
         # By system.uptime().
         self.sampled_at: float | None = None
         self.reread_at = 0.0
@@ -89,8 +91,11 @@ class TrackedProcess:
 
     def _read_texts(self) -> None:
         arguments = system.arguments(self.stat.pid)
-        if arguments is None:
-            return
+        if arguments is not None:
+            self._take_texts(arguments)
+        self.has_texts = True
+
+    def _take_texts(self, arguments: list[str]) -> None:
         self.variables = system.environment(self.stat.pid, _VARIABLES) or {}
         arguments = secrets.hide_in_arguments(arguments)
         command = " ".join(arguments) or f"[{secrets.hide(self.stat.name)}]"

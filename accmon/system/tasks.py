@@ -59,13 +59,19 @@ def note_progress(next_step: str) -> float:
     return now
 
 
-def _in_background(job: _Job) -> None:
+def _in_background(job: _Job) -> bool:
+    """False where no thread can be started, as under a cluster's limit."""
     try:
         inbox = _idle_threads.pop()
     except IndexError:
         inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+        try:
+            threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+        except RuntimeError as error:
+            log.exception("starting a thread", error)
+            return False
     inbox.put(job)
+    return True
 
 
 def _serve(inbox: SimpleQueue[_Job]) -> None:
@@ -117,8 +123,8 @@ class Task(Generic[Value]):
 
     def start(self) -> None:
         """Run it in the background, unless it is in flight."""
-        if self.try_reserve():
-            _in_background(self._run_as_job)
+        if self.try_reserve() and not _in_background(self._run_as_job):
+            self.fail_for_lack_of_thread()
 
     def wait(self, seconds: float) -> bool:
         """Whether it has finished by then. A task that waits so is not hung itself."""
@@ -143,6 +149,11 @@ class Task(Generic[Value]):
 
     def run_reserved(self) -> None:
         self._run_as_job()()
+
+    def fail_for_lack_of_thread(self) -> None:
+        """Ends a run that was reserved and never began, so that it can be tried again."""
+        self._outcome = Failed("error", "got no thread, since the limit (ulimit -u) is reached")
+        self._announce_end()
 
     def _run_as_job(self) -> Callable[[], None]:
         began = self.progress_at = time.monotonic()
@@ -176,6 +187,7 @@ class AnyTask(Protocol):
     def wait(self, seconds: float) -> bool: ...
     def try_reserve(self) -> bool: ...
     def run_reserved(self) -> None: ...
+    def fail_for_lack_of_thread(self) -> None: ...
 
 
 def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
@@ -183,11 +195,13 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
 
     The tasks take turns on one thread, since clusters limit threads and a driver's lock would
     serialise them anyway. Whenever all that are running are blocked, the threads double.
+    Those that get no thread within `patience` fail.
     """
     reserved = [task for task in tasks if task.try_reserve()]
     if not reserved:
         return
     queued, threads = deque(reserved), 0
+    give_up_at = time.monotonic() + patience
     ended_threads: SimpleQueue[None] = SimpleQueue()
 
     def run_queued() -> Callable[[], None]:
@@ -197,10 +211,14 @@ def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
 
     while not _are_settled(reserved, patience):
         blocked = sum(1 for task in reserved if task.stalled_seconds >= _BLOCKED_SECONDS)
-        if queued and blocked >= threads:
-            for _ in range(more := min(max(threads, 1), len(queued))):
-                _in_background(run_queued)
-            threads += more
+        if not queued or blocked < threads:
+            give_up_at = time.monotonic() + patience
+        else:
+            wanted = min(max(threads, 1), len(queued))
+            threads += sum(_in_background(run_queued) for _ in range(wanted))
+            while blocked >= threads and time.monotonic() >= give_up_at and queued:
+                if task := _next_of(queued):
+                    task.fail_for_lack_of_thread()
         with suppress(Empty):
             ended_threads.get(timeout=_BLOCKED_SECONDS / 5)
         note_progress("waiting")

@@ -47,6 +47,8 @@ class JobNamer:
         self._claims = None if settings.chooser else Claims()
         # Jobs of the last tick, so that each is described once and keeps its description.
         self._jobs: dict[str, Job] = {}
+        # Those of them that were described before every command line had been read.
+        self._provisional: set[str] = set()
         # `accmon run` reports only its own command, so it looks for no other job.
         self._slurm_folder = None if followed else slurm_folder()
         self._survey = None if followed else Survey(with_step_daemons=bool(self._slurm_folder))
@@ -71,6 +73,8 @@ class JobNamer:
         devices: Sequence[Device],
     ) -> tuple[list[str | None], list[Job]]:
         """The job id of each row, and the jobs."""
+        while self._provisional:
+            self._jobs.pop(self._provisional.pop(), None)
         jobs = {named.job.id: named.job for named in named_jobs if named.always_listed}
         by_pid = {named.job.pid: named.job for named in named_jobs if named.job.pid}
         followed = self._followed
@@ -171,22 +175,30 @@ class JobNamer:
             for each in (tracked, *tracked.ancestors):
                 if each.stat.pid in by_pid:
                     return by_pid[each.stat.pid]
-        if tracked.job is None:
-            origin = origin_of(tracked.stat.pid)
-            job = (
-                _folding(tracked)
-                or self._scheduled(tracked, origin)
-                or self._contained(tracked, origin)
-                or _led_by(trees.leader_of(tracked, computing))
-            )
-            job = replace(job, name=shortened(job.name, _LONGEST_NAME))
-            tracked.job = self._jobs.get(job.id, job)
+        job = tracked.job or self._describe(tracked, computing)
         # BOINC's containers need not descend from their task's wrapper.
-        if tracked.job.name.startswith("boinc__"):
+        if job.name.startswith("boinc__"):
             for named in named_jobs:
-                if tracked.job.name.endswith("__" + named.job.name.lower()):
+                if job.name.endswith("__" + named.job.name.lower()):
                     return named.job
-        return tracked.job
+        return job
+
+    def _describe(self, tracked: TrackedProcess, computing: Container[int]) -> Job:
+        """Once in the life of a process, as soon as its own and its ancestors' texts are read."""
+        is_final = all(each.has_texts for each in (tracked, *tracked.ancestors))
+        origin = origin_of(tracked.stat.pid)
+        job = (
+            _folding(tracked)
+            or self._scheduled(tracked, origin)
+            or self._contained(tracked, origin)
+            or _led_by(trees.leader_of(tracked, computing))
+        )
+        job = replace(job, name=shortened(job.name, _LONGEST_NAME))
+        if is_final:
+            tracked.job = self._jobs.get(job.id, job)
+        elif job.id not in self._jobs:
+            self._provisional.add(job.id)
+        return tracked.job or job
 
     def _scheduled(self, tracked: TrackedProcess, origin: Origin) -> Job | None:
         hinted = any(each.hints_at_scheduler for each in (tracked, *tracked.ancestors))
