@@ -49,6 +49,17 @@ def test_an_arc(machine, tree, driver, name, limit, fan):
     assert job["verdict"] == "used"
 
 
+def test_a_card_counter_that_stays_at_0_gives_way_to_the_packages(machine, tree):
+    card = tree.arc("xe")
+    tree.count(f"{card.path}/{card.hwmon}/energy1_input", lambda _: 0)
+    tree.count(f"{card.path}/{card.hwmon}/energy2_input", lambda t: int((900 + 120 * t) * 1e6))
+    stream = machine.stream("--interval", "0.5")
+    # The stand-in's counter is written a little late on a machine under load.
+    found = stream.until(lambda each: 110 < (each["devices"][0]["power_watts"] or 0) < 130)
+    assert found["devices"][0]["energy_joules"] > 900
+    assert stream.seen[0]["devices"][0]["power_watts"] > 0
+
+
 def test_counters_that_stand_still_or_fall_give_no_rate_and_a_hidden_switch_no_link(machine, tree):
     card = tree.arc("xe")
     tree.close()

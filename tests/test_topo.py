@@ -49,6 +49,16 @@ def test_the_matrix_of_four_bridged_cards(machine):
     assert [each["cpu_affinity"] for each in chosen["devices"]] == ["0-19,40-59", "20-39,60-79"]
 
 
+@pytest.mark.parametrize(("state", "path"), [(0, "SYS"), (1, "NV36"), (2, "NV36"), (3, "SYS")])
+def test_a_link_counts_while_it_is_active_or_asleep_and_not_with_traffic_disabled(
+    machine, driver, state, path
+):
+    for gpu in (0, 1):
+        wire(driver, gpu, bus(1 - gpu), 36)
+        driver.set(gpu, {"field.165": state})
+    assert machine.json("topo")["matrix"][0] == ["X", path]
+
+
 def test_it_is_a_tab_of_the_live_view(machine):
     four_a6000s(machine)
     terminal = machine.terminal("--interval", "0.1")

@@ -18,6 +18,8 @@ VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "ZE_AFFINITY_MASK",
 )
+# Ray refuses to start with the first alone.
+TWO_OF_ROCM = {"ROCR_VISIBLE_DEVICES": "2,3", "HIP_VISIBLE_DEVICES": "0,1"}
 
 
 def listed(snapshot):
@@ -94,10 +96,18 @@ def test_run_gives_rocm_its_own_numbers(machine, tree):
         card.set(IDLE)
     done = machine.accmon("free", "--vendor", "amd", "--device", "1-3")
     assert done.stdout == "2,3\n"
-    assert given(machine, "--gpus", 2) == {"ROCR_VISIBLE_DEVICES": "2,3"}
+    assert given(machine, "--gpus", 2) == TWO_OF_ROCM
     # The second variable counts within the first, and would hide the chosen GPU if it stayed.
     limits = {"ROCR_VISIBLE_DEVICES": "1,GPU-5eed000000000008", "HIP_VISIBLE_DEVICES": "1"}
-    assert given(machine, "--gpus", 1, "--vendor", "amd", **limits) == {"ROCR_VISIBLE_DEVICES": "3"}
+    assert given(machine, "--gpus", 1, "--vendor", "amd", **limits) == {
+        "ROCR_VISIBLE_DEVICES": "3",
+        "HIP_VISIBLE_DEVICES": "0",
+    }
+    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        for command in (["free"], ["run", "--gpus", 1, "--", "true"]):
+            words = command[0], "--vendor", "amd", *command[1:]
+            done = machine.accmon(*words, before=("env", f"{name}="), status=1)
+            assert f"hidden by {name}" in done.stderr
     (machine.root / "dev/kfd").unlink()
     assert "not open to ROCm" in machine.accmon("free", "--vendor", "amd", status=1).stderr
 
@@ -107,7 +117,7 @@ def test_a_partitioned_gpu_is_given_whole_and_free_says_how_rocm_numbers_it(mach
     cards[0].set({"gpu_busy_percent": 90})
     done = machine.accmon("free")
     assert (done.stdout, "ROCR_VISIBLE_DEVICES=2,3" in done.stderr) == ("1\n", True)
-    assert given(machine, "--gpus", 1) == {"ROCR_VISIBLE_DEVICES": "2,3"}
+    assert given(machine, "--gpus", 1) == TWO_OF_ROCM
 
 
 def test_run_gives_level_zero_its_own_numbers(machine, tree):
@@ -121,6 +131,10 @@ def test_run_gives_level_zero_its_own_numbers(machine, tree):
     assert given(machine, *options, ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE") == {
         "ZE_AFFINITY_MASK": "1"
     }
+    tile = {"ZE_AFFINITY_MASK": "1.0"}
+    assert given(machine, *options, ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE", **tile) == tile
+    ignored = machine.accmon("free", *options, before=("env", "ZE_AFFINITY_MASK=2.0"), status=1)
+    assert "GPU 1-2: hidden by ZE_AFFINITY_MASK" in ignored.stderr
 
 
 @pytest.mark.skipif(not SSHD, reason="sshd is not installed")

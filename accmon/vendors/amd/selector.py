@@ -12,14 +12,14 @@ from accmon.vendors.drm import access
 from accmon.vendors.drm.selector import DrmSelector
 from accmon.vendors.selector import Variables
 
-# These are indices into what VARIABLE has left. HIP takes the first that is not empty.
+# These are indices into what VARIABLE has left. HIP takes the first that is set, even if empty.
 _OF_HIP, _OF_OPENCL = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "GPU_DEVICE_ORDINAL"
 VARIABLES = (VARIABLE, *_OF_HIP, _OF_OPENCL)
 
 
 def limits_in(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables that take effect, in the order in which they do."""
-    later = next((name for name in (*_OF_HIP, _OF_OPENCL) if environment.get(name)), None)
+    later = next((name for name in (*_OF_HIP, _OF_OPENCL) if name in environment), None)
     return {name: environment[name] for name in (VARIABLE, later) if name and name in environment}
 
 
@@ -83,4 +83,7 @@ class RocmSelector(DrmSelector):
     def variables_for(self, chosen: Sequence[Device]) -> Variables:
         if closed := next((each for each in chosen if not self._indices_of(each)), None):
             raise self._unlisted(closed)
-        return dict.fromkeys(VARIABLES) | {VARIABLE: self._value_for(chosen)}
+        value = self._value_for(chosen)
+        # Ray refuses to start where only the first is set.
+        all_left = ",".join(map(str, range(len(value.split(",")))))
+        return dict.fromkeys(VARIABLES) | {VARIABLE: value, _OF_HIP[0]: all_left}

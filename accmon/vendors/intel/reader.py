@@ -1,6 +1,7 @@
 """Intel's GPUs. sysfs has no memory for them, and only counters for their load and power."""
 
 import time
+from collections import defaultdict
 
 from msgspec.structs import replace
 
@@ -53,6 +54,7 @@ class IntelGpu(Gpu):
         self.fdinfo_wakes = card.driver == "xe"
         self._shows_switch = False
         self._suspended_time: object = None
+        self._working_meter: str | None = None
         self.forget_counters()
         if card.driver == "xe":
             # gt1, where there is one, is for media.
@@ -81,7 +83,8 @@ class IntelGpu(Gpu):
             self.find_labels()
 
     def forget_counters(self) -> None:
-        self._idle, self._energy = _Rate(), _Rate()
+        self._idle = _Rate()
+        self._energy_rates = defaultdict[str, _Rate](_Rate)
 
     def read_sensors(self) -> dict[str, object]:
         # It may have slept and woken between two readings.
@@ -89,11 +92,7 @@ class IntelGpu(Gpu):
         if suspended != self._suspended_time:
             self._suspended_time = suspended
             self.forget_counters()
-        # i915 has one sensor of each kind, and no labels.
-        meter = self.labelled("energy card", "energy pkg") or "energy1"
-        microjoules = self.sensor(f"{meter}_input", TICK)
-        # No card runs on nothing, so a counter that stands still has not been updated.
-        rate = self._energy.add(microjoules) or _STANDS_STILL
+        microjoules, rate = self._energy()
         megahertz = self.files.number(self._clock, TICK)
         return {
             "utilization_percent": self._awake_percent(megahertz == 0 or rate == _STANDS_STILL),
@@ -113,6 +112,19 @@ class IntelGpu(Gpu):
             "throttle_reasons": self._throttle_reasons(),
             **self._link(),
         }
+
+    def _energy(self) -> tuple[int | Missing, float | Missing]:
+        """Microjoules and their rise in a second: the card's, or if that is stuck the package's."""
+        # i915 has one sensor of each kind, and no labels.
+        labelled = filter(None, map(self.labelled, ("energy card", "energy pkg")))
+        meters = [self._working_meter] if self._working_meter else [*labelled] or ["energy1"]
+        counts = {meter: self.sensor(f"{meter}_input", TICK) for meter in meters}
+        rates = {meter: self._energy_rates[meter].add(count) for meter, count in counts.items()}
+        rising = (meter for meter, rate in rates.items() if rate and not isinstance(rate, Missing))
+        self._working_meter = next(rising, None)
+        meter = self._working_meter or next(filter(counts.get, meters), meters[0])
+        # No card runs on nothing, so a counter that stands still has not been updated.
+        return counts[meter] or _STANDS_STILL, rates[meter] or _STANDS_STILL
 
     def _awake_percent(self, cannot_be_working: bool) -> int | Missing:
         """Idle time stands still under full load, and also where nothing counts it."""

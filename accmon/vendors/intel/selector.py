@@ -25,20 +25,26 @@ def _tiles(card: Card) -> int:
 class LevelZeroSelector(DrmSelector):
     drivers, runtime, variable = DRIVERS, "Level Zero", VARIABLE
 
+    @property
+    def _counts_cards(self) -> bool:
+        """Unless told otherwise, Level Zero takes each tile for a device."""
+        return self.environment.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
+
     @cached_property
     def counted(self) -> list[Card]:
-        """By index. Unless told otherwise, Level Zero takes each tile for a device."""
-        by_card = self.environment.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
+        """By index."""
         here = access.local_nodes()
         ordered = sorted(self._cards, key=is_integrated)
         cards = [card for card in ordered if access.may_open(here.get(card.render_node or ""))]
-        return [card for card in cards for _ in range(1 if by_card else _tiles(card))]
+        return [card for card in cards for _ in range(1 if self._counts_cards else _tiles(card))]
 
     def _entries(self) -> list[tuple[str, Card]]:
-        """The mask's entries that name a device, such as 1 or 1.0, or else one for each device."""
+        """The mask's entries that name a device, or else one for each device."""
         if not (mask := self.environment.get(VARIABLE)) or mask == "default":
             return [(str(index), card) for index, card in enumerate(self.counted)]
-        found = (re.fullmatch(r"([0-9]{1,9})(\.[0-9]+)*", each.strip()) for each in mask.split(","))
+        # An entry such as 1.0 names a card's tile, and is ignored where tiles are devices.
+        pattern = r"([0-9]{1,9})(\.[0-9]+)*" if self._counts_cards else "([0-9]{1,9})"
+        found = (re.fullmatch(pattern, each.strip()) for each in mask.split(","))
         return [
             (match[0], self.counted[int(match[1])])
             for match in found

@@ -20,6 +20,8 @@ UNKNOWN_PATH = "?"
 # By nvmlGpuTopologyLevel_t.
 _PCI_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _MAX_LINKS = 36
+# NVML_NVLINK_STATE_ACTIVE and _SLEEP. State 3 is active, yet carries no traffic.
+_USABLE_LINK_STATES = (1, 2)
 _NVSWITCH_CLASS = "0x0680"
 # Room for 4096 CPUs: the host may have more than this process is allowed to see.
 _MASK_WORDS = 64
@@ -91,7 +93,7 @@ def _nvlinks(handle: Handle) -> _NvLinks:
             if is_up is None and not _is_absence(state):
                 raise state
         else:
-            is_up = state
+            is_up = state in _USABLE_LINK_STATES
         if not is_up:
             continue
         if peer := _peer_gpu(handle, link):
