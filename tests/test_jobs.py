@@ -234,6 +234,10 @@ def test_a_folding_at_home_unit(machine):
     (job,) = jobs_of(machine, machine.spawn(sys.executable, core, *arguments).pid)
     assert (job["id"], job["kind"], job["application"]) == ("fah:Xy3unit", "fah", "FahCore_24")
     assert job["detail"] == "was given GPU 1, but runs on GPU 0"
+    # An AMD or Intel GPU's UUID, as its OpenCL gives it.
+    arguments = "-dir", "other", "-gpu-uuid", "8680a056-0800-0000-0300-000000000000"
+    (job,) = jobs_of(machine, machine.spawn(sys.executable, core, *arguments).pid)
+    assert (job["assigned_devices"], job["detail"]) == (None, None)
 
 
 def test_one_snapshot_judges_a_job_by_the_last_few_seconds(machine, driver):

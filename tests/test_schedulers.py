@@ -13,6 +13,7 @@ from tests.standins.node import AS_ANOTHER_USER, HAS_NAMESPACES, HAS_SLURM, Node
 from tests.standins.nvml import GIB, uuid
 from tests.standins.sshd import write_script
 from tests.terminal import wait_for
+from tests.test_jobs import in_cgroup, jobs_of, workers_of
 
 needs_node = pytest.mark.skipif(not HAS_NAMESPACES, reason="private namespaces need root")
 numbers = st.integers(1, 10**9)
@@ -154,6 +155,52 @@ def test_inside_a_confined_job_its_gpus_are_the_only_ones_seen(machine):
     # A process that has left the job's tree may still be its work.
     driver.run(1, (start(node, "detached", 703, SLURM_JOB_ID=1), GIB, 50))
     assert listed(once_it_lists(2, stream))["1"] == ("slurm", None, [0, 1], "unknown")
+
+
+def availabilities(snapshot):
+    return [each["availability"] for each in snapshot["devices"]]
+
+
+@needs_node
+@pytest.mark.parametrize(("runs_on", "other"), [(2, 3), (0, 1)], ids=["by minor", "by index"])
+def test_where_minor_numbers_differ_a_running_job_shows_how_slurm_counts(machine, runs_on, other):
+    driver, node = machine.gpus(4), Node(machine)
+    for index, minor in enumerate((2, 3, 0, 1)):
+        driver.set(index, minor=minor)
+    start(node, "slurmstepd: [1.batch]", 701, SLURM_JOB_ID=1, SLURM_JOB_GPUS=1)
+    stream = watch(node)
+    unsettled = once_it_lists(1, stream)
+    assert availabilities(unsettled) == ["free", "unknown", "free", "unknown"]
+    assert unsettled["devices"][1]["missing"]["availability"] == "numbering"
+    (job,) = unsettled["jobs"]
+    assert (job["assigned_devices"], job["missing"]["assigned_devices"]) == (None, "numbering")
+    assert machine.accmon("free", "--memory", "1G", before=node.enter).stdout == "0,2\n"
+
+    worker = start(node, "slurmstepd: [2.batch]", 702, SLURM_JOB_ID=2, SLURM_JOB_GPUS=0)
+    driver.run(runs_on, (worker, GIB, 50))
+    settled = stream.until(lambda each: each["processes"] and len(each["jobs"]) == 2)
+    assert listed(settled)["1"][2:] == ([other], "never_opened")
+    assert listed(settled)["2"][2:] == ([runs_on], "used")
+    assert {each["detail"] for each in settled["jobs"]} == {None}
+    free = sorted({0, 1, 2, 3} - {runs_on, other})
+    assert machine.accmon("free", before=node.enter).stdout == f"{free[0]},{free[1]}\n"
+    # What was seen still holds when that job has gone.
+    driver.run(runs_on)
+    node.run("bash", "-c", f"kill {worker}")
+    later = stream.until(lambda each: len(each["jobs"]) == 1)
+    assert listed(later)["1"][2] == [other]
+
+
+def test_under_an_opaque_cgroup_a_detached_process_is_of_the_same_numbered_job(machine, driver):
+    script = write_script(machine.directory / "job04242/slurm_script", "sleep 601; :")
+    (inside,) = workers_of(top := machine.spawn(script), 1, "601")
+    detached, alone = machine.sleeper(), machine.sleeper()
+    group = "0::/system.slice/slurmstepd.scope/{}/step_batch/user/task_0"
+    for pid in (top.pid, inside, detached):
+        in_cgroup(machine, group.format("s5K1KKYAYG5D00"), pid)
+    in_cgroup(machine, group.format("s5K1KKYAYG5D01"), alone)
+    for pids in ([inside, detached], [detached]):
+        assert [job["name"] for job in jobs_of(machine, *pids, alone)] == ["4242", "s5K1KKYAYG5D01"]
 
 
 def test_a_silent_controller_is_asked_once_holds_up_no_tick_and_is_not_left_behind(machine, driver):

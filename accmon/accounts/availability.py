@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from accmon.accounts.job import JobAccount
-from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, DESKTOP_PERCENT
+from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, DESKTOP_PERCENT, video_load
 from accmon.model.device import NOTABLE_MEMORY_BYTES
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Snapshot
 
@@ -33,9 +33,19 @@ def with_availability(snapshot: Snapshot, accounts: Mapping[str, JobAccount]) ->
                 found = "allocated"
             elif found == "held" and _has_just_worked(rows[device.id], accounts, snapshot):
                 found = "busy"
-            device = replace(device, availability=found)
+            device = _with_verdict(device, found)
         devices.append(device)
     return tuple(devices)
+
+
+def _with_verdict(device: Device, found: "Availability") -> Device:
+    """The collector gives a reason in `missing` where the device may have been given out."""
+    if "availability" not in device.missing:
+        return replace(device, availability=found)
+    if found in ("free", "unknown"):
+        return device
+    missing = {key: why for key, why in device.missing.items() if key != "availability"}
+    return replace(device, availability=found, missing=missing)
 
 
 def _judge(device: Device, rows: Sequence[Process], jobs: Mapping[str, Job]) -> "Availability":
@@ -96,7 +106,7 @@ def split_desktop(
 def _is_working(device: Device, work: Sequence[Process], has_desktop: bool) -> bool:
     if any(row.utilization_percent or row.utilization_peak_percent for row in work):
         return True
-    loads = device.utilization_percent, device.utilization_mean_percent
+    loads = device.utilization_percent, device.utilization_mean_percent, video_load(device)
     instances = (each.utilization_percent for each in device.instances)
     return max(each or 0 for each in (*loads, *instances)) > (DESKTOP_PERCENT if has_desktop else 0)
 
@@ -105,11 +115,11 @@ def _with_no_job(device: Device, desktop: Sequence[Process]) -> "Availability":
     """The device's own readings may show a job that no list does."""
     # Its mean and peak are left out, since they may be of a job that has just ended.
     load, used = device.utilization_percent, device.memory_used_bytes
-    if (load or 0) > (CLEAR_WORK_PERCENT if desktop else DESKTOP_PERCENT):
+    if max(load or 0, video_load(device)) > (CLEAR_WORK_PERCENT if desktop else DESKTOP_PERCENT):
         return "busy"
     sizes = [row.device_memory_bytes for row in desktop]
     is_comparable = used and not device.memory_shared and None not in sizes
     if is_comparable and (used or 0) - sum(filter(None, sizes)) >= DESKTOP_BYTES:
         return "held"
-    is_seen = device.is_dormant or load is not None or used is not None
+    is_seen = device.is_dormant or load is not None or (used is not None and not device.is_silent)
     return "free" if is_seen and not device.hidden_processes else "unknown"

@@ -10,6 +10,9 @@ DESKTOP_PERCENT = 10
 DESKTOP_BYTES = 2 << 30
 # Shares are sampled, and add up only roughly. Beyond this much, the gap is clearly somebody's work.
 CLEAR_WORK_PERCENT = 30
+# An idle card stays far below these.
+_COPYING_BYTES_PER_SECOND = 1 << 30
+_COPYING_MEMORY_PERCENT = 10
 
 
 def is_explained(load: float, booked: float, has_desktop: bool) -> bool:
@@ -26,6 +29,26 @@ def device_load(device: Device, fresh: bool) -> tuple[float | None, float | None
         return now, now
     mean = now if device.utilization_mean_percent is None else device.utilization_mean_percent
     return mean, None if mean is None else max(device.utilization_peak_percent or 0, now or 0, mean)
+
+
+def video_load(device: Device) -> float:
+    """The encoder's or the decoder's, which the device's utilisation leaves out."""
+    return max(device.encoder_percent or 0, device.decoder_percent or 0)
+
+
+def works_without_kernels(device: Device, rows: Sequence[Process]) -> bool:
+    """Whether it handles video or moves data, while none of its processes has a share."""
+    if any(row.utilization_percent or row.utilization_peak_percent for row in rows):
+        return False
+    traffic = (
+        *(device.pcie_rx_bytes_per_second, device.pcie_tx_bytes_per_second),
+        *(device.nvlink_rx_bytes_per_second, device.nvlink_tx_bytes_per_second),
+    )
+    if video_load(device) or max(each or 0 for each in traffic) >= _COPYING_BYTES_PER_SECOND:
+        return True
+    # Refreshing a screen reads memory all the time.
+    has_screen = device.display_active or any("G" in row.type for row in rows)
+    return not has_screen and (device.memory_bandwidth_percent or 0) >= _COPYING_MEMORY_PERCENT
 
 
 def device_joules(device: Device, before: Device | None, seconds: float) -> float | None:

@@ -5,7 +5,14 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from accmon.accounts.load import CLEAR_WORK_PERCENT, device_joules, device_load, unclaimed_load
+from accmon.accounts.load import (
+    CLEAR_WORK_PERCENT,
+    device_joules,
+    device_load,
+    unclaimed_load,
+    video_load,
+    works_without_kernels,
+)
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Snapshot
 
 # A mean and a peak, in percent.
@@ -113,6 +120,8 @@ class _Tick:
         if any(not load or not load[1] for load in loads.values()):
             is_contested = self._lasting_unclaimed_load(device) >= CLEAR_WORK_PERCENT
             loads = self._checked_against_device(device, loads, is_contested)
+            if self._works_unmeasured(device):
+                is_contested, loads = True, _without_zeros(loads)
         is_read = device.is_read
         shared = is_read and (len(loads) > 1 or device.hidden_processes)
         energies = self._split_energy(device, loads, shared)
@@ -138,9 +147,17 @@ class _Tick:
         is_unread = device.missing.get("utilization_percent", "unsupported") != "unsupported"
         if is_contested or is_unread:
             # A share of 0 stands only where the device's own figures agree.
-            loads = {job: load if load and load[1] else None for job, load in loads.items()}
+            loads = _without_zeros(loads)
         infer = self._load_if_alone if len(loads) == 1 else self._load_beside_desktop
         return {job: load or infer(device, job) for job, load in loads.items()}
+
+    def _works_unmeasured(self, device: Device) -> bool:
+        """Whether it does work that neither its utilisation nor any process's share shows."""
+        rows = self.rows[device.id]
+        if any(row.missing.get("utilization_percent") == "other_engine" for row in rows):
+            return True
+        # The device's readings may still show the work of a tick ago.
+        return works_without_kernels(device, [*rows, *self._rows_before.get(device.id, ())])
 
     def unopened_places(self, job: Job, usage: Usage) -> tuple[Place, ...]:
         """The devices that the job was given, and is not on."""
@@ -155,8 +172,13 @@ class _Tick:
         )
 
     def _load_if_absent(self, device: Device) -> Load | None:
-        is_sure = device.is_read and not device.hidden_processes
-        return (0, 0) if is_sure and not self._has_stray_work(device) else None
+        return (0, 0) if self._lists_every_user(device) else None
+
+    def _lists_every_user(self, device: Device) -> bool:
+        """Whether the device's users are all listed, and account for its work."""
+        if not device.is_read or device.hidden_processes:
+            return False
+        return (device.id in self.rows or not device.is_silent) and not self._has_stray_work(device)
 
     def _split_energy(
         self, device: Device, loads: dict[str | None, Load | None], shared: bool
@@ -216,23 +238,21 @@ class _Tick:
 
     def is_surely_off_devices(self, job: Job) -> bool:
         # A job with a detail and no pid is one whose processes could not all be found.
-        return self._sees_every_user and not (job.pid is None and job.detail)
+        is_in_doubt = "verdict" in job.missing or (job.pid is None and job.detail)
+        return self._sees_every_user and not is_in_doubt
 
     @cached_property
     def _sees_every_user(self) -> bool:
-        """Whether each device's users are all listed, and account for its work."""
         snapshot = self._snapshot
         if not snapshot.devices or any(each.state == "failed" for each in snapshot.backends):
             return False
-        return self.covers_interval and not any(
-            not device.is_read or device.hidden_processes or self._has_stray_work(device)
-            for device in snapshot.devices
-        )
+        return self.covers_interval and all(map(self._lists_every_user, snapshot.devices))
 
     def _has_stray_work(self, device: Device) -> bool:
         """Work that is nobody's may be that of a process that came and went between two ticks."""
         listed = [*self.rows.get(device.id, ()), *self._rows_before.get(device.id, ())]
         peak = max(device.utilization_peak_percent or 0, device.utilization_percent or 0)
+        peak = max(peak, video_load(device))
         if not listed:
             return peak > 0
         none_worked = all(
@@ -243,6 +263,10 @@ class _Tick:
         # One doubt lasts a job's whole life, so a desktop's unbooked drawing must not raise it.
         work = peak if none_worked else self._lasting_unclaimed_load(device)
         return work >= CLEAR_WORK_PERCENT
+
+
+def _without_zeros(loads: dict[str | None, Load | None]) -> dict[str | None, Load | None]:
+    return {job: load if load and load[1] else None for job, load in loads.items()}
 
 
 def _own_load(rows: list[Process]) -> Load | None:

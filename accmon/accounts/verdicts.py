@@ -74,6 +74,8 @@ def why_unknown(account: JobAccount) -> str | None:
         return None
     if account.opened:
         return "the driver gives no figure for it, and the device's own is absent or not its alone"
+    if "verdict" in account.job.missing:
+        return account.job.detail
     if not account.ticks:
         return "it was not watched while it ran"
     return "a device could not be read, or had memory or work that no listed process explains"

@@ -92,6 +92,8 @@ class Pool:
 
     def _why_not_now(self, device: Device) -> str | None:
         wanted, spare = self._request.memory, device.memory_free_bytes
+        if "availability" in device.missing:
+            return "may have been given to a batch job"
         if device.availability == "allocated" or (not wanted and device.availability != "free"):
             return self._with_jobs(
                 device, _UNSEEN if device.availability == "unknown" else device.availability

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from accmon.collect.host import HostReader
 from accmon.collect.jobs.boinc import Boinc
 from accmon.collect.vendors import VendorRunner, numbered, vendors_here
-from accmon.collect.workload import Listing, WorkloadReader
+from accmon.collect.workload import Listing, Workload, WorkloadReader
 from accmon.model.settings import Settings
-from accmon.model.snapshot import SCHEMA, Backend, Snapshot
+from accmon.model.snapshot import SCHEMA, Backend, Device, Snapshot
 from accmon.model.times import instant
 from accmon.system import tasks
 from accmon.system.tasks import AnyTask
@@ -67,10 +67,7 @@ class Collector:
             host=replace(self._host.read(), detail=workload.problem),
             backends=tuple(_status(each, bool(devices)) for each in readings),
             job_sources=(self._boinc.status,),
-            devices=tuple(
-                replace(each, hidden_processes=True) if each.id in workload.with_strangers else each
-                for each in devices
-            ),
+            devices=tuple(_with_doubts(each, workload) for each in devices),
             processes=tuple(workload.processes),
             jobs=tuple(workload.jobs),
         )
@@ -85,6 +82,7 @@ class Collector:
             [row for each in readings for row in each.processes],
             numbered([each.devices for each in readings]),
             {id: why for each in readings for id, why in _unread_lists(each).items()},
+            {id: minor for each in readings for id, minor in each.minors.items()},
         )
         return _Gathered(time.time(), readings, listing)
 
@@ -116,6 +114,14 @@ class Collector:
             if 0 < seconds <= snapshot.overdue_after:
                 return self._previous.stream
         return os.urandom(4).hex()
+
+
+def _with_doubts(device: Device, workload: Workload) -> Device:
+    if device.id in workload.with_strangers:
+        device = replace(device, hidden_processes=True)
+    if device.id in workload.perhaps_given:
+        device = replace(device, missing=device.missing | {"availability": "numbering"})
+    return device
 
 
 def _unread_lists(readings: Readings) -> dict[str, str]:

@@ -45,7 +45,7 @@ class _Output:
             if time.monotonic() - self._sent_at >= _HEARTBEAT_SECONDS:
                 try:
                     self.send("")
-                except BrokenPipeError:
+                except ConnectionError:
                     return
 
 
@@ -82,7 +82,7 @@ def serve(settings: Settings, control: int, output: int) -> int:
                 _tick_until_stopped(collector, settings, orders, lines)
         finally:
             collector.close()
-    except BrokenPipeError:
+    except ConnectionError:
         log.note("the parent has gone")
     except Exception as error:
         log.exception("collecting", error)

@@ -29,6 +29,8 @@ class Listing(Struct, frozen=True):
     devices: Sequence[Device] = ()
     # The reason for each device whose list of processes is incomplete.
     unread: Mapping[str, str] = {}
+    # As in `Readings`.
+    minors: Mapping[str, int] = {}
 
 
 class Workload(Struct, frozen=True):
@@ -36,6 +38,8 @@ class Workload(Struct, frozen=True):
     jobs: Sequence[Job] = ()
     # The devices with a process that could not be identified, and so may belong to any job.
     with_strangers: frozenset[str] = frozenset()
+    # The devices that a batch job may or may not have been given.
+    perhaps_given: frozenset[str] = frozenset()
     problem: str | None = None
 
 
@@ -87,11 +91,12 @@ class WorkloadReader:
         found = [(row, table.get(row.pid) if _is_local(row) else None) for row in listing.rows]
         found += [(row, tracked) for row in unlisted if (tracked := table.get(row.pid))]
         boinc_tasks = self._boinc.tasks(table, devices, [each for _, each in found if each])
-        job_ids, jobs = self._namer.name(found, boinc_tasks, table, devices)
+        job_ids, jobs = self._namer.name(found, boinc_tasks, table, devices, listing.minors)
         rows = [_describe(*each, job) for each, job in zip(found, job_ids, strict=True)]
         return Workload(
             *self._with_departed_named(rows, jobs),
             frozenset(row.device for row, each in found if not each and row.pid not in self._ended),
+            self._namer.perhaps_given,
         )
 
     def _with_departed_named(
@@ -126,7 +131,7 @@ class WorkloadReader:
         processes = self._named_as_before(rows, {row.pid for row in rows}, failure.reason)
         strangers = frozenset(row.device for row in processes if row.job is None)
         problem = f"Reading the system's processes {failure.what_happened}."
-        return Workload(processes, self._last.jobs, strangers, problem)
+        return Workload(processes, self._last.jobs, strangers, self._last.perhaps_given, problem)
 
 
 def _is_local(row: Process) -> bool:

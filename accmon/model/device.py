@@ -330,6 +330,15 @@ class Device(Struct, frozen=True, gc=False):
         return self.state in ("ok", "asleep") and not late
 
     @property
+    def is_silent(self) -> bool:
+        """Whether no reading of its own could show a job, as on a Jetson Orin.
+
+        Its process list may then be empty only because the driver keeps none.
+        """
+        has_memory = self.memory_used_bytes is not None and not self.memory_shared
+        return self.missing.get("utilization_percent") == "unsupported" and not has_memory
+
+    @property
     def covers_interval(self) -> bool:
         """False where the driver had dropped some of the samples since the last reading."""
         return self.missing.get("utilization_mean_percent") != "partial"

@@ -36,6 +36,10 @@ REASONS = {
     "not_answering": "the job's metrics server is not answering",
     "owner_hidden": "the owner is not visible to this user",
     "unmatched": "the runtime's rows cannot be matched to chips",
+    "numbering": "a batch job's GPU number may be the index or the minor number, which differ here",
+    "work_of_others": "a process outside the job may be working for it",
+    "other_engine": "the GPU works on an engine that has no figure for each process",
+    "watched_briefly": "findings take up to 15 minutes of watching, as by `accmon record`",
     "unreported": "the accmon that took this snapshot does not report it",
 }
 

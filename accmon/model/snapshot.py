@@ -155,6 +155,12 @@ class Job(Struct, frozen=True, gc=False):
     devices: tuple[str, ...] = ()
     verdict: Verdict = "unknown"
     findings: tuple[Finding, ...] = ()
+    # Why `verdict`, `findings` or `assigned_devices` may not tell all.
+    missing: dict[str, str] = {}
+
+    def __hash__(self) -> int:
+        """The default would fail on `missing`."""
+        return hash(self.id)
 
 
 class Snapshot(Struct, frozen=True, gc=False, kw_only=True):

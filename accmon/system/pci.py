@@ -8,6 +8,8 @@ from accmon.system.common import IS_LINUX, Unsupported
 from accmon.system.files import link_target, read_bytes, read_text, system_path
 
 _DEVICES = "/sys/bus/pci/devices"
+# Of the functions that were on the bus at the last look. A server has hundreds.
+_vendor_ids: dict[str, str | None] = {}
 
 
 class Function(Struct, frozen=True):
@@ -50,12 +52,15 @@ def functions(vendor_id: str) -> list[Function]:
     if not IS_LINUX:
         raise Unsupported("list of PCI cards that accmon reads")
     try:
-        everything = map(Function, sorted(os.listdir(system_path(_DEVICES))))
+        addresses = sorted(os.listdir(system_path(_DEVICES)))
     except FileNotFoundError:
         # A machine can have no PCI bus, but every Linux has /sys/bus where sysfs is mounted.
         os.listdir("/sys/bus")
         return []
-    return [each for each in everything if _vendor_id(each) == vendor_id]
+    global _vendor_ids
+    found = {each: _vendor_ids.get(each) or _vendor_id(Function(each)) for each in addresses}
+    _vendor_ids = found
+    return [Function(each) for each in addresses if found[each] == vendor_id]
 
 
 def _vendor_id(function: Function) -> str | None:

@@ -23,6 +23,8 @@ class Readings(Struct, frozen=True):
     # For each device whose process list could not be read, the reason. The collector keeps the
     # processes that were last seen there for as long as they live.
     unread_lists: dict[str, str] = {}
+    # By device id, the N of its /dev/nvidiaN or the like, by which a scheduler may name it.
+    minors: dict[str, int] = {}
     # Stands in for `status` where another vendor has devices, and this one's failure is no fault.
     status_beside_others: Backend | None = None
     # It has a card on the bus, whether or not `devices` lists it.

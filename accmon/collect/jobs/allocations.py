@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from accmon.collect.jobs.cgroups import Origin, origin_of
+from accmon.collect.jobs.numbering import Given, Numbering
 from accmon.collect.jobs.schedulers import STEP_TITLE, Placement, gpus_in, placement_of
 from accmon.collect.jobs.slurm import Controller
 from accmon.collect.jobs.survey import Survey
 from accmon.collect.processes import ProcessTable, TrackedProcess
+from accmon.formatting.devices import named
 from accmon.model.snapshot import Device, Job
 
 # These steps last exactly as long as their job.
@@ -27,6 +29,9 @@ class Allocations:
         self._followed: dict[TrackedProcess, Job] = {}
         # The jobs whose lifelong step has been seen. Without it they are over.
         self._had_lifelong_step: set[str] = set()
+        self._numbering = Numbering()
+        # The ids of the GPUs that a job has if the scheduler counts in one way, and not otherwise.
+        self.perhaps_given: frozenset[str] = frozenset()
 
     def job_of(self, process: TrackedProcess, origin: Origin) -> Job | None:
         if (new := placement_of(process, origin)) is None:
@@ -43,10 +48,11 @@ class Allocations:
 
     def jobs(
         self,
-        on_devices: Collection[str],
+        on_devices: Mapping[str, Collection[str]],
         survey: Survey | None,
         table: ProcessTable,
         devices: Sequence[Device],
+        minors: Mapping[str, int],
     ) -> list[Job]:
         """Those of the jobs `on_devices` that are a scheduler's, and all that were given one."""
         alive = {*on_devices, *(self._surveyed_jobs(survey, table) if survey else ())}
@@ -55,16 +61,28 @@ class Allocations:
         # A scheduler's numbers are those of one vendor's cards, and the first are the likeliest.
         gpus = [g for g in gpus if (g.vendor, g.integrated) == (gpus[0].vendor, gpus[0].integrated)]
         placements = dict(self._placements)
+
+        def resolve(placements: Mapping[str, Placement]) -> dict[str, Given]:
+            own = placements.get(f"slurm:{self._own_slurm_job}")
+            own_gpus = _own_gpus() or (own.gpus if own else ())
+            words = {id: each.gpus for id, each in placements.items()}
+            return self._numbering.resolve(words, on_devices, gpus, minors, own_gpus)
+
         if self._controller and survey and gpus:
             told = {id: each for id, each in placements.items() if each.has_all_gpus}
-            taken = {gpu for job in self._given(told, gpus) for gpu in job.assigned_devices or ()}
+            taken = {gpu for each in resolve(told).values() for gpu in each.surely}
             if len(taken) == len(gpus) and len(told) == len(placements):
                 self._controller.forget()
             else:
                 self._controller.update(told)
                 self._add_listed(self._controller, placements, _lifelong_steps(survey, table))
-        jobs = self._given(placements, gpus)
-        return [job for job in jobs if job.id in on_devices or job.assigned_devices]
+        given = resolve(placements)
+        self.perhaps_given = frozenset(gpu for each in given.values() for gpu in each.perhaps)
+        return [
+            _with_devices(placements[id].job, each, gpus)
+            for id, each in given.items()
+            if id in on_devices or each.surely or each.perhaps
+        ]
 
     def _surveyed_jobs(self, survey: Survey, table: ProcessTable) -> list[str]:
         """One live process of each group is enough to follow. The others wait for it to end."""
@@ -101,18 +119,19 @@ class Allocations:
             if each.job.kind == "slurm" and not (id in self._placements and each.job.application):
                 placements[id] = replace(each, job=replace(each.job, detail=_UNANSWERED))
 
-    def _given(self, placements: dict[str, Placement], gpus: Sequence[Device]) -> list[Job]:
-        own = placements.get(f"slurm:{self._own_slurm_job}")
-        numbered = _by_number(gpus, _own_gpus() or (own.gpus if own else ()))
-        return [
-            replace(each.job, assigned_devices=_device_ids(each.gpus, gpus, numbered))
-            for each in placements.values()
-        ]
-
     @cached_property
     def _own_slurm_job(self) -> str | None:
         """A login that Slurm has adopted into a job has its cgroup, and none of its variables."""
         return origin_of(None).slurm_job
+
+
+def _with_devices(job: Job, given: Given, gpus: Sequence[Device]) -> Job:
+    job = replace(job, assigned_devices=given.surely or None)
+    if not given.perhaps:
+        return job
+    candidates = named(each for each in gpus if each.id in given.perhaps)
+    detail = f"it was given some of {candidates}; which will show when a job opens its GPU"
+    return replace(job, detail=detail, missing={"assigned_devices": "numbering"})
 
 
 def _lifelong_steps(survey: Survey, table: ProcessTable) -> set[str]:
@@ -125,32 +144,3 @@ def _lifelong_steps(survey: Survey, table: ProcessTable) -> set[str]:
 def _own_gpus() -> tuple[str, ...]:
     names = "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES_ORIG"
     return gpus_in(next(filter(None, map(os.environ.get, names)), None))
-
-
-def _by_number(gpus: Sequence[Device], own: Sequence[str]) -> dict[int, str]:
-    """Device ids by the schedulers' numbers. `own` are the GPUs of the job that accmon is in."""
-    if any(each.partitions for each in gpus):
-        # A scheduler then counts instances, in an order that the driver does not tell.
-        return {}
-    if len(own) == len(gpus) and all(each.isdecimal() for each in own):
-        # Inside a job that is confined to its GPUs, the driver numbers just those, from 0.
-        return dict(zip(sorted(map(int, own)), (each.id for each in gpus), strict=True))
-    return {each.index: each.id for each in gpus}
-
-
-def _device_ids(
-    words: Sequence[str], gpus: Sequence[Device], numbered: dict[int, str]
-) -> tuple[str, ...] | None:
-    ids: list[str | None] = []
-    for word in words:
-        if number := re.fullmatch("(?i)(?:gpu|cuda)?([0-9]{1,4})", word):
-            ids.append(numbered.get(int(number[1])))
-        else:
-            # HTCondor gives only the start of a UUID.
-            found = [
-                gpu.id
-                for gpu in gpus
-                if gpu.id.startswith(word) or any(each.id == word for each in gpu.instances)
-            ]
-            ids.append(found[0] if len(found) == 1 else None)
-    return tuple(dict.fromkeys(filter(None, ids))) or None

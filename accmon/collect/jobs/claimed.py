@@ -9,7 +9,7 @@ from accmon.collect.processes import ProcessTable, TrackedProcess
 from accmon.model.snapshot import Device, Job
 from accmon.system.claims import Claims, Owner
 
-_UNSEEN = "its command is in another container, or hidden from this user"
+_UNSEEN = "its command has left processes running, is in another container, or is hidden"
 
 
 class Claimant(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """Gives every device process its job."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -49,10 +49,18 @@ class JobNamer:
         self._jobs: dict[str, Job] = {}
         # Those of them that were described before every command line had been read.
         self._provisional: set[str] = set()
+        # Those whose leader is itself on no device.
+        self._delegating: set[str] = set()
         # `accmon run` reports only its own command, so it looks for no other job.
         self._slurm_folder = None if followed else slurm_folder()
         self._survey = None if followed else Survey(with_step_daemons=bool(self._slurm_folder))
         self._loaded_allocations: Allocations | None = None
+        self._command_doubts = doubts.CommandDoubts()
+
+    @property
+    def perhaps_given(self) -> frozenset[str]:
+        """After `name`: the ids of the devices that a batch job may or may not have been given."""
+        return self._loaded_allocations.perhaps_given if self._loaded_allocations else frozenset()
 
     @cached_property
     def _own_container(self) -> str | None:
@@ -71,8 +79,9 @@ class JobNamer:
         named_jobs: Sequence[NamedJob],
         table: ProcessTable,
         devices: Sequence[Device],
+        minors: Mapping[str, int],
     ) -> tuple[list[str | None], list[Job]]:
-        """The job id of each row, and the jobs."""
+        """The job id of each row, and the jobs. `minors` is as in `Readings`."""
         while self._provisional:
             self._jobs.pop(self._provisional.pop(), None)
         jobs = {named.job.id: named.job for named in named_jobs if named.always_listed}
@@ -94,26 +103,25 @@ class JobNamer:
         for row, tracked in found:
             job = None
             if tracked and row.pid not in desktop:
-                job = self._job_of(tracked, by_pid, named_jobs, computing)
+                job = self._job_of(tracked, by_pid, named_jobs, computing, devices)
             ids.append(job.id if job else None)
             if job:
                 jobs.setdefault(job.id, job)
                 places.setdefault(job.id, {})[row.device] = None
+        jobs = self._between_workers(jobs, {row.pid for row, _ in found}, table) | jobs
         for id, job in jobs.items():
             jobs[id] = job if job.kind == "boinc" else self._jobs.get(id, job)
         own = self._choosers_job(table)
-        listed = [*places, own] if own else places
-        jobs |= commands | {job.id: job for job in self._batch_jobs(listed, table, devices)}
+        listed: dict[str, Collection[str]] = {own: (), **places} if own else {**places}
+        batch_jobs = self._batch_jobs(listed, table, devices, minors)
+        jobs |= commands | {job.id: job for job in batch_jobs}
         if unseen := [job for id, job in jobs.items() if id not in places]:
             work = [
-                doubts.Work(row.device, tracked, jobs[id])
+                doubts.Work(row, tracked, jobs[id])
                 for (row, tracked), id in zip(found, ids, strict=True)
                 if tracked and id and row.type != "G"
             ]
-            in_containers = {named.job.id for named in named_jobs if named.uses_container}
-            for job in unseen:
-                jobs[job.id] = doubts.with_doubt(job, job.id in in_containers, work)
-            jobs |= doubts.of_commands([job for job in unseen if job.id in commands], work)
+            jobs |= {job.id: self._with_doubt(job, named_jobs, work) for job in unseen}
         self._jobs = {id: _placed(job, places, devices) for id, job in jobs.items()}
         # A job may have been described before its user's name was known.
         owners = {tracked.uid: tracked for _, tracked in found if tracked}
@@ -130,6 +138,31 @@ class JobNamer:
             jobs[own] = replace(jobs[own], assigned_devices=None)
         return ids, list(jobs.values())
 
+    def _between_workers(
+        self, jobs: Mapping[str, Job], on_devices: Container[int], table: ProcessTable
+    ) -> dict[str, Job]:
+        """The jobs whose leader works through others, has none now and lives on, as a sweep's."""
+        resting = {}
+        for id in self._delegating - jobs.keys():
+            job = self._jobs.get(id)
+            leader = job and job.pid and table.get(job.pid)
+            if job and leader and id == _tree_id(leader.stat.pid, leader.stat.start_ticks):
+                resting[id] = job
+        leaderless = (job for job in jobs.values() if job.pid not in on_devices)
+        self._delegating = {job.id for job in leaderless if job.kind == "process"} | resting.keys()
+        return resting
+
+    def _with_doubt(
+        self, job: Job, named_jobs: Sequence[NamedJob], work: Sequence[doubts.Work]
+    ) -> Job:
+        """For a job that is on no device."""
+        if self._followed and job.pid == self._followed.leader:
+            return self._command_doubts.apply(job, work)
+        if job.kind == "boinc":
+            in_container = any(each.uses_container for each in named_jobs if each.job.id == job.id)
+            return doubts.of_task(job, in_container, work)
+        return doubts.of_holder(job, work)
+
     def _jobs_of_claimants(
         self, given: Sequence[Claimant], by_pid: dict[int, Job]
     ) -> tuple[dict[str, Job], list[Job]]:
@@ -139,7 +172,7 @@ class JobNamer:
         commands, within = {}, []
         for claimant in given:
             if process := claimant.process:
-                job = self._job_of(process, by_pid, (), ())
+                job = self._job_of(process, by_pid, (), (), ())
                 if job.kind == "process":
                     job = _led_by(process)
                     commands[job.id] = job = replace(job, assigned_devices=claimant.devices)
@@ -155,13 +188,17 @@ class JobNamer:
         return job.id if job else None
 
     def _batch_jobs(
-        self, on_devices: Collection[str], table: ProcessTable, devices: Sequence[Device]
+        self,
+        on_devices: Mapping[str, Collection[str]],
+        table: ProcessTable,
+        devices: Sequence[Device],
+        minors: Mapping[str, int],
     ) -> list[Job]:
         survey = self._survey if devices else None
         if survey:
             survey.update(table)
         if self._loaded_allocations or (survey and (survey.groups or self._slurm_folder)):
-            return self._allocations().jobs(on_devices, survey, table, devices)
+            return self._allocations().jobs(on_devices, survey, table, devices, minors)
         return []
 
     def _job_of(
@@ -170,12 +207,13 @@ class JobNamer:
         by_pid: dict[int, Job],
         named_jobs: Sequence[NamedJob],
         computing: Container[int],
+        devices: Sequence[Device],
     ) -> Job:
         if by_pid:
             for each in (tracked, *tracked.ancestors):
                 if each.stat.pid in by_pid:
                     return by_pid[each.stat.pid]
-        job = tracked.job or self._describe(tracked, computing)
+        job = tracked.job or self._describe(tracked, computing, devices)
         # BOINC's containers need not descend from their task's wrapper.
         if job.name.startswith("boinc__"):
             for named in named_jobs:
@@ -183,12 +221,14 @@ class JobNamer:
                     return named.job
         return job
 
-    def _describe(self, tracked: TrackedProcess, computing: Container[int]) -> Job:
+    def _describe(
+        self, tracked: TrackedProcess, computing: Container[int], devices: Sequence[Device]
+    ) -> Job:
         """Once in the life of a process, as soon as its own and its ancestors' texts are read."""
         is_final = all(each.has_texts for each in (tracked, *tracked.ancestors))
         origin = origin_of(tracked.stat.pid)
         job = (
-            _folding(tracked)
+            _folding(tracked, devices)
             or self._scheduled(tracked, origin)
             or self._contained(tracked, origin)
             or _led_by(trees.leader_of(tracked, computing))
@@ -255,7 +295,7 @@ def _desktop_pids(
         if "G" not in row.type
         or row.missing.get("device_memory_bytes") != "wddm"
         or (row.utilization_percent or 0) >= CLEAR_WORK_PERCENT
-        or (tracked and (tracked.job or _folding(tracked)))
+        or (tracked and (tracked.job or _folding(tracked, ())))
         or (tracked and any(each.stat.pid in claimed for each in (tracked, *tracked.ancestors)))
     }
 
@@ -270,7 +310,7 @@ def _monitored(tracked: TrackedProcess) -> Job | None:
     return Job(id, "container", name, user=tracked.user, pid=top.stat.pid, started=top.started)
 
 
-def _folding(tracked: TrackedProcess) -> Job | None:
+def _folding(tracked: TrackedProcess, devices: Sequence[Device]) -> Job | None:
     """A Folding@home core may run under a wrapper, which has the same -dir."""
     for each in (tracked, *tracked.ancestors[:2]):
         words = each.arguments
@@ -279,7 +319,9 @@ def _folding(tracked: TrackedProcess) -> Job | None:
             unit = words[words.index("-dir") + 1]
             # Version 7 numbers its directories from 00, and reuses them.
             id = unit if len(unit) > 2 else f"{unit}:{each.stat.start_ticks}"
-            uuid = words[words.index("-gpu-uuid") + 1] if "-gpu-uuid" in words[:-1] else None
+            uuid = words[words.index("-gpu-uuid") + 1] if "-gpu-uuid" in words[:-1] else ""
+            # Each vendor's runtime has UUIDs of its own, and only NVIDIA's are the devices' ids.
+            given = tuple(d.id for d in devices if d.id == "GPU-" + uuid.removeprefix("GPU-"))
             return Job(
                 f"fah:{id}",
                 "fah",
@@ -289,7 +331,7 @@ def _folding(tracked: TrackedProcess) -> Job | None:
                 each.user,
                 each.stat.pid,
                 each.started,
-                assigned_devices=("GPU-" + uuid.removeprefix("GPU-"),) if uuid else None,
+                assigned_devices=given or None,
             )
     return None
 
@@ -301,9 +343,12 @@ def _placed(job: Job, places: dict[str, dict[str, None]], devices: Sequence[Devi
     labels = {device.id: device.label for device in devices}
     given = job.assigned_devices or ()
     elsewhere = [labels[id] for id in used if id not in given]
-    if elsewhere and given and all(id in labels for id in given):
+    is_known = given and "assigned_devices" not in job.missing
+    if elsewhere and is_known and all(id in labels for id in given):
         were_given = ", ".join(labels[id] for id in given)
         detail = f"was given {were_given}, but runs on {', '.join(elsewhere)}"
-        return replace(job, devices=used, detail=detail)
+        return replace(job, devices=used, detail=detail, missing={})
     is_described_anew = job.kind == "boinc" or job.kind in SCHEDULER_KINDS
-    return replace(job, devices=used, detail=job.detail if is_described_anew else None)
+    if is_described_anew:
+        return replace(job, devices=used)
+    return replace(job, devices=used, detail=None, missing={})

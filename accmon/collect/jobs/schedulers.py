@@ -27,6 +27,7 @@ _MAX_FILE_BYTES = 1 << 20
 _FILE_PATIENCE_SECONDS = 0.3
 _NUMBER = "[0-9]{1,12}"
 STEP_TITLE = rf"slurmstepd: \[({_NUMBER})\.(\w*)"
+_SLURM_SCRIPT = rf"/job0*({_NUMBER})/slurm_script\b"
 # Torque writes an array's task as -7 in a file's name.
 _PBS_ID = rf"({_NUMBER})(?:[\[-]({_NUMBER})\]?)?(?=\.|$)"
 
@@ -130,14 +131,14 @@ def _regular_file(path: str) -> str | None:
 
 def _slurm(lineage: _Lineage) -> Placement | None:
     daemon, title = lineage.titled(STEP_TITLE)
-    script = title or lineage.search(rf"/job0*({_NUMBER})/slurm_script\b")
+    script = title or lineage.search(_SLURM_SCRIPT)
     group = lineage.origin.slurm_job
     if not (group or script):
         return None
     inside = lineage.inside(daemon)
     variables = _variables(inside, "SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_JOB_GPUS")
     raw = _number(group) or (script and script[1]) or _number(variables.get("SLURM_JOB_ID"))
-    raw = raw or group or ""
+    raw = raw or _number_of_opaque(group or "")
     if variables.get("SLURM_JOB_ID", raw) != raw and "SLURM_HET_SIZE" not in variables:
         variables = {}
     job = _job("slurm", raw, slurm_name(raw, variables), variables.get("SLURM_JOB_NAME"), inside)
@@ -147,6 +148,25 @@ def _slurm(lineage: _Lineage) -> Placement | None:
     of_job = gpus_in(variables.get("SLURM_JOB_GPUS")) if on_first_node and not of_step else ()
     gpus = of_job or of_step
     return Placement(job, gpus and (_uuids(variables) or gpus), bool(of_job))
+
+
+def _number_of_opaque(group: str) -> str:
+    """From Slurm 26.05 on, only a job's other members may tell the number behind its cgroup."""
+    found = tasks.run("slurm job number", partial(_ask_members, group), _FILE_PATIENCE_SECONDS)
+    return group if isinstance(found, Failed) or found is None else found
+
+
+def _ask_members(group: str) -> str | None:
+    for pid in system.all_pids():
+        tasks.note_progress("looking for a Slurm job's script")
+        if origin_of(pid).slurm_job == group:
+            command = " ".join(system.arguments(pid) or ())
+            if match := re.match(STEP_TITLE, command) or re.search(_SLURM_SCRIPT, command):
+                return match[1]
+            variables = system.environment(pid, ("SLURM_JOB_ID",)) or {}
+            if number := _number(variables.get("SLURM_JOB_ID")):
+                return number
+    return None
 
 
 def slurm_name(raw: str, variables: dict[str, str]) -> str:

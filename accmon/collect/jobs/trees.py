@@ -28,6 +28,7 @@ _SERVERS = frozenset(
         *("text-generation-launcher", "llama-server"),
     }
 )
+_OTHER_SERVICES = ("ollama", "raylet", "nvidia-cuda-mps-server")
 _MODEL_OPTIONS = ("--served-model-name", "--model", "--model-path", "--model-id", "serve")
 _SHELLS = frozenset(
     {
@@ -85,6 +86,13 @@ def _server(process: TrackedProcess) -> str | None:
     name = process.program
     package = name.partition(".")[0]
     return package if package in _SERVERS and not name.endswith(".py") else None
+
+
+def serves_others(process: TrackedProcess) -> bool:
+    """Whether it belongs to a program that works on request: an inference server, Ray or MPS."""
+    return any(
+        _server(each) or each.program in _OTHER_SERVICES for each in (process, *process.ancestors)
+    )
 
 
 def _model(arguments: list[str]) -> str:

@@ -97,8 +97,7 @@ class DrmReader(Reader):
             self._wants_integrated, self._primaries, self._look_at = True, None, 0.0
 
     def read(self) -> Readings:
-        if self._cards or time.monotonic() >= self._look_at:
-            self._look()
+        self._look()
         if not self._cards:
             return self._without_cards
         self._poller = self._poller or self._open_poller(self._settings)

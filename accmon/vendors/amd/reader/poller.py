@@ -19,7 +19,7 @@ from accmon.vendors.base import Readings
 from accmon.vendors.drm import Card, access, files
 from accmon.vendors.drm.clients import Use
 from accmon.vendors.drm.files import Files, total_of
-from accmon.vendors.drm.gpu import Gpu
+from accmon.vendors.drm.gpu import Gpu, Sample
 from accmon.vendors.drm.poller import Poller, Rows, row_of
 
 _NO_SHARE = dict.fromkeys(("utilization_percent", "utilization_peak_percent"), Missing("rocm"))
@@ -153,7 +153,13 @@ class AmdPoller(Poller):
         is_on_one = len(sizes) == 1 and _is_split(self._nodes_of(gpu))
         instance = _instance_id(gpu, next(iter(sizes))) if is_on_one else None
         row = Process(pid, gpu.id, "C+G" if use and use.draws else "C", instance)
-        return with_readings(row, {"device_memory_bytes": memory, **_NO_SHARE})
+        readings: dict[str, object] = {"device_memory_bytes": memory, **_NO_SHARE}
+        sample = gpu.files.task.outcome
+        shows_load = isinstance(sample, Sample) and sample.readings.get("utilization_percent")
+        if use and isinstance(use.percent, int) and use.percent and not shows_load:
+            # The card's load leaves out video and copies, which fdinfo does measure.
+            readings["utilization_peak_percent"] = use.percent
+        return with_readings(row, readings)
 
     def completed(self, gpu: Gpu, device: Device, rows: list[Process]) -> Device:
         assert isinstance(gpu, AmdGpu)

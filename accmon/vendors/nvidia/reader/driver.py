@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from accmon import log, system
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Backend, Device
+from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Backend, Device
 from accmon.system import pci, tasks
 from accmon.system.tasks import HUNG_SECONDS, AnyTask, Failed, Task
 from accmon.vendors.base import Reader, Readings
@@ -19,8 +19,8 @@ from accmon.vendors.nvidia.reader.gpu import Gpu
 from accmon.vendors.nvidia.reader.library import DriverError, attempt, call
 from accmon.vendors.nvidia.reader.mapper import Mapper
 
-# Looking for a new GPU means reading the whole PCI bus.
-_RECHECK_SECONDS, _UNATTENDED_RECHECK_SECONDS = 5.0, 30.0
+# Between two looks for a new GPU. A GPU's first reading looks back as far.
+_RECHECK_SECONDS = FIRST_WINDOW_SECONDS
 _POLL_SECONDS = 0.1
 # Each card takes seconds to start, so with this many a long start proves no fault.
 _MANY_CARDS = 2
@@ -137,9 +137,10 @@ class NvidiaReader(Reader):
         return self._waits_for_a_card and not all(card.asleep for card in self._cards)
 
     def _is_recheck_due(self) -> bool:
-        can_wait = self._is_started and self._settings.unattended
-        period = _UNATTENDED_RECHECK_SECONDS if can_wait else _RECHECK_SECONDS
-        return time.monotonic() - self._checked_at >= period
+        # A command that is followed may use a new GPU and end, all within that time.
+        if self._is_started and self._settings.followed:
+            return True
+        return time.monotonic() - self._checked_at >= _RECHECK_SECONDS
 
     def _start_again_if_needed(self) -> None:
         if not (self._is_recheck_due() or self._has_card_woken()) or self._starter.in_flight:
@@ -193,6 +194,11 @@ class NvidiaReader(Reader):
                 device.id: gpu.reading.list_problem.reason
                 for gpu, device in zip(gpus, devices, strict=True)
                 if gpu.reading and gpu.reading.list_problem
+            },
+            minors={
+                device.id: gpu.minor
+                for gpu, device in zip(gpus, devices, strict=True)
+                if gpu.minor is not None
             },
             # A TPU VM's image may carry NVIDIA's library, and that it does not start is no fault.
             status_beside_others=Backend("nvidia", "absent", "none of its cards is on the PCI bus")

@@ -34,6 +34,8 @@ class Gpu:
         earlier: Sequence[Device],
     ) -> None:
         self.index = index
+        # The N of /dev/nvidiaN.
+        self.minor: int | None = None
         self.opened: OpenGpu | None = None
         # This tick's, if it has one.
         self.reading: GpuReading | None = None
@@ -114,6 +116,8 @@ class Gpu:
             self._failure = error.code
             return
         self._has_opened = True
+        if isinstance(minor := attempt(lambda: handle.ask(nvml.nvmlDeviceGetMinorNumber)), int):
+            self.minor = minor
         opened = OpenGpu(handle, self.task.name, self._settings)
         if self._was_awake_between_ticks:
             opened.note_gap()

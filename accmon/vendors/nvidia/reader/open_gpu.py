@@ -17,9 +17,12 @@ from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, s
 from accmon.vendors.nvidia.reader.mig import MigReader, Partitions
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
 from accmon.vendors.nvidia.reader.probes import (
+    ENGINE_KEYS,
     IS_NUMA_NODE,
+    JPEG_PERCENT,
     OFTEN,
     ONCE,
+    OPTICAL_FLOW_PERCENT,
     PROBES,
     RARELY,
     SOMETIMES,
@@ -49,7 +52,7 @@ _DOUBTFUL_MEMORY_BYTES = 1 << 30
 _LEAVING_SECONDS = 2.5
 # As the kernel cuts nvidia-cuda-mps-server short.
 _MPS_SERVER = "nvidia-cuda-mps"
-_WDDM, _GONE = Missing("wddm"), Missing("gone")
+_WDDM, _GONE, _OTHER_ENGINE = Missing("wddm"), Missing("gone"), Missing("other_engine")
 
 
 class GpuReading(Struct, frozen=True):
@@ -125,6 +128,7 @@ class OpenGpu:
         ):
             readings["memory_used_bytes"] = partitions.memory_used
         strays = self._read_processes(partitions, readings)
+        other_engine_works = self._read_engines(readings)
         load = self._shares.of_device()
         readings["utilization_mean_percent"] = load.mean
         readings["utilization_peak_percent"] = load.peak
@@ -138,7 +142,7 @@ class OpenGpu:
         serves_others = self._mps_server_may_work()
         types = (each.type for each in self._lists.holders.values())
         hidden = problem or strays or (serves_others and "M" not in types)
-        processes = self._rows(device_id, strays, serves_others)
+        processes = self._rows(device_id, strays, serves_others, other_engine_works)
         departed = self._last_work_of_departed()
         self._rows_before = processes
         self._shares.start_interval()
@@ -150,6 +154,19 @@ class OpenGpu:
             hidden_processes=bool(hidden) or self._hides_holders(unaccounted),
             is_failing=len(errors.keys() & _VITAL_READINGS) >= _FAILING_COUNT,
         )
+
+    def _read_engines(self, readings: dict[str, object]) -> bool:
+        """Returns whether the JPEG or optical flow engine works, and no process has a share.
+
+        While no process has one, an old reading of any engine would hide work, or outlast it.
+        """
+        none_work = not self._shares.working_pids(include_earlier=False)
+        if none_work and (self._lists.holders or _shows_load(readings, ENGINE_KEYS)):
+            self._schedule.refresh(ENGINE_KEYS)
+            readings.update({key: self._schedule.readings[key] for key in ENGINE_KEYS})
+        works = _shows_load(readings, (JPEG_PERCENT, OPTICAL_FLOW_PERCENT))
+        del readings[JPEG_PERCENT], readings[OPTICAL_FLOW_PERCENT]
+        return none_work and works
 
     def _partitions(self, mig_enabled: object) -> Partitions:
         if isinstance(mig_enabled, Missing) and mig_enabled != UNSUPPORTED:
@@ -220,12 +237,16 @@ class OpenGpu:
         servers = [pid for pid, is_server in self._is_mps_server.items() if is_server]
         return any(self._shares.of_process(pid).peak != 0 for pid in servers)
 
-    def _rows(self, device_id: str, strays: set[int], serves_others: bool) -> list[Process]:
+    def _rows(
+        self, device_id: str, strays: set[int], serves_others: bool, other_engine_works: bool
+    ) -> list[Process]:
         confirmed = self._pid_check.confirmed(self._lists.holders)
         rows = []
         for pid, holder in self._lists.holders.items():
             load = self._shares.of_process(pid)
-            if load.peak == 0 and strays and not system.sees_host_pids():
+            if other_engine_works:
+                load = Load(_OTHER_ENGINE, load.peak or _OTHER_ENGINE)
+            elif load.peak == 0 and strays and not system.sees_host_pids():
                 load = Load(Missing("other_namespace"), Missing("other_namespace"))
             elif load.peak == 0 and (holder.type == "M" or (serves_others and holder.type != "G")):
                 load = Load(Missing("no_samples"), Missing("no_samples"))
@@ -253,6 +274,10 @@ class OpenGpu:
     def close(self) -> None:
         self._gpm.close()
         self._mig.close()
+
+
+def _shows_load(readings: dict[str, object], keys: tuple[str, ...]) -> bool:
+    return any(isinstance(load := readings[key], int) and load > 0 for key in keys)
 
 
 def _is_sparing(settings: Settings) -> bool:

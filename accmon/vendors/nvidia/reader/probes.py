@@ -17,6 +17,10 @@ from accmon.vendors.nvidia.reader.library import DriverError, Function, Handle, 
 TICK, OFTEN, SOMETIMES, RARELY, ONCE = 0.0, 2.0, 5.0, 15.0, math.inf
 # No key of Device. A GH200 or GB200 gives its memory to the kernel, as a NUMA node.
 IS_NUMA_NODE = "is_numa_node"
+# No keys of Device either. Before driver 550 these engines have no figure for each process.
+JPEG_PERCENT, OPTICAL_FLOW_PERCENT = "jpeg_percent", "optical_flow_percent"
+# Work on these is no part of the utilisation.
+ENGINE_KEYS = ("encoder_percent", "decoder_percent", JPEG_PERCENT, OPTICAL_FLOW_PERCENT)
 
 _MEMORY_TEMP = Field(nvml.NVML_FI_DEV_MEMORY_TEMP)
 _ENERGY = Field(nvml.NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION)
@@ -177,18 +181,11 @@ PROBES = (
         _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
         follows_load=True,
     ),
-    Probe(
-        SOMETIMES,
-        "encoder_percent",
-        _first_of_pair(nvml.nvmlDeviceGetEncoderUtilization),
-        only_for_show=True,
-    ),
-    Probe(
-        SOMETIMES,
-        "decoder_percent",
-        _first_of_pair(nvml.nvmlDeviceGetDecoderUtilization),
-        only_for_show=True,
-    ),
+    Probe(SOMETIMES, "encoder_percent", _first_of_pair(nvml.nvmlDeviceGetEncoderUtilization)),
+    Probe(SOMETIMES, "decoder_percent", _first_of_pair(nvml.nvmlDeviceGetDecoderUtilization)),
+    # These two matter only while a process seems idle, and OpenGpu then asks for them.
+    Probe(ONCE, JPEG_PERCENT, _first_of_pair(nvml.nvmlDeviceGetJpgUtilization)),
+    Probe(ONCE, OPTICAL_FLOW_PERCENT, _first_of_pair(nvml.nvmlDeviceGetOfaUtilization)),
     Probe(SOMETIMES, "fan_percent", _call(nvml.nvmlDeviceGetFanSpeed), follows_load=True),
     Probe(
         SOMETIMES,

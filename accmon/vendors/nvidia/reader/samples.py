@@ -6,7 +6,7 @@ So a request only ever names a stamp that this GPU gave, and stamps are compared
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
@@ -122,11 +122,17 @@ class ProcessSampler:
         self._retry, self._newer_retry = Retry(), Retry()
         self._prefers_newer = False
         self._shares_device_clock = False
+        self._listed: Collection[int] = ()
 
     def read(
-        self, device: DeviceLoad | None, busy: bool, look_back: float | None
+        self,
+        device: DeviceLoad | None,
+        listed: Collection[int],
+        busy: bool,
+        look_back: float | None,
     ) -> ProcessLoads | Missing:
         """`busy` is whether the device shows any load. Only a first reply has a `look_back`."""
+        self._listed = listed
         return self._retry.run(lambda: self._read(device, busy, look_back))
 
     def _read(self, device: DeviceLoad | None, busy: bool, look_back: float | None) -> ProcessLoads:
@@ -155,7 +161,10 @@ class ProcessSampler:
         return ProcessLoads(samples, _within(own_reply, look_back * _SECOND, now))
 
     def _fetch(self, since: int, busy: bool) -> list[Sample]:
-        """From the older call, unless that gives nothing for a busy GPU and the newer does."""
+        """From the older call, unless the newer shows work that the older does not.
+
+        The older gives 0 for everything on some cards, and knows no JPEG or optical flow engine.
+        """
         if self._prefers_newer:
             return buffers.newer_process_samples(self._handle, since)
         try:
@@ -166,9 +175,10 @@ class ProcessSampler:
                 raise
             self._prefers_newer = True
             return newer
-        if busy and not _any_work(samples):
+        working = _working(samples)
+        if (busy and not working) or not working.issuperset(self._listed):
             newer = self._fetch_newer(since)
-            if newer and _any_work(newer):
+            if newer and _working(newer) > working:
                 self._prefers_newer = True
                 return newer
         return samples
@@ -178,8 +188,8 @@ class ProcessSampler:
         return None if isinstance(samples, Missing) else samples
 
 
-def _any_work(samples: list[Sample]) -> bool:
-    return any(each.percent for each in samples)
+def _working(samples: list[Sample]) -> set[int]:
+    return {each.pid for each in samples if each.percent}
 
 
 def _within(samples: list[Sample], span: float, now: int | None = None) -> list[Sample]:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from accmon import log
 from accmon.model.metrics import Missing
@@ -37,13 +37,14 @@ class Schedule:
         self._entries = [_Entry(probe, handle) for probe in probes]
         self._fields = FieldValues()
         self._activity: object = None
+        self._last_due: list[_Entry] = []
 
     def run_due(self) -> None:
         """Raises DriverError where the device as a whole is out."""
         is_first = not self.readings
         mig_before, activity_before = self.readings.get("mig_enabled"), self._activity
         now = time.monotonic()
-        due = [each for each in self._entries if now >= each.due_at]
+        due = self._last_due = [each for each in self._entries if now >= each.due_at]
         self._run(due)
         load = self.readings["utilization_percent"]
         is_busy = load > 0 if isinstance(load, int) else load
@@ -58,6 +59,11 @@ class Schedule:
             # Clocks and the PCIe link follow the load, and old readings would look like faults.
             followers = [each for each in self._entries if each.probe.follows_load]
             self._run([each for each in followers if each.retry.is_due and each not in due])
+
+    def refresh(self, keys: Container[str]) -> None:
+        """After `run_due`: read these too, unless that has just done so."""
+        entries = (each for each in self._entries if each.keys[0] in keys and each.retry.is_due)
+        self._run([each for each in entries if each not in self._last_due])
 
     def _run(self, entries: list[_Entry]) -> None:
         self._fields.fetch(self._handle, [field for each in entries for field in each.probe.fields])

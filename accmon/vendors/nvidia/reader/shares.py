@@ -76,7 +76,7 @@ class Shares:
         mean = device.mean if device else 0
         busy = bool(now or mean)
         if listed or busy:
-            loads = self._process_sampler.read(device, busy, look_back if read_at is None else None)
+            loads = self._process_sampler.read(device, listed, busy, None if read_at else look_back)
             if isinstance(loads, Missing):
                 stretch.doubt = loads
                 return
