@@ -16,6 +16,7 @@ from tests.standins.nvml import GIB, uuid
 from tests.standins.sshd import write_script
 from tests.standins.webhook import WebhookServer
 from tests.terminal import PATIENCE, wait_for
+from tests.test_run import wait_for_ticks
 
 
 def complaint(process):
@@ -79,13 +80,53 @@ def test_a_job_starts_and_ends_and_a_card_fails(machine, driver):
 def test_the_end_of_one_pid_is_one_line_and_other_jobs_are_left_out(machine, driver):
     mine, other = machine.sleeper(), machine.sleeper()
     driver.run(0, (mine, GIB, 50), (other, GIB, 20))
+    driver.start_log()
     everything = watch(machine, "--on", "job_ended")
     events = watch(machine, "--pid", mine, "--on", "job_ended", "--count", 1)
     driver.run(0, (mine, GIB, 50))
     assert everything.next()["pid"] == other
+    # It leaves the GPU, and goes on to save its results.
     driver.run(0)
+    assert everything.next()["pid"] == mine
+    wait_for_ticks(driver, 10)
+    assert events.process.poll() is None
+    os.kill(mine, signal.SIGKILL)
     status, (only,), _ = finish(events)
-    assert (status, only["pid"]) == (0, mine)
+    assert (status, only["pid"]) == (0, mine) and "used the GPU" in only["text"]
+
+
+SWEEP = """
+import multiprocessing, sys, time
+for line in sys.stdin:
+    trial = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    trial.start()
+    print(trial.pid, flush=True)
+    trial.join()
+"""
+
+
+def test_a_sweep_is_one_job_that_ends_with_its_process_and_not_with_a_trial(machine, driver):
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    sweep = machine.spawn(sys.executable, machine.write("sweep.py", SWEEP), bufsize=0, **pipes)
+    named = watch(machine, "--pid", sweep.pid, "--on", "job_ended", "--count", 1)
+    everything, stream = watch(machine, "--on", "job_started,job_ended"), machine.stream()
+    driver.start_log()
+    for _ in range(2):
+        sweep.stdin.write(b"\n")
+        trial = int(sweep.stdout.readline())
+        driver.run(0, (trial, GIB, 50))
+        stream.until(lambda each: each["processes"])
+        wait_for_ticks(driver, 12)
+        driver.run(0)
+        os.kill(trial, signal.SIGKILL)
+        (job,) = stream.until(lambda each: not each["processes"])["jobs"]
+        assert (job["name"], job["devices"], job["verdict"]) == ("sweep.py", [], "used")
+        wait_for_ticks(driver, 12)
+    assert named.process.poll() is None
+    sweep.stdin.close()
+    status, (only,), _ = finish(named)
+    assert (status, only["pid"]) == (0, sweep.pid) and "used the GPU" in only["text"]
+    assert [everything.next()["kind"] for _ in range(2)] == ["job_started", "job_ended"]
 
 
 def test_a_named_worker_or_script_is_told_when_it_ends_and_a_missing_one_at_once(machine, driver):

@@ -29,7 +29,7 @@ class HostEvents:
             # Whoever waits for something else must learn that nobody is looking.
             self._complain(f"{snapshot.host.name} gives no readings: {events[0].text}")
         if self._filters.pids and snapshot.host.state == "ok":
-            events += list(self.processes.add(snapshot, events))
+            events = self.processes.add(snapshot, events)
         if events and any(self._filters):
             wanted = set(ledger.wanted_devices(self._filters))
             events = [each for each in events if self._passes(each, ledger, wanted)]
