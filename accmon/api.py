@@ -21,6 +21,10 @@ from accmon.model.snapshot import (
 from accmon.outputs.followed import as_record
 from accmon.sources.local import LocalSource
 from accmon.sources.tracking import Tracking
+from accmon.system.child import Start
+
+# From a snapshot's readings until it has arrived, on a machine under load.
+_DELIVERY_SECONDS = 0.5
 
 
 class AccmonError(Exception):
@@ -38,7 +42,7 @@ def snapshot() -> Snapshot:
 
     With no accelerator, or no working driver, `devices` is empty and `backends` says why.
     """
-    with closing(stream()) as snapshots:
+    with closing(_snapshots(Settings(), "spawn")) as snapshots:
         first = next(snapshots)
     if first.host.state != "ok":
         raise AccmonError(first.host.detail)
@@ -50,19 +54,29 @@ def stream(interval: float = 1.0) -> Generator[Snapshot, None, None]:
 
     While the machine cannot be read, they have no readings, and `host.detail` says why.
     """
-    return _snapshots(_settings(interval))
+    return _snapshots(_settings(interval), "disown")
 
 
-def _snapshots(settings: Settings) -> Generator[Snapshot, None, None]:
+def _snapshots(settings: Settings, start: Start) -> Generator[Snapshot, None, None]:
     # A fork that reads on gets a collector of its own, since it has none of its parent's pipes.
     while True:
         pid = os.getpid()
-        with _as_accmon_error(), closing(LocalSource(settings)) as source:
+        with _as_accmon_error(), closing(LocalSource(settings, start)) as source:
+            asked_at = time.time()
             while os.getpid() == pid:
-                for newest in source.read(1.0)[-1:]:
-                    is_current = time.time() - newest.timestamp <= newest.overdue_after
-                    if is_current and newest.host.state != "starting":
-                        yield newest
+                newest = _newest(source)
+                # What a long pause has left waiting is too old, and may come in several parts.
+                oldest = min(asked_at, time.time()) - settings.interval - _DELIVERY_SECONDS
+                if newest and newest.timestamp >= oldest and newest.host.state != "starting":
+                    yield newest
+                    asked_at = time.time()
+
+
+def _newest(source: LocalSource) -> Snapshot | None:
+    snapshots = source.read(1.0)
+    while snapshots and (later := source.read(0)):
+        snapshots = later
+    return snapshots[-1] if snapshots else None
 
 
 def free_devices(

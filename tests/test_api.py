@@ -5,14 +5,18 @@ import os
 import re
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 import accmon
+from accmon import system
 from tests.machine import REPOSITORY, descendants, is_gone
-from tests.standins.nvml import GIB, uuid
+from tests.standins.nvml import GIB, PROMPT, uuid
 from tests.terminal import PATIENCE, wait_for
 from tests.test_queue import line_of
+from tests.test_run import wait_for_ticks
 
 # What the API must leave as it found it.
 STATE = """
@@ -148,7 +152,58 @@ print(tracked.job.verdict, tracked.job.detail); input()
 """
     program = start(machine, script)
     assert line_of(program.stdout).startswith("unknown Waiting for the NVIDIA driver")
-    wait_for(lambda: not descendants(program.pid), "the collector to be reaped")
+    wait_for(lambda: not collectors_of(machine), "the collector to end")
+    assert not descendants(program.pid)
+
+
+def collectors_of(machine):
+    """They are no descendants of the program, but have its environment."""
+    found = []
+    for each in psutil.process_iter(["cmdline", "environ"]):
+        is_ours = (each.info["environ"] or {}).get("HOME") == machine.env["HOME"]
+        if is_ours and "run_as_child" in " ".join(each.info["cmdline"] or ()):
+            found.append(each.pid)
+    return found
+
+
+def test_a_script_that_waits_for_all_of_its_children_does_not_meet_the_collector(machine, driver):
+    script = """
+snapshots = accmon.stream(0.1)
+next(snapshots)
+with accmon.track() as tracked:
+    workers = [os.fork() or os._exit(0) for _ in range(2)]
+    try:
+        while True:
+            workers.remove(os.wait()[0])
+    except ChildProcessError:
+        print(workers, len(next(snapshots).devices))
+print(tracked.job.verdict)
+"""
+    assert output_of(start(machine, script)) == "[] 2\nnever_opened\n"
+    wait_for(lambda: not collectors_of(machine), "the collectors to end")
+
+
+def test_after_a_pause_a_stream_gives_the_present_and_takes_no_pipe(machine):
+    driver = machine.gpus(32)
+    driver.set(**PROMPT)
+    driver.start_log()
+    script = """
+snapshots = accmon.stream(0.1)
+next(snapshots)
+print("pausing"); input()
+print(next(snapshots).devices[0].memory_used_bytes); input()
+"""
+    program = start(machine, script)
+    line_of(program.stdout)
+    # Linux shrinks all of a user's new pipes once they have 64 MiB of them together.
+    (collector,) = collectors_of(machine)
+    assert not [each for each in system.open_files(collector).values() if "pipe:" in each][2:]
+    wait_for_ticks(driver, 3)
+    driver.run(0, (machine.sleeper(), 8 * GIB, 90))
+    changed_at = time.time()
+    wait_for(lambda: time.time() > changed_at + 1, "a pause of ten intervals")
+    program.stdin.write(b"\n")
+    assert int(line_of(program.stdout)) == 8 * GIB
 
 
 def test_the_callers_forks_neither_stop_the_collector_nor_keep_it(machine, driver):
@@ -168,7 +223,7 @@ print(worker); input()
 """
     program = start(machine, script)
     worker = int(line_of(program.stdout))
-    (collector,) = [each.pid for each in descendants(program.pid) if each.pid != worker]
+    (collector,) = collectors_of(machine)
     program.kill()
     wait_for(lambda: is_gone(collector), "the collector to end")
     assert not is_gone(worker)

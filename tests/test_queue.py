@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -129,6 +130,47 @@ def test_a_claim_outlives_accmon_and_closed_descriptors_but_not_its_command(mach
     os.kill(run.pid, signal.SIGKILL)
     assert waiter.starts().gpus == "0"
     wait_for(lambda: is_gone(holder.pid), "the holder to end")
+
+
+@pytest.mark.parametrize(
+    ("launch", "is_accmon_killed"),
+    [
+        ("sleep 601 &", False),
+        ("env -i sleep 601 &", False),
+        # The worker begins only after accmon has gone, from a shell that ends at once.
+        ("(while kill -0 $PPID; do sleep 0.05; done; (sleep 601 &)) &", False),
+        ("sleep 601 & kill -KILL $PPID", True),
+    ],
+)
+def test_a_claim_lasts_while_what_the_command_left_running_does(machine, launch, is_accmon_killed):
+    machine.gpus(1)
+    run = Run(machine, 1, script=f"{SAY}; exec >&- 2>&-; {launch}").starts()
+    assert run.process.wait(PATIENCE) == (-signal.SIGKILL if is_accmon_killed else 0)
+
+    def worker():
+        found = (each for each in psutil.process_iter(["name"]) if each.info["name"] == "sleep")
+        for each in found:
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                if os.getsid(each.pid) == run.process.pid and each.cmdline()[1:] == ["601"]:
+                    return each
+        return None
+
+    left = wait_for(worker, "the worker")
+    waiter = Run(machine, 1, "--wait").waits()
+    assert availabilities(machine.snapshot()) == ["allocated"] and not waiter.has_output
+    left.kill()
+    assert waiter.starts().gpus == "0"
+
+
+def test_a_run_that_a_script_left_running_gets_the_scripts_gpu(machine):
+    machine.gpus(1)
+    inner = f"{ACCMON} run --gpus 1 --wait -- bash -c '{SAY}'"
+    script = f"(while kill -0 $PPID 2>&-; do sleep 0.05; done; {inner}; :) &"
+    outer = Run(machine, 1, script=script)
+    assert outer.process.wait(PATIENCE) == 0 and outer.starts().gpus == "0"
+    assert b"cannot tell" in (summary := outer.process.stderr.read())
+    assert b"left processes running" in summary
+    wait_for(lambda: availabilities(machine.snapshot()) == ["free"], "the claim's end")
 
 
 def test_a_command_that_cannot_start_leaves_no_claim(machine, driver):
@@ -291,7 +333,7 @@ def test_of_two_that_have_both_seen_a_gpu_free_one_claims_it_asleep_or_awake(mac
         for bus, ids in enumerate(["UU", "UP", "PU", "PP"]):
             names = {"U": f"GPU-x{'x' * bus}", "P": f"PCI-0{bus}:00.0"}
             gpus = [Device(names[id], "gpu", 0, "", f"0{bus}:00.0") for id in ids]
-            print(*(Claim([gpu], 0).take(()) for gpu in gpus), flush=True)
+            print(*(Claim([gpu], 0, {}).take(()) for gpu in gpus), flush=True)
     """
     done = subprocess.run([sys.executable, "-c", script], env=machine.env, capture_output=True)
     assert done.stdout == b"True False\n" * 4, done

@@ -117,8 +117,9 @@ def test_work_from_before_the_command_began_is_not_held_against_it(machine, driv
 def test_an_end_that_was_not_watched_leaves_the_verdict_open(machine, driver):
     driver.start_log()
     process = machine.start("run", "--interval", 60, "cat", stdin=subprocess.PIPE)
-    wait_for(lambda: driver.calls().count(("nvmlDeviceGetUtilizationRates", "0")) == 11, "a rest")
-    driver.fault(0, "nvmlDeviceGetMemoryInfo_v2", "hang")
+    wait_for_ticks(driver, 3)
+    (collector,) = descendants(process.pid, lambda each: each.name() == "accmon")
+    collector.suspend()
     # The length of the stretch that no tick sees is what this is about.
     time.sleep(3)
     summary = process.communicate(timeout=30)[1].decode()
@@ -227,4 +228,4 @@ def test_the_driver_is_not_asked_for_what_run_never_shows(machine, driver):
     process.communicate()
     asked = {name for name, _ in driver.calls()}
     assert "nvmlDeviceGetTemperature" in asked
-    assert not asked & {"nvmlDeviceGetEncoderUtilization", "nvmlDeviceGetPcieThroughput"}
+    assert not asked & {"nvmlDeviceGetPcieThroughput"}

@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accmon import system
 from accmon.choosing import ranking
 from accmon.choosing.pool import Pool
 from accmon.choosing.request import Request
@@ -25,7 +24,7 @@ from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Snapshot
 from accmon.outputs.phrases import why_no_device, why_no_match
 from accmon.sources.base import Source
-from accmon.system.claims import ARRIVING, Claim, Claims, Owner, new_ticket
+from accmon.system.claims import ARRIVING, Claim, Claims, Owner, new_ticket, running_around_us
 from accmon.vendors.selector import Variables
 
 _POLL_SECONDS, _EARLY_POLL_SECONDS, _FAR_BACK_POLL_SECONDS = 0.5, 0.05, 2.0
@@ -172,7 +171,7 @@ class _Chooser:
         """The pool, and the ids of the devices that others have, and that they wait for first."""
         devices = self._snapshot.devices if self._source.is_local else ()
         owners = {each.id: self._claims.owners(each) for each in devices}
-        enclosing = _running_around_us({owner for each in owners.values() for owner in each})
+        enclosing = running_around_us({owner for each in owners.values() for owner in each})
         if self._pool is None or enclosing != self._enclosing:
             within = [id for id in owners if enclosing and enclosing[-1] in owners[id]]
             self._pool = Pool(self._snapshot, self._request, self._environment, within)
@@ -228,7 +227,7 @@ class _Chooser:
         if not self._request.for_command:
             return Choice(chosen, pool)
         variables = pool.selector_of(chosen[0]).variables_for(chosen)
-        claim = Claim(chosen, self._depth)
+        claim = Claim(chosen, self._depth, variables)
         if not claim.take(self._enclosing):
             return None
         if self._told:
@@ -260,13 +259,3 @@ class _Chooser:
 
     def _gave_up(self) -> str:
         return f"gave up after waiting {self._waited()}"
-
-
-def _running_around_us(owners: set[Owner]) -> list[Owner]:
-    """Those that are this process or one of its ancestors, the outermost first."""
-    found: list[Owner] = []
-    stat = system.stat(os.getpid()) if owners else None
-    while stat:
-        found += [owner for owner in owners if owner.is_process(stat)]
-        stat = system.stat(stat.parent)
-    return sorted(found, key=lambda owner: owner.depth)

@@ -3,18 +3,21 @@
 import os
 import shlex
 import sys
+import time
 from argparse import Namespace
+
+from msgspec.structs import replace
 
 from accmon.cli.console import needs_ascii, tell
 from accmon.cli.sources import filters_of, settings_of
 from accmon.errors import Failure
 from accmon.formatting.text import shorten, to_ascii
 from accmon.model import secrets
-from accmon.model.settings import Followed
+from accmon.model.settings import Followed, Settings
 from accmon.outputs.followed import ReportFile, problem_of
 from accmon.outputs.run_summary import summary
 from accmon.sources.following import Following
-from accmon.system.supervisor import cpu_seconds_left
+from accmon.system.supervisor import cpu_seconds_left, has_left_processes
 
 _CPU_SECONDS_KEPT = 0.3
 
@@ -24,12 +27,16 @@ class Follower:
         self, options: Namespace, words: list[str], followed: Followed, report: str | int | None
     ) -> None:
         """`report` is the path or the descriptor for --report."""
-        self._options, self._started = options, followed.started
+        self._options, self._started, self._pid = options, followed.started, followed.leader
         self._report = None if report is None else ReportFile(report, followed.started)
         words = secrets.hide_in_arguments(words)
         name = shorten(shlex.join([os.path.basename(words[0]), *words[1:]]), 60)
+        settings = settings_of(options)
+        if "interval" not in options.given:
+            # The config file's interval is for watching a machine, and could outlast the command.
+            settings = replace(settings, interval=min(settings.interval, Settings().interval))
         self._following = Following(
-            settings_of(options), followed, filters_of(options), name, True, self._after_update
+            settings, followed, filters_of(options), name, "fork", self._after_update
         )
 
     def keep_report_current(self) -> None:
@@ -47,6 +54,9 @@ class Follower:
     def conclude(self, status: int, seconds: float) -> None:
         following, options = self._following, self._options
         account = following.finish(status, seconds)
+        if account.verdict != "used" and has_left_processes(self._pid, time.time() - self._started):
+            account.miss(account.ticks or 1)
+            following.unwatched = "it has left processes running, which may yet use a GPU"
         # First the report, since whoever reads stderr may have stopped reading.
         try:
             if self._report:

@@ -54,7 +54,7 @@ def _request_of(options: Namespace) -> Request:
 
 def _choose_here(options: Namespace) -> Choice:
     request = _request_of(options)
-    source = LocalSource(settings_for(request, settings_of(options)), may_fork=True)
+    source = LocalSource(settings_for(request, settings_of(options)), "fork")
     return choose(request, source, complain)
 
 

@@ -49,4 +49,4 @@ def open_source(options: Namespace, for_view: bool = False, **more: float) -> So
     from accmon.sources.local import LocalSource
 
     settings = replace(settings, for_view=for_view)
-    return LocalSource(settings, may_fork=threading.active_count() == 1)
+    return LocalSource(settings, "fork" if threading.active_count() == 1 else "spawn")

@@ -5,7 +5,7 @@ import os
 import msgspec
 
 from accmon import log
-from accmon.system.child import Child
+from accmon.system.child import Child, Start
 
 _started_early: list[Child] = []
 
@@ -17,15 +17,15 @@ def start_early() -> None:
     until it has its settings, and ends with this process if it never gets them.
     """
     try:
-        _started_early.append(Child(collect, may_fork=True))
+        _started_early.append(Child(collect, "fork"))
     except OSError as error:
         # `start` tries again, and its caller tells the user.
         log.exception("starting the collector early", error)
 
 
-def start(may_fork: bool) -> Child:
+def start(how: Start) -> Child:
     """A collector that waits for its settings. Raises OSError."""
-    return _started_early.pop() if _started_early else Child(collect, may_fork)
+    return _started_early.pop() if _started_early else Child(collect, how)
 
 
 def collect(control: int, output: int) -> int:

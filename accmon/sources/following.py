@@ -18,10 +18,13 @@ from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Snapshot
 from accmon.model.times import instant
 from accmon.sources.local import LocalSource
+from accmon.system.child import Start
 
 # More than the default interval leaves unwatched after the last tick.
 _NOTABLE_TAIL_SECONDS = 2.0
 _LAST_TICK_SECONDS = 0.8
+# Until it has been seen at work, a process is looked for this often, whatever the interval.
+_SEARCH_SECONDS = 1.0
 
 
 class Following:
@@ -31,7 +34,7 @@ class Following:
         followed: Followed,
         filters: Filters,
         name: str,
-        may_fork: bool = False,
+        start: Start = "disown",
         after_update: Callable[["Following"], None] = lambda _: None,
     ) -> None:
         """`after_update` is called on the thread. An exception from it ends the watching."""
@@ -45,9 +48,10 @@ class Following:
         self._interval, self._after_update = settings.interval, after_update
         self._account: JobAccount | None = None
         self._lock = threading.Lock()
+        self._asked_at = 0.0
         self._wants_tick = self._ended = self._is_final = False
         settings = replace(settings, topology=False, unattended=True, followed=followed)
-        self._source = LocalSource(settings, may_fork)
+        self._source = LocalSource(settings, start)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         try:
             self._thread.start()
@@ -64,9 +68,9 @@ class Following:
     def _watch(self) -> None:
         try:
             while not self._ended:
-                self._take(self._interval + 1)
-                if self._wants_tick:
-                    self._wants_tick = False
+                self._take(_SEARCH_SECONDS / 4 if self._is_searching else self._interval + 1)
+                if self._wants_tick or self._is_search_due():
+                    self._wants_tick, self._asked_at = False, time.time()
                     self._source.ask_for_tick()
                 self._after_update(self)
             self._take(0)
@@ -77,6 +81,17 @@ class Following:
             self.failure = str(error) if is_explained else f"the watching failed: {error!r}"
         finally:
             self._source.close()
+
+    @property
+    def _is_searching(self) -> bool:
+        is_unseen = self._account is not None and self._account.verdict != "used"
+        return is_unseen and self._interval > _SEARCH_SECONDS
+
+    def _is_search_due(self) -> bool:
+        """Only once the last request has been answered, so that none pile up."""
+        if not (self._is_searching and self.latest):
+            return False
+        return self._asked_at <= self.latest.timestamp <= time.time() - _SEARCH_SECONDS
 
     def _take_last_tick(self) -> None:
         """Its only work may have come after the last tick."""
@@ -136,7 +151,7 @@ class Following:
         unseen += gaps if gaps > _NOTABLE_TAIL_SECONDS else 0
         self.unwatched = None
         if unseen and account.verdict != "used":
-            account.miss(ticks=math.ceil(unseen / self._interval))
+            account.miss(ticks=math.ceil(unseen / min(self._interval, _SEARCH_SECONDS)))
             self.unwatched = f"{units.duration(unseen)} of it were not watched"
         account.job = replace(
             account.job,

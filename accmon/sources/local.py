@@ -19,7 +19,7 @@ from accmon.sources import collector_entry
 from accmon.sources.backoff import Backoff
 from accmon.sources.base import Source, Update
 from accmon.sources.lines import LineSplitter
-from accmon.system.child import Child
+from accmon.system.child import Child, Start
 from accmon.system.tasks import CRASH_FRAME_FILE
 
 # The collector says something about once a second, whatever its interval and its drivers do.
@@ -37,14 +37,15 @@ _CRASHED_TASK = re.compile(rf'File "{CRASH_FRAME_FILE}", line \S+ in (.+)')
 class LocalSource(Source):
     is_local = True
 
-    def __init__(self, settings: Settings, may_fork: bool = False) -> None:
-        """Only the command line, which has no other thread yet, may have its collector forked."""
+    def __init__(self, settings: Settings, start: Start = "spawn") -> None:
         super().__init__()
-        self._settings, self._is_command_line = settings, may_fork
+        self._settings, self._is_command_line = settings, start == "fork"
+        # By the time of a restart there may be other threads.
+        self._restart: Start = "spawn" if start == "fork" else start
         self._dying: Child | None = None
         self._status_due = 0.0
         self._forget_failures()
-        self._start_collector(may_fork)
+        self._start_collector(start)
         # The first snapshot needs these, and they can be imported while it is being taken.
         import_module("accmon.model.wire")
         import_module("accmon.accounts.watch")
@@ -56,7 +57,7 @@ class LocalSource(Source):
         )
         self._latest: Snapshot | None = None
 
-    def _start_collector(self, may_fork: bool = False) -> None:
+    def _start_collector(self, start: Start) -> None:
         self._collector: Child | None = None
         self._lines = LineSplitter()
         self._crashed_task: str | None = None
@@ -68,7 +69,7 @@ class LocalSource(Source):
         barred_until = {name: each.retry_at for name, each in self._crashes.items()}
         settings = replace(self._settings, barred_until=barred_until, earlier=self._latest)
         try:
-            self._collector = collector_entry.start(may_fork)
+            self._collector = collector_entry.start(start)
         except OSError as error:
             log.exception("starting the collector", error)
             self._problem = f"The collector cannot be started: {error.strerror}"
@@ -160,7 +161,7 @@ class LocalSource(Source):
         elif collector.status and collector.status < 0:
             cause = f"{signal.strsignal(-collector.status)}".lower()
         else:
-            cause = f"exit status {collector.status}"
+            cause = f"exit status {collector.status}" if collector.status else "it was killed"
         log.note(f"the collector ended with status {collector.status}")
         self._backoff.failed(collector.started_at)
         self._problem, self._status_due = f"The collector ended: {cause}", 0.0
@@ -175,7 +176,7 @@ class LocalSource(Source):
         elif (wait := self._backoff.retry_at - time.monotonic()) > 0:
             self._wakeup.wait(min(wait, timeout))
         else:
-            self._start_collector()
+            self._start_collector(self._restart)
 
     def ask_for_tick(self) -> None:
         if self._collector:

@@ -9,18 +9,23 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 from accmon import log, system
 
 if sys.platform == "linux" and system.IS_LINUX:
     from accmon.system.linux import child as linux_child
+    from accmon.system.linux.child import channel as _channel
+else:
+    _channel = os.pipe
 
 # The child's work, given its control pipe and its output pipe. It returns the exit status.
 Entry = Callable[[int, int], int]
 
-# So that on Linux neither side has to wait when the other is held up for some seconds.
-PIPE_BYTES = 1 << 20
+# How the child is started. Only a program with no other thread may have it forked. A library's
+# is disowned, so that the program around it does not meet it in os.wait().
+Start = Literal["fork", "spawn", "disown"]
+
 _POLITE_SECONDS = 0.4
 # The parent's import path is passed on whole, so the working directory cannot shadow a module.
 _BOOTSTRAP = (
@@ -35,13 +40,13 @@ class _Process(Protocol):
 
 
 class Child:
-    def __init__(self, entry: Entry, may_fork: bool) -> None:
-        """`entry` is a module's function. Only a program with no other thread may fork."""
+    def __init__(self, entry: Entry, start: Start) -> None:
+        """`entry` is a module's function."""
         (control, self._control), (self.output, output) = _pipes()
         self.started_at = time.monotonic()
         self.status: int | None = None
         try:
-            self._process = _start(entry, control, output, may_fork)
+            self._process = _start(entry, control, self._control, output, start)
         except OSError:
             os.close(self._control)
             os.close(self.output)
@@ -77,7 +82,7 @@ class Child:
         while time.monotonic() < deadline and system.wait_for_input(
             [self.output], deadline - time.monotonic()
         ):
-            if not os.read(self.output, PIPE_BYTES):
+            if not os.read(self.output, 1 << 16):
                 break
         os.close(self.output)
         if not self._ends_within(min(deadline - time.monotonic(), 0.1)):
@@ -111,7 +116,7 @@ def _pipes() -> list[tuple[int, int]]:
     pipes: list[tuple[int, int]] = []
     with ExitStack() as spare:
         while len(pipes) < 2:
-            if min(pipe := os.pipe()) > 2:
+            if min(pipe := _channel()) > 2:
                 pipes.append(pipe)
             else:
                 spare.callback(os.close, pipe[0])
@@ -119,12 +124,14 @@ def _pipes() -> list[tuple[int, int]]:
     return pipes
 
 
-def _start(entry: Entry, control: int, output: int, may_fork: bool) -> _Process:
+def _start(entry: Entry, control: int, to_control: int, output: int, start: Start) -> _Process:
     code = _BOOTSTRAP.format(module=entry.__module__, function=entry.__name__)
     command = [sys.executable, "-c", code, *sys.path]
     if sys.platform == "linux" and system.IS_LINUX:
-        linux_child.enlarge((control, output), PIPE_BYTES)
-        if may_fork:
+        if start == "disown":
+            command[2] = linux_child.DISOWNING + code
+            return linux_child.Disowned(linux_child.spawn(command, control, output), to_control)
+        if start == "fork":
             return linux_child.fork(partial(run_as_child, entry), control, output)
         return linux_child.spawn(command, control, output)
     # Imported late, since Linux does without the subprocess module.

@@ -36,6 +36,8 @@ _TICKET_PID_BITS = 6
 _LONGEST_START_SECONDS = 20
 # In place of a device's id: the queue of those who have yet to learn which devices there are.
 ARRIVING = "arriving"
+# Names the claims that a process runs under, also once it is no descendant of their commands.
+_VARIABLE = "ACCMON_CLAIMS"
 
 
 class Owner(Struct, frozen=True):
@@ -49,6 +51,21 @@ class Owner(Struct, frozen=True):
 
     def is_process(self, stat: system.Stat) -> bool:
         return (stat.pid, stat.start_ticks) == (self.pid, self.start_ticks)
+
+    @property
+    def key(self) -> str:
+        return f"{self.pid}:{self.start_ticks}"
+
+
+def running_around_us(owners: Collection[Owner]) -> list[Owner]:
+    """Those that are this process, or that it descends from. The outermost come first."""
+    inherited = os.environ.get(_VARIABLE, "").split()
+    found = {owner for owner in owners if owner.key in inherited}
+    stat = system.stat(os.getpid()) if owners else None
+    while stat:
+        found.update(owner for owner in owners if owner.is_process(stat))
+        stat = system.stat(stat.parent)
+    return sorted(found, key=lambda owner: owner.depth)
 
 
 def _area(kind: int, *name: object) -> range:
@@ -132,12 +149,15 @@ class Claims:
 class Claim:
     """Some devices, for a command that is about to be started."""
 
-    def __init__(self, devices: Sequence[Device], depth: int) -> None:
+    def __init__(
+        self, devices: Sequence[Device], depth: int, variables: dict[str, str | None]
+    ) -> None:
+        """`variables` are the changes to the command's environment. `on_start` adds one."""
         if depth > _DEEPEST:
             raise Failure(f"`run --gpus` is nested more than {_DEEPEST + 1} deep")
         self._devices, self._first = devices, Owner(0, 0, depth)
         self._areas = [area for device in devices for area in _claim_areas(device)[0]]
-        self._marks = Marks()
+        self._marks, self._variables = Marks(), variables
 
     def take(self, enclosing: Collection[Owner]) -> bool:
         """False where somebody else has or wants one of the devices.
@@ -161,10 +181,11 @@ class Claim:
         return True
 
     def on_start(self, pid: int) -> None:
-        """From now on, the claim lasts as long as that process does."""
+        """From now on, the claim lasts as long as that process, or what it leaves running."""
         stat = system.stat(pid)
         owner = Owner(pid, stat.start_ticks if stat else 0, self._first.depth)
-        self._marks.last_as_long_as(owner.pid, owner.start_ticks)
+        self._variables[_VARIABLE] = f"{os.environ.get(_VARIABLE, '')} {owner.key}".lstrip()
+        self._marks.last_as_long_as(owner.pid, owner.start_ticks, (_VARIABLE, owner.key))
         for area in self._areas:
             self._marks.add(_span_of(owner, area))
             self._marks.remove(_span_of(self._first, area))

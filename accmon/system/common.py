@@ -66,4 +66,5 @@ def find_program(name: str) -> str | None:
 
 def is_broken_pipe(error: OSError) -> bool:
     """For the error of a write. Windows calls a pipe without a reader an invalid argument."""
-    return error.errno == errno.EPIPE or (sys.platform == "win32" and error.errno == errno.EINVAL)
+    is_invalid = sys.platform == "win32" and error.errno == errno.EINVAL
+    return error.errno in (errno.EPIPE, errno.ECONNRESET) or is_invalid

@@ -55,7 +55,7 @@ class Marks:
     def prepare_to_outlast_us(self) -> None:
         pass
 
-    def last_as_long_as(self, pid: int, start_ticks: int) -> None:
+    def last_as_long_as(self, pid: int, start_ticks: int, inherited: tuple[str, str]) -> None:
         self._keeper = pid, start_ticks
 
     def let_go(self) -> None:

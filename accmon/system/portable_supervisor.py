@@ -14,7 +14,13 @@ from typing import NoReturn
 from accmon import system
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND
 
-__all__ = ["Supervisor", "cpu_seconds_left", "descriptor_named", "end_as_interrupted"]
+__all__ = [
+    "Supervisor",
+    "cpu_seconds_left",
+    "descriptor_named",
+    "end_as_interrupted",
+    "has_left_processes",
+]
 
 # Windows runs no signal handler during a wait.
 _WAIT_SECONDS = 0.2
@@ -74,6 +80,11 @@ def descriptor_named(path: str) -> int | None:
 
 def end_as_interrupted() -> NoReturn:
     os._exit(128 + signal.SIGINT)
+
+
+def has_left_processes(pid: int, age: float) -> bool:
+    """Only Linux tells whose an orphan was."""
+    return False
 
 
 def cpu_seconds_left() -> float:

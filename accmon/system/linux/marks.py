@@ -10,10 +10,12 @@ import os
 import signal
 import struct
 import sys
+import time
 from contextlib import suppress
 
 from accmon import log
 from accmon.system import linux, posix
+from accmon.system.linux.survivors import Survivors
 
 assert sys.platform == "linux"
 
@@ -23,6 +25,9 @@ _FILES = ("/dev/zero", "/proc/self/ns/user")
 # A Python that was built for an old C library lacks these names.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _HOLDER_POLL_SECONDS = 0.2
+# Each look lists every process.
+_SURVIVORS_POLL_SECONDS = 0.5
+_HOLDER_ANSWER_SECONDS = 2.0
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -62,17 +67,18 @@ class Marks:
 
     def prepare_to_outlast_us(self) -> None:
         """Fork a holder. A command may close the marks, or hand them on to a daemon."""
-        reading, self._to_holder = os.pipe()
+        (orders, self._to_holder), (self._from_holder, reply) = os.pipe(), os.pipe()
+        session, parent = os.getsid(0), os.getpid()
         self._holder = os.fork()
         if self._holder == 0:
             try:
                 posix.block_signals()
                 os.setsid()
                 linux.rename_process(b"gpu-claim")
-                linux.close_descriptors_except((reading, *self.descriptors))
+                linux.close_descriptors_except((orders, reply, *self.descriptors))
                 os.chdir("/")
-                if words := os.read(reading, 64).split():
-                    _wait_for_end(*map(int, words))
+                if order := os.read(orders, 256).decode().split():
+                    _outlast(order, session, parent, reply)
                 self.remove()
             except Exception as error:
                 # accmon itself keeps the marks for as long as it lives.
@@ -80,23 +86,43 @@ class Marks:
                 log.exception("holding a claim", error)
             finally:
                 os._exit(0)
-        os.close(reading)
+        os.close(orders)
+        os.close(reply)
 
-    def last_as_long_as(self, pid: int, start_ticks: int) -> None:
+    def last_as_long_as(self, pid: int, start_ticks: int, inherited: tuple[str, str]) -> None:
+        """That process, and what it leaves running. `inherited` is as for Survivors."""
         # Where the holder has been killed, accmon itself still keeps the marks.
         with suppress(BrokenPipeError):
-            os.write(self._to_holder, b"%d %d" % (pid, start_ticks))
+            os.write(self._to_holder, " ".join(map(str, (pid, start_ticks, *inherited))).encode())
 
     def let_go(self) -> None:
-        """Once that process has ended, so that the next need not wait for the holder to notice."""
+        """Once that process has ended, so that the next need not wait for the holder to notice.
+
+        The holder also has to see the orphans while they are still ours.
+        """
         with suppress(ChildProcessError):
             if os.waitpid(self._holder, os.WNOHANG)[0] == 0:
                 os.kill(self._holder, signal.SIGCONT)
-                os.waitpid(self._holder, 0)
+                has_answered = posix.wait_for_input([self._from_holder], _HOLDER_ANSWER_SECONDS)
+                if has_answered and not os.read(self._from_holder, 1):
+                    os.waitpid(self._holder, 0)
 
     def close(self) -> None:
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+
+def _outlast(order: list[str], session: int, parent: int, reply: int) -> None:
+    """Wait for the command that `last_as_long_as` has named, and for what it leaves running."""
+    pid, start_ticks = int(order[0]), int(order[1])
+    _wait_for_end(pid, start_ticks)
+    survivors = Survivors((session, pid), start_ticks, parent, (order[2], order[3]))
+    if survivors.any_left():
+        # accmon may have been killed.
+        with suppress(BrokenPipeError):
+            os.write(reply, b"kept")
+        while survivors.any_left():
+            time.sleep(_SURVIVORS_POLL_SECONDS)
 
 
 def _wait_for_end(pid: int, start_ticks: int) -> None:

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from accmon import log
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND
-from accmon.system.linux import adopt_orphans
+from accmon.system.linux import TICKS_PER_SECOND, adopt_orphans, uptime
 from accmon.system.linux.foreground import Foreground
 from accmon.system.linux.inheritance import (
     descriptor_named,
@@ -23,11 +23,18 @@ from accmon.system.linux.inheritance import (
     inherited_descriptors,
     let_go,
 )
-from accmon.system.linux.witness import ALL_SIGNALS, Witness
+from accmon.system.linux.survivors import Survivors
+from accmon.system.linux.witness import ALL_SIGNALS, WITNESS_NAME, Witness
 
 assert sys.platform == "linux"
 
-__all__ = ["Supervisor", "cpu_seconds_left", "descriptor_named", "end_as_interrupted"]
+__all__ = [
+    "Supervisor",
+    "cpu_seconds_left",
+    "descriptor_named",
+    "end_as_interrupted",
+    "has_left_processes",
+]
 
 _SI_QUEUE = -1
 # Every other signal may be a warning that KILL follows.
@@ -42,6 +49,8 @@ _ROUTINE = {
 # Whoever signals processes one by one may reach a witness this much later, or earlier, than us.
 _LATER_SECONDS = 0.05
 _EARLIER_SECONDS = 1.0
+# A helper such as multiprocessing's resource tracker ends just after the command.
+_LINGERING_SECONDS = 0.5
 
 
 class Supervisor:
@@ -102,7 +111,7 @@ class Supervisor:
         adopt_orphans()
         try:
             let_go(given)
-            self._in_group = Witness(b"signal-witness", self.pid, leaves_group=False)
+            self._in_group = Witness(WITNESS_NAME.encode(), self.pid, leaves_group=False)
             title = os.fsencode(" ".join(["witness", *words]))
             self._outside = Witness(title, self.pid, leaves_group=True)
         except OSError as error:
@@ -219,6 +228,16 @@ def end_as_interrupted() -> NoReturn:
     _raise(signal.SIGINT)
     # The first process of a container cannot.
     os._exit(128 + signal.SIGINT)
+
+
+def has_left_processes(pid: int, age: float) -> bool:
+    """Whether the command, which began `age` seconds ago and has ended, left some running."""
+    start_ticks = int((uptime() - age) * TICKS_PER_SECOND)
+    survivors = Survivors((os.getsid(0), pid), start_ticks, os.getpid())
+    deadline = time.monotonic() + _LINGERING_SECONDS
+    while (are_left := survivors.any_left()) and time.monotonic() < deadline:
+        time.sleep(_LATER_SECONDS)
+    return are_left
 
 
 def cpu_seconds_left() -> float:

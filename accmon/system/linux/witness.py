@@ -14,6 +14,7 @@ from accmon.system.posix import wait_for_input
 
 assert sys.platform == "linux"
 
+WITNESS_NAME = "signal-witness"
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 # The parent's orders. The kernel delivers the highest numbers last, after whatever was pending.
 _CATCH_UP = signal.SIGRTMAX
@@ -37,7 +38,7 @@ class Witness:
                 end_with_parent(signal.SIGKILL)
                 if leaves_group:
                     os.setsid()
-                rename_process(b"signal-witness", title)
+                rename_process(WITNESS_NAME.encode(), title)
                 close_descriptors_except((writing,))
                 if os.getppid() == parent:
                     _report_signals(writing, parent, command)
