@@ -16,10 +16,13 @@ from tests.snapshots import gpu, snapshot
 JAX_12 = "jax_cuda12_plugin-0.6.2", "jax_cuda12_pjrt-0.6.2"
 JAX_13 = "jax_cuda13_plugin-0.6.2", "jax_cuda13_pjrt-0.6.2"
 RUNTIME_12, RUNTIME_13 = "nvidia_cuda_runtime_cu12-12.8.90", "nvidia_cuda_runtime-13.0.96"
+INDEX = "--index-url https://download.pytorch.org/whl/"
 DRIVERS = {
     470: ("470.256.02", "11.4"),
     535: ("535.54.03", "12.2"),
+    540: ("540.4.0", "12.6"),
     570: ("570.26", "12.8"),
+    580: ("580.00", "13.0"),
     610: ("610.57.04", "13.3"),
 }
 
@@ -28,7 +31,7 @@ def test_a_cpu_torch_beside_a_gpu(machine):
     bare_metal(machine)
     venv = active_venv(machine).torch("2.8.0+cpu")
     words = "In ~/venv (the active environment), torch 2.8.0+cpu is built for the CPU alone"
-    command = "the cu126 build: run `~/venv/bin/python3 -m pip install --force-reinstall torch`"
+    command = f"`~/venv/bin/python3 -m pip install --force-reinstall torch {INDEX}cu126`"
     examine(machine).cannot_start("framework", words, command)
     venv.torch("2.8.0+cu124", "12.4", CU124).jax()
     assert "jax 0.6.2 has no CUDA plugin" in examine(machine).is_healthy().said("framework")
@@ -121,7 +124,7 @@ def old_tensorflow(venv):
         (lambda v: v.torch("2.8.0", "12.8", CU128), "8.7", "warn!", "JetPack"),
         (lambda v: v.torch("2.8.0", "12.8", CU128), None, "skip", "architecture is unknown"),
         (conda_torch, "8.6", "pass", "has code"),
-        (conda_torch, "12.0", "warn!", "conda-forge pytorch-gpu cuda-version=12.8"),
+        (conda_torch, "12.0", "warn!", "conda-forge pytorch-gpu 'cuda-version=12.*'"),
         (lambda v: v.jax(), "8.0", "warn!", "'jax[cuda12]'"),
         (lambda v: v.jax(*JAX_12), "8.0", "pass", "for CUDA 12"),
         (lambda v: v.jax(JAX_12[0]), "8.0", "warn!", "lacks jax-cuda12-pjrt"),
@@ -149,6 +152,70 @@ def test_each_kind_of_install(venv, install, capability, expected, words):
     assert (statuses, words in text) == (expected, True), text
 
 
+@pytest.mark.parametrize(
+    ("branch", "capability", "words"),
+    [
+        (570, "8.0", "cu126`."),
+        (535, "9.0", "cu126`."),
+        (570, "12.0", "cu128`. Those builds end with torch 2.11. Later ones need driver 580.65.06"),
+        (610, "12.0", "cu130`. None"),
+        (610, "6.1", "cu126`. Those builds end with torch 2.14. None"),
+        (470, "8.0", "cu118`."),
+        (470, "12.0", "cu130`. None"),
+    ],
+)
+def test_the_torch_that_is_advised_is_the_latest_to_run_here(venv, branch, capability, words):
+    venv.torch("2.8.0+cpu")
+    text = judge(frameworks.check, capability, branch)[1]
+    assert f"torch {INDEX}{words}" in f"{text} None"
+    assert ("First update to driver 580" in text) == ((branch, capability) == (470, "12.0"))
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv", "conda"])
+def test_what_is_compiled_against_torch_is_installed_with_it(venv, installer):
+    def advice():
+        return judge(frameworks.check, branch=610)[1]
+
+    Venv(venv.prefix, "uv = 0.9.0" * (installer == "uv")).torch("2.8.0+cpu")
+    if installer == "conda":
+        venv.conda("pytorch-2.8.0-cpu_mkl_py311_h1_100")
+    start, end = {
+        "pip": ("--force-reinstall torch", f"{INDEX}cu130`"),
+        "uv": ("--reinstall torch", "--torch-backend=cu130`"),
+        "conda": ("conda-forge pytorch-gpu", "'cuda-version=13.*'`"),
+    }[installer]
+    assert f"{start} {end}" in advice()
+    venv.wheels("torchvision-0.23.0+cpu", "torchmetrics-1.8.0")
+    assert f"{start} torchvision {end}" in advice()
+    venv.wheels("torchaudio-2.8.0")
+    assert f"{start} torchvision torchaudio {end}" in advice()
+
+
+@pytest.mark.parametrize("way", ["LD_LIBRARY_PATH", "ld.so.conf.d", "ld.so.cache", "shadowed"])
+def test_only_a_newer_drivers_libcuda_outweighs_what_nvml_says(venv, tmp_path, monkeypatch, way):
+    def libcuda(folder, version):
+        (root / folder).mkdir(parents=True)
+        (root / folder / f"libcuda.so.{version}").touch()
+        (root / folder / "libcuda.so.1").symlink_to(f"libcuda.so.{version}")
+        return str(root / folder)
+
+    root = tmp_path / "root"
+    venv.wheels(RUNTIME_12)
+    monkeypatch.setitem(DRIVERS, 470, ("470.256.02", "12.8"))
+    own, newer = libcuda("own", "470.256.02"), libcuda("newer", "570.26")
+    (root / "etc/ld.so.conf.d").mkdir(parents=True)
+    if way == "ld.so.conf.d":
+        (root / "etc/ld.so.conf.d/00-compat.conf").write_text("/newer\n")
+    elif way == "ld.so.cache":
+        (root / "etc/ld.so.cache").write_bytes(b"glibc\0/lib/libc.so.6\0/newer/libcuda.so.1\0")
+    else:
+        monkeypatch.setenv("LD_LIBRARY_PATH", f"{own}:{newer}" if way == "shadowed" else newer)
+    status, text = judge(versions.cuda_version, branch=470)
+    assert (status, "forward compat" in text) == (
+        ("pass", False) if way == "shadowed" else ("note", True)
+    )
+
+
 def test_jax_on_the_cpu_by_choice_is_no_fault(venv, monkeypatch):
     venv.jax()
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
@@ -164,7 +231,11 @@ def test_jax_on_the_cpu_by_choice_is_no_fault(venv, monkeypatch):
         (lambda v: v.wheels(RUNTIME_13), 610, "7.5", ("pass", "pass"), "CUDA 13.0"),
         (lambda v: v.wheels("cupy_cuda12x-13.3.0"), 570, "3.7", ("pass", "fail!"), "Kepler"),
         (lambda v: v.wheels("cupy_cuda12x-13.3.0"), 570, "12.0", ("pass", "pass"), "CUDA 12 "),
-        (lambda v: v.torch("2.9.0", "13.0"), 570, "8.0", ("fail!", "pass"), "the cu128 build"),
+        (lambda v: v.torch("2.9.0", "13.0"), 570, "8.0", ("fail!", "pass"), "whl/cu126"),
+        # The drivers of Jetson's Orin and Thor have numbers of their own.
+        (lambda v: v.torch("2.8.0", "12.6"), 540, "8.7", ("pass", "pass"), "supports CUDA 12.6"),
+        (lambda v: v.torch("2.8.0", "12.9"), 540, "8.7", ("note", "pass"), "driver's CUDA 12.6"),
+        (lambda v: v.torch("2.12.0", "13.2"), 580, "11.0", ("note", "pass"), "minor-version"),
         (lambda v: v.torch("2.6.0", "12.4"), 570, "12.0", ("pass", "warn"), "predates"),
         (lambda v: v.torch("1.7.1", "11.0"), 570, "8.9", ("pass", "pass"), "CUDA 11.0"),
         (

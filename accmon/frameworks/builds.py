@@ -57,6 +57,13 @@ def read_all(environment: Environment) -> list[Build]:
     return builds
 
 
+def companions(environment: Environment, framework: str) -> list[str]:
+    """The installed packages that are compiled against it, and break if it is replaced alone."""
+    installed = {package.name for package in environment.packages()}
+    names = ("torchvision", "torchaudio") if framework == "torch" else ()
+    return [name for name in names if name in installed]
+
+
 def _unknown(framework: str, package: Package | None, reason: str) -> Build:
     version = package.version if package else ""
     return Build(framework=framework, version=version, platforms=None, unknown_because=reason)
@@ -163,7 +170,12 @@ def _jax(environment: Environment, packages: list[Package]) -> Build | None:
     has_libtpu = _named(packages, "libtpu(_nightly)?") or os.path.isfile(
         os.environ.get("TPU_LIBRARY_PATH", "")
     )
-    marks = {"cuda": cuda, "tpu": has_libtpu, "rocm": _named(packages, r"jax_rocm\d*_plugin")}
+    marks = {
+        "cuda": cuda,
+        "tpu": has_libtpu,
+        "rocm": _named(packages, r"jax_rocm\d*_plugin"),
+        "xpu": _named(packages, "jax_oneapi_(plugin|pjrt)|intel_extension_for_openxla"),
+    }
     return Build(
         framework="jax",
         version=jaxlib.version,

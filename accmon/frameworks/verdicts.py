@@ -15,6 +15,13 @@ _PLATFORM_NAMES = {
     "xpu": "Intel's GPUs",
     "tpu": "TPUs",
 }
+# What JAX_PLATFORMS may call each.
+_JAX_NAMES = {
+    "cuda": {"cuda", "gpu"},
+    "rocm": {"rocm", "gpu"},
+    "xpu": {"oneapi", "gpu", "sycl", "xpu"},
+    "tpu": {"tpu"},
+}
 
 
 def built_for(build: Build) -> str:
@@ -33,8 +40,11 @@ def not_checked(environment: Environment, build: Build) -> Result:
 
 def kept_off(build: Build, platform: str) -> Result | None:
     choice = os.environ.get("JAX_PLATFORMS", "")
-    wanted = {"cuda" if each == "gpu" else each for each in choice.lower().split(",")}
-    if build.framework != "jax" or not choice or platform in wanted:
+    if (
+        build.framework != "jax"
+        or not choice
+        or _JAX_NAMES[platform] & {*choice.lower().split(",")}
+    ):
         return None
     summary = f"JAX_PLATFORMS keeps {build.title} off {_PLATFORM_NAMES[platform]}, as was chosen."
     return Result("note", summary, "Unset it to use them.")

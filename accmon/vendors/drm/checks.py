@@ -142,7 +142,8 @@ def frameworks(
             results[name] = fit(environment, build, gpus)
         else:
             summary = f"{build.title} {verdicts.built_for(build)}, so it cannot use {named(gpus)}."
-            results[name] = [about(gpus, Result("warn", summary, install(name, runtime), "stops"))]
+            fix = _install(environment, name, platform, runtime)
+            results[name] = [about(gpus, Result("warn", summary, fix, "stops"))]
             unrelated.add(name)
     visible = selector.visible()
     offered = [g for g in gpus if not selector.why_closed(g) and (visible is None or g in visible)]
@@ -150,12 +151,17 @@ def frameworks(
         variables = selector.variables_for(offered)
         for each in trial.run_all(request.python, platform, variables, request.deadline):
             name = each.framework
-            tried = trial.as_a_whole(each, "device", explanations, install(name, runtime))
+            fix = _install(environment, name, platform, runtime)
+            tried = trial.as_a_whole(each, "device", explanations, fix)
             if tried.effect == "ran" or name not in unrelated:
                 results[name] = [about(offered, tried)]
                 unrelated.discard(name)
     return verdicts.together(environment, results, unrelated)
 
 
-def install(framework: str, runtime: str) -> str:
-    return f"Install {framework}'s build for {runtime}, as its own installation guide says."
+def _install(environment: Environment, framework: str, platform: str, runtime: str) -> str:
+    if (framework, platform) == ("jax", "xpu"):
+        command = environment.install_command("--upgrade", "jax[oneapi]")
+        return f"With Python 3.12 or later, run `{command}`."
+    packages = " and ".join([framework, *builds.companions(environment, framework)])
+    return f"Install {packages} for {runtime}, as {framework}'s own installation guide says."

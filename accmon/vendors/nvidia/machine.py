@@ -40,5 +40,11 @@ def kernel_module() -> KernelModule | None:
     return KernelModule(match[1], "Open Kernel Module" in text) if match else None
 
 
+def driver_of_library(real_path: str) -> str | None:
+    """The version of the driver that a libcuda belongs to, which ends its name."""
+    match = re.search(r"\.so\.([0-9]{3}\.[0-9.]+)$", real_path)
+    return match[1] if match else None
+
+
 def version_tuple(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"[0-9]{1,9}", version))

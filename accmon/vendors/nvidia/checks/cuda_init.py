@@ -10,6 +10,7 @@ from msgspec import Struct
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci, programs
 from accmon.vendors.nvidia.checks.gpus import driver_of
+from accmon.vendors.nvidia.machine import driver_of_library
 from accmon.vendors.nvidia.selector import ids_of
 
 # Several GPUs without persistence mode can take this long.
@@ -59,9 +60,7 @@ class Report(Struct, frozen=True):
 
     @property
     def driver_version(self) -> str | None:
-        """Of the driver that the library belongs to, which ends its name."""
-        match = re.search(r"\.so\.([0-9]{3}\.[0-9.]+)$", self.real_path)
-        return match[1] if match else None
+        return driver_of_library(self.real_path)
 
     @property
     def is_compat(self) -> bool:

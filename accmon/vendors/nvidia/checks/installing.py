@@ -1,6 +1,7 @@
 """The command that installs a build of a framework for these GPUs and this driver."""
 
 from accmon import system
+from accmon.frameworks import builds
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.model.checks import Request
@@ -18,25 +19,27 @@ _TORCH_BUILDS: dict[Version, str] = {
     (12, 8): "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",
     (13, 0): "sm_75 sm_80 sm_86 sm_90 sm_100 sm_110 sm_120",
 }
+# The last release of torch for each CUDA that it has since dropped.
+_LAST_TORCH: dict[Version, str] = {(11, 8): "2.7", (12, 6): "2.14", (12, 8): "2.11"}
+_TORCH_INDEX = "https://download.pytorch.org/whl"
 # The oldest compute capability that jax runs on, by CUDA's major version.
 JAX_OLDEST = {12: (5, 2), 13: (7, 5)}
 
 
 def _best_cuda(capabilities: list[Version], driver: Version) -> Version | None:
-    """The newest that the driver supports, or else the oldest that the GPUs allow."""
+    """The one with the latest torch that the driver runs, or else the latest that the GPUs do."""
     fitting = [
         cuda
         for cuda, targets in _TORCH_BUILDS.items()
         if all(architectures.has_machine_code(targets.split(), each, cuda) for each in capabilities)
     ]
-    supported = [cuda for cuda in fitting if cuda <= driver and cuda[0] == driver[0]]
-    compatible = [cuda for cuda in fitting if cuda[:1] == driver[:1]]
-    older = [cuda for cuda in fitting if cuda <= driver or not driver]
-    if supported:
-        return max(supported)
-    if compatible:
-        return min(compatible)
-    return max(older) if older else min(fitting, default=None)
+    # A driver runs every minor version of its own major one.
+    runnable = [cuda for cuda in fitting if cuda[:1] <= driver[:1]]
+    return max(
+        runnable or fitting,
+        key=lambda cuda: (cuda not in _LAST_TORCH, version_tuple(_LAST_TORCH.get(cuda, ""))),
+        default=None,
+    )
 
 
 def advice(environment: Environment, build: Build, snapshot: Snapshot, request: Request) -> str:
@@ -59,24 +62,30 @@ def advice(environment: Environment, build: Build, snapshot: Snapshot, request: 
     first = ""
     if driver and cuda[0] > driver[0]:
         first = f"First update to {releases.driver_for(cuda)}. "
-    return first + _command(environment, build, cuda)
+    then = ""
+    if build.framework == "torch" and not build.from_conda and cuda in _LAST_TORCH:
+        then = f" Those builds end with torch {_LAST_TORCH[cuda]}."
+        if (latest := _best_cuda(capabilities, ())) and latest != cuda:
+            then += f" Later ones need {releases.driver_for(latest[:1])}."
+    return first + _command(environment, build, cuda) + then
 
 
 def _command(environment: Environment, build: Build, cuda: Version) -> str:
+    companions = builds.companions(environment, build.framework)
     if build.from_conda:
         names = {"torch": "pytorch-gpu", "jax": "jaxlib=*=cuda*", "tensorflow": "tensorflow-gpu"}
         package = names.get(build.framework, build.framework)
-        return f"Run `{environment.conda_command(package, f'cuda-version={dotted(cuda)}')}`."
+        # conda-forge builds on a minor version of its own choice, and asks for that or a later one.
+        command = environment.conda_command(package, *companions, f"cuda-version={cuda[0]}.*")
+        return f"Run `{command}`."
     if build.framework == "torch":
         tag = f"cu{cuda[0]}{cuda[1]}"
         if environment.is_uv:
-            command = environment.install_command("--reinstall", "torch", f"--torch-backend={tag}")
-            return f"Run `{command}`."
-        command = environment.install_command("--force-reinstall", "torch")
-        return (
-            f"Install the {tag} build: run `{command}` with the --index-url that PyTorch's install "
-            f"page gives for CUDA {dotted(cuda)}."
-        )
+            words = ["--reinstall", "torch", *companions, f"--torch-backend={tag}"]
+        else:
+            index = f"{_TORCH_INDEX}/{tag}"
+            words = ["--force-reinstall", "torch", *companions, "--index-url", index]
+        return f"Run `{environment.install_command(*words)}`."
     requirements = {
         "jax": f"jax[cuda{cuda[0]}]",
         "tensorflow": "tensorflow[and-cuda]",

@@ -2,6 +2,7 @@
 
 from accmon import system
 from accmon.model.snapshot import Backend
+from accmon.vendors.nvidia.checks import runtimes
 from accmon.vendors.nvidia.checks.architectures import Version, dotted
 from accmon.vendors.nvidia.machine import version_tuple
 
@@ -52,12 +53,13 @@ def driver_for(cuda: Version) -> str:
 def own_cuda(driver: Backend | None) -> Version:
     """The CUDA version of the driver itself. Empty where it is unknown.
 
-    NVML gives that of whichever libcuda loads, which may be a newer one from cuda-compat.
+    NVML gives that of whichever libcuda loads. It is believed unless that one is seen to be a newer
+    driver's: some drivers, such as Jetson's, have numbers that fit no table.
     """
     if not driver or not driver.driver_version or not driver.cuda_version:
         return ()
     claimed, branch = version_tuple(driver.cuda_version), version_tuple(driver.driver_version)[:1]
-    if version_tuple(SHIPPED_WITH.get(claimed, "0"))[:1] <= branch:
+    if not runtimes.forward_compatibility_driver(driver.driver_version):
         return claimed
     shipped = (cuda for cuda, first in SHIPPED_WITH.items() if version_tuple(first)[:1] <= branch)
-    return max(shipped, default=(10, 2))
+    return min(claimed, max(shipped, default=(10, 2)))

@@ -12,6 +12,7 @@ from accmon.frameworks import builds
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.system.files import list_directory, read_bytes, read_text, system_path
+from accmon.vendors.nvidia.machine import driver_of_library, version_tuple
 
 _RUNTIME_PACKAGE = r"nvidia_cuda_runtime(_cu\d+)?|cuda_cudart|cudatoolkit"
 _TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
@@ -105,12 +106,14 @@ def unreadable_toolkits() -> list[str]:
     ]
 
 
-def forward_compatibility_driver() -> str | None:
-    """The version of a cuda-compat libcuda that the loader would take before the host's."""
+def forward_compatibility_driver(running: str) -> str | None:
+    """The driver that the loader's first libcuda belongs to, if newer than the running one."""
     configured = glob(escape(system_path("/etc/ld.so.conf.d")) + "/*compat*.conf")
     listed = [system_path(line) for path in configured for line in (read_text(path) or "").split()]
-    for directory in library_path() + listed:
-        for name in list_directory(directory) if "compat" in directory else ():
-            if match := re.fullmatch(r"libcuda\.so\.(\d{3}\.[\d.]+)", name):
-                return match[1]
-    return None
+    paths = [f"{directory}/libcuda.so.1" for directory in library_path() + listed]
+    # A container's runtime may link cuda-compat's library into the system's own folder.
+    cached = (each for each in _loader_cache().split(b"\0") if each.endswith(b"/libcuda.so.1"))
+    paths += [system_path(os.fsdecode(each)) for each in cached]
+    first = next(filter(os.path.exists, paths), None)
+    theirs = first and driver_of_library(os.path.realpath(first))
+    return theirs if theirs and version_tuple(theirs) > version_tuple(running) else None

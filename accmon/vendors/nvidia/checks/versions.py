@@ -72,10 +72,8 @@ def cuda_version(snapshot: Snapshot, request: Request) -> list[Result]:
         ]
     if not driver or not (supported := releases.own_cuda(driver)):
         return [Result("skip", "The driver's CUDA version is unknown, so no runtime was compared.")]
-    compat = runtimes.forward_compatibility_driver()
-    if (claimed := version_tuple(driver.cuda_version or "")) > supported:
-        compat = compat or releases.SHIPPED_WITH[claimed]
     version = driver.driver_version or ""
+    compat = runtimes.forward_compatibility_driver(version)
     verdicts = [
         (g, about(gpus, _judge_version(g, version, supported, compat, gpus))) for g in groups
     ]
@@ -90,8 +88,9 @@ def _judge_version(
     if version <= supported:
         return Result("pass", f"{name} runs on this driver, which supports CUDA {own}.")
     floor = releases.MINOR_COMPATIBLE_FROM.get(version[0])
-    same_major = version[0] == supported[0]
-    if same_major and version[0] >= 11 and version_tuple(driver) >= version_tuple(floor or "0"):
+    # Only among the drivers of CUDA 11.0 are there some without minor-version compatibility.
+    is_compatible = supported > (11, 0) or version_tuple(driver) >= version_tuple(floor or "9999")
+    if version[0] == supported[0] and is_compatible:
         return Result(
             "note",
             f"{name} is newer than the driver's CUDA {own}, and runs through minor-version "
