@@ -96,8 +96,13 @@ def test_each_form_of_an_xid_line_is_found():
         "4,3,3,-;NVRM: Xid (PCI:0000:5e:00 GPU-I:05 GPU-CI:00): 95, Uncontained\n"
         "4,4,4,-;NVRM: Xid (0000:01:00): 79, GPU has fallen off the bus.\n"
         "6,5,5,-;nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal\n"
+        "4,6,6,-;NVRM: Xid (PCI:0000:01:00): 149, NETIR  Fatal   XC0 i0 Link -1 (0x000fe406)\n"
     )
-    assert xids_in(text) == {"0000:3b:00": [48, 94], "0000:5e:00": [95], "0000:01:00": [79]}
+    assert xids_in(text) == {
+        "0000:3b:00": [(48, ""), (94, "")],
+        "0000:5e:00": [(95, "")],
+        "0000:01:00": [(79, ""), (149, "Fatal")],
+    }
 
 
 @given(

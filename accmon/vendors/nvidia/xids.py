@@ -1,5 +1,7 @@
 """NVIDIA's Xid error codes and recovery actions, with the first step that its catalogue gives."""
 
+from typing import NamedTuple
+
 _IGNORE = "Nothing to do unless it recurs."
 _PROGRAM_BUG = "Restart the application; a bug in it is the usual cause."
 _RESTART_PROGRAM = "Restart the application."
@@ -8,11 +10,21 @@ _NO_ACTION_YET = "NVIDIA's catalogue gives no action for it yet."
 _LOOK_UP = "Look it up in NVIDIA's Xid catalogue."
 _RESET = "Reset the GPU, or reboot."
 _NVLINK = "Reset the GPU; if it recurs, have the links inspected."
-_NOT_REPAIRS = {_IGNORE, _PROGRAM_BUG, _RESTART_PROGRAM, _SEE_OTHER_XID, _NO_ACTION_YET, _LOOK_UP}
+_SEE_LOG = "The GPU needs a reset only if the kernel's log calls it Fatal."
+_NOT_REPAIRS = {
+    *(_IGNORE, _PROGRAM_BUG, _RESTART_PROGRAM),
+    *(_SEE_OTHER_XID, _SEE_LOG, _NO_ACTION_YET, _LOOK_UP),
+}
 
 _COPY_ENGINES = (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136))
 _VIDEO_DECODERS = (68, 83, 84, 88, 89, 96, 97, 98)
 _JPEG_DECODERS = (82, *range(99, 106))
+# The kernel's line gives each of these a gravity. NVML's event does not.
+_GRADED = tuple(range(144, 151))
+_BY_GRAVITY = {
+    "Fatal": ("fatal NVLink error", _NVLINK),
+    "Nonfatal": ("non-fatal NVLink error", _IGNORE),
+}
 
 _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
     ((8,), "GPU stopped processing", _RESTART_PROGRAM),
@@ -34,7 +46,7 @@ _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
     ((66, 67), "illegal access by the driver", _IGNORE),
     (_VIDEO_DECODERS, "video decoder error", _RESTART_PROGRAM),
     ((69,), "graphics engine error", _RESTART_PROGRAM),
-    ((74, *range(144, 151)), "NVLink error", _NVLINK),
+    ((74,), "NVLink error", _NVLINK),
     ((78,), "a vGPU could not start", "Update the vGPU software."),
     ((79,), "GPU has fallen off the bus", "Reboot the host; check its power and cooling."),
     (_JPEG_DECODERS, "JPEG decoder error", _RESTART_PROGRAM),
@@ -55,6 +67,7 @@ _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
     ((141,), "CUDA fast path error", _IGNORE),
     ((142,), "video encoder error", "Ask the GPU's vendor."),
     ((143,), "GPU initialisation error", _RESET),
+    (_GRADED, "NVLink error", _SEE_LOG),
     ((151,), "key rotation error", "Restart the virtual machine."),
     ((152, 153), "deep learning accelerator error", _IGNORE),
     ((154,), "the recovery action changed", _SEE_OTHER_XID),
@@ -86,17 +99,27 @@ _RECOVERY_ACTIONS = {
 }
 
 
-def meaning(code: int) -> str:
-    return _XIDS.get(code, _UNLISTED)[0]
+class Report(NamedTuple):
+    code: int
+    # "Fatal" or "Nonfatal", where the kernel's line says so.
+    gravity: str = ""
 
 
-def advice(code: int) -> str:
-    return _XIDS.get(code, _UNLISTED)[1]
+def _entry(code: int, gravity: str) -> tuple[str, str]:
+    return _BY_GRAVITY[gravity] if gravity and code in _GRADED else _XIDS.get(code, _UNLISTED)
 
 
-def needs_repair(code: int) -> bool:
+def meaning(code: int, gravity: str = "") -> str:
+    return _entry(code, gravity)[0]
+
+
+def advice(code: int, gravity: str = "") -> str:
+    return _entry(code, gravity)[1]
+
+
+def needs_repair(code: int, gravity: str = "") -> bool:
     """Whether the catalogue asks for something to be done to the GPU or the machine."""
-    return advice(code) not in _NOT_REPAIRS
+    return advice(code, gravity) not in _NOT_REPAIRS
 
 
 def recovery_action(code: int) -> str:

@@ -26,13 +26,13 @@ def _recovery(gpu: Device) -> Result:
     return Result("warn", summary, fix)
 
 
-def judge_xids(codes: list[int]) -> Result:
+def judge_xids(reports: list[xids.Report]) -> Result:
     """A warning only where NVIDIA's catalogue asks for something to be done to the machine."""
-    codes = list(dict.fromkeys(codes))
-    faults = [code for code in codes if xids.needs_repair(code)]
-    told = (faults or codes)[:_MOST_XIDS_TOLD]
-    listed = "; ".join(f"Xid {code} ({xids.meaning(code)})" for code in told)
-    fix = " ".join(dict.fromkeys(map(xids.advice, told)))
+    reports = list(dict.fromkeys(reports))
+    faults = [each for each in reports if xids.needs_repair(*each)]
+    told = (faults or reports)[:_MOST_XIDS_TOLD]
+    listed = "; ".join(f"Xid {each.code} ({xids.meaning(*each)})" for each in told)
+    fix = " ".join(dict.fromkeys(xids.advice(*each) for each in told))
     if faults:
         return Result("warn", f"{listed}.", as_root(fix))
     return Result("note", f"{listed}.", fix)
@@ -42,7 +42,7 @@ def recent_xids(snapshot: Snapshot) -> list[Result]:
     verdicts = []
     for gpu in gpus_of(snapshot):
         if gpu.xids:
-            verdicts.append((gpu, judge_xids([each.code for each in gpu.xids])))
+            verdicts.append((gpu, judge_xids([xids.Report(each.code) for each in gpu.xids])))
         elif gpu.state == "ok" and gpu.missing.get("xid_errors") in ("error", "timeout"):
             verdicts.append((gpu, unread(gpu, "xid_errors")))
     return by_device(verdicts)

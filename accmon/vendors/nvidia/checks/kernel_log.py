@@ -17,7 +17,11 @@ from accmon.vendors.nvidia.checks.gpus import gpus_of
 
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
 # Old drivers omit "PCI:". Under MIG, the instances follow the address.
-_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)\n]{{0,40}}\): ([0-9]{{1,4}})\b")
+# The gravity comes after the process's name, which may hold the same word.
+_XID = re.compile(
+    rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)\n]{{0,40}}\): ([0-9]{{1,4}})\b"
+    r"(?:[^\n]{0,120} (Fatal|Nonfatal)\b)?"
+)
 _FALLEN = re.compile(
     rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}[^\n]{{0,160}}fallen off the bus"
 )
@@ -35,12 +39,12 @@ _ASK_ROOT = Fix(
 )
 
 
-def xids_in(text: str) -> dict[str, list[int]]:
-    """The codes, by the card's address without its function."""
-    codes: dict[str, list[int]] = {}
-    for address, code in _XID.findall(text):
-        codes.setdefault(address.lower(), []).append(int(code))
-    return codes
+def xids_in(text: str) -> dict[str, list[xids.Report]]:
+    """By the card's address without its function."""
+    reports: dict[str, list[xids.Report]] = {}
+    for address, code, gravity in _XID.findall(text):
+        reports.setdefault(address.lower(), []).append(xids.Report(int(code), gravity))
+    return reports
 
 
 def check(snapshot: Snapshot, request: Request) -> list[Result]:
@@ -65,12 +69,12 @@ def check(snapshot: Snapshot, request: Request) -> list[Result]:
 
 
 def _errors(text: str) -> Iterator[Result]:
-    codes = xids_in(text)
-    for address, each in codes.items():
+    reports = xids_in(text)
+    for address, each in reports.items():
         result = judge_xids(each)
         yield replace(result, summary=f"The kernel log, for {address}: {result.summary}")
     for address in dict.fromkeys(map(str.lower, _FALLEN.findall(text))):
-        if _FALLEN_XID not in codes.get(address, ()):
+        if xids.Report(_FALLEN_XID) not in reports.get(address, ()):
             summary = f"The kernel log says that the GPU at {address} has fallen off the bus."
             yield Result("warn", summary, as_root(xids.advice(_FALLEN_XID)))
 
