@@ -5,6 +5,7 @@ With ACCMON_TEST_PYTHON naming an interpreter that has CPU builds of torch and j
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -12,9 +13,11 @@ from pathlib import Path
 import pytest
 
 from accmon.frameworks import trial
-from tests.doctor import Venv, bare_metal, examine
+from tests.doctor import Venv, bare_metal, examine, prose
+from tests.machine import descendants, is_gone
 from tests.standins.nvml import uuid
 from tests.standins.sshd import write_script
+from tests.terminal import wait_for
 
 REAL_PYTHON = os.environ.get("ACCMON_TEST_PYTHON")
 
@@ -79,6 +82,82 @@ def test_a_framework_that_hangs_is_ended_and_proves_no_fault(python):
     tried = next(trial.run_all(str(python), "cpu", variables, time.monotonic() + 2))
     result = trial.as_a_whole(tried, "CPU device", (), "")
     assert (result.status, "proves no fault" in result.summary) == ("skip", True)
+
+
+def test_no_secret_is_quoted(machine, python):
+    machine.gpus(4, branch=610)
+    url = "https://me:hunter2hunter2@hub.example/model"
+    faults = {
+        "cuda:0": f"401 for {url} at last",
+        "cuda:1": "out of memory, with HF_TOKEN=hunter2",
+        # Each of these is cut short between the password and its @.
+        "cuda:2": f"{'x' * 265} {url}",
+        "cuda:3": f"https://me:{'hunter2' * 400}@hub.example",
+    }
+    machine.env["FAKE_TORCH"] = json.dumps(faults)
+    for form in ((), ("--json",)):
+        text = prose(machine.accmon("doctor", "--python", python, *form, status=1))
+        assert ("hunter2" in text, "401 for https://me:***@hub.example" in text) == (False, True)
+    wrapper = write_script(machine.directory / "bin/wrapper", f"echo {'x' * 280} {url} >&2")
+    found = examine(machine, "--python", wrapper)
+    assert ("hunter2" in str(found.entries), "https://me:***" in found.answer) == (False, True)
+
+
+def hanging_behind(machine, python, launch):
+    """A wrapper that starts a torch that hangs, and a function that waits for that one's pid."""
+    pid_file = machine.directory / "pid"
+    source = f"import os, time; os.symlink(str(os.getpid()), {str(pid_file)!r}); time.sleep(100)"
+    Venv(python.parent.parent, None).write("torch/__init__.py", source)
+    wrapper = write_script(machine.directory / "bin/wrapper", f'{launch} {python} "$@"; :')
+
+    def pid():
+        wait_for(pid_file.is_symlink, "torch to start")
+        return int(os.readlink(pid_file))
+
+    return wrapper, pid
+
+
+@pytest.mark.parametrize(
+    ("name", "launch"),
+    [
+        *((name, "") for name in ("SIGTERM", "SIGHUP", "SIGINT", "SIGKILL")),
+        # These take it out of the wrapper's process group.
+        ("SIGTERM", "timeout 100"),
+        ("SIGKILL", "setsid -w"),
+    ],
+)
+def test_the_framework_ends_with_the_doctor(machine, python, name, launch):
+    wrapper, started = hanging_behind(machine, python, launch)
+    doctor = machine.start("doctor", "--python", wrapper)
+    pid, family = started(), descendants(doctor.pid)
+    assert pid in (each.pid for each in family)
+    os.killpg(doctor.pid, signal.Signals[name])
+    wait_for(lambda: all(is_gone(each.pid) for each in family), "everything to end")
+
+
+@pytest.mark.parametrize("launch", ["", "timeout 100"])
+def test_the_framework_ends_at_the_deadline(machine, python, launch):
+    wrapper, started = hanging_behind(machine, python, launch)
+    tried = next(trial.run_all(str(wrapper), "cpu", {}, time.monotonic() + 2))
+    assert "did not finish" in tried.interruption
+    wait_for(lambda: is_gone(started()), "torch to end")
+
+
+def test_the_views_try_of_cuda_ends_with_the_view(machine):
+    bare_metal(machine).set(None, {"cuda.init": "hang"})
+    terminal = machine.terminal()
+    terminal.click("Doctor")
+    terminal.wait_for("Press t to try")
+    terminal.send("t")
+
+    def trying():
+        terminal.pump()
+        return descendants(terminal.process.pid, lambda each: "cuda_child" in str(each.cmdline()))
+
+    child = wait_for(trying, "the try")[0]
+    terminal.send("q")
+    assert terminal.exit_status() == 0
+    wait_for(lambda: is_gone(child.pid), "the try to end")
 
 
 def test_what_is_no_python(machine):

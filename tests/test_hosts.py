@@ -133,8 +133,9 @@ def test_no_remote_process_outlives_the_connection(machine, sshd, victim):
     stream = machine.stream("--host", "a", "--interval", "3600")
     stream.next()
     far, near = far_accmons(sshd), descendants(stream.process.pid)
-    assert (len(far), len(near)) == (2, 1)
-    (psutil.Process(stream.process.pid) if victim == "accmon" else near[0]).kill()
+    (ssh,) = (each for each in near if each.name() == "ssh")
+    assert (len(far), len(near)) == (2, 2)
+    (psutil.Process(stream.process.pid) if victim == "accmon" else ssh).kill()
     wait_for(lambda: all(is_gone(each.pid) for each in far + near), "them to end")
 
 

@@ -73,7 +73,7 @@ def test_the_released_version_is_watched_without_what_it_lacks(machine, lab, rel
     options = "--host", "a", "--remote-command", released, "--interval", "60", "--vendor", "nvidia"
     stream = machine.stream(*options)
     assert len(stream.next()["devices"]) == 2
-    (ssh,) = descendants(stream.process.pid)
+    (ssh,) = descendants(stream.process.pid, lambda each: each.name() == "ssh")
     assert "ServerAliveInterval=1" in ssh.cmdline()
 
 

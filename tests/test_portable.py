@@ -196,6 +196,6 @@ def test_a_mac_watches_a_linux_host_and_leaves_no_ssh_behind(machine, driver):
     machine.env |= {"ACCMON_TEST_SYSTEM": "macOS", "PATH": f"{sshd.bin}:{machine.env['PATH']}"}
     stream = machine.stream("--host", "gpu1", "--remote-command", ACCMON)
     stream.until(lambda each: [job["verdict"] for job in each["jobs"]] == ["used"])
-    (ssh,) = descendants(stream.process.pid)
+    (ssh,) = descendants(stream.process.pid, lambda each: each.name() == "ssh")
     stream.process.kill()
-    wait_for(lambda: is_gone(ssh.pid), "ssh to find its pipe closed")
+    wait_for(lambda: is_gone(ssh.pid), "ssh to end")

@@ -9,7 +9,9 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import select
 import sys
+import threading
 from collections.abc import Callable
 from importlib import import_module
 
@@ -22,7 +24,19 @@ def report(**facts: object) -> None:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:2000]
+    text = f"{type(error).__name__}: {error}"
+    # A URL that is cut before its @ would no longer be seen to hold a password.
+    return text if len(text) <= 2000 else text[:2000].rpartition(" ")[0]
+
+
+def end_with_reader(output: int) -> None:
+    """A wrapper such as `timeout` takes us out of the process group that accmon ends."""
+    if sys.platform == "linux":
+        poll = select.poll()
+        # With no event asked for, it waits for the error of a pipe that has no reader.
+        poll.register(output, 0)
+        poll.poll()
+        os._exit(1)
 
 
 def torch_sums(platform: str) -> list[Callable[[], float]]:
@@ -62,6 +76,9 @@ def jax_sums(platform: str) -> list[Callable[[], float]]:
 
         return compute
 
+    if platform == "xpu":
+        # Intel's extension for OpenXLA came before the oneAPI plugin, and has another name.
+        platform = "oneapi" if importlib.util.find_spec("jax_oneapi_plugin") else "sycl"
     return [on(device) for device in jax.local_devices(backend=platform)]
 
 
@@ -131,6 +148,7 @@ def main(framework: str, platform: str) -> None:
 
 
 if __name__ == "__main__":
+    threading.Thread(target=end_with_reader, args=(os.dup(1),), daemon=True).start()
     main(*sys.argv[1:])
     # A framework can hang or crash as it is torn down, which says nothing about starting a job.
     os._exit(0)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from accmon.formatting.words import plural
 from accmon.frameworks.environments import FRAMEWORKS
+from accmon.model import secrets
 from accmon.model.checks import Result
 from accmon.system import programs
 
@@ -96,7 +97,9 @@ def run_all(
 
 def quote(error: str) -> str:
     """Its first line: frameworks follow that with general advice."""
-    return " ".join(error.strip().partition("\n")[0].split())[:_LONGEST_QUOTE].rstrip(".")
+    line = " ".join(error.strip().partition("\n")[0].split())
+    # Before the cut, after which a password may no longer be known for one.
+    return secrets.hide(line)[:_LONGEST_QUOTE].rstrip(".")
 
 
 def failure(

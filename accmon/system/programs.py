@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from accmon import log, system
+from accmon.model import secrets
 
 if sys.platform == "win32":
     from accmon.system.windows_jobs import Job
@@ -26,13 +28,82 @@ _POLL_SECONDS = 0.02
 _KILL_PATIENCE_SECONDS = 0.2
 _REPORT_START = "accmon "
 
+# Each line lists the process groups that live. The input ends when we do, however that happens.
+_GUARD_SCRIPT = """
+groups=
+while read -r line; do groups=$line; done
+kill -s TERM -- $groups
+sleep 1
+kill -s KILL -- $groups
+"""
+
 Record = TypeVar("Record", bound=Struct)
+
+
+class _Guard:
+    """One shell that ends our programs' groups after we have ended. It runs only while they do.
+
+    The kernel's own signal at a parent's death would miss what a program has started, and would
+    need Python code between fork and exec, which can deadlock beside threads.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._groups: set[int] = set()
+        self._shell: subprocess.Popen[bytes] | None = None
+
+    def leave_to_parent(self) -> None:
+        """In a fork, such as a data loader's worker, whose copy of the pipe would keep it open."""
+        if self._shell and self._shell.stdin:
+            self._shell.stdin.close()
+        self.forget()
+
+    def add(self, group: int) -> None:
+        with self._lock:
+            self._groups.add(group)
+            self._update()
+
+    def remove(self, group: int) -> None:
+        """At once, since an ended group's number may be given to another."""
+        with self._lock:
+            if group in self._groups:
+                self._groups.remove(group)
+                self._update()
+
+    def _update(self) -> None:
+        if self._shell and (not self._groups or self._shell.poll() is not None):
+            with self._shell:
+                self._shell.kill()
+            self._shell = None
+        if not self._groups:
+            return
+        try:
+            self._shell = self._shell or subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD_SCRIPT],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            assert self._shell.stdin
+            self._shell.stdin.write(" ".join(f"-{each}" for each in self._groups).encode() + b"\n")
+        except OSError as error:
+            log.exception("having programs end with accmon", error)
+
+
+_guard = _Guard()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_guard.leave_to_parent)
 
 
 class Program(subprocess.Popen[bytes]):
     """It holds no terminal, so Ctrl-C does not reach it, and it leads a group of its own.
 
-    It ends with us on Linux and Windows. On macOS it finds out when it next uses a pipe.
+    That group ends when we do, even of SIGKILL.
     """
 
     def __init__(
@@ -60,10 +131,19 @@ class Program(subprocess.Popen[bytes]):
                 self._end_job = weakref.finalize(self, Job(self.pid).close)
             except OSError as error:
                 log.exception("putting a program into a job", error)
-        elif sys.platform == "linux" and system.IS_LINUX:
-            start(start_new_session=True, preexec_fn=system.end_with_parent)
         else:
             start(start_new_session=True)
+            _guard.add(self.pid)
+
+    def poll(self) -> int | None:
+        if (status := super().poll()) is not None:
+            _guard.remove(self.pid)
+        return status
+
+    def wait(self, timeout: float | None = None) -> int:
+        status = super().wait(timeout)
+        _guard.remove(self.pid)
+        return status
 
     def end_group(self, by_force: bool = False) -> None:
         """Have it end, and whatever it has started. Windows can do that only by force."""
@@ -73,6 +153,8 @@ class Program(subprocess.Popen[bytes]):
             # It may have ended a moment ago, which macOS reports as a lack of permission.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL if by_force else signal.SIGTERM)
+            if by_force:
+                _guard.remove(self.pid)
 
 
 class Finished(Struct, frozen=True):
@@ -84,7 +166,7 @@ class Finished(Struct, frozen=True):
 
     @property
     def last_error_line(self) -> str:
-        return self.stderr.strip().rpartition("\n")[2].strip()[:300]
+        return secrets.hide(self.stderr.strip().rpartition("\n")[2].strip())[:300]
 
     @property
     def crash(self) -> str | None:
@@ -132,12 +214,16 @@ def run(command: Sequence[str], variables: Mapping[str, str | None], seconds: fl
                 else:
                     unfinished.remove(descriptor)
     if (status := process.poll()) is None:
-        _kill(process)
+        # A wrapper such as `docker run` or `srun` can pass this on, and SIGKILL it cannot.
+        process.end_group()
+        time.sleep(_KILL_PATIENCE_SECONDS)
+    _kill(process)
     stdout, stderr = (each.decode(errors="replace") for each in output.values())
     return Finished(status, stdout, stderr)
 
 
 def _kill(process: Program) -> None:
+    """Also what it has left behind, if it has ended."""
     process.end_group(by_force=True)
     try:
         process.wait(_KILL_PATIENCE_SECONDS)
