@@ -40,7 +40,7 @@ def with_iommu(machine, mode):
 
 def test_a_healthy_machine_raises_no_alarm_and_folds_its_passes(machine):
     driver = bare_metal(machine)
-    driver.set(0, pcie=(1, 16, 4, 16), persistence=0)
+    driver.set(0, pcie=(1, 16, 4, 16), persistence=0, ecc_errors=(12, 0, 0, 0))
     driver.run(1, (machine.sleeper(), 30 * GIB, 99), pcie=(4, 8, 4, 16), throttle=0x4)
     active_venv(machine).torch("2.6.0+cu124", "12.4", CU124)
     behind_switch(machine, acs_control=0)
@@ -83,11 +83,11 @@ def test_linuxs_driver_numbers_are_quoted_only_for_linuxs_driver(machine, place)
     elif place == "WSL":
         machine.write("/dev/dxg")
     said = examine(machine).said("cuda-version")
-    full, least = "a driver for CUDA 12.8", "a driver for CUDA 12"
+    full, least, newest = (f"a driver for CUDA {each}" for each in ("12.8", "12", "13.0"))
     if place == "Linux":
-        full, least = "driver 570.26", "driver 525.60.13"
+        full, least, newest = "driver 570.26", "driver 525.60.13", "driver 580.65.06"
     assert f"{full} or later (or, through minor-version compatibility, {least} or later)" in said
-    assert f"First update to {full} or later." in said
+    assert f"First update to {newest} or later." in said
 
 
 @needs_namespaces
@@ -113,6 +113,7 @@ def test_each_gpus_trouble_is_named_and_the_rest_can_still_be_used(machine):
         ({"remap": (1, 0)}, "memory-repair", "pending"),
         ({"throttle": 0x20, "temperature": 91}, "slowdown", "thermal limit at 91"),
         ({"throttle": 0x88}, "slowdown", "power brake"),
+        ({"ecc_errors": (9 * 10**9, 0, 0, 0)}, "ecc", "9,000,000,000 corrected ECC errors"),
         ({"util": (90, 9), "pcie": (1, 16, 4, 16)}, "pcie", "gen 1 x16, of gen 4"),
         ({"util": (90, 9), "pcie": (4, 4, 4, 16)}, "pcie", "gen 4 x4, of gen 4 x16"),
         ({"memory": (9 * GIB, 40 * GIB, 0)}, "unowned-memory", "9.0 GiB"),
@@ -121,7 +122,7 @@ def test_each_gpus_trouble_is_named_and_the_rest_can_still_be_used(machine):
     for index, (script, _, _) in enumerate(troubles):
         driver.set(index, script)
     found = examine(machine)
-    assert found.answer.startswith("A job can start here, on GPU 5-11.")
+    assert found.answer.startswith("A job can start here, on GPU 5-12.")
     assert found.alarms == {
         **dict.fromkeys(["devices", "ecc", "memory-repair", "recovery"], "fail"),
         **dict.fromkeys(["slowdown", "pcie", "unowned-memory"], "warn"),
@@ -198,6 +199,30 @@ def test_xids_are_told_apart_by_what_they_call_for(machine, code, status):
     for id in ("kernel-log", "recent-xids"):
         assert (found.status(id), f"Xid {code} (" in found.said(id)) == (status, True)
     assert SECRET not in str(found.entries)
+
+
+@pytest.mark.parametrize(
+    ("ends", "status", "words"),
+    [
+        (["RLW_RXPIPE Nonfatal XC0"], "note", "(non-fatal NVLink error). Nothing to do"),
+        (["pid=7, name=my Fatal job, RLW_REMAP Nonfatal XC1"], "note", "non-fatal"),
+        (["NETIR_LINK_EVT  Fatal   XC0"], "warn", "(fatal NVLink error). Reset the GPU"),
+        (
+            ["RLW_CTRL Nonfatal XC0", "RLW_CTRL Fatal XC0", "RLW_CTRL Nonfatal XC0"],
+            "warn",
+            "(fatal",
+        ),
+    ],
+)
+def test_the_kernels_line_says_whether_an_nvlink_error_is_fatal(machine, ends, status, words):
+    bare_metal(machine).set(xids="0:145")
+    line = "4,2,2,-;NVRM: Xid (PCI:0000:2f:00): 145, {} i0 Link 03 (0x00000004 0x00000000)\n"
+    machine.write("/dev/kmsg", "".join(map(line.format, ends)))
+    found = examine(machine)
+    assert (found.status("kernel-log"), words in found.said("kernel-log")) == (status, True)
+    # NVML's event has only the number.
+    assert found.status("recent-xids") == "note"
+    assert "only if the kernel's log calls it Fatal" in found.said("recent-xids")
 
 
 @pytest.mark.parametrize("is_virtual", [False, True])

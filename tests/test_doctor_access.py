@@ -6,8 +6,11 @@ import sys
 import pytest
 
 from tests.doctor import CARDS, active_venv, bare_metal, examine, unused_tpus
+from tests.drm import AS_STRANGER, needs_root
+from tests.machine import can_unshare, is_gone
 from tests.standins.nvml import GIB, MIB
 from tests.standins.tpu import TpuJob, install_chips, usual_metrics
+from tests.terminal import wait_for
 
 NEARLY_ALL = int(0.98 * 40 * GIB) - 600 * MIB
 PROPRIETARY = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.16  Fri Jan 24 2025"
@@ -60,6 +63,70 @@ def test_torchruns_orphan_is_told_from_a_service(machine):
         driver.run(index, (int(parent.stdout.readline()), 20 * GIB, 0))
     said = examine(machine).said("devices")
     assert (said.startswith("GPU 1: pid"), said.count("launcher gone")) == (True, 1)
+
+
+def zombie(machine, code=""):
+    """The pid of a process whose main thread has ended, and which its parent has not reaped."""
+    pid = machine.spawn(sys.executable, "-c", code).pid
+    wait_for(lambda: is_gone(pid))
+    return pid
+
+
+def ended(machine):
+    process = machine.spawn("true")
+    process.wait()
+    return process.pid
+
+
+def test_memory_that_the_dead_hold(machine):
+    driver = machine.gpus(6)
+    stuck = (
+        "import ctypes, threading, time; threading.Thread(target=time.sleep, args=[600]).start(); "
+        "ctypes.CDLL(None).pthread_exit(0)"
+    )
+    pids = ended(machine), zombie(machine), zombie(machine, stuck)
+    for index, pid in enumerate(pids):
+        driver.run(index, (pid, 34 * GIB, 0))
+    # Its other threads work; it holds next to nothing; it lives.
+    driver.run(3, (zombie(machine, stuck), 34 * GIB, 90))
+    driver.run(4, (ended(machine), 300 * MIB, 0))
+    driver.run(5, (machine.sleeper(), 34 * GIB, 0))
+    found = examine(machine)
+    assert (found.can_start, found.alarms) == (True, {"unowned-memory": "warn"})
+    said = found.said("unowned-memory")
+    assert f"GPU 0: 34.0 GiB of memory is held by pid {pids[0]}, which no longer exists" in said
+    for index in (1, 2):
+        assert f"GPU {index}: 34.0 GiB of memory is held by pid {pids[index]}, a zombie" in said
+    assert (said.count("is held by"), said.count("kill -9")) == (3, 1)
+    assert f"`kill -9 {pids[2]}`" in said
+
+
+def test_a_gpu_that_a_dead_process_fills_takes_no_job(machine):
+    pid = ended(machine)
+    bare_metal(machine, 1).run(0, (pid, NEARLY_ALL, 100))
+    examine(machine).cannot_start("unowned-memory", f"pid {pid}, which no longer exists", "fuser")
+
+
+def test_a_pid_of_the_host_is_not_taken_for_dead_in_a_container(machine):
+    driver = bare_metal(machine)
+    driver.run(0, (ended(machine), 34 * GIB, 0))
+    driver.run(1, (zombie(machine), 34 * GIB, 0))
+    machine.enter_container()
+    examine(machine).is_healthy()
+    # This module gives the container's own pids.
+    machine.write("/proc/driver/nvidia/version", OPEN)
+    assert examine(machine).said("unowned-memory").count("is held by pid") == 2
+
+
+@needs_root
+@pytest.mark.skipif(not can_unshare("-m"), reason="needs a mount namespace")
+def test_a_pid_that_proc_hides_is_not_taken_for_dead(machine):
+    driver, gone = machine.gpus(2), ended(machine)
+    driver.run(0, (machine.sleeper(), 34 * GIB, 0))
+    driver.run(1, (gone, 34 * GIB, 0))
+    hide = "unshare", "-m", "sh", "-c", 'mount -t proc -o hidepid=2 proc /proc && exec "$@"', "sh"
+    said = examine(machine, before=(*hide, *AS_STRANGER)).said("unowned-memory")
+    assert (said.count("is held by pid"), f"pid {gone}," in said) == (1, True)
 
 
 def test_the_only_gpu_is_exclusive_and_taken(machine):
@@ -156,6 +223,8 @@ def test_on_a_tpu_host_it_names_the_owner_and_checks_the_metrics(machine, is_hun
     assert (found.can_start, f"TPU 0-3: held by pid {job.pid}" in found.answer) == (False, True)
     assert found.status("tpu-metrics") == status
     assert found.alarms.keys() <= {"tpu-metrics"}
+    opening = "A job cannot start here." if is_hung else "This machine is well, and in use."
+    assert found.answer.startswith(f"{opening} TPU 0-3: held by pid {job.pid} (your job tpu.py)")
 
 
 def test_memory_that_no_process_owns_is_normal_on_wsl(machine):

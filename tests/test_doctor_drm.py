@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.doctor import active_venv, examine
+from tests.doctor import Venv, active_venv, examine
 from tests.drm import AS_STRANGER, empty_tree, needs_root
 from tests.standins.drm import radeon_metrics
 from tests.test_doctor_python import python  # noqa: F401
@@ -78,8 +78,53 @@ def test_a_build_without_the_gpus_target_and_the_override(machine, tree):
 
 def test_a_cuda_build_cannot_use_either_vendors_gpu(machine, tree):
     tree.radeon(), tree.arc("xe")
-    active_venv(machine).torch("2.8.0+cu128", "12.8", "sm_80 sm_90")
-    examine(machine).cannot_start("framework", "is built for NVIDIA's GPUs", "ROCm", "XPU")
+    active_venv(machine).torch("2.8.0+cu128", "12.8", "sm_80 sm_90").wheels("torchvision-0.23.0")
+    words = "is built for NVIDIA's GPUs", "torch and torchvision", "ROCm", "XPU"
+    examine(machine).cannot_start("framework", *words)
+
+
+def test_jax_uses_an_arc_through_its_oneapi_plugin(machine, tree):
+    tree.arc("xe")
+    venv = active_venv(machine).jax()
+    examine(machine).cannot_start("framework", "CPU alone", "'jax[oneapi]'")
+    venv.wheels("jax_oneapi_plugin-0.6.2", "jax_oneapi_pjrt-0.6.2")
+    for choice, status in (("", "pass"), ("oneapi", "pass"), ("gpu", "pass"), ("cpu", "note")):
+        found = examine(machine, env={"JAX_PLATFORMS": choice}).is_healthy("GPU 0")
+        assert found.status("framework") == status
+
+
+FAKE_JAX = """
+__version__ = "0.6.2"
+class Row(list):
+    def __mul__(self, other): return Row(a * b for a, b in zip(self, other))
+    def sum(self): return sum(self)
+def device_put(values, device): return Row(values)
+def local_devices(backend): return {BACKEND: [0]}[backend]
+"""
+
+
+@pytest.mark.parametrize(
+    ("plugin", "backend"),
+    [("jax_oneapi_plugin-0.6.2", "oneapi"), ("intel_extension_for_openxla-0.6.0", "sycl")],
+)
+def test_python_asks_jax_for_intels_gpus(machine, tree, python, plugin, backend):  # noqa: F811
+    tree.arc("xe")
+    venv = Venv(python.parent.parent, None).jax(plugin)
+    venv.write("jax/__init__.py", f"BACKEND = {backend!r}{FAKE_JAX}")
+    venv.write(f"{plugin.partition('-')[0]}/__init__.py")
+    venv.write("numpy.py", "def array(values, type): return values")
+    assert "jax 0.6.2 computed on 1 device" in examine(machine, "--python", python).said(
+        "framework"
+    )
+
+
+def test_memory_that_rocm_keeps_for_a_process_that_has_ended(machine, tree):
+    card, ended = tree.radeon(), machine.spawn("true")
+    ended.wait()
+    tree.kfd_process(ended.pid, {card.gpu_ids[0]: 4 << 30})
+    found = examine(machine)
+    assert found.alarms == {"unowned-memory": "warn"}
+    assert f"pid {ended.pid}, which no longer exists" in found.said("unowned-memory")
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ from accmon.doctor.places import Place
 from accmon.model.checks import Checks, Result
 from accmon.model.snapshot import Device
 from accmon.vendors.nvidia import xids
+from accmon.vendors.nvidia.checks import memory
 from accmon.vendors.nvidia.checks.errors import judge_xids
 from tests.doctor import bare_metal, examine
-from tests.snapshots import gpu, snapshot
+from tests.snapshots import gpu, process, snapshot
 from tests.standins.nvml import bus
 
 WELL = {
@@ -73,6 +74,61 @@ def test_another_vendors_gpu_gets_the_generic_checks_and_not_nvidias():
     assert "recovery" not in found
 
 
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+@pytest.mark.parametrize(
+    ("count", "status"), [(0, "pass"), (12, "pass"), (5000, "note"), (9 * 10**9, "warn")]
+)
+def test_corrected_ecc_errors_are_judged_by_their_number(vendor, count, status):
+    found = report_on(gpu(0, **WELL, vendor=vendor, ecc_corrected_errors=count))
+    assert ({each.id: each.status for each in found.checks}["ecc"]) == status
+    assert found.answer.can_start
+
+
+def test_ecc_that_is_unread_or_off_is_not_passed():
+    assert statuses(gpu(0, **WELL, missing={"ecc_corrected_errors": "error"}))["ecc"] == "skip"
+    assert "not checked, since ECC is off" in judged(gpu(0, ecc_enabled=False))["ecc"].summary
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "display", "drawn", "status"),
+    [
+        (2.3, True, 0, "note"),
+        (2.3, False, 410, "note"),
+        (2.3, False, 22, "warn"),
+        (9, True, 410, "warn"),
+    ],
+)
+def test_a_desktop_holds_some_memory_under_no_process(gibibytes, display, drawn, status):
+    device = gpu(0, memory_unaccounted_bytes=int(gibibytes * 2**30), display_active=display)
+    rows = [process("xorg", type="G", device_memory_bytes=drawn << 20)]
+    assert [each.status for each in memory.unowned(snapshot(0, [device], rows))] == [status]
+
+
+@pytest.mark.parametrize(
+    ("is_tried", "more", "opening"),
+    [
+        (True, {}, "This machine is well, and in use."),
+        (False, {}, "No fault was found here, and the machine is in use."),
+        (True, {"memory_repair": "pending"}, "A job cannot start here."),
+    ],
+)
+def test_a_full_machine_is_called_well_only_on_evidence(is_tried, more, opening):
+    taken = snapshot(0, [gpu(0, **WELL | more, memory_used_bytes=40 << 30)], [process("train")])
+    started = Observation("cuda-start", Result("pass", "", effect="starts", devices=("GPU-0",)))
+    answer = report.build(
+        taken, checks.observe_snapshot(taken) + [started] * is_tried, Place()
+    ).answer
+    assert answer.can_start is False
+    assert answer.summary.startswith(f"{opening} GPU 0: its memory is full")
+    assert "(train-user's job train)" in answer.summary
+
+
+def test_a_secret_in_any_detail_is_hidden():
+    lost = gpu(0, state="lost", detail="https://me:hunter2@proxy.example said no")
+    found = report_on(lost)
+    assert ("hunter2" in str(found), "proxy.example said no" in str(found)) == (False, True)
+
+
 @pytest.mark.parametrize("code", range(9))
 def test_any_pending_recovery_action_is_at_least_a_warning(code):
     action = xids.recovery_action(code)
@@ -96,11 +152,13 @@ def test_any_pending_recovery_action_is_at_least_a_warning(code):
         (54, "warn", "power cables"),
         (79, "warn", "Reboot"),
         (119, "warn", "Reset the GPU"),
-        (150, "warn", "NVLink"),
+        (74, "warn", "NVLink"),
+        (144, "note", "only if the kernel's log calls it Fatal"),
+        (150, "note", "only if the kernel's log calls it Fatal"),
     ],
 )
 def test_an_xid_gets_the_catalogues_action_and_no_wrong_blame(code, status, words):
-    result = judge_xids([code])
+    result = judge_xids([xids.Report(code)])
     text = f"{result.summary} {result.fix}"
     assert (result.status, words in text, "bug" in text) == (status, True, code == 31)
 

@@ -73,3 +73,24 @@ def test_a_hosts_report_is_only_text_and_never_a_pass_by_default():
     for bad in (sent | {"schema": 2}, sent | {"checks": []}, sent | {"answer": 3}, [], None):
         report = lab.parse("a", json.dumps(bad))
         assert (report.can_start, report.entries[0].status) == (None, "fail")
+
+
+def report_of(can_start, status, summary="Seen."):
+    entry = {"id": "framework", "status": status, "summary": summary}
+    sent = {"schema": 1, "checks": [entry], "answer": {"can_start": can_start}}
+    return lab.parse("a", json.dumps(sent))
+
+
+def test_hosts_that_are_only_in_use_are_told_from_broken_ones():
+    reports = {"a": report_of(True, "pass"), "tpu1": report_of(False, "note")}
+    answer = lab.joined(reports | {"tpu2": reports["tpu1"]}).answer
+    assert answer.can_start is False
+    assert answer.summary == "In use, with no fault found: tpu[1-2]. A job can start on a."
+    answer = lab.joined(reports | {"b": report_of(False, "fail")}).answer
+    assert answer.summary.startswith("A job cannot start on b. In use, with no fault found: tpu1.")
+
+
+def test_a_secret_that_an_older_host_sends_is_hidden():
+    for start in ("It says", "x" * 3975):
+        summary = f"{start} https://me:hunter2hunter2hunter2@hub.example/x"
+        assert "hunter2" not in report_of(False, "fail", summary).entries[0].summary

@@ -34,7 +34,13 @@ def decide(devices: tuple[Device, ...], results: list[Result], untried: str) -> 
         return Decision(True, f"A job can start here, on {named(usable)}.")
     wanted = {device.id for device in devices}
     if wanted <= stopped:
-        return _cannot(_covering(wanted, having("stops") + having("in_use")))
+        reasons = _covering(wanted, having("stops") + having("in_use"))
+        has_alarm = any(each.status in ("fail", "warn") for each in results)
+        if has_alarm or any(each.effect == "stops" for each in reasons):
+            return _cannot(reasons)
+        if wanted <= ids("starts") - ids("unknown"):
+            return _cannot(reasons, "This machine is well, and in use.")
+        return _cannot(reasons, "No fault was found here, and the machine is in use.")
     doubts = [each for each in having("unknown") if (wanted - stopped) & set(each.devices)]
     return _unknown(doubts[:1] or [Result("skip", untried)])
 
@@ -62,8 +68,8 @@ def _covering(wanted: set[str], stops: list[Result]) -> list[Result]:
     return chosen
 
 
-def _cannot(reasons: list[Result]) -> Decision:
-    return Decision(False, f"A job cannot start here. {_told(reasons)}", tuple(reasons))
+def _cannot(reasons: list[Result], opening: str = "A job cannot start here.") -> Decision:
+    return Decision(False, f"{opening} {_told(reasons)}", tuple(reasons))
 
 
 def _unknown(reasons: list[Result]) -> Decision:

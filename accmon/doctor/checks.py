@@ -27,10 +27,10 @@ _GENERIC = Checks(
         "shm": host.shm,
         "boinc": host.boinc,
     },
-    of_this_machine={"devices": holders.orphans},
+    of_this_machine={"devices": holders.orphans, "unowned-memory": holders.dead_holders},
     of_process={"process-shm": host.process_shm},
     trials={"framework": host.frameworks_without_devices},
-    portable=("framework",),
+    portable=("framework", "unowned-memory"),
 )
 # For a trial to end its program and report, once its deadline has passed.
 _TRIAL_GRACE_SECONDS = 0.5

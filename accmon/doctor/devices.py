@@ -12,8 +12,11 @@ from accmon.vendors import VENDORS, title_of
 from accmon.vendors.judging import by_device, cause_and_fix, devices_of, judge_reading, unread
 
 _UNDER_LOAD_PERCENT = 50
+# Healthy GPUs count a few corrected errors, and one whose memory fails thousands a second.
+_NOTABLE_CORRECTED_ERRORS, _TOO_MANY_CORRECTED_ERRORS = 1000, 1_000_000
 _DANGEROUS_SLOWDOWNS = {"thermal limit", "hardware thermal slowdown", "hardware slowdown"}
 _BASIC_READINGS = ("utilization_percent", "memory_used_bytes", "temperature_celsius")
+_FAILED_READS = ("error", "timeout", "invalid")
 _PCIE_READINGS = ("pcie_generation", "pcie_generation_max", "pcie_width", "pcie_width_max")
 
 
@@ -101,7 +104,7 @@ def _device(device: Device, others_work: bool) -> Result:
 
 def _answers(device: Device) -> Result:
     for key in _BASIC_READINGS:
-        if (reason := device.missing.get(key)) in ("error", "timeout", "invalid"):
+        if (reason := device.missing.get(key)) in _FAILED_READS:
             title = metrics_of(Device)[key].title.lower()
             return Result(
                 "skip",
@@ -131,7 +134,29 @@ def ecc(snapshot: Snapshot) -> list[Result]:
             "stops",
         )
 
-    return judge_reading(snapshot.devices, "ecc_uncorrected_errors", judge)
+    off = [d for d in snapshot.devices if d.ecc_enabled is False and not d.ecc_uncorrected_errors]
+    others = [device for device in snapshot.devices if device not in off]
+    return [
+        *judge_reading(others, "ecc_uncorrected_errors", judge),
+        *by_device((device, _corrected_errors(device)) for device in others),
+        *by_device((device, Result("skip", "not checked, since ECC is off.")) for device in off),
+    ]
+
+
+def _corrected_errors(device: Device) -> Result | None:
+    if (count := device.ecc_corrected_errors) is None:
+        has_failed = device.missing.get("ecc_corrected_errors") in _FAILED_READS
+        return unread(device, "ecc_corrected_errors") if has_failed else None
+    if count < _NOTABLE_CORRECTED_ERRORS:
+        return None
+    seen = f"{count:,} corrected ECC errors since the driver was loaded, where a few are normal."
+    if count < _TOO_MANY_CORRECTED_ERRORS:
+        return Result("note", seen, "See whether the count rises under load.")
+    return Result(
+        "warn",
+        f"{seen} Its memory is failing, and jobs may slow down or crash.",
+        as_root("End its jobs and reset the GPU. If the count climbs again, have it replaced."),
+    )
 
 
 def memory_repair(snapshot: Snapshot) -> list[Result]:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from accmon import log
 from accmon.doctor.report import Answer, Entry, Report, gravest_first, safe_to_paste
 from accmon.errors import UsageError
+from accmon.model import secrets
 from accmon.model.checks import GRAVEST_FIRST, Status
 from accmon.model.snapshot import SCHEMA
 from accmon.model.text import clean
@@ -48,6 +49,11 @@ class HostReport(Struct, frozen=True):
     can_start: bool | None
     entries: tuple[Entry, ...]
     simulated: bool = False
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whatever else keeps a job from starting is a failure."""
+        return self.can_start is False and not any(each.is_alarm for each in self.entries)
 
 
 def examine(
@@ -117,7 +123,8 @@ def parse(host: str, line: str) -> HostReport:
         Entry(
             clean(each.id[:40]),
             _status(each.status),
-            _text(each.summary),
+            # An earlier release quotes a framework's error with its secrets.
+            _text(secrets.hide(each.summary)),
             each.fix and _text(each.fix),
         )
         for each in sent.checks
@@ -145,18 +152,18 @@ def joined(reports: dict[str, HostReport]) -> Report:
         for entry in dict.fromkeys(report.entries):
             hosts_of.setdefault(entry, []).append(host)
     entries = [replace(entry, hosts=tuple(hosts)) for entry, hosts in hosts_of.items()]
-    sentences = {
-        False: "A job cannot start on {}.",
-        None: "Whether a job can start could not be checked on {}.",
-        True: "A job can start on {}.",
+    answers = {
+        (False, False): "A job cannot start on {}.",
+        (False, True): "In use, with no fault found: {}.",
+        (None, False): "Whether a job can start could not be checked on {}.",
+        (True, False): "A job can start on {}.",
     }
     by_answer = {
-        can_start: hosts
-        for can_start in sentences
-        if (hosts := [host for host, each in reports.items() if each.can_start is can_start])
+        key: hosts
+        for key in answers
+        if (hosts := [h for h, each in reports.items() if (each.can_start, each.is_in_use) == key])
     }
-    summary = " ".join(sentences[key].format(compress(hosts)) for key, hosts in by_answer.items())
+    summary = " ".join(answers[key].format(compress(hosts)) for key, hosts in by_answer.items())
+    can_start, _ = next(iter(by_answer))
     simulated = any(each.simulated for each in reports.values())
-    return Report(
-        SCHEMA, simulated, Answer(next(iter(by_answer)), summary, None), gravest_first(entries)
-    )
+    return Report(SCHEMA, simulated, Answer(can_start, summary, None), gravest_first(entries))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from accmon.doctor import answer
 from accmon.doctor.checks import Observation
 from accmon.doctor.places import Place
+from accmon.model import secrets
 from accmon.model.checks import GRAVEST_FIRST, Result, Status, in_words
 from accmon.model.snapshot import SCHEMA, Snapshot
 from accmon.model.text import clean
@@ -52,8 +53,11 @@ class Report(Struct, frozen=True):
 def build(snapshot: Snapshot, observations: list[Observation], place: Place) -> Report:
     """`snapshot` holds the devices that the answer is to be about."""
     wanted = {device.id for device in snapshot.devices}
+    # One by one, since a secret after a quotation mark takes the rest of its text with it.
     observations = [
-        each for each in observations if not each.result.devices or wanted & {*each.result.devices}
+        replace(each, result=replace(each.result, summary=secrets.hide(each.result.summary)))
+        for each in observations
+        if not each.result.devices or wanted & {*each.result.devices}
     ]
     untried = "Nothing was tried on its devices."
     if snapshot.simulated:

@@ -12,7 +12,7 @@ from accmon.model.metrics import explain
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci
 from accmon.system.files import system_path
-from accmon.vendors.judging import about, by_device, cause_and_fix, devices_of
+from accmon.vendors.judging import about, by_device, cause_and_fix, devices_of, holders_of
 from accmon.vendors.tpu import VENDOR
 from accmon.vendors.tpu.nodes import VENDOR_ID, nodes_of, uses_vfio
 
@@ -35,9 +35,9 @@ def owners(snapshot: Snapshot) -> list[Result]:
 
 
 def _owner(snapshot: Snapshot, chip: Device) -> Result:
-    pids = [str(each.pid) for each in snapshot.processes if each.device == chip.id]
-    if pids or chip.runtime_state == "serving":
-        owner = f"pid {', '.join(pids[:4])}" if pids else "a process that this user cannot see"
+    holders = holders_of(snapshot, chip)
+    if holders or chip.runtime_state == "serving":
+        owner = holders or "a process that this user cannot see"
         summary = f"held by {owner}, and a chip takes one process at a time."
         return Result("note", summary, "To start another job, end that one first.", "in_use")
     if chip.runtime_state == "no_job" and not chip.hidden_processes:

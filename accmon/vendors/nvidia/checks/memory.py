@@ -1,5 +1,7 @@
 """Memory that is in use, and that no process owns."""
 
+from functools import partial
+
 from accmon import system
 from accmon.formatting import units
 from accmon.formatting.devices import named
@@ -10,24 +12,32 @@ from accmon.vendors.nvidia.checks.gpus import gpus_of
 
 _KEY = "memory_unaccounted_bytes"
 _NOTEWORTHY_BYTES = 1 << 30
+# A real desktop's GPU had 2.3 GiB in use beyond its processes' own.
+_DESKTOP_BYTES = 4 << 30
+# On a server, an X server that draws nothing holds far less than this.
+_DRAWING_BYTES = 100 << 20
 
 
 def unowned(snapshot: Snapshot) -> list[Result]:
-    return judge_reading(gpus_of(snapshot), _KEY, _unowned)
+    return judge_reading(gpus_of(snapshot), _KEY, partial(_unowned, snapshot))
 
 
-def _unowned(gpu: Device) -> Result:
-    if (gpu.memory_unaccounted_bytes or 0) < _NOTEWORTHY_BYTES:
-        return Result("pass", "visible processes account for the memory in use.")
+def _unowned(snapshot: Snapshot, gpu: Device) -> Result:
+    size = gpu.memory_unaccounted_bytes or 0
+    if size < _NOTEWORTHY_BYTES:
+        return Result("pass", "the processes that the driver lists account for the memory in use.")
+    seen = f"{units.size(size)} of memory is held by no visible process"
+    drawing = (each for each in snapshot.processes if each.device == gpu.id and each.type == "G")
+    draws = sum(each.device_memory_bytes or 0 for each in drawing) >= _DRAWING_BYTES
+    if size < _DESKTOP_BYTES and (gpu.display_active or draws):
+        return Result("note", f"{seen}, as is common on a GPU that draws a desktop.")
     fix = Fix(
         "Its owner may be a dead job's child. `sudo fuser -v /dev/nvidia*` names it.",
         on_windows="Its owner may be a dead job's child. Look for it in Task Manager.",
         in_container="Its owner is most likely outside this container. Run accmon on the host.",
         in_slurm_job="Its owner is another job, or is left from one. Tell the administrators.",
     )
-    held = units.size(gpu.memory_unaccounted_bytes)
-    summary = f"{held} of memory is held by no visible process, and a new job cannot have it."
-    return Result("warn", summary, fix)
+    return Result("warn", f"{seen}, and a new job cannot have it.", fix)
 
 
 def page_cache(snapshot: Snapshot, request: Request) -> Result | None:
