@@ -133,11 +133,9 @@ def test_memory_that_rocm_keeps_for_a_process_that_has_ended(machine, tree):
         ({}, True, "first device is the integrated GPU"),
         ({"ROCR_VISIBLE_DEVICES": "1", "HIP_VISIBLE_DEVICES": "1"}, False, "counts only the GPUs"),
         ({"ROCR_VISIBLE_DEVICES": ""}, False, "an empty ROCR_VISIBLE_DEVICES"),
-        (
-            {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "1,1,0"},
-            True,
-            "stops reading at '1'",
-        ),
+        ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "1"}, False, "an empty HIP_VISIBLE"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, False, "an empty CUDA_VISIBLE_DEVICES"),
+        ({"CUDA_VISIBLE_DEVICES": "1,1,0"}, True, "stops reading at '1'"),
     ],
 )
 def test_rocms_variables(machine, tree, variables, can_start, words):

@@ -85,5 +85,5 @@ def known_failure(status: int | None, last_error_line: str) -> str | None:
             "in it, or give its path with --remote-command."
         )
     if "Permission denied (" in last_error_line:
-        return f"{last_error_line} accmon types no password: set up a key or an agent."
+        return f"{last_error_line} accmon types no password, so set up a key or an agent."
     return None

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import signal
 import sys
 import time
 from collections.abc import Collection
@@ -201,8 +200,8 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def end_with_parent(number: int = signal.SIGTERM) -> None:
-    """For a child, before its exec. To the kernel, the parent is the thread that forked."""
+def end_with_parent(number: int) -> None:
+    """For a fork. To the kernel, the parent is the thread that forked."""
     _prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
