@@ -122,6 +122,48 @@ def test_a_device_that_was_given_and_never_opened_is_unused(other, given, unused
     )
 
 
+@pytest.mark.parametrize(("resting_gib", "found"), [(30, ["starved"]), (12, [])])
+@pytest.mark.parametrize(("period", "working"), [(120, 70), (200, 50)])
+def test_a_job_that_frees_its_memory_while_it_waits_is_not_starved(
+    period, working, resting_gib, found
+):
+    def rank_at(t, n):
+        return Rank(90, 30) if t % period < working else Rank(0, resting_gib)
+
+    assert list(first_found(trace(rank_at, 15, ranks=2))) == found
+
+
+def test_a_starved_job_that_once_held_more_is_still_found():
+    def rank_at(t, n):
+        return traces.bursts(20, 0.25, gib=35 if t % 600 < 30 else 12)(t, n)
+
+    assert list(first_found(trace(rank_at, 10, ranks=1))) == ["starved"]
+
+
+@pytest.mark.parametrize(
+    ("traffic", "found"),
+    [
+        ({}, ["stalled"]),
+        ({"pcie_rx_bytes_per_second": None}, ["stalled"]),
+        ({"pcie_rx_bytes_per_second": 15 * 10**9}, []),
+        ({"pcie_tx_bytes_per_second": 7 * 10**9}, []),
+    ],
+)
+def test_a_job_that_copies_to_or_from_the_host_is_not_hung(traffic, found):
+    spinning = trace(lambda t, n: SPINNING, 60, 900, ranks=2)
+    assert list(first_found(changed(spinning, traffic))) == found
+
+
+@pytest.mark.parametrize(
+    ("neighbours_share", "advice"),
+    [(0, "how the data or the layers are split"), (58, "Other work takes 58% of GPU 1")],
+)
+def test_a_rank_that_shares_its_gpu_is_told_so(neighbours_share, advice):
+    rows = [process("a", 85, 0, 1), process("a", 42, 1, 2), process("b", neighbours_share, 1)]
+    found = standing(steady([gpu(0, 85), gpu(1, 42 + neighbours_share)], rows))
+    assert advice in found["imbalance"].summary
+
+
 SPAWNED = "python -c from multiprocessing.spawn import spawn_main; spawn_main(9)"
 
 

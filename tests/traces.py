@@ -34,6 +34,8 @@ class Rank(NamedTuple):
     reasons: tuple = ()
     cpu: float | None = 100
     parents: tuple = (f"{LAUNCHER} torchrun", "400 bash", "1 systemd")
+    # Bytes a second, from the host.
+    copies: int = 20 * 10**6
 
 
 WORKING, RESTING, SPINNING = Rank(), Rank(0), Rank(100, spins=True)
@@ -140,6 +142,20 @@ def serves_a_request_now_and_then(chance):
     return lambda t, n: Rank(80 if t % period < 3 else 1)
 
 
+def works_in_phases(chance):
+    """As in reinforcement learning, which frees its cache while the CPUs score the answers."""
+    period, duty = chance.uniform(100, 280), chance.uniform(0.22, 0.6)
+    return lambda t, n: (
+        Rank(90, chance.uniform(26, 32)) if t % period < duty * period else Rank(0, 12)
+    )
+
+
+def only_copies(chance):
+    """But for PCIe, it reads as a rank that waits."""
+    copying = Rank(100, spins=True, copies=chance.randint(3, 25) * 10**9)
+    return after_onset(lambda t, n: copying)
+
+
 SICK = [idle, unused_device, imbalance, starved, stalled, memory_growth, throttled, orphaned]
 HEALTHY = [
     compiles,
@@ -152,6 +168,8 @@ HEALTHY = [
     is_light,
     serves_a_changing_demand,
     serves_a_request_now_and_then,
+    works_in_phases,
+    only_copies,
 ]
 
 
@@ -176,6 +194,7 @@ def trace(rank_at, interval=30, length=LENGTH, ranks=4, noise=0, has_means=True,
                 "power_limit_watts": 400,
                 "memory_bandwidth_percent": 0 if rank.spins else round(loads[-1] / 2),
                 "memory_used_bytes": size,
+                "pcie_rx_bytes_per_second": rank.copies,
                 "sm_clock_hertz": rank.megahertz * 10**6,
                 "sm_clock_max_hertz": 1410 * 10**6,
                 "throttle_reasons": rank.reasons,

@@ -11,6 +11,8 @@ _WARM_UP_SECONDS = 5 * 60
 _LEAST_GROWTH_MIB = 128
 # No healthy phase of a job looks like it, so it need not last as long as the others.
 _THROTTLED_SECONDS = 5 * 60
+# Copies read 100% at idle power too. An H100 that only copies moves 7 to 16 GB/s.
+_COPYING_MIB_PER_SECOND = 1024
 
 
 def stalled(case: Case) -> Finding | None:
@@ -55,6 +57,8 @@ def _spins(part: Part, use: Use | None) -> bool:
     if use is None or use.percent < 95 or use.most_watts is None or use.least_watts is None:
         return False
     if use.least_watts < 0.75 * use.most_watts:
+        return False
+    if (use.most_pcie_mib_per_second or 0) >= _COPYING_MIB_PER_SECOND:
         return False
     limit = part.place.device.power_limit_watts
     is_low = limit is not None and use.most_watts <= 0.35 * limit

@@ -41,6 +41,8 @@ class Use(Struct, array_like=True, gc=False):
     braked_samples: int = 0
     cpu_samples: int = 0
     cpu_percent_sum: int = 0
+    # Both ways together.
+    most_pcie_mib_per_second: int | None = None
 
     @property
     def percent(self) -> float:
@@ -61,6 +63,9 @@ class Past(Struct, array_like=True, gc=False):
     working_traffic_percent: int | None = None
     free_megahertz: int | None = None
     last_brake: str | None = None
+    # What it has lately held while it worked, and while it waited.
+    working_mib: int | None = None
+    waiting_mib: int | None = None
 
     def learn(self, use: Use, seconds: float) -> None:
         self.busy_seconds += round(seconds * use.percent / 100)
@@ -128,6 +133,14 @@ def add_sample(use: Use, past: Past, place: Place) -> None:
         return
     if (held := held_bytes(place)) is not None:
         use.least_mib = held >> 20 if use.least_mib is None else min(use.least_mib, held >> 20)
+        if place.load and past.is_waiting:
+            past.waiting_mib = _smoothed(past.waiting_mib, held >> 20)
+        elif place.load:
+            past.working_mib = _smoothed(past.working_mib, held >> 20)
+    rates = device.pcie_rx_bytes_per_second, device.pcie_tx_bytes_per_second
+    if rates != (None, None):
+        copied = sum(filter(None, rates)) >> 20
+        use.most_pcie_mib_per_second = max(use.most_pcie_mib_per_second or 0, copied)
     if cpus := [row.cpu_percent for row in place.rows if row.cpu_percent is not None]:
         use.cpu_samples += 1
         use.cpu_percent_sum += round(max(cpus))
@@ -145,6 +158,10 @@ def add_sample(use: Use, past: Past, place: Place) -> None:
         if reasons and (brakes := [each for each in HEAT_AND_BRAKES if each in reasons]):
             use.braked_samples += 1
             past.last_brake = brakes[0]
+
+
+def _smoothed(before: int | None, now: int) -> int:
+    return now if before is None else (3 * before + now) // 4
 
 
 def held_bytes(place: Place) -> int | None:

@@ -6,7 +6,7 @@ from statistics import median
 
 from accmon.accounts.findings.case import Case, Part, mean, names, split
 from accmon.accounts.findings.minutes import BURST_PERCENT, Use, held_bytes
-from accmon.accounts.load import DESKTOP_BYTES
+from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, device_load
 from accmon.formatting import units
 from accmon.model.device import NOTABLE_MEMORY_BYTES
 from accmon.model.snapshot import Finding
@@ -104,10 +104,24 @@ def imbalance(case: Case) -> Finding | None:
         return None
     summary = (
         f"Works at {units.percent(mean(part.percent for part in low))} on {names(low)}, and at "
-        f"{units.percent(level)} on {names(rest)}. "
-        "Check how the data or the layers are split, and that rank's input."
+        f"{units.percent(level)} on {names(rest)}. {_remedy(low)}"
     )
     return case.finding("imbalance", low, summary)
+
+
+def _remedy(low: Sequence[Part]) -> str:
+    if shared := [part for part in low if _others_percent(part) >= CLEAR_WORK_PERCENT]:
+        return (
+            f"Other work takes {units.percent(mean(map(_others_percent, shared)))} of "
+            f"{names(shared)}: give each rank a device of its own."
+        )
+    return "Check how the data or the layers are split, and that rank's input."
+
+
+def _others_percent(part: Part) -> float:
+    place = part.place
+    whole, _ = device_load(place.device, fresh=True)
+    return whole - place.load[0] if whole and place.load and not place.alone else 0
 
 
 def _is_far_below(percent: float, other: float) -> bool:
@@ -132,6 +146,8 @@ def _is_starved(part: Part, is_standing: bool) -> bool:
     bursts = sum(use.bursts for use in uses)
     if bursts < (2 if is_standing else 4) or len(uses) < max(0.8 * len(part.uses), 3):
         return False
+    if _may_work_in_phases(part):
+        return False
     ticks, level = sum(use.ticks for use in uses), _burst_percent(uses)
     waiting = _waiting_share(uses, level)
     thirds = split(uses, 3)
@@ -149,6 +165,15 @@ def _is_starved(part: Part, is_standing: bool) -> bool:
         and all(_waiting_share(third, level) >= 0.25 for third in thirds)
         and all(any(use.bursts for use in third) for third in thirds)
     )
+
+
+def _may_work_in_phases(part: Part) -> bool:
+    """A job that waits for data keeps its memory. One that hands over to another phase frees it."""
+    waiting, working = part.past.waiting_mib, part.past.working_mib
+    if waiting is not None and working is not None:
+        return waiting < 0.8 * working
+    # Ticks a minute or more apart may all have fallen on one phase.
+    return waiting != working and all(use.ticks == 1 for use in part.known)
 
 
 def _burst_percent(uses: Sequence[Use]) -> float:
