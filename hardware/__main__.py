@@ -13,7 +13,7 @@ from pathlib import Path
 from hardware import accmon_cli, drm
 from hardware.commands import CommandError, describe, run
 from hardware.findings import Finding, Skip, skipped
-from hardware.nvidia.checks import CHECKS
+from hardware.nvidia.checks import CHECKS, command
 from hardware.nvidia.rig import open_rig
 from hardware.report import Report
 from hardware.runner import Stopped, run_check
@@ -37,7 +37,8 @@ def main() -> int:
     began = time.monotonic()
     try:
         report.heading.append(_versions())
-        _check_amd_and_intel(names, options, report)
+        if options.record is None:
+            _check_amd_and_intel(names, options, report)
         if names:
             _check_nvidia(names, options, report)
     except Skip as reason:
@@ -50,6 +51,8 @@ def main() -> int:
     report.heading.append(f"{time.monotonic() - began:.0f} s at time scale {options.time_scale:g}")
     report.write()
     print(f"{report.totals()}. The report is {report.path}")
+    if report.replies_path:
+        print(f"The driver's replies were added to {report.replies_path}")
     if report.counts()["fail"]:
         return _FAILED
     return 0 if report.counts()["pass"] else _NOTHING_CHECKED
@@ -72,10 +75,11 @@ def _check_amd_and_intel(names: list[str], options: argparse.Namespace, report: 
 
 
 def _check_nvidia(names: list[str], options: argparse.Namespace, report: Report) -> None:
+    checks = CHECKS | {"record": lambda rig: command.record(rig, options.record, options.name)}
     with open_rig(report, options.gpu, options.time_scale) as rig:
         print(*report.heading, sep="\n", flush=True)
         while names:
-            run_check(names[0], partial(CHECKS[names[0]], rig), report, rig.neighbours)
+            run_check(names[0], partial(checks[names[0]], rig), report, rig.neighbours)
             del names[0]
             # Written each time, so that a kit that is killed still leaves its findings.
             report.write()
@@ -91,11 +95,18 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("--gpu", help="nvidia-smi's index or UUID (default: the least busy that CUDA may use)")
     add("--load", metavar="COMMAND", help="a shell command that keeps an AMD or Intel GPU busy")
-    add("--only", metavar="CHECK,...", help="run just these; `job` stands for every `job.*`")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--only", metavar="CHECK,...", help="run just these; `job` stands for every `job.*`")
+    either(
+        "--record", metavar="COMMAND", help="check and record just this shell command, on NVIDIA"
+    )
+    add("--name", default="command", help="what the file of replies calls that command")
     add("--report", metavar="FILE", type=Path, default=Path("hardware-report.txt"))
     add("--limit", metavar="SECONDS", type=_positive, default=540, help="give up then (540)")
     add("--time-scale", metavar="FACTOR", type=_positive, default=1, help="stretch each wait")
     options = parser.parse_args()
+    if options.record is not None:
+        return options, ["record"]
     if options.only is None:
         return options, known
     wanted = set(options.only.split(","))

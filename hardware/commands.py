@@ -12,6 +12,7 @@ import termios
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 Record = dict[str, Any]
@@ -126,7 +127,7 @@ class Command:
             time.sleep(0.02)
         raise CommandError(f"{self.name} gave no {what} in {PATIENCE_SECONDS:.0f} s")
 
-    def wait(self, seconds: float = PATIENCE_SECONDS) -> Reply:
+    def wait(self, seconds: float | None = PATIENCE_SECONDS) -> Reply:
         try:
             status = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -163,6 +164,15 @@ def describe(reply: Reply) -> str:
     """The exit status and the last complaint. Not the output, which may name others' commands."""
     last_line = reply.errors.strip().rpartition("\n")[2]
     return f"exit {reply.status}, {last_line[:200] or 'nothing on stderr'}"
+
+
+def status_number(pid: int, name: str) -> int | None:
+    """From /proc/PID/status. None if the process has gone, or is hidden."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    return next((int(line.split()[1]) for line in lines if line.startswith(f"{name}:")), None)
 
 
 def _open_terminal() -> tuple[int, int]:

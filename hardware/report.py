@@ -17,7 +17,10 @@ class Report:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        # The file that NVML's raw replies went to, once any have.
+        self.replies_path: Path | None = None
         self.heading: list[str] = []
+        self.check = ""
         self.findings: list[Finding] = []
         self._replies: list[str] = []
 
@@ -26,6 +29,7 @@ class Report:
         print(_line(finding), flush=True)
 
     def begin_section(self, check: str) -> None:
+        self.check = check
         self._replies.append(f"\n[{check}]")
 
     def record(self, source: str, reply: object) -> None:

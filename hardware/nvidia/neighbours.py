@@ -55,13 +55,17 @@ class Neighbours:
 
     def end_check(self) -> str | None:
         """Why the GPU cannot be taken to have been the kit's alone. None if it was."""
-        before = self.present
+        during = self.so_far()
         self.look()
+        return during or self.so_far()
+
+    def so_far(self) -> str | None:
+        """The same, from what has been seen until now."""
         # Counted and not matched, since in a container the driver may give the host's pids.
         pids = {pid for each in self.readings(self._check_began) for pid in each["compute"] or ()}
         if len(pids) > self._own_processes:
-            return before or "another job came onto the GPU"
-        return before or self.present
+            return self.present or "another job came onto the GPU"
+        return self.present
 
     def look(self) -> None:
         """Set `present`, once the kit's own load has had time to fade."""

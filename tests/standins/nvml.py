@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from contextlib import nullcontext, suppress
 from importlib.metadata import files
@@ -34,7 +35,7 @@ def compile_library(source, name, *flags):
     library = _BUILD / digest[:12] / name
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        partial = library.with_name(f"partial-{os.getpid()}")
+        partial = library.with_name(f"partial-{threading.get_native_id()}")
         command = [os.environ.get("CC", "cc"), "-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread"]
         subprocess.run([*command, *flags, "-o", partial, _HERE / source], check=True)
         partial.replace(library)

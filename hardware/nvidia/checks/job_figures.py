@@ -18,6 +18,15 @@ _PMON_SLACK_PERCENT = 12
 _PMON_ROWS = 4
 
 
+def everything(run: JobRun, gpu: str, is_alone: bool) -> Iterator[Finding]:
+    yield verdict(run)
+    yield from general(run, gpu)
+    if is_alone:
+        yield from alone(run)
+    if run.mode in ("spin", "half"):
+        yield against_pmon(run)
+
+
 def verdict(run: JobRun) -> Finding:
     ours, right = run.account["verdict"], _VERDICTS.get(run.mode, "used")
     text = ours if ours == right else f"{ours}, expected {right}"
@@ -50,23 +59,26 @@ def general(run: JobRun, gpu: str) -> Iterator[Finding]:
     if run.listed_mib is not None:
         peak = account["device_memory_peak_bytes"]
         low = max(run.listed_mib - 16, BUFFER_BYTES / MIB)
-        yield _always("memory_mib", peak and peak / MIB, low, run.listed_mib + 128)
+        yield _always("memory_mib", peak and peak / MIB, low, run.listed_mib + run.brief_mib + 128)
 
 
 def alone(run: JobRun) -> Iterator[Finding]:
     """The figures of a job that shared the GPU with no other."""
     account = run.account
-    if run.mode == "never" or account["verdict"] == "unknown":
+    if run.mode == "never" or account["verdict"] == "unknown" or run.done == run.ready:
         return
     yield from _energy(run)
     if run.mode == "copy-in":
         # How much of a copy counts as utilisation is up to the driver.
         return
-    whole, opened = run.done - run.launched, run.done - run.ready
+    whole, opened = run.ended - run.launched, run.done - run.ready
     seen_busy = run.busy_seconds * (1 - _LAG_SECONDS / opened)
     low = max(100 * seen_busy / whole - _SLACK_PERCENT, 0)
     high = 100 * run.busy_seconds / opened + _SLACK_PERCENT
     yield in_range("mean_percent", account["utilization_mean_percent"], low, min(high, 100))
+    if run.mode == "command":
+        # When it worked is not known.
+        return
     peak_bounds = {"spin": (85, 100), "half": (35, 100), "burst": (1, 100), "hold": (0, 0)}
     yield in_range("peak_percent", account["utilization_peak_percent"], *peak_bounds[run.mode])
     if run.first_work is None:

@@ -5,13 +5,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hardware import accmon_cli
 from hardware.commands import PATIENCE_SECONDS, CommandError, Record, describe
 from hardware.nvidia import smi
 from hardware.nvidia.load import Load
+from hardware.nvidia.replies import recorded
 from hardware.nvidia.rig import Rig
 
 # Not the job's name or user: they would put a command line and a login into the report.
@@ -25,6 +26,7 @@ _REPORTED_KEYS = (
 
 @dataclass
 class JobRun:
+    # A load's, or "command" for a job of the user's that works.
     mode: str
     # From `accmon run --report`.
     account: Record
@@ -42,6 +44,20 @@ class JobRun:
     pmon: list[float | None]
     # NVML's answers during the job's life.
     readings: list[Record]
+    # How much more than `listed_mib` it held for a moment, which accmon may or may not see.
+    brief_mib: float = 0
+
+
+def account_in(path: Path) -> Record:
+    whole = json.loads(path.read_text())
+    return {key: whole[key] for key in _REPORTED_KEYS}
+
+
+def known_deeds(run: JobRun, pids: list[int]) -> Record:
+    """All but accmon's word, for the file of replies."""
+    deeds = asdict(run) | {"pids": pids}
+    del deeds["account"]
+    return deeds
 
 
 def run_jobs(
@@ -49,6 +65,8 @@ def run_jobs(
 ) -> list[JobRun]:
     """Run these at once, each under an `accmon run` of its own."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        # Playback cannot put a job into a namespace that the recorder was not in.
+        replies = None if prefix else stack.enter_context(recorded(rig, rig.report.check))
         started = []
         for mode in modes:
             path, launched = Path(folder, f"{mode}.json"), time.monotonic()
@@ -59,7 +77,11 @@ def run_jobs(
         # pmon must end before the first job does, or its last rows would hold only the others.
         left = started[0][0].wait_for("ready")["time"] + seconds - time.monotonic()
         rows = smi.monitor("pmon", rig.gpu, int(left) - 1, "-s", "u") if left >= 3 else []
-        return [_finish(rig, *each, seconds, listed, rows) for each in started]
+        runs = [_finish(rig, *each, seconds, listed, rows) for each in started]
+        if replies:
+            for run, (load, *_) in zip(runs, started, strict=True):
+                replies.jobs.append(known_deeds(run, replies.pids_under(load.command.pid)))
+        return runs
 
 
 def _finish(
@@ -75,12 +97,11 @@ def _finish(
     ended, done, working = time.monotonic(), load.wait_for("done"), load.find("working")
     if not path.exists():
         raise CommandError(f"accmon run wrote no report: {describe(reply)}")
-    whole = json.loads(path.read_text())
     readings = [each for each in rig.neighbours.readings(launched) if each["time"] <= done["time"]]
     pid = load.pid
     run = JobRun(
         mode=load.mode,
-        account={key: whole[key] for key in _REPORTED_KEYS},
+        account=account_in(path),
         launched=launched,
         ready=load.wait_for("ready")["time"],
         first_work=working["time"] if working else None,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hardware import accmon_cli
-from hardware.commands import CommandError, Record, describe, run
+from hardware.commands import CommandError, Record, describe, run, status_number
 from hardware.findings import Finding, Skip, judged, skipped
 from hardware.nvidia import smi
 from hardware.nvidia.checks import job_figures
@@ -128,7 +128,7 @@ def _namespace() -> list[str]:
 
 
 def _last_descendant(pid: int) -> int:
-    children = {_status_number(each, "PPid"): each for each in _all_pids()}
+    children = {status_number(each, "PPid"): each for each in _all_pids()}
     while pid in children:
         pid = children[pid]
     return pid
@@ -139,16 +139,7 @@ def _all_pids() -> list[int]:
 
 
 def _owner(pid: int) -> int | None:
-    return _status_number(pid, "Uid")
-
-
-def _status_number(pid: int, name: str) -> int | None:
-    """None if the process has gone, or is hidden."""
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return None
-    return next((int(line.split()[1]) for line in lines if line.startswith(f"{name}:")), None)
+    return status_number(pid, "Uid")
 
 
 def _user_name(uid: int) -> str:
