@@ -10,6 +10,7 @@ from tests.snapshots import GIB, gpu, process, snapshot, task
 
 MIB = 1 << 20
 EMPTY = {"memory_used_bytes": 4 * MIB}
+MIG = {"mig_enabled": True, "power_limit_watts": 700}
 DESKTOP = [
     process("shell", 2, type="G", device_memory_bytes=400 * MIB),
     process("helper", 0, type="C+G", device_memory_bytes=60 * MIB),
@@ -43,6 +44,8 @@ CASES = {
     ),
     "memory that no list shows": ("held", gpu(memory_used_bytes=39 * GIB, hidden_processes=True)),
     "a chip's job with no metrics": ("held", tpu("no_metrics"), [process("a")]),
+    "MIG at work": ("busy", gpu(0, None, **MIG, power_watts=432), [process("a")]),
+    "MIG at rest": ("held", gpu(0, None, **MIG, power_watts=120), [process("a")]),
     "nothing": ("free", gpu(**EMPTY)),
     "a job that has just left": ("free", gpu(**EMPTY, utilization_peak_percent=90)),
     "a desktop": ("free", gpu(0, 2, memory_used_bytes=460 * MIB), DESKTOP),

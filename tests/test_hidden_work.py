@@ -1,6 +1,8 @@
 """Every way in which a GPU can work for a job without a share of the job's own to show it."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from tests.drm import empty_tree
 from tests.machine import ACCMON, SLEEP
 from tests.snapshots import fold, gpu, process, snapshot, task
 from tests.standins.nvml import GIB
+from tests.terminal import wait_for
 from tests.test_evidence import verdicts
 from tests.test_jobs import ID, in_cgroup, workers_of
 from tests.test_run import Run, wait_for_ticks
@@ -57,12 +60,15 @@ def test_a_long_interval_does_not_hide_a_short_job(machine, driver, options):
     machine.env["ACCMON_CONFIG"] = str(machine.write("config.toml", "interval = 60"))
     driver.start_log()
     report, pipes = machine.directory / "job.json", {"stdin": subprocess.PIPE}
-    run = machine.start("run", "--report", report, *options, "sh", "-c", "echo $$; read a", **pipes)
+    script = "setsid sleep 30 >&- 2>&- & echo $!; read line"
+    run = machine.start("run", "--report", report, *options, "sh", "-c", script, **pipes)
     pid = int(run.stdout.readline())
     # The first ten ticks come quickly whatever the interval.
     wait_for_ticks(driver, 11)
     driver.run(0, (pid, GIB, 80))
-    wait_for_ticks(driver, 1)
+    machine.on_exit(lambda: os.kill(pid, signal.SIGKILL))
+    wait_for(lambda: ("nvmlDeviceGetProcessUtilization", "0") in driver.calls(), "a look at it")
+    driver.run(0)
     run.communicate(b"\n", 30)
     job = json.loads(report.read_text())
     assert (job["verdict"], job["device_memory_peak_bytes"]) == ("used", GIB)
@@ -157,3 +163,14 @@ def test_a_rocm_process_that_only_decodes_video(machine, tree, share, verdict):
     stream = machine.stream("--interval", "0.3")
     stream.next()
     assert verdicts(stream.next()) == [verdict]
+
+
+def test_work_from_before_a_command_began_is_no_neighbour_of_it(machine):
+    driver = machine.gpus(1)
+    driver.count_energy(0, 200)
+    driver.burst(0, 4_000_000, 90, began_ago=8, ended_ago=4)
+    run = Run(machine, driver)
+    driver.run(0, (run.worker, GIB, 0))
+    wait_for_ticks(driver, 5)
+    job, _ = run.finish()
+    assert (job["verdict"], job["energy_estimated"]) == ("idle", False)

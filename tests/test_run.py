@@ -114,14 +114,16 @@ def test_work_from_before_the_command_began_is_not_held_against_it(machine, driv
     assert Run(machine, driver).finish()[0]["verdict"] == "never_opened"
 
 
-def test_an_end_that_was_not_watched_leaves_the_verdict_open(machine, driver):
+def test_a_stretch_that_was_not_watched_leaves_the_verdict_open(machine, driver):
     driver.start_log()
-    process = machine.start("run", "--interval", 60, "cat", stdin=subprocess.PIPE)
+    process = machine.start("run", "--interval", 0.1, "cat", stdin=subprocess.PIPE)
     wait_for_ticks(driver, 3)
     (collector,) = descendants(process.pid, lambda each: each.name() == "accmon")
     collector.suspend()
     # The length of the stretch that no tick sees is what this is about.
-    time.sleep(3)
+    time.sleep(3.5)
+    collector.resume()
+    wait_for_ticks(driver, 3)
     summary = process.communicate(timeout=30)[1].decode()
     assert "cannot tell" in summary
     assert "were not watched" in summary
@@ -219,13 +221,3 @@ def test_a_report_that_cannot_be_written_leaves_the_status_alone(machine):
         "cannot write the report"
         in machine.accmon("run", "--report", "/no/such/dir", "true").stderr
     )
-
-
-def test_the_driver_is_not_asked_for_what_run_never_shows(machine, driver):
-    driver.start_log()
-    process = machine.start("run", "--interval", "0.1", "--", "cat", stdin=subprocess.PIPE)
-    wait_for(lambda: driver.calls().count(("nvmlDeviceGetUtilizationRates", "0")) > 3, "ticks")
-    process.communicate()
-    asked = {name for name, _ in driver.calls()}
-    assert "nvmlDeviceGetTemperature" in asked
-    assert not asked & {"nvmlDeviceGetPcieThroughput"}

@@ -106,6 +106,10 @@ def split_desktop(
 def _is_working(device: Device, work: Sequence[Process], has_desktop: bool) -> bool:
     if any(row.utilization_percent or row.utilization_peak_percent for row in work):
         return True
+    # Under MIG there is no load, and an idle card draws a third of its limit at most.
+    limit = device.power_limit_watts if device.mig_enabled else None
+    if limit and (device.power_watts or 0) > limit / 2:
+        return True
     loads = device.utilization_percent, device.utilization_mean_percent, video_load(device)
     instances = (each.utilization_percent for each in device.instances)
     return max(each or 0 for each in (*loads, *instances)) > (DESKTOP_PERCENT if has_desktop else 0)

@@ -72,10 +72,7 @@ class OpenGpu:
             handle, task_name, RARELY if _is_sparing(settings) else SOMETIMES
         )
         self._gpm = rates.Gpm()
-        probes = [*PROBES, *self._stateful_probes(settings)]
-        if settings.followed:
-            probes = [each for each in probes if not each.only_for_show]
-        self._schedule = Schedule(handle, probes)
+        self._schedule = Schedule(handle, [*PROBES, *self._stateful_probes(settings)])
         self._mig = MigReader(handle, settings.gpm)
         self._lists = ProcessLists()
         self._shares = Shares(handle, settings)
@@ -97,14 +94,12 @@ class OpenGpu:
                 "pcie_rx_bytes_per_second pcie_tx_bytes_per_second",
                 self.pcie.read,
                 rates.PCIE_FIELDS,
-                only_for_show=True,
             ),
             Probe(
                 traffic_period,
                 "nvlink_rx_bytes_per_second nvlink_tx_bytes_per_second",
                 rates.CounterRates(rates.NVLINK_FIELDS, 1024).read,
                 rates.NVLINK_FIELDS,
-                only_for_show=True,
             ),
             Probe(
                 TICK if settings.gpm else ONCE,

@@ -58,8 +58,6 @@ class Probe(Struct, frozen=True):
     fields: tuple[Field, ...] = ()
     # Whether it is also read at once when load begins or ends, or throttling changes.
     follows_load: bool = False
-    # Whether it is left out under `accmon run`, which shows and stores nothing that uses it.
-    only_for_show: bool = False
 
 
 def _call(function: Function, *arguments: int, then: Function = int) -> Read:
@@ -193,7 +191,6 @@ PROBES = (
         # Cards without the sensor may answer 0.
         lambda _, fields: fields[_MEMORY_TEMP] or UNSUPPORTED,
         (_MEMORY_TEMP,),
-        only_for_show=True,
     ),
     Probe(
         RARELY,

@@ -148,7 +148,7 @@ class ProcessSampler:
             # The driver averages over the whole request, and the device's stamps keep that short
             # even after a long rest, when the processes' own newest stamp is old.
             samples = self._fetch(device.since, busy)
-        elif look_back:
+        elif look_back or (device and not busy and not self._bookmarks.window_start()):
             # Without a clock, only the device's load tells that the newest rows are recent.
             samples = _within(own_reply, _SAME_MOMENT) if busy and not device else []
         else:
