@@ -1,6 +1,7 @@
 """The config file: defaults for the options, the live view's look, and groups of hosts."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Literal
 
@@ -9,7 +10,11 @@ from msgspec import Struct
 
 from accmon.errors import UsageError
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 64 << 10
+# The time and memory that TOML's parser takes grow with the square of a key's parts.
+_MOST_DOTS = 32
+_KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_LONG_DOTTED_NAME = rf"(?:\.[ \t]*{_KEY_PART}[ \t]*){{{_MOST_DOTS + 1}}}"
 
 # One may be written without the brackets of a list.
 Texts = str | tuple[str, ...]
@@ -99,8 +104,12 @@ def _parse(path: str) -> dict[str, object]:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise UsageError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no config file")
-        found: dict[str, object] = msgspec.toml.decode(data.decode("utf-8-sig"))
+            raise UsageError(f"{path} is over {MAX_BYTES >> 10} KiB, so it is no config file")
+        text = data.decode("utf-8-sig")
+        if text.count(".") > _MOST_DOTS and (name := re.search(_LONG_DOTTED_NAME, text)):
+            line = text.count("\n", 0, name.start()) + 1
+            raise UsageError(f"{path}, line {line}: a name has over {_MOST_DOTS} dots")
+        found: dict[str, object] = msgspec.toml.decode(text)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

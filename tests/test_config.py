@@ -121,6 +121,40 @@ def test_groups_that_each_name_the_next_twice_do_not_explode(options_with):
     assert options_with(f'[groups]\n{groups}g60 = "a"', "--host", "@g0").host == ["a"]
 
 
+def nested(depth, hosts="a"):
+    return "".join(f'{n} = "{hosts},@{n + 1}"\n' for n in range(depth)) + f'{depth} = "a"'
+
+
+def test_groups_within_the_limits_are_read(options_with):
+    assert options_with(f"[groups]\n{nested(99)}", "--host", "@0").host == ["a"]
+    hosts = [f"gpu{n}.rack.lab.example.org" for n in range(256)]
+    content = f"[groups]\na = {hosts}\nlab = '{'@a,' * 15_000}'"
+    assert options_with(content, "--host", "@lab").host == [",".join(hosts)]
+
+
+@pytest.mark.parametrize(
+    ("line", "mode", "is_told"),
+    [
+        ('notify = "http://127.0.0.1:1/hunter2"', 0o644, True),
+        ('notify = "http://127.0.0.1:1/hunter2"', 0o640, True),
+        ('exec = "true https://hooks.example/hunter2"', 0o604, True),
+        ('notify = "http://127.0.0.1:1/hunter2"', 0o600, False),
+        ('notify = "none"\nexec = "true"', 0o644, False),
+    ],
+)
+def test_a_webhook_that_others_can_read_is_told_with_the_fix(machine, line, mode, is_told):
+    path = configure(machine, f"[events]\n{line}")
+    path.chmod(mode)
+    stderr = machine.accmon("events", "--demo", "--count", 1, "--json").stderr
+    assert (f"Run: chmod 600 {path}\n" in stderr, "hunter2" in stderr) == (is_told, False)
+
+
+def test_that_is_told_to_a_person_and_not_to_a_reader_of_json(machine):
+    configure(machine, EXAMPLE).chmod(0o644)
+    assert "chmod 600" in machine.accmon("--demo", "--once").stderr
+    assert machine.accmon("--demo", "--once", "--json").stderr == ""
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -148,8 +182,17 @@ def test_groups_that_each_name_the_next_twice_do_not_explode(options_with):
         ('[groups]\nlab = "@a"\na = "@lab"', "groups.lab: the group contains itself"),
         ('[groups]\nlabs = "a"', "did you mean labs?"),
         ("", "no group 'lab'"),
-        ("a = " + "[" * 100_000, "is not valid TOML"),
-        ("#" * (config.MAX_BYTES + 1), "is over 1 MiB"),
+        ("a = " + "[" * 60_000, "is not valid TOML"),
+        ("#" * (config.MAX_BYTES + 1), "is over 64 KiB"),
+        ("a" + ".a" * 300_000 + " = 1", "is over 64 KiB"),
+        ("\na" + ".a" * 30_000 + " = 1", "line 2: a name has over 32 dots"),
+        ("[a" + """ . "b.\\"". 'c'""" * 3000 + "]", "a name has over 32 dots"),
+        ("[groups]\nlab = '@0'\n" + nested(2000), "groups.98: groups are nested over 100 deep"),
+        (
+            "[groups]\nlab = '@0'\n" + nested(99, "n[1-250],n[2-251],n[3-252],n[4-253],n[5-254]"),
+            "100,000 times",
+        ),
+        ('[groups]\nlab = "@a,@b"\na = "a[1-200]"\nb = "b[1-200]"', "groups.b: more than 256"),
         ("ascii = true".encode("utf-16"), "is not in UTF-8"),
     ],
     ids=lambda value: repr(value[:24]),

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
+import stat
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from accmon import config, system
@@ -11,9 +13,11 @@ from accmon.cli.console import complain
 from accmon.cli.options import actions, watching
 from accmon.config import Config, listed
 from accmon.errors import UsageError
+from accmon.model import secrets
 
 # An @ that starts a name, unlike the one in user@host.
 _GROUP = r"(?<![^\s,])@([^\s,]*)"
+_DEEPEST_GROUP = 100
 # They take no --interval, and wait for readings that the default one brings.
 _WITHOUT_INTERVAL = ("doctor", "topo", "free")
 _Value = TypeVar("_Value")
@@ -30,6 +34,9 @@ def apply(options: Namespace) -> None:
         # The command may have waited for days in a scheduler's queue.
         complain(f"{error}\nThe file is ignored.")
         options.config, found, values = Config(), Config(), {}
+    # Over ssh, the last line of stderr is taken for the reason why the JSON stopped.
+    if options.command == "events" or not options.json:
+        _warn_if_others_can_read(found)
     if options.json or options.csv:
         # What a script reads must not depend on who runs it.
         values.pop("ascii", None)
@@ -50,6 +57,20 @@ def _read() -> Config:
     if named and not os.path.exists(named):
         raise UsageError(f"ACCMON_CONFIG names {named}, which does not exist")
     return config.read(named or os.path.join(system.config_folder(), "config.toml"))
+
+
+def _warn_if_others_can_read(found: Config) -> None:
+    command = found.events.exec or ""
+    if any(url != "none" for url in listed(found.events.notify)):
+        secret = "a webhook's URL, which is a password"
+    elif secrets.hide(command) != command:
+        secret = "a secret in events.exec"
+    else:
+        return
+    # Windows has access lists, of which the mode says nothing.
+    if not system.IS_WINDOWS and os.stat(found.path).st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        fix = f"chmod 600 {shlex.quote(found.path)}"
+        complain(f"other users can read the config file, and it holds {secret}. Run: {fix}")
 
 
 def _values(found: Config) -> dict[str, object]:
@@ -90,23 +111,25 @@ def _with_groups(found: Config, text: str) -> str:
         return text
     from accmon.sources import hostnames
 
-    expanded: dict[str, str | None] = {}
+    seen: set[str] = set()
 
-    def hosts_of(match: re.Match[str]) -> str:
-        name = match[1]
-        if name not in found.groups:
-            hint = config.suggestion(name, found.groups) if found.groups else "it has no [groups]"
-            raise UsageError(f"there is no group {name!r} in {found.path}; {hint}")
-        if name not in expanded:
-            expanded[name] = None
-            lists = [re.sub(_GROUP, hosts_of, each) for each in listed(found.groups[name])]
-            try:
-                expanded[name] = ",".join(hostnames.gather(lists, []))
-            except UsageError as error:
-                problem = str(error).removeprefix("--host").lstrip(": ")
-                raise found.refusal(f"groups.{name}", problem) from None
-        if (hosts := expanded[name]) is None:
-            raise found.refusal(f"groups.{name}", "the group contains itself")
-        return hosts
+    def lists_in(text: str, within: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        """Each with its place. A group that is named again has nothing to add."""
+        place = f"{found.path}: groups.{within[-1]}" if within else "--host"
+        # Hosts and the names of groups alternate.
+        for position, part in enumerate(re.split(_GROUP, text)):
+            if position % 2 == 0:
+                yield place, part
+            elif part not in found.groups:
+                groups = found.groups
+                hint = config.suggestion(part, groups) if groups else "it has no [groups]"
+                raise UsageError(f"there is no group {part!r} in {found.path}; {hint}")
+            elif part in within:
+                raise found.refusal(f"groups.{part}", "the group contains itself")
+            elif len(within) == _DEEPEST_GROUP:
+                raise UsageError(f"{place}: groups are nested over {_DEEPEST_GROUP} deep")
+            elif part not in seen:
+                seen.add(part)
+                yield from lists_in(",".join(listed(found.groups[part])), (*within, part))
 
-    return re.sub(_GROUP, hosts_of, text)
+    return ",".join(hostnames.gather_placed(lists_in(text, ()), []))

@@ -25,6 +25,11 @@ _TOO_MANY = f"more than {MAX_HOSTS} hosts; for a fleet, use `accmon serve` and P
 
 def gather(lists: list[str], paths: list[str]) -> list[str]:
     """Each host once, in the order given."""
+    return gather_placed([("--host", text) for text in lists], paths)
+
+
+def gather_placed(lists: Iterable[tuple[str, str]], paths: list[str]) -> list[str]:
+    """Each list comes after the place where it was written, which a refusal names."""
     hosts: dict[str, None] = {}
     for place, found in _listed(lists, paths):
         hosts |= dict.fromkeys(found)
@@ -35,7 +40,7 @@ def gather(lists: list[str], paths: list[str]) -> list[str]:
     return list(hosts)
 
 
-def _listed(lists: list[str], paths: list[str]) -> Iterator[tuple[str, list[str]]]:
+def _listed(lists: Iterable[tuple[str, str]], paths: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Hosts, with where they were named."""
     left = _MOST_MENTIONS
 
@@ -48,11 +53,11 @@ def _listed(lists: list[str], paths: list[str]) -> Iterator[tuple[str, list[str]
             raise ValueError(_TOO_MANY if len(set(hosts)) > MAX_HOSTS else repeated)
         return hosts
 
-    for text in lists:
+    for place, text in lists:
         try:
-            yield "--host", expand_within_limit(text)
+            yield place, expand_within_limit(text)
         except ValueError as error:
-            raise UsageError(f"--host: {error}") from None
+            raise UsageError(f"{place}: {error}") from None
     for path in paths:
         for number, hosts in host_files.hosts_in(path, expand_within_limit):
             yield f"{path}, line {number}", hosts
