@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from accmon.outputs import http_server
 from accmon.outputs.http_server import MOST_CONNECTIONS, HttpServer
 from tests.every_output import every_output
-from tests.machine import REPOSITORY, descendants
+from tests.machine import REPOSITORY, can_unshare, descendants
 from tests.snapshots import gpu, snapshot
 from tests.standins.nvml import GIB, uuid
 from tests.standins.sshd import free_port
@@ -81,6 +81,47 @@ def test_a_jobs_series_name_no_pid_or_command_and_end_with_it(machine, driver):
     assert str(pid) not in re.split(r"[\s:]", labels)
     driver.run(0)
     server.until(lambda: "accmon_job_" not in server.text)
+
+
+def with_own_proc(machine, options):
+    """The words that run a command in new namespaces, beside a `sleep` whose pid is 2."""
+    if not can_unshare("-Urmpf", "--mount-proc"):
+        pytest.skip("no /proc can be mounted here")
+    machine.link("/proc/self/mounts", "/proc/self/mounts")
+    script = f'sleep 600 & mount -t proc -o {options} proc /proc && exec "$@"'
+    return "unshare", "-Urmpf", "--kill-child", "sh", "-c", script, "sh"
+
+
+@pytest.mark.parametrize(
+    ("mounted", "typed", "has_job"),
+    [
+        ("hidepid=0", (), True),
+        ("hidepid=1", (), False),
+        ("hidepid=2", (), False),
+        ("hidepid=2", ("--user", "root"), True),
+    ],
+)
+def test_under_hidepid_only_the_jobs_of_named_users_are_served(
+    machine, driver, mounted, typed, has_job
+):
+    driver.run(0, (2, GIB, 70))
+    server = Server(machine, *typed, before=with_own_proc(machine, mounted))
+    assert server.values("device_utilization_ratio") == [0.7, 0]
+    assert server.values("device_availability", availability="busy") == [1, 0]
+    told = [each in server.text for each in ('"sleep"', "user=", "job_id=")]
+    assert told == [has_job] * 3
+    if not has_job:
+        assert b"hidepid" in server.process.stderr.readline()
+
+
+def test_the_hosts_hidepid_holds_in_a_container_and_from_when_it_is_mounted(machine, driver):
+    driver.run(0, (machine.sleeper(), GIB, 70))
+    server = Server(machine)
+    assert server.values("job_memory_bytes") == [GIB]
+    machine.write("/proc/1/mounts", "proc /proc proc rw,gid=4,hidepid=2 0 0\n")
+    server.scrape()
+    assert (server.values("up"), "job_id=" in server.text) == ([1], False)
+    assert Server(machine, "--demo").values("job_memory_bytes")
 
 
 def test_a_scrape_is_answered_while_the_driver_or_the_collector_hangs(machine, driver):

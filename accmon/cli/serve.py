@@ -42,6 +42,11 @@ def main(options: Namespace) -> int:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         shown = f"[{host}]" if ":" in host else host
         complain(f"serving http://{shown}:{server.server_port}/metrics, with no authentication")
+        if exporter.withholds_jobs() and not options.demo:
+            complain(
+                "/proc is mounted with hidepid, so no job or user is served. "
+                "--user names those whose jobs anybody may see."
+            )
         while not stop.made:
             exporter.update(1.0)
     finally:

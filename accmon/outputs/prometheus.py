@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import get_args, get_origin
 
 from msgspec import Struct
+from msgspec.structs import replace
 from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
@@ -19,6 +20,7 @@ from accmon.model.metrics import Metric, metrics_of
 from accmon.model.snapshot import VERDICTS, Device, Host, Instance, Job, Snapshot
 from accmon.model.text import clean
 from accmon.sources.base import Source
+from accmon.system.hidepid import hides_processes
 
 # A label that is None is left out.
 Labels = dict[str, str | None]
@@ -138,8 +140,12 @@ class Exporter(Collector):
         delay = max(time.time() - snapshot.timestamp, 0) if self._source.hosts else 0
         contact.at, contact.stream = time.monotonic() - delay, snapshot.stream
 
+    def withholds_jobs(self) -> bool:
+        """Any local user can scrape, and must not learn what /proc keeps from them."""
+        return not self._filters.by_owner and hides_processes()
+
     def collect(self) -> Iterable[Family]:
-        page = _Page()
+        page, withholds_jobs = _Page(), self.withholds_jobs()
         with self._lock:
             watches = list(self._source.watches.values())
         if not watches and self._source.is_local:
@@ -148,10 +154,10 @@ class Exporter(Collector):
         for watch in watches:
             # A host at a time, so that a scrape of many does not hold up the next update.
             with self._lock:
-                self._add_host(page, watch)
+                self._add_host(page, watch, withholds_jobs)
         return page.families.values()
 
-    def _add_host(self, page: _Page, watch: Watch) -> None:
+    def _add_host(self, page: _Page, watch: Watch, withholds_jobs: bool) -> None:
         snapshot, contact = watch.latest, self._contacts.get(watch.host)
         labels: Labels = {"host": snapshot.host.name if snapshot else watch.host}
         age = time.monotonic() - contact.at if contact else None
@@ -165,6 +171,8 @@ class Exporter(Collector):
         if snapshot is None:
             return
         snapshot = self._filters.apply(snapshot)
+        if withholds_jobs and not snapshot.simulated:
+            snapshot = replace(snapshot, jobs=())
         page.add("simulated", labels, snapshot.simulated)
         page.add_readings("host", snapshot.host, labels)
         for backend in (*snapshot.backends, *snapshot.job_sources):
