@@ -1,45 +1,58 @@
-"""--notify's messages and retries, and both actions under floods. The waits are shortened."""
+"""--notify's messages and retries, and both actions under floods. The clock is simulated."""
 
 import json
+import re
 import shutil
 import socket
+import time
 from base64 import b64encode
 from contextlib import suppress
+from email.utils import formatdate
+from functools import partial
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accmon.actions import base, command, notify, webhooks
+from accmon.actions import base, command, notify, posting, webhooks
 from accmon.cli.console import complain
 from accmon.model.events import Event
+from accmon.model.snapshot import Job
 from accmon.outputs.events import notice_of
+from tests.machine import REPOSITORY
 from tests.snapshots import START
+from tests.standins.clock import SimulatedClock
 from tests.standins.sshd import accepts, free_port
 from tests.standins.webhook import WebhookServer
 from tests.terminal import PATIENCE, wait_for
 
 SLACK, DISCORD = "/services/T000/B000/hunter2", "/api/webhooks/123/hunter2"
+NTFY, DAY = "ntfy+{}/topic", 86_400
+NTFY_PROGRAM = shutil.which("ntfy") or shutil.which(REPOSITORY / "build/ntfy/bin/ntfy")
 PINGS = "<!channel> <@U123> @everyone @here [a](https://b.example) R&D é"
 
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(notify, "FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(command, "HEAD_START_SECONDS", 0.01)
-    monkeypatch.setattr(webhooks.Webhook, "seconds_between_posts", 0)
 
 
-def notice(text="GPU 0: free", kind="device_free"):
-    return notice_of(Event(START, "node", "GPU-0", kind, text), False)
+def notice(text="GPU 0: free", kind="device_free", status=None):
+    job = None if status is None else Job("id", "process", "train.py", exit_status=status)
+    return notice_of(Event(START, "node", "GPU-0", kind, text, job), False)
 
 
-def send(url, *notices):
-    notifier = notify.Notifier(webhooks.parse(url), "--notify", complain)
+def send(url, *notices, clock=None):
+    """As `events --count` does with its last events."""
+    clock = clock or SimulatedClock()
+    notifier = notify.Notifier(webhooks.parse(url), "--notify", complain, clock)
     notifier.submit(notices or [notice()])
-    notifier.wait(PATIENCE)
+    # With the lock, no time passes before the notifier knows of the end.
+    with notifier._changed:
+        clock.run_freely()
+        notifier.wait(PATIENCE)
     return not notifier.has_failed
 
 
@@ -97,18 +110,22 @@ def test_ntfy_gets_plain_text_and_the_login_goes_in_a_header(machine):
     assert headers["Authorization"] == f"Basic {b64encode(b'me:p@ss').decode()}"
 
 
-@pytest.mark.skipif(not shutil.which("ntfy"), reason="ntfy is absent")
-def test_a_real_ntfy_shows_the_message(machine):
-    port, config = free_port(), machine.write("/ntfy.yml")
+@pytest.mark.skipif(not NTFY_PROGRAM, reason="ntfy is absent")
+def test_a_real_ntfy_shows_the_messages_and_its_spent_quota_is_named(machine, capsys):
+    port, config = free_port(), machine.write("/ntfy.yml", "visitor-message-daily-limit: 2")
     address = f"127.0.0.1:{port}"
-    machine.spawn(shutil.which("ntfy"), "serve", "--config", config, "--listen-http", address)
+    machine.spawn(NTFY_PROGRAM, "serve", "--config", config, "--listen-http", address)
     wait_for(lambda: accepts(port), "ntfy")
-    assert send(f"ntfy+http://{address}/lab", notice(PINGS, "xid"), notice("語" * 5000))
+    url = f"ntfy+http://{address}/lab"
+    assert send(url, notice(PINGS, "xid"))
+    assert send(url, notice("😀" * 5000))
     with build_opener(ProxyHandler({})).open(f"http://{address}/lab/json?poll=1") as answer:
         first, second = map(json.loads, answer)
     assert first["message"] == f"node: {PINGS}"
     assert (first["title"], first["priority"]) == ("accmon: xid", 4)
-    assert (second["message"][:8], "attachment" in second) == ("node: 語語", False)
+    assert (second["message"][:8], "attachment" in second) == ("node: 😀😀", False)
+    assert not send(url)
+    assert "daily quota of messages is spent" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("path", "key"), [(SLACK, "text"), (DISCORD, "content")])
@@ -117,7 +134,7 @@ def test_a_flood_becomes_few_messages_each_within_the_limit(machine, path, key):
     assert send(server.url + path, *(notice(f"job {n}") for n in range(500)), notice("<@" * 9000))
     texts = [each.json[key] for each in server.posts]
     assert "\n".join(texts).splitlines()[:500] == [f"node: job {n}" for n in range(500)]
-    assert (len(texts), max(map(len, texts)) <= 2000) == (6, True)
+    assert (len(texts), max(map(len, texts)) <= 2000) == (5, True)
 
 
 def test_a_failure_that_may_pass_is_retried_and_told_once(machine, capsys):
@@ -135,17 +152,17 @@ def test_a_failure_that_may_pass_is_retried_and_told_once(machine, capsys):
         (403, "HTTP 403 Forbidden", False),
         ((302, {"Location": "/hunter2/b"}), "give the URL that it redirects to", False),
         ((429, {"Retry-After": "86400"}), "HTTP 429", False),
-        ((503, {"Retry-After": "Wed, 21 Oct 2099 07:28:00 GMT"}), "HTTP 503", True),
+        ((503, {"Retry-After": "Wed, 21 Oct 2099 07:28:00 GMT"}), "HTTP 503", False),
+        ((503, {"Retry-After": "soon"}), "HTTP 503", True),
         ("babble", "no valid answer", True),
-        ("hang", "no answer in 0.2 s", True),
+        ("hang", "no answer in 0.1 s", True),
     ],
 )
-def test_a_lasting_failure_is_given_up_without_the_secret(
+def test_at_the_end_a_lasting_failure_is_given_up_without_the_secret(
     machine, monkeypatch, capsys, answer, words, is_retried
 ):
-    monkeypatch.setattr(notify, "RETRY_SECONDS", 0.05)
     if answer == "hang":
-        monkeypatch.setattr(notify, "ANSWER_SECONDS", 0.2)
+        monkeypatch.setattr(posting, "ANSWER_SECONDS", 0.1)
     server = WebhookServer(machine, answer)
     assert not send(server.url + SLACK)
     server.wait(1 + is_retried)
@@ -155,12 +172,163 @@ def test_a_lasting_failure_is_given_up_without_the_secret(
     assert "hunter2" not in stderr
 
 
-def test_a_dead_server_does_not_cost_each_waiting_event_its_own_retries(monkeypatch, capsys):
-    monkeypatch.setattr(notify, "RETRY_SECONDS", 0.05)
+@pytest.mark.parametrize(("kind", "seconds"), [("hot", 7200), ("job_ended", 7200), ("idle", 30)])
+def test_at_the_end_a_dead_server_is_tried_for_as_long_as_the_events_matter(capsys, kind, seconds):
+    clock = SimulatedClock()
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
-        assert not send(f"http://127.0.0.1:{ours.getsockname()[1]}", *[notice()] * 900)
+        url = f"http://127.0.0.1:{ours.getsockname()[1]}"
+        assert not send(url, *[notice(kind=kind)] * 900, clock=clock)
     assert "Connection refused; 900 events not sent" in capsys.readouterr().err
+    assert max(seconds - 60, seconds / 2) <= clock.now() <= seconds
+
+
+def watch(machine, url, answer, events, seconds):
+    """Submit each (second, notice). Returns the second and the post of all that were taken."""
+    clock, taken = SimulatedClock(), []
+
+    def answer_and_note(post):
+        if (given := answer(clock.now(), post)) == 200:
+            taken.append((clock.now(), post))
+        return given
+
+    server = WebhookServer(machine, answer_and_note)
+    webhook = webhooks.parse(url.format(server.url))
+    notifier = notify.Notifier(webhook, "--notify", complain, clock)
+    clock.run([(second, partial(notifier.submit, [each])) for second, each in events], seconds)
+    return taken, server, notifier
+
+
+def first_with(taken, text):
+    return next(second for second, post in taken if text.encode() in post.body)
+
+
+class NtfySh:
+    """Answers with ntfy.sh's limits, in the words of ntfy 2.21."""
+
+    def __init__(self, left=250):
+        self._left, self._day = left, START // DAY
+        self._requests, self._last = 60, 0
+
+    def __call__(self, second, post):
+        assert len(post.body) <= 4096
+        self._requests = min(self._requests + (second - self._last) / 5, 60)
+        self._last = second
+        if (day := (START + second) // DAY) != self._day:
+            self._left, self._day = 250, day
+        if self._requests < 1:
+            return 429, {}, b'{"code":42901,"http":429}'
+        self._requests -= 1
+        self._left -= 1
+        return 200 if self._left >= 0 else (429, {}, b'{"code":42908,"http":429}')
+
+
+def sweep(every, seconds):
+    return [(n, notice(f"trial {n} ended.", "job_ended", 0)) for n in range(0, seconds, every)]
+
+
+def test_a_day_of_routine_events_leaves_ntfys_allowance_for_urgent_ones(machine, capsys):
+    urgent = [(80_003, notice("Xid 79", "xid")), (80_033, notice("exit 1", "job_ended", 1))]
+    taken, server, _ = watch(machine, NTFY, NtfySh(), sweep(10, DAY) + urgent, DAY + 900)
+    assert (len(server.posts), capsys.readouterr().err) == (len(taken), "")
+    assert len(taken) <= 115
+    assert (first_with(taken, "Xid 79"), first_with(taken, "exit 1")) == (80_003, 80_033)
+    assert [second for second, post in taken if post.headers["Priority"] == "high"] == [
+        80_003,
+        80_033,
+    ]
+    text = "\n".join(post.body.decode() for _, post in taken)
+    assert text.count(" ended.") + sum(map(int, re.findall(r"Also: (\d+)", text))) == DAY // 10
+
+
+def test_a_few_routine_events_each_go_at_once(machine):
+    events = sweep(1000, DAY)
+    taken, *_ = watch(machine, NTFY, NtfySh(), events, DAY)
+    assert [second for second, _ in taken] == [second for second, _ in events]
+
+
+def test_a_storm_of_urgent_events_stays_within_the_allowance_and_hides_no_other(machine):
+    storm = [(n, notice("Xid 13", "xid")) for n in range(0, DAY, 5)]
+    failures = [(n, notice(f"job {n} {'x' * 300}", "job_ended", 1)) for n in range(0, 9000, 10)]
+    events = [*storm, *failures, *sweep(60, DAY), (8000, notice("GPU 3: lost", "state"))]
+    taken, server, _ = watch(machine, NTFY, NtfySh(), events, DAY)
+    assert len(server.posts) == len(taken) <= 242
+    assert first_with(taken, "GPU 3: lost") <= 8900
+    assert b"".join(post.body for _, post in taken).count(b"x" * 300) == len(failures)
+
+
+def test_a_spent_quota_is_named_and_waited_out(machine, capsys, utc):
+    events = [(0, notice()), (60, notice("Xid 79", "xid")), (600, notice("Xid 48", "xid"))]
+    taken, server, notifier = watch(machine, NTFY, NtfySh(left=1), events, DAY)
+    assert "the daily quota of messages is spent (ntfy's code 42908)" in capsys.readouterr().err
+    assert (len(server.posts), notifier.has_failed) == (3, False)
+    second, post = taken[1]
+    assert (START + second) % DAY == 60
+    assert post.body == b"16:00 node: Xid 79\n16:00 node: Xid 48"
+
+
+@pytest.mark.parametrize("url", [NTFY, "{}" + SLACK, "{}" + DISCORD, "{}"])
+def test_an_outage_of_an_hour_loses_no_urgent_event_however_many_others_wait(machine, url):
+    urgent = [(n, notice(f"Xid at {n}.", "xid")) for n in (0, 1800, 3590)]
+    urgent.append((3000, notice("exit 1", "job_ended", 1)))
+
+    def answer(second, _):
+        return 200 if second >= 3600 else 503
+
+    taken, *_ = watch(machine, url, answer, sweep(3, 3600) + urgent, 7200)
+    assert all(first_with(taken, each.text) <= 3700 for _, each in urgent)
+
+
+@pytest.mark.parametrize("status", [429, 403])
+@pytest.mark.parametrize(
+    "retry_after",
+    ["3600", formatdate(START + 3600, usegmt=True), time.asctime(time.gmtime(START + 3600))],
+)
+def test_a_retry_after_holds_for_every_later_event(machine, status, retry_after):
+    def answer(second, _):
+        return 200 if second else (status, {"Retry-After": retry_after})
+
+    events = [(0, notice("first")), (700, notice("second", "xid")), (3000, notice("third"))]
+    taken, server, _ = watch(machine, "{}", answer, events, DAY)
+    assert [second for second, _ in taken] == [3600] * (len(server.posts) - 1)
+    expected = ["first", "second", "third"][status == 403 :]
+    assert [post.json["text"] for _, post in taken] == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "posts"),
+    [(DISCORD, 404, 1), (DISCORD, 401, 1), (DISCORD, 400, 3), ("", 404, 3)],
+)
+def test_a_discord_webhook_that_is_gone_is_not_used_again(machine, capsys, path, status, posts):
+    _, server, notifier = watch(machine, "{}" + path, lambda *_: status, sweep(100, 300), DAY)
+    notifier.wait(PATIENCE)
+    stderr = capsys.readouterr().err
+    assert (len(server.posts), stderr.count("\n"), notifier.has_failed) == (posts, posts, True)
+    assert ("is not used again" in stderr) == (posts == 1)
+
+
+def test_discord_is_asked_in_the_version_whose_retry_after_is_in_seconds():
+    url = webhooks.parse(f"https://discord.com{DISCORD}").url
+    assert url == "https://discord.com/api/v10/webhooks/123/hunter2?wait=true"
+
+
+def test_an_event_that_the_server_always_fails_on_holds_up_no_other(machine):
+    def answer(_, post):
+        return 500 if post.json["text"] == "bad" else 200
+
+    events = [(0, notice("bad")), (1, notice("good")), (5000, notice("later"))]
+    taken, *_ = watch(machine, "{}", answer, events, 5100)
+    assert (first_with(taken, "good") <= 60, first_with(taken, "later") <= 5060) == (True, True)
+
+
+def test_what_waits_for_a_fuller_message_goes_when_the_watching_ends(machine):
+    server = WebhookServer(machine)
+    clock = SimulatedClock()
+    notifier = notify.Notifier(webhooks.parse(NTFY.format(server.url)), "", complain, clock)
+    clock.run([(n, partial(notifier.submit, [each])) for n, each in sweep(10, 3000)], 3000)
+    assert b"trial 2990 " not in server.posts[-1].body
+    notifier.wait(PATIENCE)
+    assert (b"trial 2990 " in server.posts[-1].body, clock.now()) == (True, 3000)
 
 
 def test_commands_run_in_order(monkeypatch, tmp_path):

@@ -5,40 +5,67 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from accmon import log
 from accmon.formatting.words import plural
 from accmon.outputs.events import Notice
 
-MOST_WAITING = 1000
+# Urgent events have the more room, which routine ones cannot take.
+MOST_WAITING, _MOST_WAITING_WITH_URGENT = 1000, 10_000
+
+
+class Clock:
+    """The passing of time, which a test replaces."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def unix_time(self) -> float:
+        return time.time()
+
+    def wait(self, condition: threading.Condition, seconds: float | None) -> None:
+        condition.wait(seconds)
+
+
+@dataclass(eq=False, slots=True)
+class Waiting:
+    notice: Notice
+    # By Clock.now.
+    since: float
+    # How often a webhook has answered it with 500.
+    crashes: int = 0
 
 
 class Action(ABC):
-    def __init__(self, name: str, complain: Callable[[str], None]) -> None:
-        self._name, self._complain = name, complain
+    def __init__(self, name: str, complain: Callable[[str], None], clock: Clock) -> None:
+        self._name, self._complain, self._clock = name, complain, clock
         self.has_failed = False
-        # Each with the time.monotonic() of its arrival. Only the thread takes any out.
-        self._waiting: deque[tuple[float, Notice]] = deque()
+        # Only the thread takes any out.
+        self._waiting: deque[Waiting] = deque()
         self._unfinished = self._dropped = 0
         self._changed = threading.Condition()
         threading.Thread(target=self._work, daemon=True).start()
 
     @abstractmethod
     def _act(self) -> None:
-        """Take one or more out of `_waiting`. Call `_note_finished` for them, now or later."""
+        """Wait, or take some out of `_waiting` and call `_note_finished`, now or later."""
 
     def submit(self, notices: Sequence[Notice]) -> None:
         """Never waits."""
-        now = time.monotonic()
+        now, full_at = self._clock.now(), 0
         with self._changed:
-            taken = notices[: max(MOST_WAITING - self._unfinished, 0)]
-            self._waiting.extend((now, each) for each in taken)
-            self._unfinished += len(taken)
-            is_first_drop = not self._dropped and len(taken) < len(notices)
-            self._dropped += len(notices) - len(taken)
-            self._changed.notify_all()
-        if is_first_drop:
-            self._fail(f"{MOST_WAITING} events are waiting, so further ones are skipped")
+            for notice in notices:
+                room = _MOST_WAITING_WITH_URGENT if notice.is_urgent else MOST_WAITING
+                if self._unfinished < room:
+                    self._waiting.append(Waiting(notice, now))
+                    self._unfinished += 1
+                    self._changed.notify_all()
+                else:
+                    full_at = full_at if self._dropped else room
+                    self._dropped += 1
+        if full_at:
+            self._fail(f"{full_at} events are waiting, so further ones are skipped")
 
     def wait(self, seconds: float | None = None) -> None:
         """Until all that was submitted has finished. Says what had not by then."""
@@ -51,7 +78,8 @@ class Action(ABC):
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting)
+                while not self._waiting:
+                    self._clock.wait(self._changed, None)
             try:
                 self._act()
             except Exception as error:

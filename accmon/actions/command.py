@@ -10,7 +10,7 @@ from collections.abc import Callable
 from msgspec.structs import asdict
 
 from accmon import system
-from accmon.actions.base import Action
+from accmon.actions.base import Action, Clock
 from accmon.model.encoding import encode
 from accmon.model.text import clean
 from accmon.outputs.events import Notice
@@ -39,11 +39,11 @@ class Command(Action):
     def __init__(self, command: str, complain: Callable[[str], None]) -> None:
         self._command = command
         self._places = threading.Semaphore(MOST_AT_ONCE)
-        super().__init__("--exec", complain)
+        super().__init__("--exec", complain, Clock())
 
     def _act(self) -> None:
         self._places.acquire()
-        runner = threading.Thread(target=self._run, args=(self._waiting[0][1],), daemon=True)
+        runner = threading.Thread(target=self._run, args=(self._waiting[0].notice,), daemon=True)
         try:
             runner.start()
         except RuntimeError:

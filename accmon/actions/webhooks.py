@@ -8,13 +8,14 @@ from urllib.parse import SplitResult, quote, unquote_to_bytes, urlsplit
 
 from msgspec import Struct
 
+from accmon.actions import ntfy
 from accmon.model.encoding import encode
+from accmon.model.times import epoch, local
 from accmon.outputs.events import Notice
 
 _NAMES = {"ntfy": "ntfy", "slack": "Slack", "discord": "Discord", "json": "the webhook"}
-# Discord takes 2,000 characters. ntfy turns more than 4,096 bytes into an attachment.
+# Discord takes 2,000 characters.
 _MOST_BYTES = 1900
-_URGENT_KINDS = frozenset({"xid", "state", "hot"})
 _JSON = {"Content-Type": "application/json"}
 _DISCORD_SUPPRESS_EMBEDS = 1 << 2
 
@@ -22,8 +23,8 @@ _DISCORD_SUPPRESS_EMBEDS = 1 << 2
 class Post(Struct, frozen=True):
     headers: dict[str, str]
     body: bytes
-    # How many of the notices it holds.
-    count: int
+    # Those of the notices that it tells of.
+    positions: Sequence[int]
 
 
 class Webhook(Struct, frozen=True):
@@ -41,24 +42,28 @@ class Webhook(Struct, frozen=True):
         """Slack allows a message a second. People read no faster elsewhere."""
         return 0.0 if self.service == "json" else 1.0
 
-    def post_of(self, notices: Sequence[Notice]) -> Post:
-        """With as many of the first as fit in one message."""
+    def post_of(self, notices: Sequence[Notice], is_late: bool, counts_rest: bool) -> Post:
+        """With as many as fit in one message. `counts_rest` is for `ntfy.digest`."""
         headers = {"Authorization": self.authorization} if self.authorization else {}
         if self.service == "json":
-            return Post(headers | _JSON, encode(notices[0]).encode(), 1)
-        lines = [self._line(notices[0]).encode()[:_MOST_BYTES].decode(errors="ignore")]
-        for notice in notices[1:]:
-            if len("\n".join([*lines, line := self._line(notice)]).encode()) > _MOST_BYTES:
-                break
-            lines.append(line)
-        text, kinds = "\n".join(lines), {each.kind: None for each in notices[: len(lines)]}
+            return Post(headers | _JSON, encode(notices[0]).encode(), [0])
+        all_lines = (self._line(each, is_late) for each in notices)
         if self.service == "ntfy":
+            text, positions = ntfy.digest(notices, list(all_lines), counts_rest)
+            told = sorted((notices[n] for n in positions), key=lambda each: not each.is_urgent)
+            kinds = dict.fromkeys(each.kind.replace("_", " ") for each in told)
             headers |= {
                 "Content-Type": "text/plain; charset=utf-8",
-                "Title": f"accmon: {', '.join(kinds).replace('_', ' ')}",
-                "Priority": "default" if _URGENT_KINDS.isdisjoint(kinds) else "high",
+                "Title": f"accmon: {', '.join(kinds)}",
+                "Priority": "high" if told[0].is_urgent else "default",
             }
-            return Post(headers, text.encode(), len(lines))
+            return Post(headers, text.encode(), positions)
+        lines = [next(all_lines).encode()[:_MOST_BYTES].decode(errors="ignore")]
+        for line in all_lines:
+            if len("\n".join([*lines, line]).encode()) > _MOST_BYTES:
+                break
+            lines.append(line)
+        text = "\n".join(lines)
         payload: dict[str, object] = (
             {"text": text, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
             if self.service == "slack"
@@ -68,13 +73,14 @@ class Webhook(Struct, frozen=True):
                 "flags": _DISCORD_SUPPRESS_EMBEDS,
             }
         )
-        return Post(headers | _JSON, encode(payload).encode(), len(lines))
+        return Post(headers | _JSON, encode(payload).encode(), range(len(lines)))
 
-    def _line(self, notice: Notice) -> str:
+    def _line(self, notice: Notice, is_late: bool) -> str:
+        text = (local(epoch(notice.time), "%H:%M ") if is_late else "") + notice.message
         if self.service == "ntfy":
-            return notice.message
+            return text
         # Mattermost takes Slack's form, and pings on a bare @channel. A zero-width space stops it.
-        text = notice.message.replace("@", "@\u200b")
+        text = text.replace("@", "@\u200b")
         if self.service == "slack":
             return escape(text, quote=False)
         return re.sub(r"[\\*_~`|<>\[\]]", r"\\\g<0>", text)
@@ -97,12 +103,15 @@ def parse(text: str) -> Webhook:
     service = service or _service_of(parts)
     if service == "ntfy" and not parts.path.strip("/"):
         raise ValueError("the URL names no topic, as in https://ntfy.sh/TOPIC")
-    query = parts.query
+    path, query = parts.path, parts.query
+    if re.fullmatch(r"(\w+\.)?discord(app)?\.com", parts.hostname or ""):
+        # The URL that Discord hands out means version 6, whose Retry-After is in milliseconds.
+        path = re.sub("^/api/webhooks/", "/api/v10/webhooks/", path)
     if service == "discord" and not re.search("(^|&)wait=", query):
         # Without it, Discord reports no failure to save the message.
         query = f"{query}&wait=true".lstrip("&")
     login, _, address = parts.netloc.rpartition("@")
-    rest = quote(parts.path + (query and f"?{query}"), safe="%/?:@!$&'()*+,;=[]")
+    rest = quote(path + (query and f"?{query}"), safe="%/?:@!$&'()*+,;=[]")
     secret = unquote_to_bytes(login if ":" in login else f"{login}:")
     authorization = f"Basic {b64encode(secret).decode()}" if login else None
     return Webhook(service, f"{scheme}://{address}{rest}", authorization)

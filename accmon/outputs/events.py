@@ -9,6 +9,7 @@ from accmon.model.times import Instant, instant, local
 
 # It keeps a message within what every service takes, whatever a job or a host is called.
 _LONGEST_TEXT = 800
+_FAULT_KINDS = frozenset({"xid", "state", "hot"})
 _KIND_WIDTH = max(map(len, KINDS))
 
 
@@ -26,6 +27,11 @@ class Notice(Struct, frozen=True):
     user: str | None
     pid: int | None
     text: str
+    exit_status: int | None
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.kind in _FAULT_KINDS or bool(self.exit_status)
 
     @property
     def message(self) -> str:
@@ -51,6 +57,7 @@ def notice_of(event: Event, simulated: bool) -> Notice:
         user=job.user if job else None,
         pid=job.pid if job else None,
         text=_cut(event.text),
+        exit_status=job.exit_status if job and event.kind == "job_ended" else None,
     )
 
 

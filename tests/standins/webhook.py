@@ -20,8 +20,9 @@ class Posted(NamedTuple):
 
 
 class WebhookServer:
-    """`answers` are used in turn, and the last for good: a status, (status, headers), "hang" until
-    `release` is set, or "babble"."""
+    """`answers` are used in turn, and the last for good: a status, (status, headers),
+    (status, headers, body), "hang" until `release` is set, "babble", or a function of the post
+    that gives one of those."""
 
     def __init__(self, machine, *answers):
         self.posts, self.answers, self.release = [], list(answers or [200]), threading.Event()
@@ -31,19 +32,21 @@ class WebhookServer:
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"] or 0))
                 answer = outer.answers.pop(0) if len(outer.answers) > 1 else outer.answers[0]
-                outer.posts.append(Posted(self.path, self.headers, body))
+                outer.posts.append(post := Posted(self.path, self.headers, body))
+                answer = answer(post) if callable(answer) else answer
                 if answer == "hang":
                     outer.release.wait()
                     answer = 200
                 if answer == "babble":
                     self.wfile.write(f"no such hook: {self.path}\r\n".encode())
                     return
-                status, headers = answer if isinstance(answer, tuple) else (answer, {})
+                status, headers, *content = answer if isinstance(answer, tuple) else (answer, {})
                 # As some servers do, it quotes the path.
                 self.send_response(status, f"for {self.path}")
                 for name, value in headers.items():
                     self.send_header(name, value)
                 self.end_headers()
+                self.wfile.writelines(content)
 
             do_GET = do_POST
 
