@@ -59,6 +59,29 @@ FILES = {
     "lsf": ("a 4 ml@b 4\n8*c", "a ml@b c"),
     "slurm": ("NODELIST\ngpu[08-09],big*2", "gpu08 gpu09 big"),
     "uniq -c": ("      4 a\n     12 b", "a b"),
+    "a title": ("GPU servers\n===\ngpu01\n\nOur old machines (2019):\ndesk", "gpu01 desk"),
+    "a header": ("Host\ngpu01\nserver\nidle", "gpu01 server idle"),
+    "a spreadsheet": (
+        'Lab report,\n,\n"host","gpus",notes\n"gpu01",8,"idle, for now"\ngpu[2,3],4,\n,,',
+        "gpu01 gpu2 gpu3",
+    ),
+    "a later column": ('name,notes,host\nada,"a, b",gpu01\n,,gpu02', "gpu01 gpu02"),
+    "lsf of two kinds": ("n1 4 a100 4\nn2 4 m2 4\nc01,b01", "n1 a100 n2 m2 c01 b01"),
+    "semicolons": ("Node;GPUs\ngpu01;8\ndesk;1,5", "gpu01 desk"),
+    "markdown": ("| host | model |\n|---|---|\n| gpu01 | A100 |", "gpu01"),
+    "sinfo -N": ("NODELIST NODES PARTITION STATE\ngpu01 1 main* idle", "gpu01"),
+    "numbering": ("1. gpu01\n2) gpu02 slots=8\nc. desk\n10.0.0.4", "gpu01 gpu02 desk 10.0.0.4"),
+    "words on one line": ("ada grace linus", "ada grace linus"),
+    "words with commas or counts": (
+        "ada, grace\nml@desk, spare\nzeus 4 hera 4",
+        "ada grace ml@desk spare zeus hera",
+    ),
+    "several on each line": (
+        "gpu01 gpu02\ngpu03 gpu04\na100 h100",
+        "gpu01 gpu02 gpu03 gpu04 a100 h100",
+    ),
+    "capitals throughout": ("Zeus\nHERA", "Zeus HERA"),
+    "ansible with a title": ("GPU servers\n[servers]\nn1\n[all:children]\nservers", "n1"),
     "ansible": (INVENTORY, IN_INVENTORY),
     "ansible without groups": ("n[8:10]\nweb ansible_ssh_host=10.0.0.8", "n8 n9 n10 10.0.0.8"),
     "groups in a circle": (
@@ -102,6 +125,26 @@ REFUSED = {
     "a\n4": "line 2: '4' is a number",
     "a 1 gpu idle": "'gpu' may be no host",
     "a slots=4 bigmem cores=2": "'bigmem' may be no host",
+    "gpu01 idle": "line 1: 'idle' may be no host",
+    "desk, DOWN": "'DOWN' may be no host",
+    "gpu01\ngpu02 flaky": "line 2: 'flaky' may be no host",
+    "smith lab\ngpu01": "line 1: 'smith' may be no host",
+    "gpu01,8xA100": "'8xA100' may be no host",
+    "gpu01,alice\ngpu02,bob": "line 2: 'bob' may be no host",
+    "10.0.0.1 gpu01\n10.0.0.2 gpu02": "line 2: 'gpu02' may be no host",
+    "gpu01\nRack 3\ngpu02": "line 2: 'Rack' may be a title",
+    "server\ngpu01": "line 1: 'server' may be a title",
+    "lab\n===\ngpu01": "line 2: '===' is not a host name",
+    "2026-01-05\ngpu01": "line 1: '2026-01-05' is a number",
+    "1.gpu01": "is a number",
+    "gpus;host\n8;gpu01": "line 1: 'gpus;host' is not",
+    "NODES NODELIST\n1 gpu01": "line 1: this looks like a table",
+    "host,port\ngpu01,2222": "line 1: 'host' may be no host",
+    "host,gpus\ngpu01,8\nTotal,8": "line 3: 'Total' may be a title",
+    'host,notes\ngpu01,"two\nlines"': "line 2: this is no whole row",
+    "name,notes,host\nada,broken fan": "line 2: this is no whole row",
+    "gpu01 alice 2": "'alice' may be no host",
+    "Host gpu\n  User ml": "ssh config",
     "all:\n  hosts:\n    n[1:4]:": "line 1: this looks like YAML",
     "---\n- a": "YAML",
     '["a", "b"]': "JSON",
@@ -146,6 +189,7 @@ def test_past_each_limit_a_file_is_refused(tmp_path, form, times, words):
 
 PIECES = [*"a1 \n\n:,=#;[]@*-'\"$`", "[g]", "[g:vars]", "[g:children]", "[1:2]", "[a:b]", "[1-2]"]
 PIECES += [" user=", " ansible_host=", " ansible_user=", " ansible_port=", "rank 0="]
+PIECES += ["host,gpus\n", "node state\n", "1. ", "|"]
 
 
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -154,5 +198,5 @@ def test_no_file_gives_an_option_or_shell_code(tmp_path, content):
     with suppress(UsageError):
         for host in gather(tmp_path, content):
             dialled = ssh_command.build(host, [], None)[-2]
-            assert not dialled.startswith("-") and "@-" not in dialled
+            assert not dialled.startswith("-") and not dialled.rpartition("@")[2].startswith("-")
             assert set(dialled) <= set("abcdefghijklmnopqrstuvwxyz0123456789._-@:+")

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
-from operator import itemgetter
+from itertools import dropwhile
 
 from accmon.errors import UsageError
-from accmon.sources import inventories
+from accmon.sources import host_notes, inventories
 from accmon.system.encodings import encoding_of
 
 MAX_FILE_BYTES = 1 << 20
@@ -20,13 +20,11 @@ _WORD = re.compile(r"""(?:\[[^\[\]]*\]|=(?:"[^"]*"|'[^']*'|[0-9]+(?=,[A-Za-z])|\
 _COUNTED = re.compile(r"(?:[0-9]+\*)?([^:*]+)(?:\*[0-9]+|:([0-9]{1,5}))?")
 # What Grid Engine writes after the queue.
 _PROCESSORS = re.compile(r"(?i)undefined|<null(ptr)?>|[0-9]+,[0-9][0-9,:]*")
-# Over a column of hosts, as sinfo, bhosts and spreadsheets have it.
-_HEADING = "(?i:nodelist|host_?names?)"
 _OTHER_FORMATS = {
     "YAML or JSON": r"""---|- |\{|\[\s*(?:["{]|$)|[^\s:]+:(?:\s|$)""",
     "an ssh config": r"(?:Host|HostName|Match|Include)\s",
     "a slurm.conf": r"(?i:NodeName|PartitionName|ClusterName)\s*=",
-    "a table": rf"(?:.*[\s,;|])?{_HEADING}(?:[\s,;|(]|$)",
+    "a table": r"(?:.*[\s,;|])?(?i:nodelist|host_?names?)(?:[\s,;|(]|$)",
 }
 _OTHER_FORMAT = re.compile("|".join(f"({pattern})" for pattern in _OTHER_FORMATS.values()))
 
@@ -42,7 +40,7 @@ def hosts_in(path: str, expand: Callable[[str], list[str]]) -> Iterator[tuple[in
     try:
         if any(map(inventories.marks_inventory, distinct)):
             inventory = inventories.Inventory(expand)
-            for number, line in lines:
+            for number, line in dropwhile(lambda each: host_notes.is_title(each[1]), lines):
                 if distinct[line] == number and not inventory.lines:
                     _refuse_other_formats(line)
                 inventory.add(number, line)
@@ -50,8 +48,14 @@ def hosts_in(path: str, expand: Callable[[str], list[str]]) -> Iterator[tuple[in
                 if destination := inventory.destination(name):
                     yield number, [destination]
         else:
-            for line, number in sorted(distinct.items(), key=itemgetter(1)):
-                yield number, expand(" ".join(_names(line.partition("#")[0].strip())))
+            listed = host_notes.without_notes(
+                path,
+                sorted((first, line.partition("#")[0].strip()) for line, first in distinct.items()),
+            )
+            doubts = host_notes.Doubts([line for _, line in listed])
+            for number, line in listed:
+                doubts.check(line, names := _names(line))
+                yield number, expand(" ".join(names))
     except ValueError as error:
         raise UsageError(f"{path}, line {number}: {error}") from None
 
@@ -77,8 +81,6 @@ def _refuse_other_formats(line: str) -> None:
 
 
 def _names(line: str) -> list[str]:
-    if re.fullmatch(_HEADING, line):
-        return []
     _refuse_other_formats(line)
     line = re.sub(r"(?<!\s)\s*=\s*", "=", line)
     if rank := re.match(r"(?i)rank\s+[0-9]+=(\S+)", line):
@@ -108,9 +110,7 @@ def _names_among(words: list[str]) -> list[str]:
         detail = _detail(word)
         if detail is None or (detail and not names):
             if first_detail is not None and _detail(following) != first_detail:
-                raise ValueError(
-                    f"{word[:80]!r} may be no host; if it is one, give it its own line"
-                )
+                raise host_notes.may_be_no_host(word)
             counted = _COUNTED.fullmatch(word) if ":" in word or "*" in word else None
             names.append(counted[1] if counted and int(counted[2] or 0) <= _MOST_SLOTS else word)
         elif names:
