@@ -80,6 +80,7 @@ FILES = {
         "gpu01 gpu02\ngpu03 gpu04\na100 h100",
         "gpu01 gpu02 gpu03 gpu04 a100 h100",
     ),
+    "a capital with a setting": ("Zeus slots=4\nhera slots=4", "Zeus hera"),
     "capitals throughout": ("Zeus\nHERA", "Zeus HERA"),
     "ansible with a title": ("GPU servers\n[servers]\nn1\n[all:children]\nservers", "n1"),
     "ansible": (INVENTORY, IN_INVENTORY),

@@ -117,8 +117,9 @@ class Doubts:
     def _may_be_title(self, line: str, name: str) -> bool:
         if line == self._first_line and re.fullmatch(f"(?i){_HEADING_OR_HOST}", line):
             return self._has_others
-        is_first = self._has_others and line.startswith(name)
-        return is_first and self._has_lower_case and bool(_CAPITALISED.fullmatch(name))
+        # No title has a setting such as slots=8.
+        is_bare = self._has_others and line.startswith(name) and "=" not in line
+        return is_bare and self._has_lower_case and bool(_CAPITALISED.fullmatch(name))
 
     def _remarks(self, line: str, names: Sequence[str]) -> Iterator[str]:
         yield from filter(_REMARK.fullmatch, dict.fromkeys(names))
