@@ -7,10 +7,13 @@ import time
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from accmon.model.secrets import hide, hide_in_arguments
 from accmon.model.wire import decode
+from tests.snapshots import gpu, process, snapshot, write_lines
 from tests.standins.nvml import GIB
+from tests.standins.sshd import write_script
 
 FORMS = [
     *("--api-key {}", "--api-key={}", "--admin-api-key {}", "--hf_token {}", "--hf-token={}"),
@@ -157,3 +160,21 @@ def test_none_reaches_a_snapshot_or_what_run_reports(machine, driver):
     # As an older accmon sends it over ssh, or has written it to a file.
     snapshot["processes"][0]["command"] = "serve --api-key SECRET --port 1"
     assert decode(json.dumps(snapshot)).processes[0].command == "serve --api-key *** --port 1"
+
+
+def test_none_that_an_older_accmon_kept_is_passed_on(machine):
+    url = "https://a.example/m.gguf?sig=SECRET"
+    row = process("a", 50, command=f"vllm serve {url}", parents=("7 x token=SECRET", "1 init"))
+    older = [snapshot(n, [gpu(0, 50)], [row]) for n in range(3)]
+    job = replace(older[0].jobs[0], name="vllm m.gguf?sig=SECRET", application=url)
+    path = write_lines(machine.directory / "a.jsonl", [replace(s, jobs=(job,)) for s in older])
+    report = machine.accmon("report", path, "--json").stdout
+    assert ("m.gguf?sig=***" in report, "SECRET" in report) == (True, False)
+
+    script = f'case "$*" in *down*) echo "cannot run {url}" >&2; exit 1; esac; cat {path}; sleep 9'
+    machine.env["PATH"] = f"{write_script(machine.directory / 'bin/ssh', script).parent}:/usr/bin"
+    sent = machine.accmon("--once", "--json", "--host", "up,down", status=None).stdout
+    up, down = map(json.loads, sent.splitlines())
+    assert up["processes"][0]["parents"] == ["7 x token=***", "1 init"]
+    assert down["host"]["detail"] == "cannot run https://a.example/m.gguf?sig=***"
+    assert "SECRET" not in sent

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -31,7 +31,8 @@ from accmon.model.times import epoch
 JsonObject = dict[str, Any]
 
 _decoder = msgspec.json.Decoder(Snapshot)
-_started, _command = attrgetter("started"), attrgetter("command")
+_started = attrgetter("started")
+_Row = TypeVar("_Row", Host, Process, Job)
 
 
 class NewerSchema(BadSnapshot):
@@ -148,22 +149,29 @@ def _checked(snapshot: Snapshot, previous: Snapshot | None = None) -> Snapshot:
             epoch(each)
     except (ValueError, OverflowError):
         raise BadSnapshot("a time is not in ISO form with a zone") from None
-    rows = _without_secrets(snapshot.processes, earlier)
+    rows = _without_secrets(snapshot.processes, earlier, "command", "parents")
+    jobs = _without_secrets(snapshot.jobs, previous.jobs if previous else (), "name", "application")
+    (host,) = _without_secrets([snapshot.host], (), "detail")
     return replace(
         snapshot,
-        host=with_reason(snapshot.host, "unreported"),
+        host=with_reason(host, "unreported"),
         devices=all_with_reason(snapshot.devices, "unreported"),
         processes=all_with_reason(rows, "unreported"),
+        jobs=tuple(jobs),
     )
 
 
-def _without_secrets(rows: Sequence[Process], earlier: Sequence[Process]) -> Sequence[Process]:
-    """An older accmon, on another host or in a recording, hid hardly any."""
-    commands = set(map(_command, rows)).difference(map(_command, earlier))
-    changed = {old: new for old in commands if old and (new := secrets.hide(old)) != old}
-    if not changed:
-        return rows
-    return [
-        replace(row, command=changed[row.command]) if row.command in changed else row
-        for row in rows
-    ]
+def _without_secrets(rows: Sequence[_Row], earlier: Sequence[_Row], *keys: str) -> Sequence[_Row]:
+    """An older accmon, on another host or in a recording, hid fewer."""
+    for key in keys:
+        text_of = attrgetter(key)
+        texts = set(map(text_of, rows)).difference(map(text_of, earlier))
+        if changed := {old: new for old in texts if old and (new := _hidden(old)) != old}:
+            rows = [replace(r, **{key: changed.get(text_of(r), text_of(r))}) for r in rows]
+    return rows
+
+
+# A chunk's snapshots are checked one by one, and mostly have the same texts.
+@lru_cache(maxsize=1024)
+def _hidden(text: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    return secrets.hide(text) if isinstance(text, str) else tuple(map(secrets.hide, text))

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import suppress
 
 from accmon import log, system
+from accmon.model import secrets
 from accmon.sources import ssh_command
 from accmon.system.programs import Program
 
@@ -60,7 +61,9 @@ class Connection:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.1)
         self._read_errors()
-        return self._process.returncode, self.errors.strip().rpartition("\n")[2].strip()[:300]
+        # A remote shell's complaint quotes --remote-command, and goes into events and recordings.
+        last_line = secrets.hide(self.errors.strip().rpartition("\n")[2].strip())
+        return self._process.returncode, last_line[:300]
 
     def hang_up(self) -> None:
         """Ask ssh to end. The far end exits by itself once nothing reads it."""
