@@ -5,15 +5,14 @@ the released `accmon record` on the stand-in driver, and each JSON file is its `
 """
 
 import json
-import os
 import shlex
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from tests.machine import ACCMON, REPOSITORY, Stream
+from tests.machine import ACCMON, Stream
+from tests.releases import command_of, source_of
 from tests.snapshots import FIXTURES
 from tests.standins.nvml import GIB, PROMPT, uuid
 from tests.standins.sshd import SSHD, Sshd, write_script
@@ -110,29 +109,12 @@ def test_a_recording_is_appended_to_and_its_past_stays(machine, driver, name):
 
 @pytest.fixture(scope="module")
 def released_source():
-    folder = REPOSITORY / "build" / "released" / RELEASED
-    if not folder.exists():
-        command = ["git", "-C", REPOSITORY, "archive", RELEASED, "accmon"]
-        archive = shutil.which("git") and subprocess.run(command, capture_output=True).stdout
-        if not archive:
-            pytest.skip(f"git's history lacks the released commit, {RELEASED}")
-        partial = folder.with_name(f"partial-{os.getpid()}")
-        partial.mkdir(parents=True)
-        subprocess.run(["tar", "-x", "-C", partial], input=archive, check=True)
-        try:
-            partial.rename(folder)
-        except OSError:
-            # Another worker got there first.
-            shutil.rmtree(partial)
-    return folder
+    return source_of(RELEASED)
 
 
 @pytest.fixture
 def released(machine, released_source):
-    source, python = shlex.quote(str(released_source)), shlex.quote(sys.executable)
-    # `python -m` looks in the working directory first, which may hold today's source.
-    script = f'cd {source} && PYTHONPATH={source} exec {python} -m accmon "$@"'
-    return write_script(machine.directory / "released" / "accmon", script)
+    return command_of(machine, released_source)
 
 
 @pytest.mark.skipif(not SSHD, reason="sshd is not installed")

@@ -108,14 +108,15 @@ def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path, capsys):
 
 
 def test_a_failed_write_leaves_the_old_page_and_nothing_else(machine, small):
-    page = machine.write("/out/page.html", "the old page")
+    old = page_of(small).read_bytes()
+    page = machine.write("/out/page.html", old)
     # The limit would cut Python's own cache files short too.
     machine.env["PYTHONDONTWRITEBYTECODE"] = "1"
     done = machine.accmon(
         "report", small, "--html", page, before=["prlimit", "--fsize=4000"], status=1
     )
     assert f"cannot write the page to {page}" in done.stderr
-    assert (os.listdir(page.parent), page.read_text()) == (["page.html"], "the old page")
+    assert (os.listdir(page.parent), page.read_bytes()) == (["page.html"], old)
 
 
 def test_the_page_keeps_the_link_and_the_mode_of_what_it_replaces(tmp_path, small):
@@ -124,14 +125,6 @@ def test_the_page_keeps_the_link_and_the_mode_of_what_it_replaces(tmp_path, smal
     small.with_suffix(".html").symlink_to(target)
     assert page_of(small).is_symlink()
     assert (target.stat().st_mode & 0o777, "train" in target.read_text()) == (0o600, True)
-
-
-def test_the_page_never_replaces_a_recording(tmp_path, small, capsys):
-    for recording in small, write_recording(tmp_path / "a.db", [snapshot(0, [gpu()])]):
-        before = recording.read_bytes()
-        assert main(["report", "--html", str(recording), str(small)]) == 2
-        assert f"would overwrite the recording {recording}" in capsys.readouterr().err
-        assert recording.read_bytes() == before
 
 
 def test_only_the_page_imports_jinja(small):

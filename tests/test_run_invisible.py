@@ -307,18 +307,19 @@ def test_a_report_to_stdout_follows_the_commands_output(machine):
     ],
 )
 def test_no_hardship_of_accmons_changes_the_status(machine, driver, hardship):
-    report = machine.write("/report.json", "{}")
+    report = machine.write("/report.json")
     before = ["bash", "-c", f'{hardship}; exec "$@"', "bash"]
     words = "run", "--report", report, "sh", "-c", "echo ran; exit 7"
     assert machine.accmon(*words, before=before, status=7).stdout == "ran\n"
-    assert json.loads(report.read_text()).get("exit_status", 7) == 7
+    assert json.loads(report.read_text() or "{}").get("exit_status", 7) == 7
 
 
 @pytest.mark.skipif(not can_unshare("-rm"), reason="needs a mount namespace")
 def test_a_full_disk_keeps_the_old_report_and_the_status(machine):
+    machine.accmon("run", "--report", machine.directory / "old", "true")
     script = (
-        'mount -t tmpfs -o size=4k none "$HOME/root/dev/shm"; cd "$HOME/root/dev/shm"; echo old >r;'
-        '"$@"; echo $?; cat r; ls -A'
+        'mount -t tmpfs -o size=4k none "$HOME/root/dev/shm"; cd "$HOME/root/dev/shm"; cp ~/old r;'
+        '"$@"; echo $?; cmp r ~/old && echo old; ls -A'
     )
     before = ["unshare", "-rm", "sh", "-c", script, "sh"]
     done = machine.accmon("run", "--report", "r", "sh", "-c", "exit 7", before=before)

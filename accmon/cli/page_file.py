@@ -1,29 +1,23 @@
-"""Writes `report --html`'s file: whole or not at all, and never over a recording."""
-
-import os
+"""Writes `report --html`'s file: whole or not at all, and over nothing but an earlier page."""
 
 from accmon.errors import Failure, UsageError
-from accmon.recording.database import SQLITE_MAGIC
-from accmon.system.whole_file import write_whole
-
-_RECORDING_STARTS = (SQLITE_MAGIC, b'{"schema"', b"\x1f\x8b")
+from accmon.outputs.own_kinds import is_page
+from accmon.system.whole_file import may_replace, write_whole
 
 
-def refuse_recording(path: str, inputs: list[str]) -> None:
+def refuse_other_file(path: str) -> None:
     """In `report --html a.db b.db`, the page's name was forgotten."""
     if not path:
         raise UsageError("--html needs the name of a file")
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return
-    with open(path, "rb") as file:
-        is_recording = file.read(len(SQLITE_MAGIC)).startswith(_RECORDING_STARTS)
-    if is_recording or os.path.realpath(path) in map(os.path.realpath, inputs):
-        raise UsageError(f"--html would overwrite the recording {path}; name a file for the page")
+    if path != "-" and not may_replace(path, is_page):
+        raise UsageError(
+            f"--html would overwrite {path}, which is not a page of accmon's; name another file"
+        )
 
 
 def write_page(path: str, page: str) -> None:
     try:
-        write_whole(1 if path == "-" else path, page.encode())
+        write_whole(1 if path == "-" else path, page.encode(), is_page)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from accmon.cli import moments
 from accmon.cli.console import complain, emit, terminal_width
-from accmon.cli.page_file import refuse_recording, write_page
+from accmon.cli.page_file import refuse_other_file, write_page
 from accmon.cli.recordings import files_have, open_all
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
@@ -29,7 +29,7 @@ def main(options: Namespace) -> int:
     if options.html == "-" and (options.json or options.csv):
         raise UsageError("--html - and --json or --csv would both print; give --html a file")
     if options.html is not None:
-        refuse_recording(options.html, options.files)
+        refuse_other_file(options.html)
     recordings, hosts = open_all(options.files, options)
     for recording in recordings:
         if recording.skip_long_folding(hosts, since, until):

@@ -27,6 +27,8 @@ def main(options: Namespace) -> int:
         raise UsageError("name a command: accmon run -- COMMAND")
     try:
         descriptor = descriptor_named(options.report) if options.report else None
+        if options.report and descriptor is None:
+            _refuse_other_file(options.report)
         variables, claim = _claim(options)
         began, started = time.monotonic(), time.time()
         kept = () if descriptor is None else (descriptor,)
@@ -46,6 +48,17 @@ def main(options: Namespace) -> int:
     if follower:
         _conclude_in_time(follower, status, seconds)
     command.end(status)
+
+
+def _refuse_other_file(path: str) -> None:
+    from accmon.outputs.own_kinds import is_job_report
+    from accmon.system.whole_file import may_replace
+
+    if not may_replace(path, is_job_report):
+        raise UsageError(
+            f"--report would overwrite {path}, which is not a report of `accmon run`; "
+            "name another file. The command was not started."
+        )
 
 
 def _claim(options: Namespace) -> "tuple[dict[str, str | None], Claim | None]":

@@ -13,6 +13,7 @@ from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.job_report import JobReport
 from accmon.model.snapshot import SCHEMA, Snapshot
+from accmon.outputs.own_kinds import is_job_report
 from accmon.outputs.phrases import why_no_device, why_none_listed
 from accmon.sources.following import Following
 from accmon.system.whole_file import is_stream, write_whole
@@ -55,7 +56,8 @@ class ReportFile:
             self._write(account)
 
     def _write(self, account: JobAccount) -> None:
-        write_whole(self._target, f"{encode({'schema': SCHEMA} | account.summary())}\n".encode())
+        report = encode({"schema": SCHEMA} | account.summary())
+        write_whole(self._target, f"{report}\n".encode(), is_job_report)
 
 
 def as_record(following: Following, account: JobAccount) -> JobReport:

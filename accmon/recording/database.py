@@ -1,20 +1,28 @@
 """Creates and opens the SQLite file, and refuses anything else without touching it."""
 
 import os
+import re
 import sqlite3
 import struct
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 from accmon import log
 from accmon.errors import Failure
 from accmon.recording.damage import DECODING_ERRORS
+from accmon.system.whole_file import may_replace, replacement
 
 APPLICATION_ID = int.from_bytes(b"ACMN", "big")
 FORMAT_VERSION = 2
 SQLITE_MAGIC = b"SQLite format 3\0"
 # The id of the tail, which comes after every chunk.
 TAIL = 2**62
+# How each file beside a recording begins. A kill may cut that short, and a power cut leave zeros.
+_SIDE_FILES = {
+    ".lock": rb"pid \d+ on [^\n]*\Z|\0+\Z",
+    ".pending": rb'[\0\n\[]*\Z|[\0\n\[]*\n\[\[\["',
+    "-journal": rb"\xd9\xd5\x05\xf9|\0{8}",
+}
 
 EVIDENCE_TABLE = (
     "CREATE TABLE evidence (host TEXT, chunk INTEGER, jobs BLOB, PRIMARY KEY (host, chunk))"
@@ -74,20 +82,22 @@ def require_recording(path: str, header: bytes) -> None:
         )
 
 
+def require_own_side_files(path: str) -> None:
+    """A recorder empties or deletes these, so none may be somebody's own file."""
+    for ending, own_start in _SIDE_FILES.items():
+        if not may_replace(path + ending, re.compile(own_start).match):
+            raise Failure(
+                f"recording to {path} needs the name {path}{ending}, and that file is not "
+                "accmon's; move it, or record to another FILE"
+            )
+
+
 def create(path: str) -> None:
     """Make an empty recording. It appears whole or not at all, and only its owner may read it."""
-    partial = f"{path}.new"
-    try:
-        for leftover in (partial, f"{partial}-journal"):
-            with suppress(FileNotFoundError):
-                os.unlink(leftover)
+    with replacement(path) as partial:
         os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         with closing(connect(partial)) as connection:
             connection.executescript(_SCHEMA)
-        os.replace(partial, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(partial)
 
 
 def version_of(connection: sqlite3.Connection) -> int:

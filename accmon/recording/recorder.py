@@ -53,6 +53,7 @@ class Recorder:
         with database.explained(path):
             real = os.path.realpath(path)
             _holds_recording(path)
+            database.require_own_side_files(real)
             self._lock = RecordingLock(real)
             try:
                 if not _holds_recording(path):
