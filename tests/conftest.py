@@ -1,3 +1,4 @@
+import os
 import signal
 import time
 
@@ -22,6 +23,12 @@ def default_signals_for_children():
     for number in () if IS_WINDOWS else (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """For the copies of old recordings that are read within the tests' own process."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tests.terminal import wait_for
 
 
 def snapshots_in(path, host=None):
-    with closing(open_recording(str(path), pytest.fail, print)) as recording:
+    with closing(open_recording(str(path), pytest.fail, print, may_take_long=True)) as recording:
         host, found = host or recording.hosts()[0], []
         _, block, _ = recording.watch_at(host, -math.inf)
         while block:

@@ -235,13 +235,13 @@ def test_a_damaged_file_of_format_1_is_read_and_upgraded(machine, cell):
     old = Path(shutil.copy(REPOSITORY / "tests/fixtures/format-1-faults.db", machine.directory))
     last = f"(SELECT max(id) FROM {table})"
     path = damaged(old, f"UPDATE {table} SET {column} = x'00' WHERE id = {last}")
-    assert "damaged row" in machine.accmon("report", path).stderr
+    # The old accounts are worked out again, and so are never missed.
+    assert ("damaged row" in machine.accmon("report", path).stderr) == (column == "snapshots")
     Recorder(str(path), 1e10).close()
     assert machine.json("report", path)["devices"]
 
 
-def test_progress_may_fall_due_after_the_last_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("accmon.recording.opening._PROGRESS_SECONDS", 0)
+def test_progress_may_fall_due_after_the_last_line(tmp_path):
     path, shown = write_lines(tmp_path / "a.jsonl", eventful(70)), []
     with closing(open_recording(str(path), pytest.fail, shown.append)) as recording:
         assert recording.span("node") == (START, START + 69)

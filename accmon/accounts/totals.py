@@ -51,8 +51,6 @@ def _device_seconds(key: str, accounts: list[JobAccount]) -> tuple[float | None,
     """Held and busy."""
     parts = Seconds()
     for account in accounts:
-        if account.device_time is None:
-            return None, None
         part = getattr(account.device_time, key)
         parts.add(part.held, part.busy)
     if len(accounts) == 1:

@@ -1,13 +1,16 @@
 """`accmon record`."""
 
+import math
 import os
 from argparse import Namespace
 from contextlib import closing
 
 from accmon.cli import moments
 from accmon.cli.console import StopRequest, complain
+from accmon.cli.progress import Progress
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import UsageError
+from accmon.formatting import units
 from accmon.outputs.phrases import why_none_listed
 from accmon.recording import database
 from accmon.recording.location import default_path
@@ -19,7 +22,8 @@ _LONGEST_WAIT = 1.1
 
 
 def main(options: Namespace) -> int:
-    keep, filters = moments.length("--keep", options.keep), filters_of(options)
+    keep = None if options.keep is None else moments.length("--keep", options.keep)
+    filters = filters_of(options)
     path = options.file or default_path()
     if path == "-":
         raise UsageError("a recording needs a file; `accmon --json` writes snapshots to stdout")
@@ -33,10 +37,10 @@ def main(options: Namespace) -> int:
     listed = False
     with (
         closing(open_source(options, unattended=True)) as source,
-        closing(Recorder(path, keep, complain)) as recorder,
+        closing(_open(path, keep, stop)) as recorder,
     ):
         stop.also = source.interrupt
-        complain(f"recording to {path}; Ctrl-C ends it")
+        complain(f"recording to {path}, {_keeping(recorder.keep)}; Ctrl-C ends it")
         stopping = False
         while not stopping:
             # What has come in by the request to stop is still to be taken.
@@ -55,3 +59,19 @@ def main(options: Namespace) -> int:
                 complaints[host] = complaint
             recorder.tend()
     return 0 if listed or not complaints else 1
+
+
+def _open(path: str, keep: float | None, stop: StopRequest) -> Recorder:
+    def show(text: str) -> None:
+        if stop.made:
+            raise KeyboardInterrupt
+        progress.show(text)
+
+    with closing(Progress()) as progress:
+        return Recorder(path, keep, progress.warn, show)
+
+
+def _keeping(keep: float) -> str:
+    if keep == math.inf:
+        return "and deleting nothing until you give --keep, as an older accmon did not store that"
+    return f"and keeping {units.duration(keep)} of it"

@@ -1,20 +1,16 @@
 """What `report` and `replay` share: opening the files, and choosing their hosts."""
 
 import os
-import sys
 from argparse import Namespace
+from contextlib import closing
 
 from accmon import system
-from accmon.cli.console import complain
+from accmon.cli.progress import Progress
 from accmon.cli.sources import hosts_of
 from accmon.errors import Failure
-from accmon.model.text import clean
 from accmon.recording.location import default_path
 from accmon.recording.opening import open_recording
 from accmon.recording.reader import Recording
-
-_ERASE_LINE = "\r\x1b[K"
-_LOG_EVERY = 5
 
 
 def open_named(options: Namespace) -> tuple[Recording, list[str]]:
@@ -29,7 +25,11 @@ def open_all(names: list[str], options: Namespace) -> tuple[list[Recording], lis
     paths = [stdin if name == "-" else name or default_path() for name in names or [""]]
     # A pipe can be read only once, and opening a database again would drop its locks.
     distinct = {os.path.realpath(path): path for path in paths}
-    recordings = list(map(_open, distinct.values()))
+    with closing(Progress()) as progress:
+        recordings = [
+            open_recording(path, progress.warn, progress.show, may_take_long=True)
+            for path in distinct.values()
+        ]
     hosts = list(dict.fromkeys(host for each in recordings for host in each.hosts()))
     chosen = [host for host in hosts if not wanted or host in wanted]
     if hosts and not chosen:
@@ -42,22 +42,3 @@ def files_have(recordings: list[Recording]) -> str:
     if len(recordings) == 1:
         return f"{recordings[0].path} has"
     return f"the {len(recordings)} files have"
-
-
-def _open(path: str) -> Recording:
-    shown = 0
-
-    def progress(text: str) -> None:
-        nonlocal shown
-        if os.isatty(2):
-            line = text and f"accmon: {clean(text)}\r"
-            print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
-        elif text and shown % _LOG_EVERY == 0:
-            complain(text)
-        shown += 1
-
-    try:
-        return open_recording(path, complain, progress)
-    finally:
-        if shown and os.isatty(2):
-            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)

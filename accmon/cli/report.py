@@ -14,7 +14,6 @@ from accmon.model.times import local
 from accmon.outputs.report.contents import Report
 from accmon.outputs.report.price import parse_price
 from accmon.outputs.report.text import as_text
-from accmon.recording.format_1 import MOST_SNAPSHOTS
 from accmon.sources.combined import combine
 
 
@@ -31,13 +30,6 @@ def main(options: Namespace) -> int:
     if options.html is not None:
         refuse_other_file(options.html)
     recordings, hosts = open_all(options.files, options)
-    for recording in recordings:
-        if recording.skip_long_folding(hosts, since, until):
-            complain(
-                f"{recording.path} is from an older accmon, which stored no GPU-hours or findings. "
-                f"To have them worked out, choose at most {MOST_SNAPSHOTS:,} snapshots "
-                "(5 hours, at one a second) with --since and --until."
-            )
     spans = [span for host in hosts for each in recordings if (span := each.span(host))]
     first = min((start for start, _ in spans), default=0)
     last = max((end for _, end in spans), default=0)

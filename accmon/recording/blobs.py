@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.accounts.series import TIERS
+from accmon.model import secrets
 from accmon.model.encoding import encode
 from accmon.model.snapshot import Job, Snapshot
 from accmon.model.wire import JsonObject
@@ -29,8 +31,8 @@ _PROFILE_POINTS = 12
 _job_figures = attrgetter(*JobAccount.__struct_fields__[1:])
 _device_figures = attrgetter(*DeviceAccount.__struct_fields__[1:])
 _JOB_DEFAULTS = asdict(Job("", "process", ""))
-# What a job's account from format 1 has in place of the later fields.
-_FORMAT_1_LACKS = {"device_time": None}
+# An earlier release hid fewer secrets. Each command comes again in every chunk of its job.
+_hidden = lru_cache(maxsize=1024)(secrets.hide)
 
 
 class _TraceRow(msgspec.Struct, array_like=True, gc=False):
@@ -97,7 +99,12 @@ def _job_row(account: JobAccount) -> list[object]:
 
 def _job_account(row: list[Any]) -> JobAccount:
     stored = dict(zip(JobAccount.__struct_fields__, row, strict=False))
-    return msgspec.convert(_FORMAT_1_LACKS | stored | {"job": _JOB_DEFAULTS | row[0]}, JobAccount)
+    if "device_time" in stored and stored["device_time"] is None:
+        # A job's whole account, begun in chunks of format 1 that are gone. No report reads it.
+        del stored["device_time"]
+    account = msgspec.convert(stored | {"job": _JOB_DEFAULTS | row[0]}, JobAccount)
+    account.command = account.command and _hidden(account.command)
+    return account
 
 
 def dump_jobs(accounts: Iterable[JobAccount]) -> bytes:

@@ -20,7 +20,7 @@ from accmon.model.text import clean
 from accmon.recording import blobs
 from accmon.recording.blocks import chunk_block
 from accmon.recording.damage import SOUND_TIMES, Damage
-from accmon.recording.database import TAIL, version_of
+from accmon.recording.database import TAIL
 
 CHUNK_SNAPSHOTS = 60
 CHUNK_SECONDS = 600.0
@@ -140,7 +140,7 @@ def folded_again(db: sqlite3.Connection, id: int, damage: Damage) -> Ledger:
     for host, blob in db.execute(
         "SELECT host, snapshots FROM chunks WHERE id = ?", (id,)
     ).fetchall():
-        evidence = evidence_before(db, host, id, damage) if version_of(db) > 1 else {}
+        evidence = evidence_before(db, host, id, damage)
         with damage.skipped("chunks"):
             return chunk_block(id, blob).fold(evidence)
     return Ledger()

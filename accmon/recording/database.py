@@ -5,7 +5,7 @@ import re
 import sqlite3
 import struct
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from accmon import log
 from accmon.errors import Failure
@@ -23,10 +23,6 @@ _SIDE_FILES = {
     ".pending": rb'[\0\n\[]*\Z|[\0\n\[]*\n\[\[\["',
     "-journal": rb"\xd9\xd5\x05\xf9|\0{8}",
 }
-
-EVIDENCE_TABLE = (
-    "CREATE TABLE evidence (host TEXT, chunk INTEGER, jobs BLOB, PRIMARY KEY (host, chunk))"
-)
 
 # No WAL: it needs shared memory, which a network file system cannot give. The SQL stays within
 # what SQLite 3.7.17, of CentOS 7, knows.
@@ -51,7 +47,7 @@ CREATE TABLE jobs (host TEXT, id TEXT, last REAL, account BLOB, PRIMARY KEY (hos
 CREATE INDEX jobs_by_time ON jobs (host, last);
 CREATE TABLE events (time REAL, host TEXT, device TEXT, kind TEXT, text TEXT);
 CREATE INDEX events_by_time ON events (host, time);
-{EVIDENCE_TABLE};
+CREATE TABLE evidence (host TEXT, chunk INTEGER, jobs BLOB, PRIMARY KEY (host, chunk));
 COMMIT;
 """
 
@@ -94,6 +90,9 @@ def require_own_side_files(path: str) -> None:
 
 def create(path: str) -> None:
     """Make an empty recording. It appears whole or not at all, and only its owner may read it."""
+    # SQLite would play a deleted file's journal back into the new one.
+    with suppress(FileNotFoundError):
+        os.unlink(f"{path}-journal")
     with replacement(path) as partial:
         os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         with closing(connect(partial)) as connection:

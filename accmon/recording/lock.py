@@ -7,6 +7,10 @@ from accmon import log, system
 from accmon.errors import Failure
 
 
+class AlreadyRecording(Failure):
+    pass
+
+
 class RecordingLock:
     """It is on a file of its own, because SQLite drops every lock on the database with its own."""
 
@@ -17,7 +21,7 @@ class RecordingLock:
             self._descriptor = os.open(self._path, flags, 0o600)
             if refusal := self._try_lock(path):
                 os.close(self._descriptor)
-                raise Failure(refusal)
+                raise refusal
             # The last holder may have removed the file between our opening and locking it.
             if os.fstat(self._descriptor).st_nlink:
                 break
@@ -29,16 +33,16 @@ class RecordingLock:
             # The lock holds without the name. A full disk is reported at the first flush.
             log.exception("naming the holder of a recording's lock", error)
 
-    def _try_lock(self, path: str) -> str | None:
+    def _try_lock(self, path: str) -> Failure | None:
         """None once the lock is ours, and otherwise why it is not."""
         try:
             if system.try_lock(self._descriptor):
                 return None
         except OSError as error:
             log.exception("locking a recording", error)
-            return f"{path} is on a file system without locks; record elsewhere"
+            return Failure(f"{path} is on a file system without locks; record elsewhere")
         holder = os.read(self._descriptor, 200).decode(errors="replace")
-        return f"another accmon is already recording to {path} ({holder})"
+        return AlreadyRecording(f"another accmon is already recording to {path} ({holder})")
 
     def release(self) -> None:
         # Windows removes no file that is open, which also protects the next holder's.

@@ -2,24 +2,25 @@
 
 import os
 import stat
-import time
 from collections.abc import Callable
 
 from accmon.errors import Failure
 from accmon.recording import database
 from accmon.recording.damage import Damage
 from accmon.recording.location import default_path
+from accmon.recording.migration import Migration, holds_format_1
 from accmon.recording.reader import Recording
-
-_PROGRESS_SECONDS = 1.0
 
 
 def open_recording(
-    path: str, warn: Callable[[str], None], progress: Callable[[str], None]
+    path: str,
+    warn: Callable[[str], None],
+    progress: Callable[[str], None],
+    may_take_long: bool = False,
 ) -> Recording:
+    """`progress` is told how far a slow opening has come."""
     if not os.path.exists(path) and path == default_path():
         raise Failure(f"there is no recording at {path} yet; `accmon record` makes one")
-    progress = _now_and_then(progress)
     with database.explained(path), open(0 if path == "-" else path, "rb") as file:
         status = os.fstat(file.fileno())
         regular = stat.S_ISREG(status.st_mode)
@@ -27,7 +28,10 @@ def open_recording(
             database.require_recording(path, file.read(100))
             # Closing any descriptor of the file would drop SQLite's locks, so ours goes first.
             file.close()
-            return Recording(path, database.connect(path), Damage(path, warn), progress)
+            db, damage = database.connect(path), Damage(path, warn)
+            if holds_format_1(db):
+                db = Migration(path, db, damage, progress).converted(may_take_long)
+            return Recording(path, db, damage)
 
         from accmon.recording import json_lines
 
@@ -38,17 +42,4 @@ def open_recording(
             progress(f"reading {path}{done}")
 
         db = json_lines.load(path, file, warn, report)
-        return Recording(path, db, Damage(path, warn), progress)
-
-
-def _now_and_then(progress: Callable[[str], None]) -> Callable[[str], None]:
-    """Passes a text on once a second, and "" only where there is one to take back."""
-    due, is_shown = time.monotonic() + _PROGRESS_SECONDS, False
-
-    def tell(text: str) -> None:
-        nonlocal due, is_shown
-        if time.monotonic() >= due if text else is_shown:
-            due, is_shown = time.monotonic() + _PROGRESS_SECONDS, bool(text)
-            progress(text)
-
-    return tell
+        return Recording(path, db, Damage(path, warn))

@@ -3,7 +3,7 @@
 import math
 import sqlite3
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, Literal
@@ -17,21 +17,15 @@ from accmon.recording import blobs, chunks, database
 from accmon.recording.blocks import Block, chunk_block, tail_block
 from accmon.recording.damage import DECODING_ERRORS, SOUND_TIMES, Damage
 from accmon.recording.database import TAIL
-from accmon.recording.format_1 import MOST_SNAPSHOTS, OldChunks
 from accmon.recording.pending import Flush, PendingFile, TailRow
 from accmon.recording.restore import restore_graphs, restore_jobs
 from accmon.recording.stretch import StretchReader
 
 
 class Recording:
-    def __init__(
-        self, path: str, db: sqlite3.Connection, damage: Damage, progress: Callable[[str], None]
-    ) -> None:
-        """`progress` is told how far a slow reading has come, and "" when that has ended."""
+    def __init__(self, path: str, db: sqlite3.Connection, damage: Damage) -> None:
         self.path, self.damage = path, damage
-        self._db, self._progress = db, progress
-        self._old, self._pending = OldChunks(db, damage), PendingFile(path)
-        self._folds_old_chunks = True
+        self._db, self._pending = db, PendingFile(path)
 
     def _all(self, query: str, *values: object) -> list[Any]:
         return self._db.execute(query, values).fetchall()
@@ -101,42 +95,19 @@ class Recording:
         events += (each for each in pending if each.host == host and since <= each.time <= until)
         return sorted(events, key=attrgetter("time"))[-limit if limit > 0 else 0 :]
 
-    def skip_long_folding(self, hosts: list[str], since: float, until: float) -> bool:
-        """Whether format 1 is too long there to fold again. Its stored accounts then stand."""
-        with database.explained(self.path):
-            count = sum(self._old.snapshot_count(host, since, until) for host in hosts)
-        self._folds_old_chunks = count <= MOST_SNAPSHOTS
-        return not self._folds_old_chunks
-
     def ledger(self, host: str, since: float, until: float) -> Ledger:
         """That stretch's accounts: from rollups where they fit, then chunks, then snapshots."""
         stretch = StretchReader(self._db, self.damage, host, since, until)
         # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
         with self._reading():
-            old_end = self._old.end(host)
-            fold_end = old_end if self._folds_old_chunks else 0
-            pieces = stretch.pieces(fold_end, has_evidence_from=old_end)
-            tail = self._tail_blobs(host)
-            evidence = None if old_end > TAIL else stretch.evidence_before(TAIL)
+            pieces, tail = stretch.pieces(), self._tail_blobs(host)
+            evidence = stretch.evidence_before(TAIL)
         with database.explained(self.path):
-            total = self._old_ledger(host, fold_end, since, until)
+            total = Ledger()
             for piece in pieces:
                 total.merge(stretch.ledger_of(piece))
-            block = tail_block(tail, self.damage)
-            if any(since <= time <= until for time in block.times):
-                if evidence is None and self._folds_old_chunks:
-                    evidence = self._old.evidence_before(host, TAIL, block.times[0])
-                total.merge(block.fold(evidence or {}, since, until))
+            total.merge(tail_block(tail, self.damage).fold(evidence, since, until))
         return total
-
-    def _old_ledger(self, host: str, end: int, since: float, until: float) -> Ledger:
-        def report(done: float) -> None:
-            self._progress(f"{self.path} is from an older accmon; reading {host}: {done:.0%}")
-
-        try:
-            return self._old.ledger(host, end, since, until, report)
-        finally:
-            self._progress("")
 
     def stored_ledgers(
         self, table: Literal["rollups", "chunks"], host: str, since: float, until: float
@@ -186,7 +157,7 @@ class Recording:
     def watch_at(self, host: str, moment: float, quickly: bool = False) -> tuple[Watch, Block, int]:
         """What a view that had watched up to `moment` would hold, and where the rest begins.
 
-        `quickly` does without the findings that format 1 would have to be read again for.
+        `quickly` makes no difference.
         """
         watch = Watch(host)
         with self._reading():
@@ -195,12 +166,8 @@ class Recording:
             began = block.times[0] if position else moment
             restore_jobs(self._db, watch, block if position else None, began, self.damage)
             restore_graphs(self._db, watch, began, self.damage)
-            if not (is_old := block.id < self._old.end(host)):
-                evidence = chunks.evidence_before(self._db, host, block.id, self.damage)
-                watch.ledger.evidence = evidence
+            watch.ledger.evidence = chunks.evidence_before(self._db, host, block.id, self.damage)
         with database.explained(self.path):
-            if is_old and position and not quickly:
-                watch.ledger.evidence = self._old.evidence_before(host, block.id, began)
             if position and (lead := block.before(0)):
                 watch.follow(lead)
             for earlier in range(position):

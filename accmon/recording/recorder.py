@@ -10,15 +10,17 @@ from contextlib import closing, contextmanager
 
 from msgspec import Struct
 
-from accmon import log, system
+from accmon import log
 from accmon.accounts.events import EventFinder
 from accmon.errors import Failure
 from accmon.model.events import Event
 from accmon.model.snapshot import Snapshot
-from accmon.recording import chunks, database, format_1, tail
+from accmon.recording import chunks, database, tail
 from accmon.recording.damage import SOUND_TIMES, Damage
 from accmon.recording.lock import RecordingLock
+from accmon.recording.migration import Migration, holds_format_1
 from accmon.recording.pending import Flush, PendingFile, TailRow
+from accmon.recording.retention import DEFAULT_KEEP, Retention
 
 FLUSH_SECONDS = 3.7
 # How long a write waits for a reader, while recording and at the end.
@@ -43,13 +45,20 @@ class _Host(Struct):
 
 
 class Recorder:
-    def __init__(self, path: str, keep: float, warn: Callable[[str], None] = log.note) -> None:
-        self._path, self._keep = path, keep
+    def __init__(
+        self,
+        path: str,
+        keep: float | None,
+        warn: Callable[[str], None] = log.note,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """With no `keep`, the file's own holds. `progress` is that of converting an old file."""
+        self._path = path
         self._damage, self._pending = Damage(path, warn), PendingFile(path)
         self._hosts: dict[str, _Host] = {}
         self._events: list[Event] = []
         self._flush_due = self._prune_due = -math.inf
-        self._began_at, self._began_uptime = time.time(), system.uptime()
+        self._migration: Migration | None = None
         with database.explained(path):
             real = os.path.realpath(path)
             _holds_recording(path)
@@ -59,16 +68,23 @@ class Recorder:
                 if not _holds_recording(path):
                     self._pending.remove()
                     database.create(real)
+                    keep = keep or DEFAULT_KEEP
                 self._db = database.connect(real)
-                if database.version_of(self._db) == 1:
-                    format_1.upgrade(self._db, self._damage)
+                if holds_format_1(self._db):
+                    self._migration = Migration(path, self._db, self._damage, progress)
+                    self._migration.converted()
                 self._has_pending = self._pending.exists()
-                self._take_over()
+                self._take_over(keep)
             except BaseException:
                 self._lock.release()
                 raise
 
-    def _take_over(self) -> None:
+    @property
+    def keep(self) -> float:
+        """Infinite for a file from an earlier release, until it is given one."""
+        return self._retention.keep
+
+    def _take_over(self, keep: float | None) -> None:
         """From the last recorder, which left its tails unsealed."""
         with database.transaction(self._db):
             query = f"SELECT host, last FROM tail WHERE {SOUND_TIMES} ORDER BY id"
@@ -76,6 +92,8 @@ class Recorder:
             for flush in self._pending.flushes(self._db, self._damage):
                 left.update((row.host, row.last) for row in flush.rows)
             self._last_times = chunks.last_times(self._db) | left
+            newest = max(self._last_times.values(), default=0)
+            self._retention = Retention(self._db, keep, newest, self._damage)
         # The hosts whose tails are to be sealed, however short they are.
         self._unsealed = {name for name in left if isinstance(name, str)}
         self._db.execute(f"PRAGMA busy_timeout = {_WAIT_MILLISECONDS}")
@@ -91,6 +109,7 @@ class Recorder:
         if name not in self._hosts:
             self._hosts[name] = _Host(EventFinder(self._last_times.get(name)))
         self._hosts[name].unwritten.append(snapshot)
+        self._retention.add(snapshot)
         self._events += map(chunks.cleaned, self._hosts[name].finder.add(snapshot))
 
     def tend(self) -> None:
@@ -125,7 +144,7 @@ class Recorder:
             host.tail_count >= chunks.CHUNK_SNAPSHOTS
             or host.tail_rows >= chunks.CHUNK_ROWS
             or abs(host.written.timestamp - host.tail_began)
-            >= min(chunks.CHUNK_SECONDS, self._keep / 4)
+            >= min(chunks.CHUNK_SECONDS, self.keep / 4)
         )
 
     def flush(self) -> None:
@@ -154,11 +173,20 @@ class Recorder:
             host.tail_rows += sum(map(chunks.rows_in, host.unwritten))
             host.written, host.unwritten = host.unwritten[-1], []
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._migration:
+            self._migration.replace_original()
+            self._migration = None
+        with database.transaction(self._db, "EXCLUSIVE"):
+            self._retention.save()
+            yield
+
     def _store(self, flush: Flush) -> bool:
         """After whatever is pending. False while somebody has the database locked."""
         new_hosts = [row.host for row in flush.rows if self._hosts[row.host].written is None]
         with _unless_locked():
-            with database.transaction(self._db, "EXCLUSIVE"):
+            with self._writing():
                 if self._has_pending:
                     for earlier in self._pending.flushes(self._db, self._damage):
                         earlier.store(self._db)
@@ -175,7 +203,7 @@ class Recorder:
     def _seal(self, name: str) -> None:
         """Turn the host's tail into chunks, or the start of it if it is long."""
         host = self._hosts.get(name)
-        with database.transaction(self._db, "EXCLUSIVE"):
+        with self._writing():
             if host and host.tail_kept:
                 lead, snapshots, end = host.tail_lead, host.tail_kept, math.inf
             else:
@@ -190,14 +218,12 @@ class Recorder:
             host.tail_count, host.tail_rows, host.tail_kept = 0, 0, []
 
     def _prune(self) -> None:
-        """Now and then, delete what is older than `keep`."""
+        """Now and then, delete what `keep` no longer covers."""
         if time.monotonic() < self._prune_due:
             return
-        # A clock that jumps ahead by a year must not take the whole recording with it.
-        now = min(time.time(), self._began_at + system.uptime() - self._began_uptime)
-        with database.transaction(self._db, "EXCLUSIVE"):
-            chunks.delete_before(self._db, now - self._keep)
-        self._prune_due = time.monotonic() + min(600, self._keep / 4)
+        with self._writing():
+            self._retention.delete_expired()
+        self._prune_due = time.monotonic() + min(600, self.keep / 4)
         self._db.executescript("PRAGMA incremental_vacuum")
 
 

@@ -31,8 +31,8 @@ class StretchReader:
     def evidence_before(self, id: int) -> dict[str, Evidence]:
         return chunks.evidence_before(self._db, self._host, id, self._damage)
 
-    def pieces(self, first_chunk: int, has_evidence_from: int) -> list[Piece]:
-        """In order, from that chunk on. Call it within a transaction."""
+    def pieces(self) -> list[Piece]:
+        """In order. Call it within a transaction."""
         query = (
             f"SELECT id, {_OVERLAP}, CASE WHEN {_INSIDE} THEN coalesce(ledger, '') END "
             f"FROM rollups WHERE host = ?1 AND {SOUND_TIMES}"
@@ -45,24 +45,24 @@ class StretchReader:
             # Chunks that have no rollup yet say NULL, and those of a deleted one 0.
             if id and id not in rollups:
                 self._damage.note("rollups" if isinstance(id, int) else "chunks")
-            if blob is not None and first >= first_chunk:
+            if blob is not None:
                 pieces.append(Piece(first, "rollup", id, blob))
             elif overlaps and (id is None or isinstance(id, int)):
-                pieces += self._chunks_of(id, first_chunk)
+                pieces += self._chunks_of(id)
         for piece in pieces:
-            if piece.holds == "snapshots" and piece.id >= has_evidence_from:
+            if piece.holds == "snapshots":
                 self._evidence[piece.id] = self.evidence_before(piece.id)
         return sorted(pieces)
 
-    def _chunks_of(self, rollup: int | None, first_chunk: int = 0) -> list[Piece]:
+    def _chunks_of(self, rollup: int | None) -> list[Piece]:
         # Where a chunk's times are damaged, its snapshots still have theirs.
         is_whole = f"{_INSIDE} AND {SOUND_TIMES}"
         query = (
             f"SELECT id, {is_whole}, CASE WHEN {is_whole} THEN ledger ELSE snapshots END "
-            "FROM chunks INDEXED BY chunks_by_rollup WHERE host = ?1 AND rollup IS ?4 AND id >= ?5 "
+            "FROM chunks INDEXED BY chunks_by_rollup WHERE host = ?1 AND rollup IS ?4 "
             f"AND ({_OVERLAP} OR {SOUND_TIMES} IS NOT 1) ORDER BY id"
         )
-        rows = self._db.execute(query, (*self._bounds, rollup, first_chunk)).fetchall()
+        rows = self._db.execute(query, (*self._bounds, rollup)).fetchall()
         return [Piece(id, "ledger" if whole else "snapshots", id, blob) for id, whole, blob in rows]
 
     def ledger_of(self, piece: Piece) -> Ledger:

@@ -1,19 +1,17 @@
 """A host's rows in `tail`: lines of whole snapshots, of which the very first is the lead."""
 
-import json
 import math
 import sqlite3
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot, status_snapshot
 from accmon.model.times import instant
-from accmon.model.wire import decode, to_snapshot
-from accmon.recording import blobs, changes
+from accmon.model.wire import decode
+from accmon.recording import blobs
 from accmon.recording.damage import Damage
 
 
@@ -36,23 +34,13 @@ class TailReader:
         is_first, self._is_first = self._is_first, False
         with self._damage.skipped("tail"):
             lines = blobs.inflate(blob).split(b"\n")
-            snapshots = self._decoded(filter(None, lines))
+            snapshots = list(map(decode, filter(None, lines)))
             self._last = snapshots[-1]
             if is_first and lines[0]:
                 self.lead = snapshots.pop(0)
             return snapshots
         last, self._last = self._last, None
         return [_break_after(last)] if last else []
-
-    def _decoded(self, lines: Iterable[bytes]) -> list[Snapshot]:
-        snapshots: list[Snapshot] = []
-        for line in lines:
-            if line.startswith(b"+"):
-                before = msgspec.to_builtins(snapshots[-1] if snapshots else self._last)
-                snapshots.append(to_snapshot(changes.applied(before, json.loads(line[1:]))))
-            else:
-                snapshots.append(decode(line))
-        return snapshots
 
 
 def take_start(

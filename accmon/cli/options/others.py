@@ -6,7 +6,7 @@ OPTIONS = {
     "--readonly": flag("never send a signal to a process"),
     "--python": Option("have this interpreter's frameworks compute on each device", "PATH"),
     "--report": Option("also write the job there, as JSON", "FILE"),
-    "--keep": Option("delete what is older than this (default 30d)", "DURATION", default="30d"),
+    "--keep": Option("keep this much, from now on (30d for a new file)", "DURATION"),
     "--since": Option("from 90m, 24h or 7d ago, or from an ISO date or time", "WHEN"),
     "--until": Option("up to then", "WHEN"),
     "--price": Option("add the energy's cost, at this price for a kWh", "PER_KWH"),

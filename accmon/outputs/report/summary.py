@@ -37,12 +37,6 @@ class Summary(Struct, frozen=True):
     energy_of: str
     # Those of the jobs that held most come first.
     findings: list[tuple[JobRow, Finding]]
-    # Whether an older accmon recorded some job, and its findings were not worked out.
-    lacks_findings: bool
-
-    @property
-    def without_findings(self) -> str:
-        return "Findings are unknown." if self.lacks_findings else "No findings."
 
     @property
     def unused(self) -> float | None:
@@ -101,7 +95,6 @@ def summarize(report: Report) -> Summary:
         report.price.cost_text(joules, estimated) if report.price else None,
         f"{known} of {of_all}" if 0 < known < len(energies) else of_all,
         [(row, finding) for row in troubled for finding in row.account.findings],
-        any(row.account.known_findings is None for row in report.jobs),
     )
 
 

@@ -92,7 +92,7 @@ def _worst(report: Report, summary: Summary, cells: int) -> list[str]:
 
 def _findings(report: Report, summary: Summary, cells: int) -> list[str]:
     if not summary.findings:
-        return [summary.without_findings] if report.jobs else []
+        return ["No findings."] if report.jobs else []
     lines = ["FINDINGS"]
     for row, finding in summary.findings[:_FINDINGS_PRINTED]:
         job = row.account.job
