@@ -241,8 +241,8 @@ def test_a_damaged_file_of_format_1_is_read_and_upgraded(machine, cell):
     assert machine.json("report", path)["devices"]
 
 
-def test_progress_may_fall_due_after_the_last_line(tmp_path):
+def test_an_import_says_how_far_it_has_come(tmp_path):
     path, shown = write_lines(tmp_path / "a.jsonl", eventful(70)), []
     with closing(open_recording(str(path), pytest.fail, shown.append)) as recording:
         assert recording.span("node") == (START, START + 69)
-    assert shown[-1] == f"reading {path}"
+    assert shown[-3:] == [f"reading {path}: 100%", *(f"adding up {path}: {n}%" for n in (86, 100))]

@@ -1,15 +1,22 @@
 """Several files as one report."""
 
 import json
+import random
 import shutil
+import tracemalloc
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
 
+from accmon.accounts.ledger import Ledger
 from accmon.cli.main import main
+from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
 from accmon.model.times import instant
+from accmon.recording.opening import open_recording
 from tests.snapshots import START, eventful, gpu, process, snapshot, write_lines, write_recording
+from tests.test_record import snapshots_in
 
 
 def throttled_only_at_first(each):
@@ -101,7 +108,7 @@ def test_a_file_narrowed_to_one_device_gives_way_to_a_whole_one(tmp_path, report
     narrow = write_lines(tmp_path / "narrow", (snapshot(n, [gpu(0)]) for n in range(31)))
     wide = write_lines(tmp_path / "wide", (snapshot(n, [gpu(0), gpu(1)]) for n in range(10, 21)))
     watched = [each["watched_seconds"] for each in report(narrow, wide)["devices"]]
-    assert watched == [pytest.approx(30, abs=1), 10]
+    assert watched == [30, 10]
 
 
 def test_a_file_that_is_no_recording_is_refused_by_name(tmp_path, capsys):
@@ -111,3 +118,157 @@ def test_a_file_that_is_no_recording_is_refused_by_name(tmp_path, capsys):
     printed = capsys.readouterr()
     assert printed.out == ""
     assert f"{notes} is neither an accmon recording" in printed.err
+
+
+def watcher(name, seconds, indices=(0,), host="node", jobs=None, id="GPU-{}"):
+    """`record --device` on four GPUs at half load. `jobs` has each job's GPUs."""
+    jobs = jobs or {f"job{n}": [n] for n in range(4)}
+    devices = [replace(gpu(n, 50), id=id.format(n)) for n in range(4)]
+    rows = [
+        replace(process(job, 50, user="ml01"), device=id.format(n))
+        for job, places in jobs.items()
+        for n in places
+    ]
+    ledger, only = Ledger(), Filters(tuple(map(str, indices)))
+    ticks = (snapshot(n, devices, rows, host=host, stream=name) for n in seconds)
+    return [only.apply(ledger.add(each)) for each in ticks]
+
+
+def held(found):
+    (user,) = found["users"]
+    assert sum(job["device_seconds_held"] for job in found["jobs"]) == user["device_seconds_held"]
+    assert sum(each["watched_seconds"] for each in found["devices"]) == user["device_seconds_held"]
+    return user["device_seconds_held"]
+
+
+def test_files_of_different_devices_both_count_though_a_third_has_one_of_each(tmp_path, report):
+    a = write_recording(tmp_path / "a", watcher("a", range(99), (0, 1)))
+    b = write_recording(tmp_path / "b", watcher("b", range(99), (2, 3)))
+    c = write_recording(tmp_path / "c", watcher("c", range(86400, 86499), (1, 2)))
+    assert (held(report(a, b)), held(report(c))) == (392, 196)
+    assert held(report(a, b, c)) == held(report(c, b, a)) == 392 + 196
+    assert [each["kind"] for each in report(a, b, c)["events"]] == ["gap"]
+
+
+@pytest.mark.parametrize("others", [(2, 3), (1, 2, 3)])
+def test_a_job_on_the_devices_of_two_files_is_one_job(tmp_path, report, others):
+    def file(name, indices):
+        ticks = watcher(name, range(150), indices, jobs={"ddp": range(4)})
+        with_pid = (replace(each, jobs=(replace(each.jobs[0], pid=7),)) for each in ticks)
+        return write_recording(tmp_path / name, with_pid)
+
+    paths, expected = (file("a", (0, 1)), file("b", others)), report(file("all", range(4)))
+    found = report(*paths)
+    assert held(found) == 4 * 149
+    for key in "jobs", "devices", "users":
+        assert found[key] == expected[key]
+    assert main(["report", *map(str, paths), "--html", str(tmp_path / "page")]) == 0
+    assert (tmp_path / "page").read_text().count('class="timeline"') == 4
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_each_second_of_each_device_counts_once(tmp_path, report, seed):
+    chance, seen, paths, lines = random.Random(seed), set(), [], []
+    jobs = chance.choice([None, {"ddp": range(4)}, {"a": [0], "b": [1, 2], "c": [3]}])
+    for n in range(chance.randint(2, 5)):
+        indices, ticks = chance.sample(range(4), chance.randint(1, 4)), []
+        for start in chance.randrange(20), chance.randrange(40, 60):
+            seconds = range(start, start + chance.randint(2, 20))
+            ticks += watcher(f"{n}/{start}", seconds, indices, jobs=jobs)
+            seen |= {(index, second) for index in indices for second in seconds[1:]}
+        paths.append(write_lines(tmp_path / str(n), ticks))
+        lines += ticks
+    chance.shuffle(lines)
+    for found in report(*paths), report(write_lines(tmp_path / "mixed", lines)):
+        assert held(found) == len(seen)
+        assert found["users"][0]["energy_joules"] == 100 * len(seen)
+
+
+UUID = "GPU-5eed0000-0000-4000-8000-00000000000{}"
+
+
+@pytest.mark.parametrize(
+    ("id", "names", "start", "hosts"),
+    [
+        (UUID, ["gpu01.lab.example", "gpu01"], 0, ["gpu01"]),
+        (UUID, ["10.0.0.7", "gpu01"], 0, ["gpu01"]),
+        ("TPU-0000:00:0{}.0", ["vm.c.internal", "vm"], 0, ["vm"]),
+        ("TPU-0000:00:0{}.0", ["vm1", "vm2"], 0, ["vm1", "vm2"]),
+        ("TPU-0000:00:0{}.0", ["vm.east", "vm.west"], 0, ["vm.east", "vm.west"]),
+        (UUID, ["moved-from", "moved-to"], 500, ["moved-from", "moved-to"]),
+    ],
+)
+def test_one_device_under_two_host_names(tmp_path, report, id, names, start, hosts):
+    one = watcher("a", range(100), host=names[0], id=id)
+    other = watcher("b", range(start, start + 100), host=names[1], id=id)
+    apart = write_recording(tmp_path / "a", one), write_recording(tmp_path / "b", other)
+    for found in report(*apart), report(write_recording(tmp_path / "both", one + other)):
+        assert ([each["host"] for each in found["devices"]], held(found)) == (
+            hosts,
+            99 * len(hosts),
+        )
+
+
+def sharer(tmp_path, host, jobs, user="root", hidden=True):
+    """A watcher of one GPU, which sees only these jobs, by their ids and commands."""
+    device = replace(gpu(0, 60, hidden_processes=hidden), id=UUID.format(0))
+    rows = [
+        replace(process(id, 30, user=user, command=command), device=device.id)
+        for id, command in jobs.items()
+    ]
+    ticks = (snapshot(n, [device], rows, host=host, stream=host) for n in range(100))
+    return write_lines(tmp_path / host, ticks)
+
+
+@pytest.mark.parametrize(("user", "hours"), [("root", [99]), ("ml01", [99, 99])])
+def test_two_pods_on_one_gpu_each_keep_their_job(tmp_path, report, user, hours):
+    found = report(sharer(tmp_path, "p1", {"a": "x"}), sharer(tmp_path, "p2", {"b": "y"}, user))
+    assert [job["device_seconds_held"] for job in found["jobs"]] == [99, 99]
+    assert [each["watched_seconds"] for each in found["devices"]] == [99]
+    assert [each["device_seconds_held"] for each in found["users"]] == hours
+
+
+@pytest.mark.parametrize("outside", [{"container": "first"}, {"container": "x", "other": "y"}])
+def test_a_job_that_was_also_recorded_inside_its_container_counts_once(tmp_path, report, outside):
+    host, inside = sharer(tmp_path, "h", outside, hidden=False), sharer(tmp_path, "c", {"in": "x"})
+    assert [job["id"] for job in report(host, inside)["jobs"]] == list(outside)
+
+
+@pytest.mark.parametrize("other", ["a", "b"], ids=["one watcher", "two"])
+def test_lines_that_were_joined_with_cat_count_once_and_replay_in_order(tmp_path, report, other):
+    path = write_lines(tmp_path / "a", watcher("a", range(79)) + watcher(other, range(21, 100)))
+    found = report(path)
+    assert (held(found), found["events"]) == (99, [])
+    assert [each.timestamp - START for each in snapshots_in(path)] == list(range(100))
+
+
+def test_two_watchers_that_append_to_one_file_count_once(tmp_path, report):
+    pairs = zip(watcher("a", range(100)), watcher("b", [n + 0.4 for n in range(100)]), strict=True)
+    lines = [each for pair in pairs for each in pair][:-1]
+    assert held(report(write_lines(tmp_path / "a", lines))) == 99
+
+
+def test_files_outside_the_time_asked_for_are_no_further_hosts(tmp_path, capsys):
+    paths = [str(write_lines(tmp_path / str(n), watcher("a", (n, n + 1)))) for n in (0, 100, 200)]
+    assert main(["report", *paths, "--since", instant(START + 150)]) == 0
+    assert capsys.readouterr().out.startswith("accmon report  node ")
+
+
+def test_importing_lines_takes_no_more_memory_for_more_hosts(tmp_path):
+    def peak(hosts):
+        ticks = (snapshot(n, [gpu()], host=f"h{host}") for n in range(30) for host in range(hosts))
+        path = write_lines(tmp_path / "a", ticks)
+        tracemalloc.start()
+        with closing(open_recording(str(path), pytest.fail, lambda _: None)):
+            most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(1)
+    assert peak(30) < 1.5 * peak(3)
+
+
+def test_more_files_than_the_soft_limit_on_descriptors(machine):
+    first = write_recording(machine.directory / "a.db", watcher("a", range(3)))
+    copies = [shutil.copy(first, machine.directory / f"{n}.db") for n in range(40)]
+    assert held(machine.json("report", *copies, before=["prlimit", "--nofile=30:500"])) == 2

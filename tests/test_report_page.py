@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from accmon.cli.main import main
-from accmon.model.snapshot import Xid
+from accmon.model.snapshot import Job, Xid
 from accmon.model.times import instant
 from accmon.recording import chunks
 from tests.browser import CHROMIUM, chromium
@@ -105,6 +105,57 @@ def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path, capsys):
     assert page.stat().st_size < 3_000_000
     assert main(["report", str(path)]) == 0
     assert "smaller jobs not shown; --csv lists them all" in capsys.readouterr().out
+
+
+def titles(page):
+    return sorted(re.findall(r"</i>(.*)</h3>", page.read_text()))
+
+
+def test_the_page_numbers_namesakes_and_has_their_arguments_only_on_request(tmp_path):
+    def tick(second):
+        rows = [
+            process(f"j{n}", 0, user=user, command=f"python train.py -p private{n}")
+            for n, user in enumerate(["ml01", "ml01", "ml02"])
+            if second >= 60 - 30 * n
+        ]
+        whole = snapshot(second, [gpu()], rows, interval_seconds=30)
+        return replace(whole, jobs=tuple(replace(job, name="train.py") for job in whole.jobs))
+
+    path = write_lines(tmp_path / "a", map(tick, range(0, 1800, 30)))
+    page = page_of(path)
+    assert titles(page) == ["train.py", "train.py #1", "train.py #2"]
+    assert ("idle" in page.read_text(), "private" in page.read_text()) == (True, False)
+    told = ["train.py", "train.py -p private0", "train.py -p private1"]
+    assert titles(page_of(path, "--arguments")) == told
+
+
+@pytest.mark.parametrize(
+    ("job", "title"),
+    [
+        (Job("a", "process", "vllm private-model?sig=1"), "vllm"),
+        (Job("a", "process", "train -p private"), "train"),
+        (Job("a", "process", "print('private')"), "print"),
+        (Job("a", "process", "papermill private a.ipynb"), "papermill"),
+        (Job("a", "process", "'private'"), "job"),
+        (Job("a", "lsf", "7", application="./bin/train -p private"), "7 train"),
+        (Job("a", "slurm", "7", application="first try"), "7 first try"),
+        (Job("a", "process", "torchrun train.py"), "torchrun train.py"),
+        (Job("k", "process", "My analysis (2).ipynb"), "My analysis (2).ipynb"),
+    ],
+)
+def test_a_jobs_name_brings_no_argument_to_the_page(tmp_path, job, title):
+    rows = [process(job.id, 50, command="python -m ipykernel" if job.id == "k" else "x")]
+    path = write_lines(tmp_path / "a", every(1, 3, [gpu(0, 50)], rows, tasks=[job]))
+    assert (titles(page_of(path)), "private" in page_of(path).read_text()) == ([title], False)
+    assert ("private" in page_of(path, "--arguments").read_text()) == ("private" in repr(job))
+
+
+def test_a_secret_in_an_earlier_releases_accounts_is_hidden_as_it_is_read(tmp_path, capsys):
+    rows = [process(f"j{n}", 50, user="ml01", command=f"a --token hunter{n} {n}") for n in (1, 2)]
+    jobs = [Job(f"j{n}", "process", "a", user="ml01") for n in (1, 2)]
+    path = write_recording(tmp_path / "a.db", every(1, 70, [gpu(0, 50)], rows, tasks=jobs))
+    assert main(["report", str(path)]) == 0
+    assert "hunter" not in capsys.readouterr().out + page_of(path, "--arguments").read_text()
 
 
 def test_a_failed_write_leaves_the_old_page_and_nothing_else(machine, small):

@@ -86,7 +86,8 @@ def sweep(seconds):
 
 def test_a_report_tells_a_sweep_apart_and_its_json_keeps_the_name(machine):
     path = write_recording(machine.directory / "a.db", sweep(200))
-    text, page = (machine.accmon("report", path, *more).stdout for more in ([], ["--html", "-"]))
+    text = machine.accmon("report", path).stdout
+    page = machine.accmon("report", path, "--html", "-", "--arguments").stdout
     terminal = machine.terminal("report", path, size=(80, 50))
     assert terminal.exit_status() == 0
     narrow = terminal.received.decode()

@@ -1,5 +1,7 @@
 """The accounts of one host's jobs and devices: a fold over its snapshots."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from accmon.accounts.availability import with_availability
@@ -139,6 +141,14 @@ class Ledger:
                 self.jobs[id] = replace(job)
         for id, device in later.devices.items():
             self.devices.setdefault(id, DeviceAccount()).merge(device)
+
+    def only(self, devices: Collection[str], jobs: Collection[str]) -> "Ledger":
+        """With those of its accounts, which are not copied."""
+        part = Ledger()
+        part.until = self.until
+        part.devices = {id: each for id, each in self.devices.items() if id in devices}
+        part.jobs = {id: each for id, each in self.jobs.items() if id in jobs}
+        return part
 
     def is_current(self, account: JobAccount) -> bool:
         return account.job.id in self.usages and account.job.state != "finished"

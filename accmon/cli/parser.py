@@ -38,7 +38,8 @@ _COMMANDS = {
     "record": ("record to a file, unattended", f"--keep {FILTERS} {COLLECTOR} {ELSEWHERE}"),
     "report": (
         "say what each job and device in recordings did",
-        f"--since --until --json --csv --table --price --html {FILTERS} --host --hostfile",
+        f"--since --until --json --csv --table --price --html --arguments {FILTERS} "
+        "--host --hostfile",
     ),
     "replay": ("show a recording in the live view", f"--since {FILTERS} --host --hostfile"),
     "doctor": (
@@ -70,7 +71,7 @@ _SECTIONS = {
     "options": "",
     "choosing GPUs": CHOOSING,
     "events and actions": ACTIONS,
-    "output": "--once --json --csv --count --report --html --price",
+    "output": "--once --json --csv --count --report --html --arguments --price",
     "rows and columns": ROWS,
     "filters": f"--since --until {FILTERS}",
     "readings": COLLECTOR,

@@ -2,10 +2,12 @@
 
 import math
 from argparse import Namespace
+from contextlib import closing
 
 from accmon.cli import moments
 from accmon.cli.console import complain, emit, terminal_width
 from accmon.cli.page_file import refuse_other_file, write_page
+from accmon.cli.progress import Progress
 from accmon.cli.recordings import files_have, open_all
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
@@ -14,7 +16,7 @@ from accmon.model.times import local
 from accmon.outputs.report.contents import Report
 from accmon.outputs.report.price import parse_price
 from accmon.outputs.report.text import as_text
-from accmon.sources.combined import combine
+from accmon.sources.combined import combine, spans_of
 
 
 def main(options: Namespace) -> int:
@@ -24,24 +26,27 @@ def main(options: Namespace) -> int:
         raise UsageError("--since is later than --until")
     if "table" in options.given and not options.csv:
         complain("--table applies only to --csv, so the report is given whole")
+    if options.arguments and options.html is None:
+        complain("--arguments applies only to --html; the text always has them")
     price = None if options.price is None else parse_price(options.price)
     if options.html == "-" and (options.json or options.csv):
         raise UsageError("--html - and --json or --csv would both print; give --html a file")
     if options.html is not None:
         refuse_other_file(options.html)
-    recordings, hosts = open_all(options.files, options)
-    spans = [span for host in hosts for each in recordings if (span := each.span(host))]
-    first = min((start for start, _ in spans), default=0)
-    last = max((end for _, end in spans), default=0)
+    with closing(Progress()) as progress:
+        recordings, hosts = open_all(options, progress)
+        spans = spans_of(recordings, hosts)
+        records = combine(spans, since, until, progress.show)
+    first = min((each.first for each in spans), default=0)
+    last = max((each.last for each in spans), default=0)
     report = Report(max(since, first), min(until, last), filters_of(options), price)
-    records = [record for host in hosts for record in combine(recordings, host, since, until)]
     for record in records:
         report.add(record.host, record.ledger, record.events)
     if options.html and report.devices:
         # Jinja2 is slow to import, and only the page needs it.
         from accmon.outputs.report.page import as_html
 
-        write_page(options.html, as_html(report, records))
+        write_page(options.html, as_html(report, records, options.arguments))
     if options.json:
         emit(encode(report.as_json()) + "\n")
     elif options.csv:
@@ -50,7 +55,7 @@ def main(options: Namespace) -> int:
         emit(as_text(report, terminal_width()), options.ascii)
     if report.devices:
         return 0
-    subject = "It covers" if len(recordings) == 1 else "They cover"
+    subject = "It covers" if len({each.path for each in recordings}) == 1 else "They cover"
     covers = f"{subject} {local(first)} to {local(last)}." if spans else "No snapshot is there."
     lacks = "no such device" if options.device or options.vendor else "no readings"
     complain(f"{files_have(recordings)} {lacks} in that time. {covers}")

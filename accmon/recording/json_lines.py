@@ -1,16 +1,22 @@
-"""Reads what `accmon --json` wrote, however it was saved, into a scratch recording."""
+"""Reads what `accmon --json` wrote, however it was saved, into scratch recordings."""
 
 import gzip
 import io
+import math
+import os
 import sqlite3
+import stat
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO
+from contextlib import closing
+from typing import IO, NamedTuple
 
 from accmon.accounts.events import EventFinder
 from accmon.errors import Failure
 from accmon.formatting.words import plural
+from accmon.model.encoding import encode
 from accmon.model.snapshot import MAX_LINE_BYTES, BadSnapshot, Snapshot
+from accmon.model.text import clean
 from accmon.model.wire import NewerSchema, decode
 from accmon.recording import chunks, database
 from accmon.recording.damage import Damage
@@ -23,38 +29,111 @@ _MOST_LEADING_NOISE = 100
 Tell = Callable[[str], None]
 
 
+class _Run(NamedTuple):
+    """Snapshots of one host that one watcher took without a break."""
+
+    first: float
+    last: float
+    stream: str
+
+
 def load(
-    path: str, file: io.BufferedReader, warn: Tell, progress: Callable[[], None]
-) -> sqlite3.Connection:
-    db = database.connect("")
-    leads: dict[str, Snapshot] = {}
-    waiting: dict[str, list[Snapshot]] = {}
-    finders: dict[str, EventFinder] = {}
+    path: str, file: io.BufferedReader, warn: Tell, progress: Tell, keep_overlaps: bool
+) -> list[sqlite3.Connection]:
+    """Several watchers' lines may be joined or mixed in one file, and may overlap in time.
 
-    def seal(host: str) -> None:
-        snapshots = waiting.pop(host)
-        chunks.add_snapshots(db, host, leads.get(host), snapshots, Damage(path, warn))
-        leads[host] = snapshots[-1]
-        progress()
+    With `keep_overlaps` there are as many recordings as there were watchers of a host at once.
+    Otherwise there is one, in which the watcher that began first is followed to its end.
+    """
+    layers: list[sqlite3.Connection] = []
+    damage, done = Damage(path, warn), 0
+    # They are put in order on disk, so that memory does not grow with the hosts.
+    with closing(sqlite3.connect("")) as spool:
+        hosts, total = _spool(spool, path, file, warn, progress)
+        for host in hosts:
+            runs = _runs(spool, host)
+            for at, layer in enumerate(_without_overlaps(runs) if keep_overlaps else [runs]):
+                if at == len(layers):
+                    layers.append(database.connect(""))
+                with database.transaction(layers[at]):
+                    for count in _store(layers[at], host, _spooled(spool, host, layer), damage):
+                        done += count
+                        progress(f"adding up {path}: {done / total:.0%}")
+    return layers
 
-    with database.transaction(db):
-        for snapshot in _snapshots(path, file, warn):
-            host = chunks.host_key(snapshot)
-            if host not in finders:
-                if len(finders) == MAX_HOSTS:
-                    raise Failure(f"{path} names more than {MAX_HOSTS} hosts")
-                chunks.add_host(db, host)
-                finders[host] = EventFinder()
-            if events := finders[host].add(snapshot):
-                chunks.add_events(db, events)
-            held = waiting.setdefault(host, [])
-            held.append(snapshot)
-            rows = len(held) * chunks.rows_in(snapshot)
-            if len(held) >= chunks.CHUNK_SNAPSHOTS or rows >= chunks.CHUNK_ROWS:
-                seal(host)
-        for host in list(waiting):
-            seal(host)
-    return db
+
+def _spool(
+    spool: sqlite3.Connection, path: str, file: io.BufferedReader, warn: Tell, progress: Tell
+) -> tuple[list[str], int]:
+    """Returns the hosts, and the number of snapshots. One that is there twice counts once."""
+    spool.execute(
+        "CREATE TABLE lines (host, stream, time, overdue, line, PRIMARY KEY (host, stream, time))"
+    )
+    status = os.fstat(file.fileno())
+    size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+    hosts: dict[str, None] = {}
+    for snapshot in _snapshots(path, file, warn):
+        hosts[host := chunks.host_key(snapshot)] = None
+        if len(hosts) > MAX_HOSTS:
+            raise Failure(f"{path} names more than {MAX_HOSTS} hosts")
+        line = zlib.compress(encode(snapshot).encode(), 1)
+        row = host, clean(snapshot.stream), snapshot.timestamp, snapshot.overdue_after, line
+        spool.execute("INSERT OR IGNORE INTO lines VALUES (?, ?, ?, ?, ?)", row)
+        progress(f"reading {path}: {min(file.tell() / size, 1):.0%}" if size else f"reading {path}")
+    return list(hosts), spool.total_changes
+
+
+def _runs(spool: sqlite3.Connection, host: str) -> list[_Run]:
+    """In order of time."""
+    runs: list[_Run] = []
+    query = "SELECT stream, time, overdue FROM lines WHERE host = ? ORDER BY stream, time"
+    for stream, time, overdue in spool.execute(query, (host,)):
+        is_unbroken = runs and runs[-1].stream == stream and time - runs[-1].last <= overdue
+        runs.append(_Run(runs.pop().first if is_unbroken else time, time, stream))
+    return sorted(runs)
+
+
+def _without_overlaps(runs: list[_Run]) -> list[list[_Run]]:
+    layers: list[list[_Run]] = []
+    for run in runs:
+        if layer := next((each for each in layers if each[-1].last < run.first), None):
+            layer.append(run)
+        else:
+            layers.append([run])
+    return layers
+
+
+def _spooled(spool: sqlite3.Connection, host: str, runs: list[_Run]) -> Iterator[Snapshot]:
+    """Of each run, the snapshots that come after those of the earlier ones."""
+    query = (
+        "SELECT line FROM lines WHERE host = ? AND stream = ? AND time BETWEEN ? AND ? "
+        "ORDER BY time"
+    )
+    snapshot, end = None, -math.inf
+    for run in runs:
+        first = max(run.first, math.nextafter(end, math.inf))
+        for (line,) in spool.execute(query, (host, run.stream, first, run.last)):
+            yield (snapshot := decode(zlib.decompress(line), snapshot))
+        end = max(end, run.last)
+
+
+def _store(
+    db: sqlite3.Connection, host: str, snapshots: Iterator[Snapshot], damage: Damage
+) -> Iterator[int]:
+    """Yields the size of each chunk, once it is stored."""
+    chunks.add_host(db, host)
+    finder, lead = EventFinder(), None
+    for first in snapshots:
+        chunk, rows = [first], chunks.rows_in(first)
+        while len(chunk) < chunks.CHUNK_SNAPSHOTS and rows < chunks.CHUNK_ROWS:
+            if (snapshot := next(snapshots, None)) is None:
+                break
+            chunk.append(snapshot)
+            rows += chunks.rows_in(snapshot)
+        chunks.add_events(db, [event for each in chunk for event in finder.add(each)])
+        chunks.add_snapshots(db, host, lead, chunk, damage)
+        lead = chunk[-1]
+        yield len(chunk)
 
 
 def _snapshots(path: str, file: io.BufferedReader, warn: Tell) -> Iterator[Snapshot]:

@@ -11,35 +11,37 @@ from accmon.recording.location import default_path
 from accmon.recording.migration import Migration, holds_format_1
 from accmon.recording.reader import Recording
 
+Tell = Callable[[str], None]
 
-def open_recording(
-    path: str,
-    warn: Callable[[str], None],
-    progress: Callable[[str], None],
-    may_take_long: bool = False,
-) -> Recording:
-    """`progress` is told how far a slow opening has come."""
+
+def open_recording(path: str, warn: Tell, progress: Tell, may_take_long: bool = False) -> Recording:
+    """`progress` is told how far it has come. Converting an old file is what may take long."""
+    return _open(path, warn, progress, may_take_long, keep_overlaps=False)[0]
+
+
+def open_with_overlaps(path: str, warn: Tell, progress: Tell) -> list[Recording]:
+    """Several, for JSON lines in which several watchers saw a host at the same time."""
+    return _open(path, warn, progress, may_take_long=True, keep_overlaps=True)
+
+
+def _open(
+    path: str, warn: Tell, progress: Tell, may_take_long: bool, keep_overlaps: bool
+) -> list[Recording]:
     if not os.path.exists(path) and path == default_path():
         raise Failure(f"there is no recording at {path} yet; `accmon record` makes one")
+    damage = Damage(path, warn)
     with database.explained(path), open(0 if path == "-" else path, "rb") as file:
-        status = os.fstat(file.fileno())
-        regular = stat.S_ISREG(status.st_mode)
-        if regular and file.peek(100).startswith(database.SQLITE_MAGIC):
+        is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        if is_regular and file.peek(100).startswith(database.SQLITE_MAGIC):
             database.require_recording(path, file.read(100))
             # Closing any descriptor of the file would drop SQLite's locks, so ours goes first.
             file.close()
-            db, damage = database.connect(path), Damage(path, warn)
+            db = database.connect(path)
             if holds_format_1(db):
                 db = Migration(path, db, damage, progress).converted(may_take_long)
-            return Recording(path, db, damage)
+            return [Recording(path, db, damage)]
 
         from accmon.recording import json_lines
 
-        def report() -> None:
-            # The file is closed at its end, before the last snapshots are stored.
-            has_position = regular and not file.closed
-            done = f": {100 * file.tell() // max(status.st_size, 1)}%" if has_position else ""
-            progress(f"reading {path}{done}")
-
-        db = json_lines.load(path, file, warn, report)
-        return Recording(path, db, Damage(path, warn))
+        layers = json_lines.load(path, file, warn, progress, keep_overlaps)
+        return [Recording(path, each, damage) for each in layers]

@@ -11,6 +11,7 @@ OPTIONS = {
     "--until": Option("up to then", "WHEN"),
     "--price": Option("add the energy's cost, at this price for a kWh", "PER_KWH"),
     "--html": Option("write a page with graphs to this file", "FILE"),
+    "--arguments": flag("let the page tell jobs apart by their arguments"),
     "--listen": Option(
         "where to listen (default 127.0.0.1:9739)", "ADDRESS", default="127.0.0.1:9739"
     ),

@@ -34,6 +34,7 @@ class DeviceRow(NamedTuple):
     account: DeviceAccount
     host: str
     events: int
+    ledger: Ledger
 
 
 class DeviceSummary(Struct):
@@ -75,7 +76,7 @@ class Report:
         self._events += [each for each in events if each.device is None or each.device in wanted]
         event_counts = Counter(event.device for event in events)
         for id, each in sorted(wanted.items(), key=lambda item: (item[1].kind, item[1].index)):
-            self.devices.append(DeviceRow(each, host, event_counts[id]))
+            self.devices.append(DeviceRow(each, host, event_counts[id], ledger))
         for account in sorted(ledger.jobs.values(), key=attrgetter("first_seen")):
             if account.passes(self.filters, wanted):
                 # Stored times are rounded to the millisecond.
@@ -132,7 +133,7 @@ class Report:
         elif which == "users":
             keys, *rows = map(self._total_object, (Total(None), *self.totals()["user"]))
         else:
-            devices = DeviceRow(DeviceAccount(), "", 0), *self.devices
+            devices = DeviceRow(DeviceAccount(), "", 0, Ledger()), *self.devices
             keys, *rows = map(self._device_object, devices)
         header = [key for key in keys if key not in _LATER_COLUMNS]
         header += ["simulated", *(key for key in _LATER_COLUMNS if key in keys)]

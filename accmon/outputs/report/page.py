@@ -1,11 +1,13 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
+from copy import copy
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from msgspec import Struct
 
 from accmon import __version__
+from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
 from accmon.formatting.words import plural
 from accmon.model.text import clean
@@ -13,6 +15,7 @@ from accmon.model.times import epoch, local
 from accmon.outputs.job_columns import JobRow, energy_of
 from accmon.outputs.report.contents import Report
 from accmon.outputs.report.graphs import Axis, Graph, Series
+from accmon.outputs.report.names import without_arguments
 from accmon.outputs.report.summary import by_importance, hours, summarize, unused_seconds
 from accmon.outputs.report.timeline import Timeline, timeline
 from accmon.sources.combined import HostRecord
@@ -37,8 +40,11 @@ class Card(Struct, frozen=True):
     memory: Graph | None
 
 
-def as_html(report: Report, records: Sequence[HostRecord]) -> str:
+def as_html(report: Report, records: Sequence[HostRecord], with_arguments: bool) -> str:
     """`records` are those that were added to the report."""
+    if not with_arguments:
+        report = copy(report)
+        report.jobs = without_arguments(report.jobs)
     axis = Axis(report.since, report.until, _TIMELINE_COLUMNS)
     summary, ranked = summarize(report), by_importance(report.jobs)
     short = _short_jobs(ranked[:_MOST_CARDS])
@@ -50,9 +56,6 @@ def as_html(report: Report, records: Sequence[HostRecord]) -> str:
     for group in totals.values():
         group.sort(key=lambda total: -(total.device_seconds_held or 0))
     colours = {total.name: n for n, total in enumerate(totals["user"][:_USER_COLOURS])}
-    machines = [
-        (each.host, _timelines(report, each, series[each.ledger], axis)) for each in records
-    ]
     events = report.notable_events()
     return (
         _environment()
@@ -61,7 +64,7 @@ def as_html(report: Report, records: Sequence[HostRecord]) -> str:
             report=report,
             summary=summary,
             totals=totals,
-            machines=[(host, timelines) for host, timelines in machines if timelines],
+            machines=_machines(report, records, series, axis),
             ticks=axis.ticks(),
             cards=cards,
             listed=ranked[_MOST_CARDS : _MOST_CARDS + _MOST_LISTED],
@@ -104,13 +107,18 @@ def _card(row: JobRow, series: Series) -> Card:
     return Card(row, *series.job_graphs(row.account, axis))
 
 
-def _timelines(report: Report, record: HostRecord, series: Series, axis: Axis) -> list[Timeline]:
-    jobs = [row for row in report.jobs if row.ledger is record.ledger]
-    return [
-        timeline(row, jobs, record.events, series, axis)
-        for row in report.devices
-        if record.ledger.devices.get(row.account.id) is row.account
-    ]
+def _machines(
+    report: Report, records: Sequence[HostRecord], series: dict[Ledger, Series], axis: Axis
+) -> list[tuple[str, list[Timeline]]]:
+    jobs: dict[Ledger, list[JobRow]] = {each.ledger: [] for each in records}
+    for job in report.jobs:
+        jobs[job.ledger].append(job)
+    timelines: dict[Ledger, list[Timeline]] = {each.ledger: [] for each in records}
+    events = {each.ledger: each.events for each in records}
+    for device in report.devices:
+        of = device.ledger
+        timelines[of].append(timeline(device, jobs[of], events[of], series[of], axis))
+    return [(each.host, timelines[each.ledger]) for each in records if timelines[each.ledger]]
 
 
 def _environment() -> Environment:
