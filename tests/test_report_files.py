@@ -81,13 +81,14 @@ def test_a_file_given_twice_counts_once_in_any_stretch(tmp_path, report):
     assert report(path, *bounds, path, copy) == report(path, *bounds)
 
 
-def test_two_watchers_out_of_step_count_once_to_within_an_interval(tmp_path, report):
+def test_two_watchers_out_of_step_count_once(tmp_path, report):
     def watcher(name, seconds):
         ticks = (snapshot(n, [gpu(0, 50)], [process("train", 50)], stream=name) for n in seconds)
         return write_lines(tmp_path / name, ticks)
 
     found = report(watcher("a", range(0, 61, 2)), watcher("b", range(31, 102, 2)))
-    assert [job["watched_seconds"] for job in found["jobs"]] == [pytest.approx(101, abs=2)]
+    assert [job["watched_seconds"] for job in found["jobs"]] == [101]
+    assert [each["energy_joules"] for each in found["devices"]] == [100 * 101]
     assert found["events"] == []
 
 
@@ -244,8 +245,9 @@ def test_lines_that_were_joined_with_cat_count_once_and_replay_in_order(tmp_path
 
 def test_two_watchers_that_append_to_one_file_count_once(tmp_path, report):
     pairs = zip(watcher("a", range(100)), watcher("b", [n + 0.4 for n in range(100)]), strict=True)
-    lines = [each for pair in pairs for each in pair][:-1]
-    assert held(report(write_lines(tmp_path / "a", lines))) == 99
+    lines = [each for pair in pairs for each in pair]
+    assert held(report(write_lines(tmp_path / "a", lines[:-1]))) == 99
+    assert held(report(write_lines(tmp_path / "a", lines))) == 99.4
 
 
 def test_files_outside_the_time_asked_for_are_no_further_hosts(tmp_path, capsys):

@@ -24,6 +24,9 @@ _SIDE_FILES = {
     "-journal": rb"\xd9\xd5\x05\xf9|\0{8}",
 }
 
+# Without it, each host's tail is found by reading all of them. Earlier releases made none.
+TAIL_INDEX = "CREATE INDEX IF NOT EXISTS tail_by_host ON tail (host)"
+
 # No WAL: it needs shared memory, which a network file system cannot give. The SQL stays within
 # what SQLite 3.7.17, of CentOS 7, knows.
 _SCHEMA = f"""
@@ -34,6 +37,7 @@ BEGIN;
 CREATE TABLE hosts (name TEXT PRIMARY KEY);
 CREATE TABLE tail (
     id INTEGER PRIMARY KEY, host TEXT, first REAL, last REAL, count INTEGER, snapshots BLOB);
+{TAIL_INDEX};
 CREATE TABLE chunks (
     id INTEGER PRIMARY KEY, host TEXT, first REAL, last REAL, count INTEGER, rollup INTEGER,
     ledger BLOB, traces BLOB, jobs_before BLOB, snapshots BLOB);

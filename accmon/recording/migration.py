@@ -1,11 +1,10 @@
 """Converts a recording that holds format 1, whose accounts lack device-seconds and findings.
 
-Its snapshots are stored again, in a copy in the user's cache, which takes 20 minutes for a week.
+Its snapshots are stored again, in a copy in the user's cache, which takes minutes for a week.
 So the copy is kept, and is continued after an interruption or when the original has grown.
 Readers use the copy. Only a recorder puts it in the original's place.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -71,6 +70,9 @@ class Migration:
     ) -> None:
         self._path, self._original = path, original
         self._damage, self._progress = damage, progress
+        # It loads OpenSSL, which takes 4 MiB.
+        import hashlib
+
         name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
         self._copy_path = os.path.join(copies_folder(), f"{name}.db")
 

@@ -3,7 +3,7 @@
 import math
 import sqlite3
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, Literal
@@ -13,7 +13,7 @@ import msgspec
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.watch import EVENTS_KEPT, Watch
 from accmon.model.events import ROUTINE_ENDINGS, Event
-from accmon.model.filters import Filters
+from accmon.model.snapshot import Snapshot
 from accmon.recording import blobs, chunks, database
 from accmon.recording.blocks import Block, chunk_block, tail_block
 from accmon.recording.damage import DECODING_ERRORS, SOUND_TIMES, Damage
@@ -110,29 +110,19 @@ class Recording:
             total.merge(tail_block(tail, self.damage).fold(evidence, since, until))
         return total
 
-    def ledger_of_devices(
-        self,
-        host: str,
-        since: float,
-        until: float,
-        devices: Iterable[str],
-        progress: Callable[[str], None],
-    ) -> Ledger:
-        """As if only those had been recorded. It is slow, as every snapshot has to be read."""
-        filters, ledger = Filters(devices=tuple(devices)), Ledger()
+    def ticks(
+        self, host: str, since: float, until: float
+    ) -> Iterator[tuple[Snapshot | None, Snapshot]]:
+        """Each snapshot of that time, after the one before it."""
         with self._reading():
             block: Block | None = self._block_at(host, since)
         while block and block.rows and block.times[0] <= until:
-            wanted = [at for at, time in enumerate(block.times) if since <= time <= until]
-            with database.explained(self.path):
-                if wanted and (lead := block.before(wanted[0])):
-                    ledger.previous = filters.apply(lead)
-                for at in wanted:
-                    ledger.account_for(filters.apply(block.snapshot(at)))
-            done = max(block.times[0] - since, 0) / (until - since)
-            progress(f"reading {self.path} beside a file with some of its devices: {done:.0%}")
+            for at, time in enumerate(block.times):
+                if since <= time <= until:
+                    with database.explained(self.path):
+                        tick = block.before(at), block.snapshot(at)
+                    yield tick
             block = self.block_after(host, block)
-        return ledger
 
     def stored_ledgers(
         self, table: Literal["rollups", "chunks"], host: str, since: float, until: float

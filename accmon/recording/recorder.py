@@ -222,6 +222,7 @@ class Recorder:
         if time.monotonic() < self._prune_due:
             return
         with self._writing():
+            self._db.execute(database.TAIL_INDEX)
             self._retention.delete_expired()
         self._prune_due = time.monotonic() + min(600, self.keep / 4)
         self._db.executescript("PRAGMA incremental_vacuum")

@@ -1,14 +1,8 @@
-"""Several recordings as one, in which each moment of a device is taken from one file only.
+"""Several recordings as one, in which each moment of a device is taken from one file only."""
 
-A machine's time is cut wherever a file begins, stops or ends. Each slice comes from one file,
-and the others add the devices and jobs that it lacks.
-"""
-
-import math
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -20,10 +14,12 @@ from accmon.accounts.events import gap_text
 from accmon.accounts.ledger import Ledger
 from accmon.model.device import id_while_asleep
 from accmon.model.events import Event
-from accmon.model.times import epoch
+from accmon.model.filters import Filters
+from accmon.model.times import epoch, instant
 from accmon.recording.pieces import MARGIN, NeedsDetail, pieces
 from accmon.recording.reader import Recording
 from accmon.sources.machines import Share, by_machine
+from accmon.sources.slices import Slice, Stretch, slices_of
 
 
 class Span(NamedTuple):
@@ -35,29 +31,6 @@ class Span(NamedTuple):
     last: float
 
 
-class _Stretch(Struct, frozen=True, eq=False):
-    """A time for which one file can speak. Both ends are in it, and are whole milliseconds."""
-
-    share: Share
-    first: int
-    last: int
-    ledger: Ledger
-
-
-class _Slice(Struct):
-    """A time with the same files throughout. The first of them gives all that it has."""
-
-    first: int
-    last: int
-    stretches: list[_Stretch]
-    # What each of the others added.
-    added: list[Ledger] = []
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        return self.first / 1000 - MARGIN, self.last / 1000 + MARGIN
-
-
 class HostRecord(Struct, frozen=True):
     """All that the files hold of one machine."""
 
@@ -65,7 +38,7 @@ class HostRecord(Struct, frozen=True):
     ledger: Ledger
     events: list[Event]
     # Where the accounts came from, in order of time.
-    slices: list[_Slice]
+    slices: list[Slice]
 
     def pieces(self, needs_detail: NeedsDetail) -> Iterator[Ledger]:
         """The same accounts, not yet added up."""
@@ -105,11 +78,11 @@ def _record(shares: list[Share], progress: Callable[[str], None]) -> HostRecord:
     # For a GPU that one file saw only asleep, the id that it has in the others.
     pairs = ((id_while_asleep(each.bus_id), each.id) for each in devices)
     awake = {asleep: id for asleep, id in pairs if asleep != id}
-    slices = _slices(_stretches(shares), awake)
+    slices = slices_of(shares, awake)
     total = Ledger()
     total.simulated = any(each.ledger.simulated for each in shares)
     for before, each in zip([None, *slices], slices, strict=False):
-        later = _read(each, awake, progress)
+        later = _read(each, before, total.until, awake, progress)
         if before and any(account.findings for account in later.jobs.values()):
             share, end = before.stretches[0].share, total.until
             seam = share.recording.ledger(share.host, end - MARGIN, end + MARGIN)
@@ -118,107 +91,59 @@ def _record(shares: list[Share], progress: Callable[[str], None]) -> HostRecord:
     return HostRecord(host, total, _events(host, shares, slices), slices)
 
 
-def _stretches(shares: list[Share]) -> list[_Stretch]:
-    """A share is whole, unless another might fill one of its gaps."""
-    shares = sorted((each for each in shares if each.ledger.until), key=attrgetter("first"))
-    ends_before = accumulate((each.last for each in shares), max, initial=-math.inf)
-    starts_after = [*(each.first for each in shares[1:]), math.inf]
-    stretches: list[_Stretch] = []
-    for share, end_before, start_after in zip(shares, ends_before, starts_after, strict=False):
-        if end_before < share.first and share.last < start_after:
-            stretches.append(_stretch(share, share.first, share.last, share.ledger))
-        else:
-            stretches += _between_gaps(share)
-    return stretches
-
-
-def _stretch(share: Share, first: float, last: float, ledger: Ledger) -> _Stretch:
-    # --since and --until may lie between two milliseconds.
-    ends = math.ceil(round(1000 * first, 2)), math.floor(round(1000 * last, 2))
-    return _Stretch(share, *ends, ledger)
-
-
-def _between_gaps(share: Share) -> Iterator[_Stretch]:
-    first = _first_reading(share)
-    gaps = sorted({each.time for each in share.events if each.kind == "gap" and each.time > first})
-    for start, end in zip([first, *gaps], [*gaps, share.last + 2 * MARGIN], strict=True):
-        ledger = share.recording.ledger(share.host, start, end - MARGIN) if gaps else share.ledger
-        if ledger.until:
-            yield _stretch(share, start, ledger.until, ledger)
-
-
-def _first_reading(share: Share) -> float:
-    """No event says when a host that was out of reach from the start was reached."""
-    starts = [point[0] for each in share.ledger.devices.values() for point in each.profile.points]
-    first = min(starts, default=share.first)
-    failures = (each for each in share.events if each.kind == "state" and each.device is None)
-    return first if any(each.time < first for each in failures) else share.first
-
-
-def _slices(stretches: list[_Stretch], awake: dict[str, str]) -> list[_Slice]:
-    starting: defaultdict[int, list[_Stretch]] = defaultdict(list)
-    for each in stretches:
-        starting[each.first].append(each)
-    cuts = {cut for each in stretches for cut in (each.first, each.first + 1, each.last + 1)}
-    slices: list[_Slice] = []
-    present: list[_Stretch] = []
-    for first, end in pairwise(sorted(cuts)):
-        present = [each for each in present + starting[first] if each.last >= first]
-        if not (needed := _needed(present, first, end - 1, awake)):
-            continue
-        if slices and slices[-1].stretches == needed:
-            slices[-1].last = end - 1
-        else:
-            slices.append(_Slice(first, end - 1, needed))
-    return slices
-
-
-def _needed(
-    present: list[_Stretch], first: int, last: int, awake: dict[str, str]
-) -> list[_Stretch]:
-    """The best for that time, and then those that have a device or a job more."""
-
-    def rank(each: _Stretch) -> tuple[bool, int, int, int]:
-        # A first snapshot covers no time, and a file that was narrowed to some devices gives way.
-        # Otherwise the one that began first is kept, so that a job's account has few seams.
-        return each.first == first, -len(each.ledger.devices), each.first, -each.last
-
-    needed: list[_Stretch] = []
-    devices, jobs = set[str](), set[str]()
-    for each in sorted(present, key=rank):
-        own_devices = {awake.get(id, id) for id in each.ledger.devices}
-        other_jobs = (each.ledger.jobs[id] for id in each.ledger.jobs.keys() - jobs)
-        if (
-            not needed
-            or not own_devices <= devices
-            or any(j.first_seen <= last / 1000 and first / 1000 <= j.last_seen for j in other_jobs)
-        ):
-            needed.append(each)
-            devices |= own_devices
-            jobs |= each.ledger.jobs.keys()
-    return needed
-
-
-def _read(time: _Slice, awake: dict[str, str], progress: Callable[[str], None]) -> Ledger:
+def _read(
+    time: Slice,
+    before: Slice | None,
+    counted_until: float,
+    awake: dict[str, str],
+    progress: Callable[[str], None],
+) -> Ledger:
     """Also fills in its `added`."""
 
-    def ledger_of(stretch: _Stretch) -> Ledger:
+    def ledger_of(stretch: Stretch) -> Ledger:
         if (stretch.first, stretch.last) == (time.first, time.last):
             return stretch.ledger
+        if before and stretch not in before.stretches and stretch.first < 1000 * counted_until:
+            return _taking_over(stretch.share, counted_until, *time.bounds)
         return stretch.share.recording.ledger(stretch.share.host, *time.bounds)
 
     total = ledger_of(time.stretches[0])
     for stretch in time.stretches[1:]:
-        other, share = ledger_of(stretch), stretch.share
+        other = ledger_of(stretch)
         taken = {awake.get(id, id) for id in total.devices}
         new = {id for id in other.devices if awake.get(id, id) not in taken}
         added = lacking(total, other, new)
         if ids := straddlers(other, new) - added.jobs.keys():
-            part = share.recording.ledger_of_devices(share.host, *time.bounds, new, progress)
-            added.jobs |= part.only((), ids).jobs
+            added.jobs |= _on_devices(stretch.share, new, *time.bounds, progress).only((), ids).jobs
         add_beside(total, added)
         time.added.append(added)
     return total
+
+
+def _taking_over(share: Share, counted_until: float, since: float, until: float) -> Ledger:
+    """Watchers tick out of step, so part of its first interval is in the accounts already."""
+    lead, first = next(share.recording.ticks(share.host, since, until), (None, None))
+    if not (lead and first and first.seconds_since(lead) and lead.timestamp < counted_until):
+        return share.recording.ledger(share.host, since, until)
+    # With no counter to start from, energy comes from power.
+    devices = tuple(replace(each, energy_joules=None) for each in lead.devices)
+    ledger = Ledger(replace(lead, time=instant(counted_until), devices=devices))
+    ledger.account_for(first)
+    ledger.merge(share.recording.ledger(share.host, first.timestamp + MARGIN, until))
+    return ledger
+
+
+def _on_devices(
+    share: Share, ids: set[str], since: float, until: float, progress: Callable[[str], None]
+) -> Ledger:
+    """As if only those had been recorded. It is slow, as every snapshot has to be read."""
+    filters, ledger = Filters(devices=tuple(ids)), Ledger()
+    for lead, snapshot in share.recording.ticks(share.host, since, until):
+        ledger.previous = lead and filters.apply(lead)
+        ledger.account_for(filters.apply(snapshot))
+        done = (snapshot.timestamp - since) / (until - since)
+        progress(f"dividing the jobs of {share.recording.path} by device: {done:.0%}")
+    return ledger
 
 
 def _continue_findings(seam: Ledger, later: Ledger) -> None:
@@ -233,7 +158,7 @@ def _continue_findings(seam: Ledger, later: Ledger) -> None:
         )
 
 
-def _events(host: str, shares: list[Share], slices: list[_Slice]) -> list[Event]:
+def _events(host: str, shares: list[Share], slices: list[Slice]) -> list[Event]:
     if len(shares) == 1:
         return shares[0].events
     events = [
@@ -249,7 +174,7 @@ def _events(host: str, shares: list[Share], slices: list[_Slice]) -> list[Event]
     return sorted(dict.fromkeys(events), key=attrgetter("time"))
 
 
-def _is_taken(event: Event, share: Share, slices: list[_Slice]) -> bool:
+def _is_taken(event: Event, share: Share, slices: list[Slice]) -> bool:
     """Whether that device, or the host, comes from this share at that time, or from none."""
     moment = round(1000 * event.time)
     at = bisect_right(slices, moment, key=attrgetter("first")) - 1

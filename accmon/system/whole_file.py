@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -54,6 +53,9 @@ def write_whole(target: str | int, data: bytes, is_own_kind: IsOwnKind) -> None:
 @contextmanager
 def replacement(path: str) -> Iterator[str]:
     """Gives the name of a file to make, which takes the place of `path` if the block succeeds."""
+    # It takes 4 ms, and most commands that import this module write no file.
+    import tempfile
+
     # In a folder of its own, the file gets the usual mode, and SQLite's journal a free name.
     with tempfile.TemporaryDirectory(prefix=".accmon-", dir=os.path.dirname(path)) as folder:
         yield (partial := os.path.join(folder, "partial"))

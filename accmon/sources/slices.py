@@ -1,0 +1,127 @@
+"""Cuts a machine's time wherever a file begins, stops or ends, and chooses each slice's files.
+
+A slice comes from one file, and the others add the devices and jobs that it lacks.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from operator import attrgetter
+
+from msgspec import Struct
+
+from accmon.accounts.ledger import Ledger
+from accmon.recording.pieces import MARGIN
+from accmon.sources.machines import Share
+
+
+class Stretch(Struct, frozen=True, eq=False):
+    """A time for which one file can speak. Both ends are in it, and are whole milliseconds."""
+
+    share: Share
+    first: int
+    last: int
+    ledger: Ledger
+
+
+class Slice(Struct):
+    """A time with the same files throughout. The first of them gives all that it has."""
+
+    first: int
+    last: int
+    stretches: list[Stretch]
+    # What each of the others added.
+    added: list[Ledger] = []
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.first / 1000 - MARGIN, self.last / 1000 + MARGIN
+
+
+def slices_of(shares: list[Share], awake: dict[str, str]) -> list[Slice]:
+    """In order of time. `awake` has the true id of each GPU that went by its bus address."""
+    stretches = _stretches(shares)
+    waiting = deque(sorted(stretches, key=lambda each: (each.first, -each.last)))
+    cuts = {cut for each in stretches for cut in (each.first, each.first + 1, each.last + 1)}
+    slices: list[Slice] = []
+    # Of those with the same devices and jobs, only the first that has not ended can be needed.
+    alike: defaultdict[object, deque[Stretch]] = defaultdict(deque)
+    for first, end in pairwise(sorted(cuts)):
+        while waiting and waiting[0].first == first:
+            ledger = waiting[0].ledger
+            alike[frozenset(ledger.devices), frozenset(ledger.jobs)].append(waiting.popleft())
+        for key, group in list(alike.items()):
+            while group and group[0].last < first:
+                group.popleft()
+            if not group:
+                del alike[key]
+        present = [group[0] for group in alike.values()]
+        if not (needed := _needed(present, first, end - 1, awake)):
+            continue
+        if slices and slices[-1].stretches == needed:
+            slices[-1].last = end - 1
+        else:
+            slices.append(Slice(first, end - 1, needed))
+    return slices
+
+
+def _needed(present: list[Stretch], first: int, last: int, awake: dict[str, str]) -> list[Stretch]:
+    """The best for that time, and then those that have a device or a job more."""
+
+    def rank(each: Stretch) -> tuple[bool, int, int, int]:
+        # A first snapshot covers no time, and a file that was narrowed to some devices gives way.
+        # Otherwise the one that began first is kept, so that a job's account has few seams.
+        return each.first == first, -len(each.ledger.devices), each.first, -each.last
+
+    needed: list[Stretch] = []
+    devices, jobs = set[str](), set[str]()
+    for each in sorted(present, key=rank):
+        own_devices = {awake.get(id, id) for id in each.ledger.devices}
+        other_jobs = (each.ledger.jobs[id] for id in each.ledger.jobs.keys() - jobs)
+        if (
+            not needed
+            or not own_devices <= devices
+            or any(j.first_seen <= last / 1000 and first / 1000 <= j.last_seen for j in other_jobs)
+        ):
+            needed.append(each)
+            devices |= own_devices
+            jobs |= each.ledger.jobs.keys()
+    return needed
+
+
+def _stretches(shares: list[Share]) -> list[Stretch]:
+    """A share is whole, unless another might fill one of its gaps."""
+    shares = sorted((each for each in shares if each.ledger.until), key=attrgetter("first"))
+    ends_before = accumulate((each.last for each in shares), max, initial=-math.inf)
+    starts_after = [*(each.first for each in shares[1:]), math.inf]
+    stretches: list[Stretch] = []
+    for share, end_before, start_after in zip(shares, ends_before, starts_after, strict=False):
+        if end_before < share.first and share.last < start_after:
+            stretches.append(_stretch(share, share.first, share.last, share.ledger))
+        else:
+            stretches += _between_gaps(share)
+    return stretches
+
+
+def _stretch(share: Share, first: float, last: float, ledger: Ledger) -> Stretch:
+    # --since and --until may lie between two milliseconds.
+    ends = math.ceil(round(1000 * first, 2)), math.floor(round(1000 * last, 2))
+    return Stretch(share, *ends, ledger)
+
+
+def _between_gaps(share: Share) -> Iterator[Stretch]:
+    first = _first_reading(share)
+    gaps = sorted({each.time for each in share.events if each.kind == "gap" and each.time > first})
+    for start, end in zip([first, *gaps], [*gaps, share.last + 2 * MARGIN], strict=True):
+        ledger = share.recording.ledger(share.host, start, end - MARGIN) if gaps else share.ledger
+        if ledger.until:
+            yield _stretch(share, start, ledger.until, ledger)
+
+
+def _first_reading(share: Share) -> float:
+    """No event says when a host that was out of reach from the start was reached."""
+    starts = [point[0] for each in share.ledger.devices.values() for point in each.profile.points]
+    first = min(starts, default=share.first)
+    failures = (each for each in share.events if each.kind == "state" and each.device is None)
+    return first if any(each.time < first for each in failures) else share.first
