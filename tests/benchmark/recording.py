@@ -5,6 +5,7 @@ import random
 import subprocess
 import time
 from contextlib import closing
+from itertools import chain
 from statistics import median
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from accmon.recording.opening import open_recording
 from accmon.sources.replay import ReplaySource
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import BIN, busy_machine, capture, print_table
-from tests.snapshots import churn, write_recording
+from tests.snapshots import churn, write_lines, write_recording
 from tests.view import view_of
 from tests.week import repeat
 
@@ -43,18 +44,18 @@ def repeated(captured, start, seconds):
         )
 
 
-def report_cost(environment, *arguments):
+def report_cost(environment, *arguments, repeats=5):
     """Median seconds, and peak MiB. A child of this large process would inherit its peak."""
     script = (
         "import os, sys; from accmon.cli.main import main; main(sys.argv[1:]); "
         "os.write(2, open('/proc/self/status').read().split('VmHWM:')[1].split()[0].encode())"
     )
     command, times = [BIN / "python", "-c", script, "report", *arguments], []
-    for _ in range(5):
+    for _ in range(repeats):
         began = time.perf_counter()
         done = subprocess.run(command, env=environment, capture_output=True, check=True)
         times.append(time.perf_counter() - began)
-    return f"{median(times):.2f} s, {int(done.stderr) >> 10} MiB"
+    return f"{median(times):.2f} s, {int(done.stderr.split()[-1]) >> 10} MiB"
 
 
 def page_cost(environment, path):
@@ -69,6 +70,23 @@ def short_jobs(machine, directory):
     path = repeat(hour, 3600, 7 * 24)
     rows = [["`report`", report_cost(machine, path)], ["`report --html`", page_cost(machine, path)]]
     print_table(["", "7 days of short jobs"], rows)
+
+
+def many_hosts(machine, directory):
+    """A file for each host, and all their snapshots as one file of JSON lines."""
+    ticks, counts = list(churn(20, 8, 16, 1000)), (10, 100, 1000)
+
+    def of_host(number):
+        return [replace(each, host=replace(each.host, name=f"h{number}")) for each in ticks]
+
+    files = [write_recording(directory / f"h{n}.db", of_host(n)) for n in range(max(counts))]
+    rows = [["A recording each"], ["One file of JSON lines"]]
+    for count in counts:
+        in_turn = chain.from_iterable(zip(*map(of_host, range(count)), strict=True))
+        lines = write_lines(directory / "hosts.jsonl", in_turn)
+        rows[0].append(report_cost(machine, *files[:count], repeats=1))
+        rows[1].append(report_cost(machine, lines, repeats=1))
+    print_table(["`report` of", *(f"{count} hosts" for count in counts)], rows)
 
 
 async def seek_times(path):
@@ -104,3 +122,4 @@ def run(directory):
     rows = [[title, *map(measure, paths, paths.values())] for title, measure in measures.items()]
     print_table(["", "1 day", "7 days"], rows)
     short_jobs(machine, directory)
+    many_hosts(machine, directory)
