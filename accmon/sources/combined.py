@@ -1,25 +1,32 @@
-"""Several recordings as one, in which each moment of a machine is taken from one file only."""
+"""Several recordings as one, in which each moment of a device is taken from one file only."""
 
-import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from accmon.accounts.beside import add_beside, lacking, straddlers
 from accmon.accounts.events import gap_text
 from accmon.accounts.ledger import Ledger
 from accmon.model.device import id_while_asleep
 from accmon.model.events import Event
-from accmon.model.times import epoch
+from accmon.model.filters import Filters
+from accmon.model.times import epoch, instant
 from accmon.recording.pieces import MARGIN, NeedsDetail, pieces
 from accmon.recording.reader import Recording
+from accmon.sources.machines import Share, by_machine
+from accmon.sources.slices import Slice, Stretch, slices_of
 
 
-class Stretch(Struct, frozen=True):
-    """A time of one recording, with both of its ends."""
+class Span(NamedTuple):
+    """The times of a host's first and last snapshots in one file."""
 
     recording: Recording
+    host: str
     first: float
     last: float
 
@@ -31,77 +38,112 @@ class HostRecord(Struct, frozen=True):
     ledger: Ledger
     events: list[Event]
     # Where the accounts came from, in order of time.
-    stretches: list[Stretch]
+    slices: list[Slice]
 
     def pieces(self, needs_detail: NeedsDetail) -> Iterator[Ledger]:
         """The same accounts, not yet added up."""
-        for each in self.stretches:
-            yield from pieces(each.recording, self.host, each.first, each.last, needs_detail)
+        for each in self.slices:
+            for stretch, added in zip(each.stretches, [None, *each.added], strict=True):
+                share = stretch.share
+                for piece in pieces(share.recording, share.host, *each.bounds, needs_detail):
+                    yield piece.only(added.devices, added.jobs) if added else piece
 
 
-class _Share(Struct, frozen=True):
-    """All that one file holds of a host."""
-
-    recording: Recording
-    first: float
-    last: float
-    ledger: Ledger
-    events: list[Event]
+def spans_of(recordings: Sequence[Recording], hosts: Sequence[str]) -> list[Span]:
+    """In the order of the hosts."""
+    spans: dict[str, list[Span]] = {host: [] for host in hosts}
+    for recording in recordings:
+        for host in recording.hosts():
+            if host in spans and (times := recording.span(host)):
+                spans[host].append(Span(recording, host, *times))
+    return [span for each in spans.values() for span in each]
 
 
 def combine(
-    recordings: Sequence[Recording], host: str, since: float, until: float
+    spans: Sequence[Span], since: float, until: float, progress: Callable[[str], None]
 ) -> list[HostRecord]:
-    """One record for each machine of that name. Files with no device in common are not of one."""
-    machines: list[list[_Share]] = []
-    for recording in recordings:
-        if not (span := recording.span(host)):
-            continue
-        share = _Share(
-            recording,
-            max(span[0], since),
-            min(span[1], until),
-            recording.ledger(host, since, until),
-            recording.events(host, since, until),
-        )
-        same = [each for each in machines if any(_is_same_machine(share, one) for one in each)]
-        machines = [each for each in machines if each not in same]
-        machines.append([*(one for each in same for one in each), share])
-    return [_record(host, shares) for shares in machines]
+    """One record for each machine."""
+    shares = []
+    for recording, host, first, last in spans:
+        ledger, events = recording.ledger(host, since, until), recording.events(host, since, until)
+        # A running recorder may have added to it since.
+        last = max(min(last, until), ledger.until)
+        shares.append(Share(recording, host, max(first, since), last, ledger, events))
+    return [_record(each, progress) for each in by_machine(shares)]
 
 
-def _is_same_machine(one: _Share, other: _Share) -> bool:
-    # A GPU that has not woken yet goes by its bus address.
-    return any(
-        id in second.devices or id_while_asleep(device.bus_id) in second.devices
-        for first, second in ((one.ledger, other.ledger), (other.ledger, one.ledger))
-        for id, device in first.devices.items()
-    )
-
-
-def _record(host: str, shares: list[_Share]) -> HostRecord:
-    if len(shares) == 1:
-        (only,) = shares
-        whole = Stretch(only.recording, only.first, only.last)
-        return HostRecord(host, only.ledger, only.events, [whole])
-    unbroken = [(share, each) for share in shares for each in _unbroken(host, share, shares)]
-    # A file that was narrowed to some devices gives way. Otherwise the one that began first is
-    # kept until it stops, so that a job's account has few seams.
-    unbroken.sort(key=lambda pair: (-len(pair[0].ledger.devices), pair[1].first, -pair[1].last))
-    taken: list[Stretch] = []
-    for _, stretch in unbroken:
-        taken += _outside(stretch, taken)
-        taken.sort(key=attrgetter("first"))
-    whole_files = {Stretch(each.recording, each.first, each.last): each.ledger for each in shares}
-    ledger, previous = Ledger(), None
-    for each in taken:
-        later = whole_files.get(each) or each.recording.ledger(host, each.first, each.last)
-        if previous and any(account.findings for account in later.jobs.values()):
-            seam = previous.recording.ledger(host, ledger.until - MARGIN, ledger.until + MARGIN)
+def _record(shares: list[Share], progress: Callable[[str], None]) -> HostRecord:
+    host = min((each.host for each in shares), key=lambda name: (len(name), name))
+    devices = [device for each in shares for device in each.ledger.devices.values()]
+    # For a GPU that one file saw only asleep, the id that it has in the others.
+    pairs = ((id_while_asleep(each.bus_id), each.id) for each in devices)
+    awake = {asleep: id for asleep, id in pairs if asleep != id}
+    slices = slices_of(shares, awake)
+    total = Ledger()
+    total.simulated = any(each.ledger.simulated for each in shares)
+    for before, each in zip([None, *slices], slices, strict=False):
+        later = _read(each, before, total.until, awake, progress)
+        if before and any(account.findings for account in later.jobs.values()):
+            share, end = before.stretches[0].share, total.until
+            seam = share.recording.ledger(share.host, end - MARGIN, end + MARGIN)
             _continue_findings(seam, later)
-        ledger.merge(later)
-        previous = each
-    return HostRecord(host, ledger, _events(host, shares, taken), taken)
+        total.merge(later)
+    return HostRecord(host, total, _events(host, shares, slices), slices)
+
+
+def _read(
+    time: Slice,
+    before: Slice | None,
+    counted_until: float,
+    awake: dict[str, str],
+    progress: Callable[[str], None],
+) -> Ledger:
+    """Also fills in its `added`."""
+
+    def ledger_of(stretch: Stretch) -> Ledger:
+        if (stretch.first, stretch.last) == (time.first, time.last):
+            return stretch.ledger
+        if before and stretch not in before.stretches and stretch.first < 1000 * counted_until:
+            return _taking_over(stretch.share, counted_until, *time.bounds)
+        return stretch.share.recording.ledger(stretch.share.host, *time.bounds)
+
+    total = ledger_of(time.stretches[0])
+    for stretch in time.stretches[1:]:
+        other = ledger_of(stretch)
+        taken = {awake.get(id, id) for id in total.devices}
+        new = {id for id in other.devices if awake.get(id, id) not in taken}
+        added = lacking(total, other, new)
+        if ids := straddlers(other, new) - added.jobs.keys():
+            added.jobs |= _on_devices(stretch.share, new, *time.bounds, progress).only((), ids).jobs
+        add_beside(total, added)
+        time.added.append(added)
+    return total
+
+
+def _taking_over(share: Share, counted_until: float, since: float, until: float) -> Ledger:
+    """Watchers tick out of step, so part of its first interval is in the accounts already."""
+    lead, first = next(share.recording.ticks(share.host, since, until), (None, None))
+    if not (lead and first and first.seconds_since(lead) and lead.timestamp < counted_until):
+        return share.recording.ledger(share.host, since, until)
+    # With no counter to start from, energy comes from power.
+    devices = tuple(replace(each, energy_joules=None) for each in lead.devices)
+    ledger = Ledger(replace(lead, time=instant(counted_until), devices=devices))
+    ledger.account_for(first)
+    ledger.merge(share.recording.ledger(share.host, first.timestamp + MARGIN, until))
+    return ledger
+
+
+def _on_devices(
+    share: Share, ids: set[str], since: float, until: float, progress: Callable[[str], None]
+) -> Ledger:
+    """As if only those had been recorded. It is slow, as every snapshot has to be read."""
+    filters, ledger = Filters(devices=tuple(ids)), Ledger()
+    for lead, snapshot in share.recording.ticks(share.host, since, until):
+        ledger.previous = lead and filters.apply(lead)
+        ledger.account_for(filters.apply(snapshot))
+        done = (snapshot.timestamp - since) / (until - since)
+        progress(f"dividing the jobs of {share.recording.path} by device: {done:.0%}")
+    return ledger
 
 
 def _continue_findings(seam: Ledger, later: Ledger) -> None:
@@ -116,57 +158,30 @@ def _continue_findings(seam: Ledger, later: Ledger) -> None:
         )
 
 
-def _unbroken(host: str, share: _Share, shares: list[_Share]) -> Iterator[Stretch]:
-    """The share, cut at each gap that another file might fill."""
-    others = [
-        each
-        for each in shares
-        if each is not share and each.first <= share.last and share.first <= each.last
+def _events(host: str, shares: list[Share], slices: list[Slice]) -> list[Event]:
+    if len(shares) == 1:
+        return shares[0].events
+    events = [
+        event._replace(host=host)
+        for share in shares
+        for event in share.events
+        if _is_taken(event, share, slices)
     ]
-    if not others:
-        yield Stretch(share.recording, share.first, share.last)
-        return
-    first = _first_reading(share)
-    gaps = {each.time for each in share.events if each.kind == "gap" and each.time > first}
-    for resumed in sorted(gaps):
-        last = share.recording.ledger(host, first, resumed - MARGIN).until
-        if last:
-            yield Stretch(share.recording, first, last + MARGIN)
-        first = resumed
-    yield Stretch(share.recording, first, share.ledger.until + MARGIN)
-
-
-def _first_reading(share: _Share) -> float:
-    """No event says when a host that was out of reach from the start was reached."""
-    starts = [point[0] for each in share.ledger.devices.values() for point in each.profile.points]
-    first = min(starts, default=share.first)
-    failures = (each for each in share.events if each.kind == "state" and each.device is None)
-    return first if any(each.time < first for each in failures) else share.first
-
-
-def _outside(stretch: Stretch, taken: list[Stretch]) -> list[Stretch]:
-    """What is left of the stretch. `taken` is in order of time."""
-    left, first = [], stretch.first
-    for each in taken:
-        left.append(replace(stretch, first=first, last=min(stretch.last, each.first - MARGIN)))
-        first = max(first, each.last + MARGIN)
-    left.append(replace(stretch, first=first))
-    return [each for each in left if each.first <= each.last]
-
-
-def _events(host: str, shares: list[_Share], taken: list[Stretch]) -> list[Event]:
-    events = []
-    for share in shares:
-        for event in share.events:
-            owner = next((each for each in taken if each.first <= event.time <= each.last), None)
-            if event.kind == "gap":
-                if owner and owner.recording is share.recording and owner.first < event.time:
-                    events.append(event)
-            elif owner is None or owner.recording is share.recording:
-                events.append(event)
-    last = math.inf
-    for stretch in taken:
-        if stretch.first - last > 1.5 * MARGIN:
-            events.append(Event(stretch.first, host, None, "gap", gap_text(stretch.first - last)))
-        last = stretch.last
+    for before, after in pairwise(slices):
+        if after.first - before.last > 1:
+            text = gap_text((after.first - before.last) / 1000)
+            events.append(Event(after.first / 1000, host, None, "gap", text))
     return sorted(dict.fromkeys(events), key=attrgetter("time"))
+
+
+def _is_taken(event: Event, share: Share, slices: list[Slice]) -> bool:
+    """Whether that device, or the host, comes from this share at that time, or from none."""
+    moment = round(1000 * event.time)
+    at = bisect_right(slices, moment, key=attrgetter("first")) - 1
+    if at < 0 or slices[at].last < moment:
+        return event.kind != "gap"
+    best, *others = slices[at].stretches
+    if best.share is share:
+        return event.kind != "gap" or best.first < moment
+    pairs = zip(others, slices[at].added, strict=True)
+    return any(each.share is share and event.device in added.devices for each, added in pairs)
