@@ -24,10 +24,9 @@ from accmon.model.times import instant
 from accmon.model.wire import decode
 from accmon.outputs.prometheus import Exporter
 from accmon.outputs.run_summary import summary
-from accmon.recording import chunks, database, opening
+from accmon.recording import chunks, database
 from accmon.recording.opening import open_recording
-from accmon.recording.recorder import Recorder
-from tests.snapshots import FIXTURES, START, fold, write_lines, write_recording
+from tests.snapshots import FIXTURES, START, write_lines, write_recording
 from tests.test_compatibility import assert_holds
 from tests.traces import troubled
 from tests.view import Scripted, view_of
@@ -79,7 +78,6 @@ def as_lines(folder):
 @pytest.mark.parametrize("make", [restarted, upgraded, as_lines])
 def test_reports_and_seeks_agree_with_the_live_fold(tmp_path, monkeypatch, make):
     monkeypatch.setattr(chunks, "ROLLUP_CHUNKS", 2)
-    monkeypatch.setattr(opening, "_PROGRESS_SECONDS", 0)
     path, snapshots = make(tmp_path)
     whole = Ledger()
     live = list(map(whole.add, snapshots))
@@ -101,72 +99,6 @@ def test_reports_and_seeks_agree_with_the_live_fold(tmp_path, monkeypatch, make)
 def test_format_2_reports_what_it_did(machine):
     expected = json.loads((FIXTURES / "format-2.json").read_text())
     assert_holds(machine.json("report", copy_of("format-2.db", machine.directory)), expected)
-
-
-def test_a_released_recording_has_the_new_figures_and_is_not_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "_PROGRESS_SECONDS", 0)
-    path, told = copy_of("format-1-findings.db", tmp_path), []
-    whole = fold(troubled()[:RELEASED_SNAPSHOTS])
-    with opened(path, told.append) as recording:
-        ledger = recording.ledger("node", 0, START + 3600)
-        watch, *_ = recording.watch_at("node", START + 1300)
-    assert ledger.jobs["train"].summary() == whole.jobs["train"].summary()
-    assert ledger.devices["GPU-0"].peak_celsius == 60
-    # A seek takes the earlier accounts as they are stored.
-    assert watch.ledger.jobs["train"].device_seconds_held is None
-    assert ("older accmon" in told[0], told[-1]) == (True, "")
-    assert path.read_bytes() == (FIXTURES / path.name).read_bytes()
-
-
-@pytest.mark.parametrize("is_upgraded", [False, True])
-def test_a_long_released_recording_gives_its_stored_figures_and_says_so(machine, is_upgraded):
-    path = copy_of("format-1-findings.db", machine.directory)
-    if is_upgraded:
-        Recorder(str(path), 86400 * 36500).close()
-    (folded,) = (job for job in machine.json("report", path)["jobs"] if job["id"] == "train")
-    with closing(sqlite3.connect(path)) as db, db:
-        db.execute("UPDATE chunks SET count = 20001")
-    done = machine.accmon("report", path, "--json")
-    (stored,) = (job for job in json.loads(done.stdout)["jobs"] if job["id"] == "train")
-    assert "choose at most 20,000 snapshots" in done.stderr
-    assert folded["device_seconds_held"] > 0
-    assert stored["device_seconds_held"] is None
-    assert stored["watched_seconds"] == folded["watched_seconds"]
-    assert folded["findings"]
-    # An upgrade works out the findings that stand at the end.
-    if not is_upgraded:
-        assert stored["findings"] is None
-        assert "Findings are unknown." in machine.accmon("report", path).stdout
-        assert '<b class="">unknown</b>' in machine.accmon("report", path, "--html", "-").stdout
-
-
-def test_an_upgrade_that_is_cut_short_leaves_format_1(tmp_path, monkeypatch):
-    path, connect = copy_of("format-1-findings.db", tmp_path), database.connect
-    (crashed := tmp_path / "crashed").mkdir()
-
-    def keep_the_files(statement):
-        if statement == "COMMIT" and not any(crashed.iterdir()):
-            # The worst moment: every page is written, and the journal is not yet deleted.
-            shutil.copy(f"{path}-journal", crashed)
-
-    def watched(name):
-        db = connect(name)
-        db.execute("PRAGMA synchronous = OFF")
-        db.set_trace_callback(keep_the_files)
-        return db
-
-    with monkeypatch.context() as patch:
-        patch.setattr(database, "connect", watched)
-        patch.setattr(Recorder, "_take_over", lambda _: None)
-        Recorder(str(path), 1e10).close()
-    path = Path(shutil.copy(path, crashed))
-    assert path.read_bytes()[63] == 2
-    with opened(path) as recording:
-        before = recording.ledger("node", 0, START + 3600).jobs["train"].summary()
-    assert path.read_bytes() == (FIXTURES / path.name).read_bytes()
-    Recorder(str(path), 1e10).close()
-    with opened(path) as recording:
-        assert recording.ledger("node", 0, START + 3600).jobs["train"].summary() == before
 
 
 def test_format_2_may_gain_items_at_the_end_of_its_lists(tmp_path):

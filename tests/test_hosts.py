@@ -15,7 +15,7 @@ from tests.snapshots import gpu, process, snapshot, write_lines
 from tests.standins.nvml import GIB
 from tests.standins.sshd import Sshd, needs_sshd, write_script
 from tests.terminal import wait_for
-from tests.test_record import record, report_when
+from tests.test_record import record
 
 pytestmark = needs_sshd
 
@@ -72,9 +72,11 @@ def test_every_output_covers_every_host(machine, driver, sshd):
 def test_record_and_report_cover_every_host(machine, driver, sshd):
     driver.run(1, (machine.sleeper(), GIB, 60))
     record(machine, "--host", "a,b")
-    report = report_when(machine, lambda each: len(each["jobs"]) == 2)
-    assert [user["jobs"] for user in report["users"]] == [2]
-    assert [job["host"] for job in machine.json("report", "--host", "b")["jobs"]] == ["b"]
+    wait_for(lambda: all(machine.accmon("report", "--host", n, status=None).stdout for n in "ab"))
+    # The two names are of one machine, whose job counts once.
+    alone = machine.json("report", "--host", "b")
+    assert [job["host"] for job in alone["jobs"]] == ["b"]
+    assert [user["jobs"] for user in machine.json("report")["users"]] == [1]
 
 
 def test_each_unhappy_host_gives_sshs_reason(machine, unhappy_hosts):

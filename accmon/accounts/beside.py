@@ -52,8 +52,9 @@ def _may_be_same(known: JobAccount, other: JobAccount) -> bool:
 def _less_users_time(account: JobAccount, beside: list[JobAccount]) -> JobAccount:
     """A user's two jobs on one device hold it once, though neither watcher saw both."""
     overlaps = [_overlap(each, account) for each in beside if each.job.user == account.job.user]
-    if not overlaps or not (time := account.device_time):
+    if not overlaps:
         return account
+    time = account.device_time
     alone = max(1 - sum(overlaps) / (account.last_seen - account.first_seen), 0)
     user = Seconds(time.user.held * alone, time.user.busy)
     return replace(account, device_time=replace(time, user=user))

@@ -62,8 +62,7 @@ class JobAccount(Struct, gc=False):
     only_held: bool = True
     pids: tuple[int, ...] = ()
     last_used: float | None = None
-    # None where part of the account is from format 1, which lacks this and what follows.
-    device_time: DeviceTime | None = field(default_factory=DeviceTime)
+    device_time: DeviceTime = field(default_factory=DeviceTime)
     peak_celsius: int | float | None = None
     # The first and the latest finding of each kind, cleared or not.
     findings: tuple[Finding, ...] = ()
@@ -208,10 +207,7 @@ class JobAccount(Struct, gc=False):
             self.holding_seconds if later.only_held else 0
         )
         self.only_held = self.only_held and later.only_held
-        if self.device_time and later.device_time:
-            self.device_time = self.device_time.plus(later.device_time)
-        else:
-            self.device_time = None
+        self.device_time = self.device_time.plus(later.device_time)
         self.peak_celsius = larger(self.peak_celsius, later.peak_celsius)
         self.note_findings(later.findings)
 
@@ -273,17 +269,12 @@ class JobAccount(Struct, gc=False):
         )
 
     @property
-    def known_findings(self) -> tuple[Finding, ...] | None:
-        """An account from format 1 was never searched for any."""
-        return self.findings if self.findings or self.device_time else None
-
-    @property
-    def device_seconds_held(self) -> float | None:
-        return self.device_time.own.held if self.device_time else None
+    def device_seconds_held(self) -> float:
+        return self.device_time.own.held
 
     @property
     def device_seconds_busy(self) -> float | None:
-        if self.device_time is None or self._own_verdict == "unknown":
+        if self._own_verdict == "unknown":
             return None
         return self.device_time.own.busy if self.device_time.own.held else 0.0
 
@@ -311,7 +302,7 @@ class JobAccount(Struct, gc=False):
         }
         return (
             asdict(self.job)
-            | {"devices": self.devices, "verdict": self.verdict, "findings": self.known_findings}
+            | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
             | {"first_used": None if self.first_used is None else instant(self.first_used)}
             | {key: None if value is None else round(value, 2) for key, value in figures.items()}

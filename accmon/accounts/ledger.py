@@ -104,11 +104,10 @@ class Ledger:
         # A job cannot have been watched for longer than it has lived.
         watched = seconds if age is None or age > seconds or account.ticks else age
         account.add(job, usage, now, watched, age)
-        if account.device_time:
-            for place in usage.places:
-                percent = place.load[0] if place.load else None
-                holder = Holder(account.job, account.device_time, watched, percent)
-                holders[place.device.id].append(holder)
+        for place in usage.places:
+            percent = place.load[0] if place.load else None
+            holder = Holder(account.job, account.device_time, watched, percent)
+            holders[place.device.id].append(holder)
         return account
 
     def _find(

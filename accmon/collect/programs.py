@@ -1,6 +1,7 @@
 """The name of the program that a command line runs."""
 
 import os
+import re
 from itertools import pairwise
 
 from accmon import system
@@ -30,7 +31,7 @@ def program_of(arguments: list[str]) -> str:
     executable = _file_name(words[0])
     if executable.rstrip("0123456789.") in _INTERPRETERS:
         for before, word in pairwise(words):
-            if word in ("-c", "-e"):
+            if re.fullmatch("-[a-zA-Z]*c|-e", word):
                 break
             if not word.startswith("-") and before not in _OPTIONS_WITH_VALUE:
                 return _file_name(word)

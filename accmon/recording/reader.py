@@ -169,11 +169,8 @@ class Recording:
         rest = later._replace(rows=later.rows[start:], times=later.times[start:])
         return rest if rest.rows else None
 
-    def watch_at(self, host: str, moment: float, quickly: bool = False) -> tuple[Watch, Block, int]:
-        """What a view that had watched up to `moment` would hold, and where the rest begins.
-
-        `quickly` makes no difference.
-        """
+    def watch_at(self, host: str, moment: float) -> tuple[Watch, Block, int]:
+        """What a view that had watched up to `moment` would hold, and where the rest begins."""
         watch = Watch(host)
         with self._reading():
             block = self._block_at(host, moment)

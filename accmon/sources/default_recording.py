@@ -29,7 +29,7 @@ def recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[W
     try:
         with closing(open_recording(path, warn, log.note)) as recording:
             for host in set(hosts) & set(recording.hosts()):
-                watch, *_ = recording.watch_at(host, math.inf, quickly=True)
+                watch, *_ = recording.watch_at(host, math.inf)
                 if not watch.ledger.simulated:
                     watch.as_background()
                     watches.append(watch)
@@ -52,7 +52,7 @@ def with_recorded_findings(snapshot: Snapshot, warn: Callable[[str], None]) -> S
                 return snapshot
             if snapshot.timestamp - span[1] > overdue_after(LONGEST_INTERVAL):
                 return snapshot
-            last = recording.watch_at(host, time.time(), quickly=True)[0].latest
+            last = recording.watch_at(host, time.time())[0].latest
     except Failure as failure:
         warn(f"no findings: {failure}")
         return snapshot
