@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from numbers import Integral, Real
 
+from accmon import log
 from accmon.choosing.request import Request, bytes_in
 from accmon.choosing.waiting import Shortage, choose, settings_for
 from accmon.errors import Failure
@@ -19,6 +20,7 @@ from accmon.model.snapshot import (
     Snapshot,
 )
 from accmon.outputs.followed import as_record
+from accmon.sources.default_recording import carry_on_from_recorder
 from accmon.sources.local import LocalSource
 from accmon.sources.tracking import Tracking
 from accmon.system.child import Start
@@ -62,6 +64,7 @@ def _snapshots(settings: Settings, start: Start) -> Generator[Snapshot, None, No
     while True:
         pid = os.getpid()
         with _as_accmon_error(), closing(LocalSource(settings, start)) as source:
+            carry_on_from_recorder(source, log.note)
             asked_at = time.time()
             while os.getpid() == pid:
                 newest = _newest(source)

@@ -1,8 +1,10 @@
 """The text of --once."""
 
 import getpass
+import json
 import re
 import subprocess
+import sys
 import time
 
 import pytest
@@ -14,6 +16,7 @@ from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
 from accmon.model.snapshot import Backend, Xid, status_snapshot
 from accmon.model.times import instant
+from accmon.model.wire import decode
 from accmon.outputs.once import text
 from accmon.outputs.once.hosts import host_lines
 from accmon.outputs.screen import Screen
@@ -220,16 +223,35 @@ def test_findings_come_from_a_recorder_that_is_running(machine, driver, ago, is_
     driver.run(0, (machine.sleeper(), 20 * GIB, 0))
     now = machine.snapshot()
     row = replace(process("x", 0, device_memory_bytes=20 * GIB), job=now["jobs"][0]["id"])
+    worked = replace(row, utilization_percent=90)
     # The running one is ahead of the clock, so that a slow test cannot make it stale.
     end = time.time() - START - ago
     parked = (
-        snapshot(end - second, [gpu(0)], [row], host=now["host"]["name"], interval_seconds=10)
+        snapshot(
+            end - second,
+            [gpu(0)],
+            [worked if second > 1150 else row],
+            host=now["host"]["name"],
+            interval_seconds=10,
+        )
         for second in range(1200, -1, -10)
     )
     path = machine.directory / ".local/state/accmon" / f"{now['host']['name']}.db"
     path.parent.mkdir(parents=True)
     write_recording(path, parked)
     assert ("sleep: idle. " in machine.accmon("--once").stdout) == is_shown
+    told = ("used", ["idle"], {}) if is_shown else ("idle", [], {"findings": "watched_briefly"})
+    script = "import accmon, msgspec; print(msgspec.json.encode(accmon.snapshot()).decode())"
+    from_python = json.loads(
+        subprocess.check_output([sys.executable, "-c", script], env=machine.env)
+    )
+    for (job,) in (machine.snapshot()["jobs"], from_python["jobs"]):
+        assert (job["verdict"], [f["kind"] for f in job["findings"]], job["missing"]) == told
+    row = machine.accmon("--once", "--csv", "--table", "jobs", "--fields", "findings").stdout
+    assert row.split() == ["findings", "idle" if is_shown else "none"]
+    # As on the near side of ssh, where nothing has watched for long.
+    (job,) = Ledger().add(decode(json.dumps(machine.snapshot()))).jobs
+    assert ([each.kind for each in job.findings], job.missing) == told[1:]
 
 
 def test_srun_without_a_pty_is_told_how_to_get_the_live_view(machine):

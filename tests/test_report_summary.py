@@ -135,3 +135,17 @@ def test_a_job_of_unknown_load_is_not_called_waste():
 def test_two_users_who_keep_one_device_busy_waste_none_of_it():
     summary = summarize(report_of(an_hour([gpu(0, 100)], [process("a", 50), process("b", 50)])))
     assert (summary.held, summary.unused, summary.worst) == (3600, 0, [])
+
+
+def test_time_of_unknown_load_is_not_called_unused(machine):
+    def tick(second):
+        # From then on somebody unseen shares the GPU, and the driver gives no shares.
+        is_known = second <= 1800
+        device = gpu(0, 50, hidden_processes=not is_known)
+        rows = [process("a", 50 if is_known else None, started=None)]
+        return snapshot(second, [device], rows, interval_seconds=10)
+
+    path = write_lines(machine.directory / "a.jsonl", map(tick, range(0, 3601, 10)))
+    text = " ".join(machine.accmon("report", path).stdout.split())
+    assert "0.25 of the 0.50 GPU-hours" in text
+    assert "Not counted: 30m held in which a job's load was unknown." in text

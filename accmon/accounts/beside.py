@@ -56,7 +56,7 @@ def _less_users_time(account: JobAccount, beside: list[JobAccount]) -> JobAccoun
         return account
     time = account.device_time
     alone = max(1 - sum(overlaps) / (account.last_seen - account.first_seen), 0)
-    user = Seconds(time.user.held * alone, time.user.busy)
+    user = Seconds(time.user.held * alone, time.user.busy, time.user.unmeasured * alone)
     return replace(account, device_time=replace(time, user=user))
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, added, larger
-from accmon.accounts.load import device_joules, device_load
+from accmon.accounts.load import device_load
 from accmon.accounts.profile import Profile
 from accmon.model.snapshot import Device
 
@@ -32,7 +32,7 @@ class DeviceAccount(Struct, gc=False):
     capped_seconds: float = 0.0
 
     def add(
-        self, device: Device, before: Device | None, now: float, seconds: float, with_profile: bool
+        self, device: Device, joules: float | None, now: float, seconds: float, with_profile: bool
     ) -> None:
         self._describe(device)
         watched = seconds if device.is_read and device.covers_interval else 0.0
@@ -51,7 +51,7 @@ class DeviceAccount(Struct, gc=False):
         if device.memory_used_bytes is not None:
             self.peak_memory_bytes = max(self.peak_memory_bytes or 0, device.memory_used_bytes)
         self.peak_celsius = larger(self.peak_celsius, device.temperature_celsius)
-        if seconds and (joules := device_joules(device, before, seconds)) is not None:
+        if seconds and joules is not None:
             self.joules = (self.joules or 0.0) + joules
         if device.throttle_reasons is not None:
             slowed = seconds if device.slowdowns else 0.0

@@ -12,15 +12,18 @@ class Seconds(Struct, array_like=True, gc=False):
     held: float = 0.0
     # Weighted by utilisation. None until there is a figure.
     busy: float | None = None
+    # The part of `held` that is not known to be busy or unused. 0 in older recordings.
+    unmeasured: float = 0.0
 
-    def add(self, held: float, busy: float | None) -> None:
+    def add(self, held: float, busy: float | None, unmeasured: float) -> None:
         self.held += held
+        self.unmeasured += unmeasured
         if busy is not None:
             self.busy = (self.busy or 0.0) + busy
 
     def plus(self, later: "Seconds") -> "Seconds":
-        total = Seconds(self.held, self.busy)
-        total.add(later.held, later.busy)
+        total = Seconds(self.held, self.busy, self.unmeasured)
+        total.add(later.held, later.busy, later.unmeasured)
         return total
 
 
@@ -52,20 +55,26 @@ def add_device_seconds(device: Device, holders: Sequence[Holder]) -> None:
     projects: dict[tuple[str, str | None], list[Holder]] = {}
     for each in holders:
         job, seconds, percent = each.job, each.seconds, each.percent
-        each.time.own.add(seconds, None if percent is None else seconds * percent / 100)
+        if percent is None:
+            each.time.own.add(seconds, None, seconds)
+        else:
+            each.time.own.add(seconds, seconds * percent / 100, 0.0)
         users.setdefault(job.user, []).append(each)
         projects.setdefault((job.kind, job.project), []).append(each)
     for group in users.values():
-        held, busy = _part_of_each(device, group, len(holders))
+        part = _part_of_each(device, group, len(holders))
         for each in group:
-            each.time.user.add(held, busy)
+            each.time.user.add(*part)
     for group in projects.values():
-        held, busy = _part_of_each(device, group, len(holders))
+        part = _part_of_each(device, group, len(holders))
         for each in group:
-            each.time.project.add(held, busy)
+            each.time.project.add(*part)
 
 
-def _part_of_each(device: Device, group: list[Holder], holders: int) -> tuple[float, float | None]:
+def _part_of_each(
+    device: Device, group: list[Holder], holders: int
+) -> tuple[float, float | None, float]:
+    """Held, busy and unmeasured."""
     seconds, percent, is_complete = 0.0, None, True
     for each in group:
         if each.seconds > seconds:
@@ -77,5 +86,7 @@ def _part_of_each(device: Device, group: list[Holder], holders: int) -> tuple[fl
     if not is_complete and len(group) == holders > 1 and not device.hidden_processes:
         # Whichever of them did the work, it was this group's.
         percent, _ = device_load(device, fresh=True)
+        is_complete = percent is not None
     seconds /= len(group)
-    return seconds, None if percent is None else seconds * min(percent, 100) / 100
+    busy = None if percent is None else seconds * min(percent, 100) / 100
+    return seconds, busy, 0.0 if is_complete else seconds - (busy or 0.0)

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from accmon.accounts.device_time import DeviceTime
+from accmon.accounts.findings.case import LASTING_SECONDS
 from accmon.accounts.job_on_device import JobOnDevice
 from accmon.accounts.usage import Usage
 from accmon.model.filters import Filters
@@ -33,6 +34,13 @@ def larger(one: Quantity | None, other: Quantity | None) -> Quantity | None:
 def added(one: float | None, other: float | None) -> float | None:
     """None only if both are unknown."""
     return one if other is None else (one or 0.0) + other
+
+
+def reasons_for(job: Job, verdict: Verdict, is_watched_briefly: bool) -> dict[str, str]:
+    """The job's `missing`, once it has been judged."""
+    settled = ("findings",) if verdict == "unknown" else ("findings", "verdict")
+    reasons = {key: why for key, why in job.missing.items() if key not in settled}
+    return reasons | {"findings": "watched_briefly"} if is_watched_briefly else reasons
 
 
 class JobAccount(Struct, gc=False):
@@ -300,9 +308,11 @@ class JobAccount(Struct, gc=False):
             "device_seconds_busy": self.device_seconds_busy,
             "temperature_peak_celsius": self.peak_celsius,
         }
+        is_watched_briefly = self.opened and self.watched_seconds < LASTING_SECONDS
         return (
             asdict(self.job)
             | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
+            | {"missing": reasons_for(self.job, self.verdict, is_watched_briefly)}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
             | {"first_used": None if self.first_used is None else instant(self.first_used)}
             | {key: None if value is None else round(value, 2) for key, value in figures.items()}

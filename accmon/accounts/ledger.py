@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from accmon.accounts.availability import with_availability
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import Holder, add_device_seconds
+from accmon.accounts.energy import EnergyMeter
 from accmon.accounts.findings.evidence import Evidence, is_whole
-from accmon.accounts.job import JobAccount
+from accmon.accounts.job import JobAccount, reasons_for
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.device import id_while_asleep
 from accmon.model.filters import Filters
@@ -33,6 +34,9 @@ class Ledger:
         self.devices: dict[str, DeviceAccount] = {}
         self.usages: dict[str, Usage] = {}
         self._findings: dict[str, tuple[Finding, ...]] = {}
+        # The jobs that have not yet been watched for as long as findings take.
+        self._briefly_watched: set[str] = set()
+        self._meter = EnergyMeter()
         self._starts: list[Instant | None] = []
         self._start_times: list[float | None] = []
         self.simulated = False
@@ -43,42 +47,51 @@ class Ledger:
 
     def add(self, snapshot: Snapshot) -> Snapshot:
         """The one fold. Returns the snapshot with verdicts, findings and availability."""
-        self.account_for(snapshot)
+        snapshot = self.account_for(snapshot)
         if snapshot.host.state != "ok":
             return replace(snapshot, jobs=())
-        jobs = [
-            replace(job, verdict=self.jobs[job.id].verdict, findings=self._findings.get(job.id, ()))
-            for job in snapshot.jobs
-        ]
-        return replace(snapshot, devices=with_availability(snapshot, self.jobs), jobs=tuple(jobs))
+        devices = self._meter.without_wrong_counters(with_availability(snapshot, self.jobs))
+        return replace(snapshot, devices=devices, jobs=tuple(map(self._judged, snapshot.jobs)))
 
-    def account_for(self, snapshot: Snapshot) -> None:
-        """`add`, for a caller that wants only the accounts."""
+    def _judged(self, job: Job) -> Job:
+        verdict = self.jobs[job.id].verdict
+        return replace(
+            job,
+            verdict=verdict,
+            findings=self._findings.get(job.id, ()),
+            missing=reasons_for(job, verdict, job.id in self._briefly_watched),
+        )
+
+    def account_for(self, snapshot: Snapshot) -> Snapshot:
+        """The first half of `add`. Returns the snapshot as it was counted."""
         previous, self.previous = self.previous, snapshot
         now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
         self.last_seconds = seconds
         self.simulated = self.simulated or snapshot.simulated
         if snapshot.host.state != "ok":
             # Nothing is known of the jobs, so their accounts stand as they are.
-            return
+            return snapshot
         self.until = now
-        self.usages = usage_by_job(snapshot, previous, seconds)
+        earlier = {device.id: device for device in previous.devices} if previous else {}
+        snapshot = replace(snapshot, devices=self._meter.add(snapshot.devices, earlier, seconds))
+        self.usages = usage_by_job(snapshot, previous if seconds else None, self._meter.joules)
         holders: dict[str, list[Holder]] = {device.id: [] for device in snapshot.devices}
         carried, self.evidence, self._findings = self.evidence, {}, {}
+        self._briefly_watched = set()
         for job, age in zip(snapshot.jobs, self._ages(snapshot), strict=True):
             usage = self.usages[job.id]
             account = self._add_job(job, usage, age, holders)
             if findings := self._find(snapshot, job, usage, carried.get(job.id)):
                 account.note_findings(findings)
                 self._findings[job.id] = findings
-        earlier = {device.id: device for device in previous.devices} if previous else {}
         for device in snapshot.devices:
             if device.id not in self.devices:
                 self.devices[device.id] = DeviceAccount()
-            before = earlier.get(device.id)
-            self.devices[device.id].add(device, before, now, seconds, self._with_profiles)
+            joules = self._meter.joules.get(device.id)
+            self.devices[device.id].add(device, joules, now, seconds, self._with_profiles)
             if device.is_read:
                 add_device_seconds(device, holders[device.id])
+        return snapshot
 
     def _ages(self, snapshot: Snapshot) -> list[float | None]:
         """Of each job. Reading the same starts again on every tick was a tenth of the fold."""
@@ -116,6 +129,8 @@ class Ledger:
         now, seconds = self.until, self.last_seconds
         if not is_whole(snapshot, job, usage):
             # Only what was found before the filter takes all of the job into account.
+            if "findings" in job.missing:
+                self._briefly_watched.add(job.id)
             return job.findings
         if job.state != "running" or not usage.opened:
             return ()
@@ -124,7 +139,12 @@ class Ledger:
             evidence, seconds = Evidence(now, now), 0.0
         self.evidence[job.id] = evidence
         evidence.add(snapshot, job, usage, now, seconds)
-        return evidence.findings
+        if evidence.is_long_enough:
+            return evidence.findings
+        # Another host's accmon may have carried on from its recorder.
+        if not job.findings or "findings" in job.missing:
+            self._briefly_watched.add(job.id)
+        return evidence.findings or job.findings
 
     def standing_findings(self, account: JobAccount) -> tuple[Finding, ...]:
         """Those of the last snapshot that held readings."""

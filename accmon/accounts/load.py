@@ -51,15 +51,6 @@ def works_without_kernels(device: Device, rows: Sequence[Process]) -> bool:
     return not has_screen and (device.memory_bandwidth_percent or 0) >= _COPYING_MEMORY_PERCENT
 
 
-def device_joules(device: Device, before: Device | None, seconds: float) -> float | None:
-    if before and device.energy_joules is not None and before.energy_joules is not None:
-        # The counter restarts with the driver, and on some cards it never leaves 0.
-        joules = device.energy_joules - before.energy_joules
-        if seconds and joules >= 0 and device.energy_joules:
-            return joules
-    return None if device.power_watts is None else device.power_watts * seconds
-
-
 def unclaimed_load(device: Device, rows: Sequence[Process]) -> float:
     """The load that stands beyond the shares of the device's processes, or 0 if they explain it."""
     load, _ = device_load(device, fresh=True)

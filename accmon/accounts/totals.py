@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from accmon.accounts.device_time import Seconds
 from accmon.accounts.job import JobAccount
@@ -35,6 +36,7 @@ def totals_by(key: Literal["user", "project"], accounts: Iterable[JobAccount]) -
 def _total(name: str | None, key: str, accounts: list[JobAccount]) -> Total:
     active = [min(a.active_seconds, a.watched_seconds) for a in accounts if a.is_measured]
     joules = [each.joules for each in accounts if each.joules is not None]
+    seconds = device_seconds(key, accounts)
     return Total(
         name,
         len(accounts),
@@ -43,19 +45,19 @@ def _total(name: str | None, key: str, accounts: list[JobAccount]) -> Total:
         sum(active, 0.0) if active else None,
         sum(joules, 0.0) if joules else None,
         any(each.joules_estimated for each in accounts),
-        *_device_seconds(key, accounts),
+        seconds.held,
+        seconds.busy,
     )
 
 
-def _device_seconds(key: str, accounts: list[JobAccount]) -> tuple[float | None, float | None]:
-    """Held and busy."""
-    parts = Seconds()
-    for account in accounts:
-        part = getattr(account.device_time, key)
-        parts.add(part.held, part.busy)
+def device_seconds(key: str, accounts: list[JobAccount]) -> Seconds:
+    """Of all the jobs of one user or one project."""
     if len(accounts) == 1:
         # A filter may have left out the jobs that it divided its devices with.
-        return accounts[0].device_seconds_held or 0.0, accounts[0].device_seconds_busy
+        return replace(accounts[0].device_time.own, busy=accounts[0].device_seconds_busy)
+    parts = Seconds()
+    for account in accounts:
+        parts = parts.plus(getattr(account.device_time, key))
     if not parts.held and any(each.device_seconds_busy is not None for each in accounts):
-        return parts.held, 0.0
-    return parts.held, parts.busy
+        parts.busy = 0.0
+    return parts

@@ -1,13 +1,13 @@
 """What each job did in one tick. A neighbour's load is never credited to it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 
 from msgspec import Struct
 
 from accmon.accounts.load import (
     CLEAR_WORK_PERCENT,
-    device_joules,
     device_load,
     unclaimed_load,
     video_load,
@@ -61,9 +61,11 @@ class Usage(Struct, gc=False):
         return 0.0 if self.seen else None
 
 
-def usage_by_job(snapshot: Snapshot, previous: Snapshot | None, seconds: float) -> dict[str, Usage]:
-    """`seconds` have been watched since `previous`."""
-    tick = _Tick(snapshot, previous if seconds else None, seconds)
+def usage_by_job(
+    snapshot: Snapshot, previous: Snapshot | None, joules: Mapping[str, float]
+) -> dict[str, Usage]:
+    """`previous` is None across a gap. `joules` are the devices' since then, by id."""
+    tick = _Tick(snapshot, previous, joules)
     usages = {job.id: Usage() for job in snapshot.jobs}
     for device in snapshot.devices:
         if device.id in tick.rows:
@@ -98,8 +100,10 @@ def _by_device(snapshot: Snapshot | None) -> dict[str, list[Process]]:
 class _Tick:
     """A snapshot beside the one before it, which is None across a gap."""
 
-    def __init__(self, snapshot: Snapshot, previous: Snapshot | None, seconds: float) -> None:
-        self._snapshot, self._previous, self._seconds = snapshot, previous, seconds
+    def __init__(
+        self, snapshot: Snapshot, previous: Snapshot | None, joules: Mapping[str, float]
+    ) -> None:
+        self._snapshot, self._previous, self._joules = snapshot, previous, joules
         self.rows = _by_device(snapshot)
         self._devices_before = {each.id: each for each in previous.devices} if previous else {}
 
@@ -184,8 +188,7 @@ class _Tick:
         self, device: Device, loads: dict[str | None, Load | None], shared: bool
     ) -> dict[str | None, float]:
         """By load, or evenly when all are idle."""
-        joules = device_joules(device, self._devices_before.get(device.id), self._seconds)
-        if joules is None:
+        if (joules := self._joules.get(device.id)) is None:
             return {}
         total = sum([load[0] for load in loads.values() if load])
         if device.hidden_processes or None in loads.values():

@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from accmon.accounts.ledger import Ledger
-from accmon.cli.console import complain, emit, terminal_width
+from accmon.cli.console import emit, terminal_width
 from accmon.cli.options.printing import wants_one_table
 from accmon.cli.sources import filters_of
 from accmon.model.snapshot import Snapshot
@@ -13,7 +13,6 @@ from accmon.outputs.once.hosts import host_lines
 from accmon.outputs.rows import Table
 from accmon.outputs.screen import Screen
 from accmon.sources.base import Source
-from accmon.sources.default_recording import with_recorded_findings
 
 _NARROWEST = 20
 
@@ -52,8 +51,6 @@ class Once:
             title = text.title(snapshot, screen, self._hosts) if len(self._taken) == 1 else []
             self._print(title + host_lines(snapshot, screen))
         elif snapshot.devices or snapshot.jobs or self._hosts:
-            if self._source.is_local:
-                snapshot = with_recorded_findings(snapshot, complain)
             filtered = filters_of(self._options).by_owner
             emit(text.render(snapshot, ledger, screen, filtered), self._options.ascii)
 

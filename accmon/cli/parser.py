@@ -213,12 +213,14 @@ def _unrecognized(strays: list[str], command: str | None) -> str:
     """The accmon at the other end of ssh knows its first two words."""
     from difflib import get_close_matches
 
+    from accmon.model import secrets
+
     options = [word.partition("=")[0] for word in strays if word.startswith("--")]
     known = [*_options_of(command), "--help"]
     near = get_close_matches(options[0][:80], known, 1, 0.75) if options else []
     help = " ".join(filter(None, ("accmon", command, "--help")))
     advice = f"did you mean {near[0]}?" if near else f"see `{help}`"
-    return f"unrecognized arguments: {' '.join(strays)}; {advice}"
+    return f"unrecognized arguments: {' '.join(secrets.hide_in_arguments(strays))}; {advice}"
 
 
 def parse(words: list[str]) -> argparse.Namespace:

@@ -14,6 +14,7 @@ from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.sources.base import Source
+from accmon.sources.default_recording import carry_on_from_recorder
 
 # Hosts that answer within this time come out in the order in which they were named.
 _ORDER_SECONDS = 3.0
@@ -103,6 +104,8 @@ def _why_none_listed(whole: Snapshot, filters: Filters) -> str:
 def print_snapshots(source: Source, options: Namespace) -> int:
     filters, printer = filters_of(options), _printer_for(source, options)
     count = 1 if options.once or not printer.streams else options.count or math.inf
+    if source.is_local:
+        carry_on_from_recorder(source, complain)
     complaints: dict[str, str | None] = {}
     listed = False
     for whole in take(source, count, heartbeat=options.heartbeat):

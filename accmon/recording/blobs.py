@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Annotated, Any
 
 import msgspec
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, astuple, replace
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import DeviceTime, Seconds
@@ -104,6 +104,7 @@ def _job_account(row: list[Any]) -> JobAccount:
         del stored["device_time"]
     account = msgspec.convert(stored | {"job": _JOB_DEFAULTS | row[0]}, JobAccount)
     account.command = account.command and _hidden(account.command)
+    account.job = replace(account.job, name=_hidden(account.job.name))
     return account
 
 

@@ -169,23 +169,30 @@ class Recording:
         rest = later._replace(rows=later.rows[start:], times=later.times[start:])
         return rest if rest.rows else None
 
-    def watch_at(self, host: str, moment: float) -> tuple[Watch, Block, int]:
-        """What a view that had watched up to `moment` would hold, and where the rest begins."""
+    def watch_at(
+        self, host: str, moment: float, with_history: bool = True
+    ) -> tuple[Watch, Block, int]:
+        """What a view that had watched up to `moment` would hold, and where the rest begins.
+
+        The history is its graphs and events.
+        """
         watch = Watch(host)
         with self._reading():
             block = self._block_at(host, moment)
             position = bisect_right(block.times, moment)
             began = block.times[0] if position else moment
             restore_jobs(self._db, watch, block if position else None, began, self.damage)
-            restore_graphs(self._db, watch, began, self.damage)
+            if with_history:
+                restore_graphs(self._db, watch, began, self.damage)
             watch.ledger.evidence = chunks.evidence_before(self._db, host, block.id, self.damage)
         with database.explained(self.path):
             if position and (lead := block.before(0)):
                 watch.follow(lead)
             for earlier in range(position):
-                watch.add(block.snapshot(earlier))
-        watch.events.clear()
-        watch.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
+                watch.add(block.snapshot(earlier), with_history)
+        if with_history:
+            watch.events.clear()
+            watch.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
         return watch, block, position
 
     def _block_at(self, host: str, moment: float) -> Block:

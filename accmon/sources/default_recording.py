@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from msgspec.structs import replace
-
-from accmon import log
+from accmon import log, system
 from accmon.accounts.watch import Watch
 from accmon.errors import Failure
-from accmon.model.snapshot import LONGEST_INTERVAL, Snapshot, overdue_after
+from accmon.model.snapshot import LONGEST_INTERVAL, overdue_after
 from accmon.recording.location import default_path
+from accmon.sources.base import Source, Update
 
 # A recorder writes what it has every 4 s.
 _UNWRITTEN_SECONDS = 5.0
+# Our own first snapshot may have been taken already, and has to come after the recorded ones.
+_HEAD_START_SECONDS = 2.0
 
 
 def recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[Watch]:
@@ -39,25 +40,28 @@ def recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[W
     return watches
 
 
-def with_recorded_findings(snapshot: Snapshot, warn: Callable[[str], None]) -> Snapshot:
-    """Findings take minutes of watching, which only a recorder that is running has done."""
-    if not snapshot.jobs or not os.path.isfile(path := default_path()):
-        return snapshot
+def carry_on_from_recorder(source: Source, warn: Callable[[str], None]) -> None:
+    """Give a local source the verdicts and findings so far, if a recorder is running."""
+    if not os.path.isfile(path := default_path()):
+        return
     from accmon.recording.opening import open_recording
 
-    host = snapshot.host.name
+    host, now = system.host_name(), time.time()
     try:
         with closing(open_recording(path, log.note, log.note)) as recording:
             if host not in recording.hosts() or not (span := recording.span(host)):
-                return snapshot
-            if snapshot.timestamp - span[1] > overdue_after(LONGEST_INTERVAL):
-                return snapshot
-            last = recording.watch_at(host, time.time())[0].latest
+                return
+            if now - span[1] > overdue_after(LONGEST_INTERVAL):
+                return
+            watch, *_ = recording.watch_at(host, now - _HEAD_START_SECONDS, with_history=False)
     except Failure as failure:
         warn(f"no findings: {failure}")
-        return snapshot
-    if not last or snapshot.timestamp - last.timestamp > last.overdue_after + _UNWRITTEN_SECONDS:
-        return snapshot
-    found = {job.id: job.findings for job in last.jobs}
-    jobs = (replace(job, findings=found.get(job.id, ())) for job in snapshot.jobs)
-    return replace(snapshot, jobs=tuple(jobs))
+        return
+    last = watch.latest
+    if (
+        last
+        and not last.simulated
+        and now - last.timestamp <= last.overdue_after + _UNWRITTEN_SECONDS
+    ):
+        watch.as_background()
+        source.apply(Update(restored=[watch]))

@@ -38,8 +38,15 @@ def host_cpu_count() -> int | None:
     return os.cpu_count()
 
 
+def _linux_folder(variable: str, default: str) -> str:
+    """Every run looks in these, and importing platformdirs would add a tenth to a one-shot run."""
+    folder = os.environ.get(variable, "")
+    return os.path.join(folder if os.path.isabs(folder) else os.path.expanduser(default), "accmon")
+
+
 def state_folder() -> str:
-    # Imported here, since it would add a tenth to a one-shot run, which has no use for it.
+    if IS_LINUX:
+        return _linux_folder("XDG_STATE_HOME", "~/.local/state")
     import platformdirs
 
     return platformdirs.user_state_dir("accmon", appauthor=False)
@@ -47,10 +54,7 @@ def state_folder() -> str:
 
 def config_folder() -> str:
     if IS_LINUX:
-        # Every run looks here, and importing platformdirs would add a tenth to a one-shot run.
-        folder = os.environ.get("XDG_CONFIG_HOME", "")
-        folder = folder if os.path.isabs(folder) else os.path.expanduser("~/.config")
-        return os.path.join(folder, "accmon")
+        return _linux_folder("XDG_CONFIG_HOME", "~/.config")
     import platformdirs
 
     return platformdirs.user_config_dir("accmon", appauthor=False)

@@ -40,6 +40,11 @@ class Evidence(Struct, array_like=True, gc=False):
         """Whether a tick of `seconds` that ends `now` carries on from this evidence."""
         return 0 <= now - self.last_seen <= seconds + _LONGEST_GAP_SECONDS
 
+    @property
+    def is_long_enough(self) -> bool:
+        """Whether every rule has had the time that it needs."""
+        return bool(self.minutes) and self.last_seen - self.minutes[0].start >= LASTING_SECONDS
+
     def add(self, snapshot: Snapshot, job: Job, usage: Usage, now: float, seconds: float) -> None:
         self.last_seen = now
         if usage.peak or usage.may_have_worked:

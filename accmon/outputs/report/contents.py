@@ -135,7 +135,7 @@ class Report:
         else:
             devices = DeviceRow(DeviceAccount(), "", 0, Ledger()), *self.devices
             keys, *rows = map(self._device_object, devices)
-        header = [key for key in keys if key not in _LATER_COLUMNS]
+        header = [key for key in keys if key not in (*_LATER_COLUMNS, "missing")]
         header += ["simulated", *(key for key in _LATER_COLUMNS if key in keys)]
         rows = [row | {"simulated": self.simulated} for row in rows]
         return spreadsheet.rows([header, *([row[key] for key in header] for row in rows)])

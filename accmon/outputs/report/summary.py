@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from accmon.accounts.job import JobAccount
-from accmon.accounts.totals import totals_by
+from accmon.accounts.totals import device_seconds
 from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.formatting.words import plural
@@ -25,7 +25,7 @@ _NOTABLE_SHARE = 0.01
 class Summary(Struct, frozen=True):
     # Such as "GPU-hours".
     unit: str
-    # Device-seconds of the jobs whose load is known. None where there is no such job.
+    # Device-seconds in which the load is known. None where there is no such job.
     held: float | None
     busy: float | None
     # What the figures above leave out, as a sentence.
@@ -58,8 +58,8 @@ def hours(seconds: float | None) -> str:
 
 
 def unused_seconds(account: JobAccount) -> float | None:
-    held, busy = account.device_seconds_held, account.device_seconds_busy
-    return None if held is None or busy is None else max(held - busy, 0)
+    own, busy = account.device_time.own, account.device_seconds_busy
+    return None if busy is None else max(own.held - own.unmeasured - busy, 0)
 
 
 def by_importance(rows: Iterable[JobRow]) -> list[JobRow]:
@@ -104,8 +104,11 @@ def _sum(values: Iterable[float | None]) -> float | None:
 
 
 def _held_and_busy(rows: list[JobRow]) -> tuple[float | None, float | None]:
-    users = totals_by("user", [row.account for row in rows])
-    held = _sum(each.device_seconds_held for each in users)
+    by_user: dict[str | None, list[JobAccount]] = {}
+    for row in rows:
+        by_user.setdefault(row.account.job.user, []).append(row.account)
+    users = [device_seconds("user", accounts) for accounts in by_user.values()]
+    held = _sum(max(each.held - each.unmeasured, 0) for each in users)
     # Users who share a device each hold it, yet together for no longer than it was watched.
     watched = {
         (row.ledger, id): row.ledger.devices[id].watched_seconds
@@ -113,7 +116,7 @@ def _held_and_busy(rows: list[JobRow]) -> tuple[float | None, float | None]:
         for id in row.account.devices + (row.account.job.assigned_devices or ())
         if id in row.ledger.devices
     }
-    busy = _sum(each.device_seconds_busy for each in users)
+    busy = _sum(each.busy for each in users)
     return held and min(held, sum(watched.values())), busy
 
 
@@ -137,9 +140,18 @@ def _shared_well_used_devices(row: JobRow) -> bool:
 
 
 def _caveat(rows: list[JobRow]) -> str | None:
-    accounts = (row.account for row in rows)
-    blind = [each for each in accounts if each.device_seconds_held and unused_seconds(each) is None]
-    if not blind:
-        return None
-    held = units.duration(_sum(each.device_seconds_held for each in blind))
-    return f"Not counted: {plural(len(blind), 'job')} of unknown load ({held} held)."
+    blind, whole, partly = [], 0.0, 0.0
+    for account in (row.account for row in rows):
+        own = account.device_time.own
+        whole += own.held
+        if own.held and unused_seconds(account) is None:
+            blind.append(own.held)
+        else:
+            partly += own.unmeasured
+    left_out = []
+    if blind:
+        held = units.duration(sum(blind))
+        left_out.append(f"{plural(len(blind), 'job')} of unknown load ({held} held)")
+    if partly > _NOTABLE_SHARE * whole:
+        left_out.append(f"{units.duration(partly)} held in which a job's load was unknown")
+    return f"Not counted: {', and '.join(left_out)}." if left_out else None
