@@ -162,6 +162,14 @@ def test_a_claim_lasts_while_what_the_command_left_running_does(machine, launch,
     assert waiter.starts().gpus == "0"
 
 
+def test_a_helper_that_ends_just_after_the_command_does_not_hold_up_the_next_run(machine):
+    machine.gpus(1)
+    script = "(while kill -0 $$; do sleep 0.05; done; sleep 0.1) >&- 2>&- &"
+    for _ in range(2):
+        done = machine.accmon("run", "--gpus", 1, "--", "bash", "-c", script)
+        assert "left processes" not in done.stderr
+
+
 def test_a_run_that_a_script_left_running_gets_the_scripts_gpu(machine):
     machine.gpus(1)
     inner = f"{ACCMON} run --gpus 1 --wait -- bash -c '{SAY}'"

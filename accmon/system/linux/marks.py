@@ -27,7 +27,7 @@ _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _HOLDER_POLL_SECONDS = 0.2
 # Each look lists every process.
 _SURVIVORS_POLL_SECONDS = 0.5
-_HOLDER_ANSWER_SECONDS = 2.0
+_HOLDER_ANSWER_SECONDS = 3.0
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -117,7 +117,7 @@ def _outlast(order: list[str], session: int, parent: int, reply: int) -> None:
     pid, start_ticks = int(order[0]), int(order[1])
     _wait_for_end(pid, start_ticks)
     survivors = Survivors((session, pid), start_ticks, parent, (order[2], order[3]))
-    if survivors.any_left():
+    if survivors.any_stay():
         # accmon may have been killed.
         with suppress(BrokenPipeError):
             os.write(reply, b"kept")

@@ -49,8 +49,6 @@ _ROUTINE = {
 # Whoever signals processes one by one may reach a witness this much later, or earlier, than us.
 _LATER_SECONDS = 0.05
 _EARLIER_SECONDS = 1.0
-# A helper such as multiprocessing's resource tracker ends just after the command.
-_LINGERING_SECONDS = 0.5
 
 
 class Supervisor:
@@ -233,11 +231,7 @@ def end_as_interrupted() -> NoReturn:
 def has_left_processes(pid: int, age: float) -> bool:
     """Whether the command, which began `age` seconds ago and has ended, left some running."""
     start_ticks = int((uptime() - age) * TICKS_PER_SECOND)
-    survivors = Survivors((os.getsid(0), pid), start_ticks, os.getpid())
-    deadline = time.monotonic() + _LINGERING_SECONDS
-    while (are_left := survivors.any_left()) and time.monotonic() < deadline:
-        time.sleep(_LATER_SECONDS)
-    return are_left
+    return Survivors((os.getsid(0), pid), start_ticks, os.getpid()).any_stay()
 
 
 def cpu_seconds_left() -> float:

@@ -2,12 +2,16 @@
 
 import os
 import sys
+import time
 
 from accmon.system import linux
 from accmon.system.linux import proc
 from accmon.system.linux.witness import WITNESS_NAME
 
 assert sys.platform == "linux"
+
+# A helper such as multiprocessing's resource tracker ends just after the command.
+_LINGERING_SECONDS, _LINGERING_POLL_SECONDS = 1.0, 0.02
 
 
 class Survivors:
@@ -28,6 +32,13 @@ class Survivors:
         self._adopter, self._inherited = adopter, inherited
         self._found: set[int] = set()
         self._others: set[int] = set()
+
+    def any_stay(self) -> bool:
+        """Just after the command's end: whether some are there, and do not end in a moment."""
+        deadline = time.monotonic() + _LINGERING_SECONDS
+        while (are_left := self.any_left()) and time.monotonic() < deadline:
+            time.sleep(_LINGERING_POLL_SECONDS)
+        return are_left
 
     def any_left(self) -> bool:
         # Between the listing and the look at one, it may have started another and ended.
