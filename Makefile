@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # No compiler is needed for any dependency, so pip is never allowed to try one.
 PIP_INSTALL := -m pip install --quiet --only-binary grpcio,psutil,protobuf,msgspec
 
-.PHONY: run stand-in test test-windows lint install benchmark screenshots docs wheels
+.PHONY: run stand-in test test-quick test-oldest test-windows lint install benchmark screenshots docs wheels
 
 run: $(VENV)/run.stamp
 	@$(BIN)/accmon $(ARGS)
@@ -17,6 +17,20 @@ stand-in: $(VENV)/dev.stamp
 # Most tests spend their time waiting, hence more workers than cores.
 test: $(VENV)/dev.stamp
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 6 $(ARGS)
+
+# Under a minute: the logic, and one command for each library. No sshd, Slurm or browser.
+QUICK := $(patsubst %,tests/test_%.py,accounts availability config energy findings free \
+	host_files jobs model once outputs parsers patch report_summary secrets tasks topo)
+test-quick: $(VENV)/dev.stamp
+	$(BIN)/pytest -n 3 $(QUICK) $(ARGS)
+
+# The quick tests, on the oldest release that pyproject.toml allows of each dependency.
+UV_INSTALL := $(BIN)/uv pip install --quiet --python build/oldest/bin/python
+test-oldest: $(VENV)/dev.stamp
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
+	$(UV_INSTALL) --editable '.[dev]'
+	$(UV_INSTALL) --upgrade --resolution lowest-direct --editable .
+	env -u PYTHONDONTWRITEBYTECODE build/oldest/bin/pytest -n 3 $(QUICK) $(ARGS)
 
 # Not part of CI. docs/install.md says what it needs.
 test-windows: $(VENV)/dev.stamp
