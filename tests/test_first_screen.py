@@ -15,7 +15,7 @@ from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
 from accmon.sources.demo import DemoSource
-from accmon.tui.drawing import grid, layout, lines, notes, plots
+from accmon.tui.drawing import grid, layout, lines, notes
 from accmon.tui.drawing.cards import cards_of
 from accmon.tui.drawing.graphs import Graphs, bar, time_axis
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
@@ -40,23 +40,21 @@ def watched(snapshots):
     return watch
 
 
-def graph_of(watch, window, height, key=KEY):
+def graph_of(watch, window, height):
     graphs = Graphs(watch.history, watch.latest.timestamp, window)
-    return [text for text, _ in graphs.draw(key, 10, height, lines.LOAD)], graphs.range_of(key)
+    return [text for text, _ in graphs.draw(KEY, 10, height, lines.LOAD)]
 
 
 def test_a_job_that_works_half_the_time_is_half_as_high_with_its_peak_marked_above():
     watch = watched(snapshot(n, [gpu(0, 100 * (n % 10 < 5))]) for n in range(600))
-    rows, extremes = graph_of(watch, 600, 4)
-    assert rows == ["░" * 10] * 2 + ["█" * 10] * 2
-    assert extremes == (0, 50, 100)
-    assert graph_of(watch, 600, 1)[0] == ["▄" * 10]
+    assert graph_of(watch, 600, 4) == ["░" * 10] * 2 + ["█" * 10] * 2
+    assert graph_of(watch, 600, 1) == ["▄" * 10]
 
 
 def test_a_burst_between_ticks_raises_the_peak_and_not_the_mean():
     burst = gpu(0, 0, utilization_mean_percent=10, utilization_peak_percent=100)
-    rows, extremes = graph_of(watched(snapshot(n, [burst]) for n in range(60)), 60, 3)
-    assert (rows, extremes) == (["░" * 10, "░" * 10, "▃" * 10], (10, 10, 100))
+    rows = graph_of(watched(snapshot(n, [burst]) for n in range(60)), 60, 3)
+    assert rows == ["░" * 10, "░" * 10, "▃" * 10]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -104,38 +102,16 @@ def test_peaks_that_an_older_recording_kept_are_not_passed_off_as_means():
     older.absorb(each for each in history.traces(1) if each.key == KEY)
     graphs = Graphs(older, START + 3599, 3600)
     assert [text for text, _ in graphs.draw(KEY, 4, 2, lines.LOAD)] == ["░░░░"] * 2
-    assert graphs.range_of(KEY) is None
 
 
-def test_a_little_memory_draws_nothing_and_85_percent_is_not_full():
-    assert [bar(each, 10, lines.MEMORY)[0] for each in (0.005, 85, 98, 100, None)] == [
+def test_a_bar_of_next_to_nothing_is_empty_and_85_percent_is_not_full():
+    assert [bar(each, 10, lines.ACCENT)[0] for each in (0.005, 85, 98, 100, None)] == [
         "──────────",
         "━━━━━━━━╸─",
         "━━━━━━━━━╸",
         "━━━━━━━━━━",
         "          ",
     ]
-
-    def memory_graph(used):
-        device = gpu(0, memory_used_bytes=used, memory_total_bytes=80 * GIB)
-        watch = watched(snapshot(n, [device]) for n in range(60))
-        return graph_of(watch, 60, 1, ("memory", "GPU-0"))[0][0][0]
-
-    assert [memory_graph(each) for each in (0, 4 << 20, 68 * GIB, 80 * GIB)] == [*"▁▁▆▇"]
-
-
-def test_a_graphs_range_includes_the_figure_beside_it():
-    device = gpu(0, memory_used_bytes=int(8.09 * GIB), memory_total_bytes=12 * GIB)
-    graphs = Graphs(watched([snapshot(0, [device])]).history, START, 60)
-    plot = plots.memory_plot("Mem", device.memory_used_bytes, device, ("memory", device.id))
-    assert (plot.figure, plots.range_text(plot, graphs, 10)[0]) == ("8.1 GiB", "max 8.1")
-
-
-def test_a_steady_reading_is_its_own_range():
-    device = gpu(0, power_watts=62.4, power_limit_watts=400)
-    graphs = Graphs(watched([snapshot(0, [device])]).history, START, 60)
-    (plot,) = (each for each in plots.other_plots(device) if each.title == "Power")
-    assert plots.range_text(plot, graphs, 40)[0] == "min 62  mean 62  max 62"
 
 
 def test_notes_name_the_key_for_the_rest_only_when_some_is_out_of_sight():
@@ -192,12 +168,12 @@ async def test_at_100x30_few_rows_are_blank_and_the_form_outlasts_the_processes(
 async def test_eight_gpus_at_80x24_say_what_is_free_whose_they_are_and_what_is_wrong():
     async with view_of(DemoSource("server", 3600, lambda: START), (80, 24)) as view:
         assert "2 findings  GPU 7 free" in view.lines[0]
-        assert re.match(r" 6 held ml03 \S+ ! idle +33°C .* 0% ▁+ 12.9 ━+╸?─+ 27.1", view.lines[9])
+        assert re.match(r" 6 held ml03 \S+ ! idle +33°C .* 0% ▁+ 12.9 ▃+ 27.1", view.lines[9])
         assert view.text.count("°C") == 8
         assert "ml02 4257 finetune ! starved" in view.lines[8]
         assert "UTIL -1m  now" in view.lines[2]
         assert "! slurm 4257" in view.line_with("85244")
-        assert re.search(r"GPUs 64% +CPU 11% +load 6.1 +RAM 44/512 GiB +swap", view.text)
+        assert re.search(r"GPUs 64% .* CPU 11% +RAM 44/512 GiB +load 6.1/64\n.* swap 2%", view.text)
         assert view.lines[-2].endswith("… f more")
         await view.press("f")
         assert "give it more cores or loader workers." in " ".join(view.text.split())
@@ -233,7 +209,7 @@ async def test_one_desktop_gpu_shows_its_histories_its_task_and_one_row_for_the_
         assert re.search("Demo .*━.* 42% 1h 30m left", view.text)
         captions = view.lines.index(view.line_with("Temp 70°C"))
         assert re.search("Power 100 W.*Fan 55%", view.lines[captions])
-        assert len(re.findall("█{10,}", "".join(view.lines[captions + 3]))) >= 3
+        assert len(re.findall("█{10,}", "".join(view.lines[captions + 2]))) >= 3
         first, second = view.lines[view.lines.index(view.line_with("COMMAND")) + 1 :][:2]
         assert "wu.py" in first
         assert re.search("▸ 2 .* 256 MiB .* desktop", second)

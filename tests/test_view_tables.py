@@ -182,7 +182,7 @@ async def test_jobs_with_findings_come_first_and_a_jobs_page_has_a_line_for_each
         assert ["starved" in view.lines[3], "idle" in view.lines[4]] == [True, True]
         await view.press(*"/13b.y", "enter", "down", "enter")
         assert "python train.py --config 13b.yaml" in view.line_with("Command")
-        assert len(re.findall(r"GPU \d +8\d% +100% +36.4/40.0 GiB +━+╸?─* +91%", view.text)) == 4
+        assert len(re.findall(r"GPU \d +8\d% +100% +37.6/40.0 GiB +94%", view.text)) == 4
         await view.press("1", "left", "enter")
         assert "3.6 GiB free" in view.lines[3]
         assert "84210" in view.lines[6]

@@ -42,14 +42,6 @@ class Columns(NamedTuple):
     peaks: bytes
 
 
-class Range(NamedTuple):
-    """In percent. `most` is the highest peak."""
-
-    least: int
-    mean: int
-    most: int
-
-
 class History:
     def __init__(self) -> None:
         self._series: dict[Key, Series] = {}
@@ -109,17 +101,6 @@ class History:
             bytes([mean_of(means[each]) for each in spans]),
             bytes([max(peaks[each]) for each in spans]),
         )
-
-    def range_of(self, key: Key, now: float, window: int) -> Range | None:
-        """Over the last `window` seconds. None where no mean is known."""
-        tier = _tier_of(window)
-        end = int(now) // TIERS[tier][0] + 1
-        span = tier, end - window // TIERS[tier][0], end
-        means, peaks = self._own_cells(key, *span)
-        if not (known := means.replace(b"\0", b"")):
-            return None
-        _, bursts = self._own_cells((BURSTS + key[0], key[1]), *span)
-        return Range(min(known) - 1, mean_of(known) - 1, max(peaks + bursts) - 1)
 
     def _cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
         """Its means, and its peaks with those of its bursts."""

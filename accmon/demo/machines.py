@@ -32,6 +32,16 @@ def _training(period: float, phase: float = 14) -> Load:
     return lambda t, noise: 6 + 20 * noise if (t + phase) % period < 4 else 89 + 12 * noise
 
 
+def _checkpoint_gib(t: float) -> float:
+    """While `_training(41)` pauses."""
+    return 1.2 if (t + 14) % 41 < 4 else 0
+
+
+def _runaway_gib(t: float) -> float:
+    """It fills a card of 40 GiB in its last 20 seconds."""
+    return min(max(33.6 + 1.7 * (t + 39), 0), 33.6)
+
+
 def _serving(t: float, noise: float) -> float:
     return 42 + 26 * math.sin(t / 7) + 10 * math.sin(t / 2.3) + 14 * noise
 
@@ -77,6 +87,7 @@ _SERVER = Machine(
             36.4,
             _training(41),
             3.2 * HOUR,
+            extra_gib=_checkpoint_gib,
         ),
         Work(_INFERENCE, "vllm serve /models/chat-8b --port 8000", (4,), 33.1, _serving, 52 * HOUR),
         Work(
@@ -90,7 +101,14 @@ _SERVER = Machine(
         ),
         Work(_NOTEBOOK, _KERNEL, (6,), 12.9, _idle, 19 * HOUR),
         Work(
-            _slurm(4251, "ml02", "eval"), "python eval.py", (7,), 6.2, _training(23), 1000, ends=-38
+            _slurm(4251, "ml02", "eval"),
+            "python eval.py",
+            (7,),
+            6.2,
+            _training(23),
+            1000,
+            ends=-38,
+            extra_gib=_runaway_gib,
         ),
     ),
 )

@@ -62,6 +62,8 @@ class Work(NamedTuple):
     is_cpu_bound: bool = False
     # Its memory grows by this much in an hour, until the card is full and it starts again.
     leak_gib: float = 0
+    # From seconds since the simulation began, to the GiB that it then holds beyond the usual.
+    extra_gib: Callable[[float], float] = lambda _: 0
 
 
 class Machine(NamedTuple):
@@ -134,6 +136,7 @@ def _process(
     load = 0 if index in work.unused else round(min(max(work.load(moment, noise), 0), 100))
     leaked = work.leak_gib * (work.age + moment) / 3600
     gib = work.memory_gib + leaked % (machine.model_of(index).memory_gib - work.memory_gib)
+    gib += work.extra_gib(moment)
     return Process(
         pid + (work.devices.index(index) if machine.model.family.process_per_device else 0),
         machine.device_id(index),

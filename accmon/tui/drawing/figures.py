@@ -7,16 +7,14 @@ from functools import lru_cache
 from accmon import vendors
 from accmon.accounts.events import HOT_CELSIUS
 from accmon.formatting import units
-from accmon.model.metrics import explain
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.tui.drawing import lines
-from accmon.tui.drawing.graphs import bar
+from accmon.tui.drawing.graphs import NEARLY_FULL_PERCENT
 from accmon.tui.drawing.lines import ACCENT, BAD, DIM, EMPTY, PLAIN, WARN, Line, span
 from accmon.tui.drawing.notes import has_failed
 
 _WARM_CELSIUS = HOT_CELSIUS - 5
-_NEARLY_FULL_PERCENT = 95
 # The maker, how a card is mounted and its kind of memory matter less than its model and size.
 _LESSER_WORDS = re.compile(r"^(AMD (Instinct |Radeon (?=RX))?|Intel )|[- ](SXM\d?|PCIE|HBM\de?)\b")
 AVAILABILITY_STYLES = {
@@ -39,10 +37,6 @@ def model_name(device: Device) -> str:
 @lru_cache(maxsize=32)
 def _without_lesser_words(name: str) -> str:
     return _LESSER_WORDS.sub("", name)
-
-
-def has_nothing_to_draw(device: Device) -> bool:
-    return device.utilization_percent is None and device.memory_used_bytes is None
 
 
 def title_style(device: Device, selected: bool) -> str:
@@ -98,34 +92,14 @@ def gibibytes(size: int | None) -> str:
     return f"{size / (1 << 30):.{1 if size < 99.9 * (1 << 30) else 0}f}"
 
 
-def memory_style(device: Device) -> str:
-    return WARN if (device.memory_percent or 0) >= _NEARLY_FULL_PERCENT else PLAIN
+def memory_title(device: Device) -> str:
+    return "Shared" if device.memory_shared else vendors.labels_of(device).short_memory
 
 
-def memory_row(device: Device, width: int, with_label: bool = True) -> Line:
-    """A bar, what is used, and what is free."""
-    name = "Shared" if device.memory_shared else vendors.labels_of(device).short_memory
-    label = span(f"{name} ", DIM) if with_label else EMPTY
-    used, total = device.memory_used_bytes, device.memory_total_bytes
-    if used is None:
-        why = span(clean(explain(device.missing.get("memory_used_bytes"))), DIM)
-        return lines.fit(lines.join(label, span(f"{units.used_of(used, total)}  "), why), width)
-    return _memory_row(label, used, total, free_memory(device), memory_style(device), width)
-
-
-@lru_cache(maxsize=64)
-def _memory_row(
-    label: Line, used: int, total: int | None, free: int | None, style: str, width: int
-) -> Line:
-    sizes = units.used_of(used, total).rjust(13)
-    unit = " GiB" if width >= 56 or not sizes.endswith("GiB") else ""
-    figures = lines.join(
-        span(f" {sizes}  "), span(f"{gibibytes(free):>4}{unit}", style), span(" free", DIM)
-    )
-    cells = max(width - lines.width(label) - lines.width(figures), 0)
-    return lines.join(
-        label, bar(100 * used / total if total else None, cells, lines.MEMORY), figures
-    )
+def free_figure(device: Device) -> Line:
+    """In GiB."""
+    is_nearly_full = round(device.memory_percent or 0) >= NEARLY_FULL_PERCENT
+    return span(gibibytes(free_memory(device)).rjust(4), WARN if is_nearly_full else PLAIN)
 
 
 def facts(device: Device) -> Iterator[Line]:

@@ -1,15 +1,16 @@
 """Graphs and bars on a fixed scale of 0 to 100%.
 
 In a graph a blank is unknown, and 0 is the lowest block. Solid blocks are a column's mean, and
-lighter glyphs reach up to its peak.
+lighter glyphs reach up to its peak. Memory is drawn at its peak alone: a job fails on the most that
+it asks for, and a mean would hide that.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
-from accmon.accounts.history import History, Key, Range
+from accmon.accounts.history import History, Key
 from accmon.formatting import units
-from accmon.tui.drawing.lines import DIM, Line, span
+from accmon.tui.drawing.lines import DIM, MEMORY, WARN, Line, span
 
 # History's cells are 0 for unknown, and otherwise the percentage plus 1.
 _UNKNOWN, _ZERO = 0, 1
@@ -17,6 +18,10 @@ _PEAK = "░"
 # A single row has no room above its mean, so it marks only a peak that the mean all but hides.
 _SPIKE = "┊"
 _SPIKE_MEAN_PERCENT, _SPIKE_PEAK_PERCENT = 5, 30
+NEARLY_FULL_PERCENT = 95
+# In one row a block stands for a sixth of the memory, and a leak could hide within it. So the
+# highest columns are drawn above all that are this much lower, by one block if need be.
+_VISIBLE_RISE_PERCENT = 3
 _CELLS_A_TICK = 14
 
 
@@ -31,37 +36,63 @@ class Graphs(NamedTuple):
         if width <= 0:
             return [span("")] * height
         means, peaks = self.history.columns(key, self.now, self.window, width)
+        if style == MEMORY:
+            return list(_memory_rows(peaks, height))
         columns = "".join(map(_column, means, peaks, [height] * width))
         return [(columns[row::height], style * width) for row in range(height)]
 
     def sparkline(self, key: Key, width: int, style: str) -> Line:
         return self.draw(key, width, 1, style)[0]
 
-    def range_of(self, key: Key) -> Range | None:
-        return self.history.range_of(key, self.now, self.window)
+    def has_any(self, key: Key) -> bool:
+        return any(self.history.columns(key, self.now, self.window, _CELLS_A_TICK).peaks)
+
+
+def _eighths(cell: int, height: int) -> int:
+    """The highest block is left out, so that stacked graphs do not merge."""
+    return cell if cell <= _ZERO else max(1 + round((cell - 1) * (height * 8 - 2) / 100), 2)
 
 
 @lru_cache(maxsize=4096)
 def _column(mean: int, peak: int, height: int) -> str:
-    """From the top. The highest block is left out, so that stacked graphs do not merge."""
-    top = height * 8 - 1
-
-    def eighths(cell: int) -> int:
-        return cell if cell <= _ZERO else max(1 + round((cell - 1) * (top - 1) / 100), 2)
-
     if height == 1 and peak != _UNKNOWN:
         is_spike = mean - 1 < _SPIKE_MEAN_PERCENT and peak - 1 >= _SPIKE_PEAK_PERCENT
         if is_spike or mean == _UNKNOWN:
             return _SPIKE
-    solid, light = eighths(mean), eighths(peak)
+    return _glyphs(_eighths(mean, height), _eighths(peak, height), height)
+
+
+@lru_cache(maxsize=1024)
+def _glyphs(solid: int, light: int, height: int) -> str:
+    """From the top, for heights in eighths of a row."""
     glyphs = []
-    for floor in range(0, top, 8):
+    for floor in range(0, height * 8, 8):
         if solid > floor:
             glyphs.append(units.BLOCKS[min(solid - floor, 8) - 1])
         else:
-            is_marked = light - floor >= 4 or (floor == 0 and peak != _UNKNOWN)
+            is_marked = light - floor >= 4 or (floor == 0 and light > 0)
             glyphs.append(_PEAK if is_marked else " ")
     return "".join(reversed(glyphs))
+
+
+@lru_cache(maxsize=64)
+def _memory_rows(peaks: bytes, height: int) -> tuple[Line, ...]:
+    """No column is drawn lower than it was. Those that were nearly full are tipped in yellow."""
+    eighths = {cell: _eighths(cell, height) for cell in set(peaks) - {_UNKNOWN}}
+    highest, nearly_full = max(peaks), NEARLY_FULL_PERCENT + 1
+    if under := [cell for cell in eighths if cell <= highest - _VISIBLE_RISE_PERCENT]:
+        least = eighths[max(under)] + 1
+        for cell in eighths.keys() - under:
+            # A near miss gets one block more, which shows it without colour too.
+            is_near_miss = cell >= nearly_full > min(under)
+            eighths[cell] = max(eighths[cell] + int(is_near_miss), least)
+    columns = "".join([_glyphs(eighths.get(cell, 0), 0, height) for cell in peaks])
+    tips = "".join([WARN if cell >= nearly_full else MEMORY for cell in peaks])
+    tip_rows = height - (_eighths(nearly_full, height) - 1) // 8
+    return tuple(
+        (columns[row::height], tips if row < tip_rows else MEMORY * len(peaks))
+        for row in range(height)
+    )
 
 
 def block(percent: float) -> str:

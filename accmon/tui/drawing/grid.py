@@ -29,7 +29,8 @@ def draw(
         devices = [card.device for card in cards]
         widths = rows.widths_of(devices, cells)
         if form == "compact":
-            blocks = [[rows.compact_axis(graphs.window, cells)]] * columns * layout.title_height
+            axis = rows.compact_axis(widths, graphs.window, cells)
+            blocks = [[axis]] * columns * layout.title_height
             blocks += [
                 rows.compact(card, graphs, widths, cells, height, at == selected)
                 for at, card in in_view
@@ -44,10 +45,17 @@ def draw(
 
 def notes_under(cards: Sequence[Card], layout: Layout) -> list[Note]:
     """What the form has no room to say, each once, the gravest first."""
-    found = notes.of_devices(card.device for card in cards) if layout.form != "panels" else []
+    devices = [card.device for card in cards]
+    # A panel says its own notes, but a failure's cause and fix may not fit beside its graphs.
+    about = filter(notes.has_failed, devices) if layout.form == "panels" else devices
+    return sorted(notes.of_devices(about) + finding_notes(cards), key=notes.gravest_first)
+
+
+def finding_notes(cards: Sequence[Card]) -> list[Note]:
+    found = []
     for finding in dict.fromkeys(each for card in cards for each in card.findings):
         places = [card for card in cards if finding in card.findings]
         owners = (o for o in places[0].owners if o.job and finding in o.job.findings)
         whose = next((f", {each.user} {each.name}" for each in owners), "")
         found.append((clean(f"{named(c.device for c in places)}{whose}: {finding.summary}"), WARN))
-    return sorted(found, key=notes.gravest_first)
+    return found

@@ -1,33 +1,38 @@
-"""The host's own load, and the total over its devices, with their history."""
+"""The total over a host's devices, and its own CPU and RAM, with their history."""
 
 from accmon.accounts.watch import HOST, device_totals, percent_of
 from accmon.formatting import units
-from accmon.model.snapshot import Snapshot
+from accmon.model.snapshot import Host, Snapshot
 from accmon.model.text import clean
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.drawing.lines import BOLD, DIM, PLAIN, WARN, Line, span
+from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, PLAIN, WARN, Line, span
 from accmon.tui.drawing.plots import Plot
 
-_LEAST_GRAPH = 3
+_LEAST_GRAPH = 4
 _NEARLY_FULL_PERCENT = 90
+
+
+def _load_and_swap(host: Host, height: int) -> list[Line]:
+    """They get no graphs. Their width is rounded up, so that a new digit seldom moves the rest."""
+    load = units.number(None) if host.load_average is None else f"{host.load_average:.1f}"
+    if host.cpu_count:
+        load += f"/{host.cpu_count}"
+    swap = units.percent(percent_of(host.swap_used_bytes, host.swap_total_bytes))
+    swap = "none" if host.swap_total_bytes == 0 else swap
+    texts = [lines.labelled("load", load), lines.labelled("swap", swap)]
+    texts = [lines.apart(texts)] if height == 1 else texts + [EMPTY] * (height - 2)
+    cells = (max(map(lines.width, texts)) + 1) // 2 * 2
+    return [lines.fit(each, cells) for each in texts]
 
 
 def _plots(snapshot: Snapshot, is_brief: bool) -> list[Plot]:
     """The most wanted first."""
     host, devices = snapshot.host, snapshot.devices
-    load = units.number(None) if host.load_average is None else f"{host.load_average:.1f}"
-    if host.cpu_count and not is_brief:
-        load += f"/{host.cpu_count}"
-    swap = units.used_of(host.swap_used_bytes, host.swap_total_bytes)
-    if is_brief:
-        swap = units.percent(percent_of(host.swap_used_bytes, host.swap_total_bytes))
     ram = units.used_of(host.memory_used_bytes, host.memory_total_bytes)
     found = [
         Plot("CPU", units.percent(host.cpu_percent).rjust(3), ("cpu", HOST), lines.HOST),
-        Plot("load", load, ("load average", HOST), lines.HOST),
         Plot("RAM", ram, ("ram", HOST), lines.MEMORY),
-        Plot("swap", "none" if host.swap_total_bytes == 0 else swap, ("swap", HOST), lines.MEMORY),
     ]
     if len(devices) < 2:
         return found
@@ -55,12 +60,18 @@ def host_strip(snapshot: Snapshot, graphs: Graphs, width: int, height: int) -> l
         # A figure may gain a digit without moving its neighbours.
         return [(len(each.title) + len(each.figure) + 2) // 2 * 2 + beside for each in plots]
 
-    plots = _plots(snapshot, is_brief=False)
-    if sum(needed(plots)) + 2 * len(plots) - 2 > width:
+    def spare_cells(plots: list[Plot]) -> int:
+        return width - sum(needed(plots)) - 2 * len(plots) + 2
+
+    plots, last = _plots(snapshot, is_brief=False), [_load_and_swap(host, height)]
+    last_cells = lines.width(last[0][0]) + 2
+    if spare_cells(plots) < last_cells:
         plots = _plots(snapshot, is_brief=True)
-    while len(plots) > 1 and sum(needed(plots)) + 2 * len(plots) - 2 > width:
+    if spare_cells(plots) < last_cells:
+        last, last_cells = [], 0
+    while len(plots) > 1 and spare_cells(plots) < 0:
         plots.pop()
-    room, least = width - 2 * len(plots) + 2, needed(plots)
+    room, least = width - last_cells - 2 * len(plots) + 2, needed(plots)
     widths = lines.shares(room, len(plots))
     if max(least) > widths[0]:
         spare = lines.shares(room - sum(least), len(plots))
@@ -80,4 +91,4 @@ def host_strip(snapshot: Snapshot, graphs: Graphs, width: int, height: int) -> l
             graph_rows = graphs.draw(plot.key, cells - len(axis[0]), height - 1, plot.style)
             graph_rows = [lines.join(axis, each) for each in graph_rows]
             blocks.append([lines.fit(caption, cells), *graph_rows])
-    return lines.indented(lines.side_by_side(blocks, lines.GAP))
+    return lines.indented(lines.side_by_side(blocks + last, lines.GAP))

@@ -10,7 +10,8 @@ from accmon.tui.drawing import panels
 
 FORMS = ("panels", "compact", "lines")
 
-_NARROWEST = {"panels": 46, "compact": 60, "lines": 76}
+_NARROWEST = {"panels": 46, "compact": 60, "lines": 0}
+_NARROWEST_COLUMN = {"panels": 46, "compact": 80, "lines": 80}
 _TALLEST = {"panels": 44, "compact": 4, "lines": 1}
 _TALLEST_STRIP = 4
 # Rows for the table and the notes under it: when every device would not fit otherwise, and usually.
@@ -45,13 +46,13 @@ def _lowest(form: str, devices: Sequence[Device]) -> int:
 
 def _column_choices(form: str, count: int, width: int) -> list[int]:
     """The best first. Full rows look best, and two wide panels a row are the easiest to read."""
-    choices = range(1, max(min(width // _NARROWEST[form], count), 1) + 1)
+    choices = range(1, max(min(width // _NARROWEST_COLUMN[form], count), 1) + 1)
     best = 2 if form == "panels" else 1
     return sorted(choices, key=lambda each: (count % each > 0, abs(each - best), each))
 
 
 def _fitting(form: str, devices: Sequence[Device], width: int, room: int) -> Layout | None:
-    if width < _NARROWEST[form] and form != "lines":
+    if width < _NARROWEST[form]:
         return None
     for columns in _column_choices(form, len(devices), width):
         rows = math.ceil(len(devices) / columns)
@@ -83,7 +84,7 @@ def arrange(
     devices: Sequence[Device], width: int, height: int, form: str, table_wants: int
 ) -> Layout:
     """`form` may be "auto". A table that wants more rows gets them from the graphs' heights."""
-    strip = 0 if height < 12 else 1 if height < 24 else 2 if height < 44 else 3
+    strip = 0 if height < 12 else 1 if height < 44 else 3
     table = max(min(height * _USUAL_TABLE_PERCENT // 100, len(devices) + 5), _USUAL_TABLE)
     forms = FORMS if form == "auto" else (form,)
     room = height - min(strip, 1) - table

@@ -126,8 +126,12 @@ def as_many_as_fit(parts: Iterable[Line], count: int) -> Line:
     return apart(kept)
 
 
-def wrapped(text: str, count: int, style: str = PLAIN) -> list[Line]:
-    return [span(each, style) for each in cells.wrap(text, max(count, 1))]
+def wrapped(text: str, count: int, style: str = PLAIN, most: int | None = None) -> list[Line]:
+    """The last of `most` lines holds all the rest, for `fit` to cut."""
+    texts = cells.wrap(text, max(count, 1))
+    if most and len(texts) > most:
+        texts[most - 1 :] = [" ".join(texts[most - 1 :])]
+    return [span(each, style) for each in texts]
 
 
 def paragraph(text: str, count: int, style: str = PLAIN) -> list[Line]:
@@ -150,19 +154,13 @@ def shares(total: int, count: int) -> list[int]:
 
 
 def box(
-    body: list[Line],
-    count: int,
-    title: Line,
-    corner: Line = EMPTY,
-    footer: Line = EMPTY,
-    footer_corner: Line = EMPTY,
-    style: str = DIM,
+    body: list[Line], count: int, title: Line, corner: Line, footer: Line, style: str
 ) -> list[Line]:
     rows = [fit(line, count - 4) for line in body]
     return [
         _edge("╭╮", title, corner, count, style),
         *[(f"│ {text} │", f"{style} {styles} {style}") for text, styles in rows],
-        _edge("╰╯", footer, footer_corner, count, style),
+        _edge("╰╯", footer, EMPTY, count, style),
     ]
 
 

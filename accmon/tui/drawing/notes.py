@@ -54,10 +54,10 @@ def fitted(notes: list[Note], width: int, room: int) -> list[Line]:
         return []
     spare, drawn = room - len(notes), []
     for text, style in notes[:room]:
-        wrapped = lines.wrapped(text, width - 2, style) if spare > 0 else [span(text, style)]
-        count = min(len(wrapped), max(spare, 0) + 1, _MOST_LINES_A_NOTE)
-        spare -= count - 1
-        drawn += [*wrapped[: count - 1], lines.apart(wrapped[count - 1 :], lines.SPACE)]
+        most = min(spare + 1, _MOST_LINES_A_NOTE)
+        wrapped = lines.wrapped(text, width - 2, style, most) if spare > 0 else [span(text, style)]
+        spare -= len(wrapped) - 1
+        drawn += wrapped
     if len(notes) > room or any(lines.width(each) >= width for each in drawn):
         left_out = span(f" (+{len(notes) - room})" if len(notes) > room else "", DIM)
         hint = lines.join(_HOW_TO_READ, left_out)

@@ -1,6 +1,7 @@
-"""One device as a panel: who is on it, its memory and its graphs, in a box."""
+"""One device as a panel: who is on it, and the graphs of its load and its memory, in a box."""
 
 import math
+import re
 from functools import lru_cache
 
 from accmon.formatting import units
@@ -11,15 +12,17 @@ from accmon.outputs import phrases
 from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.drawing.lines import ACCENT, BAD, BOLD, DIM, EMPTY, GOOD, Line, span
-from accmon.tui.drawing.plots import Plot
+from accmon.tui.drawing.lines import ACCENT, BAD, DIM, EMPTY, GOOD, Line, span
 
 _LOWEST_PANEL = 6
-_CAPTION_CELLS = 12
-# Rows of graphs from which there is a caption above them, and from which there are more below.
-_ROWS_FOR_CAPTION, _ROWS_FOR_OTHERS, _ROWS_FOR_TWO_TIERS = 4, 7, 11
-_NARROWEST_PLOT = 17
-_CELLS_FOR_TWO_PLOTS = 88
+# Load and memory are side by side, or one above the other where they have this many rows. A panel
+# is narrow if half of it cannot hold the memory's whole caption.
+_ROWS_TO_STACK_NARROW, _ROWS_TO_STACK_WIDE = 7, 15
+_NARROW_CELLS = 56
+# The sensors' graphs get a share of the rows, and only where load and memory keep enough.
+_LOWEST_SENSORS, _SENSORS_PERCENT = 4, 30
+_LEAST_ROWS_NARROW, _LEAST_ROWS_WIDE = 9, 6
+_AXIS_BLANKS = re.compile(r"(?<!\S) (?!\S)")
 _ROWS_FOR_OWNER_LINES, _MOST_OWNER_LINES = 9, 3
 
 
@@ -59,61 +62,46 @@ def _owner_lines(card: Card, width: int, rows: int) -> list[Line]:
     return [*drawn, lines.spread(last, facts, width)]
 
 
-def _graphs(device: Device, load: Plot, graphs: Graphs, width: int, height: int) -> list[Line]:
-    if height < _ROWS_FOR_CAPTION:
-        figure = span(f"{load.figure:>5} ", BOLD)
-        caption = lines.join(lines.fit(span(load.title, DIM), _CAPTION_CELLS - 6), figure)
-        margin = [span(" " * _CAPTION_CELLS)] * (height - 1) + [caption]
-        graph = graphs.draw(load.key, width - _CAPTION_CELLS, max(height, 1), load.style)
-        return lines.side_by_side([margin, graph])
-    others = plots.other_plots(device)
-    if not others or (height < _ROWS_FOR_OTHERS and width < _CELLS_FOR_TWO_PLOTS):
-        return plots.draw(load, graphs, width, height)
-    if height < _ROWS_FOR_OTHERS:
-        side = width // 3
-        main = plots.draw(load, graphs, width - side - len(plots.GAP[0]), height)
-        return lines.side_by_side([main, plots.draw(others[0], graphs, side, height)], plots.GAP)
-    across, tiers = max(min(len(others), width // _NARROWEST_PLOT), 1), 1
-    if across < len(others) and height >= _ROWS_FOR_TWO_TIERS:
-        across, tiers = math.ceil(len(others) / 2), 2
-    rows = max(height * 2 // (3 + 2 * tiers), 3)
-    below = plots.grid(others[: across * tiers], graphs, width, across, rows)
-    return plots.draw(load, graphs, width, height - len(below)) + below
+def _graphs(device: Device, graphs: Graphs, width: int, height: int) -> list[Line]:
+    """The last of the lines is a time axis."""
+    is_narrow, below = width < _NARROW_CELLS, []
+    rows = max(height * _SENSORS_PERCENT // 100, _LOWEST_SENSORS)
+    has_room = height - rows >= (_LEAST_ROWS_NARROW if is_narrow else _LEAST_ROWS_WIDE)
+    if has_room and (sensors := plots.sensor_plots(device)):
+        below, height = plots.grid(sensors, graphs, width, len(sensors), rows), height - rows
+    if height < (_ROWS_TO_STACK_NARROW if is_narrow else _ROWS_TO_STACK_WIDE):
+        widths = plots.pair_widths(width, len(figures.memory_title(device)))
+        return plots.pair(device, graphs, widths, height) + below
+    load, memory = plots.load_plot(device), plots.memory_plot(device, width)
+    above = plots.draw(load, graphs, width, height // 2, has_axis=False)
+    return above + plots.draw(memory, graphs, width, height - len(above)) + below
 
 
 @lru_cache(maxsize=64)
-def _time_axis(extremes: Line, window: int, width: int, border: str) -> Line:
-    start, end = span(f"-{units.duration(window)} ", DIM), span(" now", DIM)
-    middle = lines.join(lines.SPACE, extremes, lines.SPACE) if extremes[0] else EMPTY
-    if (spare := width - sum(map(lines.width, (start, middle, end)))) < 0:
-        is_too_long = lines.width(start) + lines.width(middle) - 1 > width
-        return extremes if is_too_long else lines.spread(start, extremes, width)
-    before, after = (span("─" * each, border) for each in lines.shares(spare, 2))
-    return lines.join(start, before, middle, after, end)
+def _with_axis(footer: Line, axis: str, border: str) -> Line:
+    """The box's bottom edge: the footer, and those of the axis's labels that lie beyond it."""
+    start = axis.find("  ", lines.width(footer)) if footer[0] else 0
+    if start < 0 or not axis.strip():
+        return footer
+    text = _AXIS_BLANKS.sub("─", axis[start:].rjust(len(axis) - lines.width(footer)))
+    text = f" {text[1:]}" if footer[0] else text
+    return lines.join(footer, (text, "".join(border if each == "─" else DIM for each in text)))
 
 
 def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -> list[Line]:
     device, cells, rows = card.device, width - 4, height - 2
-    remarks, sensors, extremes, graph_start = notes.of_device(device), EMPTY, EMPTY, 0
-    if remarks and figures.has_nothing_to_draw(device):
+    remarks, sensors, axis = notes.of_device(device), EMPTY, ""
+    if remarks and plots.has_nothing_to_draw(device, graphs):
         # The room goes to the reason and the fix.
         text, style = remarks.pop(0)
-        body = lines.wrapped(text, cells, style)
-        if len(body) > rows:
-            body[rows - 1 :] = [lines.apart(body[rows - 1 :], lines.SPACE)]
-        elif len(body) < rows and card.owners:
+        body = lines.wrapped(text, cells, style, most=rows)
+        if len(body) < rows and card.owners:
             body.insert(0, cards.owners_text(card, cells))
     else:
         sensors = figures.sensors(device)
-        body = [*_owner_lines(card, cells, rows), figures.memory_row(device, cells)]
-        body += _partitions(device, cells)
-        graph_rows, load = rows - len(body), plots.load_plot(device)
-        body += _graphs(device, load, graphs, cells, graph_rows)
-        if graph_rows < _ROWS_FOR_CAPTION:
-            extremes = plots.range_text(load, graphs, cells)
-            graph_start = _CAPTION_CELLS
-        elif graph_rows < plots.ROWS_FOR_AXIS and cells < _CELLS_FOR_TWO_PLOTS:
-            graph_start = plots.SCALE_CELLS
+        body = _owner_lines(card, cells, rows) + _partitions(device, cells)
+        *drawn, (axis, _) = _graphs(device, graphs, cells, rows - len(body) + 1)
+        body += drawn
     body = (body + [EMPTY] * rows)[:rows]
     footer = EMPTY
     if card.findings or remarks:
@@ -125,7 +113,4 @@ def panel(card: Card, graphs: Graphs, width: int, height: int, selected: bool) -
     title = lines.apart((span(name, figures.title_style(device, selected)), state))
     border = BAD if notes.has_failed(device) else GOOD if device.availability == "free" else DIM
     border = ACCENT if selected else border
-    # A low graph's time axis is the box's bottom edge, unless a note is in its way.
-    if graph_start and lines.width(footer) + 3 <= graph_start:
-        extremes = _time_axis(extremes, graphs.window, cells - graph_start, border)
-    return lines.box(body, width, title, sensors, footer, extremes, border)
+    return lines.box(body, width, title, sensors, _with_axis(footer, axis, border), border)

@@ -1,4 +1,4 @@
-"""A graph with what explains it: a caption, its range, a scale and a time axis, as room allows."""
+"""A graph with what explains it: a caption, a scale and a time axis, as room allows."""
 
 import math
 from typing import NamedTuple
@@ -6,17 +6,22 @@ from typing import NamedTuple
 from accmon import vendors
 from accmon.accounts.history import Key
 from accmon.formatting import units
+from accmon.formatting.text import DASH
+from accmon.model.metrics import explain
 from accmon.model.snapshot import Device
-from accmon.tui.drawing import lines
+from accmon.model.text import clean
+from accmon.tui.drawing import figures, lines
 from accmon.tui.drawing.graphs import Graphs, time_axis
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, Line, span
 
-GAP = span("   ")
 _GIB = 1 << 30
-SCALE_CELLS = 4
-ROWS_FOR_AXIS = 5
+_SCALE_CELLS = 4
 _ROWS_FOR_SCALE = 3
-_CELLS_FOR_SCALE = 26
+_CELLS_FOR_SCALE = 30
+_LOAD_CAPTION_CELLS = len("Util 100%")
+_BRIEF_MEMORY_CELLS = len(" 12.9 GiB 27.1 free")
+_USUAL_MEMORY_CELLS = len(" 12.9/40.0 GiB 27.1 free")
+_WHOLE_MEMORY_CELLS = len(" 12.9/40.0 GiB  27.1 GiB free")
 
 
 class Plot(NamedTuple):
@@ -26,14 +31,25 @@ class Plot(NamedTuple):
     style: str
     # What the top of the graph stands for, in the figure's unit.
     full: float = 100
-    # The figure as a number, in that unit.
-    now: float | None = None
+    # After the figure.
+    aside: Line = EMPTY
+    # Why nothing is added to the graph now. It takes the place of a graph that is empty.
+    why_blank: str = ""
+
+    @property
+    def caption(self) -> Line:
+        return lines.apart((lines.labelled(self.title, self.figure, BOLD), self.aside), lines.SPACE)
 
     def number(self, percent: float) -> str:
         value = percent * self.full / 100
-        if self.style == lines.MEMORY and 0 < value < 0.05:
-            return "<0.1"
         return f"{value:.{1 if self.style == lines.MEMORY and 0 < value < 9.95 else 0}f}"
+
+
+def has_nothing_to_draw(device: Device, graphs: Graphs) -> bool:
+    """A device that has just failed still has graphs, of what led up to it."""
+    if device.utilization_percent is not None or device.memory_used_bytes is not None:
+        return False
+    return not (graphs.has_any(("load", device.id)) or graphs.has_any(("memory", device.id)))
 
 
 def load_text(device: Device) -> str:
@@ -41,69 +57,62 @@ def load_text(device: Device) -> str:
     return mark + units.percent(device.utilization_percent)
 
 
+def _why_unknown(device: Device, key: str) -> str:
+    return clean(explain(device.missing.get(key))) if getattr(device, key) is None else ""
+
+
 def load_plot(device: Device) -> Plot:
-    title, now = vendors.labels_of(device).short_load, device.utilization_percent
-    return Plot(title, load_text(device), ("load", device.id), lines.LOAD, 100, now)
+    title, why = vendors.labels_of(device).short_load, _why_unknown(device, "utilization_percent")
+    return Plot(title, load_text(device), ("load", device.id), lines.LOAD, why_blank=why)
 
 
-def memory_plot(title: str, used: int | None, device: Device, key: Key) -> Plot:
-    full, now = (device.memory_total_bytes or 0) / _GIB, None if used is None else used / _GIB
-    return Plot(title, units.size(used), key, lines.MEMORY, full, now)
+def memory_plot(device: Device, width: int) -> Plot:
+    """A narrow caption leaves out the second unit, and then the total."""
+    title, total = figures.memory_title(device), device.memory_total_bytes
+    figure, free = figures.gibibytes(device.memory_used_bytes), figures.free_figure(device)
+    if total and width >= len(title) + _USUAL_MEMORY_CELLS:
+        figure += f"/{figures.gibibytes(total)}"
+    if width >= len(title) + _WHOLE_MEMORY_CELLS:
+        free = lines.join(lines.SPACE, free, span(" GiB"))
+    return Plot(
+        title,
+        figure if figure == DASH else f"{figure} GiB",
+        ("memory", device.id),
+        lines.MEMORY,
+        (total or 0) / _GIB,
+        EMPTY if figures.free_memory(device) is None else lines.join(free, span(" free", DIM)),
+        _why_unknown(device, "memory_used_bytes") or ("" if total else "its size is unknown"),
+    )
 
 
-def other_plots(device: Device) -> list[Plot]:
-    """Those that the device has readings for, the most wanted first."""
+def held_plot(title: str, held: int | None, total: int | None, key: Key) -> Plot:
+    """Some of a device's memory, against the whole of it."""
+    return Plot(title, units.size(held), key, lines.MEMORY, (total or 0) / _GIB)
+
+
+def sensor_plots(device: Device) -> list[Plot]:
+    """Those that the device has readings for."""
     id, found = device.id, []
     if device.temperature_celsius is not None:
         heat = units.celsius(device.temperature_celsius)
         found.append(Plot("Temp", heat, ("temperature", id), lines.HEAT))
     if device.power_watts is not None and (limit := device.power_limit_watts):
-        power = units.watts(device.power_watts)
-        found.append(
-            Plot(
-                "Package" if device.integrated else "Power",
-                power,
-                ("power", id),
-                lines.POWER,
-                limit,
-                device.power_watts,
-            )
-        )
-    title = "Shared" if device.memory_shared else vendors.labels_of(device).short_memory
-    memory = [memory_plot(title, device.memory_used_bytes, device, ("memory", id))]
-    memory = memory if device.memory_total_bytes else []
-    if device.fan_percent is None:
-        return memory + found
-    return [
-        *found,
-        Plot("Fan", units.percent(device.fan_percent), ("fan", id), lines.HOST),
-        *memory,
-    ]
+        title, power = "Package" if device.integrated else "Power", units.watts(device.power_watts)
+        found.append(Plot(title, power, ("power", id), lines.POWER, limit))
+    if device.fan_percent is not None:
+        found.append(Plot("Fan", units.percent(device.fan_percent), ("fan", id), lines.HOST))
+    return found
 
 
-def range_text(plot: Plot, graphs: Graphs, width: int) -> Line:
-    """The whole of it, or only the highest, or nothing."""
-    if width < len("max 100") or not plot.full or not (found := graphs.range_of(plot.key)):
-        return EMPTY
-    percents: tuple[float, ...] = found
-    if plot.now is not None:
-        # The history is rounded to 1%, and the range must not contradict the figure beside it.
-        now = 100 * plot.now / plot.full
-        low, middle, high = (now if each == round(now) else each for each in found)
-        percents = (min(low, now), middle, max(high, now))
-    least, mean, most = map(plot.number, percents)
-    whole = f"min {least}  mean {mean}  max {most}"
-    return span(whole if width >= len("min 100  mean 100  max 100") else f"max {most}", DIM)
-
-
-def draw(plot: Plot, graphs: Graphs, width: int, height: int) -> list[Line]:
-    """Exactly that size, with the caption on top."""
-    caption = lines.labelled(plot.title, plot.figure, BOLD)
-    extremes = range_text(plot, graphs, width - lines.width(caption) - 2)
-    has_axis = height >= ROWS_FOR_AXIS
+def draw(plot: Plot, graphs: Graphs, width: int, height: int, has_axis: bool = True) -> list[Line]:
+    """Exactly that size, with the caption on top, and the time axis as the last line."""
     rows = max(height - 1 - int(has_axis), 1)
+    caption = lines.fit(plot.caption, width)
+    if plot.why_blank and not graphs.has_any(plot.key):
+        why = lines.wrapped(plot.why_blank, width, DIM, most=rows)
+        return [lines.fit(each, width) for each in (caption, *why, *[EMPTY] * height)][:height]
     has_scale = rows >= _ROWS_FOR_SCALE and width >= _CELLS_FOR_SCALE and plot.full > 0
-    cells = width - SCALE_CELLS if has_scale else width
+    cells = width - _SCALE_CELLS if has_scale else width
     drawn = graphs.draw(plot.key, cells, rows, plot.style)
     if has_axis:
         drawn.append(time_axis(graphs.window, max(cells, 0)))
@@ -113,7 +122,23 @@ def draw(plot: Plot, graphs: Graphs, width: int, height: int) -> list[Line]:
             marks[rows // 2] = plot.number(50)
         scale = [span(f"{marks.get(row, ''):>3} "[:4], DIM) for row in range(len(drawn))]
         drawn = lines.side_by_side([scale, drawn])
-    return [lines.spread(caption, extremes, width), *drawn][:height]
+    return [caption, *drawn][:height]
+
+
+def pair_widths(width: int, longest_title: int) -> tuple[int, int]:
+    """Of the load and the memory, side by side: equal, unless the memory's caption needs more."""
+    both = width - len(lines.GAP[0])
+    memory = max(both // 2, min(longest_title + _BRIEF_MEMORY_CELLS, both - _LOAD_CAPTION_CELLS))
+    return both - memory, memory
+
+
+def pair(
+    device: Device, graphs: Graphs, widths: tuple[int, int], height: int, has_axis: bool = True
+) -> list[Line]:
+    """The load, and beside it the memory."""
+    both = zip((load_plot(device), memory_plot(device, widths[1])), widths, strict=True)
+    blocks = [draw(plot, graphs, cells, height, has_axis) for plot, cells in both]
+    return lines.side_by_side(blocks, lines.GAP)
 
 
 def grid(wanted: list[Plot], graphs: Graphs, width: int, across: int, height: int) -> list[Line]:
@@ -121,7 +146,7 @@ def grid(wanted: list[Plot], graphs: Graphs, width: int, across: int, height: in
     drawn = []
     for row in range(math.ceil(len(wanted) / across)):
         own = wanted[row * across : (row + 1) * across]
-        widths = lines.shares(width - len(GAP[0]) * (len(own) - 1), len(own))
+        widths = lines.shares(width - len(lines.GAP[0]) * (len(own) - 1), len(own))
         blocks = [draw(each, graphs, n, height) for each, n in zip(own, widths, strict=True)]
-        drawn += lines.side_by_side(blocks, GAP)
+        drawn += lines.side_by_side(blocks, lines.GAP)
     return drawn

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from accmon import vendors
-from accmon.formatting.text import fit, shorten
+from accmon.formatting.text import fit
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card
-from accmon.tui.drawing.graphs import Graphs, bar, time_axis
+from accmon.tui.drawing.graphs import Graphs, time_axis
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, SPACE, Line, span
 
 _LEAST_OWNER, _AMPLE_OWNER, _MOST_OWNER = 16, 24, 44
 # A user, a job's number and name, and a finding.
 _WHOLE_OWNER = 28
-_LEAST_GRAPH = 8
-_LEAST_TEXT, _MOST_TEXT = 50, 66
+# For the two graphs together.
+_LEAST_GRAPHS, _USUAL_GRAPHS = 6, 15
+_LEAST_TEXT, _MOST_TEXT = 36, 56
+_LEAST_PAIR = 36
 
 
 class Widths(NamedTuple):
@@ -25,13 +27,13 @@ class Widths(NamedTuple):
     label: int
     state: int
     load: int
-    name: int = 0
-    owner: int = 0
-    heat: int = 0
-    power: int = 0
-    graph: int = 0
-    bar: int = 0
-    has_mixed_kinds: bool = False
+    memory_title: int
+    has_mixed_kinds: bool
+    name: int
+    owner: int
+    heat: int
+    power: int
+    graphs: int
 
 
 def widths_of(devices: Sequence[Device], width: int) -> Widths:
@@ -40,37 +42,38 @@ def widths_of(devices: Sequence[Device], width: int) -> Widths:
     names = {figures.model_name(each) for each in devices}
     label = max(len(str(each.index)) for each in devices) + 1 + int(mixed_kinds)
     state = min(max(len(figures.availability(each)[0]) for each in devices), 12)
-    heat = 5 if any(each.can_report("temperature_celsius") for each in devices) else 0
+    heats = (each.temperature_celsius for each in devices if each.can_report("temperature_celsius"))
+    heat = max((4 if round(each or 0) < 100 else 5 for each in heats), default=0)
     has_power, longest = (
         any(each.can_report("power_watts") for each in devices),
         max(map(len, names)),
     )
     watts = 5 if all(0 < (each.power_limit_watts or 0) < 800 for each in devices) else 6
-    sizes = dict.fromkeys(("name", "owner", "heat", "power", "graph", "bar"), 0)
+    sizes = dict.fromkeys(("name", "owner", "heat", "power", "graphs"), 0)
     load = 5 if any(each.estimated for each in devices) else 4
-    # The memory used and free take 4 cells each, and each of these five parts has a blank.
-    left = width - label - state - load - 13
+    title = max(len(figures.memory_title(each)) for each in devices)
+    # The memory used and free take 4 cells each. Each of these five parts has a blank, and so has
+    # the second graph.
+    left = width - label - state - load - 14
     for part, cells in (
-        ("heat", heat),
+        ("graphs", _LEAST_GRAPHS),
         ("owner", _LEAST_OWNER // 2),
-        ("graph", _LEAST_GRAPH // 2),
-        ("bar", 6),
+        ("heat", heat),
         ("owner", _LEAST_OWNER),
-        ("graph", _LEAST_GRAPH),
+        ("graphs", _USUAL_GRAPHS),
         ("name", min(longest, 12) if len(names) > 1 else 0),
         ("owner", _AMPLE_OWNER),
         ("power", watts if has_power else 0),
         ("owner", _WHOLE_OWNER),
-        ("graph", width // 7),
-        ("bar", width // 9),
+        ("graphs", width * 3 // 10),
         ("power", 11 if has_power and width >= 100 else 0),
         ("name", min(longest, 24) if len(names) > 1 else 0),
         ("owner", min(width // 4, _MOST_OWNER)),
     ):
         if 0 < (cost := cells - sizes[part] + int(not sizes[part])) <= left and cells:
             sizes[part], left = cells, left - cost
-    sizes["graph"] += max(left, 0) if sizes["graph"] else 0
-    return Widths(label, state, load, has_mixed_kinds=mixed_kinds, **sizes)
+    sizes["graphs"] += max(left, 0) if sizes["graphs"] else 0
+    return Widths(label, state, load, title, mixed_kinds, **sizes)
 
 
 def _lead(device: Device, widths: Widths, selected: bool) -> Line:
@@ -89,16 +92,16 @@ def titles(devices: Sequence[Device], widths: Widths, window: int) -> Line:
     if len({figures.model_name(each) for each in devices}) == 1:
         name = figures.short_name(devices[0])
     lead = sum(each + 1 for each in (widths.label, widths.state, widths.name, widths.owner) if each)
-    unit = f"{labels.short_memory.upper()}, GiB" if widths.bar >= 12 else "GiB"
-    memory = fit(unit.center(widths.bar), widths.bar)
+    memory_cells, load_cells = lines.shares(widths.graphs, 2)
+    unit = f"{labels.short_memory.upper()} GiB"
     parts = (
         fit(f" {len(devices)}x {name}" if name else "", lead - 1),
         fit("TEMP", widths.heat, right=True),
         fit("POWER", widths.power, right=True),
         fit(labels.short_load.upper(), widths.load, right=True),
-        time_axis(window, widths.graph)[0] if widths.graph >= _LEAST_GRAPH else " " * widths.graph,
+        time_axis(window, load_cells)[0],
         "USED",
-        memory,
+        fit((unit if len(unit) <= memory_cells else "GiB").center(memory_cells), memory_cells),
         "FREE",
     )
     return span(" ".join(filter(None, parts)) + " ", lines.HEADING)
@@ -107,7 +110,7 @@ def titles(devices: Sequence[Device], widths: Widths, window: int) -> Line:
 def line(card: Card, graphs: Graphs, widths: Widths, selected: bool) -> Line:
     device = card.device
     parts = [_lead(device, widths, selected), span(fit(figures.model_name(device), widths.name))]
-    if figures.has_nothing_to_draw(device) and (remarks := notes.of_device(device)):
+    if plots.has_nothing_to_draw(device, graphs) and (remarks := notes.of_device(device)):
         owners = cards.owners_and_flag(card, widths.owner) if card.owners else EMPTY
         return lines.apart((*parts, owners, span(*remarks[0])), SPACE)
     heat, power = span(" " * widths.heat), span(" " * widths.power)
@@ -116,58 +119,56 @@ def line(card: Card, graphs: Graphs, widths: Widths, selected: bool) -> Line:
     if widths.power and device.can_report("power_watts"):
         text = figures.power(device, with_limit=widths.power > 6)[0]
         power = span(text.rjust(widths.power))
+    memory_cells, load_cells = lines.shares(widths.graphs, 2)
     parts += [
         cards.owners_and_flag(card, widths.owner),
         heat,
         power,
         span(plots.load_text(device).rjust(widths.load), BOLD),
-        graphs.sparkline(("load", device.id), widths.graph, lines.LOAD),
-        span(figures.gibibytes(device.memory_used_bytes).rjust(4)),
-        bar(device.memory_percent, widths.bar, lines.MEMORY),
-        span(figures.gibibytes(figures.free_memory(device)).rjust(4), figures.memory_style(device)),
+        graphs.sparkline(("load", device.id), load_cells, lines.LOAD),
+        span(figures.gibibytes(device.memory_used_bytes).rjust(4), BOLD),
+        graphs.sparkline(("memory", device.id), memory_cells, lines.MEMORY),
+        figures.free_figure(device),
     ]
     return lines.apart(parts, SPACE)
 
 
-def _text_cells(width: int) -> int:
-    return min(max(width * 3 // 5, _LEAST_TEXT), _MOST_TEXT, width)
+def _compact_cells(widths: Widths, width: int) -> tuple[int, tuple[int, int]]:
+    """Of the text, and of the two graphs. A gap follows the text, and a blank ends the line."""
+    text = max(min(max(width * 2 // 5, _LEAST_TEXT), _MOST_TEXT, width - 3 - _LEAST_PAIR), 0)
+    return text, plots.pair_widths(width - 3 - text, widths.memory_title)
 
 
-def compact_axis(window: int, width: int) -> Line:
-    cells = _text_cells(width)
-    return lines.fit(
-        lines.indented([time_axis(window, max(width - cells - 1, 0))], cells)[0], width
-    )
+def compact_axis(widths: Widths, window: int, width: int) -> Line:
+    text, pair = _compact_cells(widths, width)
+    axes = (time_axis(window, max(cells, 0)) for cells in pair)
+    return lines.fit(lines.apart((span(" " * text), *axes)), width)
 
 
 def compact(
     card: Card, graphs: Graphs, widths: Widths, width: int, height: int, selected: bool
 ) -> list[Line]:
-    """Text at the left, and beside it a graph of the load as high as the text."""
+    """Text, and beside it the load and the memory, each a graph under its figures."""
     device, margin = card.device, widths.label + 1
     lead, name = _lead(device, widths, selected), figures.short_name(device)
-    if figures.has_nothing_to_draw(device) and (remarks := notes.of_device(device)):
+
+    def block(drawn: list[Line], cells: int) -> list[Line]:
+        return [lines.fit(each, cells) for each in (drawn + [EMPTY] * height)[:height]]
+
+    if plots.has_nothing_to_draw(device, graphs) and (remarks := notes.of_device(device)):
         text, style = remarks[0]
         first = lines.apart((lead, span(name, DIM), cards.owners_text(card, width // 2)), SPACE)
-        drawn = [first, *lines.indented(lines.wrapped(text, width - margin, style), margin)]
-        return [lines.fit(each, width) for each in (drawn + [EMPTY] * height)[:height]]
-    cells = _text_cells(width)
-    load = span(f"{plots.load_text(device):>5} ", BOLD)
-    sensors = figures.sensors(device, with_limit=cells >= 56)
-    right = lines.join(sensors, load) if height == 2 else load
-    owners = cards.owners_and_flag(card, max(cells - lines.width(lead) - lines.width(right) - 2, 0))
-    inner = cells - margin - 1
-    if height == 2:
-        name = name if len(name) <= inner - 38 else figures.model_name(device)
-        named = span(shorten(name, inner - 32) + " ", DIM) if inner >= 40 else EMPTY
-        rest = [lines.join(named, figures.memory_row(device, inner - lines.width(named), False))]
-    else:
-        rest = [lines.spread(span(name, DIM), sensors, inner), figures.memory_row(device, inner)]
-    if height > 3:
-        extremes = plots.range_text(plots.load_plot(device), graphs, inner)
-        facts = lines.as_many_as_fit(figures.facts(device), inner - lines.width(extremes) - 2)
-        rest.append(lines.spread(facts, extremes, inner))
-    text_rows = [lines.spread(lines.join(lead, SPACE, owners), right, cells)]
-    text_rows += [lines.fit(each, cells) for each in lines.indented(rest, margin)]
-    graph = graphs.draw(("load", device.id), width - cells - 1, height, lines.LOAD)
-    return [lines.fit(each, width) for each in lines.side_by_side([text_rows, graph])]
+        reason = lines.wrapped(text, width - margin, style, most=height - 1)
+        return block([first, *lines.indented(reason, margin)], width)
+    cells, pair = _compact_cells(widths, width)
+    inner = cells - margin
+    owners = cards.owners_and_flag(card, max(cells - lines.width(lead) - 1, 0))
+    sensors = figures.sensors(device, with_limit=cells >= _LEAST_TEXT)
+    room = max(inner - lines.width(sensors) - 1, 0)
+    name = name if len(name) <= room else figures.model_name(device)
+    rest = [lines.join(span(fit(name, room), DIM), SPACE, sensors)]
+    if height > 2:
+        rest.append(lines.as_many_as_fit(figures.facts(device), inner))
+    texts = block([lines.join(lead, SPACE, owners), *lines.indented(rest, margin)], cells)
+    drawn = plots.pair(device, graphs, pair, height, has_axis=False)
+    return block(lines.side_by_side([texts, drawn], lines.GAP), width)

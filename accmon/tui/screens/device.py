@@ -17,14 +17,11 @@ from accmon.outputs.columns import Column, column
 from accmon.outputs.process_columns import process_rows
 from accmon.outputs.tables import table
 from accmon.tui.drawing import cards, figures, grid, lines, notes, plots
-from accmon.tui.drawing.layout import Layout
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, WARN, Line, span
 from accmon.tui.drawing.readings import large_plots, process_lines, readings, section
 from accmon.tui.screens.base import bind
 from accmon.tui.screens.documents import DetailsPage
 from accmon.tui.state import State
-
-_WIDEST_BAR_ROW = 100
 
 
 def _milliseconds(seconds: float | None) -> str:
@@ -83,9 +80,10 @@ class DeviceScreen(DetailsPage):
             span(units.text(device.bus_id), DIM),
             span(clean(device.id), DIM),
         )
-        memory = figures.memory_row(device, min(width - 2, _WIDEST_BAR_ROW))
-        drawn = [lines.apart(names), *lines.indented([memory])]
-        for text, style in notes.of_device(device) + grid.notes_under([card], Layout("panels")):
+        load, memory = plots.load_plot(device), plots.memory_plot(device, width - 2)
+        now = lines.apart((load.caption, memory.caption))
+        drawn = [lines.apart(names), *lines.indented([now])]
+        for text, style in notes.of_device(device) + grid.finding_notes([card]):
             drawn += lines.paragraph(text, width, style)
         rows = [row for row in process_rows(whole) if row.device.id == device.id]
         if rows:
@@ -98,7 +96,7 @@ class DeviceScreen(DetailsPage):
             )
             given = cards.owners_text(card, width - len(words) - 4)
             drawn += [EMPTY, lines.apart((span(f" {words}", DIM), given))]
-        wanted = [plots.load_plot(device), *plots.other_plots(device)]
+        wanted = [load, memory, *plots.sensor_plots(device)]
         drawn += large_plots(wanted, self.state.graphs_of(watch, whole), width, height)
         drawn += readings(device, filter(device.can_report, metrics_of(Device)), width)
         instances = map(span, phrases.instance_lines(device))

@@ -84,7 +84,8 @@ class DevicesScreen(WorkPage[ProcessRow]):
             devices=(len(cards), len(whole.devices)),
         )
         findings = len({each for card in cards for each in card.findings})
-        wants = 1 + len(self._table.rows) + findings
+        failures = sum(map(notes.has_failed, snapshot.devices))
+        wants = 1 + len(self._table.rows) + findings + failures
         if (
             wants >= self._table_wants
             or abs(whole.timestamp - self._wanted_at) > _KEEP_ROWS_SECONDS

@@ -53,6 +53,7 @@ _MARKS = (
     ("unusable", "no job can start on it; the Doctor tab says why"),
     ("! starved", "a finding; f shows its evidence and advice"),
     ("▆ ░ ┊", "a column's mean; up to its peak; a spike in one row"),
+    ("▆█▆", "memory is drawn at its peak, and yellow from 95% full"),
     ("– ~", "unknown, never 0, as is a gap in a graph; an estimate"),
     ("(GPU 0)", "a job was given it, and has not been seen on it"),
 )

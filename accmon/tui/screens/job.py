@@ -6,6 +6,8 @@ from textual.binding import BindingType
 from textual.geometry import Size
 
 from accmon.accounts import verdicts
+from accmon.accounts.device import DeviceAccount
+from accmon.accounts.job_on_device import JobOnDevice
 from accmon.accounts.watch import Watch, process_key
 from accmon.formatting import units
 from accmon.formatting.text import DASH
@@ -15,17 +17,16 @@ from accmon.outputs.job_columns import JobRow, energy_of
 from accmon.outputs.process_columns import ProcessRow, process_rows
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.figures import gibibytes
-from accmon.tui.drawing.graphs import Graphs, bar
+from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, TITLE, WARN, Line, span
-from accmon.tui.drawing.plots import Plot, memory_plot
+from accmon.tui.drawing.plots import Plot, held_plot
 from accmon.tui.drawing.readings import findings_of, headed, large_plots, pairs, process_lines
 from accmon.tui.screens.inspecting import InspectingPage
 from accmon.tui.signals import SIGNAL_KEY, ask_to_signal, processes_of_job
 from accmon.tui.state import State
 
 # The label, the mean, the peak, and the memory's figures, in a device's line.
-_FIGURES_CELLS = 46
-_WIDEST_BAR = 24
+_FIGURES_CELLS = 42
 
 
 class JobScreen(InspectingPage):
@@ -81,26 +82,36 @@ class JobScreen(InspectingPage):
         usage = self._watch.ledger.usages.get(self._job_id) if row.current else None
         load = units.percent(usage.known_percent if usage else None)
         wanted = [Plot("Utilisation", load, ("job", self._job_id), lines.LOAD)]
-        if own:
-            # The one that would run out first.
-            largest = max(own, key=lambda each: each.process.device_memory_bytes or 0)
-            process, device = largest.process, largest.device
-            title, key = clean(f"Memory on {device.label}"), process_key("held", process)
-            wanted.append(memory_plot(title, process.device_memory_bytes, device, key))
+        # The memory that would run out first.
+        if held := [each for each in own if each.process.device_memory_bytes is not None]:
+            largest = max(held, key=lambda each: each.process.device_memory_bytes or 0)
+            title = clean(f"Memory on {largest.device.label}")
+            used, total = largest.process.device_memory_bytes, largest.device.memory_total_bytes
+            wanted.append(held_plot(title, used, total, process_key("held", largest.process)))
+        elif opened := [pair for pair in _places(row) if pair[1].opened]:
+            # A process's graph ends with it, and some drivers give it none. The device's remains.
+            device, place = max(opened, key=lambda pair: pair[1].peak_memory_bytes or 0)
+            used = next((e.device.memory_used_bytes for e in own if e.device.id == device.id), None)
+            title = clean(f"All memory on {device.label}")
+            wanted.append(held_plot(title, used, place.capacity_bytes, ("memory", device.id)))
         return wanted
 
 
+def _places(row: JobRow) -> list[tuple[DeviceAccount, JobOnDevice]]:
+    known, on_devices = row.ledger.devices, row.account.on_devices or {}
+    places = [(known[id], each) for id, each in on_devices.items() if id in known]
+    return sorted(places, key=lambda pair: (pair[0].kind, pair[0].index))
+
+
 def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
-    """The job's own figures on each device, and the whole device's load."""
-    account, known = row.account, row.ledger.devices
-    places = [(known[id], each) for id, each in (account.on_devices or {}).items() if id in known]
-    if not places:
+    """The job's own figures on each device, and the whole device's load and memory."""
+    if not (places := _places(row)):
         return []
-    bar_cells = min(max(width - _FIGURES_CELLS, 0) // 3, _WIDEST_BAR)
-    graph_cells = max(width - _FIGURES_CELLS - bar_cells, 0)
-    titles = f"{'ON':<7}{'MEAN':>5}{'PEAK':>6}{'PEAK MEM':>17}{'':{bar_cells + 9}}DEVICE'S LOAD"
+    account, cells = row.account, max(width - _FIGURES_CELLS - 2, 0) // 2
+    titles = f"{'ON':<7}{'MEAN':>5}{'PEAK':>6}{'PEAK MEM':>17}".ljust(_FIGURES_CELLS)
+    titles += "DEVICE'S LOAD".ljust(cells) + "  DEVICE'S MEMORY"
     drawn = [EMPTY, span(titles, BOLD)]
-    for device, place in sorted(places, key=lambda pair: (pair[0].kind, pair[0].index)):
+    for device, place in places:
         label = span(f"{clean(device.label):<7}", TITLE)
         if not place.opened:
             drawn.append(lines.join(label, span(" given, and not seen on it", WARN)))
@@ -112,10 +123,11 @@ def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
         drawn.append(
             lines.join(
                 label,
-                span(f"{mean:>5}{peak:>6}{memory:>17}  "),
-                bar(percent, bar_cells, lines.MEMORY),
+                span(f"{mean:>5}{peak:>6}{memory:>17}"),
                 span(f"{units.percent(percent):>5}  ", DIM),
-                graphs.sparkline(("load", device.id), graph_cells, lines.LOAD),
+                graphs.sparkline(("load", device.id), cells, lines.LOAD),
+                lines.GAP,
+                graphs.sparkline(("memory", device.id), cells, lines.MEMORY),
             )
         )
     return drawn

@@ -18,7 +18,7 @@ from accmon.outputs.job_columns import JobRow
 from accmon.outputs.process_columns import ProcessRow, command_of
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import DIM, TITLE, WARN, Line, span
-from accmon.tui.drawing.plots import Plot, memory_plot
+from accmon.tui.drawing.plots import Plot, held_plot
 from accmon.tui.drawing.readings import findings_of, headed, large_plots, readings, section
 from accmon.tui.screens.base import bind
 from accmon.tui.screens.inspecting import InspectingPage
@@ -88,7 +88,9 @@ class ProcessScreen(InspectingPage):
         held = listed.device_memory_bytes if listed else None
         wanted = [
             Plot("Device share", share, process_key("share", process), lines.LOAD),
-            memory_plot("Device memory", held, device, process_key("held", process)),
+            held_plot(
+                "Device memory", held, device.memory_total_bytes, process_key("held", process)
+            ),
         ]
         drawn += large_plots(wanted, self.state.graphs_of(watch, latest), width, height * 2 // 3)
         if listed:
