@@ -21,6 +21,9 @@ _MEANS = "mean "
 # A series with this before its `what` has the peaks within each tick, and raises the other's.
 BURSTS = "bursts of "
 _CELLS = [bytes([cell]) for cell in range(102)]
+# A column keeps its cells as it scrolls, so all but the newest are met again on the next tick.
+_column_mean = lru_cache(maxsize=2048)(mean_of)
+_column_peak: Callable[[bytes], int] = lru_cache(maxsize=2048)(max)
 
 # What is measured, and of which device, job or process.
 Key = tuple[str, str]
@@ -98,8 +101,8 @@ class History:
             # A flat graph, as those of memory and of idle devices mostly are.
             return Columns(means[:count], means[:count])
         return Columns(
-            bytes([mean_of(means[each]) for each in spans]),
-            bytes([max(peaks[each]) for each in spans]),
+            bytes([_column_mean(means[each]) for each in spans]),
+            bytes([_column_peak(peaks[each]) for each in spans]),
         )
 
     def _cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:

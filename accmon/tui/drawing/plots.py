@@ -1,6 +1,7 @@
 """A graph with what explains it: a caption, a scale and a time axis, as room allows."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from accmon import vendors
@@ -38,11 +39,7 @@ class Plot(NamedTuple):
 
     @property
     def caption(self) -> Line:
-        return lines.apart((lines.labelled(self.title, self.figure, BOLD), self.aside), lines.SPACE)
-
-    def number(self, percent: float) -> str:
-        value = percent * self.full / 100
-        return f"{value:.{1 if self.style == lines.MEMORY and 0 < value < 9.95 else 0}f}"
+        return lines.join(lines.labelled(self.title, self.figure, BOLD), self.aside)
 
 
 def has_nothing_to_draw(device: Device, graphs: Graphs) -> bool:
@@ -80,7 +77,9 @@ def memory_plot(device: Device, width: int) -> Plot:
         ("memory", device.id),
         lines.MEMORY,
         (total or 0) / _GIB,
-        EMPTY if figures.free_memory(device) is None else lines.join(free, span(" free", DIM)),
+        EMPTY
+        if figures.free_memory(device) is None
+        else lines.join(lines.SPACE, free, span(" free", DIM)),
         _why_unknown(device, "memory_used_bytes") or ("" if total else "its size is unknown"),
     )
 
@@ -104,6 +103,19 @@ def sensor_plots(device: Device) -> list[Plot]:
     return found
 
 
+@lru_cache(maxsize=64)
+def _scale(full: float, style: str, rows: int) -> list[Line]:
+    """For a graph of that many rows, and a blank for its time axis."""
+
+    def number(value: float) -> str:
+        return f"{value:.{1 if style == lines.MEMORY and value < 9.95 else 0}f}"
+
+    marks = {0: number(full), rows - 1: "0"}
+    if rows >= 2 * _ROWS_FOR_SCALE + 1:
+        marks[rows // 2] = number(full / 2)
+    return [span(f"{marks.get(row, ''):>3} "[:_SCALE_CELLS], DIM) for row in range(rows + 1)]
+
+
 def draw(plot: Plot, graphs: Graphs, width: int, height: int, has_axis: bool = True) -> list[Line]:
     """Exactly that size, with the caption on top, and the time axis as the last line."""
     rows = max(height - 1 - int(has_axis), 1)
@@ -117,11 +129,7 @@ def draw(plot: Plot, graphs: Graphs, width: int, height: int, has_axis: bool = T
     if has_axis:
         drawn.append(time_axis(graphs.window, max(cells, 0)))
     if has_scale:
-        marks = {0: plot.number(100), rows - 1: "0"}
-        if rows >= 2 * _ROWS_FOR_SCALE + 1:
-            marks[rows // 2] = plot.number(50)
-        scale = [span(f"{marks.get(row, ''):>3} "[:4], DIM) for row in range(len(drawn))]
-        drawn = lines.side_by_side([scale, drawn])
+        drawn = list(map(lines.join, _scale(plot.full, plot.style, rows), drawn))
     return [caption, *drawn][:height]
 
 
