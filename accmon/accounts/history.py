@@ -98,12 +98,21 @@ class History:
             starts = [each.start for each in spans]
             return Columns(bytes([means[at] for at in starts]), bytes([peaks[at] for at in starts]))
         if means == peaks and means.count(means[0]) == len(means):
-            # A flat graph, as those of memory and of idle devices mostly are.
+            # A flat graph, as those of idle devices mostly are.
             return Columns(means[:count], means[:count])
         return Columns(
-            bytes([_column_mean(means[each]) for each in spans]),
-            bytes([_column_peak(peaks[each]) for each in spans]),
+            bytes(map(_column_mean, map(means.__getitem__, spans))),
+            bytes(map(_column_peak, map(peaks.__getitem__, spans))),
         )
+
+    def peaks(self, key: Key, now: float, window: int, count: int) -> bytes:
+        """Those of `columns`, at half the cost, for a series that has no bursts."""
+        tier, first, end, spans = _grid(int(now), window, count)
+        if not (cells := self._own_cells(key, tier, first, end)[1]):
+            return bytes(count)
+        if cells.count(cells[0]) == len(cells):
+            return cells[:1] * count
+        return bytes(map(_column_peak, map(cells.__getitem__, spans)))
 
     def _cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
         """Its means, and its peaks with those of its bursts."""

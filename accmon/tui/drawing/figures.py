@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from accmon import vendors
 from accmon.accounts.events import HOT_CELSIUS
+from accmon.accounts.watch import percent_of
 from accmon.formatting import units
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
@@ -96,10 +97,10 @@ def memory_title(device: Device) -> str:
     return "Shared" if device.memory_shared else vendors.labels_of(device).short_memory
 
 
-def free_figure(device: Device) -> Line:
+def free_figure(used: int | None, total: int | None, free: int | None) -> Line:
     """In GiB."""
-    is_nearly_full = round(device.memory_percent or 0) >= NEARLY_FULL_PERCENT
-    return span(gibibytes(free_memory(device)).rjust(4), WARN if is_nearly_full else PLAIN)
+    is_nearly_full = (percent_of(used, total) or 0) >= NEARLY_FULL_PERCENT
+    return span(gibibytes(free).rjust(4), WARN if is_nearly_full else PLAIN)
 
 
 def facts(device: Device) -> Iterator[Line]:

@@ -35,9 +35,9 @@ class Graphs(NamedTuple):
     def draw(self, key: Key, width: int, height: int, style: str) -> list[Line]:
         if width <= 0:
             return [span("")] * height
-        means, peaks = self.history.columns(key, self.now, self.window, width)
         if style == MEMORY:
-            return list(_memory_rows(peaks, height))
+            return list(_memory_rows(self.history.peaks(key, self.now, self.window, width), height))
+        means, peaks = self.history.columns(key, self.now, self.window, width)
         columns = "".join(map(_column, means, peaks, [height] * width))
         return [(columns[row::height], style * width) for row in range(height)]
 
@@ -45,7 +45,7 @@ class Graphs(NamedTuple):
         return self.draw(key, width, 1, style)[0]
 
     def has_any(self, key: Key) -> bool:
-        return any(self.history.columns(key, self.now, self.window, _CELLS_A_TICK).peaks)
+        return any(self.history.peaks(key, self.now, self.window, _CELLS_A_TICK))
 
 
 def _eighths(cell: int, height: int) -> int:

@@ -64,24 +64,26 @@ def load_plot(device: Device) -> Plot:
 
 
 def memory_plot(device: Device, width: int) -> Plot:
-    """A narrow caption leaves out the second unit, and then the total."""
-    title, total = figures.memory_title(device), device.memory_total_bytes
-    figure, free = figures.gibibytes(device.memory_used_bytes), figures.free_figure(device)
-    if total and width >= len(title) + _USUAL_MEMORY_CELLS:
+    used, total = device.memory_used_bytes, device.memory_total_bytes
+    why = _why_unknown(device, "memory_used_bytes") or ("" if total else "its size is unknown")
+    title = figures.memory_title(device)
+    figure, free = _memory_figures(used, total, figures.free_memory(device), width - len(title))
+    return Plot(title, figure, ("memory", device.id), lines.MEMORY, (total or 0) / _GIB, free, why)
+
+
+@lru_cache(maxsize=64)
+def _memory_figures(
+    used: int | None, total: int | None, free: int | None, width: int
+) -> tuple[str, Line]:
+    """What is used, and what is free. A narrow caption loses the second unit, then the total."""
+    figure = figures.gibibytes(used)
+    if total and width >= _USUAL_MEMORY_CELLS:
         figure += f"/{figures.gibibytes(total)}"
-    if width >= len(title) + _WHOLE_MEMORY_CELLS:
-        free = lines.join(lines.SPACE, free, span(" GiB"))
-    return Plot(
-        title,
-        figure if figure == DASH else f"{figure} GiB",
-        ("memory", device.id),
-        lines.MEMORY,
-        (total or 0) / _GIB,
-        EMPTY
-        if figures.free_memory(device) is None
-        else lines.join(lines.SPACE, free, span(" free", DIM)),
-        _why_unknown(device, "memory_used_bytes") or ("" if total else "its size is unknown"),
-    )
+    rest = lines.join(lines.SPACE, figures.free_figure(used, total, free))
+    if width >= _WHOLE_MEMORY_CELLS:
+        rest = lines.join(lines.SPACE, rest, span(" GiB"))
+    rest = EMPTY if free is None else lines.join(rest, span(" free", DIM))
+    return figure if figure == DASH else f"{figure} GiB", rest
 
 
 def held_plot(title: str, held: int | None, total: int | None, key: Key) -> Plot:

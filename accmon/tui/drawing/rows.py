@@ -120,15 +120,16 @@ def line(card: Card, graphs: Graphs, widths: Widths, selected: bool) -> Line:
         text = figures.power(device, with_limit=widths.power > 6)[0]
         power = span(text.rjust(widths.power))
     memory_cells, load_cells = lines.shares(widths.graphs, 2)
+    used, total = device.memory_used_bytes, device.memory_total_bytes
     parts += [
         cards.owners_and_flag(card, widths.owner),
         heat,
         power,
         span(plots.load_text(device).rjust(widths.load), BOLD),
         graphs.sparkline(("load", device.id), load_cells, lines.LOAD),
-        span(figures.gibibytes(device.memory_used_bytes).rjust(4), BOLD),
+        span(figures.gibibytes(used).rjust(4), BOLD),
         graphs.sparkline(("memory", device.id), memory_cells, lines.MEMORY),
-        figures.free_figure(device),
+        figures.free_figure(used, total, figures.free_memory(device)),
     ]
     return lines.apart(parts, SPACE)
 
