@@ -21,6 +21,9 @@ _MEANS = "mean "
 # A series with this before its `what` has the peaks within each tick, and raises the other's.
 BURSTS = "bursts of "
 _CELLS = [bytes([cell]) for cell in range(102)]
+# A column keeps its cells as it scrolls, so all but the newest are met again on the next tick.
+_column_mean = lru_cache(maxsize=2048)(mean_of)
+_column_peak: Callable[[bytes], int] = lru_cache(maxsize=2048)(max)
 
 # What is measured, and of which device, job or process.
 Key = tuple[str, str]
@@ -40,14 +43,6 @@ class Columns(NamedTuple):
 
     means: bytes
     peaks: bytes
-
-
-class Range(NamedTuple):
-    """In percent. `most` is the highest peak."""
-
-    least: int
-    mean: int
-    most: int
 
 
 class History:
@@ -103,23 +98,21 @@ class History:
             starts = [each.start for each in spans]
             return Columns(bytes([means[at] for at in starts]), bytes([peaks[at] for at in starts]))
         if means == peaks and means.count(means[0]) == len(means):
-            # A flat graph, as those of memory and of idle devices mostly are.
+            # A flat graph, as those of idle devices mostly are.
             return Columns(means[:count], means[:count])
         return Columns(
-            bytes([mean_of(means[each]) for each in spans]),
-            bytes([max(peaks[each]) for each in spans]),
+            bytes(map(_column_mean, map(means.__getitem__, spans))),
+            bytes(map(_column_peak, map(peaks.__getitem__, spans))),
         )
 
-    def range_of(self, key: Key, now: float, window: int) -> Range | None:
-        """Over the last `window` seconds. None where no mean is known."""
-        tier = _tier_of(window)
-        end = int(now) // TIERS[tier][0] + 1
-        span = tier, end - window // TIERS[tier][0], end
-        means, peaks = self._own_cells(key, *span)
-        if not (known := means.replace(b"\0", b"")):
-            return None
-        _, bursts = self._own_cells((BURSTS + key[0], key[1]), *span)
-        return Range(min(known) - 1, mean_of(known) - 1, max(peaks + bursts) - 1)
+    def peaks(self, key: Key, now: float, window: int, count: int) -> bytes:
+        """Those of `columns`, at half the cost, for a series that has no bursts."""
+        tier, first, end, spans = _grid(int(now), window, count)
+        if not (cells := self._own_cells(key, tier, first, end)[1]):
+            return bytes(count)
+        if cells.count(cells[0]) == len(cells):
+            return cells[:1] * count
+        return bytes(map(_column_peak, map(cells.__getitem__, spans)))
 
     def _cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
         """Its means, and its peaks with those of its bursts."""
