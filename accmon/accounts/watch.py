@@ -59,9 +59,7 @@ def percentages(snapshot: Snapshot, usages: dict[str, Usage]) -> Iterator[tuple[
     """The graphs of the host, its devices and its jobs."""
     host, totals = snapshot.host, device_totals(snapshot.devices)
     yield ("cpu", HOST), host.cpu_percent
-    yield ("load average", HOST), percent_of(host.load_average, host.cpu_count)
     yield ("ram", HOST), percent_of(host.memory_used_bytes, host.memory_total_bytes)
-    yield ("swap", HOST), percent_of(host.swap_used_bytes, host.swap_total_bytes)
     yield ("load", HOST), totals.load_percent
     yield ("memory", HOST), totals.memory_percent
     for device in snapshot.devices:
