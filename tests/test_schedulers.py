@@ -177,10 +177,10 @@ def test_where_minor_numbers_differ_a_running_job_shows_how_slurm_counts(machine
     assert machine.accmon("free", "--memory", "1G", before=node.enter).stdout == "0,2\n"
 
     worker = start(node, "slurmstepd: [2.batch]", 702, SLURM_JOB_ID=2, SLURM_JOB_GPUS=0)
-    driver.run(runs_on, (worker, GIB, 50))
+    driver.run(runs_on, (worker, GIB, 0))
     settled = stream.until(lambda each: each["processes"] and len(each["jobs"]) == 2)
     assert listed(settled)["1"][2:] == ([other], "never_opened")
-    assert listed(settled)["2"][2:] == ([runs_on], "used")
+    assert listed(settled)["2"][2:] == ([runs_on], "idle")
     assert {each["detail"] for each in settled["jobs"]} == {None}
     free = sorted({0, 1, 2, 3} - {runs_on, other})
     assert machine.accmon("free", before=node.enter).stdout == f"{free[0]},{free[1]}\n"

@@ -84,7 +84,10 @@ class DoctorScreen(DocumentPage):
 
     def _whole(self, report: Report, width: int) -> list[Line]:
         answer, reports = report.answer, self.state.reports
-        drawn = lines.wrapped(layout.answer_text(answer), width, _ANSWER_STYLES[answer.can_start])
+        # A machine that is well, and only in use, is nothing to be alarmed by.
+        is_only_busy = answer.can_start is False and not report.alarms
+        style = _ANSWER_STYLES[None if is_only_busy else answer.can_start]
+        drawn = lines.wrapped(layout.answer_text(answer), width, style)
         if reports.is_trying:
             drawn.append(span("Trying…", DIM))
         elif reports.tried_at is not None:
