@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from numbers import Integral, Real
 
 from accmon import log
+from accmon.accounts.watch import Fleet
 from accmon.choosing.request import Request, bytes_in
 from accmon.choosing.waiting import Shortage, choose, settings_for
 from accmon.errors import Failure
@@ -20,7 +21,7 @@ from accmon.model.snapshot import (
     Snapshot,
 )
 from accmon.outputs.followed import as_record
-from accmon.sources.default_recording import carry_on_from_recorder
+from accmon.sources.default_recording import running_recorders_past
 from accmon.sources.local import LocalSource
 from accmon.sources.tracking import Tracking
 from accmon.system.child import Start
@@ -64,10 +65,11 @@ def _snapshots(settings: Settings, start: Start) -> Generator[Snapshot, None, No
     while True:
         pid = os.getpid()
         with _as_accmon_error(), closing(LocalSource(settings, start)) as source:
-            carry_on_from_recorder(source, log.note)
+            fleet = Fleet()
+            fleet.restore(running_recorders_past(log.note))
             asked_at = time.time()
             while os.getpid() == pid:
-                newest = _newest(source)
+                newest = _newest(source, fleet)
                 # What a long pause has left waiting is too old, and may come in several parts.
                 oldest = min(asked_at, time.time()) - settings.interval - _DELIVERY_SECONDS
                 if newest and newest.timestamp >= oldest and newest.host.state != "starting":
@@ -75,9 +77,9 @@ def _snapshots(settings: Settings, start: Start) -> Generator[Snapshot, None, No
                     asked_at = time.time()
 
 
-def _newest(source: LocalSource) -> Snapshot | None:
-    snapshots = source.read(1.0)
-    while snapshots and (later := source.read(0)):
+def _newest(source: LocalSource, fleet: Fleet) -> Snapshot | None:
+    snapshots = fleet.take(source.receive(1.0))
+    while snapshots and (later := fleet.take(source.receive(0))):
         snapshots = later
     return snapshots[-1] if snapshots else None
 

@@ -29,7 +29,7 @@ def every_output(snapshots):
     source = Given(snapshots)
     exporter = Exporter(source, Filters())
     exporter.update(0)
-    (watch,) = source.watches.values()
+    (watch,) = exporter.fleet.watches.values()
     last, linked = watch.latest, topology.linked_devices(watch.latest)
     report = Report(snapshots[0].timestamp, last.timestamp, Filters())
     report.add(watch.host, watch.ledger, [])

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
-from accmon.accounts.watch import Watch
+from accmon.accounts.watch import Fleet
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Job, status_snapshot
 from accmon.outputs.prometheus import Exporter
@@ -29,15 +29,10 @@ BOARDS = {name: json.loads((SHIPPED / f"{name}.json").read_text()) for name in (
 HOST_READINGS = ("cpu_percent", "memory_used_bytes", "memory_total_bytes", "swap_used_bytes")
 
 
-class Fleet(Given):
-    """It names no hosts beforehand, so that its old snapshots count as just taken."""
-
-    def watch_of(self, snapshot):
-        return self.watches.setdefault(snapshot.host.name, Watch(snapshot.host.name))
-
-
 def exporter_of(snapshots):
-    exporter = Exporter(Fleet(snapshots), Filters())
+    exporter = Exporter(Given(snapshots), Filters())
+    # The source names no hosts, so that its old snapshots count as just taken.
+    exporter.fleet = Fleet([each.host.name for each in snapshots])
     exporter.update(0)
     return exporter
 

@@ -150,7 +150,7 @@ def test_the_stream_the_metrics_and_the_summary_of_run_agree(live):
     assert [(s.labels["finding"], s.value) for s in family.samples] == [(k, 1) for k in kinds]
     assert kinds == ["starved", "throttled"]
 
-    ledger = source.watches["node"].ledger
+    ledger = exporter.fleet.watches["node"].ledger
     text = " ".join(summary(ledger.jobs["train"], ledger, Profile(), START, None).split())
     told = told_between(live, 0, 3600)
     assert [each for each in told if each.summary not in text] == []

@@ -17,7 +17,7 @@ from accmon.sources.demo import DemoSource
 from tests.every_output import every_output
 from tests.snapshots import gpu, process, snapshot
 
-VOLUNTEER = encode(DemoSource("volunteer", 1, lambda: 1e9).read(0)[0])
+VOLUNTEER = encode(DemoSource("volunteer", 1, lambda: 1e9).receive(0).snapshots[0])
 READINGS = [
     (place, key)
     for place, record in (("host", Host), ("devices", Device), ("processes", Process))

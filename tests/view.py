@@ -94,9 +94,9 @@ class View:
         await self.settle()
 
 
-def has_arrived(source):
+def has_arrived(app, source):
     """Whether the first update is in the accounts. A long one goes in a few snapshots at a time."""
-    times = [watch.latest.time for watch in source.watches.values() if watch.latest]
+    times = [watch.latest.time for watch in app.state.watches.values() if watch.latest]
     first = getattr(source, "first", ())
     return first[-1].time in times if first else bool(times)
 
@@ -106,7 +106,7 @@ async def view_of(source, size=(120, 30), **preferences):
     app = Monitor(source, Preferences(**preferences))
     async with app.run_test(size=size) as pilot:
         view = View(pilot)
-        await view.until(lambda: has_arrived(source))
+        await view.until(lambda: has_arrived(app, source))
         app.show_frame()
         await view.settle()
         yield view

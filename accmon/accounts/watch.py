@@ -1,8 +1,8 @@
-"""Everything that the live view remembers about one host."""
+"""Everything that is remembered about a host: its accounts, graphs and events."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from accmon.accounts.events import EventFinder
 from accmon.accounts.history import BURSTS, History, Key
@@ -12,6 +12,9 @@ from accmon.accounts.load import device_load
 from accmon.accounts.usage import Usage
 from accmon.model.events import Event
 from accmon.model.snapshot import Device, Process, Snapshot
+
+if TYPE_CHECKING:
+    from accmon.sources.base import Update
 
 EVENTS_KEPT = 200
 # In a graph's key, in place of a device's id.
@@ -140,3 +143,33 @@ class Watch:
         alive = {process_key("", process)[1] for process in snapshot.processes}
         owners = {"share": alive, "held": alive, "job": self.ledger.jobs.keys()}
         self.history.keep_only(lambda key: key[0] not in owners or key[1] in owners[key[0]])
+
+
+class Fleet:
+    """What is remembered of each host of one source."""
+
+    def __init__(self, hosts: Sequence[str] = (), keeps_history: bool = False) -> None:
+        """`hosts` are the source's. Graphs and events cost memory and time, hence the choice."""
+        self.watches = {host: Watch(host) for host in hosts}
+        self._are_named, self._keeps_history = bool(hosts), keeps_history
+
+    def restore(self, watches: Iterable[Watch]) -> None:
+        self.watches.update({each.host: each for each in watches})
+
+    def add(self, snapshot: Snapshot) -> Snapshot:
+        """Return it with its verdicts, findings and availability."""
+        return self.watch_of(snapshot).add(snapshot, self._keeps_history)
+
+    def take(self, update: "Update") -> list[Snapshot]:
+        """`restore` and `add`, for all of an update."""
+        self.restore(update.restored)
+        return [self.add(each) for each in update.snapshots]
+
+    def watch_of(self, snapshot: Snapshot) -> Watch:
+        name = snapshot.host.name
+        if not self._are_named and self.watches:
+            # A lone host may be renamed while it is watched.
+            name = next(iter(self.watches))
+        if name not in self.watches:
+            self.watches[name] = Watch(name)
+        return self.watches[name]

@@ -7,8 +7,7 @@ from accmon.accounts.availability import split_desktop, why_unusable
 from accmon.choosing.request import Request
 from accmon.formatting import units
 from accmon.formatting.devices import named
-from accmon.model.settings import OWN_ALLOCATION
-from accmon.model.snapshot import SCHEDULER_KINDS, Device, Snapshot
+from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Snapshot
 from accmon.model.text import clean
 from accmon.vendors import VENDORS
 from accmon.vendors.selector import Selector
@@ -23,12 +22,16 @@ class Pool:
         request: Request,
         environment: Mapping[str, str],
         within: Collection[str] = (),
+        allocation: Job | None = None,
     ) -> None:
-        """`within` has the ids of the devices of a claim that the caller runs under, if it does."""
+        """`within` has the ids of the devices of a claim that the caller runs under, if it does.
+
+        `allocation` is the batch job that it runs in.
+        """
         self.snapshot, self._request, self._within = snapshot, request, within
         self._environment = environment
         self._selectors: dict[str, Selector] = {}
-        self._allocation = next((job for job in snapshot.jobs if job.id == OWN_ALLOCATION), None)
+        self._allocation = allocation
         self.devices = request.filters.apply(snapshot).devices
         # By id, why a device is ruled out however long we wait, and why another is for now.
         self.never = {each.id: why for each in self.devices if (why := self._why_never(each))}
@@ -101,7 +104,7 @@ class Pool:
         if not wanted:
             return None
         batch_jobs = (job for job in self.snapshot.jobs if job.kind in SCHEDULER_KINDS)
-        given = (job.assigned_devices or () for job in batch_jobs if job.id != OWN_ALLOCATION)
+        given = (job.assigned_devices or () for job in batch_jobs)
         if any(device.id in ids for ids in given):
             return self._with_jobs(device, "allocated")
         if device.availability != "free" and device.compute_mode not in (None, "default"):
@@ -119,8 +122,7 @@ class Pool:
         jobs = [
             f"{job.user}'s {job.name}" if job.user else job.name
             for job in self.snapshot.jobs
-            if job.id != OWN_ALLOCATION
-            and (job.id in at_work or device.id in (job.assigned_devices or ()))
+            if job.id in at_work or device.id in (job.assigned_devices or ())
         ]
         if len(jobs) > 2 or len(set(jobs)) < len(jobs):
             return f"{why} ({len(jobs)} jobs)"

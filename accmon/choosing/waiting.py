@@ -8,11 +8,12 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from accmon.accounts.watch import Fleet
 from accmon.choosing import ranking
 from accmon.choosing.pool import Pool
 from accmon.choosing.request import Request
@@ -21,7 +22,7 @@ from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.formatting.words import plural
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.snapshot import Device, Job, Snapshot
 from accmon.outputs.phrases import why_no_device, why_no_match
 from accmon.sources.base import Source
 from accmon.system.claims import ARRIVING, Claim, Claims, Owner, new_ticket, running_around_us
@@ -89,16 +90,29 @@ class _Chooser:
         self._told, self._told_at = "", -math.inf
         # The devices that have been claimed since the snapshot, which may so be wrong about them.
         self._outdated: set[str] = set()
+        self._fleet = Fleet()
+        # The batch job that we run in.
+        self._allocation: Job | None = None
         self._snapshot = self._first_snapshot()
         self._pool: Pool | None = None
         self._enclosing: list[Owner] = []
+
+    def _receive(self, seconds: float) -> Iterator[Snapshot]:
+        """What our own batch job was given is free to us, so the fold must not see it as given."""
+        update = self._source.receive(seconds)
+        for snapshot in update.snapshots:
+            own = next((job for job in snapshot.jobs if job.id == update.choosers_job), None)
+            if snapshot.devices:
+                self._allocation = own
+            jobs = (replace(j, assigned_devices=None) if j is own else j for j in snapshot.jobs)
+            yield self._fleet.add(replace(snapshot, jobs=tuple(jobs)))
 
     def _first_snapshot(self) -> Snapshot:
         has_told = False
         while True:
             if self._ticket is not None:
                 self._claims.stand_in_line(self._ticket, [ARRIVING], 0)
-            for snapshot in self._source.read(1.0):
+            for snapshot in self._receive(1.0):
                 if snapshot.devices:
                     return snapshot
                 state, now = snapshot.host.state, time.monotonic()
@@ -160,7 +174,7 @@ class _Chooser:
         return _FAR_BACK_POLL_SECONDS if min(before, default=0) >= _FAR_BACK else _POLL_SECONDS
 
     def _read(self, seconds: float) -> None:
-        for snapshot in self._source.read(seconds):
+        for snapshot in self._receive(seconds):
             if snapshot.devices:
                 self._snapshot, self._pool, self._problem = snapshot, None, None
                 self._outdated.clear()
@@ -174,7 +188,9 @@ class _Chooser:
         enclosing = running_around_us({owner for each in owners.values() for owner in each})
         if self._pool is None or enclosing != self._enclosing:
             within = [id for id in owners if enclosing and enclosing[-1] in owners[id]]
-            self._pool = Pool(self._snapshot, self._request, self._environment, within)
+            self._pool = Pool(
+                self._snapshot, self._request, self._environment, within, self._allocation
+            )
             self._enclosing = enclosing
         pool = self._pool
         claimed = {id for id in owners if any(each not in enclosing for each in owners[id])}

@@ -10,6 +10,7 @@ from contextlib import closing
 from itertools import islice
 
 from accmon import system
+from accmon.accounts.watch import Fleet
 from accmon.actions.base import Action
 from accmon.cli.console import complain, emit, on_stop_signal
 from accmon.cli.sources import filters_of, open_source
@@ -21,7 +22,7 @@ from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.outputs.events import line_of, notice_of
 from accmon.outputs.phrases import why_none_listed
-from accmon.sources.base import Source, Update
+from accmon.sources.base import Source
 from accmon.sources.host_events import HostEvents
 
 # What actions get to finish in, after a signal. A batch job's end may be what is being sent.
@@ -42,16 +43,9 @@ def _stop(number: int, _: object) -> None:
     raise _Stopped(number)
 
 
-def _judged(source: Source) -> Iterator[Snapshot]:
-    """One at a time, so that the accounts are never ahead of the snapshot."""
-    update = source.receive(1.0)
-    source.apply(Update(restored=update.restored))
-    for each in update.snapshots:
-        yield from source.apply(Update([each]))
-
-
 def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, bool]]]:
     """What has happened, at least once a second, and whether each was on a simulated host."""
+    fleet = Fleet(source.hosts)
     hosts: dict[str, HostEvents] = {}
     kinds = frozenset(options.on or KINDS)
     # Whoever waits only for a free device has no reason to wait where there is one.
@@ -59,8 +53,11 @@ def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, b
     unheard, may_happen = set(source.hosts) or {""}, False
     while True:
         batch = []
-        for snapshot in _judged(source):
-            watch = source.watch_of(snapshot)
+        update = source.receive(1.0)
+        fleet.restore(update.restored)
+        # One at a time, so that the accounts are never ahead of the snapshot.
+        for snapshot in map(fleet.add, update.snapshots):
+            watch = fleet.watch_of(snapshot)
             if watch.host not in hosts:
                 hosts[watch.host] = HostEvents(
                     kinds, filters_of(options), source.is_local, waits_for_device, complain
@@ -150,7 +147,7 @@ def _watch(source: Source, options: Namespace, actions: Sequence[Action]) -> boo
 def main(options: Namespace) -> int:
     source = open_source(options, unattended=True, topology=False)
     # The demo then starts with a past, and so with findings to tell of.
-    source.keeps_history = options.demo
+    source.ask_for_past()
     actions = _actions_of(options)
     on_stop_signal(_stop)
     try:

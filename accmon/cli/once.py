@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 
 from accmon.accounts.ledger import Ledger
+from accmon.accounts.watch import Fleet
 from accmon.cli.console import emit, terminal_width
 from accmon.cli.options.printing import wants_one_table
 from accmon.cli.sources import filters_of
@@ -31,19 +32,20 @@ def _screen(options: Namespace) -> Screen:
 
 
 class Once:
-    def __init__(self, source: Source, options: Namespace, table: Table) -> None:
+    def __init__(self, source: Source, fleet: Fleet, options: Namespace, table: Table) -> None:
         self._source, self._options, self._table = source, options, table
+        self._fleet = fleet
         self._screen = _screen(options)
         self._taken: list[tuple[Snapshot, Ledger]] = []
         self._is_one_table = wants_one_table(options)
         self._hosts = len(source.hosts)
-        if options.demo and not self._hosts and (not self._is_one_table or table.name == "jobs"):
+        if not self._hosts and (not self._is_one_table or table.name == "jobs"):
             # The demo then starts with the past that its findings need.
-            source.keeps_history = True
+            source.ask_for_past()
         self.shows_complaints = self._hosts > 1 and not self._is_one_table and os.isatty(1)
 
     def add(self, snapshot: Snapshot) -> None:
-        ledger, screen = self._source.watch_of(snapshot).ledger, self._screen
+        ledger, screen = self._fleet.watch_of(snapshot).ledger, self._screen
         self._taken.append((snapshot, ledger))
         if self._is_one_table:
             return

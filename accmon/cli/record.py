@@ -5,6 +5,7 @@ import os
 from argparse import Namespace
 from contextlib import closing
 
+from accmon.accounts.watch import Fleet
 from accmon.cli import moments
 from accmon.cli.console import StopRequest, complain
 from accmon.cli.progress import Progress
@@ -41,13 +42,13 @@ def main(options: Namespace) -> int:
     ):
         stop.also = source.interrupt
         complain(f"recording to {path}, {_keeping(recorder.keep)}; Ctrl-C ends it")
-        stopping = False
+        fleet, stopping = Fleet(source.hosts), False
         while not stopping:
             # What has come in by the request to stop is still to be taken.
             stopping = stop.made
             update = source.receive(0 if stopping else _LONGEST_WAIT)
             # The recorder folds what it stores. Only what a filter drops must be judged before.
-            for whole in source.apply(update) if any(filters) else update.snapshots:
+            for whole in fleet.take(update) if any(filters) else update.snapshots:
                 if whole.host.state == "starting":
                     continue
                 snapshot, host = filters.apply(whole), whole.host.name

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from accmon import system
+from accmon.accounts.watch import Fleet
 from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of
 from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.sources.base import Source
-from accmon.sources.default_recording import carry_on_from_recorder
+from accmon.sources.default_recording import running_recorders_past
 
 # Hosts that answer within this time come out in the order in which they were named.
 _ORDER_SECONDS = 3.0
@@ -23,6 +24,7 @@ _HEARTBEAT_SECONDS = 2.0
 
 def take(
     source: Source,
+    fleet: Fleet,
     count: float,
     accept: Callable[[Snapshot], bool] = lambda _: True,
     heartbeat: bool = False,
@@ -38,7 +40,7 @@ def take(
         if time.monotonic() >= beat_at:
             beat_at = time.monotonic() + _HEARTBEAT_SECONDS
             emit("#alive\n")
-        for snapshot in source.read(1.0):
+        for snapshot in fleet.take(source.receive(1.0)):
             if snapshot.host.state == "starting":
                 if source.is_local and not announced:
                     complain(snapshot.host.detail or "starting")
@@ -61,7 +63,7 @@ class _Printer(NamedTuple):
     shows_complaints: bool = False
 
 
-def _printer_for(source: Source, options: Namespace) -> _Printer:
+def _printer_for(source: Source, fleet: Fleet, options: Namespace) -> _Printer:
     """Each form imports only what it needs."""
     if options.json:
         return _Printer(lambda snapshot: emit(encode(snapshot) + "\n"))
@@ -90,7 +92,7 @@ def _printer_for(source: Source, options: Namespace) -> _Printer:
         return _Printer(add)
     from accmon.cli.once import Once
 
-    once = Once(source, options, table)
+    once = Once(source, fleet, options, table)
     return _Printer(once.add, once.finish, False, once.shows_complaints)
 
 
@@ -102,13 +104,14 @@ def _why_none_listed(whole: Snapshot, filters: Filters) -> str:
 
 
 def print_snapshots(source: Source, options: Namespace) -> int:
-    filters, printer = filters_of(options), _printer_for(source, options)
+    fleet = Fleet(source.hosts)
+    filters, printer = filters_of(options), _printer_for(source, fleet, options)
     count = 1 if options.once or not printer.streams else options.count or math.inf
     if source.is_local:
-        carry_on_from_recorder(source, complain)
+        fleet.restore(running_recorders_past(complain))
     complaints: dict[str, str | None] = {}
     listed = False
-    for whole in take(source, count, heartbeat=options.heartbeat):
+    for whole in take(source, fleet, count, heartbeat=options.heartbeat):
         host = whole.host.name
         snapshot = filters.apply(whole)
         listed = listed or bool(snapshot.devices)

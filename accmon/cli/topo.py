@@ -3,6 +3,7 @@
 import time
 from argparse import Namespace
 
+from accmon.accounts.watch import Fleet
 from accmon.cli.console import complain, emit
 from accmon.cli.snapshots import take
 from accmon.cli.sources import filters_of, open_source
@@ -45,7 +46,7 @@ def main(options: Namespace) -> int:
 
     source = open_source(options, interval=_INTERVAL_SECONDS)
     try:
-        for whole in take(source, 1, is_ready):
+        for whole in take(source, Fleet(source.hosts), 1, is_ready):
             snapshot = filters.apply(whole)
             listed = listed or bool(snapshot.devices)
             if options.json:

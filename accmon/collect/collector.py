@@ -100,6 +100,10 @@ class Collector:
                 readings[position] = vendor.readings()
         return readings
 
+    @property
+    def choosers_job(self) -> str | None:
+        return self._workload.choosers_job
+
     def between_ticks(self) -> None:
         tasks.run_all([task for vendor in self._vendors for task in vendor.between_ticks()])
 

@@ -1,8 +1,9 @@
 """The collector's process: it ticks until its parent closes the control pipe, or dies.
 
 A byte on that pipe asks for a tick at once.
-It writes a line for each snapshot. A blank line says that it is alive, and one that starts with
-`#error` why it is ending. After a crash, the last lines are faulthandler's report.
+It writes a line for each snapshot. A blank line says that it is alive, one that starts with
+`#error` why it is ending, and `#chooser` which batch job `Settings.chooser` is in.
+After a crash, the last lines are faulthandler's report.
 """
 
 import faulthandler
@@ -109,7 +110,10 @@ def _tick_until_stopped(
 ) -> None:
     due = time.monotonic()
     for tick in count():
-        lines.send(encode(collector.tick()))
+        snapshot = collector.tick()
+        if job := collector.choosers_job:
+            lines.send(f"#chooser {job}")
+        lines.send(encode(snapshot))
         if settings.once:
             return
         interval = settings.interval

@@ -56,6 +56,10 @@ class WorkloadReader:
         earlier = settings.earlier
         self._last = Workload(earlier.processes, earlier.jobs) if earlier else Workload()
 
+    @property
+    def choosers_job(self) -> str | None:
+        return self._namer.choosers_job
+
     def reading(self, listing: Callable[[], Listing]) -> list[Task[Workload]]:
         """For the caller to run, before `take`. The task calls `listing`."""
         self._is_reading = not self._task.in_flight

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from accmon import system
+from accmon.accounts.watch import Fleet
 from accmon.doctor import checks, places, report
 from accmon.doctor.report import Report
 from accmon.errors import UsageError
@@ -63,10 +64,11 @@ def seconds_for_frameworks(python: str | None) -> float:
 
 def _first_full_snapshot(source: Source) -> Snapshot:
     """The first snapshot with the topology in it, or else the last one that came in time."""
+    fleet = Fleet()
     deadline = time.monotonic() + _SNAPSHOT_SECONDS
     best = status_snapshot(system.host_name(), "failed", "The collector did not answer.", 1)
     while (left := deadline - time.monotonic()) > 0:
-        for snapshot in source.read(left):
+        for snapshot in fleet.take(source.receive(left)):
             best = snapshot
             waiting = any(each.state == "ok" and not each.is_read for each in best.devices)
             if best.host.state != "starting" and topology.is_mapped(best) and not waiting:

@@ -4,9 +4,6 @@ from msgspec import Struct
 
 from accmon.model.snapshot import Snapshot
 
-# With `Settings.chooser`, the id under which the chooser's own batch job has its devices.
-OWN_ALLOCATION = "own allocation"
-
 
 class Followed(Struct, frozen=True):
     """The command of `accmon run`. Every descendant of `root` belongs to its job."""

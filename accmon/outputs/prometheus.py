@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from accmon import system
 from accmon.accounts.job import JobAccount
 from accmon.accounts.ledger import Ledger
-from accmon.accounts.watch import Watch
+from accmon.accounts.watch import Fleet, Watch
 from accmon.model.device import AVAILABILITIES, DEVICE_STATES, SLOWDOWNS
 from accmon.model.filters import Filters
 from accmon.model.metrics import Metric, metrics_of
@@ -116,10 +116,11 @@ class _Contact(Struct):
 
 
 class Exporter(Collector):
-    """Answers a scrape from the source's accounts, and so never waits on a driver."""
+    """Answers a scrape from its accounts, and so never waits on a driver."""
 
     def __init__(self, source: Source, filters: Filters) -> None:
         self._source, self._filters = source, filters
+        self.fleet = Fleet(source.hosts)
         # Scrapes come on the HTTP server's threads.
         self._lock = threading.Lock()
         self._contacts: dict[str, _Contact] = {}
@@ -128,9 +129,9 @@ class Exporter(Collector):
         """Take in whatever the source receives within `timeout`."""
         update = self._source.receive(timeout)
         with self._lock:
-            for snapshot in self._source.apply(update):
+            for snapshot in self.fleet.take(update):
                 if snapshot.host.state == "ok":
-                    self._note_contact(self._source.watch_of(snapshot).host, snapshot)
+                    self._note_contact(self.fleet.watch_of(snapshot).host, snapshot)
 
     def _note_contact(self, host: str, snapshot: Snapshot) -> None:
         contact = self._contacts.setdefault(host, _Contact(0, snapshot.stream))
@@ -147,7 +148,7 @@ class Exporter(Collector):
     def collect(self) -> Iterable[Family]:
         page, withholds_jobs = _Page(), self.withholds_jobs()
         with self._lock:
-            watches = list(self._source.watches.values())
+            watches = list(self.fleet.watches.values())
         if not watches and self._source.is_local:
             # Before the first snapshot, this host is there to say that it is not up.
             watches = [Watch(system.host_name())]

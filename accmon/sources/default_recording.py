@@ -11,7 +11,6 @@ from accmon.accounts.watch import Watch
 from accmon.errors import Failure
 from accmon.model.snapshot import LONGEST_INTERVAL, overdue_after
 from accmon.recording.location import default_path
-from accmon.sources.base import Source, Update
 
 # A recorder writes what it has every 4 s.
 _UNWRITTEN_SECONDS = 5.0
@@ -40,23 +39,23 @@ def recorded_past(hosts: tuple[str, ...], warn: Callable[[str], None]) -> list[W
     return watches
 
 
-def carry_on_from_recorder(source: Source, warn: Callable[[str], None]) -> None:
-    """Give a local source the verdicts and findings so far, if a recorder is running."""
+def running_recorders_past(warn: Callable[[str], None]) -> list[Watch]:
+    """This host's verdicts and findings so far, if a recorder is running."""
     if not os.path.isfile(path := default_path()):
-        return
+        return []
     from accmon.recording.opening import open_recording
 
     host, now = system.host_name(), time.time()
     try:
         with closing(open_recording(path, log.note, log.note)) as recording:
             if host not in recording.hosts() or not (span := recording.span(host)):
-                return
+                return []
             if now - span[1] > overdue_after(LONGEST_INTERVAL):
-                return
+                return []
             watch, *_ = recording.watch_at(host, now - _HEAD_START_SECONDS, with_history=False)
     except Failure as failure:
         warn(f"no findings: {failure}")
-        return
+        return []
     last = watch.latest
     if (
         last
@@ -64,4 +63,5 @@ def carry_on_from_recorder(source: Source, warn: Callable[[str], None]) -> None:
         and now - last.timestamp <= last.overdue_after + _UNWRITTEN_SECONDS
     ):
         watch.as_background()
-        source.apply(Update(restored=[watch]))
+        return [watch]
+    return []

@@ -19,7 +19,10 @@ class DemoSource(Source):
         self._interval, self._clock = interval, clock
         self._began = clock()
         self._due = 0.0
-        self._gave_past = False
+        self._owes_past = False
+
+    def ask_for_past(self) -> None:
+        self._owes_past = True
 
     def receive(self, timeout: float) -> Update:
         self._wakeup.wait(min(timeout, self._due - time.monotonic()))
@@ -29,8 +32,8 @@ class DemoSource(Source):
         self._due = time.monotonic() + self._interval
         now = self._clock()
         snapshots = [snapshot_at(each, self._began, now, self._interval) for each in self._machines]
-        if self.keeps_history and not self._gave_past:
-            self._gave_past = True
+        if self._owes_past:
+            self._owes_past = False
             return Update(snapshots, [self._past(machine) for machine in self._machines])
         return Update(snapshots)
 

@@ -11,6 +11,7 @@ from accmon import log, system
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, JobAccount
 from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
+from accmon.accounts.watch import Fleet
 from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.model.filters import Filters
@@ -49,6 +50,7 @@ class Following:
         self._account: JobAccount | None = None
         self._lock = threading.Lock()
         self._asked_at = 0.0
+        self._whole_host = Fleet()
         self._wants_tick = self._ended = self._is_final = False
         settings = replace(settings, topology=False, unattended=True, followed=followed)
         self._source = LocalSource(settings, start)
@@ -109,7 +111,7 @@ class Following:
             if not self._is_final:
                 # With --device, the job brings its verdict from all devices.
                 judged = self._filters.by_device
-                for snapshot in self._source.apply(update) if judged else update.snapshots:
+                for snapshot in self._whole_host.take(update) if judged else update.snapshots:
                     self._add(snapshot)
 
     def _add(self, whole: Snapshot) -> None:

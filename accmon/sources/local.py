@@ -44,11 +44,11 @@ class LocalSource(Source):
         self._restart: Start = "spawn" if start == "fork" else start
         self._dying: Child | None = None
         self._status_due = 0.0
+        self._choosers_job: str | None = None
         self._forget_failures()
         self._start_collector(start)
-        # The first snapshot needs these, and they can be imported while it is being taken.
+        # The first snapshot needs it, and it can be imported while that is being taken.
         import_module("accmon.model.wire")
-        import_module("accmon.accounts.watch")
 
     def _forget_failures(self) -> None:
         self._backoff = Backoff()
@@ -85,7 +85,7 @@ class LocalSource(Source):
             interval = self._settings.interval
             self._status_due = time.monotonic() + interval
             snapshots.append(status_snapshot(system.host_name(), "failed", self._problem, interval))
-        return Update(snapshots)
+        return Update(snapshots, choosers_job=self._choosers_job)
 
     def _read(self, collector: Child, timeout: float) -> list[Snapshot]:
         timeout = min(timeout, max(_SILENT_SECONDS - self._silence, 0.5))
@@ -129,6 +129,8 @@ class LocalSource(Source):
         text = line.decode(errors="replace")
         if text.startswith("#error "):
             self._error = text.removeprefix("#error ")
+        elif text.startswith("#chooser "):
+            self._choosers_job = text.removeprefix("#chooser ")
         elif match := _CRASHED_TASK.search(text):
             self._crashed_task = match[1]
         return None

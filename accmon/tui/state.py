@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from accmon import system
-from accmon.accounts.watch import Watch
+from accmon.accounts.watch import Fleet, Watch
 from accmon.config import View
 from accmon.errors import Failure
 from accmon.model.filters import Filters
@@ -28,8 +28,8 @@ class Preferences(NamedTuple):
 
 class State:
     def __init__(self, source: Source, preferences: Preferences) -> None:
-        source.keeps_history = True
-        self._source = source
+        source.ask_for_past()
+        self._fleet = Fleet(source.hosts, keeps_history=True)
         self.preferences = preferences
         self.playback = source.playback
         self.is_local = source.is_local
@@ -47,14 +47,14 @@ class State:
 
     @property
     def watches(self) -> dict[str, Watch]:
-        return self._source.watches
+        return self._fleet.watches
 
     def apply(self, update: Update) -> None:
         for watch in update.restored:
             self._limit_process_graphs(watch)
             self.reports.forget(watch)
-        snapshots = self._source.apply(update)
-        for watch in (*update.restored, *map(self._source.watch_of, snapshots)):
+        snapshots = self._fleet.take(update)
+        for watch in (*update.restored, *map(self._fleet.watch_of, snapshots)):
             self.reports.update(watch)
             if watch.last_good and watch.last_good.devices:
                 self._has_listed_a_device = True

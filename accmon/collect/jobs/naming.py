@@ -14,7 +14,7 @@ from accmon.collect.jobs.cgroups import Origin, origin_of
 from accmon.collect.jobs.claimed import Claimant, claimants
 from accmon.collect.jobs.survey import Survey, slurm_folder
 from accmon.collect.processes import ProcessTable, TrackedProcess, shortened
-from accmon.model.settings import OWN_ALLOCATION, Settings
+from accmon.model.settings import Settings
 from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Process
 from accmon.model.times import instant
 from accmon.system.claims import Claims
@@ -43,6 +43,8 @@ class JobNamer:
     def __init__(self, settings: Settings) -> None:
         self._followed = followed = settings.followed
         self._chooser = settings.chooser
+        # The id of the batch job that it runs in.
+        self.choosers_job: str | None = None
         # A chooser reads the claims itself, as they change between two ticks.
         self._claims = None if settings.chooser else Claims()
         # Jobs of the last tick, so that each is described once and keeps its description.
@@ -111,7 +113,7 @@ class JobNamer:
         jobs = self._between_workers(jobs, {row.pid for row, _ in found}, table) | jobs
         for id, job in jobs.items():
             jobs[id] = job if job.kind == "boinc" else self._jobs.get(id, job)
-        own = self._choosers_job(table)
+        own = self.choosers_job = self._batch_job_of_chooser(table)
         listed: dict[str, Collection[str]] = {own: (), **places} if own else {**places}
         batch_jobs = self._batch_jobs(listed, table, devices, minors)
         jobs |= commands | {job.id: job for job in batch_jobs}
@@ -132,10 +134,6 @@ class JobNamer:
         }
         if given:
             _add_claims(jobs, within, given, {row.device for row, _ in found if row.type != "G"})
-        if own in jobs:
-            # Only a running job keeps its devices from being free.
-            jobs[OWN_ALLOCATION] = replace(jobs[own], id=OWN_ALLOCATION, state="suspended")
-            jobs[own] = replace(jobs[own], assigned_devices=None)
         return ids, list(jobs.values())
 
     def _between_workers(
@@ -181,8 +179,7 @@ class JobNamer:
                     within.append(replace(job, assigned_devices=claimant.devices))
         return commands, within
 
-    def _choosers_job(self, table: ProcessTable) -> str | None:
-        """The id of the batch job that it runs in."""
+    def _batch_job_of_chooser(self, table: ProcessTable) -> str | None:
         process = table.get(self._chooser) if self._chooser else None
         job = process and self._scheduled(process, origin_of(process.stat.pid))
         return job.id if job else None
