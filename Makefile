@@ -19,8 +19,8 @@ test: $(VENV)/dev.stamp
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 6 $(ARGS)
 
 # Under a minute: the logic, and one command for each library. No sshd, Slurm or browser.
-QUICK := $(patsubst %,tests/test_%.py,accounts availability config energy findings free \
-	host_files jobs model once outputs parsers patch report_summary secrets tasks topo)
+QUICK := tests/accounts tests/model tests/test_golden.py tests/cli/test_config.py \
+	tests/run/test_free.py tests/output/test_outputs.py tests/tui/test_patch.py
 test-quick: $(VENV)/dev.stamp
 	$(BIN)/pytest -n 3 $(QUICK) $(ARGS)
 
@@ -68,10 +68,10 @@ wheels: $(VENV)/run.stamp
 .PHONY: hardware hardware-kit
 
 hardware: $(VENV)/hardware.stamp
-	$(BIN)/python -m hardware $(ARGS)
+	$(BIN)/python -m tests.hardware $(ARGS)
 
 hardware-kit: $(VENV)/dev.stamp
-	$(BIN)/python -m hardware.pack $(ARGS)
+	$(BIN)/python -m tests.hardware.pack $(ARGS)
 
 $(VENV)/hardware.stamp: $(VENV)/run.stamp
 	$(BIN)/python $(PIP_INSTALL) --editable '.[hardware]'

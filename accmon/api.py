@@ -8,9 +8,7 @@ from contextlib import closing, contextmanager
 from numbers import Integral, Real
 
 from accmon import log
-from accmon.accounts.watch import Fleet
-from accmon.choosing.request import Request, bytes_in
-from accmon.choosing.waiting import Shortage, choose, settings_for
+from accmon.accounts.hosts import Fleet
 from accmon.errors import Failure
 from accmon.model.job_report import JobReport
 from accmon.model.settings import Settings
@@ -20,10 +18,12 @@ from accmon.model.snapshot import (
     Device,
     Snapshot,
 )
-from accmon.outputs.followed import as_record
+from accmon.run.own_tracker import Tracking
+from accmon.run.report_file import as_record
+from accmon.run.request import Request, bytes_in
+from accmon.run.waiting import Shortage, choose, settings_for
 from accmon.sources.default_recording import running_recorders_past
 from accmon.sources.local import LocalSource
-from accmon.sources.tracking import Tracking
 from accmon.system.child import Start
 
 # From a snapshot's readings until it has arrived, on a machine under load.

@@ -15,7 +15,7 @@ from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
 from accmon.formatting.units import BLOCKS
 from accmon.sources.demo import DemoSource
-from tests.view import view_of
+from tests.tui.view import view_of
 
 MOMENT = 1778688713.0
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 9, 19, 14

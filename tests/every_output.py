@@ -4,14 +4,14 @@ from prometheus_client import generate_latest
 
 from accmon.model.encoding import encode
 from accmon.model.filters import Filters
-from accmon.outputs import spreadsheet, topology
-from accmon.outputs.once import text
-from accmon.outputs.once.hosts import host_lines
-from accmon.outputs.prometheus import Exporter
-from accmon.outputs.report.contents import Report
-from accmon.outputs.report.text import as_text
-from accmon.outputs.rows import Table
-from accmon.outputs.screen import Screen
+from accmon.output import spreadsheet, topology
+from accmon.output.once import text
+from accmon.output.once.hosts import host_lines
+from accmon.output.prometheus import Exporter
+from accmon.output.rows import Table
+from accmon.output.screen import Screen
+from accmon.report.contents import Report
+from accmon.report.text import as_text
 from accmon.sources.base import Source, Update
 
 
@@ -29,13 +29,13 @@ def every_output(snapshots):
     source = Given(snapshots)
     exporter = Exporter(source, Filters())
     exporter.update(0)
-    (watch,) = exporter.fleet.watches.values()
-    last, linked = watch.latest, topology.linked_devices(watch.latest)
+    (host_state,) = exporter.fleet.host_states.values()
+    last, linked = host_state.latest, topology.linked_devices(host_state.latest)
     report = Report(snapshots[0].timestamp, last.timestamp, Filters())
-    report.add(watch.host, watch.ledger, [])
+    report.add(host_state.host, host_state.accounts, [])
     devices = Table("devices")
     return {
-        "text": text.render(last, watch.ledger, Screen(100), False),
+        "text": text.render(last, host_state.accounts, Screen(100), False),
         "brief": "\n".join(host_lines(last, Screen(100))),
         "csv": spreadsheet.rows(row.values() for row in devices.rows(last, devices.default_keys)),
         "metrics": generate_latest(exporter).decode(),

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hardware.nvidia.checks import job_figures
-from hardware.nvidia.checks.job_runs import JobRun, account_in
+from tests.hardware.nvidia.checks import job_figures
+from tests.hardware.nvidia.checks.job_runs import JobRun, account_in
 from tests.standins import nvml_player
 from tests.standins.nvml import compile_library
 from tests.terminal import wait_for

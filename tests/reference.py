@@ -2,7 +2,7 @@
 
 from accmon.model.metrics import REASONS, metrics_of
 from accmon.model.snapshot import Device, Host, Instance, Process
-from accmon.outputs.prometheus import OWN_SERIES, series_name
+from accmon.output.prometheus import OWN_SERIES, series_name
 
 INTRODUCTION = """\
 # Readings

@@ -3,7 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.encoding import encode
 from accmon.model.metrics import with_reason
 from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, Snapshot
@@ -54,10 +54,10 @@ def snapshot(second, devices, processes=(), tasks=(), host="node", **more):
 
 
 def fold(snapshots):
-    ledger = Ledger()
+    accounts = HostAccounts()
     for each in snapshots:
-        ledger.add(each)
-    return ledger
+        accounts.add(each)
+    return accounts
 
 
 def eventful(seconds, host="node", step=1):

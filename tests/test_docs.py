@@ -39,7 +39,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_every_page_that_the_code_names_exists():
     files = [REPOSITORY / "Makefile"]
-    for folder in ("accmon", "hardware", "tests"):
+    for folder in ("accmon", "tests"):
         files += (REPOSITORY / folder).rglob("*.py")
     named = {name for path in files for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
     assert named and not [name for name in named if not (REPOSITORY / name).exists()]

@@ -23,7 +23,7 @@ import accmon
 from accmon.config import Config
 from accmon.model.events import KINDS
 from accmon.model.filters import Filters
-from accmon.outputs.prometheus import Exporter
+from accmon.output.prometheus import Exporter
 from tests.machine import Machine
 from tests.snapshots import FIXTURES
 from tests.standins.boinc import BoincServer, result
@@ -33,7 +33,7 @@ from tests.standins.sshd import write_script
 from tests.standins.tpu import TpuJob, install_chips, usual_metrics
 from tests.terminal import PATIENCE
 from tests.traces import troubled
-from tests.view import Scripted
+from tests.tui.view import Scripted
 
 PROMISED = (FIXTURES / "public.txt").read_text().splitlines()
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.times import instant
 from tests.snapshots import GIB, START, gpu, process, snapshot
 
@@ -224,9 +224,9 @@ def troubled():
 
 def first_found(snapshots):
     """The second at which each kind was first reported."""
-    ledger, found = Ledger(), {}
+    accounts, found = HostAccounts(), {}
     for each in snapshots:
-        for job in ledger.add(each).jobs:
+        for job in accounts.add(each).jobs:
             for finding in job.findings:
                 found.setdefault(finding.kind, each.timestamp - START)
     return found

@@ -9,16 +9,16 @@ from accmon.recording import blobs, database
 
 def shifted(blob, seconds):
     """The same accounts that much later, of other jobs."""
-    ledger = blobs.load_ledger(blob)
-    ledger.until += seconds
-    for account in ledger.jobs.values():
+    accounts = blobs.load_accounts(blob)
+    accounts.until += seconds
+    for account in accounts.jobs.values():
         account.job = replace(account.job, id=f"{account.job.id}/{seconds}")
         account.first_seen += seconds
         account.last_seen += seconds
-    for device in ledger.devices.values():
+    for device in accounts.devices.values():
         for point in device.profile.points:
             point[:2] = point[0] + seconds, point[1] + seconds
-    return blobs.dump_ledger(ledger)
+    return blobs.dump_accounts(accounts)
 
 
 def repeat(path, seconds, times):

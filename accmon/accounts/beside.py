@@ -6,22 +6,22 @@ from collections.abc import Set
 from msgspec.structs import replace
 
 from accmon.accounts.device_time import Seconds
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount, added, larger
-from accmon.accounts.ledger import Ledger
 
 
-def _places(account: JobAccount, ledger: Ledger) -> set[str]:
+def _places(account: JobAccount, accounts: HostAccounts) -> set[str]:
     """The job's devices, of those that this watcher saw."""
-    return {*account.devices, *(account.job.assigned_devices or ())} & ledger.devices.keys()
+    return {*account.devices, *(account.job.assigned_devices or ())} & accounts.devices.keys()
 
 
-def straddlers(other: Ledger, new: Set[str]) -> set[str]:
+def straddlers(other: HostAccounts, new: Set[str]) -> set[str]:
     """The jobs that were on some of the `new` devices, and on others too."""
     places = {id: _places(account, other) for id, account in other.jobs.items()}
     return {id for id, each in places.items() if each & new and each - new}
 
 
-def lacking(known: Ledger, other: Ledger, new: Set[str]) -> Ledger:
+def lacking(known: HostAccounts, other: HostAccounts, new: Set[str]) -> HostAccounts:
     """The `new` devices of `other`, their jobs, and the jobs that `known` could not see."""
     on_device: defaultdict[str, list[JobAccount]] = defaultdict(list)
     for account in known.jobs.values():
@@ -60,7 +60,7 @@ def _less_users_time(account: JobAccount, beside: list[JobAccount]) -> JobAccoun
     return replace(account, device_time=replace(time, user=user))
 
 
-def add_beside(total: Ledger, more: Ledger) -> None:
+def add_beside(total: HostAccounts, more: HostAccounts) -> None:
     """`more` has none of the devices of `total`. A job that is in both was on those of both."""
     total.until = max(total.until, more.until)
     total.devices |= more.devices

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job_events import FindingEvents, JobEvents
-from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
 from accmon.model.events import RECORDED_KINDS, Event
 from accmon.model.snapshot import Device, Snapshot
@@ -38,7 +38,7 @@ class EventFinder:
         self._jobs = JobEvents() if kinds & JobEvents.KINDS else None
         self._findings = FindingEvents() if kinds & FindingEvents.KINDS else None
 
-    def add(self, snapshot: Snapshot, ledger: Ledger | None = None) -> list[Event]:
+    def add(self, snapshot: Snapshot, accounts: HostAccounts | None = None) -> list[Event]:
         """Jobs' starts and ends need the `ledger` that has just judged the snapshot."""
         now, host = snapshot.timestamp, snapshot.host.name
         previous, self._previous = self._previous, snapshot
@@ -63,8 +63,8 @@ class EventFinder:
                 events.append(
                     Event(now, host, id, "state", f"{before[id].label}: no longer listed")
                 )
-        if self._jobs and ledger:
-            events += self._jobs.add(snapshot, ledger, before, is_unbroken)
+        if self._jobs and accounts:
+            events += self._jobs.add(snapshot, accounts, before, is_unbroken)
         if self._findings:
             events += self._findings.add(snapshot)
         if self._free:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from accmon.accounts import verdicts
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
-from accmon.accounts.ledger import Ledger
 from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.model.events import Event
@@ -40,7 +40,11 @@ class JobEvents:
         self._owners: dict[tuple[int, Instant | None], str] = {}
 
     def add(
-        self, snapshot: Snapshot, ledger: Ledger, before: Mapping[str, Device], is_unbroken: bool
+        self,
+        snapshot: Snapshot,
+        accounts: HostAccounts,
+        before: Mapping[str, Device],
+        is_unbroken: bool,
     ) -> list[Event]:
         """`before` has the devices of the last snapshot that held readings."""
         listed = {job.id: job for job in snapshot.jobs}
@@ -54,7 +58,7 @@ class JobEvents:
                 continue
             if job.state == "finished" and self._began is None:
                 continue
-            self._running[id] = ledger.jobs[id]
+            self._running[id] = accounts.jobs[id]
             if id not in continued and self._has_just_started(snapshot, job, before):
                 places = job.devices or job.assigned_devices or ()
                 starts.append(job_event(snapshot, "job_started", job, places, "started"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from accmon import log
 from accmon.formatting.words import plural
-from accmon.outputs.events import Notice
+from accmon.output.events import Notice
 
 # Urgent events have the more room, which routine ones cannot take.
 MOST_WAITING, _MOST_WAITING_WITH_URGENT = 1000, 10_000

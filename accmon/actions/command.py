@@ -13,7 +13,7 @@ from accmon import system
 from accmon.actions.base import Action, Clock
 from accmon.model.encoding import encode
 from accmon.model.text import clean
-from accmon.outputs.events import Notice
+from accmon.output.events import Notice
 
 # A command has this long before the next starts beside it. None is killed: it may be a training.
 HEAD_START_SECONDS = 5.0

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from accmon.outputs.events import Notice
+from accmon.output.events import Notice
 
 # ntfy turns more than 4,096 bytes into an attachment. This leaves room for the line of counts.
 _MOST_BYTES = 3500

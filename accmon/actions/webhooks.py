@@ -11,7 +11,7 @@ from msgspec import Struct
 from accmon.actions import ntfy
 from accmon.model.encoding import encode
 from accmon.model.times import epoch, local
-from accmon.outputs.events import Notice
+from accmon.output.events import Notice
 
 _NAMES = {"ntfy": "ntfy", "slack": "Slack", "discord": "Discord", "json": "the webhook"}
 # Discord takes 2,000 characters.

@@ -8,7 +8,7 @@ from accmon.cli import parser
 from accmon.cli.console import emit
 from accmon.cli.options.printing import TABLES
 from accmon.model.events import KINDS
-from accmon.outputs.rows import Table
+from accmon.output.rows import Table
 from accmon.vendors import VENDORS
 
 # These options take lists, so the parser has no choices for them.

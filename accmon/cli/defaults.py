@@ -87,7 +87,7 @@ def _values(found: Config) -> dict[str, object]:
         convert = watching.OPTIONS["--interval"].convert
         values["interval"] = checked("interval", convert, found.interval)
     if found.price is not None:
-        from accmon.outputs.report.price import parse_price
+        from accmon.report.price import parse_price
 
         # As text, 1.125 could be a thousand and more. As a TOML number, it cannot.
         price = found.price if isinstance(found.price, str) else f"{found.price:f}"

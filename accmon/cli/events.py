@@ -10,7 +10,7 @@ from contextlib import closing
 from itertools import islice
 
 from accmon import system
-from accmon.accounts.watch import Fleet
+from accmon.accounts.hosts import Fleet
 from accmon.actions.base import Action
 from accmon.cli.console import complain, emit, on_stop_signal
 from accmon.cli.sources import filters_of, open_source
@@ -20,8 +20,8 @@ from accmon.model.encoding import encode
 from accmon.model.events import KINDS, Event
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
-from accmon.outputs.events import line_of, notice_of
-from accmon.outputs.phrases import why_none_listed
+from accmon.output.events import line_of, notice_of
+from accmon.output.phrases import why_none_listed
 from accmon.sources.base import Source
 from accmon.sources.host_events import HostEvents
 
@@ -57,14 +57,14 @@ def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, b
         fleet.restore(update.restored)
         # One at a time, so that the accounts are never ahead of the snapshot.
         for snapshot in map(fleet.add, update.snapshots):
-            watch = fleet.watch_of(snapshot)
-            if watch.host not in hosts:
-                hosts[watch.host] = HostEvents(
+            host_state = fleet.state_of(snapshot)
+            if host_state.host not in hosts:
+                hosts[host_state.host] = HostEvents(
                     kinds, filters_of(options), source.is_local, waits_for_device, complain
                 )
-            events = hosts[watch.host].add(snapshot, watch.ledger)
+            events = hosts[host_state.host].add(snapshot, host_state.accounts)
             batch += [(each, snapshot.simulated) for each in events]
-            name = watch.host if source.hosts else ""
+            name = host_state.host if source.hosts else ""
             if name in unheard and snapshot.host.state != "starting":
                 unheard.remove(name)
                 _warn_of_missing_devices(snapshot, options, bool(source.hosts))

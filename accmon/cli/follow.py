@@ -14,9 +14,9 @@ from accmon.errors import Failure
 from accmon.formatting.text import shorten, to_ascii
 from accmon.model import secrets
 from accmon.model.settings import Followed, Settings
-from accmon.outputs.followed import ReportFile, problem_of
-from accmon.outputs.run_summary import summary
-from accmon.sources.following import Following
+from accmon.run.report_file import ReportFile, problem_of
+from accmon.run.summary import summary
+from accmon.run.tracker import Following
 from accmon.system.supervisor import cpu_seconds_left, has_left_processes
 
 _CPU_SECONDS_KEPT = 0.3
@@ -66,5 +66,5 @@ class Follower:
             raise Failure(f"cannot write the report to {options.report}: {cause}") from None
         finally:
             problem = problem_of(following, filters_of(options))
-            text = summary(account, following.ledger, following.profile, self._started, problem)
+            text = summary(account, following.accounts, following.profile, self._started, problem)
             tell(to_ascii(text) if needs_ascii(options.ascii, sys.stderr) else text)

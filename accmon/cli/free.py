@@ -6,8 +6,6 @@ from argparse import Namespace
 
 from msgspec import Struct
 
-from accmon.choosing.request import Request, bytes_in
-from accmon.choosing.waiting import Choice, choose, settings_for
 from accmon.cli import moments
 from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of, open_source, settings_of
@@ -15,6 +13,8 @@ from accmon.errors import NOT_EXECUTABLE, NOT_FOUND, Failure, UsageError
 from accmon.model import secrets
 from accmon.model.encoding import encode
 from accmon.model.snapshot import SCHEMA, Device
+from accmon.run.request import Request, bytes_in
+from accmon.run.waiting import Choice, choose, settings_for
 from accmon.sources.local import LocalSource
 
 

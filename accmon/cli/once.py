@@ -3,16 +3,16 @@
 import os
 from argparse import Namespace
 
-from accmon.accounts.ledger import Ledger
-from accmon.accounts.watch import Fleet
+from accmon.accounts.host_accounts import HostAccounts
+from accmon.accounts.hosts import Fleet
 from accmon.cli.console import emit, terminal_width
 from accmon.cli.options.printing import wants_one_table
 from accmon.cli.sources import filters_of
 from accmon.model.snapshot import Snapshot
-from accmon.outputs.once import text
-from accmon.outputs.once.hosts import host_lines
-from accmon.outputs.rows import Table
-from accmon.outputs.screen import Screen
+from accmon.output.once import text
+from accmon.output.once.hosts import host_lines
+from accmon.output.rows import Table
+from accmon.output.screen import Screen
 from accmon.sources.base import Source
 
 _NARROWEST = 20
@@ -36,7 +36,7 @@ class Once:
         self._source, self._options, self._table = source, options, table
         self._fleet = fleet
         self._screen = _screen(options)
-        self._taken: list[tuple[Snapshot, Ledger]] = []
+        self._taken: list[tuple[Snapshot, HostAccounts]] = []
         self._is_one_table = wants_one_table(options)
         self._hosts = len(source.hosts)
         if not self._hosts and (not self._is_one_table or table.name == "jobs"):
@@ -45,8 +45,8 @@ class Once:
         self.shows_complaints = self._hosts > 1 and not self._is_one_table and os.isatty(1)
 
     def add(self, snapshot: Snapshot) -> None:
-        ledger, screen = self._fleet.watch_of(snapshot).ledger, self._screen
-        self._taken.append((snapshot, ledger))
+        accounts, screen = self._fleet.state_of(snapshot).accounts, self._screen
+        self._taken.append((snapshot, accounts))
         if self._is_one_table:
             return
         if self._hosts > 1:
@@ -54,7 +54,7 @@ class Once:
             self._print(title + host_lines(snapshot, screen))
         elif snapshot.devices or snapshot.jobs or self._hosts:
             filtered = filters_of(self._options).by_owner
-            emit(text.render(snapshot, ledger, screen, filtered), self._options.ascii)
+            emit(text.render(snapshot, accounts, screen, filtered), self._options.ascii)
 
     def finish(self) -> None:
         """A table's columns are as wide as its widest row, so it waits for every host."""

@@ -1,7 +1,7 @@
 """Writes `report --html`'s file: whole or not at all, and over nothing but an earlier page."""
 
 from accmon.errors import Failure, UsageError
-from accmon.outputs.own_kinds import is_page
+from accmon.output.own_kinds import is_page
 from accmon.system.whole_file import may_replace, write_whole
 
 

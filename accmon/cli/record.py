@@ -5,14 +5,14 @@ import os
 from argparse import Namespace
 from contextlib import closing
 
-from accmon.accounts.watch import Fleet
+from accmon.accounts.hosts import Fleet
 from accmon.cli import moments
 from accmon.cli.console import StopRequest, complain
 from accmon.cli.progress import Progress
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import UsageError
 from accmon.formatting import units
-from accmon.outputs.phrases import why_none_listed
+from accmon.output.phrases import why_none_listed
 from accmon.recording import database
 from accmon.recording.location import default_path
 from accmon.recording.recorder import Recorder

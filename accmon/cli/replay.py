@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 
-from accmon.accounts.watch import Watch
+from accmon.accounts.hosts import HostState
 from accmon.cli import moments
 from accmon.cli.console import complain, has_terminal
 from accmon.cli.recordings import open_named
@@ -25,7 +25,7 @@ def main(options: Namespace) -> int:
         # The view shows a warning only for a moment, so each is said again when it ends.
         warnings: list[str] = []
 
-        def pass_warnings_to(say: Callable[[str], None]) -> list[Watch]:
+        def pass_warnings_to(say: Callable[[str], None]) -> list[HostState]:
             def warn(text: str) -> None:
                 warnings.append(text)
                 say(text)

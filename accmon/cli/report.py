@@ -13,9 +13,9 @@ from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
 from accmon.model.encoding import encode
 from accmon.model.times import local
-from accmon.outputs.report.contents import Report
-from accmon.outputs.report.price import parse_price
-from accmon.outputs.report.text import as_text
+from accmon.report.contents import Report
+from accmon.report.price import parse_price
+from accmon.report.text import as_text
 from accmon.sources.combined import combine, spans_of
 
 
@@ -41,10 +41,10 @@ def main(options: Namespace) -> int:
     last = max((each.last for each in spans), default=0)
     report = Report(max(since, first), min(until, last), filters_of(options), price)
     for record in records:
-        report.add(record.host, record.ledger, record.events)
+        report.add(record.host, record.accounts, record.events)
     if options.html and report.devices:
         # Jinja2 is slow to import, and only the page needs it.
-        from accmon.outputs.report.page import as_html
+        from accmon.report.page import as_html
 
         write_page(options.html, as_html(report, records, options.arguments))
     if options.json:

@@ -51,7 +51,7 @@ def main(options: Namespace) -> int:
 
 
 def _refuse_other_file(path: str) -> None:
-    from accmon.outputs.own_kinds import is_job_report
+    from accmon.output.own_kinds import is_job_report
     from accmon.system.whole_file import may_replace
 
     if not may_replace(path, is_job_report):

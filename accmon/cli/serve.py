@@ -25,8 +25,8 @@ def main(options: Namespace) -> int:
         # Imported only now, so that the collector starts meanwhile and is forked without it.
         from prometheus_client import CollectorRegistry, make_wsgi_app
 
-        from accmon.outputs.http_server import HttpServer
-        from accmon.outputs.prometheus import Exporter
+        from accmon.output.http_server import HttpServer
+        from accmon.output.prometheus import Exporter
 
         stop = StopRequest()
         stop.also = source.interrupt

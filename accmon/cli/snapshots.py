@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from accmon import system
-from accmon.accounts.watch import Fleet
+from accmon.accounts.hosts import Fleet
 from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of
 from accmon.model.encoding import encode
@@ -67,19 +67,19 @@ def _printer_for(source: Source, fleet: Fleet, options: Namespace) -> _Printer:
     """Each form imports only what it needs."""
     if options.json:
         return _Printer(lambda snapshot: emit(encode(snapshot) + "\n"))
-    from accmon.outputs.rows import Table
+    from accmon.output.rows import Table
 
     table = Table(options.table or "devices")
     table.require(options.fields, "--fields")
     if options.format is not None:
-        from accmon.outputs.template import Template
+        from accmon.output.template import Template
 
         template = Template(options.format, table)
         return _Printer(
             lambda snapshot: emit(template.lines(snapshot), options.ascii, is_data=True)
         )
     if options.csv:
-        from accmon.outputs import spreadsheet
+        from accmon.output import spreadsheet
 
         keys = options.fields or table.default_keys
         if not options.no_header:
@@ -98,7 +98,7 @@ def _printer_for(source: Source, fleet: Fleet, options: Namespace) -> _Printer:
 
 def _why_none_listed(whole: Snapshot, filters: Filters) -> str:
     # Imported late, since JSON of a machine with devices needs no phrase.
-    from accmon.outputs.phrases import why_none_listed
+    from accmon.output.phrases import why_none_listed
 
     return why_none_listed(whole, filters)
 

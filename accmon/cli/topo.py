@@ -3,7 +3,7 @@
 import time
 from argparse import Namespace
 
-from accmon.accounts.watch import Fleet
+from accmon.accounts.hosts import Fleet
 from accmon.cli.console import complain, emit
 from accmon.cli.snapshots import take
 from accmon.cli.sources import filters_of, open_source
@@ -11,8 +11,8 @@ from accmon.formatting.text import wrap
 from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
-from accmon.outputs import topology
-from accmon.outputs.phrases import SIMULATED, why_none_listed
+from accmon.output import topology
+from accmon.output.phrases import SIMULATED, why_none_listed
 
 # At over 2 s, the collector holds its first snapshot back for the map, so a healthy driver
 # answers at once. Faster ticks would also take a slow driver's time from the mapping.

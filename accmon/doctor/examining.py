@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from accmon import system
-from accmon.accounts.watch import Fleet
+from accmon.accounts.hosts import Fleet
 from accmon.doctor import checks, places, report
 from accmon.doctor.report import Report
 from accmon.errors import UsageError
@@ -16,8 +16,8 @@ from accmon.frameworks.environments import FRAMEWORKS, python_in
 from accmon.model.checks import Request
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot, status_snapshot
-from accmon.outputs import topology
-from accmon.outputs.phrases import why_none_listed
+from accmon.output import topology
+from accmon.output.phrases import why_none_listed
 from accmon.sources.base import Source
 
 # With the checks' own patience, these keep the whole command within 10 s on a hung driver.

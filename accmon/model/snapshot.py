@@ -28,7 +28,7 @@ MAX_LINE_BYTES = 16 << 20
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.1, 3600
 Interval = Annotated[float, Meta(ge=SHORTEST_INTERVAL, le=LONGEST_INTERVAL)]
 
-HostState = Literal["ok", "starting", "unreachable", "failed"]
+HostStatus = Literal["ok", "starting", "unreachable", "failed"]
 BackendState = Literal["ok", "absent", "failed", "unknown"]
 ProcessType = Literal["C", "G", "C+G", "M"]
 JobKind = Literal[
@@ -50,7 +50,7 @@ VERDICTS: tuple[str, ...] = get_args(Verdict)
 FINDING_KINDS: tuple[str, ...] = get_args(FindingKind)
 if not TYPE_CHECKING:
     # A newer accmon may send values that this one does not know, so decoding takes any text.
-    HostState = BackendState = ProcessType = JobKind = JobState = Verdict = FindingKind = str
+    HostStatus = BackendState = ProcessType = JobKind = JobState = Verdict = FindingKind = str
 
 # The kinds of job whose `name` is a scheduler's number, and whose `application` is their name.
 SCHEDULER_KINDS = frozenset({"slurm", "pbs", "lsf", "sge", "condor"})
@@ -64,7 +64,7 @@ class Host(Struct, frozen=True, gc=False):
     """The machine itself. Where `state` is not ok, the snapshot holds no readings."""
 
     name: str
-    state: HostState = "ok"
+    state: HostStatus = "ok"
     detail: str | None = None
     cpu_percent: Annotated[Amount | None, Metric("CPU", "Busy share of all the host's CPUs")] = None
     memory_used_bytes: Annotated[
@@ -210,7 +210,7 @@ def overdue_after(interval: float) -> float:
     return 2 * interval + 4
 
 
-def status_snapshot(name: str, state: HostState, detail: str, interval: float) -> Snapshot:
+def status_snapshot(name: str, state: HostStatus, detail: str, interval: float) -> Snapshot:
     """A snapshot with no readings, which says why."""
     host = with_reason(Host(name, state, detail), "pending" if state == "starting" else "timeout")
     return Snapshot(schema=SCHEMA, time=instant(time.time()), interval_seconds=interval, host=host)

@@ -14,8 +14,8 @@ from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import DeviceTime, Seconds
 from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.history import Trace
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
-from accmon.accounts.ledger import Ledger
 from accmon.accounts.profile import Profile
 from accmon.accounts.series import TIERS
 from accmon.model import secrets
@@ -116,26 +116,26 @@ def load_jobs(blob: bytes) -> list[JobAccount]:
     return list(map(_job_account, _load(blob)))
 
 
-def dump_ledger(ledger: Ledger) -> bytes:
+def dump_accounts(accounts: HostAccounts) -> bytes:
     devices = [
         [
             list(map(_rounded, each.profile.thinned(_PROFILE_POINTS))),
             *_rounded(_device_figures(each)),
         ]
-        for each in ledger.devices.values()
+        for each in accounts.devices.values()
     ]
     return _dump(
-        [ledger.simulated, ledger.until, list(map(_job_row, ledger.jobs.values())), devices]
+        [accounts.simulated, accounts.until, list(map(_job_row, accounts.jobs.values())), devices]
     )
 
 
-def load_ledger(blob: bytes) -> Ledger:
-    ledger = Ledger()
-    ledger.simulated, ledger.until, jobs, devices, *_ = _load(blob)
-    ledger.jobs = {account.job.id: account for account in map(_job_account, jobs)}
+def load_accounts(blob: bytes) -> HostAccounts:
+    accounts = HostAccounts()
+    accounts.simulated, accounts.until, jobs, devices, *_ = _load(blob)
+    accounts.jobs = {account.job.id: account for account in map(_job_account, jobs)}
     known = len(DeviceAccount.__struct_fields__)
-    ledger.devices = {row[1]: DeviceAccount(Profile(row[0]), *row[1:known]) for row in devices}
-    return ledger
+    accounts.devices = {row[1]: DeviceAccount(Profile(row[0]), *row[1:known]) for row in devices}
+    return accounts
 
 
 def dump_evidence(evidence: dict[str, Evidence]) -> bytes:

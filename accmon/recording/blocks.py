@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from accmon.accounts.findings.evidence import Evidence
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch
@@ -44,18 +44,18 @@ class Block(NamedTuple):
 
     def fold(
         self, evidence: dict[str, Evidence], since: float = -math.inf, until: float = math.inf
-    ) -> Ledger:
+    ) -> HostAccounts:
         """The accounts between those times. `evidence` is from before the block, and is used up."""
         wanted = [position for position, time in enumerate(self.times) if since <= time <= until]
         if not wanted:
-            return Ledger(None, evidence)
-        earlier = Ledger(self.before(0), evidence)
+            return HostAccounts(None, evidence)
+        earlier = HostAccounts(self.before(0), evidence)
         for position in range(wanted[0]):
             earlier.account_for(self.snapshot(position))
-        ledger = Ledger(earlier.previous, earlier.evidence)
+        accounts = HostAccounts(earlier.previous, earlier.evidence)
         for position in wanted:
-            ledger.account_for(self.snapshot(position))
-        return ledger
+            accounts.account_for(self.snapshot(position))
+        return accounts
 
 
 def chunk_block(id: int, blob: bytes) -> Block:

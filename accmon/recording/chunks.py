@@ -11,9 +11,9 @@ from typing import Any
 
 from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.history import History, Trace
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
+from accmon.accounts.hosts import percentages
 from accmon.accounts.series import TIERS
-from accmon.accounts.watch import percentages
 from accmon.model.events import Event
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
@@ -98,11 +98,13 @@ def _add_chunk(
     damage: Damage,
 ) -> None:
     lead = lead if snapshots[0].seconds_since(lead) else None
-    ledger, history = Ledger(lead, evidence_before(db, host, TAIL, damage)), History()
+    accounts, history = HostAccounts(lead, evidence_before(db, host, TAIL, damage)), History()
     for snapshot in snapshots:
-        ledger.account_for(snapshot)
+        accounts.account_for(snapshot)
         if snapshot.host.state == "ok":
-            history.add(ledger.until, ledger.last_seconds, percentages(snapshot, ledger.usages))
+            history.add(
+                accounts.until, accounts.last_seconds, percentages(snapshot, accounts.usages)
+            )
     first, last = snapshots[0].timestamp, snapshots[-1].timestamp
     added = db.execute(
         "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?, ?)",
@@ -111,16 +113,16 @@ def _add_chunk(
             first,
             last,
             len(snapshots),
-            blobs.dump_ledger(ledger),
+            blobs.dump_accounts(accounts),
             blobs.dump_traces(_traces(history, last - (lead.timestamp if lead else first), 0)),
-            _carry_jobs_forward(db, host, ledger, damage),
+            _carry_jobs_forward(db, host, accounts, damage),
             blobs.dump_snapshots(lead, snapshots),
         ),
     )
     # What came before the tail now comes before this chunk.
     query = "UPDATE OR REPLACE evidence SET chunk = ? WHERE host = ? AND chunk = ?"
     db.execute(query, (added.lastrowid, host, TAIL))
-    row = host, TAIL, blobs.dump_evidence(ledger.evidence)
+    row = host, TAIL, blobs.dump_evidence(accounts.evidence)
     db.execute("INSERT INTO evidence VALUES (?, ?, ?)", row)
     _roll_up(db, host, damage)
 
@@ -135,7 +137,7 @@ def evidence_before(
     return {}
 
 
-def folded_again(db: sqlite3.Connection, id: int, damage: Damage) -> Ledger:
+def folded_again(db: sqlite3.Connection, id: int, damage: Damage) -> HostAccounts:
     """The accounts of a chunk whose own are damaged."""
     for host, blob in db.execute(
         "SELECT host, snapshots FROM chunks WHERE id = ?", (id,)
@@ -143,7 +145,7 @@ def folded_again(db: sqlite3.Connection, id: int, damage: Damage) -> Ledger:
         evidence = evidence_before(db, host, id, damage)
         with damage.skipped("chunks"):
             return chunk_block(id, blob).fold(evidence)
-    return Ledger()
+    return HostAccounts()
 
 
 def _traces(history: History, seconds: float, finest: int) -> list[Trace]:
@@ -152,10 +154,12 @@ def _traces(history: History, seconds: float, finest: int) -> list[Trace]:
     return history.traces(next(fitting, len(TIERS) - 1))
 
 
-def _carry_jobs_forward(db: sqlite3.Connection, host: str, ledger: Ledger, damage: Damage) -> bytes:
+def _carry_jobs_forward(
+    db: sqlite3.Connection, host: str, accounts: HostAccounts, damage: Damage
+) -> bytes:
     """Adds the chunk to each job's whole account. Returns those accounts as they were before."""
     before = []
-    for id, later in ledger.jobs.items():
+    for id, later in accounts.jobs.items():
         key = host, clean(id)
         whole = later
         for (blob,) in db.execute("SELECT account FROM jobs WHERE host = ? AND id = ?", key):
@@ -175,20 +179,20 @@ def _roll_up(db: sqlite3.Connection, host: str, damage: Damage) -> None:
         return
     query = f"SELECT min(first), max(last) {loose} AND {SOUND_TIMES}"
     first, last = db.execute(query, (host,)).fetchone()
-    ledger, history = Ledger(), History()
+    accounts, history = HostAccounts(), History()
     query = f"SELECT id, ledger, traces {loose} ORDER BY id"
     for id, summary, traces in db.execute(query, (host,)).fetchall():
         part = None
         with damage.skipped("chunks"):
-            part = blobs.load_ledger(summary)
+            part = blobs.load_accounts(summary)
             history.absorb(blobs.load_traces(traces))
-        ledger.merge(part or folded_again(db, id, damage))
+        accounts.merge(part or folded_again(db, id, damage))
     graphs = blobs.dump_traces(_traces(history, last - first + CHUNK_SECONDS, 1))
     # Never the id of a row that has gone, which its chunks still name.
     named = "SELECT max(rollup) FROM chunks WHERE host = ? AND rollup < ?"
     ids = db.execute(f"SELECT max(id), ({named}) FROM rollups", (host, TAIL)).fetchone()
     id = int(max(each or 0 for each in ids)) + 1
-    row = id, host, first, last, blobs.dump_ledger(ledger), graphs
+    row = id, host, first, last, blobs.dump_accounts(accounts), graphs
     db.execute("INSERT INTO rollups VALUES (?, ?, ?, ?, ?, ?)", row)
     db.execute("UPDATE chunks SET rollup = ? WHERE host = ? AND rollup IS NULL", (id, host))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.recording import database
 from accmon.recording.reader import Recording
 
@@ -15,7 +15,7 @@ NeedsDetail = Callable[[float, float], bool]
 
 def pieces(
     recording: Recording, host: str, since: float, until: float, needs_detail: NeedsDetail
-) -> Iterator[Ledger]:
+) -> Iterator[HostAccounts]:
     """In order of time. The first and the last may be empty."""
     with database.explained(recording.path):
         rows, start = [], since
@@ -26,7 +26,7 @@ def pieces(
                 start = last + MARGIN
         rows += recording.stored_ledgers("chunks", host, start, until)
         if rows:
-            yield recording.ledger(host, since, rows[0][0] - MARGIN)
+            yield recording.accounts(host, since, rows[0][0] - MARGIN)
             yield from (recording.decoded_ledger(host, *row) for row in rows)
             since = max(last for _, last, _ in rows) + MARGIN
-        yield recording.ledger(host, since, until)
+        yield recording.accounts(host, since, until)

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from accmon.accounts.ledger import Ledger
-from accmon.accounts.watch import EVENTS_KEPT, Watch
+from accmon.accounts.host_accounts import HostAccounts
+from accmon.accounts.hosts import EVENTS_KEPT, HostState
 from accmon.model.events import ROUTINE_ENDINGS, Event
 from accmon.model.snapshot import Snapshot
 from accmon.recording import blobs, chunks, database
@@ -96,7 +96,7 @@ class Recording:
         events += (each for each in pending if each.host == host and since <= each.time <= until)
         return sorted(events, key=attrgetter("time"))[-limit if limit > 0 else 0 :]
 
-    def ledger(self, host: str, since: float, until: float) -> Ledger:
+    def accounts(self, host: str, since: float, until: float) -> HostAccounts:
         """That stretch's accounts: from rollups where they fit, then chunks, then snapshots."""
         stretch = StretchReader(self._db, self.damage, host, since, until)
         # Fetched in one go and decoded afterwards, so that the recorder is not kept waiting.
@@ -104,7 +104,7 @@ class Recording:
             pieces, tail = stretch.pieces(), self._tail_blobs(host)
             evidence = stretch.evidence_before(TAIL)
         with database.explained(self.path):
-            total = Ledger()
+            total = HostAccounts()
             for piece in pieces:
                 total.merge(stretch.ledger_of(piece))
             total.merge(tail_block(tail, self.damage).fold(evidence, since, until))
@@ -132,13 +132,13 @@ class Recording:
         query = f"SELECT first, last, ledger FROM {table} WHERE {inside} ORDER BY first"
         return self._all(query, host, since, until)
 
-    def decoded_ledger(self, host: str, first: float, last: float, blob: bytes) -> Ledger:
+    def decoded_ledger(self, host: str, first: float, last: float, blob: bytes) -> HostAccounts:
         """Of one of `stored_ledgers`."""
         try:
-            return blobs.load_ledger(blob)
+            return blobs.load_accounts(blob)
         except DECODING_ERRORS:
             # That meets the same row, names it, and works its accounts out again.
-            return self.ledger(host, first, last)
+            return self.accounts(host, first, last)
 
     def _tail_blobs(self, host: str) -> list[bytes]:
         rows = self._all("SELECT snapshots FROM tail WHERE host = ? ORDER BY id", host)
@@ -169,31 +169,33 @@ class Recording:
         rest = later._replace(rows=later.rows[start:], times=later.times[start:])
         return rest if rest.rows else None
 
-    def watch_at(
+    def state_at(
         self, host: str, moment: float, with_history: bool = True
-    ) -> tuple[Watch, Block, int]:
+    ) -> tuple[HostState, Block, int]:
         """What a view that had watched up to `moment` would hold, and where the rest begins.
 
         The history is its graphs and events.
         """
-        watch = Watch(host)
+        host_state = HostState(host)
         with self._reading():
             block = self._block_at(host, moment)
             position = bisect_right(block.times, moment)
             began = block.times[0] if position else moment
-            restore_jobs(self._db, watch, block if position else None, began, self.damage)
+            restore_jobs(self._db, host_state, block if position else None, began, self.damage)
             if with_history:
-                restore_graphs(self._db, watch, began, self.damage)
-            watch.ledger.evidence = chunks.evidence_before(self._db, host, block.id, self.damage)
+                restore_graphs(self._db, host_state, began, self.damage)
+            host_state.accounts.evidence = chunks.evidence_before(
+                self._db, host, block.id, self.damage
+            )
         with database.explained(self.path):
             if position and (lead := block.before(0)):
-                watch.follow(lead)
+                host_state.follow(lead)
             for earlier in range(position):
-                watch.add(block.snapshot(earlier), with_history)
+                host_state.add(block.snapshot(earlier), with_history)
         if with_history:
-            watch.events.clear()
-            watch.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
-        return watch, block, position
+            host_state.events.clear()
+            host_state.events.extend(self.events(host, -math.inf, moment, EVENTS_KEPT))
+        return host_state, block, position
 
     def _block_at(self, host: str, moment: float) -> Block:
         """The last that began by then and can be read, or else the first."""

@@ -3,9 +3,9 @@
 import math
 import sqlite3
 
-from accmon.accounts.ledger import FINISHED_JOBS_KEPT
+from accmon.accounts.host_accounts import FINISHED_JOBS_KEPT
+from accmon.accounts.hosts import HostState
 from accmon.accounts.series import TIERS
-from accmon.accounts.watch import Watch
 from accmon.recording import blobs
 from accmon.recording.blocks import Block
 from accmon.recording.damage import Damage
@@ -16,35 +16,37 @@ _FINE_SECONDS = TIERS[0][0] * TIERS[0][1]
 
 
 def restore_jobs(
-    db: sqlite3.Connection, watch: Watch, block: Block | None, began: float, damage: Damage
+    db: sqlite3.Connection, host_state: HostState, block: Block | None, began: float, damage: Damage
 ) -> None:
     """The accounts of jobs as they stood when the block began."""
     # Where the tail begins, each job's whole account is still the one from before.
     until = math.inf if block and block.id == TAIL else began
     query = "SELECT 'jobs', account FROM jobs WHERE host = ? AND last < ? ORDER BY last DESC"
     running = len(block.snapshot(0).jobs) if block else 0
-    values = watch.host, until, FINISHED_JOBS_KEPT + running
+    values = host_state.host, until, FINISHED_JOBS_KEPT + running
     found = db.execute(f"{query} LIMIT ?", values).fetchall()
     if block and block.id != TAIL:
         found += db.execute("SELECT 'chunks', jobs_before FROM chunks WHERE id = ?", (block.id,))
     for table, blob in found:
         with damage.skipped(table):
-            watch.ledger.jobs.update({each.job.id: each for each in blobs.load_jobs(blob)})
+            host_state.accounts.jobs.update({each.job.id: each for each in blobs.load_jobs(blob)})
 
 
-def restore_graphs(db: sqlite3.Connection, watch: Watch, began: float, damage: Damage) -> None:
+def restore_graphs(
+    db: sqlite3.Connection, host_state: HostState, began: float, damage: Damage
+) -> None:
     """A day of graphs: coarse ones from rollups, and the latest from chunks."""
     hours = db.execute(
         "SELECT 'rollups', last, traces FROM rollups WHERE host = ? AND last > ? AND last < ? "
         "ORDER BY last",
-        (watch.host, began - _DAY, began),
+        (host_state.host, began - _DAY, began),
     ).fetchall()
     fine_from = min(hours[-1][1] if hours else began - _DAY, began - _FINE_SECONDS)
     minutes = db.execute(
         "SELECT 'chunks', last, traces FROM chunks WHERE host = ? AND first > ? AND first < ? "
         "ORDER BY first DESC LIMIT 200",
-        (watch.host, fine_from, began),
+        (host_state.host, fine_from, began),
     ).fetchall()
     for table, _, blob in hours + minutes[::-1]:
         with damage.skipped(table):
-            watch.history.absorb(blobs.load_traces(blob))
+            host_state.history.absorb(blobs.load_traces(blob))

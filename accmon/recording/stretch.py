@@ -4,7 +4,7 @@ import sqlite3
 from typing import Literal, NamedTuple
 
 from accmon.accounts.findings.evidence import Evidence
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.recording import blobs, chunks
 from accmon.recording.blocks import chunk_block
 from accmon.recording.damage import SOUND_TIMES, Damage
@@ -65,16 +65,16 @@ class StretchReader:
         rows = self._db.execute(query, (*self._bounds, rollup)).fetchall()
         return [Piece(id, "ledger" if whole else "snapshots", id, blob) for id, whole, blob in rows]
 
-    def ledger_of(self, piece: Piece) -> Ledger:
+    def ledger_of(self, piece: Piece) -> HostAccounts:
         """Where it is damaged, from what it was made of."""
         with self._damage.skipped("rollups" if piece.holds == "rollup" else "chunks"):
             if piece.holds != "snapshots":
-                return blobs.load_ledger(piece.blob)
+                return blobs.load_accounts(piece.blob)
             evidence = self._evidence.get(piece.id, {})
             return chunk_block(piece.id, piece.blob).fold(evidence, self._since, self._until)
         if piece.holds == "ledger":
             return chunks.folded_again(self._db, piece.id, self._damage)
-        total = Ledger()
+        total = HostAccounts()
         if piece.holds == "rollup":
             for each in self._chunks_of(piece.id):
                 total.merge(self.ledger_of(each))

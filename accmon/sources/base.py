@@ -11,7 +11,7 @@ from accmon.sources.playback import PlaybackControls
 from accmon.sources.wakeup import WakeupPipe
 
 if TYPE_CHECKING:
-    from accmon.accounts.watch import Watch
+    from accmon.accounts.hosts import HostState
 
 
 class Update(Struct, frozen=True):
@@ -19,7 +19,7 @@ class Update(Struct, frozen=True):
 
     snapshots: Sequence[Snapshot] = ()
     # These replace what is remembered of their hosts, before the snapshots are added.
-    restored: Sequence["Watch"] = ()
+    restored: Sequence["HostState"] = ()
     # With `Settings.chooser`: the id of the batch job that the chooser runs in.
     choosers_job: str | None = None
 

@@ -31,7 +31,7 @@ def start(how: Start) -> Child:
 def collect(control: int, output: int) -> int:
     """The settings are the one line that the parent writes to the control pipe."""
     try:
-        from accmon.collect.main import serve
+        from accmon.collector.main import serve
         from accmon.model.settings import Settings
 
         with open(control, "rb", closefd=False) as file:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from accmon.accounts.beside import add_beside, lacking, straddlers
 from accmon.accounts.events import gap_text
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.device import id_while_asleep
 from accmon.model.events import Event
 from accmon.model.filters import Filters
@@ -35,12 +35,12 @@ class HostRecord(Struct, frozen=True):
     """All that the files hold of one machine."""
 
     host: str
-    ledger: Ledger
+    accounts: HostAccounts
     events: list[Event]
     # Where the accounts came from, in order of time.
     slices: list[Slice]
 
-    def pieces(self, needs_detail: NeedsDetail) -> Iterator[Ledger]:
+    def pieces(self, needs_detail: NeedsDetail) -> Iterator[HostAccounts]:
         """The same accounts, not yet added up."""
         for each in self.slices:
             for stretch, added in zip(each.stretches, [None, *each.added], strict=True):
@@ -65,27 +65,30 @@ def combine(
     """One record for each machine."""
     shares = []
     for recording, host, first, last in spans:
-        ledger, events = recording.ledger(host, since, until), recording.events(host, since, until)
+        accounts, events = (
+            recording.accounts(host, since, until),
+            recording.events(host, since, until),
+        )
         # A running recorder may have added to it since.
-        last = max(min(last, until), ledger.until)
-        shares.append(Share(recording, host, max(first, since), last, ledger, events))
+        last = max(min(last, until), accounts.until)
+        shares.append(Share(recording, host, max(first, since), last, accounts, events))
     return [_record(each, progress) for each in by_machine(shares)]
 
 
 def _record(shares: list[Share], progress: Callable[[str], None]) -> HostRecord:
     host = min((each.host for each in shares), key=lambda name: (len(name), name))
-    devices = [device for each in shares for device in each.ledger.devices.values()]
+    devices = [device for each in shares for device in each.accounts.devices.values()]
     # For a GPU that one file saw only asleep, the id that it has in the others.
     pairs = ((id_while_asleep(each.bus_id), each.id) for each in devices)
     awake = {asleep: id for asleep, id in pairs if asleep != id}
     slices = slices_of(shares, awake)
-    total = Ledger()
-    total.simulated = any(each.ledger.simulated for each in shares)
+    total = HostAccounts()
+    total.simulated = any(each.accounts.simulated for each in shares)
     for before, each in zip([None, *slices], slices, strict=False):
         later = _read(each, before, total.until, awake, progress)
         if before and any(account.findings for account in later.jobs.values()):
             share, end = before.stretches[0].share, total.until
-            seam = share.recording.ledger(share.host, end - MARGIN, end + MARGIN)
+            seam = share.recording.accounts(share.host, end - MARGIN, end + MARGIN)
             _continue_findings(seam, later)
         total.merge(later)
     return HostRecord(host, total, _events(host, shares, slices), slices)
@@ -97,15 +100,15 @@ def _read(
     counted_until: float,
     awake: dict[str, str],
     progress: Callable[[str], None],
-) -> Ledger:
+) -> HostAccounts:
     """Also fills in its `added`."""
 
-    def ledger_of(stretch: Stretch) -> Ledger:
+    def ledger_of(stretch: Stretch) -> HostAccounts:
         if (stretch.first, stretch.last) == (time.first, time.last):
-            return stretch.ledger
+            return stretch.accounts
         if before and stretch not in before.stretches and stretch.first < 1000 * counted_until:
             return _taking_over(stretch.share, counted_until, *time.bounds)
-        return stretch.share.recording.ledger(stretch.share.host, *time.bounds)
+        return stretch.share.recording.accounts(stretch.share.host, *time.bounds)
 
     total = ledger_of(time.stretches[0])
     for stretch in time.stretches[1:]:
@@ -120,33 +123,33 @@ def _read(
     return total
 
 
-def _taking_over(share: Share, counted_until: float, since: float, until: float) -> Ledger:
+def _taking_over(share: Share, counted_until: float, since: float, until: float) -> HostAccounts:
     """Watchers tick out of step, so part of its first interval is in the accounts already."""
     lead, first = next(share.recording.ticks(share.host, since, until), (None, None))
     if not (lead and first and first.seconds_since(lead) and lead.timestamp < counted_until):
-        return share.recording.ledger(share.host, since, until)
+        return share.recording.accounts(share.host, since, until)
     # With no counter to start from, energy comes from power.
     devices = tuple(replace(each, energy_joules=None) for each in lead.devices)
-    ledger = Ledger(replace(lead, time=instant(counted_until), devices=devices))
-    ledger.account_for(first)
-    ledger.merge(share.recording.ledger(share.host, first.timestamp + MARGIN, until))
-    return ledger
+    accounts = HostAccounts(replace(lead, time=instant(counted_until), devices=devices))
+    accounts.account_for(first)
+    accounts.merge(share.recording.accounts(share.host, first.timestamp + MARGIN, until))
+    return accounts
 
 
 def _on_devices(
     share: Share, ids: set[str], since: float, until: float, progress: Callable[[str], None]
-) -> Ledger:
+) -> HostAccounts:
     """As if only those had been recorded. It is slow, as every snapshot has to be read."""
-    filters, ledger = Filters(devices=tuple(ids)), Ledger()
+    filters, accounts = Filters(devices=tuple(ids)), HostAccounts()
     for lead, snapshot in share.recording.ticks(share.host, since, until):
-        ledger.previous = lead and filters.apply(lead)
-        ledger.account_for(filters.apply(snapshot))
+        accounts.previous = lead and filters.apply(lead)
+        accounts.account_for(filters.apply(snapshot))
         done = (snapshot.timestamp - since) / (until - since)
         progress(f"dividing the jobs of {share.recording.path} by device: {done:.0%}")
-    return ledger
+    return accounts
 
 
-def _continue_findings(seam: Ledger, later: Ledger) -> None:
+def _continue_findings(seam: HostAccounts, later: HostAccounts) -> None:
     """Each file dates a finding from what it saw. One that stood in both at the seam is one."""
     for id in seam.jobs.keys() & later.jobs.keys():
         standing = {each.kind: each.since for each in seam.jobs[id].findings}

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from accmon.accounts.watch import Watch
+from accmon.accounts.hosts import HostState
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import Machine, snapshot_at
 from accmon.sources.base import Source, Update
@@ -37,9 +37,9 @@ class DemoSource(Source):
             return Update(snapshots, [self._past(machine) for machine in self._machines])
         return Update(snapshots)
 
-    def _past(self, machine: Machine) -> Watch:
+    def _past(self, machine: Machine) -> HostState:
         """The last 15 minutes, so that the view starts with full graphs and with findings."""
-        watch = Watch(machine.name)
+        host_state = HostState(machine.name)
         for ago in _PAST:
-            watch.add(snapshot_at(machine, self._began, self._began - ago, 1.0))
-        return watch
+            host_state.add(snapshot_at(machine, self._began, self._began - ago, 1.0))
+        return host_state

@@ -12,11 +12,11 @@ from importlib import import_module
 from msgspec.structs import replace
 
 from accmon import log, system
+from accmon.backoff import Backoff
 from accmon.model.encoding import encode
 from accmon.model.settings import Settings
 from accmon.model.snapshot import BadSnapshot, Snapshot, overdue_after, status_snapshot
 from accmon.sources import collector_entry
-from accmon.sources.backoff import Backoff
 from accmon.sources.base import Source, Update
 from accmon.sources.lines import LineSplitter
 from accmon.system.child import Child, Start

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from msgspec import Struct
 
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.device import id_while_asleep
 from accmon.model.events import Event
 from accmon.recording.reader import Recording
@@ -22,7 +22,7 @@ class Share(Struct, frozen=True, eq=False):
     host: str
     first: float
     last: float
-    ledger: Ledger
+    accounts: HostAccounts
     events: list[Event]
 
 
@@ -57,16 +57,16 @@ def _pairs_by_name(shares: Sequence[Share]) -> Iterator[tuple[int, int]]:
     names = [shorts.get(each.host, each.host) for each in shares]
     first_with: dict[Hashable, int] = {}
     for at, (name, share) in enumerate(zip(names, shares, strict=True)):
-        jobs = (each.job for each in share.ledger.jobs.values())
-        for key in (*share.ledger.devices, *((job.id, job.pid) for job in jobs if job.pid)):
+        jobs = (each.job for each in share.accounts.jobs.values())
+        for key in (*share.accounts.devices, *((job.id, job.pid) for job in jobs if job.pid)):
             yield at, first_with.setdefault((name, key), at)
-        if share.ledger.devices:
+        if share.accounts.devices:
             first_with.setdefault(name, at)
     for at, (name, share) in enumerate(zip(names, shares, strict=True)):
-        if not share.ledger.devices:
+        if not share.accounts.devices:
             yield at, first_with.setdefault(name, at)
         # A GPU that has not woken yet goes by its bus address.
-        for device in share.ledger.devices.values():
+        for device in share.accounts.devices.values():
             yield at, first_with.get((name, id_while_asleep(device.bus_id)), at)
 
 
@@ -74,9 +74,9 @@ def _pairs_by_uuid(shares: Sequence[Share]) -> Iterator[tuple[int, int]]:
     """Those that had a GPU at the same time. At another, it may have been in another machine."""
     spans: defaultdict[str, list[tuple[float, float, int]]] = defaultdict(list)
     for at, share in enumerate(shares):
-        for id in filter(_UUID.fullmatch, share.ledger.devices):
+        for id in filter(_UUID.fullmatch, share.accounts.devices):
             # Without a load, as under MIG, it has no points.
-            points = share.ledger.devices[id].profile.points or [[share.first, share.last]]
+            points = share.accounts.devices[id].profile.points or [[share.first, share.last]]
             spans[id].append((min(p[0] for p in points), max(p[1] for p in points), at))
     for of_device in spans.values():
         end, holder = 0.0, 0

@@ -8,19 +8,19 @@ import time
 
 from msgspec.structs import replace
 
+from accmon.backoff import Backoff
 from accmon.model.ranges import without_impossible_readings
 from accmon.model.settings import Settings
 from accmon.model.snapshot import (
     LONGEST_INTERVAL,
     BadSnapshot,
-    HostState,
+    HostStatus,
     Snapshot,
     overdue_after,
     status_snapshot,
 )
 from accmon.model.wire import decode
 from accmon.sources import ssh_command
-from accmon.sources.backoff import Backoff
 from accmon.sources.connection import Connection
 from accmon.sources.host_clock import HostClock
 from accmon.sources.lines import LineSplitter
@@ -98,7 +98,7 @@ class Remote:
         if now < self._status_due or (self._has_answered and not self._problem):
             return None
         self._status_due = now + self._settings.interval
-        state: HostState = "unreachable" if self._problem else "starting"
+        state: HostStatus = "unreachable" if self._problem else "starting"
         return status_snapshot(self.name, state, self._problem or "connecting", self._interval)
 
     def _check_lateness(self, connection: Connection, now: float) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 
-from accmon.accounts.watch import Watch
+from accmon.accounts.hosts import HostState
 from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
 from accmon.recording import database
@@ -64,7 +64,7 @@ class ReplaySource(Source):
         events = (e for host in spans for e in recording.events(host, -math.inf, math.inf, limit))
         self.marks = sorted({event.time for event in events})
         self._cursors: list[_Cursor] = []
-        self._restored: list[Watch] = []
+        self._restored: list[HostState] = []
         # Requests from the view's thread: every step, and only the latest seek.
         self._steps: deque[int] = deque()
         self._targets: deque[float] = deque(maxlen=1)
@@ -116,11 +116,11 @@ class ReplaySource(Source):
     def _jump(self, moment: float) -> None:
         self._restored, self._cursors = [], []
         for host in self._hosts:
-            watch, block, position = self._recording.watch_at(host, moment)
-            self._restored.append(watch)
+            host_state, block, position = self._recording.state_at(host, moment)
+            self._restored.append(host_state)
             self._cursors.append(_Cursor(self._recording, host, block, position))
-            if watch.latest:
-                self._note_pace(watch.latest)
+            if host_state.latest:
+                self._note_pace(host_state.latest)
         self._moved_at = time.monotonic()
         self._arrive(moment)
 

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from accmon.accounts.ledger import Ledger
+from accmon.accounts.host_accounts import HostAccounts
 from accmon.recording.pieces import MARGIN
 from accmon.sources.machines import Share
 
@@ -22,7 +22,7 @@ class Stretch(Struct, frozen=True, eq=False):
     share: Share
     first: int
     last: int
-    ledger: Ledger
+    accounts: HostAccounts
 
 
 class Slice(Struct):
@@ -32,7 +32,7 @@ class Slice(Struct):
     last: int
     stretches: list[Stretch]
     # What each of the others added.
-    added: list[Ledger] = []
+    added: list[HostAccounts] = []
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -49,8 +49,8 @@ def slices_of(shares: list[Share], awake: dict[str, str]) -> list[Slice]:
     alike: defaultdict[object, deque[Stretch]] = defaultdict(deque)
     for first, end in pairwise(sorted(cuts)):
         while waiting and waiting[0].first == first:
-            ledger = waiting[0].ledger
-            alike[frozenset(ledger.devices), frozenset(ledger.jobs)].append(waiting.popleft())
+            accounts = waiting[0].accounts
+            alike[frozenset(accounts.devices), frozenset(accounts.jobs)].append(waiting.popleft())
         for key, group in list(alike.items()):
             while group and group[0].last < first:
                 group.popleft()
@@ -72,13 +72,13 @@ def _needed(present: list[Stretch], first: int, last: int, awake: dict[str, str]
     def rank(each: Stretch) -> tuple[bool, int, int, int]:
         # A first snapshot covers no time, and a file that was narrowed to some devices gives way.
         # Otherwise the one that began first is kept, so that a job's account has few seams.
-        return each.first == first, -len(each.ledger.devices), each.first, -each.last
+        return each.first == first, -len(each.accounts.devices), each.first, -each.last
 
     needed: list[Stretch] = []
     devices, jobs = set[str](), set[str]()
     for each in sorted(present, key=rank):
-        own_devices = {awake.get(id, id) for id in each.ledger.devices}
-        other_jobs = (each.ledger.jobs[id] for id in each.ledger.jobs.keys() - jobs)
+        own_devices = {awake.get(id, id) for id in each.accounts.devices}
+        other_jobs = (each.accounts.jobs[id] for id in each.accounts.jobs.keys() - jobs)
         if (
             not needed
             or not own_devices <= devices
@@ -86,42 +86,44 @@ def _needed(present: list[Stretch], first: int, last: int, awake: dict[str, str]
         ):
             needed.append(each)
             devices |= own_devices
-            jobs |= each.ledger.jobs.keys()
+            jobs |= each.accounts.jobs.keys()
     return needed
 
 
 def _stretches(shares: list[Share]) -> list[Stretch]:
     """A share is whole, unless another might fill one of its gaps."""
-    shares = sorted((each for each in shares if each.ledger.until), key=attrgetter("first"))
+    shares = sorted((each for each in shares if each.accounts.until), key=attrgetter("first"))
     ends_before = accumulate((each.last for each in shares), max, initial=-math.inf)
     starts_after = [*(each.first for each in shares[1:]), math.inf]
     stretches: list[Stretch] = []
     for share, end_before, start_after in zip(shares, ends_before, starts_after, strict=False):
         if end_before < share.first and share.last < start_after:
-            stretches.append(_stretch(share, share.first, share.last, share.ledger))
+            stretches.append(_stretch(share, share.first, share.last, share.accounts))
         else:
             stretches += _between_gaps(share)
     return stretches
 
 
-def _stretch(share: Share, first: float, last: float, ledger: Ledger) -> Stretch:
+def _stretch(share: Share, first: float, last: float, accounts: HostAccounts) -> Stretch:
     # --since and --until may lie between two milliseconds.
     ends = math.ceil(round(1000 * first, 2)), math.floor(round(1000 * last, 2))
-    return Stretch(share, *ends, ledger)
+    return Stretch(share, *ends, accounts)
 
 
 def _between_gaps(share: Share) -> Iterator[Stretch]:
     first = _first_reading(share)
     gaps = sorted({each.time for each in share.events if each.kind == "gap" and each.time > first})
     for start, end in zip([first, *gaps], [*gaps, share.last + 2 * MARGIN], strict=True):
-        ledger = share.recording.ledger(share.host, start, end - MARGIN) if gaps else share.ledger
-        if ledger.until:
-            yield _stretch(share, start, ledger.until, ledger)
+        accounts = (
+            share.recording.accounts(share.host, start, end - MARGIN) if gaps else share.accounts
+        )
+        if accounts.until:
+            yield _stretch(share, start, accounts.until, accounts)
 
 
 def _first_reading(share: Share) -> float:
     """No event says when a host that was out of reach from the start was reached."""
-    starts = [point[0] for each in share.ledger.devices.values() for point in each.profile.points]
+    starts = [point[0] for each in share.accounts.devices.values() for point in each.profile.points]
     first = min(starts, default=share.first)
     failures = (each for each in share.events if each.kind == "state" and each.device is None)
     return first if any(each.time < first for each in failures) else share.first

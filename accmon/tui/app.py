@@ -142,7 +142,7 @@ class Monitor(App[None], inherit_bindings=False):
             self.page.reload()
 
     def _frame_seconds(self) -> float:
-        hosts = len(self.state.watches)
+        hosts = len(self.state.host_states)
         if hosts <= 1 or self.state.playback:
             return _FRAME_SECONDS
         if hosts < _CLUSTER_HOSTS:

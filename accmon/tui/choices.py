@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from accmon.config import Config, suggestion
-from accmon.outputs.columns import Column, Row
-from accmon.outputs.job_columns import JOB_COLUMNS
-from accmon.outputs.process_columns import process_columns
+from accmon.output.columns import Column, Row
+from accmon.output.job_columns import JOB_COLUMNS
+from accmon.output.process_columns import process_columns
 
 JOB_GRAPH_TITLE = "USE"
 

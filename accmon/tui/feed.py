@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from accmon import log
-from accmon.accounts.watch import Watch
+from accmon.accounts.hosts import HostState
 from accmon.sources.base import Source, Update
 
 # While the terminal is stalled, the source is left to wait instead of filling memory.
@@ -20,7 +20,7 @@ _LONGEST_HOLD_SECONDS = 0.5
 _HOLD_POLL_SECONDS = 0.01
 
 # Gives what is known from before the source began. Its argument shows the user a warning.
-PastLoader = Callable[[Callable[[str], None]], list[Watch]]
+PastLoader = Callable[[Callable[[str], None]], list[HostState]]
 
 
 class Feed:

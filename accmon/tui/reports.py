@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from accmon.accounts.watch import Watch
+from accmon.accounts.hosts import HostState
 from accmon.model.checks import Request, Result
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
-from accmon.outputs import topology
+from accmon.output import topology
 from accmon.system import tasks
 
 if TYPE_CHECKING:
@@ -97,16 +97,16 @@ class Reports:
         self._finished: _MachineChecks | None = None
         self._tried: _MachineChecks | None = None
 
-    def of(self, watch: Watch) -> "Report | None":
-        checked = self._by_host.get(watch.host)
+    def of(self, host_state: HostState) -> "Report | None":
+        checked = self._by_host.get(host_state.host)
         return checked.report if checked else None
 
-    def alarms_of(self, watch: Watch) -> int:
-        checked = self._by_host.get(watch.host)
+    def alarms_of(self, host_state: HostState) -> int:
+        checked = self._by_host.get(host_state.host)
         return checked.alarms if checked else 0
 
-    def forget(self, watch: Watch) -> None:
-        self._by_host.pop(watch.host, None)
+    def forget(self, host_state: HostState) -> None:
+        self._by_host.pop(host_state.host, None)
 
     @property
     def is_busy(self) -> bool:
@@ -120,23 +120,27 @@ class Reports:
     def tried_at(self) -> float | None:
         return self._tried.snapshot.timestamp if self._tried else None
 
-    def start_trying(self, watch: Watch) -> None:
+    def start_trying(self, host_state: HostState) -> None:
         """Only the user starts this, since it changes the machine and may wake a GPU."""
-        if watch.latest and not self.is_trying:
-            self._trying = _MachineChecks(watch.latest, self._filters, may_try=True)
+        if host_state.latest and not self.is_trying:
+            self._trying = _MachineChecks(host_state.latest, self._filters, may_try=True)
 
-    def update(self, watch: Watch) -> None:
-        snapshot = watch.latest
+    def update(self, host_state: HostState) -> None:
+        snapshot = host_state.latest
         if self.is_held or snapshot is None or snapshot.host.state == "starting":
-            self.forget(watch)
+            self.forget(host_state)
             return
-        now, states, last = snapshot.timestamp, _states(snapshot), self._by_host.get(watch.host)
+        now, states, last = (
+            snapshot.timestamp,
+            _states(snapshot),
+            self._by_host.get(host_state.host),
+        )
         has_news = self._take_finished()
         health = states, list(map(_health, snapshot.devices))
         wait = _RECHECK_SECONDS if self.is_in_view else _RECHECK_UNCHANGED_SECONDS
         if has_news or not last or last.health != health or abs(now - last.at) >= wait:
             built = self._build(snapshot)
-            self._by_host[watch.host] = _Checked(now, health, built, built.alarms)
+            self._by_host[host_state.host] = _Checked(now, health, built, built.alarms)
         if self._is_local and topology.is_mapped(snapshot) and self._machine_is_due(states):
             self._running = _MachineChecks(snapshot, self._filters, may_try=False)
 

@@ -7,8 +7,8 @@ from itertools import chain
 from operator import attrgetter
 
 from accmon.model.snapshot import Job, Snapshot
-from accmon.outputs.job_columns import job_differences
-from accmon.outputs.process_columns import ProcessRow
+from accmon.output.job_columns import job_differences
+from accmon.output.process_columns import ProcessRow
 from accmon.tui.drawing.cards import Card, cards_of, desktop_programs
 
 _of_device = attrgetter("id", "kind", "index", "display_active")

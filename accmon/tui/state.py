@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from accmon import system
-from accmon.accounts.watch import Fleet, Watch
+from accmon.accounts.hosts import Fleet, HostState
 from accmon.config import View
 from accmon.errors import Failure
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
-from accmon.outputs import phrases
+from accmon.output import phrases
 from accmon.sources.base import Source, Update
 from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.reports import Reports
@@ -46,61 +46,67 @@ class State:
         self.choose_host(None)
 
     @property
-    def watches(self) -> dict[str, Watch]:
-        return self._fleet.watches
+    def host_states(self) -> dict[str, HostState]:
+        return self._fleet.host_states
 
     def apply(self, update: Update) -> None:
-        for watch in update.restored:
-            self._limit_process_graphs(watch)
-            self.reports.forget(watch)
+        for host_state in update.restored:
+            self._limit_process_graphs(host_state)
+            self.reports.forget(host_state)
         snapshots = self._fleet.take(update)
-        for watch in (*update.restored, *map(self._fleet.watch_of, snapshots)):
-            self.reports.update(watch)
-            if watch.last_good and watch.last_good.devices:
+        for host_state in (*update.restored, *map(self._fleet.state_of, snapshots)):
+            self.reports.update(host_state)
+            if host_state.last_good and host_state.last_good.devices:
                 self._has_listed_a_device = True
 
     def choose_host(self, host: str | None) -> None:
         """Open one of many hosts. None is the overview of them all."""
         self.open_host = host
-        for watch in self.watches.values():
-            self._limit_process_graphs(watch)
+        for host_state in self.host_states.values():
+            self._limit_process_graphs(host_state)
 
-    def _limit_process_graphs(self, watch: Watch) -> None:
+    def _limit_process_graphs(self, host_state: HostState) -> None:
         # Graphs of every process of a cluster would take most of the memory.
-        watch.process_graphs = not self.has_many_hosts or watch.host == self.open_host
+        host_state.process_graphs = not self.has_many_hosts or host_state.host == self.open_host
 
     @property
     def tabs(self) -> tuple[str, ...]:
         return OVERVIEW_TABS if self.has_many_hosts and self.open_host is None else HOST_TABS
 
     @property
-    def watch(self) -> Watch | None:
+    def host_state(self) -> HostState | None:
         """The host that is being looked at, if it is a single one."""
         if self.has_many_hosts:
-            return None if self.open_host is None else self.watches[self.open_host]
-        return next(iter(self.watches.values()), None)
+            return None if self.open_host is None else self.host_states[self.open_host]
+        return next(iter(self.host_states.values()), None)
 
     @property
     def is_live_cluster(self) -> bool:
-        return self.watch is None and not self.paused and self.playback is None
+        return self.host_state is None and not self.paused and self.playback is None
 
     @property
-    def shown_watches(self) -> list[Watch]:
-        return [self.watch] if self.watch else list(self.watches.values())
+    def shown_watches(self) -> list[HostState]:
+        return [self.host_state] if self.host_state else list(self.host_states.values())
 
-    def snapshot_of(self, watch: Watch | None) -> Snapshot | None:
+    def snapshot_of(self, host_state: HostState | None) -> Snapshot | None:
         """The latest one, through the filters."""
-        return self.preferences.filters.apply(watch.latest) if watch and watch.latest else None
+        return (
+            self.preferences.filters.apply(host_state.latest)
+            if host_state and host_state.latest
+            else None
+        )
 
-    def graphs_of(self, watch: Watch, snapshot: Snapshot) -> Graphs:
-        return Graphs(watch.history, snapshot.timestamp, self.window)
+    def graphs_of(self, host_state: HostState, snapshot: Snapshot) -> Graphs:
+        return Graphs(host_state.history, snapshot.timestamp, self.window)
 
     @property
     def now(self) -> float | None:
         """From the snapshots, never from this machine's clock."""
         if self.playback:
             return self.playback.position
-        times = [watch.latest.timestamp for watch in self.shown_watches if watch.latest]
+        times = [
+            host_state.latest.timestamp for host_state in self.shown_watches if host_state.latest
+        ]
         return max(times, default=None)
 
     def change_window(self, direction: int) -> None:
@@ -112,8 +118,10 @@ class State:
 
     def raise_if_no_device(self) -> None:
         """Where no device was ever listed, the reason must outlive the screen."""
-        if self._has_listed_a_device or not any(watch.latest for watch in self.watches.values()):
+        if self._has_listed_a_device or not any(
+            host_state.latest for host_state in self.host_states.values()
+        ):
             return
-        if self.watch and self.watch.latest:
-            raise Failure("\n".join(phrases.why_no_device(self.watch.latest)))
+        if self.host_state and self.host_state.latest:
+            raise Failure("\n".join(phrases.why_no_device(self.host_state.latest)))
         raise Failure("no host listed a device")

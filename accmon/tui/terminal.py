@@ -56,8 +56,8 @@ class TerminalMonitor(Monitor):
     def _start_doctor(self) -> None:
         """Only now, since it would put the first frame off by a tenth."""
         self.state.reports.is_held = False
-        for watch in self.state.watches.values():
-            self.state.reports.update(watch)
+        for host_state in self.state.host_states.values():
+            self.state.reports.update(host_state)
         self.show_frame()
 
     def _exit_on_signal(self, number: int, _frame: object) -> None:

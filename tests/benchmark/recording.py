@@ -17,7 +17,7 @@ from accmon.sources.replay import ReplaySource
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import BIN, busy_machine, capture, print_table
 from tests.snapshots import churn, write_lines, write_recording
-from tests.view import view_of
+from tests.tui.view import view_of
 from tests.week import repeat
 
 DAY, CAPTURED, JOB_SECONDS = 86400, 120, 6 * 3600
@@ -95,11 +95,11 @@ async def seek_times(path):
     with closing(ReplaySource(recording, recording.hosts(), 0)) as source:
         source.playing = False
         async with view_of(source, SIZE) as view:
-            await view.until(lambda: view.app.state.watch)
+            await view.until(lambda: view.app.state.host_state)
             for _ in range(100):
-                before, began = view.app.state.watch, time.perf_counter()
+                before, began = view.app.state.host_state, time.perf_counter()
                 source.seek(chance.uniform(source.start, source.end))
-                while view.app.state.watch is before:
+                while view.app.state.host_state is before:
                     await asyncio.sleep(0.001)
                 view.app.show_frame()
                 times.append(1000 * (time.perf_counter() - began))

@@ -15,21 +15,21 @@ from msgspec.structs import replace
 import accmon
 from accmon.accounts.events import EventFinder
 from accmon.actions.command import Command
-from accmon.collect.collector import Collector
+from accmon.collector.collector import Collector
 from accmon.model.encoding import encode
 from accmon.model.events import KINDS
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
 from accmon.model.times import instant
 from accmon.model.wire import decode
-from accmon.outputs.events import notice_of
-from accmon.outputs.prometheus import Exporter
+from accmon.output.events import notice_of
+from accmon.output.prometheus import Exporter
 from accmon.recording.recorder import Recorder
 from tests.benchmark.peers import SIZE
 from tests.benchmark.workload import BIN, print_table, root_without_gpus
 from tests.every_output import Given
 from tests.standins.nvml import GIB, PROMPT, Driver
-from tests.view import Scripted, view_of
+from tests.tui.view import Scripted, view_of
 
 HOUR, DAY, JOBS, NEW_JOB_EVERY = 3600, 86400, 8, 120
 # One more than these is left to the queue.
@@ -93,8 +93,8 @@ async def consume(directory, snapshots, view):
     with closing(Recorder(str(directory / "soak.db"), 30 * DAY)) as recorder:
         for tick, snapshot in enumerate(snapshots, 2):
             view.apply(snapshot)
-            watch = view.app.state.watch
-            if events := finder.add(watch.latest, watch.ledger):
+            host_state = view.app.state.host_state
+            if events := finder.add(host_state.latest, host_state.accounts):
                 action.submit([notice_of(each, False) for each in events])
                 told += len(events)
             scraped.waiting.append(snapshot)

@@ -36,7 +36,13 @@ _LEFT_OUT = (
     "test_a_recording_is_appended_to_and_its_past_stays",  # SIGTERM
 )
 APPLICABLE = [
-    *("tests/windows", *(f"tests/test_{name}.py" for name in _FILES.split())),
+    *(
+        "tests/windows",
+        *(
+            str(next(TESTS.rglob(f"test_{name}.py")).relative_to(TESTS.parent))
+            for name in _FILES.split()
+        ),
+    ),
     *("-q", "-k", f"not ({' or '.join(_LEFT_OUT)})"),
 ]
 VARIABLES = {

@@ -1,4 +1,4 @@
-"""What only a Windows Python can show. tests/test_portable.py has the rest."""
+"""What only a Windows Python can show. tests/system/test_portable.py has the rest."""
 
 import json
 import os
@@ -14,15 +14,15 @@ import psutil
 import pytest
 
 from accmon import system
-from accmon.collect.jobs import boinc_windows, boinc_xml
+from accmon.collector.jobs import boinc_windows, boinc_xml
 from accmon.model.settings import Settings
 from accmon.sources.local import LocalSource
 from tests.machine import is_gone
 from tests.standins.boinc import URL, BoincServer, result, state
 from tests.standins.nvml import uuid
+from tests.system.test_portable import DESKTOP, LINUX_WORDS, advice_in, program
 from tests.terminal import wait_for
-from tests.test_portable import DESKTOP, LINUX_WORDS, advice_in, program
-from tests.view import view_of
+from tests.tui.view import view_of
 
 NVML = Path(os.environ["SYSTEMROOT"], "System32", "nvml.dll")
 

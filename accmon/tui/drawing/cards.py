@@ -11,7 +11,7 @@ from accmon.formatting import units
 from accmon.formatting.text import shorten, shorten_middle
 from accmon.model.snapshot import Device, Finding, Job, Process, Snapshot
 from accmon.model.text import clean
-from accmon.outputs.job_columns import job_differences, job_title_with_name
+from accmon.output.job_columns import job_differences, job_title_with_name
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import bar
 from accmon.tui.drawing.lines import ACCENT, BOLD, DIM, EMPTY, WARN, Line, span

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from accmon import vendors
 from accmon.accounts.events import HOT_CELSIUS
-from accmon.accounts.watch import percent_of
+from accmon.accounts.hosts import percent_of
 from accmon.formatting import units
 from accmon.model.snapshot import Device
 from accmon.model.text import clean

@@ -1,6 +1,6 @@
 """The total over a host's devices, and its own CPU and RAM, with their history."""
 
-from accmon.accounts.watch import HOST, device_totals, percent_of
+from accmon.accounts.hosts import HOST, device_totals, percent_of
 from accmon.formatting import units
 from accmon.model.snapshot import Host, Snapshot
 from accmon.model.text import clean

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from accmon.accounts.watch import Watch
+from accmon.accounts.hosts import HostState
 from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
-from accmon.outputs import phrases
+from accmon.output import phrases
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import BAD, DIM, PLAIN, WARN, Line, span
 
@@ -73,21 +73,21 @@ def failures(devices: Iterable[Device]) -> list[str]:
     return texts
 
 
-def age_of_readings(watch: Watch) -> str | None:
+def age_of_readings(host_state: HostState) -> str | None:
     """How old the last readings are, for a host that gave some and gives none now."""
-    if watch.latest and watch.last_good and watch.latest.host.state != "ok":
-        return units.duration(max(watch.latest.timestamp - watch.last_good.timestamp, 1))
+    if host_state.latest and host_state.last_good and host_state.latest.host.state != "ok":
+        return units.duration(max(host_state.latest.timestamp - host_state.last_good.timestamp, 1))
     return None
 
 
-def outage(watch: Watch) -> str | None:
+def outage(host_state: HostState) -> str | None:
     """Why the host gives no readings, if it gives none."""
-    if watch.latest is None or (host := watch.latest.host).state == "ok":
+    if host_state.latest is None or (host := host_state.latest.host).state == "ok":
         return None
-    return clean(f"{watch.host}: {host.detail or host.state}")
+    return clean(f"{host_state.host}: {host.detail or host.state}")
 
 
-def troubles(watch: Watch, devices: Iterable[Device], width: int) -> list[Line]:
+def troubles(host_state: HostState, devices: Iterable[Device], width: int) -> list[Line]:
     """The host's outage, or else the failures among these devices."""
-    texts = [reason] if (reason := outage(watch)) else failures(devices)
+    texts = [reason] if (reason := outage(host_state)) else failures(devices)
     return [line for text in texts for line in lines.paragraph(text, width, BAD)]

@@ -8,7 +8,7 @@ from accmon.formatting import units
 from accmon.formatting.text import shorten
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
-from accmon.outputs import phrases
+from accmon.output import phrases
 from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card
 from accmon.tui.drawing.graphs import Graphs

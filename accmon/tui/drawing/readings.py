@@ -9,8 +9,8 @@ from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Device, Finding, Process
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs.process_columns import ProcessRow, process_columns
-from accmon.outputs.tables import table
+from accmon.output.process_columns import ProcessRow, process_columns
+from accmon.output.tables import table
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, WARN, Line, span

@@ -12,10 +12,10 @@ from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import Device, Timing
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs import phrases
-from accmon.outputs.columns import Column, column
-from accmon.outputs.process_columns import process_rows
-from accmon.outputs.tables import table
+from accmon.output import phrases
+from accmon.output.columns import Column, column
+from accmon.output.process_columns import process_rows
+from accmon.output.tables import table
 from accmon.tui.drawing import cards, figures, grid, lines, notes, plots
 from accmon.tui.drawing.lines import BOLD, DIM, EMPTY, WARN, Line, span
 from accmon.tui.drawing.readings import large_plots, process_lines, readings, section
@@ -51,7 +51,7 @@ class DeviceScreen(DetailsPage):
         self._devices: dict[str, Device] = {}
 
     def load(self, body: Size) -> None:
-        snapshot = self.state.snapshot_of(self.state.watch)
+        snapshot = self.state.snapshot_of(self.state.host_state)
         self._devices = {device.id: device for device in snapshot.devices} if snapshot else {}
 
     def hints(self) -> dict[str, str]:
@@ -67,11 +67,11 @@ class DeviceScreen(DetailsPage):
             self.redraw()
 
     def content(self, width: int, height: int) -> list[Line]:
-        watch, device = self.state.watch, self._devices.get(self._device_id)
-        if watch is None or watch.latest is None or device is None:
-            outage = notes.troubles(watch, (), width) if watch else []
+        host_state, device = self.state.host_state, self._devices.get(self._device_id)
+        if host_state is None or host_state.latest is None or device is None:
+            outage = notes.troubles(host_state, (), width) if host_state else []
             return [EMPTY, span(" This device is not listed now.", WARN), *outage]
-        whole = watch.latest
+        whole = host_state.latest
         (card,) = cards.cards_of(whole, [device])
         names = (
             span(clean(f" {device.label}"), figures.title_style(device, False)),
@@ -97,7 +97,7 @@ class DeviceScreen(DetailsPage):
             given = cards.owners_text(card, width - len(words) - 4)
             drawn += [EMPTY, lines.apart((span(f" {words}", DIM), given))]
         wanted = [load, memory, *plots.sensor_plots(device)]
-        drawn += large_plots(wanted, self.state.graphs_of(watch, whole), width, height)
+        drawn += large_plots(wanted, self.state.graphs_of(host_state, whole), width, height)
         drawn += readings(device, filter(device.can_report, metrics_of(Device)), width)
         instances = map(span, phrases.instance_lines(device))
         drawn += section(vendors.labels_of(device).instances, instances)

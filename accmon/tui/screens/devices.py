@@ -8,9 +8,9 @@ from textual.geometry import Size
 
 from accmon.formatting.words import plural
 from accmon.model.snapshot import Process
-from accmon.outputs import phrases
-from accmon.outputs.job_columns import JobRow
-from accmon.outputs.process_columns import ProcessRow
+from accmon.output import phrases
+from accmon.output.job_columns import JobRow
+from accmon.output.process_columns import ProcessRow
 from accmon.tui.drawing import grid, layout, lines, notes
 from accmon.tui.drawing.host_strip import host_strip
 from accmon.tui.drawing.layout import FORMS, Layout
@@ -66,15 +66,20 @@ class DevicesScreen(WorkPage[ProcessRow]):
         yield self._notes
 
     def load(self, body: Size) -> None:
-        watch = self.state.watch
-        snapshot = self.state.snapshot_of(watch)
-        if watch is None or watch.latest is None or snapshot is None or not snapshot.devices:
+        host_state = self.state.host_state
+        snapshot = self.state.snapshot_of(host_state)
+        if (
+            host_state is None
+            or host_state.latest is None
+            or snapshot is None
+            or not snapshot.devices
+        ):
             self._grid.show([], None, Layout())
             self._table.show((), [], [])
             self._strip.show(lines.indented([EMPTY, *self._why_no_devices(body.width - 4)], 2))
             self._notes.show([])
             return
-        whole, graphs = watch.latest, self.state.graphs_of(watch, snapshot)
+        whole, graphs = host_state.latest, self.state.graphs_of(host_state, snapshot)
         self._roster.follow(whole)
         self._table.show_processes(self._roster, snapshot, self.search, body.width)
         shown = {device.id for device in snapshot.devices}
@@ -102,14 +107,14 @@ class DevicesScreen(WorkPage[ProcessRow]):
         self._notes.show(filter_line + notes.fitted(remarks, body.width, room))
 
     def _why_no_devices(self, width: int) -> list[Line]:
-        watch = self.state.watch
-        if watch is None or (latest := watch.latest) is None:
+        host_state = self.state.host_state
+        if host_state is None or (latest := host_state.latest) is None:
             return [span("Nothing to show yet.", DIM)]
         if latest.devices:
             filters = self.state.preferences.filters
             return lines.wrapped(phrases.why_none_listed(latest, filters), width, WARN)
         headline, *details = phrases.why_no_device(latest)
-        if age := notes.age_of_readings(watch):
+        if age := notes.age_of_readings(host_state):
             details.append(f"Its last readings came {age} ago. accmon keeps trying.")
         states = {latest.host.state, *(each.state for each in latest.backends)}
         drawn = lines.wrapped(headline, width, BAD if states & {"failed", "unreachable"} else BOLD)
@@ -229,7 +234,7 @@ class DevicesScreen(WorkPage[ProcessRow]):
             await super().action_signal()
 
     async def action_signal_job(self) -> None:
-        whole = self.state.watch.latest if self.state.watch else None
+        whole = self.state.host_state.latest if self.state.host_state else None
         processes = [each for id in self._selected_jobs() for each in processes_of_job(whole, id)]
         await ask_to_signal(self, processes, "Select a process of the job first.")
 
@@ -240,9 +245,15 @@ class DevicesScreen(WorkPage[ProcessRow]):
 
         card, selected = self._grid.selected, self._table.selected
         job = selected.job if selected else card.owners[0].job if card and card.owners else None
-        if (watch := self.state.watch) and job:
+        if (host_state := self.state.host_state) and job:
             difference = selected.difference if selected else ""
-            row = JobRow(watch.ledger.jobs[job.id], True, watch.host, watch.ledger, difference)
+            row = JobRow(
+                host_state.accounts.jobs[job.id],
+                True,
+                host_state.host,
+                host_state.accounts,
+                difference,
+            )
             await self.app.push_screen(JobScreen(self.state, row))
         else:
             self.say("Select a process of the job first.")

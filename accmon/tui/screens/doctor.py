@@ -47,22 +47,22 @@ class DoctorScreen(DocumentPage):
 
     def _follow_checks(self) -> None:
         """The next snapshot may be an hour off."""
-        if self.is_current and self.state.reports.is_busy and self.state.watch:
-            self.state.reports.update(self.state.watch)
+        if self.is_current and self.state.reports.is_busy and self.state.host_state:
+            self.state.reports.update(self.state.host_state)
             self.reload()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "try_start":
             return self.state.is_local
         if action == "toggle_passes":
-            return self.state.watch is not None
+            return self.state.host_state is not None
         return super().check_action(action, parameters)
 
     def action_try_start(self) -> None:
         if self.state.paused:
             self.say("Resume first: while paused, accmon keeps away from the driver.")
-        elif self.state.watch:
-            self.state.reports.start_trying(self.state.watch)
+        elif self.state.host_state:
+            self.state.reports.start_trying(self.state.host_state)
             self.reload()
 
     def action_toggle_passes(self) -> None:
@@ -70,10 +70,10 @@ class DoctorScreen(DocumentPage):
         self.reload()
 
     def content(self, width: int, height: int) -> list[Line]:
-        width, watch = min(width - 2, WIDEST_PROSE), self.state.watch
-        if watch is None:
+        width, host_state = min(width - 2, WIDEST_PROSE), self.state.host_state
+        if host_state is None:
             drawn = self._alarms_of_all_hosts(width)
-        elif report := self.state.reports.of(watch):
+        elif report := self.state.reports.of(host_state):
             drawn = self._whole(report, width)
         else:
             drawn = [span("Nothing has been checked yet.", DIM)]
@@ -101,12 +101,12 @@ class DoctorScreen(DocumentPage):
 
     def _alarms_of_all_hosts(self, width: int) -> list[Line]:
         drawn: list[Line] = []
-        for watch in self.state.shown_watches:
-            report = self.state.reports.of(watch)
+        for host_state in self.state.shown_watches:
+            report = self.state.reports.of(host_state)
             if report and report.alarms:
-                drawn.append(span(clean(watch.host), TITLE))
+                drawn.append(span(clean(host_state.host), TITLE))
                 drawn += [line for e in report.checks if e.is_alarm for line in _entry(e, width)]
-        has_data = any(watch.last_good for watch in self.state.shown_watches)
+        has_data = any(host_state.last_good for host_state in self.state.shown_watches)
         text = "Nothing has been found wrong." if has_data else "Nothing has been checked yet."
         return drawn or [span(text, DIM)]
 

@@ -5,7 +5,7 @@ from textual.app import ComposeResult
 from accmon.model.snapshot import FINDING_KINDS
 from accmon.model.text import clean
 from accmon.model.times import local
-from accmon.outputs import topology
+from accmon.output import topology
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import BAD, BOLD, DIM, EMPTY, GOOD, PLAIN, TITLE, WARN, Line, span
 from accmon.tui.screens.base import Page
@@ -56,11 +56,11 @@ class DetailsPage(DocumentPage):
 
 class EventsScreen(DocumentPage):
     def content(self, width: int, height: int) -> list[Line]:
-        events = [event for watch in self.state.shown_watches for event in watch.events]
+        events = [event for host_state in self.state.shown_watches for event in host_state.events]
         events.sort(key=lambda event: event.time, reverse=True)
         drawn: list[Line] = []
         for event in events[:_MOST_EVENTS]:
-            host = EMPTY if self.state.watch else span(clean(event.host), TITLE)
+            host = EMPTY if self.state.host_state else span(clean(event.host), TITLE)
             lead = lines.join(lines.apart((span(local(event.time), DIM), host)), lines.GAP)
             style, margin = _EVENT_STYLES.get(event.kind, PLAIN), lines.width(lead)
             first, *rest = lines.wrapped(clean(event.text), max(width - 2 - margin, 20), style)
@@ -71,9 +71,11 @@ class EventsScreen(DocumentPage):
 
 class TopologyScreen(DocumentPage):
     def content(self, width: int, height: int) -> list[Line]:
-        watch = self.state.watch
-        snapshot = self.state.snapshot_of(watch)
-        troubles = notes.troubles(watch, snapshot.devices, width) if watch and snapshot else []
+        host_state = self.state.host_state
+        snapshot = self.state.snapshot_of(host_state)
+        troubles = (
+            notes.troubles(host_state, snapshot.devices, width) if host_state and snapshot else []
+        )
         if snapshot is None or not snapshot.devices or not topology.is_mapped(snapshot):
             return [EMPTY, *troubles, span(" No topology is known yet.", DIM)]
         linked = topology.linked_devices(snapshot)

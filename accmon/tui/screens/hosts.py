@@ -51,7 +51,7 @@ class HostsScreen(TablePage[HostRow]):
         self._show_selection()
 
     def remarks(self) -> list[Line]:
-        latest = (each.latest for each in self.state.watches.values() if each.latest)
+        latest = (each.latest for each in self.state.host_states.values() if each.latest)
         interval = max((each.interval_seconds for each in latest), default=0)
         pace = [lines.labelled("every", units.duration(interval))] if interval > 1 else []
         return pace + super().remarks()
@@ -69,17 +69,17 @@ class HostsScreen(TablePage[HostRow]):
     def _details(self, row: HostRow, width: int, room: int) -> list[Line]:
         if row.latest is None:
             return []
-        name = clean(row.watch.host)
+        name = clean(row.host_state.host)
         if not row.devices:
             # A host's line has no room for the whole cause and the fix.
-            reason = lines.paragraph(f"{name}: {why_no_devices(row.watch)[0]}", width, WARN)
+            reason = lines.paragraph(f"{name}: {why_no_devices(row.host_state)[0]}", width, WARN)
             return [EMPTY, *reason] if len(reason) < room else reason
         if room < 3:
             return []
         cards = cards_of(row.latest, row.devices)
         arranged = layout.within(row.devices, width, room - 1)
         remarks = grid.notes_under(cards, arranged)
-        if alarms := self.state.reports.alarms_of(row.watch):
+        if alarms := self.state.reports.alarms_of(row.host_state):
             remarks.append((f"The Doctor tab lists {plural(alarms, 'problem')}.", BAD))
         roomier = layout.within(row.devices, width, room - 1 - min(len(remarks), _MOST_NOTE_LINES))
         if roomier.rows_in_view * roomier.columns >= len(cards) and roomier.form == arranged.form:
@@ -88,12 +88,12 @@ class HostsScreen(TablePage[HostRow]):
         more = span(f" {hidden} more: Enter ─", DIM) if hidden > 0 else EMPTY
         title = lines.join(span("─", DIM), span(f" {name} ", TITLE))
         drawn = [lines.spread(title, more, width, ("─", DIM))]
-        drawn += grid.draw(cards, self.state.graphs_of(row.watch, row.latest), arranged, width)
+        drawn += grid.draw(cards, self.state.graphs_of(row.host_state, row.latest), arranged, width)
         return drawn + notes.fitted(remarks, width, room - len(drawn))
 
     async def action_open(self) -> None:
         if row := self._hosts.selected:
-            await self.app.run_action(("", "open_host", (row.watch.host,)))
+            await self.app.run_action(("", "open_host", (row.host_state.host,)))
         else:
             self.say(SELECT_FIRST)
 

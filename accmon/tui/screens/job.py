@@ -7,14 +7,14 @@ from textual.geometry import Size
 
 from accmon.accounts import verdicts
 from accmon.accounts.device import DeviceAccount
+from accmon.accounts.hosts import HostState, process_key
 from accmon.accounts.job_on_device import JobOnDevice
-from accmon.accounts.watch import Watch, process_key
 from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.model.text import clean
 from accmon.model.times import local
-from accmon.outputs.job_columns import JobRow, energy_of
-from accmon.outputs.process_columns import ProcessRow, process_rows
+from accmon.output.job_columns import JobRow, energy_of
+from accmon.output.process_columns import ProcessRow, process_rows
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.figures import gibibytes
 from accmon.tui.drawing.graphs import Graphs
@@ -37,30 +37,36 @@ class JobScreen(InspectingPage):
         self._host, self._job_id, self._difference = row.host, row.account.job.id, row.difference
 
     @property
-    def _watch(self) -> Watch:
-        return self.state.watches[self._host]
+    def _host_state(self) -> HostState:
+        return self.state.host_states[self._host]
 
     def load(self, body: Size) -> None:
-        processes = processes_of_job(self._watch.latest, self._job_id)
+        processes = processes_of_job(self._host_state.latest, self._job_id)
         self.inspect(next(iter(processes), None), "it has no process on a device now")
 
     def hints(self) -> dict[str, str]:
         return super().hints() | {"signal": "signal" if self.state.may_signal else ""}
 
     async def action_signal(self) -> None:
-        processes = processes_of_job(self._watch.latest, self._job_id)
+        processes = processes_of_job(self._host_state.latest, self._job_id)
         await ask_to_signal(self, processes, "It has no process on a device now.")
 
     def content(self, width: int, height: int) -> list[Line]:
-        watch = self._watch
-        account, latest = watch.ledger.jobs.get(self._job_id), watch.latest
+        host_state = self._host_state
+        account, latest = host_state.accounts.jobs.get(self._job_id), host_state.latest
         if account is None or latest is None:
             return [EMPTY, span(" This job is not known at this time.", WARN)]
-        row = JobRow(account, watch.is_current(account), self._host, watch.ledger, self._difference)
+        row = JobRow(
+            account,
+            host_state.is_current(account),
+            self._host,
+            host_state.accounts,
+            self._difference,
+        )
         user, verdict = span(clean(account.job.user or ""), BOLD), lines.TONES[row.tone]
         drawn = [lines.apart((span(f" {row.title}", TITLE), user, span(row.verdict, verdict)))]
         drawn += notes.troubles(
-            watch, (d for d in latest.devices if d.id in account.devices), width
+            host_state, (d for d in latest.devices if d.id in account.devices), width
         )
         for text in (account.job.detail, verdicts.why_unknown(account)):
             if text:
@@ -70,7 +76,7 @@ class JobScreen(InspectingPage):
         drawn += headed({"Command": command, "Folder": self.folder_text()}, width)
         # A finished job's graphs stop where the job did, instead of scrolling away.
         end = latest.timestamp if row.current else account.last_seen
-        graphs = Graphs(watch.history, end, self.state.window)
+        graphs = Graphs(host_state.history, end, self.state.window)
         drawn += lines.indented(_device_lines(row, graphs, width - 2))
         own = [each for each in process_rows(latest) if each.process.job == self._job_id]
         if own:
@@ -79,7 +85,7 @@ class JobScreen(InspectingPage):
         return drawn + pairs(_facts_of(row), width)
 
     def _plots(self, row: JobRow, own: list[ProcessRow]) -> list[Plot]:
-        usage = self._watch.ledger.usages.get(self._job_id) if row.current else None
+        usage = self._host_state.accounts.usages.get(self._job_id) if row.current else None
         load = units.percent(usage.known_percent if usage else None)
         wanted = [Plot("Utilisation", load, ("job", self._job_id), lines.LOAD)]
         # The memory that would run out first.
@@ -98,7 +104,7 @@ class JobScreen(InspectingPage):
 
 
 def _places(row: JobRow) -> list[tuple[DeviceAccount, JobOnDevice]]:
-    known, on_devices = row.ledger.devices, row.account.on_devices or {}
+    known, on_devices = row.accounts.devices, row.account.on_devices or {}
     places = [(known[id], each) for id, each in on_devices.items() if id in known]
     return sorted(places, key=lambda pair: (pair[0].kind, pair[0].index))
 
@@ -136,7 +142,7 @@ def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
 def _facts_of(row: JobRow) -> dict[str, str]:
     """Leaves out what this kind of job does not have."""
     account, job = row.account, row.account.job
-    labels = {id: device.label for id, device in row.ledger.devices.items()}
+    labels = {id: device.label for id, device in row.accounts.devices.items()}
     progress, remaining = job.progress_percent, job.remaining_seconds
     slowed = "At the power limit for" if account.was_only_capped else "Throttled for"
     facts = {

@@ -6,9 +6,9 @@ from textual.geometry import Size
 from accmon.accounts.totals import totals_by
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
-from accmon.outputs import phrases
-from accmon.outputs.job_columns import JobRow, total_columns
-from accmon.outputs.tables import table
+from accmon.output import phrases
+from accmon.output.job_columns import JobRow, total_columns
+from accmon.output.tables import table
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import BAD, BOLD, EMPTY, WARN, Line, span
 from accmon.tui.screens.job import JobScreen
@@ -46,13 +46,13 @@ class JobsScreen(WorkPage[JobRow]):
     def _notes(self, width: int, room: int) -> list[Line]:
         """The gravest first, and each only once."""
         bad, warnings = [], []
-        for watch in self.state.shown_watches:
-            if reason := notes.outage(watch):
+        for host_state in self.state.shown_watches:
+            if reason := notes.outage(host_state):
                 bad.append(reason)
-            if watch.latest:
-                host = "" if self.state.watch else clean(f"{watch.host}: ")
-                bad += [host + text for text in notes.failures(watch.latest.devices)]
-                warnings += phrases.host_notes(watch.latest)
+            if host_state.latest:
+                host = "" if self.state.host_state else clean(f"{host_state.host}: ")
+                bad += [host + text for text in notes.failures(host_state.latest.devices)]
+                warnings += phrases.host_notes(host_state.latest)
         styles = dict.fromkeys(bad, BAD) | dict.fromkeys(warnings, WARN)
         for row in self._table.rows:
             job = row.account.job
@@ -77,4 +77,4 @@ class JobsScreen(WorkPage[JobRow]):
             self.say(SELECT_FIRST)
 
     def processes_of(self, row: JobRow) -> list[Process]:
-        return processes_of_job(self.state.watches[row.host].latest, row.account.job.id)
+        return processes_of_job(self.state.host_states[row.host].latest, row.account.job.id)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from textual.binding import BindingType
 from textual.geometry import Size
 
-from accmon.accounts.watch import process_key
+from accmon.accounts.hosts import process_key
 from accmon.formatting import units
 from accmon.formatting.commands import short_command
 from accmon.formatting.text import DASH
@@ -14,8 +14,8 @@ from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import SCHEDULER_KINDS, Process
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.outputs.job_columns import JobRow
-from accmon.outputs.process_columns import ProcessRow, command_of
+from accmon.output.job_columns import JobRow
+from accmon.output.process_columns import ProcessRow, command_of
 from accmon.tui.drawing import lines, notes
 from accmon.tui.drawing.lines import DIM, TITLE, WARN, Line, span
 from accmon.tui.drawing.plots import Plot, held_plot
@@ -37,8 +37,8 @@ class ProcessScreen(InspectingPage):
         self._listed: Process | None = row.process
 
     def load(self, body: Size) -> None:
-        watch, key = self.state.watch, process_key("share", self._row.process)
-        processes = watch.latest.processes if watch and watch.latest else ()
+        host_state, key = self.state.host_state, process_key("share", self._row.process)
+        processes = host_state.latest.processes if host_state and host_state.latest else ()
         self._listed = next((each for each in processes if process_key("share", each) == key), None)
         if self._listed:
             self._row = self._row._replace(process=self._listed)
@@ -52,21 +52,21 @@ class ProcessScreen(InspectingPage):
         await ask_to_signal(self, listed, "It is no longer listed on this device.")
 
     async def action_open_job(self) -> None:
-        watch, job = self.state.watch, self._row.job
-        if watch and job and (account := watch.ledger.jobs.get(job.id)):
-            row = JobRow(account, True, watch.host, watch.ledger, self._row.difference)
+        host_state, job = self.state.host_state, self._row.job
+        if host_state and job and (account := host_state.accounts.jobs.get(job.id)):
+            row = JobRow(account, True, host_state.host, host_state.accounts, self._row.difference)
             await self.app.push_screen(JobScreen(self.state, row))
         else:
             self.say("Its job is not known.")
 
     def content(self, width: int, height: int) -> list[Line]:
-        watch, listed = self.state.watch, self._listed
-        if watch is None or (latest := watch.latest) is None:
+        host_state, listed = self.state.host_state, self._listed
+        if host_state is None or (latest := host_state.latest) is None:
             return []
         process, device, job = self._row.process, self._row.device, self._row.job
         place = span(clean(f"on {device.label}, type {process.type}"))
         drawn = [lines.apart((span(f" PID {process.pid}", TITLE), place))]
-        drawn += notes.troubles(watch, (d for d in latest.devices if d.id == device.id), width)
+        drawn += notes.troubles(host_state, (d for d in latest.devices if d.id == device.id), width)
         if listed is None and latest.host.state == "ok":
             drawn.append(span(" It is no longer listed on this device.", WARN))
         standing = [
@@ -92,7 +92,9 @@ class ProcessScreen(InspectingPage):
                 "Device memory", held, device.memory_total_bytes, process_key("held", process)
             ),
         ]
-        drawn += large_plots(wanted, self.state.graphs_of(watch, latest), width, height * 2 // 3)
+        drawn += large_plots(
+            wanted, self.state.graphs_of(host_state, latest), width, height * 2 // 3
+        )
         if listed:
             keys = (key for key in metrics_of(Process) if key not in ("command", "started"))
             drawn += readings(listed, keys, width)

@@ -17,7 +17,7 @@ from accmon.formatting.text import width as cells_of
 from accmon.formatting.words import plural
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
-from accmon.outputs.process_columns import short_command_of
+from accmon.output.process_columns import short_command_of
 from accmon.tui.screens.base import bind
 
 _WIDEST_TEXT = 74

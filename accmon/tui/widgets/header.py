@@ -9,7 +9,7 @@ from accmon.formatting.words import plural
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.model.times import local
-from accmon.outputs import phrases
+from accmon.output import phrases
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import ALERT, BADGE, BOLD, DIM, EMPTY, TITLE, WARN, Line, span
 from accmon.tui.state import State
@@ -18,33 +18,33 @@ from accmon.tui.widgets.line_view import LineView
 
 class Header(LineView):
     def _identity(self) -> list[Line]:
-        state, watches = self.state, self.state.shown_watches
+        state, host_states = self.state, self.state.shown_watches
         parts = [span(" accmon", TITLE)]
-        if any(each.latest and each.latest.simulated for each in watches):
+        if any(each.latest and each.latest.simulated for each in host_states):
             parts.append(span(f" {phrases.SIMULATED} ", BADGE))
         if state.paused:
             parts.append(span(" PAUSED ", BADGE))
         if any(state.preferences.filters) or state.only_user:
             parts.append(span(" FILTERED ", BADGE))
-        if state.watch:
-            parts.append(span(clean(state.watch.host), BOLD))
+        if state.host_state:
+            parts.append(span(clean(state.host_state.host), BOLD))
         elif state.has_many_hosts:
-            parts.append(span(plural(len(watches), "host"), BOLD))
-        if problems := sum(map(state.reports.alarms_of, watches)):
+            parts.append(span(plural(len(host_states), "host"), BOLD))
+        if problems := sum(map(state.reports.alarms_of, host_states)):
             parts.append(span(plural(problems, "problem"), ALERT))
-        latest = (each.latest for each in watches if each.latest)
+        latest = (each.latest for each in host_states if each.latest)
         if findings := sum(len(job.findings) for each in latest for job in each.jobs):
             parts.append(span(plural(findings, "finding"), WARN))
         return parts
 
     def draw(self, width: int, height: int) -> list[Line]:
-        identity, watch, now = self._identity(), self.state.watch, self.state.now
+        identity, host_state, now = self._identity(), self.state.host_state, self.state.now
         pattern = "%Y-%m-%d %H:%M:%S " if self.state.playback else "%H:%M:%S "
         clock = EMPTY if now is None else span(local(now, pattern), DIM)
         versions, free = [], EMPTY
-        if watch and watch.latest and watch.latest.host.state == "ok":
-            versions = [span(" ".join(pair), DIM) for pair in phrases.versions(watch.latest)]
-            free = _free_devices(watch.latest.devices)
+        if host_state and host_state.latest and host_state.latest.host.state == "ok":
+            versions = [span(" ".join(pair), DIM) for pair in phrases.versions(host_state.latest)]
+            free = _free_devices(host_state.latest.devices)
         while versions and lines.width(lines.apart([*identity, free, *versions, clock])) > width:
             versions.pop()
         return [

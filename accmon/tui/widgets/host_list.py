@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Hashable
 from functools import cached_property
 
-from accmon.accounts.watch import Totals, Watch, device_totals
+from accmon.accounts.hosts import HostState, Totals, device_totals
 from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.model.snapshot import Device, Snapshot
 from accmon.model.text import clean
-from accmon.outputs import phrases
-from accmon.outputs.columns import Column, column
+from accmon.output import phrases
+from accmon.output.columns import Column, column
 from accmon.tui.drawing import figures, lines, notes
 from accmon.tui.drawing.cards import desktop_programs
 from accmon.tui.drawing.graphs import block
@@ -31,10 +31,10 @@ _SIGNS = {"free": ("··", "free"), "allocated": ("○○", "○○"), "unusable
 class HostRow:
     """What only a row in view shows is worked out on request: a cluster has hundreds of rows."""
 
-    def __init__(self, watch: Watch, filtered: Snapshot | None) -> None:
-        self.watch = watch
+    def __init__(self, host_state: HostState, filtered: Snapshot | None) -> None:
+        self.host_state = host_state
         # The snapshot that the rest was made from, before the filters.
-        self.latest = watch.latest if filtered else None
+        self.latest = host_state.latest if filtered else None
         self.devices = filtered.devices if filtered else ()
         self._jobs, processes = (filtered.jobs, filtered.processes) if filtered else ((), ())
         self.free_count = [each.availability for each in self.devices].count("free")
@@ -64,8 +64,8 @@ def users_text(users: list[str]) -> str:
     return clean("  ".join(f"{user} ({count})" for user, count in counts))
 
 
-def why_no_devices(watch: Watch) -> Line:
-    latest = watch.latest
+def why_no_devices(host_state: HostState) -> Line:
+    latest = host_state.latest
     if latest is None:
         return span("no data", DIM)
     if latest.host.state == "starting":
@@ -74,7 +74,7 @@ def why_no_devices(watch: Watch) -> Line:
         return span("no device matches the filter", DIM)
     if latest.host.state == "ok":
         return span(" ".join(phrases.host_notes(latest)) or "no accelerator", WARN)
-    age = notes.age_of_readings(watch)
+    age = notes.age_of_readings(host_state)
     seen = span(f"last data {age} ago" if age else "no data yet")
     return lines.apart((seen, span(clean(latest.host.detail or latest.host.state), BAD)))
 
@@ -112,10 +112,14 @@ class HostList(Table[HostRow]):
         self._with_figures = False
 
     def show_hosts(self, search: str, width: int) -> None:
-        for name, watch in self.state.watches.items():
+        for name, host_state in self.state.host_states.items():
             row = self.all_rows.get(name)
-            if row is None or row.watch is not watch or row.latest is not watch.latest:
-                self.all_rows[name] = HostRow(watch, self.state.snapshot_of(watch))
+            if (
+                row is None
+                or row.host_state is not host_state
+                or row.latest is not host_state.latest
+            ):
+                self.all_rows[name] = HostRow(host_state, self.state.snapshot_of(host_state))
         rows = list(self.all_rows.values())
         most = max(len(row.devices) for row in rows)
         self._with_figures = most * _FIGURE_CELLS <= width - _AMPLE_OTHER_CELLS
@@ -131,8 +135,8 @@ class HostList(Table[HostRow]):
             Column("!", self.gravity, lambda row: "!" if self.gravity(row) else "", 2, True),
             Column(
                 "HOST",
-                lambda row: row.watch.host,
-                lambda row: clean(row.watch.host),
+                lambda row: row.host_state.host,
+                lambda row: clean(row.host_state.host),
                 12,
                 cut_middle=True,
             ),
@@ -167,13 +171,13 @@ class HostList(Table[HostRow]):
             return 0
         if row.latest.host.state != "ok" or any(d.availability == "unusable" for d in row.devices):
             return 2
-        return 1 if row.troubled_ids or self.state.reports.alarms_of(row.watch) else 0
+        return 1 if row.troubled_ids or self.state.reports.alarms_of(row.host_state) else 0
 
     def _searched_text(self, row: HostRow) -> str:
         names = {device.name for device in row.devices}
         states = {device.availability for device in row.devices}
         mark = "! problem" if self.gravity(row) else ""
-        return " ".join((row.watch.host, *names, *row.users, *states, mark))
+        return " ".join((row.host_state.host, *names, *row.users, *states, mark))
 
     def legend(self, width: int) -> Line:
         load = span("89") if self._with_figures else span("▆", lines.LOAD)
@@ -187,10 +191,10 @@ class HostList(Table[HostRow]):
         return lines.join(lines.SPACE, lines.as_many_as_fit(parts, width - 1))
 
     def identify(self, row: HostRow) -> Hashable:
-        return row.watch.host
+        return row.host_state.host
 
     def steady_key(self, row: HostRow) -> Hashable:
-        return row.watch.host, row.latest and row.latest.time, self.gravity(row)
+        return row.host_state.host, row.latest and row.latest.time, self.gravity(row)
 
     def style_of(self, row: HostRow, column: Column[HostRow]) -> str:
         if column.title == "!":
@@ -209,5 +213,5 @@ class HostList(Table[HostRow]):
         """Only the name shows the selection, so that the signs keep their colours."""
         mark, name, *rest = parts
         name = span(name[0], SELECTED) if is_selected else name
-        rest = rest if row.devices else [why_no_devices(row.watch)]
+        rest = rest if row.devices else [why_no_devices(row.host_state)]
         return lines.apart((mark, name, *rest), lines.SPACE)

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from operator import attrgetter
 
-from accmon.accounts.watch import Watch
-from accmon.outputs.columns import Column
-from accmon.outputs.job_columns import JobRow, job_columns, told_apart
+from accmon.accounts.hosts import HostState
+from accmon.output.columns import Column
+from accmon.output.job_columns import JobRow, job_columns, told_apart
 from accmon.tui.choices import JOB_GRAPH_TITLE, chosen
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import Graphs
@@ -53,29 +53,29 @@ class JobTable(Table[JobRow]):
         # sets off the garbage collector's full pass, which holds a key up for 130 ms.
         self._rows_by_host: dict[str, tuple[object, list[JobRow]]] = {}
 
-    def _rows_of(self, watch: Watch) -> list[JobRow]:
-        filters, ledger = self.state.preferences.filters, watch.ledger
-        accounts = list(ledger.jobs.values())
+    def _rows_of(self, host_state: HostState) -> list[JobRow]:
+        filters, accounts = self.state.preferences.filters, host_state.accounts
+        jobs = list(accounts.jobs.values())
         if any(filters):
-            wanted = ledger.wanted_devices(filters)
-            accounts = [account for account in accounts if account.passes(filters, wanted)]
-        current = list(map(watch.is_current, accounts))
-        facts = ledger, list(map(id, accounts)), current, list(map(_naming, accounts))
-        made_from, rows = self._rows_by_host.get(watch.host, (None, []))
+            wanted = accounts.wanted_devices(filters)
+            jobs = [account for account in jobs if account.passes(filters, wanted)]
+        current = list(map(host_state.is_current, jobs))
+        facts = accounts, list(map(id, jobs)), current, list(map(_naming, jobs))
+        made_from, rows = self._rows_by_host.get(host_state.host, (None, []))
         if facts != made_from:
-            pairs = zip(accounts, current, strict=True)
-            rows = told_apart([JobRow(*each, watch.host, ledger) for each in pairs])
-            self._rows_by_host[watch.host] = facts, rows
+            pairs = zip(jobs, current, strict=True)
+            rows = told_apart([JobRow(*each, host_state.host, accounts) for each in pairs])
+            self._rows_by_host[host_state.host] = facts, rows
         return rows
 
     def show_jobs(self, search: str, width: int) -> None:
         rows = everything = [
-            row for watch in self.state.shown_watches for row in self._rows_of(watch)
+            row for host_state in self.state.shown_watches for row in self._rows_of(host_state)
         ]
         self.text_when_empty = (
             "No job matches." if self.total_count else "No job has been seen yet."
         )
-        *columns, verdict = job_columns(_TITLES, rows, several_hosts=self.state.watch is None)
+        *columns, verdict = job_columns(_TITLES, rows, several_hosts=self.state.host_state is None)
         cells = min(max(width // 8, 10), 40)
         graph: Column[JobRow] = Column(
             JOB_GRAPH_TITLE,
@@ -101,18 +101,22 @@ class JobTable(Table[JobRow]):
 
     @property
     def total_count(self) -> int:
-        return sum(len(watch.ledger.jobs) for watch in self.state.shown_watches)
+        return sum(len(host_state.accounts.jobs) for host_state in self.state.shown_watches)
 
     def _graph(self, row: JobRow, cells: int) -> str:
-        watch = self.state.watches[row.host]
+        host_state = self.state.host_states[row.host]
         # A finished job's graph stops where the job did, instead of scrolling away.
-        end = watch.latest.timestamp if row.current and watch.latest else row.account.last_seen
-        graphs = Graphs(watch.history, end, self.state.window)
+        end = (
+            host_state.latest.timestamp
+            if row.current and host_state.latest
+            else row.account.last_seen
+        )
+        graphs = Graphs(host_state.history, end, self.state.window)
         text, _ = graphs.sparkline(("job", row.account.job.id), cells, PLAIN)
         return text
 
     def _is_on_failed_device(self, row: JobRow) -> bool:
-        latest = self.state.watches[row.host].latest
+        latest = self.state.host_states[row.host].latest
         devices = latest.devices if latest else ()
         return any(has_failed(each) for each in devices if each.id in row.account.devices)
 

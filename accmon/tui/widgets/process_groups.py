@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
-from accmon.outputs.process_columns import ProcessRow, short_command_of
+from accmon.output.process_columns import ProcessRow, short_command_of
 
 # Another host may send a line of parents of any length.
 _DEEPEST = 64

@@ -5,9 +5,9 @@ from functools import lru_cache
 from operator import attrgetter
 
 from accmon.model.snapshot import Snapshot
-from accmon.outputs import phrases
-from accmon.outputs.columns import Column, device_noun
-from accmon.outputs.process_columns import ProcessRow, process_columns
+from accmon.output import phrases
+from accmon.output.columns import Column, device_noun
+from accmon.output.process_columns import ProcessRow, process_columns
 from accmon.tui.choices import chosen
 from accmon.tui.drawing.lines import ACCENT, ALERT, DIM, GOOD, PLAIN, WARN, Line
 from accmon.tui.drawing.notes import has_failed

@@ -8,7 +8,7 @@ from textual import events
 
 from accmon.formatting.text import scroll
 from accmon.formatting.text import width as cells_of
-from accmon.outputs.columns import Column
+from accmon.output.columns import Column
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import (
     DIM,

@@ -1,0 +1,191 @@
+"""The accounts of one host's jobs and devices: a fold over its snapshots."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from accmon.accounts.availability import with_availability
+from accmon.accounts.device import DeviceAccount
+from accmon.accounts.device_time import Holder, add_device_seconds
+from accmon.accounts.energy import EnergyMeter
+from accmon.accounts.findings.evidence import Evidence, is_whole
+from accmon.accounts.job import JobAccount, reasons_for
+from accmon.accounts.usage import Usage, usage_by_job
+from accmon.model.device import id_while_asleep
+from accmon.model.filters import Filters
+from accmon.model.snapshot import Finding, Job, Snapshot
+from accmon.model.times import Instant, epoch
+
+FINISHED_JOBS_KEPT = 200
+
+
+class HostAccounts:
+    def __init__(
+        self,
+        previous: Snapshot | None = None,
+        evidence: dict[str, Evidence] | None = None,
+        with_profiles: bool = True,
+    ) -> None:
+        """To take up another ledger's fold, give its last snapshot and its evidence."""
+        self.previous, self._with_profiles = previous, with_profiles
+        # By job id, for the jobs that run now. Unlike the accounts, it is carried on, not merged.
+        self.evidence = evidence or {}
+        self.jobs: dict[str, JobAccount] = {}
+        self.devices: dict[str, DeviceAccount] = {}
+        self.usages: dict[str, Usage] = {}
+        self._findings: dict[str, tuple[Finding, ...]] = {}
+        # The jobs that have not yet been watched for as long as findings take.
+        self._briefly_watched: set[str] = set()
+        self._meter = EnergyMeter()
+        self._starts: list[Instant | None] = []
+        self._start_times: list[float | None] = []
+        self.simulated = False
+        # The time of the last snapshot that held readings.
+        self.until = 0.0
+        # How long was watched between the last two snapshots.
+        self.last_seconds = 0.0
+
+    def add(self, snapshot: Snapshot) -> Snapshot:
+        """The one fold. Returns the snapshot with verdicts, findings and availability."""
+        snapshot = self.account_for(snapshot)
+        if snapshot.host.state != "ok":
+            return replace(snapshot, jobs=())
+        devices = self._meter.without_wrong_counters(with_availability(snapshot, self.jobs))
+        return replace(snapshot, devices=devices, jobs=tuple(map(self._judged, snapshot.jobs)))
+
+    def _judged(self, job: Job) -> Job:
+        verdict = self.jobs[job.id].verdict
+        return replace(
+            job,
+            verdict=verdict,
+            findings=self._findings.get(job.id, ()),
+            missing=reasons_for(job, verdict, job.id in self._briefly_watched),
+        )
+
+    def account_for(self, snapshot: Snapshot) -> Snapshot:
+        """The first half of `add`. Returns the snapshot as it was counted."""
+        previous, self.previous = self.previous, snapshot
+        now, seconds = snapshot.timestamp, snapshot.seconds_since(previous)
+        self.last_seconds = seconds
+        self.simulated = self.simulated or snapshot.simulated
+        if snapshot.host.state != "ok":
+            # Nothing is known of the jobs, so their accounts stand as they are.
+            return snapshot
+        self.until = now
+        earlier = {device.id: device for device in previous.devices} if previous else {}
+        snapshot = replace(snapshot, devices=self._meter.add(snapshot.devices, earlier, seconds))
+        self.usages = usage_by_job(snapshot, previous if seconds else None, self._meter.joules)
+        holders: dict[str, list[Holder]] = {device.id: [] for device in snapshot.devices}
+        carried, self.evidence, self._findings = self.evidence, {}, {}
+        self._briefly_watched = set()
+        for job, age in zip(snapshot.jobs, self._ages(snapshot), strict=True):
+            usage = self.usages[job.id]
+            account = self._add_job(job, usage, age, holders)
+            if findings := self._find(snapshot, job, usage, carried.get(job.id)):
+                account.note_findings(findings)
+                self._findings[job.id] = findings
+        for device in snapshot.devices:
+            if device.id not in self.devices:
+                self.devices[device.id] = DeviceAccount()
+            joules = self._meter.joules.get(device.id)
+            self.devices[device.id].add(device, joules, now, seconds, self._with_profiles)
+            if device.is_read:
+                add_device_seconds(device, holders[device.id])
+        return snapshot
+
+    def _ages(self, snapshot: Snapshot) -> list[float | None]:
+        """Of each job. Reading the same starts again on every tick was a tenth of the fold."""
+        starts = [job.started for job in snapshot.jobs]
+        if starts != self._starts:
+            self._starts, self._start_times = (
+                starts,
+                [None if each is None else epoch(each) for each in starts],
+            )
+        ages = [job.elapsed_seconds for job in snapshot.jobs]
+        for at, began in enumerate(self._start_times):
+            if ages[at] is None and began is not None:
+                ages[at] = self.until - began if self.until > began else 0.0
+        return ages
+
+    def _add_job(
+        self, job: Job, usage: Usage, age: float | None, holders: dict[str, list[Holder]]
+    ) -> JobAccount:
+        now, seconds = self.until, self.last_seconds
+        if (account := self.jobs.get(job.id)) is None:
+            account = JobAccount(replace(job, verdict="unknown"), now, now, job.devices)
+            self.jobs[job.id] = account
+        # A job cannot have been watched for longer than it has lived.
+        watched = seconds if age is None or age > seconds or account.ticks else age
+        account.add(job, usage, now, watched, age)
+        for place in usage.places:
+            percent = place.load[0] if place.load else None
+            holder = Holder(account.job, account.device_time, watched, percent)
+            holders[place.device.id].append(holder)
+        return account
+
+    def _find(
+        self, snapshot: Snapshot, job: Job, usage: Usage, evidence: Evidence | None
+    ) -> tuple[Finding, ...]:
+        now, seconds = self.until, self.last_seconds
+        if not is_whole(snapshot, job, usage):
+            # Only what was found before the filter takes all of the job into account.
+            if "findings" in job.missing:
+                self._briefly_watched.add(job.id)
+            return job.findings
+        if job.state != "running" or not usage.opened:
+            return ()
+        if evidence is None or not evidence.reaches(now, seconds):
+            # The job may not have been there for the tick that brings it.
+            evidence, seconds = Evidence(now, now), 0.0
+        self.evidence[job.id] = evidence
+        evidence.add(snapshot, job, usage, now, seconds)
+        if evidence.is_long_enough:
+            return evidence.findings
+        # Another host's accmon may have carried on from its recorder.
+        if not job.findings or "findings" in job.missing:
+            self._briefly_watched.add(job.id)
+        return evidence.findings or job.findings
+
+    def standing_findings(self, account: JobAccount) -> tuple[Finding, ...]:
+        """Those of the last snapshot that held readings."""
+        return self._findings.get(account.job.id, ())
+
+    def merge(self, later: "HostAccounts") -> None:
+        self.simulated = self.simulated or later.simulated
+        self.until = later.until or self.until
+        for id, job in later.jobs.items():
+            if id in self.jobs:
+                self.jobs[id].merge(job)
+            else:
+                self.jobs[id] = replace(job)
+        for id, device in later.devices.items():
+            self.devices.setdefault(id, DeviceAccount()).merge(device)
+
+    def only(self, devices: Collection[str], jobs: Collection[str]) -> "HostAccounts":
+        """With those of its accounts, which are not copied."""
+        part = HostAccounts()
+        part.until = self.until
+        part.devices = {id: each for id, each in self.devices.items() if id in devices}
+        part.jobs = {id: each for id, each in self.jobs.items() if id in jobs}
+        return part
+
+    def is_current(self, account: JobAccount) -> bool:
+        return account.job.id in self.usages and account.job.state != "finished"
+
+    def wanted_devices(self, filters: Filters) -> dict[str, DeviceAccount]:
+        return {id: each for id, each in self.devices.items() if filters.wants_device(each)}
+
+    def join_sleepers(self) -> None:
+        """A GPU that is asleep from the start goes by its bus address until it first wakes."""
+        for each in list(self.devices.values()):
+            if (sleeper := self.devices.get(id_while_asleep(each.bus_id))) and sleeper is not each:
+                sleeper.merge(each)
+                self.devices[each.id] = self.devices.pop(id_while_asleep(each.bus_id))
+
+    def forget_old_jobs(self) -> None:
+        """Keeps memory flat. It trims in batches, so that most ticks sort nothing."""
+        if len(self.jobs) - len(self.usages) > FINISHED_JOBS_KEPT * 1.25:
+            ended = [account for id, account in self.jobs.items() if id not in self.usages]
+            ended.sort(key=lambda account: account.last_seen)
+            for account in ended[:-FINISHED_JOBS_KEPT]:
+                del self.jobs[account.job.id]

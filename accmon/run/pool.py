@@ -1,0 +1,129 @@
+"""Which of a snapshot's devices would meet a request, and why each of the others would not."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from accmon.accounts.availability import split_desktop, why_unusable
+from accmon.formatting import units
+from accmon.formatting.devices import named
+from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Snapshot
+from accmon.model.text import clean
+from accmon.run.request import Request
+from accmon.vendors import VENDORS
+from accmon.vendors.selector import Selector
+
+_UNSEEN = "not known to be free, since what is on it cannot be seen"
+
+
+class Pool:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        request: Request,
+        environment: Mapping[str, str],
+        within: Collection[str] = (),
+        allocation: Job | None = None,
+    ) -> None:
+        """`within` has the ids of the devices of a claim that the caller runs under, if it does.
+
+        `allocation` is the batch job that it runs in.
+        """
+        self.snapshot, self._request, self._within = snapshot, request, within
+        self._environment = environment
+        self._selectors: dict[str, Selector] = {}
+        self._allocation = allocation
+        self.devices = request.filters.apply(snapshot).devices
+        # By id, why a device is ruled out however long we wait, and why another is for now.
+        self.never = {each.id: why for each in self.devices if (why := self._why_never(each))}
+        self.eligible = [each for each in self.devices if each.id not in self.never]
+        self.not_now = {each.id: why for each in self.eligible if (why := self._why_not_now(each))}
+
+    @property
+    def kind(self) -> str:
+        return clean(self.devices[0].kind.upper()) if self.devices else "GPU"
+
+    def selector_of(self, device: Device) -> Selector:
+        if device.vendor not in self._selectors:
+            known = (each.load_selector() for each in VENDORS if each.name == device.vendor)
+            kin = [each for each in self.snapshot.devices if each.vendor == device.vendor]
+            self._selectors[device.vendor] = next(known, Selector)(kin, self._environment)
+        return self._selectors[device.vendor]
+
+    def if_enough(self, devices: Sequence[Device]) -> list[Device]:
+        """Those whose vendor has enough among them, since a program uses one vendor's."""
+        counts = Counter(each.vendor for each in devices)
+        return [each for each in devices if counts[each.vendor] >= self._request.least]
+
+    def explain(self, reasons: Mapping[str, str]) -> str:
+        """Such as "GPU 0-2: busy; GPU 3: lost"."""
+        groups: dict[str, list[Device]] = {}
+        for device in self.devices:
+            if device.id in reasons:
+                groups.setdefault(reasons[device.id], []).append(device)
+        return "; ".join(f"{named(devices)}: {clean(why)}" for why, devices in groups.items())
+
+    def _why_never(self, device: Device) -> str | None:
+        if why := self._why_not_the_callers(device) or why_unusable(device):
+            return why.removeprefix("is ")
+        if why := self.selector_of(device).why_closed(device):
+            return why
+        if device.mig_enabled:
+            return "in MIG mode, and accmon does not choose among instances"
+        capacity = device.memory_total_bytes
+        if device.memory_free_bytes is not None and device.memory_used_bytes is not None:
+            # What the driver reserves is never to be had.
+            capacity = device.memory_free_bytes + device.memory_used_bytes
+        if capacity is not None and capacity < (self._request.memory or 0):
+            return f"only {units.size(capacity)} even when empty"
+        return None
+
+    def _why_not_the_callers(self, device: Device) -> str | None:
+        selector = self.selector_of(device)
+        visible = selector.visible()
+        if self._within and device.id not in self._within:
+            return "not given to the `accmon run` that this runs under"
+        variables = (each.visibility_variable for each in VENDORS if each.name == device.vendor)
+        variable = selector.hiding_variables() or next(variables, None) or "the environment"
+        if visible is not None and all(each.id != device.id for each in visible):
+            return f"hidden by {variable}"
+        if job := self._allocation:
+            if job.assigned_devices and device.id not in job.assigned_devices:
+                return f"not given to job {job.name}"
+            if not job.assigned_devices and visible is None:
+                return f"not seen to be given to job {job.name} (if it is, name it in {variable})"
+        return None
+
+    def _why_not_now(self, device: Device) -> str | None:
+        wanted, spare = self._request.memory, device.memory_free_bytes
+        if "availability" in device.missing:
+            return "may have been given to a batch job"
+        if device.availability == "allocated" or (not wanted and device.availability != "free"):
+            return self._with_jobs(
+                device, _UNSEEN if device.availability == "unknown" else device.availability
+            )
+        if not wanted:
+            return None
+        batch_jobs = (job for job in self.snapshot.jobs if job.kind in SCHEDULER_KINDS)
+        given = (job.assigned_devices or () for job in batch_jobs)
+        if any(device.id in ids for ids in given):
+            return self._with_jobs(device, "allocated")
+        if device.availability != "free" and device.compute_mode not in (None, "default"):
+            return self._with_jobs(device, "in use, in a compute mode that allows one process")
+        if spare is None and device.availability == "free" and device.is_dormant:
+            spare = device.memory_total_bytes
+        if spare is None:
+            return "its free memory is not known"
+        return f"only {units.size(spare)} to spare" if spare < wanted else None
+
+    def _with_jobs(self, device: Device, why: str) -> str:
+        rows = [row for row in self.snapshot.processes if row.device == device.id]
+        _, work = split_desktop(device, rows, {job.id: job for job in self.snapshot.jobs})
+        at_work = {row.job for row in work}
+        jobs = [
+            f"{job.user}'s {job.name}" if job.user else job.name
+            for job in self.snapshot.jobs
+            if job.id in at_work or device.id in (job.assigned_devices or ())
+        ]
+        if len(jobs) > 2 or len(set(jobs)) < len(jobs):
+            return f"{why} ({len(jobs)} jobs)"
+        return f"{why} ({' and '.join(jobs)})" if jobs else why
