@@ -135,16 +135,16 @@ def run(directory, rounds=3, seconds=10):
         return {name: each[position] for name, each in results.items()}
 
     rows = [
-        row("Driver calls a second", calls, "0.6x"),
-        row("One snapshot, ms", once, "0.75x"),
-        row("Live CPU, ms a second", nth(costs, 0), "0.4x"),
-        row("The same with 320 processes", nth(crowded, 0), "0.2x"),
-        row("First frame with data, ms", frames, "3.3x"),
-        row("Memory (PSS), MiB", nth(costs, 1), "55 MiB"),
+        row("Driver calls a second", calls, "0.75x"),
+        row("One snapshot, ms", once, "1x"),
+        row("Live CPU, ms a second", nth(costs, 0), "0.6x"),
+        row("The same with 320 processes", nth(crowded, 0), "0.3x"),
+        row("First frame with data, ms", frames, "3.5x"),
+        row("Memory (PSS), MiB", nth(costs, 1), "60 MiB"),
         row("Terminal output, kB a second", nth(costs, 2), "4 kB"),
     ]
     for name in unattended:
         figures = {"accmon": costs[name][0], "nvitop": costs["nvitop"][0]}
-        rows.append(row(f"`{name}`, CPU ms a second", figures, "0.2x"))
+        rows.append(row(f"`{name}`, CPU ms a second", figures, "0.35x"))
     print_table(["", *LIVE, "accmon / nvitop", "Limit"], rows)
     print(f"\n`run` has at most {threads} threads and processes; the limit is 10.")

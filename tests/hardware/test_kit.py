@@ -427,7 +427,7 @@ def open_machine():
 def packed_kit(tmp_path_factory):
     path = tmp_path_factory.mktemp("packed") / "kit.pyz"
     subprocess.run(
-        [sys.executable, "-m", "hardware.pack", "--output", path], cwd=REPOSITORY, check=True
+        [sys.executable, "-m", "tests.hardware.pack", "--output", path], cwd=REPOSITORY, check=True
     )
     return path
 

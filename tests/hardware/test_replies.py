@@ -79,7 +79,7 @@ def test_a_recorded_command_is_a_test_that_can_fail_and_holds_nothing_private(
     machine, another_machine
 ):
     GpuMachine(machine)
-    load = f"{shlex.quote(sys.executable)} -m hardware.nvidia.load_main spin --seconds 4"
+    load = f"{shlex.quote(sys.executable)} -m tests.hardware.nvidia.load_main spin --seconds 4"
     command = f'TOKEN={SECRET} {load} --gpu "$CUDA_VISIBLE_DEVICES" >/dev/null; echo {SECRET}'
     run = Run(machine, "--record", command, "--name", "spinning", "--time-scale", 0.1)
     assert run.statuses["record.verdict"] == "pass" and SECRET in run.output
