@@ -26,28 +26,18 @@ __all__ = [
 
 if TYPE_CHECKING:
     from accmon.api import AccmonError, Tracked, free_devices, snapshot, stream, track
+    from accmon.model.device import Device, Instance, Timing, Xid
     from accmon.model.job_report import JobReport
-    from accmon.model.snapshot import (
-        Backend,
-        Device,
-        Finding,
-        Host,
-        Instance,
-        Job,
-        Process,
-        Snapshot,
-        Timing,
-        Xid,
-    )
+    from accmon.model.snapshot import Backend, Finding, Host, Job, Process, Snapshot
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'accmon' has no attribute {name!r}")
         from accmon import api
-        from accmon.model import snapshot
+        from accmon.model import device, snapshot
 
-        return getattr(api if hasattr(api, name) else snapshot, name)
+        return next(getattr(each, name) for each in (api, snapshot, device) if hasattr(each, name))
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

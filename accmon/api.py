@@ -10,14 +10,10 @@ from numbers import Integral, Real
 from accmon import log
 from accmon.accounts.hosts import Fleet
 from accmon.errors import Failure
+from accmon.model.device import Device
 from accmon.model.job_report import JobReport
 from accmon.model.settings import Settings
-from accmon.model.snapshot import (
-    LONGEST_INTERVAL,
-    SHORTEST_INTERVAL,
-    Device,
-    Snapshot,
-)
+from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL, Snapshot
 from accmon.run.own_tracker import Tracking
 from accmon.run.report_file import as_record
 from accmon.run.request import Request, bytes_in

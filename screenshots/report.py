@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from accmon.cli.main import main as accmon
 from accmon.demo.machines import A100, HOUR
 from accmon.demo.simulation import Machine, Work, snapshot_at
-from accmon.model.snapshot import Job, Xid
+from accmon.model.device import Xid
+from accmon.model.snapshot import Job
 from accmon.model.times import instant
 from tests.browser import chromium
 from tests.snapshots import write_recording

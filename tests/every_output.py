@@ -2,8 +2,8 @@
 
 from prometheus_client import generate_latest
 
-from accmon.model.encoding import encode
 from accmon.model.filters import Filters
+from accmon.model.wire import encode
 from accmon.output import spreadsheet, topology
 from accmon.output.once import text
 from accmon.output.once.hosts import host_lines

@@ -1,7 +1,8 @@
 """Writes docs/fields.md from the model's declarations."""
 
+from accmon.model.device import Device, Instance
 from accmon.model.metrics import REASONS, metrics_of
-from accmon.model.snapshot import Device, Host, Instance, Process
+from accmon.model.snapshot import Host, Process
 from accmon.output.prometheus import OWN_SERIES, series_name
 
 INTRODUCTION = """\

@@ -4,10 +4,11 @@ from contextlib import closing
 from pathlib import Path
 
 from accmon.accounts.host_accounts import HostAccounts
-from accmon.model.encoding import encode
+from accmon.model.device import Device
 from accmon.model.metrics import with_reason
-from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, Snapshot
+from accmon.model.snapshot import SCHEMA, Backend, Host, Job, Process, Snapshot
 from accmon.model.times import instant
+from accmon.model.wire import encode
 from accmon.recording.recorder import Recorder
 
 FIXTURES = Path(__file__).parent / "fixtures"

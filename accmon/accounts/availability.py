@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from accmon.accounts.job import JobAccount
 from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, DESKTOP_PERCENT, video_load
-from accmon.model.device import NOTABLE_MEMORY_BYTES
-from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Snapshot
+from accmon.model.device import NOTABLE_MEMORY_BYTES, Device
+from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 
 if TYPE_CHECKING:
     from accmon.model.device import Availability

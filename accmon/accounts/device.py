@@ -5,7 +5,7 @@ from msgspec import Struct, field
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, added, larger
 from accmon.accounts.load import device_load
 from accmon.accounts.profile import Profile
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 
 
 class DeviceAccount(Struct, gc=False):

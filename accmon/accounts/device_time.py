@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from accmon.accounts.load import device_load
-from accmon.model.snapshot import Device, Job
+from accmon.model.device import Device
+from accmon.model.snapshot import Job
 
 
 class Seconds(Struct, array_like=True, gc=False):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from accmon.accounts.load import CLEAR_WORK_PERCENT
+from accmon.model.device import Device
 from accmon.model.metrics import Missing, with_readings
-from accmon.model.snapshot import Device
 
 # A card may pass its limit for a moment, by up to twice. Some laptops report 17 times theirs.
 _MOST_TIMES_LIMIT = 3

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job_events import FindingEvents, JobEvents
 from accmon.formatting import units
+from accmon.model.device import Device
 from accmon.model.events import RECORDED_KINDS, Event
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch
 
 HOT_CELSIUS, _COOLED_CELSIUS = 85, 80

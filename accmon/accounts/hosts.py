@@ -10,8 +10,9 @@ from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
 from accmon.accounts.load import device_load
 from accmon.accounts.usage import Usage
+from accmon.model.device import Device
 from accmon.model.events import Event
-from accmon.model.snapshot import Device, Process, Snapshot
+from accmon.model.snapshot import Process, Snapshot
 
 if TYPE_CHECKING:
     from accmon.sources.base import Update

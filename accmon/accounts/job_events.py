@@ -8,8 +8,9 @@ from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
 from accmon.formatting import units
 from accmon.formatting.devices import named
+from accmon.model.device import Device
 from accmon.model.events import Event
-from accmon.model.snapshot import FINDING_KINDS, SCHEDULER_KINDS, Device, Job, Snapshot
+from accmon.model.snapshot import FINDING_KINDS, SCHEDULER_KINDS, Job, Snapshot
 from accmon.model.times import Instant
 
 # `idle` clears with the first work, so a server with a request now and then has it again and again.

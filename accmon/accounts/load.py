@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from accmon.model.snapshot import Device, Process
+from accmon.model.device import Device
+from accmon.model.snapshot import Process
 
 # A desktop's drawing is not always booked to a process.
 DESKTOP_PERCENT = 10

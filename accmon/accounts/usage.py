@@ -13,7 +13,8 @@ from accmon.accounts.load import (
     video_load,
     works_without_kernels,
 )
-from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Device, Job, Process, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 
 # A mean and a peak, in percent.
 Load = tuple[float, float]

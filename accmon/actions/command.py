@@ -11,8 +11,8 @@ from msgspec.structs import asdict
 
 from accmon import system
 from accmon.actions.base import Action, Clock
-from accmon.model.encoding import encode
 from accmon.model.text import clean
+from accmon.model.wire import encode
 from accmon.output.events import Notice
 
 # A command has this long before the next starts beside it. None is killed: it may be a training.

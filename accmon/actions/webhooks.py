@@ -9,8 +9,8 @@ from urllib.parse import SplitResult, quote, unquote_to_bytes, urlsplit
 from msgspec import Struct
 
 from accmon.actions import ntfy
-from accmon.model.encoding import encode
 from accmon.model.times import epoch, local
+from accmon.model.wire import encode
 from accmon.output.events import Notice
 
 _NAMES = {"ntfy": "ntfy", "slack": "Slack", "discord": "Discord", "json": "the webhook"}

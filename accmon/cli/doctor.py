@@ -8,7 +8,7 @@ from accmon.cli.sources import filters_of, hosts_of, open_source
 from accmon.doctor import examining, lab, layout
 from accmon.doctor.report import Report
 from accmon.errors import UsageError
-from accmon.model.encoding import encode
+from accmon.model.wire import encode
 
 # For ssh to connect, and the doctor there to start and run.
 _HOST_SECONDS = 30.0

@@ -16,10 +16,10 @@ from accmon.cli.console import complain, emit, on_stop_signal
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import Failure
 from accmon.formatting.words import plural
-from accmon.model.encoding import encode
 from accmon.model.events import KINDS, Event
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
+from accmon.model.wire import encode
 from accmon.output.events import line_of, notice_of
 from accmon.output.phrases import why_none_listed
 from accmon.sources.base import Source

@@ -11,8 +11,9 @@ from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of, open_source, settings_of
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND, Failure, UsageError
 from accmon.model import secrets
-from accmon.model.encoding import encode
-from accmon.model.snapshot import SCHEMA, Device
+from accmon.model.device import Device
+from accmon.model.snapshot import SCHEMA
+from accmon.model.wire import encode
 from accmon.run.request import Request, bytes_in
 from accmon.run.waiting import Choice, choose, settings_for
 from accmon.sources.local import LocalSource

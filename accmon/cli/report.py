@@ -11,8 +11,8 @@ from accmon.cli.progress import Progress
 from accmon.cli.recordings import files_have, open_all
 from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
-from accmon.model.encoding import encode
 from accmon.model.times import local
+from accmon.model.wire import encode
 from accmon.report.contents import Report
 from accmon.report.price import parse_price
 from accmon.report.text import as_text

@@ -11,9 +11,9 @@ from accmon import system
 from accmon.accounts.hosts import Fleet
 from accmon.cli.console import complain, emit
 from accmon.cli.sources import filters_of
-from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
+from accmon.model.wire import encode
 from accmon.sources.base import Source
 from accmon.sources.default_recording import running_recorders_past
 

@@ -8,9 +8,9 @@ from accmon.cli.console import complain, emit
 from accmon.cli.snapshots import take
 from accmon.cli.sources import filters_of, open_source
 from accmon.formatting.text import wrap
-from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
+from accmon.model.wire import encode
 from accmon.output import topology
 from accmon.output.phrases import SIMULATED, why_none_listed
 

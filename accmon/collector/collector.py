@@ -12,8 +12,9 @@ from accmon.collector.host import HostReader
 from accmon.collector.jobs.boinc import Boinc
 from accmon.collector.vendors import VendorRunner, numbered, vendors_here
 from accmon.collector.workload import Listing, Workload, WorkloadReader
+from accmon.model.device import Device
 from accmon.model.settings import Settings
-from accmon.model.snapshot import SCHEMA, Backend, Device, Snapshot
+from accmon.model.snapshot import SCHEMA, Backend, Snapshot
 from accmon.model.times import instant
 from accmon.system import tasks
 from accmon.system.tasks import AnyTask

@@ -16,9 +16,9 @@ from typing import Literal
 
 from accmon import __version__, log, system
 from accmon.collector.collector import Collector
-from accmon.model.encoding import encode
 from accmon.model.settings import Settings
 from accmon.model.snapshot import status_snapshot
+from accmon.model.wire import encode
 
 _HEARTBEAT_SECONDS = 1.2
 # A command that `accmon run` follows may be over within one ordinary interval.

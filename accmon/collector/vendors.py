@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.model.device import DeviceState
+from accmon.model.device import Device, DeviceState
 from accmon.model.metrics import with_reason
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Backend, Device
+from accmon.model.snapshot import Backend
 from accmon.system.tasks import AnyTask, Failed, Task
 from accmon.vendors import VENDORS, title_of
 from accmon.vendors.base import Reader, Readings, Vendor

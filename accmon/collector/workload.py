@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from accmon.collector.jobs.boinc import Boinc
 from accmon.collector.jobs.naming import JobNamer
 from accmon.collector.processes import ProcessTable, TrackedProcess, shortened
+from accmon.model.device import Device
 from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device, Job, Process
+from accmon.model.snapshot import Job, Process
 from accmon.system.tasks import Failed, Task
 
 # JSON may spell a character in 12 bytes, and a snapshot must stay within its 16 MiB.

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from accmon.demo.simulation import Machine
-from accmon.model.snapshot import Device, Instance, Timing
+from accmon.model.device import Device, Instance, Timing
 
 
 def _sensors(device: Device, machine: Machine, load: float, moment: float) -> Device:

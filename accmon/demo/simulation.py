@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from accmon.model.device import Device
 from accmon.model.metrics import Missing, with_readings, with_reason
-from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, ProcessType, Snapshot
+from accmon.model.snapshot import SCHEMA, Backend, Host, Job, Process, ProcessType, Snapshot
 from accmon.model.times import Instant, instant
 
 GIB = 1 << 30

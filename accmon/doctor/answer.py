@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from accmon.formatting.devices import named
 from accmon.model.checks import Effect, Result, in_words
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 
 
 class Decision(Struct, frozen=True):

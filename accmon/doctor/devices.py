@@ -6,8 +6,9 @@ from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.formatting.words import plural
 from accmon.model.checks import Fix, Result, as_root
+from accmon.model.device import Device
 from accmon.model.metrics import explain, metrics_of
-from accmon.model.snapshot import Backend, Device, Host, Snapshot
+from accmon.model.snapshot import Backend, Host, Snapshot
 from accmon.vendors import VENDORS, title_of
 from accmon.vendors.judging import by_device, cause_and_fix, devices_of, judge_reading, unread
 

@@ -6,7 +6,8 @@ from accmon import system
 from accmon.accounts.findings.orphans import INITS
 from accmon.formatting import units
 from accmon.model.checks import Fix, Request, Result
-from accmon.model.snapshot import Device, Process, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Process, Snapshot
 from accmon.system.files import read_text
 from accmon.vendors.judging import by_device, holders_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from accmon.formatting.words import ranges
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.model.text import clean
 
 

@@ -1,8 +1,7 @@
 """How a reading is declared. Every output derives its columns, names and help from this."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
-from operator import attrgetter
 from typing import Annotated, TypeVar, get_args
 
 from msgspec import Meta, Struct
@@ -51,7 +50,6 @@ Number = Integer | Annotated[float, Meta(gt=-1e20, lt=1e20)]
 Amount = Count | Annotated[float, Meta(ge=0, lt=1e20)]
 
 Record = TypeVar("Record", bound=Struct)
-_missing = attrgetter("missing")
 
 
 class Metric(Struct, frozen=True):
@@ -97,45 +95,23 @@ def metrics_of(record: type[Struct]) -> dict[str, Metric]:
 
 def with_readings(record: Record, readings: Mapping[str, object]) -> Record:
     """A copy with these readings, each a value or Missing. A misspelt key raises TypeError."""
-    missing: dict[str, str] = record.missing  # type: ignore[attr-defined]
-    # A Struct's metaclass makes isinstance slow, and a tick has 500 readings.
-    if not missing and Missing not in map(type, readings.values()):
-        return replace(record, **readings)
-    values, missing = dict(readings), dict(missing)
-    for key in missing.keys() & readings.keys():
-        if type(readings[key]) is not Missing:
-            del missing[key]
+    values, missing = dict(readings), dict(_reasons_of(record))
     for key, value in readings.items():
         if type(value) is Missing:
             values[key], missing[key] = None, value.reason
+        else:
+            missing.pop(key, None)
     return replace(record, missing=missing, **values)
 
 
 def with_reason(record: Record, reason: str) -> Record:
     """A copy in which each unknown reading that has no reason yet has this one."""
-    missing: dict[str, str] = record.missing  # type: ignore[attr-defined]
-    readings = _all_readings(type(record))(record)
-    # Most records need nothing, and counting tells so sooner than the search does.
-    if readings.count(None) == len(missing):
-        return record
-    unknown = (
-        key for key, value in zip(metrics_of(type(record)), readings, strict=True) if value is None
-    )
-    return replace(record, missing=dict.fromkeys(unknown, reason) | missing)
+    unknown = {key: reason for key in metrics_of(type(record)) if getattr(record, key) is None}
+    return replace(record, missing=unknown | _reasons_of(record))
 
 
-def all_with_reason(records: Sequence[Record], reason: str) -> tuple[Record, ...]:
-    """`with_reason` for each, and quicker where none needs it. They are all of one type."""
-    if records:
-        readings = map(_all_readings(type(records[0])), records)
-        if [each.count(None) for each in readings] != list(map(len, map(_missing, records))):
-            return tuple(with_reason(each, reason) for each in records)
-    return tuple(records)
-
-
-@cache
-def _all_readings(record: type[Struct]) -> Callable[[Struct], tuple[object, ...]]:
-    return attrgetter(*metrics_of(record))
+def _reasons_of(record: Struct) -> dict[str, str]:
+    return record.missing  # type: ignore[attr-defined, no-any-return]
 
 
 def explain(reason: str | None) -> str:

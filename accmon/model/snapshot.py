@@ -1,8 +1,8 @@
 """The snapshot: everything that accmon knows about one host at one moment.
 
 The field names are the JSON keys, so they are public. A reading that is None has its reason
-under the same name in its record's `missing`. Every record of a snapshot is imported from here.
-None is part of a cycle, so the garbage collector need not search them: hence `gc=False`.
+under the same name in its record's `missing`. No record is part of a cycle, so the garbage
+collector need not search them: hence `gc=False`.
 """
 
 import time
@@ -10,12 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from accmon.model.device import Device as Device
-from accmon.model.device import Instance as Instance
-from accmon.model.device import Timing as Timing
-from accmon.model.device import Xid as Xid
+from accmon.model.device import Device
 from accmon.model.metrics import Amount, Count, Integer, Metric, Number, with_reason
-from accmon.model.times import Instant, instant, snapshot_epoch, start_epoch
+from accmon.model.times import Instant, epoch, instant
 
 SCHEMA = 1
 
@@ -183,12 +180,12 @@ class Snapshot(Struct, frozen=True, gc=False, kw_only=True):
 
     @property
     def timestamp(self) -> float:
-        return snapshot_epoch(self.time)
+        return epoch(self.time)
 
     def age_of(self, row: Process | Job) -> float | None:
         if row.started is None:
             return None
-        return max(snapshot_epoch(self.time) - start_epoch(row.started), 0.0)
+        return max(epoch(self.time) - epoch(row.started), 0.0)
 
     def seconds_since(self, previous: "Snapshot | None") -> float:
         """How long the host was watched between `previous` and this: 0 across a gap."""

@@ -17,17 +17,14 @@ def instant(seconds: float) -> Instant:
     return Instant(_ISO.format(*time.gmtime(whole)[:6], millis))
 
 
+# A snapshot's time is asked for again and again, and each row's start on every tick.
+@lru_cache(maxsize=1024)
 def epoch(text: str) -> float:
     """Seconds since 1970. Raises ValueError for anything but an ISO time with a zone."""
     moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
     if moment.tzinfo is None or not 0 <= (seconds := moment.timestamp()) < _YEAR_9000:
         raise ValueError(f"not a UTC time after 1970: {text}")
     return seconds
-
-
-# A snapshot's time is asked for once for each of its jobs, and a row's start on every tick.
-snapshot_epoch = lru_cache(maxsize=4)(epoch)
-start_epoch = lru_cache(maxsize=128)(epoch)
 
 
 def local(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:

@@ -1,73 +1,24 @@
-"""Snapshots from JSON. What comes in is untrusted: every value is checked."""
+"""Records to JSON, and snapshots from it. What comes in is untrusted: every value is checked.
 
-import json
-from collections.abc import Sequence
+msgspec is 16 times as fast as json, but cannot escape, and refuses a lone surrogate or a NaN. So
+json takes over for those. It is imported only then, which most runs of `--once` never need.
+"""
+
 from functools import cache, lru_cache
-from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import FieldInfo, fields, replace
 
 from accmon.model import secrets
-from accmon.model.metrics import all_with_reason, metrics_of, with_reason
-from accmon.model.snapshot import (
-    SCHEMA,
-    BadSnapshot,
-    Device,
-    Finding,
-    Host,
-    Instance,
-    Job,
-    Process,
-    Snapshot,
-    Timing,
-    Xid,
-)
+from accmon.model.device import Device, Instance, Timing, Xid
+from accmon.model.metrics import Missing, Record, metrics_of, with_readings, with_reason
+from accmon.model.snapshot import SCHEMA, BadSnapshot, Finding, Host, Job, Process, Snapshot
 from accmon.model.times import epoch
 
 # Parsed JSON that nothing has checked yet.
 JsonObject = dict[str, Any]
-
-_decoder = msgspec.json.Decoder(Snapshot)
-_started = attrgetter("started")
-_Row = TypeVar("_Row", Host, Process, Job)
-
-
-class NewerSchema(BadSnapshot):
-    pass
-
-
-def decode(line: bytes | str, previous: Snapshot | None = None) -> Snapshot:
-    """What is unchanged since `previous`, the last that this gave, is not checked again."""
-    try:
-        return _checked(_decoder.decode(line), previous)
-    except (ValueError, RecursionError):
-        # msgspec's parser refuses the whole line for one lone surrogate, NaN or bad reading.
-        return to_snapshot(parse(line))
-
-
-def parse(line: bytes | str) -> object:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise BadSnapshot(f"not JSON ({error})") from None
-
-
-def to_snapshot(raw: object) -> Snapshot:
-    """From parsed JSON. Unknown keys are dropped, and a bad reading becomes an unknown one."""
-    if not isinstance(raw, dict) or type(raw.get("schema")) is not int:
-        raise BadSnapshot("not an accmon snapshot")
-    _require_known_schema(raw["schema"])
-    try:
-        try:
-            return _checked(msgspec.convert(raw, Snapshot))
-        except ValueError:
-            return _checked(msgspec.convert(_without_bad_readings(raw, Snapshot), Snapshot))
-    except (ValueError, RecursionError) as error:
-        raise BadSnapshot(str(error)) from None
-
 
 _NESTED_RECORDS: dict[str, type[Struct]] = {
     "host": Host,
@@ -82,6 +33,138 @@ _NESTED_RECORDS: dict[str, type[Struct]] = {
 # One of these that cannot be mended is left out. Without any other, the rest would mislead.
 _DISPENSABLE = Timing, Xid, Finding
 _TIMES = "started", "time", "since"
+
+# The least and the most that a reading can be. Rounding may take a share just past the whole.
+_SHARE = 0, 101
+_RANGE_BY_UNIT = {"percent": _SHARE, "celsius": (-273, 1000), "watts": (0, 100_000)}
+_OPEN_ENDED = {(Device, "fan_percent"), (Process, "cpu_percent")}
+_JOB_RANGES = {
+    "progress_percent": _SHARE,
+    "elapsed_seconds": (0, 10**10),
+    "remaining_seconds": (0, 10**10),
+}
+
+
+class NewerSchema(BadSnapshot):
+    pass
+
+
+def encode(value: object) -> str:
+    """JSON in ASCII, which survives any locale, and can hold a lone surrogate."""
+    try:
+        text = msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:
+        return _encode_with_escapes(value)
+    return text if text.isascii() and "\x7f" not in text else _encode_with_escapes(value)
+
+
+def parse(text: bytes | str) -> Any:
+    """What `encode` wrote, or any other JSON. Raises ValueError or RecursionError."""
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        import json
+
+        return json.loads(text)
+
+
+def decode(line: bytes | str) -> Snapshot:
+    """Unknown keys are dropped, and a bad reading becomes an unknown one. Raises BadSnapshot."""
+    try:
+        return _checked(msgspec.json.decode(line, type=Snapshot))
+    except (ValueError, RecursionError):
+        # One bad reading fails the whole line.
+        try:
+            raw = parse(line)
+        except (ValueError, RecursionError) as error:
+            raise BadSnapshot(f"not JSON ({error})") from None
+        return to_snapshot(raw)
+
+
+def to_snapshot(raw: object) -> Snapshot:
+    """`decode`, for JSON that has been parsed."""
+    if not isinstance(raw, dict) or type(raw.get("schema")) is not int:
+        raise BadSnapshot("not an accmon snapshot")
+    _require_known_schema(raw["schema"])
+    try:
+        try:
+            return _checked(msgspec.convert(raw, Snapshot))
+        except ValueError:
+            return _checked(msgspec.convert(_without_bad_readings(raw, Snapshot), Snapshot))
+    except (ValueError, RecursionError) as error:
+        raise BadSnapshot(str(error)) from None
+
+
+def without_impossible_readings(snapshot: Snapshot) -> Snapshot:
+    """Those that are of the right type, and yet cannot be right, become unknown."""
+    devices = (
+        replace(_within_ranges(each), instances=tuple(map(_within_ranges, each.instances)))
+        for each in snapshot.devices
+    )
+    return replace(
+        snapshot,
+        host=_within_ranges(snapshot.host),
+        devices=tuple(devices),
+        processes=tuple(map(_within_ranges, snapshot.processes)),
+        jobs=tuple(map(_within_ranges, snapshot.jobs)),
+    )
+
+
+# The same texts come again in each snapshot.
+@lru_cache(maxsize=4096)
+def without_secrets(text: str) -> str:
+    """An older accmon, on another host or in a recording, hid fewer."""
+    return secrets.hide(text)
+
+
+def _encode_with_escapes(value: object) -> str:
+    import json
+
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+
+
+def _require_known_schema(schema: int) -> None:
+    if schema > SCHEMA:
+        raise NewerSchema(f"schema {schema} needs a newer accmon")
+
+
+def _checked(snapshot: Snapshot) -> Snapshot:
+    """Checks what the types cannot, and makes up for what another version left out."""
+    _require_known_schema(snapshot.schema)
+    _require_sound_times(snapshot)
+    host = snapshot.host
+    host = replace(host, detail=host.detail and without_secrets(host.detail))
+    return replace(
+        snapshot,
+        host=with_reason(host, "unreported"),
+        devices=tuple(with_reason(each, "unreported") for each in snapshot.devices),
+        processes=tuple(map(_checked_process, snapshot.processes)),
+        jobs=tuple(map(_checked_job, snapshot.jobs)),
+    )
+
+
+def _require_sound_times(snapshot: Snapshot) -> None:
+    times = [snapshot.time]
+    times += (row.started for row in snapshot.processes if row.started is not None)
+    times += (job.started for job in snapshot.jobs if job.started is not None)
+    times += (finding.since for job in snapshot.jobs for finding in job.findings)
+    times += (xid.time for device in snapshot.devices for xid in device.xids)
+    try:
+        for each in times:
+            epoch(each)
+    except (ValueError, OverflowError):
+        raise BadSnapshot("a time is not in ISO form with a zone") from None
+
+
+def _checked_process(row: Process) -> Process:
+    command = row.command and without_secrets(row.command)
+    row = replace(row, command=command, parents=tuple(map(without_secrets, row.parents)))
+    return with_reason(row, "unreported")
+
+
+def _checked_job(job: Job) -> Job:
+    application = job.application and without_secrets(job.application)
+    return replace(job, name=without_secrets(job.name), application=application)
 
 
 def _without_bad_readings(raw: object, record: type[Struct]) -> object:
@@ -131,47 +214,24 @@ def _is_valid(value: object, field: FieldInfo) -> bool:
     return True
 
 
-def _require_known_schema(schema: int) -> None:
-    if schema > SCHEMA:
-        raise NewerSchema(f"schema {schema} needs a newer accmon")
+def _within_ranges(record: Record) -> Record:
+    for key, (least, most) in _ranges_of(type(record)).items():
+        value = getattr(record, key)
+        if value is None or least <= value <= most:
+            continue
+        if key in metrics_of(type(record)):
+            record = with_readings(record, {key: Missing("invalid")})
+        else:
+            record = replace(record, **{key: None})
+    return record
 
 
-def _checked(snapshot: Snapshot, previous: Snapshot | None = None) -> Snapshot:
-    """Checks what the types cannot, and explains the readings that another version left out."""
-    _require_known_schema(snapshot.schema)
-    earlier = previous.processes if previous else ()
-    times = {snapshot.time, *map(_started, snapshot.processes), *map(_started, snapshot.jobs)}
-    times.difference_update([None], map(_started, earlier))
-    times.update(finding.since for job in snapshot.jobs for finding in job.findings)
-    times.update(xid.time for device in snapshot.devices for xid in device.xids)
-    try:
-        for each in times:
-            epoch(each)
-    except (ValueError, OverflowError):
-        raise BadSnapshot("a time is not in ISO form with a zone") from None
-    rows = _without_secrets(snapshot.processes, earlier, "command", "parents")
-    jobs = _without_secrets(snapshot.jobs, previous.jobs if previous else (), "name", "application")
-    (host,) = _without_secrets([snapshot.host], (), "detail")
-    return replace(
-        snapshot,
-        host=with_reason(host, "unreported"),
-        devices=all_with_reason(snapshot.devices, "unreported"),
-        processes=all_with_reason(rows, "unreported"),
-        jobs=tuple(jobs),
-    )
-
-
-def _without_secrets(rows: Sequence[_Row], earlier: Sequence[_Row], *keys: str) -> Sequence[_Row]:
-    """An older accmon, on another host or in a recording, hid fewer."""
-    for key in keys:
-        text_of = attrgetter(key)
-        texts = set(map(text_of, rows)).difference(map(text_of, earlier))
-        if changed := {old: new for old in texts if old and (new := _hidden(old)) != old}:
-            rows = [replace(r, **{key: changed.get(text_of(r), text_of(r))}) for r in rows]
-    return rows
-
-
-# A chunk's snapshots are checked one by one, and mostly have the same texts.
-@lru_cache(maxsize=1024)
-def _hidden(text: str | tuple[str, ...]) -> str | tuple[str, ...]:
-    return secrets.hide(text) if isinstance(text, str) else tuple(map(secrets.hide, text))
+@cache
+def _ranges_of(record: type[Struct]) -> dict[str, tuple[int, int]]:
+    if record is Job:
+        return _JOB_RANGES
+    return {
+        key: _RANGE_BY_UNIT[metric.unit]
+        for key, metric in metrics_of(record).items()
+        if metric.unit in _RANGE_BY_UNIT and (record, key) not in _OPEN_ENDED
+    }

@@ -6,8 +6,9 @@ from typing import Literal
 from accmon.accounts.availability import why_unusable
 from accmon.formatting import units
 from accmon.formatting.words import ranges
+from accmon.model.device import Device, Instance
 from accmon.model.filters import Filters
-from accmon.model.snapshot import Device, Host, Instance, Snapshot
+from accmon.model.snapshot import Host, Snapshot
 from accmon.model.text import clean
 from accmon.vendors import title_of
 

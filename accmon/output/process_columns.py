@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from accmon.formatting import units
 from accmon.formatting.commands import short_command
+from accmon.model.device import Device
 from accmon.model.metrics import explain, metrics_of
-from accmon.model.snapshot import Device, Job, Process, Snapshot
+from accmon.model.snapshot import Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.output.columns import Column, column, device_noun
 from accmon.output.job_columns import job_differences, job_title

@@ -14,10 +14,10 @@ from accmon import system
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.hosts import Fleet, HostState
 from accmon.accounts.job import JobAccount
-from accmon.model.device import AVAILABILITIES, DEVICE_STATES, SLOWDOWNS
+from accmon.model.device import AVAILABILITIES, DEVICE_STATES, SLOWDOWNS, Device, Instance
 from accmon.model.filters import Filters
 from accmon.model.metrics import Metric, metrics_of
-from accmon.model.snapshot import VERDICTS, Device, Host, Instance, Job, Snapshot
+from accmon.model.snapshot import VERDICTS, Host, Job, Snapshot
 from accmon.model.text import clean
 from accmon.sources.base import Source
 from accmon.system.hidepid import hides_processes

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from accmon.errors import UsageError
-from accmon.model.encoding import encode
-from accmon.model.snapshot import Device, Job, Process, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Job, Process, Snapshot
+from accmon.model.wire import encode
 
 Row = dict[str, object]
 

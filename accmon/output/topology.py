@@ -8,7 +8,8 @@ from msgspec import Struct
 from accmon import vendors
 from accmon.formatting import units
 from accmon.formatting.words import capitalized, ranges
-from accmon.model.snapshot import SCHEMA, Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import SCHEMA, Snapshot
 from accmon.model.text import clean
 from accmon.output.columns import Column, column
 from accmon.output.tables import table

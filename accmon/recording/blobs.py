@@ -19,9 +19,8 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.profile import Profile
 from accmon.accounts.series import TIERS
 from accmon.model import secrets
-from accmon.model.encoding import encode
 from accmon.model.snapshot import Job, Snapshot
-from accmon.model.wire import JsonObject
+from accmon.model.wire import JsonObject, encode
 from accmon.recording import columns
 
 MAX_BYTES = 256 << 20

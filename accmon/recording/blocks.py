@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from accmon.accounts.findings.evidence import Evidence
 from accmon.accounts.host_accounts import HostAccounts
-from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch
-from accmon.model.wire import JsonObject, decode, to_snapshot
+from accmon.model.wire import JsonObject, decode, encode, to_snapshot
 from accmon.recording import blobs
 from accmon.recording.damage import Damage
 from accmon.recording.database import TAIL

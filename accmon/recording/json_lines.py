@@ -14,10 +14,9 @@ from typing import IO, NamedTuple
 from accmon.accounts.events import EventFinder
 from accmon.errors import Failure
 from accmon.formatting.words import plural
-from accmon.model.encoding import encode
 from accmon.model.snapshot import MAX_LINE_BYTES, BadSnapshot, Snapshot
 from accmon.model.text import clean
-from accmon.model.wire import NewerSchema, decode
+from accmon.model.wire import NewerSchema, decode, encode
 from accmon.recording import chunks, database
 from accmon.recording.damage import Damage
 from accmon.system.encodings import encoding_of
@@ -109,11 +108,11 @@ def _spooled(spool: sqlite3.Connection, host: str, runs: list[_Run]) -> Iterator
         "SELECT line FROM lines WHERE host = ? AND stream = ? AND time BETWEEN ? AND ? "
         "ORDER BY time"
     )
-    snapshot, end = None, -math.inf
+    end = -math.inf
     for run in runs:
         first = max(run.first, math.nextafter(end, math.inf))
         for (line,) in spool.execute(query, (host, run.stream, first, run.last)):
-            yield (snapshot := decode(zlib.decompress(line), snapshot))
+            yield decode(zlib.decompress(line))
         end = max(end, run.last)
 
 

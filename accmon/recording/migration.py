@@ -17,8 +17,7 @@ from functools import cache
 from typing import Any
 
 from accmon.errors import Failure
-from accmon.model.encoding import encode
-from accmon.model.wire import JsonObject
+from accmon.model.wire import JsonObject, encode
 from accmon.recording import blobs, chunks, database
 from accmon.recording.blocks import chunk_block
 from accmon.recording.damage import DECODING_ERRORS, SOUND_TIMES, Damage

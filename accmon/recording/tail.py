@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot, status_snapshot
 from accmon.model.times import instant
-from accmon.model.wire import decode
+from accmon.model.wire import decode, encode
 from accmon.recording import blobs
 from accmon.recording.damage import Damage
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from accmon.accounts.availability import split_desktop, why_unusable
 from accmon.formatting import units
 from accmon.formatting.devices import named
-from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import SCHEDULER_KINDS, Job, Snapshot
 from accmon.model.text import clean
 from accmon.run.request import Request
 from accmon.vendors import VENDORS

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import combinations
 
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.output.topology import link
 
 # From the nearest to the farthest. A vendor's own link, such as NV12 or XGMI, beats them all.

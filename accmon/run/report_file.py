@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from accmon import log
 from accmon.accounts.job import JobAccount
 from accmon.accounts.verdicts import why_unknown
-from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.job_report import JobReport
 from accmon.model.snapshot import SCHEMA, Snapshot
+from accmon.model.wire import encode
 from accmon.output.own_kinds import is_job_report
 from accmon.output.phrases import why_no_device, why_none_listed
 from accmon.run.tracker import Following

@@ -18,8 +18,9 @@ from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.formatting.words import plural
+from accmon.model.device import Device
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device, Job, Snapshot
+from accmon.model.snapshot import Job, Snapshot
 from accmon.output.phrases import why_no_device, why_no_match
 from accmon.run import ranking
 from accmon.run.pool import Pool

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from accmon import log, system
 from accmon.backoff import Backoff
-from accmon.model.encoding import encode
 from accmon.model.settings import Settings
 from accmon.model.snapshot import BadSnapshot, Snapshot, overdue_after, status_snapshot
+from accmon.model.wire import encode
 from accmon.sources import collector_entry
 from accmon.sources.base import Source, Update
 from accmon.sources.lines import LineSplitter
@@ -121,7 +121,7 @@ class LocalSource(Source):
             # Imported late, so that the collector starts sooner. That saves 3% of `--once`.
             from accmon.model.wire import decode
 
-            snapshot = decode(line, self._latest)
+            snapshot = decode(line)
             self._status_due = 0.0
             if snapshot.host.state == "ok":
                 self._latest, self._since_snapshot = snapshot, 0.0

@@ -9,7 +9,6 @@ import time
 from msgspec.structs import replace
 
 from accmon.backoff import Backoff
-from accmon.model.ranges import without_impossible_readings
 from accmon.model.settings import Settings
 from accmon.model.snapshot import (
     LONGEST_INTERVAL,
@@ -19,7 +18,7 @@ from accmon.model.snapshot import (
     overdue_after,
     status_snapshot,
 )
-from accmon.model.wire import decode
+from accmon.model.wire import decode, without_impossible_readings
 from accmon.sources import ssh_command
 from accmon.sources.connection import Connection
 from accmon.sources.host_clock import HostClock
@@ -172,7 +171,7 @@ class Remote:
         # A login script may print anything, and need not end its last line.
         if (start := line.find(_SNAPSHOT_START)) >= 0:
             self._noise = 0
-            self._decoded = decode(line[start:], self._decoded)
+            self._decoded = decode(line[start:])
             return self._decoded
         self._has_heartbeat |= self._needs_heartbeat and line.endswith(_HEARTBEAT)
         self._noise += len(line) + 1

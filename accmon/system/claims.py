@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from accmon import system
 from accmon.errors import Failure
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.system.files import ROOT
 
 if sys.platform == "linux" and system.IS_LINUX:

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.vendors.base import Labels, Vendor
 
 # Each has a `VENDOR`. Their devices are listed in this order.

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from accmon.model.checks import Checks
+from accmon.model.device import Device
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Backend, Device, Process
+from accmon.model.snapshot import Backend, Process
 from accmon.system.tasks import AnyTask
 from accmon.vendors.selector import Selector
 

@@ -9,8 +9,9 @@ from accmon import system
 from accmon.formatting.devices import named
 from accmon.formatting.words import capitalized
 from accmon.model.checks import Result
+from accmon.model.device import Device
 from accmon.model.metrics import explain
-from accmon.model.snapshot import Backend, Device, Job, Snapshot
+from accmon.model.snapshot import Backend, Job, Snapshot
 from accmon.system import tasks
 
 _MOST_NAMED = 4

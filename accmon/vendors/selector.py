@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from accmon.errors import Failure
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 
 # Changes to an environment. None removes the variable.
 Variables = dict[str, str | None]

@@ -10,7 +10,7 @@ from accmon.accounts.history import History
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.totals import totals_by
 from accmon.accounts.verdicts import in_words
-from accmon.model.snapshot import Xid
+from accmon.model.device import Xid
 from accmon.model.times import instant
 from tests.snapshots import GIB, START, eventful, fold, gpu, process, snapshot, task
 

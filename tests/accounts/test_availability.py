@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from accmon.accounts.host_accounts import HostAccounts
+from accmon.model.device import Device
 from accmon.model.filters import Filters
-from accmon.model.snapshot import Device, Job
+from accmon.model.snapshot import Job
 from tests.snapshots import GIB, gpu, process, snapshot, task
 
 MIB = 1 << 20

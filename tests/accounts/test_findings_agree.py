@@ -18,10 +18,9 @@ from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
 from accmon.accounts.profile import Profile
 from accmon.accounts.totals import totals_by
-from accmon.model.encoding import encode
 from accmon.model.filters import Filters
 from accmon.model.times import instant
-from accmon.model.wire import decode
+from accmon.model.wire import decode, encode
 from accmon.output.prometheus import Exporter
 from accmon.recording import chunks, database
 from accmon.recording.opening import open_recording

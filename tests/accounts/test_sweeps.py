@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from accmon.accounts.profile import Profile
 from accmon.formatting.commands import differences, short_command
-from accmon.model.snapshot import Instance
+from accmon.model.device import Instance
 from accmon.recording import blobs
 from accmon.run.summary import device_lines, summary
 from tests.snapshots import GIB, START, fold, gpu, process, snapshot, task, write_recording

@@ -16,12 +16,11 @@ import accmon
 from accmon.accounts.events import EventFinder
 from accmon.actions.command import Command
 from accmon.collector.collector import Collector
-from accmon.model.encoding import encode
 from accmon.model.events import KINDS
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
 from accmon.model.times import instant
-from accmon.model.wire import decode
+from accmon.model.wire import decode, encode
 from accmon.output.events import notice_of
 from accmon.output.prometheus import Exporter
 from accmon.recording.recorder import Recorder

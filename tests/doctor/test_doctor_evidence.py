@@ -7,7 +7,7 @@ from accmon.doctor import checks, layout, report
 from accmon.doctor.checks import Observation
 from accmon.doctor.places import Place
 from accmon.model.checks import Checks, Result
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.vendors.nvidia import xids
 from accmon.vendors.nvidia.checks import memory
 from accmon.vendors.nvidia.checks.errors import judge_xids

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.model import wire
-from accmon.model.encoding import encode
+from accmon.model.device import Device
 from accmon.model.metrics import metrics_of
-from accmon.model.snapshot import BadSnapshot, Device, Host, Process
+from accmon.model.snapshot import BadSnapshot, Host, Process
+from accmon.model.wire import encode
 from accmon.sources.demo import DemoSource
 from tests.every_output import every_output
 from tests.snapshots import gpu, process, snapshot
@@ -106,14 +107,18 @@ def test_a_bad_timing_or_xid_costs_only_itself():
     assert [each.time for each in device.xids] == [raw["time"]]
 
 
-def test_what_is_new_since_the_previous_snapshot_is_checked():
-    rows = [process("old", command="serve --api-key abc")]
-    previous = wire.decode(encode(snapshot(0, [gpu()], rows)))
+def test_a_secret_is_hidden_however_often_it_comes():
+    rows = [process("old", command="serve --api-key abc", parents=("7 run --token t0p",))]
+    wire.decode(encode(snapshot(0, [gpu()], rows)))
     rows.append(process("new", command="serve --api-key xyz"))
-    read = wire.decode(encode(snapshot(1, [gpu()], rows)), previous)
+    read = wire.decode(encode(snapshot(1, [gpu()], rows)))
     assert {row.command for row in read.processes} == {"serve --api-key ***"}
-    read = wire.decode(encode(snapshot(1, [gpu()], [process("a", started="noon")])), previous)
-    assert read.processes[0].started is None
+    assert read.processes[0].parents == ("7 run --token ***",)
+
+
+def test_a_bad_start_is_unknown_however_often_it_comes():
+    line = encode(snapshot(1, [gpu()], [process("a", started="noon")]))
+    assert [wire.decode(line).processes[0].started for _ in range(2)] == [None, None]
 
 
 @pytest.mark.parametrize("name", ["plain", "é\udc80"])
@@ -135,8 +140,7 @@ def test_any_command_comes_back_whole_from_printable_ascii(text):
 def test_json_is_the_same_in_any_locale(encoding):
     command = "python 訓練.py \udcff"
     line = encode(snapshot(0, [gpu()], [process("job", command=command)]))
-    script = "from accmon.model.encoding import *; from accmon.model.wire import *\n"
-    script += "print(encode(decode(input())))"
+    script = "from accmon.model.wire import *; print(encode(decode(input())))"
     environment = {"LC_ALL": "C", "PYTHONIOENCODING": encoding}
     done = subprocess.run(
         [sys.executable, "-c", script], input=line.encode(), env=environment, capture_output=True

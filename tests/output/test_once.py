@@ -14,7 +14,8 @@ from accmon.accounts.host_accounts import HostAccounts
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
-from accmon.model.snapshot import Backend, Xid, status_snapshot
+from accmon.model.device import Xid
+from accmon.model.snapshot import Backend, status_snapshot
 from accmon.model.times import instant
 from accmon.model.wire import decode
 from accmon.output.once import text

@@ -11,7 +11,8 @@ import pytest
 from msgspec.structs import replace
 
 from accmon.cli.main import main
-from accmon.model.snapshot import Job, Xid
+from accmon.model.device import Xid
+from accmon.model.snapshot import Job
 from accmon.model.times import instant
 from accmon.recording import chunks
 from tests.browser import CHROMIUM, chromium

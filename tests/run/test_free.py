@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accmon.model.snapshot import Device, Job
+from accmon.model.device import Device
+from accmon.model.snapshot import Job
 from accmon.run.pool import Pool
 from accmon.run.ranking import best_set
 from accmon.run.request import Request, bytes_in

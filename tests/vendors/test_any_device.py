@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from accmon.model.device import Device
 from accmon.model.metrics import with_reason
-from accmon.model.snapshot import Device
 from tests.every_output import every_output
 from tests.snapshots import GIB, gpu, snapshot, write_recording
 

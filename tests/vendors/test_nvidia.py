@@ -9,8 +9,9 @@ from collections import Counter
 import psutil
 import pytest
 
+from accmon.model.device import Device
 from accmon.model.metrics import REASONS, metrics_of
-from accmon.model.snapshot import Device, Host, Process
+from accmon.model.snapshot import Host, Process
 from tests.machine import ACCMON, REPOSITORY
 from tests.standins.nvml import BRANCHES, GIB, MIB, NO_VALUE, bus, uuid
 from tests.terminal import wait_for

@@ -9,8 +9,7 @@ from math import ceil
 from msgspec import Struct
 
 from accmon.accounts.usage import Place
-from accmon.model.device import HEAT_AND_BRAKES
-from accmon.model.snapshot import Device
+from accmon.model.device import HEAT_AND_BRAKES, Device
 
 WAITING_PERCENT = 15
 BURST_PERCENT = 50

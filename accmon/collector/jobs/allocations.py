@@ -14,7 +14,8 @@ from accmon.collector.jobs.slurm import Controller
 from accmon.collector.jobs.survey import Survey
 from accmon.collector.processes import ProcessTable, TrackedProcess
 from accmon.formatting.devices import named
-from accmon.model.snapshot import Device, Job
+from accmon.model.device import Device
+from accmon.model.snapshot import Job
 
 # These steps last exactly as long as their job.
 _LIFELONG_STEPS = ("batch", "extern")

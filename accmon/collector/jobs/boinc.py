@@ -15,7 +15,8 @@ from accmon.collector.jobs.boinc_vendors import Watched, lacks_address
 from accmon.collector.jobs.naming import NamedJob
 from accmon.collector.processes import ProcessTable, TrackedProcess
 from accmon.model.checks import BOINC_LACKS_GPU
-from accmon.model.snapshot import Backend, Device, Job
+from accmon.model.device import Device
+from accmon.model.snapshot import Backend, Job
 from accmon.system.tasks import Failed, Task
 
 _RETRY_SECONDS = 3.0

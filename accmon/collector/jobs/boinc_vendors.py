@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from accmon import system
 from accmon.collector.processes import TrackedProcess
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.vendors import VENDORS
 
 _WITHOUT_ADDRESS = ("amd", "ati", "intel", "apple")

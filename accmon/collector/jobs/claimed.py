@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from accmon.collector.jobs import trees
 from accmon.collector.processes import ProcessTable, TrackedProcess
-from accmon.model.snapshot import Device, Job
+from accmon.model.device import Device
+from accmon.model.snapshot import Job
 from accmon.system.claims import Claims, Owner
 
 _UNSEEN = "its command has left processes running, is in another container, or is hidden"

@@ -14,8 +14,9 @@ from accmon.collector.jobs.cgroups import Origin, origin_of
 from accmon.collector.jobs.claimed import Claimant, claimants
 from accmon.collector.jobs.survey import Survey, slurm_folder
 from accmon.collector.processes import ProcessTable, TrackedProcess, shortened
+from accmon.model.device import Device
 from accmon.model.settings import Settings
-from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Process
+from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process
 from accmon.model.times import instant
 from accmon.system.claims import Claims
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 
 # Device ids by number.
 _Order = dict[int, str]

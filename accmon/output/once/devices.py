@@ -10,8 +10,9 @@ from accmon.formatting import units
 from accmon.formatting.colours import Style
 from accmon.formatting.devices import named
 from accmon.formatting.text import DASH
+from accmon.model.device import Device
 from accmon.model.metrics import explain
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.output import phrases
 from accmon.output.columns import Column, column

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from accmon.accounts.availability import split_desktop
 from accmon.formatting import units
 from accmon.formatting.text import shorten, shorten_middle
-from accmon.model.snapshot import Device, Finding, Job, Process, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Finding, Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.output.job_columns import job_differences, job_title_with_name
 from accmon.tui.drawing import lines

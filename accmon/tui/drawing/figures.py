@@ -8,7 +8,7 @@ from accmon import vendors
 from accmon.accounts.events import HOT_CELSIUS
 from accmon.accounts.hosts import percent_of
 from accmon.formatting import units
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.model.text import clean
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.graphs import NEARLY_FULL_PERCENT

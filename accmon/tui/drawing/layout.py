@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.tui.drawing import panels
 
 FORMS = ("panels", "compact", "lines")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from accmon.accounts.hosts import HostState
 from accmon.formatting import units
 from accmon.formatting.devices import named
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.model.text import clean
 from accmon.output import phrases
 from accmon.tui.drawing import lines

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from accmon.formatting import units
 from accmon.formatting.text import shorten
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.model.text import clean
 from accmon.output import phrases
 from accmon.tui.drawing import cards, figures, lines, notes, plots

@@ -8,8 +8,8 @@ from accmon import vendors
 from accmon.accounts.history import Key
 from accmon.formatting import units
 from accmon.formatting.text import DASH
+from accmon.model.device import Device
 from accmon.model.metrics import explain
-from accmon.model.snapshot import Device
 from accmon.model.text import clean
 from accmon.tui.drawing import figures, lines
 from accmon.tui.drawing.graphs import Graphs, time_axis

@@ -5,8 +5,9 @@ from collections.abc import Container, Iterable
 
 from accmon.formatting import units
 from accmon.formatting.text import fit
+from accmon.model.device import Device
 from accmon.model.metrics import explain, metrics_of
-from accmon.model.snapshot import Device, Finding, Process
+from accmon.model.snapshot import Finding, Process
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.output.process_columns import ProcessRow, process_columns

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from accmon import vendors
 from accmon.formatting.text import fit
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.model.text import clean
 from accmon.tui.drawing import cards, figures, lines, notes, plots
 from accmon.tui.drawing.cards import Card

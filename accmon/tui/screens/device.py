@@ -8,8 +8,8 @@ from textual.geometry import Size
 from accmon import vendors
 from accmon.formatting import units
 from accmon.formatting.text import DASH
+from accmon.model.device import Device, Timing
 from accmon.model.metrics import metrics_of
-from accmon.model.snapshot import Device, Timing
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.output import phrases

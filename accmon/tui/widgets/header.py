@@ -6,7 +6,7 @@ from textual.widgets import Tab, Tabs
 
 from accmon.formatting.devices import named
 from accmon.formatting.words import plural
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.output import phrases

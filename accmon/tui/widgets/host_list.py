@@ -7,7 +7,8 @@ from functools import cached_property
 from accmon.accounts.hosts import HostState, Totals, device_totals
 from accmon.formatting import units
 from accmon.formatting.text import DASH
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.output import phrases
 from accmon.output.columns import Column, column

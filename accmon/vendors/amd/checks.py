@@ -10,7 +10,8 @@ from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.frameworks.trial import Explanation
 from accmon.model.checks import Checks, Fix, Request, Result
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.system.files import system_path
 from accmon.vendors.amd import DRIVERS, VARIABLE, VENDOR, is_integrated, kfd, selector
 from accmon.vendors.amd.kfd import Node, Topology

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.system.files import system_path
 from accmon.vendors.amd import DRIVERS, VARIABLE, kfd
 from accmon.vendors.amd.kfd import Node

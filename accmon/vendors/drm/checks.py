@@ -10,7 +10,8 @@ from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.frameworks.trial import Explanation
 from accmon.model.checks import Fix, Request, Result, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.system import pci
 from accmon.system.files import ROOT, read_system
 from accmon.vendors.drm import access

@@ -8,9 +8,10 @@ from itertools import chain
 from msgspec.structs import replace
 
 from accmon.accounts.load import DESKTOP_PERCENT, unclaimed_load
+from accmon.model.device import Device
 from accmon.model.metrics import UNSUPPORTED, Missing, with_readings, with_reason
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Backend, Device, Process, ProcessType
+from accmon.model.snapshot import Backend, Process, ProcessType
 from accmon.system import tasks
 from accmon.system.files import read_system
 from accmon.system.tasks import Failed

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from accmon.errors import Failure
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.vendors.drm import Card, find_cards
 from accmon.vendors.selector import Selector
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.model.checks import Checks, Request, Result
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.vendors.drm import access, checks, find_cards
 from accmon.vendors.intel import DRIVERS, VARIABLE, VENDOR
 from accmon.vendors.intel.selector import LevelZeroSelector

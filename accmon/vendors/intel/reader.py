@@ -5,8 +5,9 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from accmon.model.device import Device
 from accmon.model.metrics import UNSUPPORTED, Missing
-from accmon.model.snapshot import Device, Process
+from accmon.model.snapshot import Process
 from accmon.vendors.drm import Card, names, pcie
 from accmon.vendors.drm.files import INVALID, OFTEN, PENDING, RARELY, TICK, first_supported, scaled
 from accmon.vendors.drm.gpu import Gpu

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.system.files import list_directory
 from accmon.vendors.drm import Card, access
 from accmon.vendors.drm.selector import DrmSelector

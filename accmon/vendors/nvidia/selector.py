@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from accmon.errors import Failure
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.vendors.nvidia import VARIABLE
 from accmon.vendors.selector import Selector, Variables
 

@@ -8,8 +8,9 @@ from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.frameworks.trial import Explanation
 from accmon.model.checks import Checks, Fix, Request, Result, as_root
+from accmon.model.device import Device
 from accmon.model.metrics import explain
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.snapshot import Snapshot
 from accmon.system import pci
 from accmon.system.files import system_path
 from accmon.vendors.judging import about, by_device, cause_and_fix, devices_of, holders_of

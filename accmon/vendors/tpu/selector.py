@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.vendors.selector import Selector
 
 

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from accmon.model.checks import Checks, Result
+from accmon.model.device import Device
 from accmon.model.metrics import with_reason
-from accmon.model.snapshot import Backend, Device, Process
+from accmon.model.snapshot import Backend, Process
 from accmon.vendors.base import Labels, Reader, Readings, Vendor
 
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from accmon.model.device import Device, Instance
 from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device, Instance, Process
+from accmon.model.snapshot import Process
 from accmon.system.files import system_path
 from accmon.system.tasks import Failed
 from accmon.vendors.amd import kfd

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from accmon.model.checks import Fix, Result, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import by_device
 from accmon.vendors.nvidia.checks.gpus import gpus_of
 

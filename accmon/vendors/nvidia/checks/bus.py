@@ -8,7 +8,8 @@ from accmon import system
 from accmon.formatting.devices import named
 from accmon.formatting.words import plural
 from accmon.model.checks import Fix, Request, Result, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.system import pci
 from accmon.vendors.judging import about
 from accmon.vendors.nvidia import machine

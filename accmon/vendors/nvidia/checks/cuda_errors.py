@@ -6,7 +6,8 @@ import re
 from accmon import system
 from accmon.formatting.devices import named
 from accmon.model.checks import Fix, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.system.files import system_path
 from accmon.vendors.nvidia import explain, machine
 from accmon.vendors.nvidia.checks import access, visibility

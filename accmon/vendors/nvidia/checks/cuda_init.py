@@ -7,7 +7,8 @@ import time
 
 from msgspec import Struct
 
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.system import pci, programs
 from accmon.vendors.nvidia.checks.gpus import driver_of
 from accmon.vendors.nvidia.machine import driver_of_library

@@ -1,7 +1,8 @@
 """What the driver itself has reported: Xids, and the recovery that it asks for."""
 
 from accmon.model.checks import Result, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import by_device, judge_reading, unread
 from accmon.vendors.nvidia import xids
 from accmon.vendors.nvidia.checks.gpus import gpus_of

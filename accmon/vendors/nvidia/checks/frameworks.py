@@ -11,7 +11,8 @@ from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment
 from accmon.frameworks.trial import Explanation, Trial
 from accmon.model.checks import Request, Result
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import about
 from accmon.vendors.nvidia import VARIABLE
 from accmon.vendors.nvidia.checks import architectures, cuda_init, installing, runtimes

@@ -1,6 +1,7 @@
 """NVIDIA's part of a snapshot."""
 
-from accmon.model.snapshot import Backend, Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Backend, Snapshot
 from accmon.vendors.judging import backend_of, devices_of
 from accmon.vendors.nvidia import VENDOR
 

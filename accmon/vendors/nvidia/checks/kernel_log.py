@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from accmon import log, system
 from accmon.model.checks import Fix, Request, Result, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.system import pci
 from accmon.vendors.judging import about
 from accmon.vendors.nvidia import machine, xids

@@ -6,7 +6,8 @@ from accmon import system
 from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.model.checks import Fix, Request, Result, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import judge_reading
 from accmon.vendors.nvidia.checks.gpus import gpus_of
 

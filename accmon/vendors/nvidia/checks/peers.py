@@ -8,7 +8,8 @@ from accmon import system
 from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.model.checks import Fix, Request, Result, as_root
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.system import pci
 from accmon.system.files import read_bytes
 from accmon.vendors.nvidia.checks.gpus import gpus_of

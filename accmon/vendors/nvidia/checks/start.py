@@ -7,7 +7,8 @@ from accmon import system
 from accmon.formatting.devices import named
 from accmon.formatting.words import plural
 from accmon.model.checks import Effect, Fix, Request, Result
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import about, by_device
 from accmon.vendors.nvidia import machine
 from accmon.vendors.nvidia.checks import access, cuda_errors, cuda_init, visibility

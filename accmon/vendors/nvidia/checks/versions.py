@@ -10,7 +10,8 @@ from accmon.formatting.devices import named
 from accmon.frameworks import environments
 from accmon.frameworks.environments import Environment
 from accmon.model.checks import Fix, Request, Result
-from accmon.model.snapshot import Device, Snapshot
+from accmon.model.device import Device
+from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import about
 from accmon.vendors.nvidia.checks import architectures, installing, releases, runtimes
 from accmon.vendors.nvidia.checks.architectures import Version, dotted

@@ -4,7 +4,7 @@ import os
 
 from accmon.formatting.words import capitalized, plural
 from accmon.model.checks import Fix, Result
-from accmon.model.snapshot import Device
+from accmon.model.device import Device
 from accmon.vendors.nvidia import VARIABLE as VARIABLE
 from accmon.vendors.nvidia.selector import select as select
 

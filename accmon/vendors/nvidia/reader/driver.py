@@ -7,8 +7,9 @@ import pynvml as nvml
 from msgspec.structs import replace
 
 from accmon import log, system
+from accmon.model.device import Device
 from accmon.model.settings import Settings
-from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Backend, Device
+from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Backend
 from accmon.system import pci, tasks
 from accmon.system.tasks import HUNG_SECONDS, AnyTask, Failed, Task
 from accmon.vendors.base import Reader, Readings

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import pynvml as nvml
 
+from accmon.model.device import Device, Xid
 from accmon.model.metrics import Missing
-from accmon.model.snapshot import Device, Xid
 from accmon.model.times import instant
 from accmon.system.tasks import Failed, Task
 from accmon.vendors.nvidia import codes, xids

@@ -7,10 +7,9 @@ import pynvml as nvml
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.model.device import DeviceState, id_while_asleep
+from accmon.model.device import Device, DeviceState, id_while_asleep
 from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device
 from accmon.system import pci
 from accmon.system.tasks import AnyTask, Failed, Task
 from accmon.vendors.nvidia import codes, explain

@@ -5,8 +5,8 @@ from functools import partial
 import pynvml as nvml
 from msgspec import Struct
 
+from accmon.model.device import Instance
 from accmon.model.metrics import Missing, with_readings
-from accmon.model.snapshot import Instance
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt
 from accmon.vendors.nvidia.reader.probes import memory_of

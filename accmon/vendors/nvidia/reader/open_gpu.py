@@ -7,10 +7,10 @@ import pynvml as nvml
 from msgspec import Struct
 
 from accmon import system
-from accmon.model.device import NOTABLE_MEMORY_BYTES
+from accmon.model.device import NOTABLE_MEMORY_BYTES, Instance
 from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Instance, Process, ProcessType
+from accmon.model.snapshot import Process, ProcessType
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, symbol

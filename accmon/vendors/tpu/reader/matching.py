@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from accmon.model.device import Instance, Timing
 from accmon.model.metrics import Missing, with_readings
-from accmon.model.snapshot import Instance, Timing
 from accmon.vendors.tpu.reader.chips import Chip
 from accmon.vendors.tpu.reader.runtime import Reply
 

@@ -4,8 +4,9 @@ import os
 import time
 from typing import TypeVar
 
+from accmon.model.device import Device
 from accmon.model.metrics import Missing, with_readings, with_reason
-from accmon.model.snapshot import Backend, Device
+from accmon.model.snapshot import Backend
 from accmon.system.tasks import Failed, Task
 from accmon.vendors.base import Readings
 from accmon.vendors.tpu.reader import matching

@@ -3,8 +3,9 @@
 One process at a time can use a device node. Its forks merely inherit the descriptor.
 """
 
+from accmon.model.device import Device, Instance
 from accmon.model.metrics import Missing, with_readings
-from accmon.model.snapshot import Device, Instance, Process
+from accmon.model.snapshot import Process
 from accmon.vendors.tpu.reader.chips import Chip
 from accmon.vendors.tpu.reader.owners import Owner
 

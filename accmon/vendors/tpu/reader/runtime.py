@@ -6,7 +6,7 @@ import re
 import time
 from typing import Literal, NamedTuple
 
-from accmon.model.snapshot import Timing
+from accmon.model.device import Timing
 from accmon.system.tasks import Task
 from accmon.vendors.tpu.reader.timings import Message, timing_of
 

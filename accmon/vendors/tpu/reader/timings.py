@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from accmon.model.snapshot import Timing
+from accmon.model.device import Timing
 
 # protobuf's messages have no type annotations.
 Message = Any
