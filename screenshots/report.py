@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from accmon.cli.main import main as accmon
 from accmon.demo.machines import A100, HOUR
-from accmon.demo.simulation import Machine, Work, snapshot_at
+from accmon.demo.simulation import DemoJob, Machine, snapshot_at
 from accmon.model.device import Xid
 from accmon.model.snapshot import Job
 from accmon.model.times import instant
@@ -50,7 +50,7 @@ def week():
         if REBOOT_HOURS[0] <= hour < REBOOT_HOURS[1]:
             continue
         work = tuple(
-            Work(Job(name, "process", name, user=user), name, devices, gib, load, -start * HOUR)
+            DemoJob(Job(name, "process", name, user=user), name, devices, gib, load, -start * HOUR)
             for name, user, devices, gib, load, start, end in JOBS
             if start <= hour < end
         )

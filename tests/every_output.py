@@ -10,7 +10,7 @@ from accmon.output.once.hosts import host_lines
 from accmon.output.prometheus import Exporter
 from accmon.output.rows import Table
 from accmon.output.screen import Screen
-from accmon.report.contents import Report
+from accmon.report.contents import UsageReport
 from accmon.report.text import as_text
 from accmon.sources.base import Source, Update
 
@@ -31,7 +31,7 @@ def every_output(snapshots):
     exporter.update(0)
     (host_state,) = exporter.fleet.host_states.values()
     last, linked = host_state.latest, topology.linked_devices(host_state.latest)
-    report = Report(snapshots[0].timestamp, last.timestamp, Filters())
+    report = UsageReport(snapshots[0].timestamp, last.timestamp, Filters())
     report.add(host_state.host, host_state.accounts, [])
     devices = Table("devices")
     return {

@@ -16,8 +16,10 @@ def shifted(blob, seconds):
         account.first_seen += seconds
         account.last_seen += seconds
     for device in accounts.devices.values():
-        for point in device.profile.points:
-            point[:2] = point[0] + seconds, point[1] + seconds
+        device.profile.points = [
+            replace(each, start=each.start + seconds, end=each.end + seconds)
+            for each in device.profile.points
+        ]
     return blobs.dump_accounts(accounts)
 
 

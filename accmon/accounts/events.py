@@ -1,21 +1,25 @@
 """Things that happened, found by comparing each snapshot with those before it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
+from accmon.accounts import verdicts
 from accmon.accounts.host_accounts import HostAccounts
-from accmon.accounts.job_events import FindingEvents, JobEvents
+from accmon.accounts.job import JobAccount
 from accmon.formatting import units
-from accmon.model.device import Device
+from accmon.formatting.devices import named
+from accmon.model.device import POWER_CAPS, Device
 from accmon.model.events import RECORDED_KINDS, Event
-from accmon.model.snapshot import Snapshot
-from accmon.model.times import epoch
+from accmon.model.snapshot import FINDING_KINDS, SCHEDULER_KINDS, Job, Snapshot
+from accmon.model.times import Instant, epoch
 
 HOT_CELSIUS, _COOLED_CELSIUS = 85, 80
 # A GPU leaves and re-enters a limit many times a minute. Within this time, it is the same event.
 _QUIET_SECONDS = 300.0
 # How long a device must stay free, and how long if it came free not long ago, as in a sweep.
 _SETTLE_SECONDS, _SETTLE_AGAIN_SECONDS = 5.0, 30.0
+# `idle` clears with the first work, so a server with a request now and then has it again and again.
+_FINDING_QUIET_SECONDS = 3600.0
 
 
 class EventFinder:
@@ -36,11 +40,11 @@ class EventFinder:
         self._limited_at: dict[tuple[str, str], float] = {}
         self._quiet = _QUIET_SECONDS
         self._free = _FreeDevices(with_already_free) if "device_free" in kinds else None
-        self._jobs = JobEvents() if kinds & JobEvents.KINDS else None
-        self._findings = FindingEvents() if kinds & FindingEvents.KINDS else None
+        self._jobs = _JobEvents() if kinds & _JobEvents.KINDS else None
+        self._findings = _FindingEvents() if kinds & _FindingEvents.KINDS else None
 
     def add(self, snapshot: Snapshot, accounts: HostAccounts | None = None) -> list[Event]:
-        """Jobs' starts and ends need the `ledger` that has just judged the snapshot."""
+        """Jobs' starts and ends need the `accounts` that have just judged the snapshot."""
         now, host = snapshot.timestamp, snapshot.host.name
         previous, self._previous = self._previous, snapshot
         if (state := snapshot.host.state) != "ok":
@@ -57,13 +61,10 @@ class EventFinder:
         self._last_time = now
         before, self._devices = self._devices, {each.id: each for each in snapshot.devices}
         for device in snapshot.devices:
-            for time, kind, text in self._changes(device, before.get(device.id), now):
-                events.append(Event(time, host, device.id, kind, f"{device.label}: {text}"))
+            events += self._changes(snapshot, device, before.get(device.id))
         for id in before.keys() - self._devices.keys():
             if before[id].state == "ok":
-                events.append(
-                    Event(now, host, id, "state", f"{before[id].label}: no longer listed")
-                )
+                events.append(_device_event(snapshot, "state", before[id], "no longer listed"))
         if self._jobs and accounts:
             events += self._jobs.add(snapshot, accounts, before, is_unbroken)
         if self._findings:
@@ -73,27 +74,29 @@ class EventFinder:
         return events
 
     def _changes(
-        self, device: Device, before: Device | None, now: float
-    ) -> list[tuple[float, str, str]]:
-        changes = [
-            (epoch(xid.time), "xid", f"Xid {xid.code}, {xid.meaning}")
-            for xid in device.xids
-            if before is None or xid not in before.xids
-        ]
+        self, snapshot: Snapshot, device: Device, before: Device | None
+    ) -> Iterator[Event]:
+        now = snapshot.timestamp
+        for xid in device.xids:
+            if before is None or xid not in before.xids:
+                event = _device_event(snapshot, "xid", device, f"Xid {xid.code}, {xid.meaning}")
+                yield event._replace(time=epoch(xid.time))
         was = before.state if before else "ok"
         if device.state != was and {device.state, was} != {"ok", "asleep"}:
-            changes.append((now, "state", "back" if device.state == "ok" else device.state))
+            what = "back" if device.state == "ok" else device.state
+            yield _device_event(snapshot, "state", device, what)
         for reason in device.slowdowns:
             if not self._was_lately_at(device, reason, now):
-                changes.append((now, "throttle", f"slowed by its {reason}"))
+                # The recording format has it that this text ends in the reason.
+                event = _device_event(snapshot, "throttle", device, f"slowed by its {reason}")
+                yield event._replace(is_routine=reason in POWER_CAPS)
             self._limited_at[device.id, reason] = now
         if (celsius := device.temperature_celsius or 0) >= _COOLED_CELSIUS:
             was_hot = self._was_lately_at(device, "hot", now)
             if was_hot or celsius >= HOT_CELSIUS:
                 self._limited_at[device.id, "hot"] = now
                 if not was_hot:
-                    changes.append((now, "hot", f"hot, at {celsius:.0f}°C"))
-        return changes
+                    yield _device_event(snapshot, "hot", device, f"hot, at {celsius:.0f}°C")
 
     def _was_lately_at(self, device: Device, limit: str, now: float) -> bool:
         return abs(now - self._limited_at.get((device.id, limit), -math.inf)) <= self._quiet
@@ -103,6 +106,144 @@ def gap_text(seconds: float) -> str:
     if seconds < 0:
         return f"the clock went back {units.duration(-seconds)}"
     return f"not watched for {units.duration(max(seconds, 1))}"
+
+
+def job_event(snapshot: Snapshot, kind: str, job: Job, ids: Sequence[str], what: str) -> Event:
+    """`ids` are the devices concerned, and `what` follows the job's name."""
+    name = job.name
+    if job.kind in SCHEDULER_KINDS:
+        name = f"{job.kind} {name} {job.application or ''}".rstrip()
+    places = named(each for each in snapshot.devices if each.id in ids)
+    facts = ", ".join(filter(None, (job.user, f"pid {job.pid}" if job.pid else None, places)))
+    text = f"{name} ({facts}) {what}" if facts else f"{name} {what}"
+    device = ids[0] if len(ids) == 1 else None
+    return Event(snapshot.timestamp, snapshot.host.name, device, kind, text, job)
+
+
+def _device_event(snapshot: Snapshot, kind: str, device: Device, what: str) -> Event:
+    return Event(snapshot.timestamp, snapshot.host.name, device.id, kind, f"{device.label}: {what}")
+
+
+class _JobEvents:
+    """Tells of jobs' starts and ends."""
+
+    KINDS = frozenset({"job_started", "job_ended"})
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        # The jobs that have not been seen to end.
+        self._running: dict[str, JobAccount] = {}
+        self._listed: set[str] = set()
+        # The job of each process on the last tick, by its pid and start.
+        self._owners: dict[tuple[int, Instant | None], str] = {}
+
+    def add(
+        self,
+        snapshot: Snapshot,
+        accounts: HostAccounts,
+        before: Mapping[str, Device],
+        is_unbroken: bool,
+    ) -> list[Event]:
+        """`before` has the devices of the last snapshot that held readings."""
+        listed = {job.id: job for job in snapshot.jobs}
+        owners = {(row.pid, row.started): row.job for row in snapshot.processes if row.job}
+        # A job gets another id when BOINC or a scheduler, asked in the background, claims it.
+        renamed = {old: owners[key] for key, old in self._owners.items() if key in owners}
+        continued = set(renamed.values())
+        starts, ends = [], []
+        for id, job in listed.items():
+            if id in self._running or (job.state == "finished" and id in self._listed):
+                continue
+            if job.state == "finished" and self._began is None:
+                continue
+            self._running[id] = accounts.jobs[id]
+            if id not in continued and self._has_just_started(snapshot, job, before):
+                places = job.devices or job.assigned_devices or ()
+                starts.append(job_event(snapshot, "job_started", job, places, "started"))
+        for id, account in list(self._running.items()):
+            if id in listed:
+                if listed[id].state == "finished":
+                    ends.append(_ended(snapshot, self._running.pop(id)))
+            elif id in renamed:
+                del self._running[id]
+            elif _would_be_listed(snapshot, account.job, is_unbroken and id in self._listed):
+                ends.append(_ended(snapshot, self._running.pop(id)))
+        self._began = self._began or snapshot.timestamp
+        self._listed, self._owners = set(listed), owners
+        # One job may end as the next starts. A job that did both within a tick starts first.
+        brief = {each.job.id for each in starts if each.job}
+        return sorted(ends + starts, key=lambda each: _order(each, brief))
+
+    def _has_just_started(self, snapshot: Snapshot, job: Job, before: Mapping[str, Device]) -> bool:
+        if self._began is None:
+            return False
+        age = snapshot.age_of(job) if job.started else job.elapsed_seconds
+        if age is not None and snapshot.timestamp - age >= self._began:
+            return True
+        # It may be older than the watching. It has started only if it was seen not to be there.
+        is_given_devices = job.kind == "boinc" or job.kind in SCHEDULER_KINDS
+        was_in_view = all(id in before and before[id].is_read for id in job.devices)
+        return bool(job.devices) and was_in_view and not is_given_devices
+
+
+def _order(event: Event, brief: set[str]) -> int:
+    if event.kind == "job_started":
+        return 1
+    return 2 if event.job and event.job.id in brief else 0
+
+
+def _would_be_listed(snapshot: Snapshot, job: Job, was_just_listed: bool) -> bool:
+    """Whether its absence shows that it has ended."""
+    if job.kind == "boinc" and any(each.state == "failed" for each in snapshot.job_sources):
+        return False
+    # A collector lists a job that it knows until it has seen it end. A new one knows none.
+    read = {each.id for each in snapshot.devices if each.is_read}
+    return was_just_listed or read.issuperset(job.devices or job.assigned_devices or ())
+
+
+def _ended(snapshot: Snapshot, account: JobAccount) -> Event:
+    job = account.job
+    ids = account.devices or job.assigned_devices or ()
+    kinds = {each.kind.upper() for each in snapshot.devices if each.id in ids}
+    facts = [f"ended after {units.duration(account.duration_seconds)}"]
+    if job.exit_status is not None:
+        facts.append(f"exit {job.exit_status}")
+    if account.verdict != "unknown":
+        words, _ = verdicts.in_words(account, False, kinds.pop() if len(kinds) == 1 else "device")
+        facts.append(words.rpartition(", ")[0])
+    if account.verdict == "used" and account.mean_percent is not None:
+        facts.append(f"mean {units.percent(account.mean_percent)}")
+    if account.peak_memory_bytes:
+        facts.append(f"peak memory {units.size(account.peak_memory_bytes)}")
+    return job_event(snapshot, "job_ended", job, ids, ", ".join(facts))
+
+
+class _FindingEvents:
+    """Tells of a finding once, though it may clear and return."""
+
+    KINDS = frozenset(FINDING_KINDS)
+
+    def __init__(self) -> None:
+        # By job and kind: when it last stood.
+        self._stood_at: dict[tuple[str, str], float] = {}
+
+    def add(self, snapshot: Snapshot) -> Iterator[Event]:
+        for job in snapshot.jobs:
+            for finding in job.findings:
+                now, key = snapshot.timestamp, (job.id, finding.kind)
+                if abs(now - self._stood_at.get(key, -math.inf)) > self._quiet(snapshot):
+                    self._forget_old(snapshot)
+                    what = f"is flagged {finding.kind}: {finding.summary}"
+                    yield job_event(snapshot, finding.kind, job, finding.devices, what)
+                self._stood_at[key] = now
+
+    @staticmethod
+    def _quiet(snapshot: Snapshot) -> float:
+        return max(_FINDING_QUIET_SECONDS, snapshot.overdue_after)
+
+    def _forget_old(self, snapshot: Snapshot) -> None:
+        oldest = snapshot.timestamp - self._quiet(snapshot)
+        self._stood_at = {key: at for key, at in self._stood_at.items() if at >= oldest}
 
 
 class _FreeDevices:
@@ -126,10 +267,10 @@ class _FreeDevices:
                 is_again = abs(now - self._told_at.get(id, -math.inf)) <= _QUIET_SECONDS
                 if now - began >= (_SETTLE_AGAIN_SECONDS if is_again else _SETTLE_SECONDS):
                     self._was_taken[id], self._told_at[id] = False, now
-                    yield Event(now, snapshot.host.name, id, "device_free", _free_text(device))
+                    yield _device_event(snapshot, "device_free", device, _free_text(device))
 
 
 def _free_text(device: Device) -> str:
     size = device.memory_free_bytes
     spare = "" if size is None else f", {units.size(size)}"
-    return f"{device.label}: free ({device.name}{spare})"
+    return f"free ({device.name}{spare})"

@@ -5,16 +5,14 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from accmon.accounts.availability import with_availability
-from accmon.accounts.device import DeviceAccount
-from accmon.accounts.device_time import Holder, add_device_seconds
-from accmon.accounts.energy import EnergyMeter
-from accmon.accounts.findings.evidence import Evidence, is_whole
+from accmon.accounts.device import DeviceAccount, EnergyMeter
+from accmon.accounts.findings.job_window import JobWindow, is_whole
 from accmon.accounts.job import JobAccount, reasons_for
+from accmon.accounts.totals import HoldingJob, add_device_seconds
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.device import id_while_asleep
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding, Job, Snapshot
-from accmon.model.times import Instant, epoch
 
 FINISHED_JOBS_KEPT = 200
 
@@ -23,13 +21,13 @@ class HostAccounts:
     def __init__(
         self,
         previous: Snapshot | None = None,
-        evidence: dict[str, Evidence] | None = None,
+        windows: dict[str, JobWindow] | None = None,
         with_profiles: bool = True,
     ) -> None:
-        """To take up another ledger's fold, give its last snapshot and its evidence."""
+        """To take up another's fold, give its last snapshot and its windows."""
         self.previous, self._with_profiles = previous, with_profiles
-        # By job id, for the jobs that run now. Unlike the accounts, it is carried on, not merged.
-        self.evidence = evidence or {}
+        # By job id, for the jobs that run now. Unlike accounts, they are carried on, not merged.
+        self.windows = windows or {}
         self.jobs: dict[str, JobAccount] = {}
         self.devices: dict[str, DeviceAccount] = {}
         self.usages: dict[str, Usage] = {}
@@ -37,8 +35,6 @@ class HostAccounts:
         # The jobs that have not yet been watched for as long as findings take.
         self._briefly_watched: set[str] = set()
         self._meter = EnergyMeter()
-        self._starts: list[Instant | None] = []
-        self._start_times: list[float | None] = []
         self.simulated = False
         # The time of the last snapshot that held readings.
         self.until = 0.0
@@ -75,11 +71,12 @@ class HostAccounts:
         earlier = {device.id: device for device in previous.devices} if previous else {}
         snapshot = replace(snapshot, devices=self._meter.add(snapshot.devices, earlier, seconds))
         self.usages = usage_by_job(snapshot, previous if seconds else None, self._meter.joules)
-        holders: dict[str, list[Holder]] = {device.id: [] for device in snapshot.devices}
-        carried, self.evidence, self._findings = self.evidence, {}, {}
+        holders: dict[str, list[HoldingJob]] = {device.id: [] for device in snapshot.devices}
+        carried, self.windows, self._findings = self.windows, {}, {}
         self._briefly_watched = set()
-        for job, age in zip(snapshot.jobs, self._ages(snapshot), strict=True):
+        for job in snapshot.jobs:
             usage = self.usages[job.id]
+            age = snapshot.age_of(job) if job.elapsed_seconds is None else job.elapsed_seconds
             account = self._add_job(job, usage, age, holders)
             if findings := self._find(snapshot, job, usage, carried.get(job.id)):
                 account.note_findings(findings)
@@ -93,22 +90,8 @@ class HostAccounts:
                 add_device_seconds(device, holders[device.id])
         return snapshot
 
-    def _ages(self, snapshot: Snapshot) -> list[float | None]:
-        """Of each job. Reading the same starts again on every tick was a tenth of the fold."""
-        starts = [job.started for job in snapshot.jobs]
-        if starts != self._starts:
-            self._starts, self._start_times = (
-                starts,
-                [None if each is None else epoch(each) for each in starts],
-            )
-        ages = [job.elapsed_seconds for job in snapshot.jobs]
-        for at, began in enumerate(self._start_times):
-            if ages[at] is None and began is not None:
-                ages[at] = self.until - began if self.until > began else 0.0
-        return ages
-
     def _add_job(
-        self, job: Job, usage: Usage, age: float | None, holders: dict[str, list[Holder]]
+        self, job: Job, usage: Usage, age: float | None, holders: dict[str, list[HoldingJob]]
     ) -> JobAccount:
         now, seconds = self.until, self.last_seconds
         if (account := self.jobs.get(job.id)) is None:
@@ -119,12 +102,12 @@ class HostAccounts:
         account.add(job, usage, now, watched, age)
         for place in usage.places:
             percent = place.load[0] if place.load else None
-            holder = Holder(account.job, account.device_time, watched, percent)
+            holder = HoldingJob(account.job, account.device_time, watched, percent)
             holders[place.device.id].append(holder)
         return account
 
     def _find(
-        self, snapshot: Snapshot, job: Job, usage: Usage, evidence: Evidence | None
+        self, snapshot: Snapshot, job: Job, usage: Usage, window: JobWindow | None
     ) -> tuple[Finding, ...]:
         now, seconds = self.until, self.last_seconds
         if not is_whole(snapshot, job, usage):
@@ -134,17 +117,17 @@ class HostAccounts:
             return job.findings
         if job.state != "running" or not usage.opened:
             return ()
-        if evidence is None or not evidence.reaches(now, seconds):
+        if window is None or not window.reaches(now, seconds):
             # The job may not have been there for the tick that brings it.
-            evidence, seconds = Evidence(now, now), 0.0
-        self.evidence[job.id] = evidence
-        evidence.add(snapshot, job, usage, now, seconds)
-        if evidence.is_long_enough:
-            return evidence.findings
+            window, seconds = JobWindow(now, now), 0.0
+        self.windows[job.id] = window
+        window.add(snapshot, job, usage, now, seconds)
+        if window.is_long_enough:
+            return window.findings
         # Another host's accmon may have carried on from its recorder.
         if not job.findings or "findings" in job.missing:
             self._briefly_watched.add(job.id)
-        return evidence.findings or job.findings
+        return window.findings or job.findings
 
     def standing_findings(self, account: JobAccount) -> tuple[Finding, ...]:
         """Those of the last snapshot that held readings."""

@@ -7,10 +7,9 @@ from typing import TypeVar
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from accmon.accounts.device_time import DeviceTime
-from accmon.accounts.findings.case import LASTING_SECONDS
-from accmon.accounts.job_on_device import JobOnDevice
-from accmon.accounts.usage import Usage
+from accmon.accounts.findings.rule_input import LASTING_SECONDS
+from accmon.accounts.totals import DeviceTime
+from accmon.accounts.usage import JobPlace, Usage
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding, Job, Verdict
 from accmon.model.times import instant
@@ -24,23 +23,60 @@ _CONTESTED_TICK_WEIGHT = 60
 _PIDS_KEPT = 64
 _COMMAND_KEPT = 2000
 
-Quantity = TypeVar("Quantity", int, float)
+_Quantity = TypeVar("_Quantity", int, float)
 
 
-def larger(one: Quantity | None, other: Quantity | None) -> Quantity | None:
-    return other if one is None or (other is not None and other > one) else one
+class JobOnDevice(Struct, array_like=True, gc=False):
+    """One job's account on one of its devices.
 
+    Recordings store it by position: add new fields at the end. Whole numbers store smaller.
+    """
 
-def added(one: float | None, other: float | None) -> float | None:
-    """None only if both are unknown."""
-    return one if other is None else (one or 0.0) + other
+    opened: bool = False
+    percent_milliseconds: int = 0
+    # Time that counts towards the job's mean, in which its share of this device was not known.
+    unknown_milliseconds: int = 0
+    peak_percent: int | float | None = None
+    peak_memory_bytes: int | None = None
+    # The device's memory, or that of the MIG instances that the job is on.
+    capacity_bytes: int | None = None
+    # Whether heat or a brake ever slowed the device.
+    braked: bool = False
+    # When it last worked there, in whole seconds since 1970.
+    last_used: int | None = None
 
+    def add(self, place: JobPlace, milliseconds: int, now: float) -> None:
+        if place.load is None:
+            self.unknown_milliseconds += milliseconds
+        else:
+            mean, peak = place.load
+            self.percent_milliseconds += round(mean * milliseconds)
+            if peak:
+                self.last_used = int(now)
+            self.peak_percent = larger(self.peak_percent, peak)
+        self.opened = self.opened or bool(place.rows)
+        self.braked = self.braked or bool(place.rows and place.device.brakes)
+        sizes = [r.device_memory_bytes for r in place.rows if r.device_memory_bytes is not None]
+        memory = sum(sizes) if sizes else None
+        if self.peak_memory_bytes is None or (memory or 0) > self.peak_memory_bytes:
+            self.peak_memory_bytes, self.capacity_bytes = memory, _capacity(place)
 
-def reasons_for(job: Job, verdict: Verdict, is_watched_briefly: bool) -> dict[str, str]:
-    """The job's `missing`, once it has been judged."""
-    settled = ("findings",) if verdict == "unknown" else ("findings", "verdict")
-    reasons = {key: why for key, why in job.missing.items() if key not in settled}
-    return reasons | {"findings": "watched_briefly"} if is_watched_briefly else reasons
+    def plus(self, later: "JobOnDevice") -> "JobOnDevice":
+        is_fuller = (
+            self.peak_memory_bytes is None
+            or (later.peak_memory_bytes or 0) > self.peak_memory_bytes
+        )
+        fullest = later if is_fuller else self
+        return JobOnDevice(
+            self.opened or later.opened,
+            self.percent_milliseconds + later.percent_milliseconds,
+            self.unknown_milliseconds + later.unknown_milliseconds,
+            larger(self.peak_percent, later.peak_percent),
+            fullest.peak_memory_bytes,
+            fullest.capacity_bytes,
+            self.braked or later.braked,
+            later.last_used or self.last_used,
+        )
 
 
 class JobAccount(Struct, gc=False):
@@ -81,8 +117,7 @@ class JobAccount(Struct, gc=False):
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         self._describe(job, job.verdict if usage.out_of_view else "unknown")
-        if age is not None and (self.age is None or age > self.age):
-            self.age = age
+        self.age = larger(self.age, age)
         if job.state != "running" and not usage.opened:
             self.holding_seconds, self.only_held = 0.0, False
             self.last_seen = now if job.state == "suspended" else self.last_seen
@@ -95,11 +130,9 @@ class JobAccount(Struct, gc=False):
             self.miss(_CONTESTED_TICK_WEIGHT if usage.may_have_worked else 1)
         self._add_places(usage, now, seconds)
         self.opened = self.opened or usage.opened
-        if usage.pids != self.pids:
-            self._note_pids(usage.pids)
+        self._note_pids(usage.pids)
         self._add_load(usage, now, seconds, age)
-        if usage.memory_bytes != self.peak_memory_bytes:
-            self.peak_memory_bytes = larger(self.peak_memory_bytes, usage.memory_bytes)
+        self.peak_memory_bytes = larger(self.peak_memory_bytes, usage.memory_bytes)
         for place in usage.places:
             if place.rows:
                 self.peak_celsius = larger(self.peak_celsius, place.device.temperature_celsius)
@@ -151,8 +184,7 @@ class JobAccount(Struct, gc=False):
             weight = seconds or LONE_SAMPLE_SECONDS
             self.measured_seconds += weight
             self.percent_seconds += percent * weight
-            if self.peak_percent is None or peak > self.peak_percent:
-                self.peak_percent = peak
+            self.peak_percent = larger(self.peak_percent, peak)
             if peak:
                 self.active_seconds += weight
                 self.last_used = now
@@ -170,8 +202,7 @@ class JobAccount(Struct, gc=False):
         # A suspended task has no process to take its owner from.
         user = job.user or self.job.user
         self.job = replace(job, user=user, verdict=verdict_from_elsewhere, findings=())
-        if job.devices != self.devices:
-            self._note_devices(job.devices)
+        self._note_devices(job.devices)
 
     def _note_devices(self, devices: tuple[str, ...]) -> None:
         self.devices = tuple(dict.fromkeys(self.devices + devices))
@@ -180,7 +211,7 @@ class JobAccount(Struct, gc=False):
         self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
 
     def note_findings(self, findings: tuple[Finding, ...]) -> None:
-        if findings == self.findings or all(each in self.findings for each in findings):
+        if all(each in self.findings for each in findings):
             return
         by_kind: dict[str, list[Finding]] = {}
         for each in {(f.kind, f.since): f for f in self.findings + findings}.values():
@@ -318,3 +349,32 @@ class JobAccount(Struct, gc=False):
             | {key: None if value is None else round(value, 2) for key, value in figures.items()}
             | {"energy_estimated": self.joules_estimated}
         )
+
+
+def larger(one: _Quantity | None, other: _Quantity | None) -> _Quantity | None:
+    return other if one is None or (other is not None and other > one) else one
+
+
+def added(one: float | None, other: float | None) -> float | None:
+    """None only if both are unknown."""
+    return one if other is None else (one or 0.0) + other
+
+
+def reasons_for(job: Job, verdict: Verdict, is_watched_briefly: bool) -> dict[str, str]:
+    """The job's `missing`, once it has been judged."""
+    settled = ("findings",) if verdict == "unknown" else ("findings", "verdict")
+    reasons = {key: why for key, why in job.missing.items() if key not in settled}
+    return reasons | {"findings": "watched_briefly"} if is_watched_briefly else reasons
+
+
+def _capacity(place: JobPlace) -> int | None:
+    if not (place.rows and place.device.partitions):
+        return place.device.memory_total_bytes
+    used = {row.instance for row in place.rows}
+    # The compute instances of one GPU instance share its memory.
+    totals = {
+        each.id if each.gpu_instance_id is None else each.gpu_instance_id: each.memory_total_bytes
+        for each in place.device.partitions
+        if each.id in used
+    }
+    return None if None in totals.values() else sum(filter(None, totals.values())) or None

@@ -1,49 +1,80 @@
-"""Utilisation over time, in a bounded number of points, for one sparkline of a whole run."""
+"""A figure over time, as recordings store it and as summaries and reports draw it."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from operator import attrgetter
 
 from msgspec import Struct
 
 _POINTS = 64
+# Stored times are rounded, so two points this close are neighbours.
+_ROUNDING_SECONDS = 0.005
+
+
+class Point(Struct, array_like=True, frozen=True, order=True, gc=False):
+    """The mean of a stretch of time is `total / weight`. Recordings store it by position."""
+
+    start: float
+    end: float
+    # The seconds that were measured.
+    weight: float
+    total: float
 
 
 class Profile(Struct, gc=False):
-    """Each point is [start, end, seconds measured, percent times seconds]."""
-
-    points: list[list[float]] = []
+    points: list[Point] = []
 
     def add(self, end: float, seconds: float, percent: float) -> None:
-        self.extend([[end - seconds, end, seconds, percent * seconds]])
+        self.extend([Point(end - seconds, end, seconds, percent * seconds)])
 
-    def extend(self, points: list[list[float]]) -> None:
+    def extend(self, points: Iterable[Point]) -> None:
+        """It stays within a bounded number of points, which are enough for a sparkline."""
         self.points += points
         if len(self.points) > 4 * _POINTS:
             self.points = self.thinned(2 * _POINTS)
 
-    def thinned(self, count: int) -> list[list[float]]:
+    def thinned(self, count: int) -> list[Point]:
         """About `count` points at most, with neighbours joined."""
         if len(self.points) <= count:
             return self.points
         points = sorted(self.points)
-        step = (points[-1][1] - points[0][0]) / count or 1.0
-        joined: dict[int, list[float]] = {}
-        for start, end, seconds, total in points:
-            into = joined.setdefault(int((start - points[0][0]) / step), [start, end, 0.0, 0.0])
-            into[1:] = max(into[1], end), into[2] + seconds, into[3] + total
+        step = (points[-1].end - points[0].start) / count or 1.0
+        joined: dict[int, Point] = {}
+        for point in points:
+            at = int((point.start - points[0].start) / step)
+            joined[at] = _joined(joined[at], point) if at in joined else point
         return list(joined.values())
+
+    def unbroken(self) -> "Profile":
+        """One point for each stretch without a gap. Its points must be in order of time."""
+        stretches: list[Point] = []
+        for point in self.points:
+            follows = stretches and point.start - stretches[-1].end < _ROUNDING_SECONDS
+            stretches.append(_joined(stretches.pop(), point) if follows else point)
+        return Profile(stretches)
+
+    def touching(self, start: float, end: float) -> list[Point]:
+        """Its points that touch that time. They must be in order of time."""
+        first = bisect_left(self.points, start, key=attrgetter("end"))
+        return self.points[first : bisect_right(self.points, end, key=attrgetter("start"))]
+
+    def within(self, start: float, end: float) -> "Profile":
+        """Of the points that are `touching`, those that lie wholly in that time."""
+        return Profile([p for p in self.touching(start, end) if start <= p.start <= p.end <= end])
 
     def columns(self, start: float, end: float, count: int) -> list[float | None]:
         """The mean in each of `count` equal stretches; None where nothing was measured."""
         step = (end - start) / count or 1.0
         weights, totals = [0.0] * count, [0.0] * count
-        for first, last, seconds, total in self.points:
-            low, high = int((first - start) / step + 1e-6), int((last - start) / step - 1e-6)
-            if 0 <= low == high < count:
-                # Nearly all of the points behind a day's page lie within one column.
-                weights[low] += seconds
-                totals[low] += total
-                continue
-            low = min(max(low, 0), count - 1)
-            high = min(max(high, low), count - 1)
+        for point in self.points:
+            low = min(max(int((point.start - start) / step + 1e-6), 0), count - 1)
+            high = min(max(int((point.end - start) / step - 1e-6), low), count - 1)
             for column in range(low, high + 1):
-                weights[column] += seconds / (high - low + 1)
-                totals[column] += total / (high - low + 1)
+                weights[column] += point.weight / (high - low + 1)
+                totals[column] += point.total / (high - low + 1)
         return [t / w if w else None for t, w in zip(totals, weights, strict=True)]
+
+
+def _joined(one: Point, later: Point) -> Point:
+    end = max(one.end, later.end)
+    return Point(one.start, end, one.weight + later.weight, one.total + later.total)

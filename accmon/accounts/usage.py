@@ -20,7 +20,7 @@ from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 Load = tuple[float, float]
 
 
-class Place(Struct, gc=False):
+class JobPlace(Struct, gc=False):
     """One job on one device, in one tick."""
 
     device: Device
@@ -29,6 +29,15 @@ class Place(Struct, gc=False):
     load: Load | None
     # Whether the device's own readings can be nobody else's.
     alone: bool
+
+    @property
+    def held_bytes(self) -> int | None:
+        """Its processes' memory, or the device's where theirs is unknown and it is alone."""
+        sizes = [row.device_memory_bytes for row in self.rows]
+        if None not in sizes:
+            return sum(filter(None, sizes))
+        device = self.device
+        return device.memory_used_bytes if self.alone and not device.memory_shared else None
 
 
 class Usage(Struct, gc=False):
@@ -52,7 +61,7 @@ class Usage(Struct, gc=False):
     throttled: bool | None = None
     computing: bool = False
     pids: tuple[int, ...] = ()
-    places: tuple[Place, ...] = ()
+    places: tuple[JobPlace, ...] = ()
 
     @property
     def known_percent(self) -> float | None:
@@ -137,7 +146,7 @@ class _Tick:
                 continue
             usage, load = usages[job], loads[job]
             _add_processes(usage, own, load)
-            usage.places += (Place(device, tuple(own), load, not shared),)
+            usage.places += (JobPlace(device, tuple(own), load, not shared),)
             usage.watched = usage.watched or watched
             usage.may_have_worked = usage.may_have_worked or (is_contested and not load)
             usage.shared = usage.shared or shared
@@ -164,14 +173,14 @@ class _Tick:
         # The device's readings may still show the work of a tick ago.
         return works_without_kernels(device, [*rows, *self._rows_before.get(device.id, ())])
 
-    def unopened_places(self, job: Job, usage: Usage) -> tuple[Place, ...]:
+    def unopened_places(self, job: Job, usage: Usage) -> tuple[JobPlace, ...]:
         """The devices that the job was given, and is not on."""
         opened, given = {place.device.id for place in usage.places}, job.assigned_devices or ()
         if not opened.issubset(given):
             # Its scheduler numbers the devices in another way, so these may not be its own.
             return ()
         return tuple(
-            Place(device, (), self._load_if_absent(device), device.id not in self.rows)
+            JobPlace(device, (), self._load_if_absent(device), device.id not in self.rows)
             for device in self._snapshot.devices
             if device.id in given and device.id not in opened
         )
@@ -241,9 +250,7 @@ class _Tick:
         return load
 
     def is_surely_off_devices(self, job: Job) -> bool:
-        # A job with a detail and no pid is one whose processes could not all be found.
-        is_in_doubt = "verdict" in job.missing or (job.pid is None and job.detail)
-        return self._sees_every_user and not is_in_doubt
+        return self._sees_every_user and "verdict" not in job.missing
 
     @cached_property
     def _sees_every_user(self) -> bool:
@@ -275,20 +282,12 @@ def _without_zeros(loads: dict[str | None, Load | None]) -> dict[str | None, Loa
 
 def _own_load(rows: list[Process]) -> Load | None:
     """From the driver's own figures. Some work is proof enough; none is only if all are known."""
-    total = peak = 0.0
-    is_complete = True
-    for row in rows:
-        if row.utilization_percent is None:
-            is_complete = False
-        else:
-            total += row.utilization_percent
-        if row.utilization_peak_percent and row.utilization_peak_percent > peak:
-            peak = row.utilization_peak_percent
-    if not (is_complete or total or peak):
+    shares = [row.utilization_percent for row in rows if row.utilization_percent is not None]
+    total = sum(shares, 0.0)
+    peak = max(0.0, *[row.utilization_peak_percent or 0 for row in rows], total)
+    if len(shares) < len(rows) and not peak:
         return None
-    # Comparisons, since min() and max() here were a twentieth of the fold.
-    peak = total if total > peak else peak
-    return 100 if total > 100 else total, 100 if peak > 100 else peak
+    return min(total, 100), min(peak, 100)
 
 
 def _add_processes(usage: Usage, rows: list[Process], load: Load | None) -> None:
@@ -300,7 +299,6 @@ def _add_processes(usage: Usage, rows: list[Process], load: Load | None) -> None
             usage.memory_bytes = (usage.memory_bytes or 0) + row.device_memory_bytes
     if load:
         usage.percents += (load[0],)
-        if usage.peak is None or load[1] > usage.peak:
-            usage.peak = load[1] or 0
+        usage.peak = max(usage.peak or 0, load[1])
     else:
         usage.seen = False

@@ -12,7 +12,7 @@ from accmon.cli.sources import hosts_of
 from accmon.errors import Failure
 from accmon.recording.location import default_path
 from accmon.recording.opening import open_recording, open_with_overlaps
-from accmon.recording.reader import Recording
+from accmon.recording.query import Recording
 
 _SPARE_DESCRIPTORS = 100
 

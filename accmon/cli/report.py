@@ -13,10 +13,10 @@ from accmon.cli.sources import filters_of
 from accmon.errors import UsageError
 from accmon.model.times import local
 from accmon.model.wire import encode
-from accmon.report.contents import Report
+from accmon.report.contents import UsageReport
+from accmon.report.merge import combine, spans_of
 from accmon.report.price import parse_price
 from accmon.report.text import as_text
-from accmon.sources.combined import combine, spans_of
 
 
 def main(options: Namespace) -> int:
@@ -39,12 +39,12 @@ def main(options: Namespace) -> int:
         records = combine(spans, since, until, progress.show)
     first = min((each.first for each in spans), default=0)
     last = max((each.last for each in spans), default=0)
-    report = Report(max(since, first), min(until, last), filters_of(options), price)
+    report = UsageReport(max(since, first), min(until, last), filters_of(options), price)
     for record in records:
         report.add(record.host, record.accounts, record.events)
     if options.html and report.devices:
         # Jinja2 is slow to import, and only the page needs it.
-        from accmon.report.page import as_html
+        from accmon.report.html import as_html
 
         write_page(options.html, as_html(report, records, options.arguments))
     if options.json:

@@ -2,19 +2,19 @@
 
 import math
 
-from accmon.demo import readings
-from accmon.demo.simulation import Family, Load, Machine, Model, Work
+from accmon.demo import simulation
+from accmon.demo.simulation import DemoJob, Family, Load, Machine, Model
 from accmon.model.snapshot import Backend, Job
 
 HOUR = 3600
 
 _NVIDIA, _AMD = Backend("nvidia", "ok", None, "570.133.20", "12.8"), Backend("amd", "ok")
-_GPUS = Family("gpu", _NVIDIA, readings.nvidia_readings, True)
-_TPUS = Family("tpu", Backend("tpu", "ok"), readings.tpu_readings, False)
-_RADEONS = Family("gpu", _AMD, readings.radeon_readings, True, "amd", no_share="rocm")
-_INSTINCTS = _RADEONS._replace(add_readings=readings.instinct_readings)
-_APUS = _RADEONS._replace(add_readings=readings.apu_readings)
-_ARCS = Family("gpu", Backend("intel", "ok"), readings.arc_readings, True, "intel")
+_GPUS = Family("gpu", _NVIDIA, simulation.nvidia_readings, True)
+_TPUS = Family("tpu", Backend("tpu", "ok"), simulation.tpu_readings, False)
+_RADEONS = Family("gpu", _AMD, simulation.radeon_readings, True, "amd", no_share="rocm")
+_INSTINCTS = _RADEONS._replace(add_readings=simulation.instinct_readings)
+_APUS = _RADEONS._replace(add_readings=simulation.apu_readings)
+_ARCS = Family("gpu", Backend("intel", "ok"), simulation.arc_readings, True, "intel")
 
 A100 = Model(_GPUS, "NVIDIA A100-SXM4-40GB", 40, 58, 400, 1410, "8.0")
 H100 = Model(_GPUS, "NVIDIA H100 80GB HBM3", 79.6, 72, 700, 1980, "9.0")
@@ -80,7 +80,7 @@ _SERVER = Machine(
     8,
     512,
     (
-        Work(
+        DemoJob(
             _slurm(4242, "ml01", "llm-13b"),
             "python train.py --config 13b.yaml",
             (0, 1, 2, 3),
@@ -89,8 +89,10 @@ _SERVER = Machine(
             3.2 * HOUR,
             extra_gib=_checkpoint_gib,
         ),
-        Work(_INFERENCE, "vllm serve /models/chat-8b --port 8000", (4,), 33.1, _serving, 52 * HOUR),
-        Work(
+        DemoJob(
+            _INFERENCE, "vllm serve /models/chat-8b --port 8000", (4,), 33.1, _serving, 52 * HOUR
+        ),
+        DemoJob(
             _slurm(4257, "ml02", "finetune"),
             "python finetune.py --workers 0",
             (5,),
@@ -99,8 +101,8 @@ _SERVER = Machine(
             0.4 * HOUR,
             is_cpu_bound=True,
         ),
-        Work(_NOTEBOOK, _KERNEL, (6,), 12.9, _idle, 19 * HOUR),
-        Work(
+        DemoJob(_NOTEBOOK, _KERNEL, (6,), 12.9, _idle, 19 * HOUR),
+        DemoJob(
             _slurm(4251, "ml02", "eval"),
             "python eval.py",
             (7,),
@@ -118,7 +120,7 @@ _WORKSTATION = Machine(
     1,
     64,
     (
-        Work(
+        DemoJob(
             _tree("train.py", "ml01"),
             "python train.py --epochs 90",
             (0,),
@@ -127,7 +129,7 @@ _WORKSTATION = Machine(
             1.4 * HOUR,
             leak_gib=1.5,
         ),
-        Work(
+        DemoJob(
             _tree("Xorg", "root"), "/usr/lib/xorg/Xorg vt2", (0,), 0.4, _idle, 30 * HOUR, type="G"
         ),
     ),
@@ -138,7 +140,7 @@ _TPU = Machine(
     4,
     708,
     (
-        Work(
+        DemoJob(
             _tree("pretrain.py", "ml01"),
             "python pretrain.py --steps 80000",
             (0, 1, 2, 3),
@@ -154,7 +156,7 @@ _VOLUNTEER = Machine(
     2,
     32,
     (
-        Work(
+        DemoJob(
             _task("e1a7-python-0-1", "GPUGRID", "Python apps"),
             "./gpugridpy/bin/python run.py",
             (0,),
@@ -164,7 +166,7 @@ _VOLUNTEER = Machine(
             type="C+G",
             length=9 * HOUR,
         ),
-        Work(
+        DemoJob(
             _task("e1a9-python-0-1", "GPUGRID", "Python apps"),
             "",
             (),
@@ -174,7 +176,7 @@ _VOLUNTEER = Machine(
             length=8 * HOUR,
             given=1,
         ),
-        Work(
+        DemoJob(
             _task("e0c2-python-0-2", "GPUGRID", "Python apps"),
             "",
             (),
@@ -185,7 +187,7 @@ _VOLUNTEER = Machine(
             length=1.5 * HOUR - 100,
             given=1,
         ),
-        Work(
+        DemoJob(
             _task("h1_0412.80_O3", "Einstein@Home", "Gravitational waves"),
             "../../projects/einstein/search",
             (1,),
@@ -195,7 +197,7 @@ _VOLUNTEER = Machine(
             length=2400,
             given=1,
         ),
-        Work(
+        DemoJob(
             _tree("Xorg", "root"), "/usr/lib/xorg/Xorg vt2", (0,), 0.3, _idle, 71 * HOUR, type="G"
         ),
     ),
@@ -206,8 +208,8 @@ _MIXED = Machine(
     4,
     32,
     (
-        Work(_tree("train.py", "ml01"), "python train.py", (0,), 9.2, _training(31), 0.7 * HOUR),
-        Work(
+        DemoJob(_tree("train.py", "ml01"), "python train.py", (0,), 9.2, _training(31), 0.7 * HOUR),
+        DemoJob(
             _task("h1_0533.20_O3", "Einstein@Home", "Gravitational waves"),
             "../../projects/einstein/search",
             (1,),
@@ -217,7 +219,7 @@ _MIXED = Machine(
             length=2400,
             given=1,
         ),
-        Work(
+        DemoJob(
             _task("genefer18_4127", "PrimeGrid", "Genefer 18"),
             "../../projects/primegrid/genefer",
             (2,),
@@ -227,7 +229,7 @@ _MIXED = Machine(
             length=3000,
             given=2,
         ),
-        Work(_tree("sway", "ml01"), "sway", (3,), 0.9, _hovering, 9 * HOUR, type="G"),
+        DemoJob(_tree("sway", "ml01"), "sway", (3,), 0.9, _hovering, 9 * HOUR, type="G"),
     ),
     others=(RX_7900, ARC, APU),
 )
@@ -237,7 +239,7 @@ _MI300 = Machine(
     8,
     2048,
     (
-        Work(
+        DemoJob(
             _slurm(4310, "ml01", "llm-70b"),
             "python train.py --config 70b.yaml",
             (0, 1, 2, 3),
@@ -245,8 +247,8 @@ _MI300 = Machine(
             _training(47),
             6.3 * HOUR,
         ),
-        Work(_INFERENCE, "vllm serve /models/chat-70b", (4,), 158, _serving, 20 * HOUR),
-        Work(_NOTEBOOK, _KERNEL, (5,), 31, _idle, 7 * HOUR),
+        DemoJob(_INFERENCE, "vllm serve /models/chat-70b", (4,), 158, _serving, 20 * HOUR),
+        DemoJob(_NOTEBOOK, _KERNEL, (5,), 31, _idle, 7 * HOUR),
     ),
     split=(7,),
 )
@@ -258,7 +260,7 @@ _LAB = (
         8,
         512,
         (
-            Work(
+            DemoJob(
                 _slurm(4260, "ml04", "sweep"),
                 "python sweep.py",
                 (0, 1),
@@ -275,7 +277,7 @@ _LAB = (
         8,
         2048,
         (
-            Work(
+            DemoJob(
                 _slurm(4233, "ml01", "llm-70b"),
                 "python train.py --config 70b.yaml",
                 tuple(range(8)),

@@ -3,7 +3,7 @@
 import math
 
 from accmon import system
-from accmon.accounts.findings.orphans import INITS
+from accmon.accounts.findings.job_window import INITS
 from accmon.formatting import units
 from accmon.model.checks import Fix, Request, Result
 from accmon.model.device import Device

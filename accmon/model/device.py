@@ -26,6 +26,16 @@ POWER_CAPS = ("power limit", "current limit", "board limit", "reliability limit"
 HEAT_AND_BRAKES = ("hardware thermal slowdown", "thermal limit", "power brake", "hardware slowdown")
 SLOWDOWNS = frozenset(POWER_CAPS + HEAT_AND_BRAKES)
 
+# The values of `recovery_action` without which jobs on this host fail.
+_NEEDED_RECOVERIES = (
+    "reset the GPU",
+    "reset the GPU's PCIe bus",
+    "drain and reset the GPU",
+    "drain peer-to-peer traffic",
+    "reboot the host",
+    "reboot the whole system",
+)
+
 # For snapshots from before devices had a `vendor`.
 _VENDOR_BY_KIND = {"gpu": "nvidia", "tpu": "google"}
 
@@ -361,7 +371,7 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def needs_recovery(self) -> bool:
         """Whether the driver asks for something without which jobs on this host fail."""
-        return (self.recovery_action or "").startswith(("reset", "reboot", "drain"))
+        return self.recovery_action in _NEEDED_RECOVERIES
 
     @property
     def has_unaccounted_memory(self) -> bool:

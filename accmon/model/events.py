@@ -2,15 +2,11 @@
 
 from typing import NamedTuple
 
-from accmon.model.device import POWER_CAPS
 from accmon.model.snapshot import FINDING_KINDS, Job
 
 # A recording has each job's times and findings in its accounts, and need not list them again.
 RECORDED_KINDS = frozenset({"hot", "throttle", "xid", "state", "gap"})
 KINDS = ("job_started", "job_ended", "device_free", *sorted(RECORDED_KINDS), *FINDING_KINDS)
-
-# Reports list these, and nothing else does.
-ROUTINE_ENDINGS = tuple(f"slowed by its {cap}" for cap in POWER_CAPS)
 
 
 class Event(NamedTuple):
@@ -20,7 +16,5 @@ class Event(NamedTuple):
     kind: str
     text: str
     job: Job | None = None
-
-    @property
-    def is_routine(self) -> bool:
-        return self.kind == "throttle" and self.text.endswith(ROUTINE_ENDINGS)
+    # A power cap, at which a healthy job runs. Reports list these, and nothing else does.
+    is_routine: bool = False

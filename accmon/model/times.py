@@ -1,15 +1,23 @@
-"""Instants as they stand in JSON: ISO 8601 in UTC, to the millisecond."""
+"""Time: the clocks, and instants as they stand in JSON, in ISO 8601 and UTC to the millisecond."""
 
 import time
 from datetime import datetime
 from functools import lru_cache
-from typing import NewType
+from typing import NewType, Protocol
 
 Instant = NewType("Instant", str)
 
 # strftime would look at the time zone's file each time.
 _ISO = "{}-{:02}-{:02}T{:02}:{:02}:{:02}.{:03}Z"
 _YEAR_9000 = 221_845_392_000
+
+
+class Clocks(Protocol):
+    """The module `time`, or what a test passes in its place."""
+
+    def time(self) -> float: ...
+
+    def monotonic(self) -> float: ...
 
 
 def instant(seconds: float) -> Instant:

@@ -164,7 +164,11 @@ def _checked_process(row: Process) -> Process:
 
 def _checked_job(job: Job) -> Job:
     application = job.application and without_secrets(job.application)
-    return replace(job, name=without_secrets(job.name), application=application)
+    job = replace(job, name=without_secrets(job.name), application=application)
+    if job.state == "running" and job.detail and job.pid is None and not job.devices:
+        # That is all that accmon 0.2 says of a job whose processes it could not all find.
+        job = replace(job, missing={"verdict": "unreported"} | job.missing)
+    return job
 
 
 def _without_bad_readings(raw: object, record: type[Struct]) -> object:

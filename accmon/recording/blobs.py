@@ -1,40 +1,43 @@
-"""What a recording's BLOB columns hold: zlib-compressed JSON of snapshots, accounts or graphs."""
+"""What a recording's BLOB columns hold: zlib-compressed JSON of snapshots, accounts or graphs.
 
-import json
+Snapshots are stored by column, where they compress many times better. A packed column is a list
+that starts with its form:
+
+    ["=", value]                     the same in every row
+    ["{", {key: column}]             objects with the same keys
+    ["[", lengths, [column, ...]]    lists; column n has the nth item of each list that has one
+    ["+", [first, step, ...]]        integers, as differences
+    ["*", [value, ...], [count, ...]]   anything else, as runs
+"""
+
 import zlib
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from operator import attrgetter
+from itertools import accumulate, chain, groupby, repeat
+from operator import sub
 from typing import Annotated, Any
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
 from accmon.accounts.device import DeviceAccount
-from accmon.accounts.device_time import DeviceTime, Seconds
-from accmon.accounts.findings.evidence import Evidence
+from accmon.accounts.findings.job_window import JobWindow
 from accmon.accounts.history import Trace
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
-from accmon.accounts.profile import Profile
+from accmon.accounts.profile import Point, Profile
 from accmon.accounts.series import TIERS
-from accmon.model import secrets
+from accmon.accounts.totals import DeviceTime, Seconds
 from accmon.model.snapshot import Job, Snapshot
-from accmon.model.wire import JsonObject, encode
-from accmon.recording import columns
+from accmon.model.wire import JsonObject, encode, parse, without_secrets
 
-MAX_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 _MOST_SNAPSHOTS = 1000
 _PROFILE_POINTS = 12
-
-_job_figures = attrgetter(*JobAccount.__struct_fields__[1:])
-_device_figures = attrgetter(*DeviceAccount.__struct_fields__[1:])
 _JOB_DEFAULTS = asdict(Job("", "process", ""))
-# An earlier release hid fewer secrets. Each command comes again in every chunk of its job.
-_hidden = lru_cache(maxsize=1024)(secrets.hide)
 
 
-class _TraceRow(msgspec.Struct, array_like=True, gc=False):
+class _TraceRow(Struct, array_like=True, gc=False):
     what: str
     id: str
     tier: Annotated[int, msgspec.Meta(ge=0, lt=len(TIERS))]
@@ -43,31 +46,10 @@ class _TraceRow(msgspec.Struct, array_like=True, gc=False):
     cells: str
 
 
-def _dump(value: object) -> bytes:
-    return zlib.compress(encode(value).encode())
-
-
-def _load(blob: bytes) -> Any:
-    text = inflate(blob)
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        # Only json, which is slower, reads a lone surrogate.
-        return json.loads(text)
-
-
-def inflate(blob: bytes) -> bytes:
-    reader = zlib.decompressobj()
-    text = reader.decompress(blob, MAX_BYTES)
-    if not reader.eof:
-        raise ValueError("a block is cut short, or too large")
-    return text
-
-
 def dump_snapshots(lead: Snapshot | None, snapshots: Sequence[Snapshot]) -> bytes:
     """`lead` is the snapshot before these, without which the first could not be accounted."""
     rows = [lead, *snapshots] if lead else snapshots
-    return _dump([lead is not None, len(rows), columns.pack(rows)])
+    return _dump([lead is not None, len(rows), pack(rows)])
 
 
 def load_raw_snapshots(blob: bytes) -> tuple[JsonObject | None, list[JsonObject]]:
@@ -75,36 +57,22 @@ def load_raw_snapshots(blob: bytes) -> tuple[JsonObject | None, list[JsonObject]
     has_lead, count, packed = _load(blob)
     if count > _MOST_SNAPSHOTS:
         raise ValueError("a block holds too many snapshots")
-    rows = columns.unpack(packed, count)
+    rows = unpack(packed, count)
     return (rows[0], rows[1:]) if has_lead else (None, rows)
 
 
-def _rounded(figures: Iterable[object]) -> list[object]:
-    return [
-        round(each, 3)
-        if type(each) is float
-        else _rounded(astuple(each))
-        if isinstance(each, DeviceTime | Seconds)
-        else each
-        for each in figures
-    ]
+def dump_accounts(accounts: HostAccounts) -> bytes:
+    jobs = list(map(_job_row, accounts.jobs.values()))
+    devices = list(map(_device_row, accounts.devices.values()))
+    return _dump([accounts.simulated, accounts.until, jobs, devices])
 
 
-def _job_row(account: JobAccount) -> list[object]:
-    """The job, without the keys that have their defaults, and then the account's figures."""
-    told = {k: v for k, v in asdict(account.job).items() if k == "kind" or v != _JOB_DEFAULTS[k]}
-    return [told, *_rounded(_job_figures(account))]
-
-
-def _job_account(row: list[Any]) -> JobAccount:
-    stored = dict(zip(JobAccount.__struct_fields__, row, strict=False))
-    if "device_time" in stored and stored["device_time"] is None:
-        # A job's whole account, begun in chunks of format 1 that are gone. No report reads it.
-        del stored["device_time"]
-    account = msgspec.convert(stored | {"job": _JOB_DEFAULTS | row[0]}, JobAccount)
-    account.command = account.command and _hidden(account.command)
-    account.job = replace(account.job, name=_hidden(account.job.name))
-    return account
+def load_accounts(blob: bytes) -> HostAccounts:
+    accounts = HostAccounts()
+    accounts.simulated, accounts.until, jobs, devices, *_ = _load(blob)
+    accounts.jobs = {account.job.id: account for account in map(_job_account, jobs)}
+    accounts.devices = {account.id: account for account in map(_device_account, devices)}
+    return accounts
 
 
 def dump_jobs(accounts: Iterable[JobAccount]) -> bytes:
@@ -115,34 +83,12 @@ def load_jobs(blob: bytes) -> list[JobAccount]:
     return list(map(_job_account, _load(blob)))
 
 
-def dump_accounts(accounts: HostAccounts) -> bytes:
-    devices = [
-        [
-            list(map(_rounded, each.profile.thinned(_PROFILE_POINTS))),
-            *_rounded(_device_figures(each)),
-        ]
-        for each in accounts.devices.values()
-    ]
-    return _dump(
-        [accounts.simulated, accounts.until, list(map(_job_row, accounts.jobs.values())), devices]
-    )
+def dump_windows(windows: dict[str, JobWindow]) -> bytes:
+    return _dump(windows)
 
 
-def load_accounts(blob: bytes) -> HostAccounts:
-    accounts = HostAccounts()
-    accounts.simulated, accounts.until, jobs, devices, *_ = _load(blob)
-    accounts.jobs = {account.job.id: account for account in map(_job_account, jobs)}
-    known = len(DeviceAccount.__struct_fields__)
-    accounts.devices = {row[1]: DeviceAccount(Profile(row[0]), *row[1:known]) for row in devices}
-    return accounts
-
-
-def dump_evidence(evidence: dict[str, Evidence]) -> bytes:
-    return _dump(evidence)
-
-
-def load_evidence(blob: bytes) -> dict[str, Evidence]:
-    return msgspec.convert(_load(blob), dict[str, Evidence])
+def load_windows(blob: bytes) -> dict[str, JobWindow]:
+    return msgspec.convert(_load(blob), dict[str, JobWindow])
 
 
 def dump_traces(traces: list[Trace]) -> bytes:
@@ -154,3 +100,109 @@ def load_traces(blob: bytes) -> list[Trace]:
         Trace((row.what, row.id), row.tier, row.first, bytes.fromhex(row.cells))
         for row in msgspec.convert(_load(blob), list[_TraceRow])
     ]
+
+
+def inflate(blob: bytes) -> bytes:
+    reader = zlib.decompressobj()
+    text = reader.decompress(blob, _MAX_BYTES)
+    if not reader.eof:
+        raise ValueError("a block is cut short, or too large")
+    return text
+
+
+def pack(values: Sequence[Any]) -> list[object]:
+    """`values` may hold records, which count as objects."""
+    first = values[0]
+    if values.count(first) == len(values):
+        return ["=", asdict(first) if isinstance(first, Struct) else first]
+    if isinstance(first, Struct):
+        fields = zip(first.__struct_fields__, zip(*map(astuple, values), strict=True), strict=True)
+        return ["{", {key: pack(column) for key, column in fields}]
+    kinds = set(map(type, values))
+    if kinds == {int}:
+        return ["+", [first, *map(sub, values[1:], values)]]
+    if kinds == {dict} and len(set(map(tuple, values))) == 1:
+        columns = zip(first, zip(*map(dict.values, values), strict=True), strict=True)
+        return ["{", {key: pack(column) for key, column in columns}]
+    if kinds <= {list, tuple}:
+        lengths = list(map(len, values))
+        items = [[each[n] for each in values if n < len(each)] for n in range(max(lengths))]
+        return ["[", pack(lengths), list(map(pack, items))]
+    runs = [(value, len(list(run))) for value, run in groupby(values)]
+    return ["*", [value for value, _ in runs], [count for _, count in runs]]
+
+
+def unpack(column: list[Any], count: int) -> list[Any]:
+    """The `count` values of a packed column. Rows share the objects that never change."""
+    form, content = column[:2]
+    if form == "=":
+        return [content] * count
+    if form == "+":
+        return list(accumulate(content))
+    if form == "*":
+        return list(chain.from_iterable(map(repeat, content, column[2])))
+    if form == "{":
+        # Most keys never change, so each row starts as a copy of those.
+        varying = {key: unpack(each, count) for key, each in content.items() if each[0] != "="}
+        template = {key: each[1] for key, each in content.items()}
+        rows = [template.copy() for _ in range(count)]
+        for key, values in varying.items():
+            for row, value in zip(rows, values, strict=True):
+                row[key] = value
+        return rows
+    lengths = unpack(content, count)
+    lists: list[list[object]] = [[] for _ in lengths]
+    for position, items in enumerate(column[2]):
+        long_enough = [
+            each for each, length in zip(lists, lengths, strict=True) if position < length
+        ]
+        for each, item in zip(long_enough, unpack(items, len(long_enough)), strict=True):
+            each.append(item)
+    return lists
+
+
+def _dump(value: object) -> bytes:
+    return zlib.compress(encode(value).encode())
+
+
+def _load(blob: bytes) -> Any:
+    return parse(inflate(blob))
+
+
+def _job_row(account: JobAccount) -> list[object]:
+    """The job, without the keys that have their defaults, and then the account's figures."""
+    told = {k: v for k, v in asdict(account.job).items() if k == "kind" or v != _JOB_DEFAULTS[k]}
+    return [told, *_rounded(astuple(account)[1:])]
+
+
+def _job_account(row: list[Any]) -> JobAccount:
+    stored = dict(zip(JobAccount.__struct_fields__, row, strict=False))
+    if "device_time" in stored and stored["device_time"] is None:
+        # A job's whole account, begun in chunks of format 1 that are gone. No report reads it.
+        del stored["device_time"]
+    account = msgspec.convert(stored | {"job": _JOB_DEFAULTS | row[0]}, JobAccount)
+    account.command = account.command and without_secrets(account.command)
+    account.job = replace(account.job, name=without_secrets(account.job.name))
+    return account
+
+
+def _device_row(account: DeviceAccount) -> list[object]:
+    """The points of its profile, and then its figures."""
+    return [_rounded(account.profile.thinned(_PROFILE_POINTS)), *_rounded(astuple(account)[1:])]
+
+
+def _device_account(row: list[Any]) -> DeviceAccount:
+    profile = Profile(msgspec.convert(row[0], list[Point]))
+    return DeviceAccount(profile, *row[1 : len(DeviceAccount.__struct_fields__)])
+
+
+def _rounded(figures: Iterable[object]) -> list[object]:
+    rounded: list[object] = []
+    for each in figures:
+        if type(each) is float:
+            rounded.append(round(each, 3))
+        elif isinstance(each, (DeviceTime, Seconds, Point)):
+            rounded.append(_rounded(astuple(each)))
+        else:
+            rounded.append(each)
+    return rounded

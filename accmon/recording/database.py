@@ -1,22 +1,26 @@
-"""Creates and opens the SQLite file, and refuses anything else without touching it."""
+"""The SQLite file itself: creating, recognising and locking it, and telling how it has failed."""
 
 import os
 import re
 import sqlite3
 import struct
-from collections.abc import Iterator
+import sys
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-from accmon import log
+from accmon import log, system
 from accmon.errors import Failure
-from accmon.recording.damage import DECODING_ERRORS
 from accmon.system.whole_file import may_replace, replacement
 
-APPLICATION_ID = int.from_bytes(b"ACMN", "big")
-FORMAT_VERSION = 2
+_APPLICATION_ID = int.from_bytes(b"ACMN", "big")
+_FORMAT_VERSION = 2
 SQLITE_MAGIC = b"SQLite format 3\0"
 # The id of the tail, which comes after every chunk.
 TAIL = 2**62
+DECODING_ERRORS = (zlib.error, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+# For SQL. NULL fails it, and so do texts and BLOBs, which sort above every number.
+SOUND_TIMES = "(first BETWEEN 0 AND 1e11 AND last BETWEEN first AND 1e11)"
 # How each file beside a recording begins. A kill may cut that short, and a power cut leave zeros.
 _SIDE_FILES = {
     ".lock": rb"pid \d+ on [^\n]*\Z|\0+\Z",
@@ -31,8 +35,8 @@ TAIL_INDEX = "CREATE INDEX IF NOT EXISTS tail_by_host ON tail (host)"
 # what SQLite 3.7.17, of CentOS 7, knows.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {_FORMAT_VERSION};
 BEGIN;
 CREATE TABLE hosts (name TEXT PRIMARY KEY);
 CREATE TABLE tail (
@@ -55,6 +59,9 @@ CREATE TABLE evidence (host TEXT, chunk INTEGER, jobs BLOB, PRIMARY KEY (host, c
 COMMIT;
 """
 
+# Takes a sentence for the user: a warning, or how far some work has come.
+Tell = Callable[[str], None]
+
 
 def connect(path: str) -> sqlite3.Connection:
     """Open the file. An empty path gives a scratch database, which vanishes when it is closed."""
@@ -73,12 +80,12 @@ def require_recording(path: str, header: bytes) -> None:
     if not header.startswith(SQLITE_MAGIC) or len(header) < 100:
         raise Failure(f"{path} is not an accmon recording")
     version, _, application = struct.unpack_from(">iii", header, 60)
-    if application != APPLICATION_ID:
+    if application != _APPLICATION_ID:
         raise Failure(f"{path} is an SQLite database, but not an accmon recording")
-    if not 1 <= version <= FORMAT_VERSION:
+    if not 1 <= version <= _FORMAT_VERSION:
         raise Failure(
             f"{path} is a recording in format {version}, and this accmon reads formats "
-            f"1 to {FORMAT_VERSION}. Use a newer accmon."
+            f"1 to {_FORMAT_VERSION}. Use a newer accmon."
         )
 
 
@@ -140,3 +147,82 @@ def explained(path: str) -> Iterator[None]:
     except (sqlite3.Error, *DECODING_ERRORS) as error:
         log.exception("decoding a recording", error)
         raise Failure(f"{path} is damaged ({error})") from None
+
+
+class Damage:
+    """A damaged row costs what only it held. It is passed over, with a warning."""
+
+    def __init__(self, path: str, warn: Tell) -> None:
+        self.warn, self._path = warn, path
+        self._told: set[str] = set()
+
+    def note(self, table: str) -> None:
+        if table not in self._told:
+            self._told.add(table)
+            self.warn(f"{self._path} has a damaged row in `{table}`; what only it held is left out")
+
+    @contextmanager
+    def skipped(self, table: str) -> Iterator[None]:
+        """Leaves the block if a row of that table cannot be decoded in it."""
+        try:
+            yield
+        except DECODING_ERRORS as error:
+            log.exception(f"decoding a row of {table}", error)
+            self.note(table)
+
+
+class AlreadyRecording(Failure):
+    pass
+
+
+class RecordingLock:
+    """Keeps a second recorder away.
+
+    It is on a file of its own, because SQLite drops every lock on the database with its own.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = f"{path}.lock"
+        flags = os.O_RDWR | os.O_CREAT | system.NO_FOLLOW_FLAG
+        while True:
+            self._descriptor = os.open(self._path, flags, 0o600)
+            if refusal := self._try_lock(path):
+                os.close(self._descriptor)
+                raise refusal
+            # The last holder may have removed the file between our opening and locking it.
+            if os.fstat(self._descriptor).st_nlink:
+                break
+            os.close(self._descriptor)
+        try:
+            os.ftruncate(self._descriptor, 0)
+            os.write(self._descriptor, f"pid {os.getpid()} on {system.host_name()}".encode())
+        except OSError as error:
+            # The lock holds without the name. A full disk is reported at the first flush.
+            log.exception("naming the holder of a recording's lock", error)
+
+    def _try_lock(self, path: str) -> Failure | None:
+        """None once the lock is ours, and otherwise why it is not."""
+        try:
+            if system.try_lock(self._descriptor):
+                return None
+        except OSError as error:
+            log.exception("locking a recording", error)
+            return Failure(f"{path} is on a file system without locks; record elsewhere")
+        holder = os.read(self._descriptor, 200).decode(errors="replace")
+        return AlreadyRecording(f"another accmon is already recording to {path} ({holder})")
+
+    def release(self) -> None:
+        # Windows removes no file that is open, which also protects the next holder's.
+        steps = (self._remove, self._close)
+        for step in reversed(steps) if sys.platform == "win32" else steps:
+            step()
+
+    def _close(self) -> None:
+        os.close(self._descriptor)
+
+    def _remove(self) -> None:
+        try:
+            os.unlink(self._path)
+        except OSError as error:
+            # A file that is left behind holds no lock, and stops nobody.
+            log.exception("removing a recording's lock file", error)

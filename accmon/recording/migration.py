@@ -5,24 +5,29 @@ So the copy is kept, and is continued after an interruption or when the original
 Readers use the copy. Only a recorder puts it in the original's place.
 """
 
-import json
 import os
 import re
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
 from accmon.errors import Failure
-from accmon.model.wire import JsonObject, encode
+from accmon.model.wire import JsonObject, encode, parse
 from accmon.recording import blobs, chunks, database
-from accmon.recording.blocks import chunk_block
-from accmon.recording.damage import DECODING_ERRORS, SOUND_TIMES, Damage
+from accmon.recording.chunks import chunk_block
+from accmon.recording.database import (
+    DECODING_ERRORS,
+    SOUND_TIMES,
+    AlreadyRecording,
+    Damage,
+    RecordingLock,
+    Tell,
+)
 from accmon.recording.location import copies_folder
-from accmon.recording.lock import AlreadyRecording, RecordingLock
 
 # An interruption loses no more than these, and a caller that cannot wait converts no more.
 _CHUNKS_A_STEP = 10
@@ -65,7 +70,7 @@ class Migration:
         path: str,
         original: sqlite3.Connection,
         damage: Damage,
-        progress: Callable[[str], None],
+        progress: Tell,
     ) -> None:
         self._path, self._original = path, original
         self._damage, self._progress = damage, progress
@@ -185,10 +190,10 @@ class Migration:
                 lines = blobs.inflate(blob).split(b"\n")
                 for at, line in enumerate(lines):
                     if line.startswith(b"+"):
-                        before = _changed(before, json.loads(line[1:]))
+                        before = _changed(before, parse(line[1:]))
                         lines[at] = encode(before).encode()
                     elif line:
-                        before = json.loads(line)
+                        before = parse(line)
                 latest[host], blob = before, zlib.compress(b"\n".join(lines), 1)
             yield id, host, *figures, blob
 

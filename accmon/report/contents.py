@@ -30,7 +30,7 @@ _LATER_COLUMNS = (
 )
 
 
-class DeviceRow(NamedTuple):
+class ReportedDevice(NamedTuple):
     account: DeviceAccount
     host: str
     events: int
@@ -57,7 +57,7 @@ class DeviceSummary(Struct):
     temperature_peak_celsius: float | None
 
 
-class Report:
+class UsageReport:
     def __init__(
         self, since: float, until: float, filters: Filters, price: Price | None = None
     ) -> None:
@@ -65,7 +65,7 @@ class Report:
         self.hosts: list[str] = []
         self.simulated = False
         self._jobs: list[JobRow] = []
-        self.devices: list[DeviceRow] = []
+        self.devices: list[ReportedDevice] = []
         self._events: list[Event] = []
 
     def add(self, host: str, accounts: HostAccounts, events: list[Event]) -> None:
@@ -76,7 +76,7 @@ class Report:
         self._events += [each for each in events if each.device is None or each.device in wanted]
         event_counts = Counter(event.device for event in events)
         for id, each in sorted(wanted.items(), key=lambda item: (item[1].kind, item[1].index)):
-            self.devices.append(DeviceRow(each, host, event_counts[id], accounts))
+            self.devices.append(ReportedDevice(each, host, event_counts[id], accounts))
         for account in sorted(accounts.jobs.values(), key=attrgetter("first_seen")):
             if account.passes(self.filters, wanted):
                 # Stored times are rounded to the millisecond.
@@ -115,10 +115,7 @@ class Report:
             "devices": list(map(self._device_object, self.devices)),
             "users": list(map(self._total_object, totals["user"])),
             "projects": list(map(self._total_object, totals["project"])),
-            "events": [
-                each._asdict() | {"time": instant(each.time)}
-                for each in sorted(self._events, key=attrgetter("time"))
-            ],
+            "events": list(map(_event_object, sorted(self._events, key=attrgetter("time")))),
         }
 
     def as_csv(self, which: str) -> str:
@@ -133,7 +130,7 @@ class Report:
         elif which == "users":
             keys, *rows = map(self._total_object, (Total(None), *self.totals()["user"]))
         else:
-            devices = DeviceRow(DeviceAccount(), "", 0, HostAccounts()), *self.devices
+            devices = ReportedDevice(DeviceAccount(), "", 0, HostAccounts()), *self.devices
             keys, *rows = map(self._device_object, devices)
         header = [key for key in keys if key not in (*_LATER_COLUMNS, "missing")]
         header += ["simulated", *(key for key in _LATER_COLUMNS if key in keys)]
@@ -149,18 +146,23 @@ class Report:
             summary["state"] = "finished"
         return summary | self._cost(row.account.joules)
 
-    def _device_object(self, row: DeviceRow) -> dict[str, object]:
+    def _device_object(self, row: ReportedDevice) -> dict[str, object]:
         return _rounded(asdict(_device_summary(row))) | self._cost(row.account.joules)
 
     def _total_object(self, total: Total) -> dict[str, object]:
         return _rounded(asdict(total)) | self._cost(total.energy_joules)
 
 
+def _event_object(event: Event) -> dict[str, object]:
+    keys = "host", "device", "kind", "text", "job"
+    return {"time": instant(event.time)} | {key: getattr(event, key) for key in keys}
+
+
 def _rounded(values: dict[str, object]) -> dict[str, object]:
     return {key: round(each, 2) if type(each) is float else each for key, each in values.items()}
 
 
-def _device_summary(row: DeviceRow) -> DeviceSummary:
+def _device_summary(row: ReportedDevice) -> DeviceSummary:
     account = row.account
     return DeviceSummary(
         row.host,

@@ -1,27 +1,22 @@
 """Means over time for a report's page, and their shapes as SVG paths."""
 
 import math
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from itertools import groupby
-from operator import itemgetter
 
 from msgspec import Struct
 
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
-from accmon.accounts.profile import Profile
+from accmon.accounts.profile import Point, Profile
 
-# None where nothing was measured.
-Values = list[float | None]
-# As in a Profile: start, end, weight, and value times weight.
-_Points = list[list[float]]
+# By column. None where nothing was measured.
+_Values = list[float | None]
 
 # A device's points at a job's two ends are left out, and must be a small part of its life.
 _ENOUGH_POINTS = 8
-_ROUNDING_SECONDS = 0.005
 _MOST_TICKS = 7
 _DAY = 86400
 _TICK_STEPS = (1, 5, 10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, _DAY)
@@ -41,13 +36,8 @@ class Axis(Struct, frozen=True):
     def column(self, moment: float) -> int:
         return min(int(self.percent(moment) * self.columns / 100), self.columns - 1)
 
-    def means(self, points: _Points) -> Values:
-        return Profile(points).columns(self.since, self.until, self.columns)
-
-    def within(self, points: _Points) -> _Points:
-        """Those that touch the axis. `points` are in order of time."""
-        first = bisect_left(points, self.since, key=itemgetter(1))
-        return points[first : bisect_right(points, self.until, key=itemgetter(0))]
+    def means(self, profile: Profile) -> _Values:
+        return profile.columns(self.since, self.until, self.columns)
 
     def ticks(self) -> list[tuple[float, str]]:
         """Round local times, each with its place in percent."""
@@ -75,40 +65,43 @@ class Graph(Struct, frozen=True):
     lines: list[str] = []
 
 
-class Series:
-    """One machine's load and memory over time, gathered from the pieces of its accounts."""
+class MachineGraphs:
+    """Draws one machine's devices and jobs, from the pieces of its accounts."""
 
     def __init__(self, pieces: Iterable[HostAccounts]) -> None:
-        self._device_loads: defaultdict[str, _Points] = defaultdict(list)
-        self._job_loads: defaultdict[str, _Points] = defaultdict(list)
-        self._job_memory: defaultdict[str, _Points] = defaultdict(list)
+        # By id. Points are appended directly, since `Profile.extend` would thin them.
+        self._device_loads: defaultdict[str, Profile] = defaultdict(Profile)
+        self._job_loads: defaultdict[str, Profile] = defaultdict(Profile)
+        self._job_memory: defaultdict[str, Profile] = defaultdict(Profile)
         for piece in pieces:
             for id, device in piece.devices.items():
-                self._device_loads[id] += device.profile.points
+                self._device_loads[id].points += device.profile.points
             for id, job in piece.jobs.items():
-                span = [min(job.first_seen, job.last_seen - job.watched_seconds), job.last_seen]
+                span = min(job.first_seen, job.last_seen - job.watched_seconds), job.last_seen
                 if job.is_measured:
-                    self._job_loads[id].append([*span, job.measured_seconds, job.percent_seconds])
+                    load = Point(*span, job.measured_seconds, job.percent_seconds)
+                    self._job_loads[id].points.append(load)
                 if job.peak_memory_bytes is not None:
-                    self._job_memory[id].append([*span, 1, job.peak_memory_bytes])
-        for points in self._device_loads.values():
+                    self._job_memory[id].points.append(Point(*span, 1, job.peak_memory_bytes))
+        for profile in self._device_loads.values():
             # The clock may have gone back.
-            points.sort()
-        self._measured = {id: _joined(points) for id, points in self._device_loads.items()}
+            profile.points.sort()
+        self._measured = {id: each.unbroken() for id, each in self._device_loads.items()}
 
     def device_load(self, id: str, axis: Axis) -> Graph:
         return _graph(axis.means(self._device_loads[id]))
 
     def job_graphs(self, job: JobAccount, axis: Axis) -> tuple[Graph | None, Graph | None]:
         """Its load, and its memory as a share of its peak. None where too little is known."""
-        points = [point for id in job.devices for point in axis.within(self._measured.get(id, []))]
-        of_devices = axis.means(points)
+        measured = (self._measured[id] for id in job.devices if id in self._measured)
+        points = [point for each in measured for point in each.touching(axis.since, axis.until)]
+        of_devices = axis.means(Profile(points))
 
-        def own(series: _Points, full: float) -> Graph | None:
+        def own(profile: Profile, full: float) -> Graph | None:
             # One figure, drawn over the job's whole life, would say that it never changed.
-            if len(series) < 2:
+            if len(profile.points) < 2:
                 return None
-            values = [None if each is None else 100 * each / full for each in axis.means(series)]
+            values = [None if each is None else 100 * each / full for each in axis.means(profile)]
             if points:
                 # A piece may span a gap, which the devices' finer points show.
                 pairs = zip(values, of_devices, strict=True)
@@ -122,32 +115,14 @@ class Series:
         """The devices' points are finer than the job's, and are its own if it had them alone."""
         if not job.is_measured or job.joules_estimated:
             return None
-        by_device = [
-            [
-                each
-                for each in axis.within(self._device_loads[id])
-                if axis.since <= each[0] <= each[1] <= axis.until
-            ]
-            for id in job.devices
-        ]
-        points = [point for each in by_device for point in each]
-        held_throughout = (job.device_seconds_held or 0) >= 0.98 * sum(each[2] for each in points)
+        by_device = [self._device_loads[id].within(axis.since, axis.until) for id in job.devices]
+        points = [point for each in by_device for point in each.points]
+        held_throughout = job.device_seconds_held >= 0.98 * sum(each.weight for each in points)
         if not held_throughout or len(points) <= _ENOUGH_POINTS * len(by_device):
             return None
-        inner = Axis(min(p[0] for p in points), max(p[1] for p in points), axis.columns)
+        inner = Axis(min(p.start for p in points), max(p.end for p in points), axis.columns)
         lines = [_line(inner.means(each)) for each in by_device] if len(by_device) > 1 else []
-        return _graph(inner.means(points), lines)
-
-
-def _joined(points: _Points) -> _Points:
-    """One point, of no value, for each stretch without a gap. `points` are in order of time."""
-    stretches: _Points = []
-    for start, end, *_ in points:
-        if stretches and start - stretches[-1][1] < _ROUNDING_SECONDS:
-            stretches[-1][1] = max(stretches[-1][1], end)
-        else:
-            stretches.append([start, end, 1, 0])
-    return stretches
+        return _graph(inner.means(Profile(points)), lines)
 
 
 def bands(columns: Iterable[int]) -> str:
@@ -157,17 +132,17 @@ def bands(columns: Iterable[int]) -> str:
     return "".join(f"M{span[0]} 0h{len(span)}v100H{span[0]}z" for span in spans)
 
 
-def _graph(values: Values, lines: list[str] | None = None) -> Graph:
+def _graph(values: _Values, lines: list[str] | None = None) -> Graph:
     area = "".join(f"M{start} 100{steps}V100z" for start, _, steps in _runs(values))
     measured = bands(column for column, value in enumerate(values) if value is not None)
     return Graph(len(values), area, measured, lines or [])
 
 
-def _line(values: Values) -> str:
+def _line(values: _Values) -> str:
     return "".join(f"M{start} {top}{steps}" for start, top, steps in _runs(values))
 
 
-def _runs(values: Values) -> Iterable[tuple[int, int, str]]:
+def _runs(values: _Values) -> Iterable[tuple[int, int, str]]:
     """For each run without a gap: its first column, its first height, and its steps."""
     for is_gap, run in groupby(enumerate(values), key=lambda pair: pair[1] is None):
         if not is_gap:

@@ -13,7 +13,7 @@ from accmon.model.snapshot import Finding
 from accmon.model.text import clean
 from accmon.output.columns import device_noun
 from accmon.output.job_columns import JobRow, energy_of
-from accmon.report.contents import Report
+from accmon.report.contents import UsageReport
 
 _WORST_JOBS = 5
 # A job that kept its devices this busy is not named for the rest, however large it is.
@@ -67,12 +67,12 @@ def by_importance(rows: Iterable[JobRow]) -> list[JobRow]:
 
     def importance(row: JobRow) -> tuple[bool, float, float]:
         account = row.account
-        return bool(account.findings), account.device_seconds_held or 0, account.watched_seconds
+        return bool(account.findings), account.device_seconds_held, account.watched_seconds
 
     return sorted(rows, key=importance, reverse=True)
 
 
-def summarize(report: Report) -> Summary:
+def summarize(report: UsageReport) -> Summary:
     kinds = {row.account.kind for row in report.devices}
     noun = clean(device_noun(kinds)) if len(kinds) <= 1 else "device"
     measured = [row for row in report.jobs if unused_seconds(row.account) is not None]
@@ -126,7 +126,7 @@ def _worst(rows: list[JobRow]) -> list[JobRow]:
     notable = [
         (seconds, row)
         for seconds, row in unused
-        if seconds > max(least, (1 - _WELL_USED) * (row.account.device_seconds_held or 0))
+        if seconds > max(least, (1 - _WELL_USED) * (row.account.device_seconds_held))
         and not _shared_well_used_devices(row)
     ]
     return [row for _, row in sorted(notable, key=lambda pair: -pair[0])[:_WORST_JOBS]]

@@ -13,7 +13,7 @@ from accmon.output.columns import Column, column
 from accmon.output.job_columns import JOB_COLUMNS, JobRow, job_columns, total_columns
 from accmon.output.phrases import SIMULATED
 from accmon.output.tables import table
-from accmon.report.contents import DeviceRow, Report
+from accmon.report.contents import ReportedDevice, UsageReport
 from accmon.report.summary import Summary, by_importance, hours, summarize, unused_seconds
 
 Row = TypeVar("Row")
@@ -27,7 +27,7 @@ _FINDINGS_PRINTED = 10
 _JOBS_PRINTED = 1000
 
 
-def as_text(report: Report, width: int | None) -> str:
+def as_text(report: UsageReport, width: int | None) -> str:
     """With no `width`, the tables are whole."""
     summary, cells = summarize(report), min(width or _PROSE_CELLS, _PROSE_CELLS)
     sections = [
@@ -51,14 +51,14 @@ def _wrapped(sentences: list[str], cells: int) -> list[str]:
     return [line for each in sentences for line in wrap(clean(each), cells)]
 
 
-def _title(report: Report) -> list[str]:
+def _title(report: UsageReport) -> list[str]:
     title = ["accmon report", SIMULATED] if report.simulated else ["accmon report"]
     title.append(plural(len(report.hosts), "host") if len(report.hosts) > 1 else report.hosts[0])
     title.append(f"{local(report.since)} to {local(report.until)}")
     return ["  ".join(title), *([f"Only {report.narrowed_to}."] if report.narrowed_to else [])]
 
 
-def _totals(report: Report, summary: Summary) -> list[str]:
+def _totals(report: UsageReport, summary: Summary) -> list[str]:
     lines = []
     if summary.unused_percent is not None:
         lines.append(
@@ -77,7 +77,7 @@ def _job_column(rows: list[JobRow], least: int) -> Column[JobRow]:
     return JOB_COLUMNS["JOB"]._replace(width=max(least, min(needed, _SWEEP_CELLS)))
 
 
-def _worst(report: Report, summary: Summary, cells: int) -> list[str]:
+def _worst(report: UsageReport, summary: Summary, cells: int) -> list[str]:
     if not summary.worst:
         return []
     columns: list[Column[JobRow]] = [
@@ -90,7 +90,7 @@ def _worst(report: Report, summary: Summary, cells: int) -> list[str]:
     return table(columns, summary.worst, cells)
 
 
-def _findings(report: Report, summary: Summary, cells: int) -> list[str]:
+def _findings(report: UsageReport, summary: Summary, cells: int) -> list[str]:
     if not summary.findings:
         return ["No findings."] if report.jobs else []
     lines = ["FINDINGS"]
@@ -110,7 +110,7 @@ def _findings(report: Report, summary: Summary, cells: int) -> list[str]:
 
 
 def _cost_column(
-    report: Report,
+    report: UsageReport,
     joules: Callable[[Row], float | None],
     estimated: Callable[[Row], bool],
     spare: int = 0,
@@ -124,7 +124,7 @@ def _cost_column(
     return [Column("COST", joules, text, 0, numeric=True, spare=spare)]
 
 
-def _total_columns(report: Report, key: str) -> list[Column[Total]]:
+def _total_columns(report: UsageReport, key: str) -> list[Column[Total]]:
     name, jobs, used, watched, active, energy = total_columns(key)
     return [
         name,
@@ -139,7 +139,7 @@ def _total_columns(report: Report, key: str) -> list[Column[Total]]:
     ]
 
 
-def _jobs(report: Report, width: int | None) -> list[str]:
+def _jobs(report: UsageReport, width: int | None) -> list[str]:
     printed = {id(row) for row in by_importance(report.jobs)[:_JOBS_PRINTED]}
     rows = [row for row in report.jobs if id(row) in printed]
     if not rows:
@@ -168,15 +168,15 @@ def _jobs(report: Report, width: int | None) -> list[str]:
     return table(columns, rows, width) + _wrapped(notes, width or _PROSE_CELLS)
 
 
-def _device_columns(report: Report, width: int | None) -> list[Column[DeviceRow]]:
+def _device_columns(report: UsageReport, width: int | None) -> list[Column[ReportedDevice]]:
     # The graph gets what the other columns' 92 cells leave.
     cells = min(max((width or 200) - 92, _SPARKLINE_CELLS // 2), _SPARKLINE_CELLS)
 
-    def graph(row: DeviceRow) -> str:
+    def graph(row: ReportedDevice) -> str:
         return units.sparkline(row.account.profile.columns(report.since, report.until, cells))
 
-    energy: Column[DeviceRow] = column("ENERGY", lambda row: row.account.joules, units.energy)
-    columns: list[Column[DeviceRow]] = [
+    energy: Column[ReportedDevice] = column("ENERGY", lambda row: row.account.joules, units.energy)
+    columns: list[Column[ReportedDevice]] = [
         column("HOST", lambda row: row.host, units.text, 10),
         column("DEVICE", lambda row: row.account.label, units.text),
         column("NAME", lambda row: row.account.name, units.text, spare=5),
@@ -193,7 +193,7 @@ def _device_columns(report: Report, width: int | None) -> list[Column[DeviceRow]
     return columns if len(report.hosts) > 1 else columns[1:]
 
 
-def _events(report: Report) -> list[str]:
+def _events(report: UsageReport) -> list[str]:
     events, lines = report.notable_events(), []
     for event in events[-_EVENTS_PRINTED:]:
         text = f"{event.host}  {event.text}" if len(report.hosts) > 1 else event.text

@@ -2,8 +2,7 @@
 
 from accmon.accounts import verdicts
 from accmon.accounts.host_accounts import HostAccounts
-from accmon.accounts.job import JobAccount
-from accmon.accounts.job_on_device import JobOnDevice
+from accmon.accounts.job import JobAccount, JobOnDevice
 from accmon.accounts.profile import Profile
 from accmon.formatting import units
 from accmon.formatting.text import wrap

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from accmon import system
-from accmon.accounts.job_events import job_event
+from accmon.accounts.events import job_event
 from accmon.model.events import Event
 from accmon.model.snapshot import Job, Snapshot
 

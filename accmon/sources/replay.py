@@ -8,8 +8,8 @@ from accmon.accounts.hosts import HostState
 from accmon.errors import Failure
 from accmon.model.snapshot import Snapshot
 from accmon.recording import database
-from accmon.recording.blocks import Block
-from accmon.recording.reader import Recording
+from accmon.recording.chunks import Block
+from accmon.recording.query import Recording
 from accmon.sources.base import Source, Update
 
 SPEEDS = (1, 2, 5, 10, 30, 60, 300, 1800)

@@ -209,6 +209,6 @@ def test_what_is_kept_does_not_grow():
     def kept(length):
         rank_at = traces.bursts(2000, 0.4)
         accounts = fold(trace(rank_at, 60, length, ranks=1, has_means=False))
-        return len(json.encode([accounts.evidence, accounts.jobs["train"].findings]))
+        return len(json.encode([accounts.windows, accounts.jobs["train"].findings]))
 
     assert kept(24_000) < 1.1 * kept(6000)

@@ -11,7 +11,7 @@ from accmon.collector.jobs import boinc_xml, cgroups
 from accmon.errors import UsageError
 from accmon.formatting import text
 from accmon.model.text import clean
-from accmon.recording import columns
+from accmon.recording import blobs
 from accmon.sources import hostnames
 from accmon.sources.lines import LineSplitter
 from tests.standins import boinc
@@ -128,7 +128,7 @@ def test_an_unclosed_tag_does_not_take_in_the_secret_after_it():
 
 @given(st.lists(values, min_size=1, max_size=6))
 def test_columns_give_back_what_was_packed(rows):
-    assert columns.unpack(json.loads(json.dumps(columns.pack(rows))), len(rows)) == rows
+    assert blobs.unpack(json.loads(json.dumps(blobs.pack(rows))), len(rows)) == rows
 
 
 @given(st.lists(st.binary(max_size=9)))

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from accmon.recording.blocks import chunk_block
+from accmon.recording.chunks import chunk_block
 from accmon.recording.recorder import Recorder
 from tests.recording.test_record import snapshots_in
 from tests.snapshots import FIXTURES, START, gpu, snapshot, write_recording

@@ -12,7 +12,6 @@ import pytest
 from accmon.model.times import epoch
 from accmon.recording import chunks
 from accmon.recording.opening import open_recording
-from accmon.recording.pieces import pieces
 from accmon.recording.recorder import Recorder
 from tests.machine import REPOSITORY
 from tests.recording.test_record import is_whole, record, report_when, snapshots_in
@@ -136,7 +135,7 @@ def read(path):
         assert START <= first <= last < START + 10_000
         recording.events(host, *EVER)
         recording.accounts(host, START + 21, START + 37)
-        list(pieces(recording, host, first, last, lambda first, _: first > START))
+        list(recording.pieces(host, first, last, lambda first, _: first > START))
         for second in 1, 21, 37, math.inf:
             assert recording.state_at(host, START + second)[0].latest
         _, block, _ = recording.state_at(host, -math.inf)

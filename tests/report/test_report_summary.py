@@ -11,7 +11,7 @@ from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding
 from accmon.model.times import instant
-from accmon.report.contents import Report
+from accmon.report.contents import UsageReport
 from accmon.report.price import parse_price
 from accmon.report.summary import summarize
 from accmon.report.text import as_text
@@ -23,7 +23,7 @@ def an_hour(devices, rows, tasks=()):
 
 
 def report_of(*hosts, price=None):
-    report = Report(START, START + 3600, Filters(), price and parse_price(price))
+    report = UsageReport(START, START + 3600, Filters(), price and parse_price(price))
     for number, snapshots in enumerate(hosts):
         report.add(f"gpu-node-{number}.example.org", fold(snapshots), [])
     return report

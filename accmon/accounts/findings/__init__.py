@@ -1,1 +1,1 @@
-"""What is wrong with a job. docs/jobs.md states the rules."""
+"""What is wrong with a job: a `JobWindow` gathers a `RuleInput`, which the `rules` judge."""

@@ -8,7 +8,7 @@ from textual.geometry import Size
 from accmon.accounts import verdicts
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.hosts import HostState, process_key
-from accmon.accounts.job_on_device import JobOnDevice
+from accmon.accounts.job import JobOnDevice
 from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.model.text import clean

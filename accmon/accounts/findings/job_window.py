@@ -1,0 +1,246 @@
+"""Keeps a running job's last minutes, tick by tick, and applies the rules once a minute."""
+
+import re
+from collections.abc import Sequence
+from math import ceil
+from zlib import crc32
+
+from msgspec import Struct
+
+from accmon.accounts.findings import rules
+from accmon.accounts.findings.rule_input import (
+    BURST_PERCENT,
+    LASTING_SECONDS,
+    WAITING_PERCENT,
+    Baseline,
+    DeviceWindow,
+    Minute,
+    MinuteStats,
+    RuleInput,
+    minutes_in,
+)
+from accmon.accounts.usage import JobPlace, Usage
+from accmon.model.device import HEAT_AND_BRAKES, Device
+from accmon.model.snapshot import Finding, Job, Process, Snapshot
+
+# A window outlasts a restart or a dropped connection, but not a break in which much may change.
+_LONGEST_GAP_SECONDS = 300
+_SAMPLE_SECONDS = 9.5
+# A reading without the driver's mean is one glance, and speaks for no longer than this.
+_LONGEST_GLANCE_SECONDS = 150
+_MOST_MINUTES = 30
+
+INITS = frozenset({"systemd", "init", "tini", "docker-init", "dumb-init", "launchd"})
+# Commands that nobody starts by hand.
+_WORKER = re.compile(r"^(VLLM|sglang)::|from multiprocessing\.(spawn|forkserver) import")
+# A list of parents this long may have been cut.
+_MOST_PARENTS = 12
+
+
+class JobWindow(Struct, array_like=True, gc=False):
+    """Recordings store it by position, as `evidence`: add new fields at the end, with a default."""
+
+    last_seen: float
+    last_worked: float
+    sampled_at: float = 0.0
+    judge_at: float = 0.0
+    current: Minute | None = None
+    minutes: tuple[Minute, ...] = ()
+    # By device id.
+    baselines: dict[str, Baseline] = {}
+    orphaned_since: float | None = None
+    findings: tuple[Finding, ...] = ()
+
+    def reaches(self, now: float, seconds: float) -> bool:
+        """Whether a tick of `seconds` that ends `now` carries on from this window."""
+        return 0 <= now - self.last_seen <= seconds + _LONGEST_GAP_SECONDS
+
+    @property
+    def is_long_enough(self) -> bool:
+        """Whether every rule has had the time that it needs."""
+        return bool(self.minutes) and self.last_seen - self.minutes[0].start >= LASTING_SECONDS
+
+    def add(self, snapshot: Snapshot, job: Job, usage: Usage, now: float, seconds: float) -> None:
+        self.last_seen = now
+        if usage.peak or usage.may_have_worked:
+            self.last_worked = now
+            if self.findings:
+                self.findings = tuple(each for each in self.findings if each.kind != "idle")
+        if not seconds:
+            return
+        if (minute := self.current) is None:
+            minute = self.current = Minute(round(now - seconds, 3))
+            self.judge_at, self.sampled_at = _end_of_minute(job, minute.start), 0.0
+        if seconds > _LONGEST_GLANCE_SECONDS and any(
+            place.device.utilization_mean_percent is None for place in usage.places
+        ):
+            seconds = _LONGEST_GLANCE_SECONDS
+        minute.ticks += 1
+        minute.milliseconds += round(1000 * seconds)
+        if is_sampled := now - self.sampled_at >= _SAMPLE_SECONDS:
+            self.sampled_at = now
+        for place in usage.places:
+            id = place.device.id
+            stats = minute.by_device.get(id) or minute.by_device.setdefault(id, MinuteStats())
+            baseline = self.baselines.get(id) or self.baselines.setdefault(id, Baseline())
+            _add_load(stats, baseline, place)
+            if is_sampled:
+                _add_sample(stats, baseline, place)
+        if now >= self.judge_at:
+            self._close(minute)
+            self._judge(snapshot, job, usage, now)
+
+    def _close(self, minute: Minute) -> None:
+        for id, stats in minute.by_device.items():
+            if stats.ticks:
+                self.baselines[id].learn(stats, minute.milliseconds / 1000)
+        self.current = None
+        minutes = (*self.minutes, minute)
+        self.minutes = minutes[-(minutes_in(minutes, LASTING_SECONDS) or _MOST_MINUTES) :]
+
+    def _judge(self, snapshot: Snapshot, job: Job, usage: Usage, now: float) -> None:
+        windows = [
+            self._window_on(place)
+            for place in usage.places
+            if not place.rows or any(row.type != "G" for row in place.rows)
+        ]
+        orphans = _orphans_among(job, [row for place in usage.places for row in place.rows])
+        self.orphaned_since = (self.orphaned_since or now) if orphans else None
+        given = RuleInput(
+            snapshot,
+            job,
+            now,
+            self.minutes,
+            windows,
+            self.last_worked,
+            orphans,
+            self.orphaned_since,
+        )
+        self.findings = rules.apply(given, self.findings)
+
+    def _window_on(self, place: JobPlace) -> DeviceWindow:
+        id = place.device.id
+        return DeviceWindow(place, self.baselines[id], [each.known(id) for each in self.minutes])
+
+
+def is_whole(snapshot: Snapshot, job: Job, usage: Usage) -> bool:
+    """False where a filter has left out some of the job's devices or processes."""
+    if len(usage.places) < len(job.devices):
+        return False
+    if not snapshot.hidden_devices:
+        return True
+    shown = {device.id for device in snapshot.devices}
+    return shown.issuperset(job.devices + (job.assigned_devices or ()))
+
+
+def _end_of_minute(job: Job, start: float) -> float:
+    """Tied to the clock, so that two monitors agree, at a second that spreads the jobs' judging."""
+    second = crc32(job.id.encode(errors="surrogatepass")) % 60
+    return start + 60 - (start - second) % 60
+
+
+def _add_load(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
+    """Called on every tick."""
+    device = place.device
+    load = place.load or _load_if_all_rest(device)
+    if load is None:
+        return
+    mean, peak = load
+    stats.ticks += 1
+    stats.percent_sum += round(mean)
+    if peak > stats.peak_percent:
+        stats.peak_percent = ceil(peak)
+    # The device's latest reading shows a wait that the mean over a long tick hides.
+    latest = device.utilization_percent
+    if latest is None:
+        latest = mean
+    if latest <= WAITING_PERCENT:
+        stats.waiting_ticks += 1
+        if baseline.is_waiting and peak >= BURST_PERCENT:
+            stats.bursts += 1
+        baseline.is_waiting = True
+    elif (level := latest if place.alone else mean) >= BURST_PERCENT:
+        stats.burst_ticks += 1
+        stats.burst_percent_sum += round(level)
+        if baseline.is_waiting or mean <= 0.65 * level:
+            stats.bursts += 1
+        baseline.is_waiting = False
+
+
+def _load_if_all_rest(device: Device) -> tuple[float, float] | None:
+    """On a device that does nothing, each job does nothing, whether or not it has a figure."""
+    rests = device.utilization_percent == 0 and not device.utilization_peak_percent
+    return (0, 0) if rests and device.is_read and device.covers_interval else None
+
+
+def _add_sample(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
+    """Called every few seconds, for the readings that change slowly."""
+    device = place.device
+    if not place.rows or not device.is_read:
+        return
+    if (held := place.held_bytes) is not None:
+        stats.least_mib = (
+            held >> 20 if stats.least_mib is None else min(stats.least_mib, held >> 20)
+        )
+        if place.load and baseline.is_waiting:
+            baseline.waiting_mib = _smoothed(baseline.waiting_mib, held >> 20)
+        elif place.load:
+            baseline.working_mib = _smoothed(baseline.working_mib, held >> 20)
+    rates = device.pcie_rx_bytes_per_second, device.pcie_tx_bytes_per_second
+    if rates != (None, None):
+        copied = sum(filter(None, rates)) >> 20
+        stats.most_pcie_mib_per_second = max(stats.most_pcie_mib_per_second or 0, copied)
+    if cpus := [row.cpu_percent for row in place.rows if row.cpu_percent is not None]:
+        stats.cpu_samples += 1
+        stats.cpu_percent_sum += round(max(cpus))
+    traffic = device.memory_bandwidth_percent
+    if place.alone and device.power_watts is not None and traffic is not None:
+        watts = round(device.power_watts)
+        stats.least_watts = watts if stats.least_watts is None else min(stats.least_watts, watts)
+        stats.most_watts = max(stats.most_watts or 0, watts)
+        stats.most_traffic_percent = max(stats.most_traffic_percent or 0, ceil(traffic))
+    # A resting device lowers its clock by itself.
+    works = place.load and place.load[0] and (device.utilization_percent or 0) > WAITING_PERCENT
+    if works and device.sm_clock_hertz and (reasons := device.throttle_reasons) is not None:
+        stats.clock_samples += 1
+        stats.megahertz_sum += device.sm_clock_hertz // 10**6
+        if reasons and (brakes := [each for each in HEAT_AND_BRAKES if each in reasons]):
+            stats.braked_samples += 1
+            baseline.last_brake = brakes[0]
+
+
+def _smoothed(before: int | None, now: int) -> int:
+    return now if before is None else (3 * before + now) // 4
+
+
+def _orphans_among(job: Job, rows: Sequence[Process]) -> list[Process]:
+    """A process that was started with nohup also has init for a parent, and is no orphan."""
+    adopted = [row for row in rows if row.parents and row.type != "G" and _is_adopted(row)]
+    if adopted and _has_lost_its_leader(job, rows):
+        return adopted
+    return [
+        row
+        for row in adopted
+        if row.parents[0].partition(" ")[2] in INITS and _WORKER.search(row.command or "")
+    ]
+
+
+def _is_adopted(row: Process) -> bool:
+    """Whether init is its parent, or that of the server's engine that is."""
+    for parent in row.parents:
+        pid, _, name = parent.partition(" ")
+        if "::" not in name:
+            return pid == "1" or name in INITS
+    return False
+
+
+def _has_lost_its_leader(job: Job, rows: Sequence[Process]) -> bool:
+    # Only in a process tree does everything descend from the job's pid.
+    if job.kind != "process" or job.pid is None:
+        return False
+    return not any(
+        row.pid == job.pid
+        or not 0 < len(row.parents) < _MOST_PARENTS
+        or any(parent.startswith(f"{job.pid} ") for parent in row.parents)
+        for row in rows
+    )

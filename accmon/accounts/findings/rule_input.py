@@ -1,0 +1,164 @@
+"""What a rule is given: a job's last minutes, each summed up for each of its devices.
+
+Recordings store `MinuteStats`, `Baseline` and `Minute` by position: add new fields at the end, with
+a default. The sums are integers, so that a fold that is taken up from a recording decides exactly
+as the first did.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from accmon.accounts.usage import JobPlace
+from accmon.model.device import Device
+from accmon.model.snapshot import Finding, Job, Process, Snapshot
+from accmon.model.times import epoch
+
+# Longer than a compilation, a checkpoint or an evaluation usually takes, and short enough that
+# a pattern is found within 15 minutes.
+LASTING_SECONDS = 12 * 60
+WAITING_PERCENT = 15
+BURST_PERCENT = 50
+# A minute counts only if this share of its ticks have a figure.
+_ENOUGH_KNOWN = 0.8
+# A finding stands while one of this many last minutes shows it, so that it does not flap.
+_GRACE_MINUTES = 3
+
+
+class MinuteStats(Struct, array_like=True, gc=False):
+    """One job on one device for about a minute. None is unknown."""
+
+    # The ticks that have a figure for its load.
+    ticks: int = 0
+    percent_sum: int = 0
+    peak_percent: int = 0
+    waiting_ticks: int = 0
+    burst_ticks: int = 0
+    burst_percent_sum: int = 0
+    # How often work followed a wait.
+    bursts: int = 0
+    # The rest are sampled every few seconds.
+    least_mib: int | None = None
+    least_watts: int | None = None
+    most_watts: int | None = None
+    most_traffic_percent: int | None = None
+    # Taken while it worked.
+    clock_samples: int = 0
+    megahertz_sum: int = 0
+    braked_samples: int = 0
+    cpu_samples: int = 0
+    cpu_percent_sum: int = 0
+    # Both ways together.
+    most_pcie_mib_per_second: int | None = None
+
+    @property
+    def percent(self) -> float:
+        return self.percent_sum / self.ticks
+
+    @property
+    def megahertz(self) -> float:
+        return self.megahertz_sum / self.clock_samples
+
+
+class Baseline(Struct, array_like=True, gc=False):
+    """What is remembered of one job on one device for longer than its last minutes."""
+
+    is_waiting: bool = False
+    busy_seconds: int = 0
+    # The most that it drew while it worked, and its clock when nothing braked it.
+    working_watts: int | None = None
+    working_traffic_percent: int | None = None
+    free_megahertz: int | None = None
+    last_brake: str | None = None
+    # What it has lately held while it worked, and while it waited.
+    working_mib: int | None = None
+    waiting_mib: int | None = None
+
+    def learn(self, stats: MinuteStats, seconds: float) -> None:
+        self.busy_seconds += round(seconds * stats.percent / 100)
+        if stats.clock_samples and not stats.braked_samples:
+            self.free_megahertz = round(stats.megahertz)
+        if stats.most_watts and stats.most_traffic_percent and stats.peak_percent >= BURST_PERCENT:
+            self.working_watts = max(self.working_watts or 0, stats.most_watts)
+            self.working_traffic_percent = max(
+                self.working_traffic_percent or 0, stats.most_traffic_percent
+            )
+
+
+class Minute(Struct, array_like=True, gc=False):
+    """At a longer interval than a minute, it is one tick."""
+
+    start: float
+    milliseconds: int = 0
+    ticks: int = 0
+    by_device: dict[str, MinuteStats] = {}
+
+    def known(self, device_id: str) -> MinuteStats | None:
+        stats = self.by_device.get(device_id)
+        return stats if stats and stats.ticks >= _ENOUGH_KNOWN * self.ticks else None
+
+
+class DeviceWindow(NamedTuple):
+    """The job's last minutes on one device."""
+
+    # The last tick's.
+    place: JobPlace
+    baseline: Baseline
+    # One for each of the job's minutes, or None where too little of it is known.
+    minutes: list[MinuteStats | None]
+
+    @property
+    def device(self) -> Device:
+        return self.place.device
+
+    @property
+    def rows(self) -> tuple[Process, ...]:
+        return self.place.rows
+
+    @property
+    def known(self) -> list[MinuteStats]:
+        return [stats for stats in self.minutes if stats]
+
+    @property
+    def percent(self) -> float:
+        return sum(stats.percent for stats in self.known) / len(self.known)
+
+
+class RuleInput(Struct, frozen=True):
+    snapshot: Snapshot
+    job: Job
+    now: float
+    # The oldest first.
+    minutes: Sequence[Minute]
+    # Without the devices on which it only draws.
+    windows: list[DeviceWindow]
+    last_worked: float
+    # Its workers whose launcher has died, and since when it has had any.
+    orphans: Sequence[Process]
+    orphaned_since: float | None
+    # What this same rule found a minute ago.
+    standing: Finding | None = None
+
+    def lasts(self, shows: Sequence[bool]) -> bool:
+        """Whether a pattern that these minutes show, or do not, is a finding."""
+        if self.standing:
+            return any(shows[-_GRACE_MINUTES:])
+        return shows[0] and shows[-1] and shows.count(True) >= 0.8 * len(shows)
+
+    def since(self, began: float | None = None) -> float:
+        """A finding keeps its date. A new one is from `began`, or else from the first minute."""
+        if self.standing:
+            return epoch(self.standing.since)
+        return self.minutes[0].start if began is None else began
+
+
+def minutes_in(minutes: Sequence[Minute], seconds: float) -> int | None:
+    """How many of the last minutes cover that time, and three at least. None if there are fewer."""
+    # Ticks come a little early or late.
+    wanted, covered = 990 * seconds, 0
+    for count, minute in enumerate(reversed(minutes), 1):
+        covered += minute.milliseconds
+        if covered >= wanted and count >= 3:
+            return count
+    return None

@@ -1,0 +1,476 @@
+"""The rules that find what is wrong with a job. docs/jobs.md states them.
+
+To add one, add its kind to `FindingKind` in model/snapshot.py, and a function under `@_rule` here.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from math import sqrt
+from operator import attrgetter
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from accmon.accounts.findings.rule_input import (
+    BURST_PERCENT,
+    LASTING_SECONDS,
+    DeviceWindow,
+    MinuteStats,
+    RuleInput,
+    minutes_in,
+)
+from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, device_load
+from accmon.formatting import units
+from accmon.formatting.devices import named
+from accmon.formatting.words import plural
+from accmon.model.device import NOTABLE_MEMORY_BYTES
+from accmon.model.snapshot import Finding, FindingKind
+from accmon.model.times import instant
+
+# Opening a device and setting up a communicator run a few kernels.
+_SETTING_UP_SECONDS = 3
+_BUSY_CORE_PERCENT = 85
+_WARM_UP_SECONDS = 5 * 60
+_LEAST_GROWTH_MIB = 128
+# No healthy phase of a job looks like it, so it need not last as long as the others.
+_THROTTLED_SECONDS = 5 * 60
+# Copies read 100% at idle power too. An H100 that only copies moves 7 to 16 GB/s.
+_COPYING_MIB_PER_SECOND = 1024
+# Workers may take a while to follow their launcher.
+_ORPHANED_SECONDS = 110
+_PIDS_NAMED = 8
+# A job that is idle or hung is uneven too, which would only distract.
+_STOPPED: tuple[FindingKind, ...] = ("idle", "stalled")
+
+_Item = TypeVar("_Item")
+
+
+class _Pattern(NamedTuple):
+    """What a rule has found."""
+
+    windows: Sequence[DeviceWindow]
+    # The evidence in numbers, and what to try.
+    summary: str
+    began: float | None = None
+
+
+_Check = Callable[[RuleInput], _Pattern | None]
+
+
+class _Rule(NamedTuple):
+    check: _Check
+    # It is left out for a job that has one of these. Their rules must come earlier in this file.
+    unless: tuple[FindingKind, ...]
+    # Whether it is applied before the job has been watched for LASTING_SECONDS.
+    is_quick: bool
+
+
+RULES: dict[FindingKind, _Rule] = {}
+
+
+def apply(given: RuleInput, earlier: Sequence[Finding]) -> tuple[Finding, ...]:
+    """The job's findings now. `earlier` are those of a minute ago."""
+    standing = {finding.kind: finding for finding in earlier}
+    is_long_enough = minutes_in(given.minutes, LASTING_SECONDS) is not None
+    found: dict[FindingKind, Finding] = {}
+    for kind, rule in RULES.items():
+        if (is_long_enough or rule.is_quick) and found.keys().isdisjoint(rule.unless):
+            given = replace(given, standing=standing.get(kind))
+            if pattern := rule.check(given):
+                since = instant(given.since(pattern.began))
+                ids = tuple(window.device.id for window in pattern.windows)
+                found[kind] = Finding(kind, since, ids, pattern.summary)
+    return tuple(sorted(found.values(), key=attrgetter("since", "kind")))
+
+
+def _rule(
+    kind: FindingKind, unless: tuple[FindingKind, ...] = (), is_quick: bool = False
+) -> Callable[[_Check], _Rule]:
+    return lambda check: RULES.setdefault(kind, _Rule(check, unless, is_quick))
+
+
+@_rule("idle")
+def _idle(given: RuleInput) -> _Pattern | None:
+    windows = [window for window in given.windows if window.rows]
+    if not windows or given.last_worked > given.minutes[0].start:
+        return None
+    draws = any("G" in row.type for window in windows for row in window.rows)
+    least_mib = (DESKTOP_BYTES if draws else NOTABLE_MEMORY_BYTES) >> 20
+    shows = [
+        all(minutes) and sum(stats.least_mib or 0 for stats in minutes) >= least_mib
+        for minutes in zip(*(window.minutes for window in windows), strict=True)
+    ]
+    held = sum(window.place.held_bytes or 0 for window in windows)
+    if not held or not given.lasts(shows) or not (given.standing or all(shows)):
+        return None
+    began = max(given.last_worked, given.minutes[0].start - 60)
+    lasted = units.duration(given.now - given.since(began))
+    summary = (
+        f"Holds {units.size(held)} on {_names(windows)}, and has done no work for {lasted}. "
+        "End it, or have it free its memory, if it is not waiting for something."
+    )
+    return _Pattern(windows, summary, began)
+
+
+@_rule("stalled", unless=("idle",))
+def _stalled(given: RuleInput) -> _Pattern | None:
+    windows = given.windows
+    spinning = [each for each in windows if any(_spins(each, stats) for stats in each.minutes[-3:])]
+    if not spinning:
+        return None
+    # With no fall to go by, only several devices that spin together say enough.
+    if len(spinning) == 1 and not _has_fallen(spinning[0], spinning[0].known[-1]):
+        return None
+    # The rank that the others wait for may rest. If it works, it is evaluating or saving.
+    shows = [
+        all(_spins(each, each.minutes[n]) for each in spinning) and _may_be_stalled(windows, n)
+        for n in range(len(given.minutes))
+    ]
+    if not given.lasts(shows) or not (given.standing or all(shows)):
+        return None
+    minutes = [stats for window in spinning for stats in window.known if _spins(window, stats)]
+    watts = units.watts(_mean(stats.most_watts or 0 for stats in minutes))
+    earlier = [window.baseline.working_watts or 0 for window in spinning]
+    if all(_has_fallen(window, window.known[-1]) for window in spinning):
+        watts += f", down from {units.watts(_mean(earlier))},"
+    traffic = max(stats.most_traffic_percent or 0 for stats in minutes)
+    summary = (
+        f"Reads {units.percent(_mean_percent(minutes))} on {_names(spinning)}, yet power "
+        f"is flat at {watts} and memory traffic at {units.percent(traffic)}: likely a hung "
+        "collective. Look at each rank's stack, as with py-spy dump, and restart it."
+    )
+    return _Pattern(spinning, summary)
+
+
+def _may_be_stalled(windows: Sequence[DeviceWindow], n: int) -> bool:
+    """Whether that minute looked like a hang."""
+    return all(_spins(each, each.minutes[n]) or _rests(each.minutes[n]) for each in windows)
+
+
+def _rests(stats: MinuteStats | None) -> bool:
+    return stats is not None and not stats.peak_percent
+
+
+def _spins(window: DeviceWindow, stats: MinuteStats | None) -> bool:
+    if stats is None or stats.percent < 95 or stats.most_watts is None or stats.least_watts is None:
+        return False
+    if stats.least_watts < 0.75 * stats.most_watts:
+        return False
+    if (stats.most_pcie_mib_per_second or 0) >= _COPYING_MIB_PER_SECOND:
+        return False
+    limit = window.device.power_limit_watts
+    is_low = limit is not None and stats.most_watts <= 0.35 * limit
+    return _has_fallen(window, stats) or (is_low and stats.most_traffic_percent == 0)
+
+
+def _has_fallen(window: DeviceWindow, stats: MinuteStats) -> bool:
+    watts, traffic = window.baseline.working_watts, window.baseline.working_traffic_percent
+    if not watts or not traffic or stats.most_watts is None or stats.most_traffic_percent is None:
+        return False
+    return stats.most_watts <= 0.65 * watts and stats.most_traffic_percent <= min(5, traffic / 4)
+
+
+@_rule("unused_device", unless=_STOPPED)
+def _unused_device(given: RuleInput) -> _Pattern | None:
+    if len(given.windows) < 2:
+        return None
+    unused = [window for window in given.windows if _is_unused(window)]
+    others = [window for window in given.windows if not _is_unused(window) and _has_worked(window)]
+    if not unused or not others:
+        return None
+    shows = [
+        all(window.minutes[n] for window in unused)
+        and any(stats.peak_percent for window in others if (stats := window.minutes[n]))
+        for n in range(len(given.minutes))
+    ]
+    if not given.lasts(shows):
+        return None
+    summary = (
+        f"Works on {_names(others)} at {units.percent(_mean_percent(others))}, "
+        f"and has done nothing on {_names(unused)} for "
+        f"{units.duration(given.now - given.since())}. "
+        "Ask for fewer devices, or start a worker on each."
+    )
+    return _Pattern(unused, summary)
+
+
+def _has_worked(window: DeviceWindow) -> bool:
+    return window.baseline.busy_seconds > _SETTING_UP_SECONDS and bool(window.known)
+
+
+def _is_unused(window: DeviceWindow) -> bool:
+    if window.baseline.busy_seconds > _SETTING_UP_SECONDS:
+        return False
+    return bool(window.known) and not any(stats.peak_percent for stats in window.known)
+
+
+@_rule("imbalance", unless=_STOPPED)
+def _imbalance(given: RuleInput) -> _Pattern | None:
+    if _may_be_stalled(given.windows, -1):
+        return None
+    windows = [window for window in given.windows if window.known and not _is_unused(window)]
+    if len(windows) < 2:
+        return None
+    busiest = max(window.percent for window in windows)
+    low = [window for window in windows if _is_far_below(window.percent, busiest)]
+    rest = [window for window in windows if not _is_far_below(window.percent, busiest)]
+    # One rank that works while the others rest is evaluating, or saving.
+    if not low or len(low) > len(rest):
+        return None
+    if len(rest) == 1 and not all(stats.peak_percent for stats in low[0].known[1:-1]):
+        return None
+    usual = [
+        median(percents) if (percents := [stats.percent for stats in minutes if stats]) else None
+        for minutes in zip(*(window.minutes for window in rest), strict=True)
+    ]
+
+    def shows(window: DeviceWindow) -> list[bool]:
+        return [
+            stats is not None and level is not None and stats.percent <= 0.75 * level and level > 0
+            for stats, level in zip(window.minutes, usual, strict=True)
+        ]
+
+    level = _mean_percent(rest)
+    low = [each for each in low if _is_far_below(each.percent, level) and given.lasts(shows(each))]
+    if not low:
+        return None
+    summary = (
+        f"Works at {units.percent(_mean_percent(low))} on {_names(low)}, and at "
+        f"{units.percent(level)} on {_names(rest)}. {_remedy(low)}"
+    )
+    return _Pattern(low, summary)
+
+
+def _remedy(low: Sequence[DeviceWindow]) -> str:
+    if shared := [window for window in low if _others_percent(window) >= CLEAR_WORK_PERCENT]:
+        return (
+            f"Other work takes {units.percent(_mean(map(_others_percent, shared)))} of "
+            f"{_names(shared)}: give each rank a device of its own."
+        )
+    return "Check how the data or the layers are split, and that rank's input."
+
+
+def _others_percent(window: DeviceWindow) -> float:
+    place = window.place
+    whole, _ = device_load(place.device, fresh=True)
+    return whole - place.load[0] if whole and place.load and not place.alone else 0
+
+
+def _is_far_below(percent: float, other: float) -> bool:
+    return percent <= 0.6 * other and other - percent >= 30
+
+
+@_rule("starved", unless=_STOPPED)
+def _starved(given: RuleInput) -> _Pattern | None:
+    windows = [window for window in given.windows if not _is_unused(window)]
+    if not windows or not all(_is_starved(window, bool(given.standing)) for window in windows):
+        return None
+    minutes = [stats for window in windows for stats in window.known]
+    level = _burst_percent(minutes)
+    waiting = 100 * _waiting_share(minutes, level)
+    summary = (
+        f"Works in bursts of {units.percent(level)} on {_names(windows)}, and waits "
+        f"{units.percent(waiting)} of the time. {_cause(given, minutes)}"
+    )
+    return _Pattern(windows, summary)
+
+
+def _is_starved(window: DeviceWindow, is_standing: bool) -> bool:
+    minutes = window.known
+    bursts = sum(stats.bursts for stats in minutes)
+    if bursts < (2 if is_standing else 4) or len(minutes) < max(0.8 * len(window.minutes), 3):
+        return False
+    if _may_work_in_phases(window):
+        return False
+    ticks, level = sum(stats.ticks for stats in minutes), _burst_percent(minutes)
+    waiting = _waiting_share(minutes, level)
+    thirds = _split(minutes, 3)
+    if is_standing:
+        is_going_on = any(stats.bursts for stats in minutes[len(minutes) // 2 :])
+        return is_going_on and waiting >= 0.25 and _waiting_share(thirds[-1], level) >= 0.1
+    # Without the driver's mean each tick is one glance, and a few may all fall on short pauses.
+    has_means = window.device.utilization_mean_percent is not None
+    margin = 0.05 if has_means else max(1.35 / sqrt(ticks), 0.05)
+    return (
+        0.3 + margin <= waiting <= 0.9
+        # A load that wanders between the two is not one of bursts and waits.
+        and sum(stats.waiting_ticks + stats.burst_ticks for stats in minutes) >= 0.75 * ticks
+        # A compilation and a checkpoint are long waits, but do not come again and again.
+        and all(_waiting_share(third, level) >= 0.25 for third in thirds)
+        and all(any(stats.bursts for stats in third) for third in thirds)
+    )
+
+
+def _may_work_in_phases(window: DeviceWindow) -> bool:
+    """A job that waits for data keeps its memory. One that hands over to another phase frees it."""
+    waiting, working = window.baseline.waiting_mib, window.baseline.working_mib
+    if waiting is not None and working is not None:
+        return waiting < 0.8 * working
+    # Ticks a minute or more apart may all have fallen on one phase.
+    return waiting != working and all(stats.ticks == 1 for stats in window.known)
+
+
+def _burst_percent(minutes: Sequence[MinuteStats]) -> float:
+    if ticks := sum(stats.burst_ticks for stats in minutes):
+        return sum(stats.burst_percent_sum for stats in minutes) / ticks
+    return _mean(stats.peak_percent for stats in minutes if stats.peak_percent >= BURST_PERCENT)
+
+
+def _waiting_share(minutes: Sequence[MinuteStats], burst_percent: float) -> float:
+    percent = sum(stats.percent_sum for stats in minutes) / sum(stats.ticks for stats in minutes)
+    return 1 - percent / burst_percent
+
+
+def _cause(given: RuleInput, minutes: Sequence[MinuteStats]) -> str:
+    host = given.snapshot.host.cpu_percent
+    samples = sum(stats.cpu_samples for stats in minutes)
+    own = sum(stats.cpu_percent_sum for stats in minutes) / samples if samples else None
+    if own is not None and own >= _BUSY_CORE_PERCENT:
+        return (
+            f"Its CPUs are likely the limit, at {units.percent(own)} of a core: "
+            "give it more cores or loader workers."
+        )
+    if host is not None and host >= _BUSY_CORE_PERCENT:
+        return (
+            f"The host's CPUs are likely the limit, at {units.percent(host)}: "
+            "run less beside it, or prepare the data beforehand."
+        )
+    if own is None:
+        return "Its CPU use is not known: check how it loads its data."
+    return (
+        f"Its own CPU is not the limit, at {units.percent(own)} of a core: "
+        "check the disk, the network and its loader workers."
+    )
+
+
+@_rule("memory_growth")
+def _memory_growth(given: RuleInput) -> _Pattern | None:
+    rates = [(window, rate) for window in given.windows if (rate := _growth(given, window))]
+    if not rates:
+        return None
+    age = given.snapshot.age_of(given.job) or given.job.elapsed_seconds
+    if age is None or age - (given.now - given.minutes[0].start) < _WARM_UP_SECONDS:
+        return None
+    windows = [window for window, _ in rates]
+    left = [
+        (max(device.memory_total_bytes - device.memory_used_bytes, 0) / rate, device.label)
+        for window, rate in rates
+        if (device := window.device).memory_total_bytes and device.memory_used_bytes
+    ]
+    full = "the free memory is not known"
+    if left:
+        seconds, label = min(left)
+        full = f"at that rate {label} will be full in {units.duration(seconds)}"
+    summary = (
+        f"Its memory on {_names(windows)} grows by {units.size(60 * max(r for _, r in rates))} a "
+        f"minute, and {full}. Look for tensors that are kept from step to step."
+    )
+    return _Pattern(windows, summary)
+
+
+def _growth(given: RuleInput, window: DeviceWindow) -> float | None:
+    """In bytes a second, where it is steady. A minute's least ignores what comes and goes."""
+    points = [
+        (minute.start, stats.least_mib)
+        for minute in given.minutes
+        if (stats := minute.by_device.get(window.device.id)) and stats.least_mib is not None
+    ]
+    if len(points) < max(0.8 * len(given.minutes), 3):
+        return None
+    sizes = [size for _, size in points]
+    gain, seconds = sizes[-1] - sizes[0], points[-1][0] - points[0][0]
+    if gain < _LEAST_GROWTH_MIB / 2 or seconds <= 0:
+        return None
+    if given.standing and window.device.id in given.standing.devices:
+        return (gain << 20) / seconds if sizes[-1] > sizes[len(sizes) // 2] else None
+    steps = [after - before for before, after in pairwise(sizes)]
+    floors = [min(quarter) for quarter in _split(sizes, min(len(sizes), 4))]
+    gains = [after - before for before, after in pairwise(floors)]
+    is_steady = (
+        gain >= _LEAST_GROWTH_MIB
+        and -sum(step for step in steps if step < 0) <= gain / 10
+        and len([step for step in steps if step > 0]) >= 0.45 * len(steps)
+        and min(gains) >= max(gains) / 3
+        and min(gains) > 0
+        # An allocator that is warming up grows ever more slowly, or has stopped.
+        and gains[-1] >= 0.7 * gains[0]
+        and sum(steps[-2:]) > 0
+    )
+    return (gain << 20) / seconds if is_steady else None
+
+
+@_rule("throttled", is_quick=True)
+def _throttled(given: RuleInput) -> _Pattern | None:
+    braked = [window for window in given.windows if window.baseline.last_brake]
+    if not braked or (count := minutes_in(given.minutes, _THROTTLED_SECONDS)) is None:
+        return None
+    windows = [
+        window
+        for window in braked
+        if given.lasts([_is_slowed(window, stats) for stats in window.minutes[-count:]])
+    ]
+    if not windows:
+        return None
+
+    def slowed_megahertz(window: DeviceWindow) -> float:
+        minutes = filter(None, window.minutes[-count:])
+        return _mean(stats.megahertz for stats in minutes if _is_slowed(window, stats))
+
+    slowest = min(windows, key=slowed_megahertz)
+    megahertz = slowed_megahertz(slowest)
+    device, brake = slowest.device, slowest.baseline.last_brake or ""
+    usual = slowest.baseline.free_megahertz or (device.sm_clock_max_hertz or 0) / 1e6
+    heat = device.temperature_celsius
+    advice = "its cooling" if "thermal" in brake else "its power supply, cables and cooling"
+    summary = (
+        f"Runs at {units.hertz(megahertz * 1e6)} in place of {units.hertz(usual * 1e6)} on "
+        f"{_names(windows)}, held by the {brake}"
+        f"{'' if heat is None else ' at ' + units.celsius(heat)}. Check {advice}."
+    )
+    return _Pattern(windows, summary, given.minutes[-count].start)
+
+
+def _is_slowed(window: DeviceWindow, stats: MinuteStats | None) -> bool:
+    if stats is None or not stats.braked_samples or stats.braked_samples < stats.clock_samples / 3:
+        return False
+    if window.baseline.free_megahertz:
+        return stats.megahertz <= 0.88 * window.baseline.free_megahertz
+    # Many cards never reach their highest clock, so it takes a greater loss against that.
+    return stats.megahertz <= 0.8 * (window.device.sm_clock_max_hertz or 0) / 1e6
+
+
+@_rule("orphaned", is_quick=True)
+def _orphaned(given: RuleInput) -> _Pattern | None:
+    since = given.orphaned_since
+    if since is None or given.now - since < _ORPHANED_SECONDS:
+        return None
+    devices = {row.device for row in given.orphans}
+    windows = [window for window in given.windows if window.device.id in devices]
+    sizes = [window.place.held_bytes for window in windows]
+    held = "" if None in sizes else f"{units.size(sum(filter(None, sizes)))} on "
+    pids = list(dict.fromkeys(row.pid for row in given.orphans))
+    listed = " ".join(map(str, pids[:_PIDS_NAMED])) + (" ..." if len(pids) > _PIDS_NAMED else "")
+    summary = (
+        f"Its launcher has been gone for {units.duration(given.now - since)}, and left "
+        f"{plural(len(pids), 'worker')} holding {held}{_names(windows)}. "
+        f"If that was not meant, end {'it' if len(pids) == 1 else 'them'}: pid {listed}."
+    )
+    return _Pattern(windows, summary, since)
+
+
+def _split(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:
+    return [items[n * len(items) // count : (n + 1) * len(items) // count] for n in range(count)]
+
+
+def _mean(values: Iterable[float]) -> float:
+    listed = list(values)
+    return sum(listed) / len(listed)
+
+
+def _mean_percent(loads: Sequence[DeviceWindow | MinuteStats]) -> float:
+    return _mean(each.percent for each in loads)
+
+
+def _names(windows: Sequence[DeviceWindow]) -> str:
+    return named(window.device for window in windows)
