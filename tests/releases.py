@@ -11,6 +11,10 @@ import pytest
 from tests.machine import REPOSITORY
 from tests.standins.sshd import write_script
 
+# The first and the last release of 0.1, and that of 0.2.
+VERSIONS_0_1 = "fcc648f", "9127bd0"
+VERSION_0_2 = "fd0348a"
+
 
 def source_of(commit):
     folder = REPOSITORY / "build" / "released" / commit

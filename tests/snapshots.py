@@ -16,6 +16,19 @@ GIB = 1 << 30
 START = 1_778_688_000.0
 
 
+class StillClocks:
+    """Clocks that stand at `seconds` after START, until a test moves them."""
+
+    def __init__(self, seconds=0):
+        self.seconds = seconds
+
+    def time(self):
+        return START + self.seconds
+
+    def monotonic(self):
+        return 1000 + self.seconds
+
+
 def gpu(index=0, load=0, **more):
     readings = {"utilization_percent": load, "power_watts": 100, "throttle_reasons": ()}
     readings |= {"memory_used_bytes": GIB, "memory_total_bytes": 40 * GIB}

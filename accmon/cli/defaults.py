@@ -109,7 +109,7 @@ def _with_groups(found: Config, text: str) -> str:
     """The list of hosts, with each @name replaced by that group's."""
     if "@" not in text:
         return text
-    from accmon.sources import hostnames
+    from accmon.sources import host_lists
 
     seen: set[str] = set()
 
@@ -132,4 +132,4 @@ def _with_groups(found: Config, text: str) -> str:
                 seen.add(part)
                 yield from lists_in(",".join(listed(found.groups[part])), (*within, part))
 
-    return ",".join(hostnames.gather_placed(lists_in(text, ()), []))
+    return ",".join(host_lists.gather_placed(lists_in(text, ()), []))

@@ -28,9 +28,9 @@ def settings_of(options: Namespace) -> Settings:
 def hosts_of(options: Namespace) -> list[str]:
     if not options.host and not options.hostfile:
         return []
-    from accmon.sources import hostnames
+    from accmon.sources import host_lists
 
-    return hostnames.gather(options.host, options.hostfile)
+    return host_lists.gather(options.host, options.hostfile)
 
 
 def open_source(options: Namespace, for_view: bool = False, **more: float) -> Source:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from accmon import log
 from accmon.doctor.report import Answer, Entry, Report, gravest_first, safe_to_paste
 from accmon.errors import UsageError
+from accmon.hostnames import compress
 from accmon.model import secrets
 from accmon.model.checks import GRAVEST_FIRST, Status
 from accmon.model.snapshot import SCHEMA
 from accmon.model.text import clean
 from accmon.sources import ssh_command
-from accmon.sources.hostnames import compress
 from accmon.system import programs, tasks
 
 _EVERY_VENDOR = "--vendor=all"
@@ -94,7 +94,7 @@ def _ask(host: str, words: list[str], remote_command: str | None, seconds: float
     if ssh_command.drop_refused_option(command, finished.stderr):
         return _ask(host, words, remote_command, seconds)
     said = finished.last_error_line
-    if ssh_command.refused_arguments(finished.status, said):
+    if finished.status == UsageError.status and "unrecognized arguments" in said:
         if _EVERY_VENDOR in words:
             # An accmon from before that option examines every device that it knows.
             return _ask(host, [w for w in words if w != _EVERY_VENDOR], remote_command, seconds)

@@ -9,9 +9,9 @@ from accmon import __version__
 from accmon.doctor.report import Answer, Entry, Report
 from accmon.formatting.text import width as cells
 from accmon.formatting.text import wrap
+from accmon.hostnames import compress
 from accmon.model.checks import Status
 from accmon.output.phrases import SIMULATED
-from accmon.sources.hostnames import compress
 
 INDENT = 6
 _TALLY_WORDS: dict[Status, str] = {

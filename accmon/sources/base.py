@@ -2,12 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
 from accmon.model.snapshot import Snapshot
-from accmon.sources.playback import PlaybackControls
 from accmon.sources.wakeup import WakeupPipe
 
 if TYPE_CHECKING:
@@ -22,6 +21,27 @@ class Update(Struct, frozen=True):
     restored: Sequence["HostState"] = ()
     # With `Settings.chooser`: the id of the batch job that the chooser runs in.
     choosers_job: str | None = None
+
+
+class PlaybackControls(Protocol):
+    """Safe to call from any thread. A request takes effect in the source's next `receive`."""
+
+    start: float
+    end: float
+    position: float
+    speed: int
+    playing: bool
+    # When something happened, in order.
+    marks: list[float]
+
+    def toggle(self) -> None: ...
+
+    def change_speed(self, direction: int) -> None: ...
+
+    def seek(self, moment: float) -> None: ...
+
+    def step(self, direction: int) -> None:
+        """Pause, and move by one snapshot."""
 
 
 class Source(ABC):

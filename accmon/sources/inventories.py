@@ -4,27 +4,27 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 
+from accmon.hostnames import ANSIBLE_RANGE, expand_ansible
 from accmon.model.text import is_port
 
 _SECTION = re.compile(r"\[\s*(?![0-9,-]+\])([^\s:\[\]]+)(?::(\w+))?\s*\]\s*(?:[#;].*)?")
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s#])+|#.*""")
-_RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
 _WITH_PORT = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([^:]+)):([0-9]+)")
 _VARIABLE = re.compile(r"(?i)ansible_(?:ssh_)?(host|user|port|connection)")
 _HAS_VARIABLE = re.compile(r"(?i)\sansible_\w+\s*=")
 _OVER_SSH = "ssh", "smart", "paramiko", "paramiko_ssh"
 _MOST_NESTED_GROUPS = 300
 _MOST_HOSTS = 1000
-_LONGEST_PATTERN = 300
 
 # Those that say where to log in, without their prefix.
-Variables = dict[str, str]
+_Variables = dict[str, str]
 
 
 def marks_inventory(line: str) -> bool:
     """Whether only an inventory would hold this line."""
     line = line.partition("#")[0]
-    return bool(_SECTION.fullmatch(line) or _RANGE.search(line) or _HAS_VARIABLE.search(line))
+    marks = _SECTION.fullmatch, ANSIBLE_RANGE.search, _HAS_VARIABLE.search
+    return any(mark(line) for mark in marks)
 
 
 class Inventory:
@@ -38,9 +38,9 @@ class Inventory:
         # By a host's name: the line that first lists it, its groups and its own variables.
         self.lines: dict[str, int] = {}
         self._groups: defaultdict[str, set[str]] = defaultdict(set)
-        self._own: defaultdict[str, Variables] = defaultdict(dict)
+        self._own: defaultdict[str, _Variables] = defaultdict(dict)
         # By a group's name.
-        self._shared: defaultdict[str, Variables] = defaultdict(dict)
+        self._shared: defaultdict[str, _Variables] = defaultdict(dict)
         self._parents: defaultdict[str, set[str]] = defaultdict(set)
         self._depths: dict[str, int] = {}
         self._nested = 0
@@ -66,8 +66,8 @@ class Inventory:
         else:
             self._add_hosts(number, first, _variables(settings))
 
-    def _add_hosts(self, number: int, pattern: str, variables: Variables) -> None:
-        for listed in _without_ranges(pattern.strip("\"'")):
+    def _add_hosts(self, number: int, pattern: str, variables: _Variables) -> None:
+        for listed in expand_ansible(pattern.strip("\"'"), _MOST_HOSTS):
             names = listed
             if match := _WITH_PORT.fullmatch(listed):
                 names, variables = match[1] or match[2], {"port": match[3]} | variables
@@ -80,7 +80,7 @@ class Inventory:
 
     def destination(self, name: str) -> str | None:
         """As [USER@]ADDRESS[:PORT]. None for a host that Ansible does not reach by ssh."""
-        variables: Variables = {}
+        variables: _Variables = {}
         for group in self._groups_of(name):
             variables |= self._shared[group]
         variables |= self._own[name]
@@ -113,7 +113,7 @@ class Inventory:
         return self._depths[group]
 
 
-def _variables(words: list[str]) -> Variables:
+def _variables(words: list[str]) -> _Variables:
     variables = {}
     for word in words:
         key, is_setting, value = word.partition("=")
@@ -122,20 +122,3 @@ def _variables(words: list[str]) -> Variables:
         if match := _VARIABLE.fullmatch(key):
             variables[match[1].lower()] = value.strip("\"'")
     return variables
-
-
-def _without_ranges(pattern: str) -> list[str]:
-    """r[a:b]n[01:03:2] as ran01, ran03, rbn01 and rbn03."""
-    names, done = [""], 0
-    for match in _RANGE.finditer(pattern):
-        first, last, step = match[1] or "0", match[2], int(match[3] or 1)
-        convert = int if last.isdigit() else ord
-        if first.isdigit() != last.isdigit() or convert(first) > convert(last):
-            raise ValueError(f"{match[0]} is not a range such as [01:04] or [a:d]")
-        span = range(convert(first), convert(last) + 1, step)
-        if len(names) * len(span) > _MOST_HOSTS or len(pattern) > _LONGEST_PATTERN:
-            raise ValueError(f"{pattern[:80]!r} is too long, or is too many hosts")
-        parts = [str(each).zfill(len(first)) if last.isdigit() else chr(each) for each in span]
-        names = [name + pattern[done : match.start()] + part for name in names for part in parts]
-        done = match.end()
-    return [name + pattern[done:] for name in names]

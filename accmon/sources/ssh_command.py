@@ -27,8 +27,6 @@ _OPTIONS = {
 if system.IS_WINDOWS:
     # Its ssh cannot share a connection, and fails on a ControlPath in a config copied from Linux.
     _OPTIONS["ControlPath"] = "none"
-# Gives up on a dead link after 11 s.
-_CLOSE_KEEP_ALIVE = {"ServerAliveInterval": "1", "ServerAliveCountMax": "10"}
 # These came with OpenSSH 7.6 and 8.7. An older ssh refuses each before it connects, and is run
 # again without it. IgnoreUnknown would excuse them, but would replace the user's own list.
 _newer_options = {
@@ -36,6 +34,8 @@ _newer_options = {
     "sessiontype": "default",
     "forkafterauthentication": "no",
 }
+# Whoever watches a host asks for a heartbeat, which came with accmon 0.2.
+_REFUSAL_OF_0_1 = "unrecognized arguments: --heartbeat"
 _PROXY_SHELL = os.path.join(os.path.dirname(__file__), "proxy_shell.sh")
 # Run by sh, since the login shell may be csh or fish. A shell without a terminal often has no
 # ~/.local/bin in its PATH.
@@ -51,12 +51,10 @@ def variables() -> dict[str, str]:
     return added
 
 
-def build(
-    host: str, words: list[str], remote_command: str | None, close_keep_alive: bool = False
-) -> list[str]:
+def build(host: str, words: list[str], remote_command: str | None) -> list[str]:
     """`words` are accmon's arguments. `host` may end in a port, as an inventory's may."""
     program = remote_command or f"sh -c {shlex.quote(_LAUNCHER)} accmon"
-    settings = _OPTIONS | _newer_options | (_CLOSE_KEEP_ALIVE if close_keep_alive else {})
+    settings = _OPTIONS | _newer_options
     if match := re.fullmatch(r"(.*@)?(?:\[(.*)\]|([^:]*)):([0-9]+)", host):
         host, settings["Port"] = (match[1] or "") + (match[2] or match[3]), match[4]
     options = [word for name, value in settings.items() for word in ("-o", f"{name}={value}")]
@@ -72,17 +70,17 @@ def drop_refused_option(command: list[str], errors: str) -> bool:
     return True
 
 
-def refused_arguments(status: int | None, last_error_line: str) -> bool:
-    """Whether the accmon at the far end is too old for its arguments."""
-    return status == UsageError.status and "unrecognized arguments" in last_error_line
-
-
 def known_failure(status: int | None, last_error_line: str) -> str | None:
     """The cause and the fix, for the failures that are common."""
     if status == NOT_FOUND:
         return (
             "accmon is not installed there. Copy the checkout over and run `make install` "
             "in it, or give its path with --remote-command."
+        )
+    if status == UsageError.status and _REFUSAL_OF_0_1 in last_error_line:
+        return (
+            "accmon 0.1 is installed there, and is too old. To upgrade it, copy this checkout "
+            "over and run `make install` in it."
         )
     if "Permission denied (" in last_error_line:
         return f"{last_error_line} accmon types no password, so set up a key or an agent."

@@ -12,6 +12,7 @@ from accmon.accounts.totals import totals_by
 from accmon.accounts.verdicts import in_words
 from accmon.model.device import Xid
 from accmon.model.times import instant
+from accmon.model.wire import decode, encode
 from tests.snapshots import GIB, START, eventful, fold, gpu, process, snapshot, task
 
 
@@ -113,6 +114,21 @@ def test_work_that_no_listed_process_explains_may_be_the_jobs(loads, listed, kin
     tasks = [replace(task("t"), kind=kind)]
     ticks = (snapshot(s, [gpu(0, load)], listed, tasks) for s, load in enumerate(loads))
     assert fold(ticks).jobs["t"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("told", "verdict", "reason"),
+    [
+        ({"pid": None, "detail": "its process cannot be identified"}, "unknown", "unreported"),
+        ({"missing": {"verdict": "work_of_others"}, "detail": "why"}, "unknown", "work_of_others"),
+        ({"detail": "a remark"}, "never_opened", None),
+        ({"pid": None}, "never_opened", None),
+    ],
+)
+def test_a_job_in_doubt_gets_no_verdict_also_from_a_snapshot_of_0_2(told, verdict, reason):
+    sent = snapshot(0, [gpu()], tasks=[task("t", **told)])
+    (job,) = HostAccounts().add(decode(encode(sent))).jobs
+    assert (job.verdict, job.missing.get("verdict")) == (verdict, reason)
 
 
 def test_time_on_a_device_that_cannot_be_read_is_not_watched():

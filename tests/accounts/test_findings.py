@@ -6,8 +6,10 @@ import pytest
 from msgspec import json
 from msgspec.structs import replace
 
+from accmon.accounts.findings.rules import RULES
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.filters import Filters
+from accmon.model.snapshot import FINDING_KINDS
 from accmon.model.times import epoch
 from tests import traces
 from tests.snapshots import GIB, START, fold, gpu, process, snapshot, task
@@ -212,3 +214,9 @@ def test_what_is_kept_does_not_grow():
         return len(json.encode([accounts.windows, accounts.jobs["train"].findings]))
 
     assert kept(24_000) < 1.1 * kept(6000)
+
+
+def test_each_kind_has_a_rule_which_comes_after_those_that_it_gives_way_to():
+    kinds = list(RULES)
+    assert sorted(kinds) == sorted(FINDING_KINDS)
+    assert all(set(RULES[kind].unless) <= set(kinds[:n]) for n, kind in enumerate(kinds))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from accmon import config
 from accmon.cli import defaults, parser
 from accmon.errors import UsageError
-from accmon.sources.hostnames import gather
+from accmon.sources.host_lists import gather
 from tests.machine import REPOSITORY
 from tests.snapshots import eventful, write_lines
 from tests.standins.webhook import WebhookServer

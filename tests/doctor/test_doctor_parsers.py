@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.frameworks.builds import assigned, targets_in
+from accmon.hostnames import compress, expand
 from accmon.model.device import Instance
-from accmon.sources.hostnames import compress, expand
 from accmon.vendors.nvidia.checks import architectures, visibility
 from accmon.vendors.nvidia.checks.kernel_log import xids_in
 from tests.doctor.examination import CU128

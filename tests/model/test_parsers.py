@@ -10,9 +10,10 @@ from accmon.accounts.history import History, Trace
 from accmon.collector.jobs import boinc_xml, cgroups
 from accmon.errors import UsageError
 from accmon.formatting import text
+from accmon.hostnames import MAX_HOSTS
 from accmon.model.text import clean
 from accmon.recording import blobs
-from accmon.sources import hostnames
+from accmon.sources import host_lists
 from accmon.sources.lines import LineSplitter
 from tests.standins import boinc
 
@@ -150,13 +151,13 @@ def test_cleaned_text_is_printable_and_fits_exactly(outside, cells):
 @given(st.text() | st.text("ab01-,[]@:;$` \n'\"=%"))
 def test_no_host_name_can_be_an_option_or_shell_code(typed):
     with suppress(UsageError):
-        hosts = hostnames.gather([typed], [])
-        assert 0 < len(hosts) <= hostnames.MAX_HOSTS
+        hosts = host_lists.gather([typed], [])
+        assert 0 < len(hosts) <= MAX_HOSTS
         for host in hosts:
             assert not host.rpartition("@")[2].startswith("-") and not host.startswith("-")
             assert set(host.lower()) <= set("abcdefghijklmnopqrstuvwxyz0123456789._-@:+")
 
 
 def test_ranges_are_expanded_as_slurm_does():
-    hosts = hostnames.gather(["gpu[01-03,07],ml@r[1-2]n[9-10]", "fe80::1,gpu01"], [])
+    hosts = host_lists.gather(["gpu[01-03,07],ml@r[1-2]n[9-10]", "fe80::1,gpu01"], [])
     assert hosts == "gpu01 gpu02 gpu03 gpu07 ml@r1n9 ml@r1n10 ml@r2n9 ml@r2n10 fe80::1".split()  # noqa: SIM905

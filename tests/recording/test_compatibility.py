@@ -1,4 +1,4 @@
-"""Today's command with the released one's recordings, and with the released one over ssh.
+"""Today's command with the recordings of accmon 0.1.
 
 Never write the fixtures again: they stand for the files that users have. format-1-faults.db is
 the released `accmon record` on the stand-in driver, and each JSON file is its `report --json`.
@@ -7,16 +7,15 @@ the released `accmon record` on the stand-in driver, and each JSON file is its `
 import json
 import shlex
 import shutil
-import subprocess
 
 import pytest
 
-from tests.machine import ACCMON, Stream
+from tests.machine import ACCMON
 from tests.recording.test_record import record
 from tests.releases import command_of, source_of
 from tests.snapshots import FIXTURES
-from tests.standins.nvml import GIB, PROMPT, uuid
-from tests.standins.sshd import SSHD, Sshd, write_script
+from tests.standins.nvml import GIB
+from tests.standins.sshd import write_script
 from tests.terminal import wait_for
 
 RELEASED = "9127bd0"
@@ -115,55 +114,3 @@ def released_source():
 @pytest.fixture
 def released(machine, released_source):
     return command_of(machine, released_source)
-
-
-@pytest.mark.skipif(not SSHD, reason="sshd is not installed")
-@pytest.mark.parametrize("released_end", ["client", "host"])
-def test_the_released_version_and_this_one_work_together(machine, driver, released, released_end):
-    client, host = (released, ACCMON) if released_end == "client" else (ACCMON, released)
-    pid = start_slurm_job(machine, driver)
-    # The released version takes the host's clock for the driver's.
-    driver.set(None, PROMPT)
-    driver.set(0, power=62_500, throttle=0x4)
-    driver.set(1, mig=(1, 1), util=None)
-    driver.set("1/0", uuid="MIG-0", name="MIG 1g.5gb", instance=(2, 0), memory=(GIB, 5 * GIB, 0))
-    sshd = Sshd(machine.directory / "ssh", machine.env)
-    machine.on_exit(sshd.close)
-    write_script(sshd.home / ".local/bin/accmon", f'exec {shlex.quote(str(host))} "$@"')
-    machine.env["PATH"] = f"{sshd.bin}:{machine.env['PATH']}"
-    machine.without_library()
-
-    options = "--json", "--interval", "0.1", "--host", "far"
-    stream = Stream(machine.spawn(client, *options, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
-    busy = {
-        "id": uuid(0),
-        "kind": "gpu",
-        "name": "NVIDIA A100-SXM4-40GB",
-        "state": "ok",
-        "utilization_percent": 60,
-        "memory_used_bytes": 3 * GIB,
-        "temperature_celsius": 41,
-        "power_watts": 62.5,
-        "throttle_reasons": ["power limit"],
-        "ecc_enabled": True,
-        "fan_percent": None,
-        "missing": {"fan_percent": "unsupported"},
-    }
-    split = {"utilization_percent": None, "instances": [{"id": "MIG-0", "memory_used_bytes": GIB}]}
-    process = {"pid": pid, "device": uuid(0), "command": "sleep 600", "utilization_percent": 60}
-    expected = {
-        "host": {"name": "far", "state": "ok", "detail": None},
-        "devices": [busy, split],
-        "processes": [process],
-        "jobs": [{"kind": "slurm", "name": "4242", "devices": [uuid(0)], "verdict": "used"}],
-    }
-    assert_holds(stream.next(), expected)
-
-    # Later snapshots, with what only a fault brings.
-    driver.set(xids="0:79")
-    faulty = stream.until(lambda each: each["devices"] and each["devices"][0]["xids"])
-    assert_holds(faulty["devices"][0], busy | {"xid_errors": 1, "xids": [{"code": 79}]})
-    driver.fault(0, "*", 15)
-    lost = stream.until(lambda each: each["devices"] and each["devices"][0]["state"] == "lost")
-    assert_holds(lost["devices"], [{"id": uuid(0), "temperature_celsius": None}, split])
-    assert {each["host"]["state"] for each in stream.seen} == {"ok"}

@@ -10,7 +10,7 @@ import pytest
 from accmon.recording.chunks import chunk_block
 from accmon.recording.recorder import Recorder
 from tests.recording.test_record import snapshots_in
-from tests.snapshots import FIXTURES, START, gpu, snapshot, write_recording
+from tests.snapshots import FIXTURES, START, StillClocks, gpu, snapshot, write_recording
 
 HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
 
@@ -24,21 +24,20 @@ def times(snapshots):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path):
     """Records with the clock at the first snapshot. Gives the times that the file then holds."""
     path = tmp_path / "a.db"
 
     def run(snapshots, keep=None):
-        with monkeypatch.context() as patch:
-            patch.setattr(time, "time", lambda: snapshots[0].timestamp)
-            with closing(Recorder(str(path), keep)) as recorder:
-                for each in snapshots:
-                    recorder.add(each)
-                    recorder.flush()
-                    recorder.tend()
-            patch.setattr(time, "time", lambda: snapshots[-1].timestamp)
-            # A recorder deletes as it starts, and then only every ten minutes.
-            Recorder(str(path), keep).close()
+        clocks = StillClocks(snapshots[0].timestamp - START)
+        with closing(Recorder(str(path), keep, clocks=clocks)) as recorder:
+            for each in snapshots:
+                recorder.add(each)
+                recorder.flush()
+                recorder.tend()
+        # A recorder deletes as it starts, and then only every ten minutes.
+        clocks.seconds = snapshots[-1].timestamp - START
+        Recorder(str(path), keep, clocks=clocks).close()
         with closing(sqlite3.connect(path)) as db:
             rows = db.execute("SELECT id, snapshots FROM chunks ORDER BY id")
             return [each for row in rows for each in chunk_block(*row).times]
@@ -82,6 +81,16 @@ def test_starts_with_a_wrong_clock_delete_nothing(run, step, keep):
 def test_a_step_while_recording_deletes_nothing_that_is_not_due(run, step):
     written = hours(0, 20) + hours(step, 3) + hours(23 * HOUR, 3)
     assert set(run(written, keep=10 * HOUR)) >= set(times(written[-13:]))
+
+
+def test_a_recorder_that_runs_on_deletes_as_it_goes(tmp_path):
+    path, clocks, written = tmp_path / "a.db", StillClocks(), hours(0, 12)
+    with closing(Recorder(str(path), 4 * HOUR, clocks=clocks)) as recorder:
+        for each in written:
+            clocks.seconds = each.timestamp - START
+            recorder.add(each)
+            recorder.tend()
+    assert snapshots_in(path) == written[6:]
 
 
 def test_a_longer_keep_is_remembered_too(run):

@@ -15,7 +15,7 @@ from accmon.model.times import epoch, instant
 from accmon.recording.opening import open_recording
 from accmon.recording.recorder import Recorder
 from tests.machine import ACCMON, REPOSITORY, can_unshare, descendants, is_gone
-from tests.snapshots import START, eventful, gpu, process, snapshot, write_recording
+from tests.snapshots import START, StillClocks, eventful, gpu, process, snapshot, write_recording
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import wait_for
 
@@ -58,6 +58,16 @@ def test_a_backlog_from_a_stalled_recorder_is_read_back_whole(tmp_path):
             recorder.add(each)
         recorder.tend()
     assert [each.time for each in snapshots_in(path)] == [each.time for each in backlog]
+
+
+def test_what_has_come_in_is_written_within_four_seconds(tmp_path):
+    path, clocks, stored = tmp_path / "a.db", StillClocks(), []
+    with closing(Recorder(str(path), 1e10, clocks=clocks)) as recorder:
+        for clocks.seconds in range(10):
+            recorder.add(snapshot(clocks.seconds, [gpu()]))
+            recorder.tend()
+            stored.append(len(snapshots_in(path)))
+    assert stored == [1, 1, 1, 1, 5, 5, 5, 5, 9, 9]
 
 
 def test_a_job_that_spans_a_kill_and_a_restart_is_one_job(machine, driver):

@@ -4,18 +4,20 @@ import math
 import shutil
 import sqlite3
 import zlib
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 
+from accmon.accounts.events import EventFinder
+from accmon.model.device import SLOWDOWNS
 from accmon.model.times import epoch
 from accmon.recording import chunks
 from accmon.recording.opening import open_recording
 from accmon.recording.recorder import Recorder
 from tests.machine import REPOSITORY
 from tests.recording.test_record import is_whole, record, report_when, snapshots_in
-from tests.snapshots import START, eventful, write_lines, write_recording
+from tests.snapshots import START, eventful, gpu, snapshot, write_lines, write_recording
 
 EVER = -math.inf, math.inf
 
@@ -39,11 +41,10 @@ def append(recorder, snapshots):
 
 
 def test_a_kill_beside_a_reader_loses_no_flush(machine, driver):
-    path = machine.directory / "a.db"
-    first = record(machine, path)
-    report_when(machine, lambda report: report["devices"], path)
+    path = write_recording(machine.directory / "a.db", [])
+    driver.set(xids="1:79")
     with held(path):
-        driver.set(xids="1:79")
+        first = record(machine, path)
         before = report_when(machine, lambda report: report["events"], path)
         first.kill()
         first.wait()
@@ -57,6 +58,21 @@ def test_a_kill_beside_a_reader_loses_no_flush(machine, driver):
     assert not pending(path).exists()
     assert snapshots_in(path) == snapshots
     assert machine.json("report", path)["events"] == report["events"]
+
+
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_an_event_is_routine_after_storing_if_it_was_before(tmp_path, is_pending):
+    path, slowed = tmp_path / "a.db", snapshot(0, [gpu(throttle_reasons=tuple(SLOWDOWNS))])
+    found = EventFinder().add(slowed)
+    notable = [each for each in found if not each.is_routine]
+    assert 0 < len(notable) < len(found)
+    with closing(Recorder(str(path), 1e10)) as recorder:
+        with held(path) if is_pending else nullcontext():
+            append(recorder, [slowed])
+        assert pending(path).exists() == is_pending
+        with closing(open_recording(str(path), pytest.fail, print)) as recording:
+            assert recording.events("node", *EVER) == found
+            assert recording.events("node", *EVER, limit=3) == notable[-3:]
 
 
 @pytest.mark.parametrize("kind", ["", "EXCLUSIVE"])

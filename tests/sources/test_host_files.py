@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from accmon.errors import UsageError
-from accmon.sources import hostnames, ssh_command
+from accmon.sources import host_lists, ssh_command
 
 INVENTORY = """\
 ; The lab
@@ -94,7 +94,7 @@ FILES = {
 
 def gather(tmp_path, content):
     (tmp_path / "hosts").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return hostnames.gather([], [tmp_path / "hosts"])
+    return host_lists.gather([], [tmp_path / "hosts"])
 
 
 @pytest.mark.parametrize(("content", "hosts"), FILES.values(), ids=FILES)

@@ -8,22 +8,136 @@ import pytest
 
 from accmon.model.settings import Settings
 from accmon.model.times import epoch
-from accmon.sources.host_clock import HostClock
+from accmon.model.wire import encode
+from accmon.sources.host_stream import HostClock, HostStream
 from accmon.sources.ssh import SshSource
 from tests.machine import descendants
-from tests.recording.test_compatibility import (
-    released,  # noqa: F401
-    released_source,  # noqa: F401
-)
-from tests.snapshots import START, gpu, process, snapshot, write_lines
+from tests.snapshots import START, StillClocks, gpu, process, snapshot, write_lines
 from tests.sources.test_hosts import (
-    far_accmons,
     hosts_once,
     sshd,  # noqa: F401
 )
 from tests.standins import far_end, slow_link
 from tests.standins.sshd import needs_sshd, write_script
-from tests.terminal import wait_for
+
+HEARTBEAT = b"#alive\n"
+
+
+class Link:
+    """A host's stream, on clocks that the test moves."""
+
+    def __init__(self, interval=1):
+        self.clocks = StillClocks()
+        self.stream = HostStream("far", Settings(interval), self.clocks)
+        self.statuses = []
+
+    def wait_until(self, second, beating=False):
+        """As the source does, it looks four times a second."""
+        while self.clocks.seconds < second and not self.stream.has_failed:
+            self.clocks.seconds += 0.25
+            if beating and self.clocks.seconds % 2 == 0:
+                self.stream.feed(HEARTBEAT)
+            self.stream.check()
+            if status := self.stream.status():
+                self.statuses.append((self.clocks.seconds, status))
+
+    def send(self, its_second, **more):
+        sent = snapshot(its_second, [gpu()], interval_seconds=self.stream.interval, **more)
+        return self.stream.feed(encode(sent).encode() + b"\n")
+
+    @property
+    def went_down(self):
+        """When it was first said to be, and why."""
+        down = ((at, each.host) for at, each in self.statuses if each.host.state == "unreachable")
+        return next(((at, host.detail) for at, host in down), None)
+
+
+@pytest.mark.parametrize("beating", [False, True])
+def test_a_host_without_new_readings_is_down_and_later_given_up(beating):
+    link = Link()
+    assert link.send(0)[0].devices
+    link.wait_until(100, beating)
+    assert link.went_down == (6.25, "slow: no new readings for 6 s")
+    assert not any(each.devices for _, each in link.statuses)
+    assert (link.stream.has_failed, link.clocks.seconds) == (True, 66.25)
+
+
+def test_a_host_is_up_again_with_its_newest_snapshot():
+    link = Link()
+    link.send(0)
+    link.wait_until(20)
+    lines = "".join(encode(snapshot(second, [gpu()])) + "\n" for second in (5, 19, 20))
+    assert [each.timestamp for each in link.stream.feed(lines.encode())] == [START + 20]
+    assert link.stream.status() is None
+
+
+@pytest.mark.parametrize(("interval", "down_at"), [(1, 6.25), (3600, 10.25)])
+def test_a_host_that_repeats_itself_is_down(interval, down_at):
+    link = Link(interval)
+    assert link.send(0)
+    for second in range(1, 12):
+        link.wait_until(second)
+        assert link.send(0) == []
+    assert link.went_down == (down_at, "stuck: it repeats an old snapshot")
+
+
+def test_a_long_interval_does_not_hide_a_host_that_has_stopped():
+    link = Link(3600)
+    link.send(0)
+    link.wait_until(600, beating=True)
+    assert link.went_down is None
+    link.wait_until(700)
+    assert link.went_down == (610.25, "no answer for 10 s")
+    # A new connection brings a snapshot at once.
+    assert link.stream.has_failed
+    link.stream.start()
+    assert link.send(610.25)[0].devices
+
+
+@pytest.mark.parametrize(("beats_until", "down_at"), [(0, 12.25), (20, 30.25), (100, 57.25)])
+def test_a_first_snapshot_may_take_longer_while_the_hosts_accmon_runs(beats_until, down_at):
+    link = Link()
+    link.wait_until(beats_until, beating=True)
+    link.wait_until(100)
+    assert link.statuses[0][1].host.state == "starting"
+    assert link.went_down == (down_at, f"slow: no answer for {down_at:.0f} s")
+
+
+def test_a_clock_that_goes_back_an_hour_is_no_delay_and_the_times_stay_ours():
+    link = Link()
+    for second in range(20):
+        link.wait_until(second)
+        stepped = {"its_second": second - 3600, "stream": "b"}
+        (shown,) = link.send(second) if second < 3 else link.send(**stepped)
+        assert shown.timestamp == pytest.approx(START + second, abs=0.1)
+    assert link.went_down is None
+
+
+def test_readings_are_old_after_this_machine_was_suspended():
+    link = Link()
+    link.send(0)
+    link.clocks.time = lambda: START + 3600
+    link.wait_until(1)
+    assert link.went_down == (0.25, "slow: no new readings for 3600 s")
+
+
+@pytest.mark.parametrize(("pace", "asked"), [(2, 3), (4, 5)])
+def test_a_slow_link_is_asked_for_readings_less_often(pace, asked):
+    link, sent = Link(), 0
+    while not link.stream.has_failed:
+        link.wait_until(pace * sent)
+        for shown in link.send(sent):
+            assert link.clocks.time() - shown.timestamp <= 4
+        sent += 1
+    assert "slow: its readings arrive" in link.stream.status().host.detail
+    assert link.stream.interval == asked
+
+
+def test_the_snapshots_before_an_unreadable_line_are_kept():
+    link = Link()
+    assert len(link.stream.feed(encode(snapshot(0, [gpu()])).encode() + b'\n{"schema":\n')) == 1
+    assert link.stream.has_failed
+    assert "it sent something unreadable" in link.stream.status().host.detail
 
 
 @pytest.fixture
@@ -60,28 +174,6 @@ def test_a_host_that_falls_silent_or_repeats_itself_is_down(machine, lab):
     stepped = of(stream, "steps")
     assert len(stepped) > 5 and not any(map(is_down, stepped))
     assert all(abs(epoch(each["time"]) - float(each["host"]["detail"])) < 3 for each in stepped)
-
-
-@needs_sshd
-def test_a_long_interval_does_not_hide_a_host_that_has_stopped(machine, lab):
-    repeating = machine.stream("--host", "repeats", "--interval", "3600", *lab.options)
-    stream = machine.stream("--host", "a", "--interval", "3600")
-    assert stream.next()["devices"]
-    far = far_accmons(lab)[0]
-    machine.on_exit(far.kill)
-    far.suspend()
-    assert "no answer for" in stream.next()["host"]["detail"]
-    assert stream.next()["devices"]
-    assert [is_down(repeating.next()) for _ in range(2)] == [False, True]
-
-
-@needs_sshd
-def test_the_released_version_is_watched_without_what_it_lacks(machine, lab, released):  # noqa: F811
-    options = "--host", "a", "--remote-command", released, "--interval", "60", "--vendor", "nvidia"
-    stream = machine.stream(*options)
-    assert len(stream.next()["devices"]) == 2
-    (ssh,) = descendants(stream.process.pid, lambda each: each.name() == "ssh")
-    assert "ServerAliveInterval=1" in ssh.cmdline()
 
 
 @needs_sshd
@@ -166,23 +258,18 @@ def test_a_process_keeps_its_start_until_a_clock_steps():
     assert seen == [("+1", -39.6)] * 3 + [("+2", -70)]
 
 
-def test_logins_wait_for_those_that_use_the_cpu_but_not_for_those_that_wait(tmp_path, monkeypatch):
-    write_script(tmp_path / "ssh", "while :; do :; done")
+def test_logins_begin_eight_at_a_time_and_none_waits_for_anothers_answer(tmp_path, monkeypatch):
+    write_script(tmp_path / "ssh", "exec sleep 600")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    own, counts = os.getpid(), []
+    before = set(descendants(own))
 
-    def logins():
-        own = os.getpid()
-        return descendants(own, lambda each: each.ppid() == own and each.name() == "ssh")
-
-    def let_each_compute():
-        goals = {each: sum(each.cpu_times()[:2]) + 0.04 for each in logins()}
-        wait_for(lambda: all(sum(each.cpu_times()[:2]) > goal for each, goal in goals.items()))
+    def is_login(each):
+        # The shell that ends them after us is no login.
+        return each not in before and each.ppid() == own and each.name() in ("ssh", "sleep")
 
     with closing(SshSource([f"host{n}" for n in range(9)], Settings(), None)) as source:
-        for _ in range(4):
+        while len(set(counts)) < 2:
             source.receive(1)
-            let_each_compute()
-        assert len(logins()) == 8
-        for each in logins():
-            each.suspend()
-        wait_for(lambda: source.receive(1) and len(logins()) == 9, "the ninth login")
+            counts.append(len(descendants(own, is_login)))
+    assert sorted(set(counts)) == [8, 9]

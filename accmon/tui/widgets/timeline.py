@@ -5,7 +5,7 @@ from bisect import bisect_left
 from textual import events
 
 from accmon.model.times import local
-from accmon.sources.playback import PlaybackControls
+from accmon.sources.base import PlaybackControls
 from accmon.tui.drawing import lines
 from accmon.tui.drawing.lines import ACCENT, DIM, TITLE, WARN, Line, span
 from accmon.tui.state import State
