@@ -205,10 +205,12 @@ class JobAccount(Struct, gc=False):
         self._note_devices(job.devices)
 
     def _note_devices(self, devices: tuple[str, ...]) -> None:
-        self.devices = tuple(dict.fromkeys(self.devices + devices))
+        if devices != self.devices:
+            self.devices = tuple(dict.fromkeys(self.devices + devices))
 
     def _note_pids(self, pids: tuple[int, ...]) -> None:
-        self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
+        if pids != self.pids:
+            self.pids = tuple(dict.fromkeys(self.pids + pids))[-_PIDS_KEPT:]
 
     def note_findings(self, findings: tuple[Finding, ...]) -> None:
         if all(each in self.findings for each in findings):

@@ -134,12 +134,17 @@ def _part_of_each(
     device: Device, group: list[HoldingJob], holders: int
 ) -> tuple[float, float | None, float]:
     """Held, busy and unmeasured."""
-    shares = [each.percent for each in group if each.percent is not None]
-    percent, is_complete = sum(shares) if shares else None, len(shares) == len(group)
+    seconds, percent, is_complete = 0.0, None, True
+    for each in group:
+        seconds = max(seconds, each.seconds)
+        if each.percent is None:
+            is_complete = False
+        else:
+            percent = (percent or 0.0) + each.percent
     if not is_complete and len(group) == holders > 1 and not device.hidden_processes:
         # Whichever of them did the work, it was this group's.
         percent, _ = device_load(device, fresh=True)
         is_complete = percent is not None
-    seconds = max([each.seconds for each in group]) / len(group)
+    seconds /= len(group)
     busy = None if percent is None else seconds * min(percent, 100) / 100
     return seconds, busy, 0.0 if is_complete else seconds - (busy or 0.0)

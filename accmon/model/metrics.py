@@ -105,9 +105,10 @@ def with_readings(record: Record, readings: Mapping[str, object]) -> Record:
 
 
 def with_reason(record: Record, reason: str) -> Record:
-    """A copy in which each unknown reading that has no reason yet has this one."""
-    unknown = {key: reason for key in metrics_of(type(record)) if getattr(record, key) is None}
-    return replace(record, missing=unknown | _reasons_of(record))
+    """The record, with this reason for each unknown reading that has none yet."""
+    missing, keys = _reasons_of(record), metrics_of(type(record))
+    added = {key: reason for key in keys if key not in missing and getattr(record, key) is None}
+    return replace(record, missing=added | missing) if added else record
 
 
 def _reasons_of(record: Struct) -> dict[str, str]:

@@ -135,6 +135,9 @@ def _record(shares: list[_Share], progress: Tell) -> HostRecord:
     return HostRecord(host, total, _events(host, shares, slices), slices)
 
 
+# Which hosts are one machine.
+
+
 def _by_machine(shares: Sequence[_Share]) -> list[list[_Share]]:
     """The machines, and the shares of each, in the order given."""
     leaders = list(range(len(shares)))
@@ -194,6 +197,9 @@ def _pairs_by_uuid(shares: Sequence[_Share]) -> Iterator[tuple[int, int]]:
             if first < end:
                 yield at, holder
             end, holder = max((end, holder), (last, at))
+
+
+# Which files each moment comes from.
 
 
 def _slices_of(shares: list[_Share], awake: dict[str, str]) -> list[_Slice]:
@@ -286,6 +292,9 @@ def _first_reading(share: _Share) -> float:
     first = min((point.start for each in profiles for point in each.points), default=share.first)
     failures = (each for each in share.events if each.kind == "state" and each.device is None)
     return first if any(each.time < first for each in failures) else share.first
+
+
+# The accounts of one slice.
 
 
 def _read(
@@ -420,6 +429,9 @@ def _on_both(one: JobAccount, other: JobAccount) -> JobAccount:
     total = sum(count * each.percent_seconds for count, each in counts)
     both.percent_seconds = weight and total * both.measured_seconds / weight
     return both
+
+
+# Findings and events, across the slices.
 
 
 def _continue_findings(seam: HostAccounts, later: HostAccounts) -> None:
