@@ -16,7 +16,7 @@ def _bus_address(text: str) -> str:
     return f"{''.join(domain).lstrip('0')}:{bus}:{slot}"
 
 
-class Identified(Protocol):
+class _Identified(Protocol):
     """A device, or its account."""
 
     @property
@@ -31,7 +31,7 @@ class Identified(Protocol):
     def bus_id(self) -> str | None: ...
 
 
-def selects(selector: str, device: Identified) -> bool:
+def _selects(selector: str, device: _Identified) -> bool:
     index, bus_id = device.index, device.bus_id
     if selector.lower() in (str(index), f"{device.kind}{index}", device.id.lower()):
         return True
@@ -57,13 +57,13 @@ class Filters(NamedTuple):
     def unmatched(self, snapshot: Snapshot) -> list[str]:
         """The words of --device that select nothing."""
         devices = list(filter(self.wants_vendor, snapshot.devices))
-        return [each for each in self.devices if not any(selects(each, d) for d in devices)]
+        return [each for each in self.devices if not any(_selects(each, d) for d in devices)]
 
-    def wants_vendor(self, device: Identified) -> bool:
+    def wants_vendor(self, device: _Identified) -> bool:
         return not self.vendors or (device.vendor or vendor_of_kind(device.kind)) in self.vendors
 
-    def wants_device(self, device: Identified) -> bool:
-        is_named = not self.devices or any(selects(each, device) for each in self.devices)
+    def wants_device(self, device: _Identified) -> bool:
+        is_named = not self.devices or any(_selects(each, device) for each in self.devices)
         return is_named and self.wants_vendor(device)
 
     def wants_owner(self, user: str | None, pids: Iterable[int | None]) -> bool:

@@ -7,7 +7,7 @@ patterns then serves for them, for a command that was joined with spaces, and fo
 import re
 from collections.abc import Sequence
 
-HIDDEN = "***"
+_HIDDEN = "***"
 
 _SECRET_ENDINGS = (
     *("token", "password", "passwd", "passphrase", "passkey", "passcode", "secret", "pwd"),
@@ -119,7 +119,7 @@ def hide(text: str) -> str:
         return text
     for hints, pattern in _OTHER_FORMS:
         if not present.isdisjoint(hints):
-            text = re.sub(pattern, rf"\1{HIDDEN}", text)
+            text = re.sub(pattern, rf"\1{_HIDDEN}", text)
     return text if present.isdisjoint(_NAME_HINTS) else _hide_named_values(text)
 
 
@@ -135,7 +135,7 @@ def _hide_named_values(text: str) -> str:
             continue
         pattern = _value_pattern(text, lead, is_vllm)
         if pattern and (value := re.compile(pattern).match(text, lead.end())):
-            pieces += [text[done : lead.end()], re.sub("[^\0]+", HIDDEN, value[0])]
+            pieces += [text[done : lead.end()], re.sub("[^\0]+", _HIDDEN, value[0])]
             done = value.end()
     return "".join([*pieces, text[done:]])
 

@@ -26,7 +26,7 @@ def instant(seconds: float) -> Instant:
 
 
 # A snapshot's time is asked for again and again, and each row's start on every tick.
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def epoch(text: str) -> float:
     """Seconds since 1970. Raises ValueError for anything but an ISO time with a zone."""
     moment = datetime.fromisoformat(text.replace("Z", "+00:00"))

@@ -12,7 +12,7 @@ from accmon.recording.chunks import Block
 from accmon.recording.query import Recording
 from accmon.sources.base import Source, Update
 
-SPEEDS = (1, 2, 5, 10, 30, 60, 300, 1800)
+_SPEEDS = (1, 2, 5, 10, 30, 60, 300, 1800)
 _FRAME_SECONDS = 0.1
 # Further behind than this, a seek is cheaper than reading every snapshot on the way.
 _MOST_PER_FRAME = 60
@@ -78,7 +78,7 @@ class ReplaySource(Source):
         self._wakeup.wake()
 
     def change_speed(self, direction: int) -> None:
-        self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + direction, 0), len(SPEEDS) - 1)]
+        self.speed = _SPEEDS[min(max(_SPEEDS.index(self.speed) + direction, 0), len(_SPEEDS) - 1)]
         self._wakeup.wake()
 
     def seek(self, moment: float) -> None:
