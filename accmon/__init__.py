@@ -26,7 +26,6 @@ __all__ = [
 
 if TYPE_CHECKING:
     from accmon.api import AccmonError, Tracked, free_devices, snapshot, stream, track
-    from accmon.model.job_report import JobReport
     from accmon.model.snapshot import (
         Backend,
         Device,
@@ -39,6 +38,7 @@ if TYPE_CHECKING:
         Timing,
         Xid,
     )
+    from accmon.run.report import JobReport
 else:
 
     def __getattr__(name: str) -> object:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -10,18 +11,14 @@ from numbers import Integral, Real
 from accmon import log
 from accmon.accounts.hosts import Fleet
 from accmon.errors import Failure
-from accmon.model.job_report import JobReport
-from accmon.model.settings import Settings
-from accmon.model.snapshot import (
-    LONGEST_INTERVAL,
-    SHORTEST_INTERVAL,
-    Device,
-    Snapshot,
-)
-from accmon.run.own_tracker import Tracking
-from accmon.run.report_file import as_record
-from accmon.run.request import Request, bytes_in
-from accmon.run.waiting import Shortage, choose, settings_for
+from accmon.model import secrets
+from accmon.model.filters import Filters
+from accmon.model.settings import Followed, Settings
+from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL, Device, Snapshot
+from accmon.run.chooser import Shortage, choose_here
+from accmon.run.plan import DeviceRequest, bytes_in
+from accmon.run.report import JobReport
+from accmon.run.tracker import JobTracker
 from accmon.sources.default_recording import running_recorders_past
 from accmon.sources.local import LocalSource
 from accmon.system.child import Start
@@ -102,10 +99,10 @@ def free_devices(
         raise _BadArgument(f"count must be a whole number above 0, not {count!r}")
     if timeout is not None and not (wait and isinstance(timeout, int | float) and timeout >= 0):
         raise _BadArgument("timeout must be a number of seconds, and needs wait=True")
-    request = Request(count=count, memory=_bytes(memory), wait=wait, timeout=timeout)
+    request = DeviceRequest(count=count, memory=_bytes(memory), wait=wait, timeout=timeout)
     with _as_accmon_error():
         try:
-            return list(choose(request, LocalSource(settings_for(request, Settings()))).devices)
+            return list(choose_here(request, Settings(), "spawn").devices)
         except Shortage:
             if count or wait:
                 raise
@@ -117,15 +114,15 @@ class Tracked:
 
     __module__ = "accmon"
 
-    def __init__(self, tracking: Tracking) -> None:
-        self._state: Tracking | JobReport = tracking
+    def __init__(self, tracker: JobTracker) -> None:
+        self._state: JobTracker | JobReport = tracker
 
     @property
     def job(self) -> JobReport:
         """Inside the block, the figures so far; after it, the final ones."""
         if isinstance(state := self._state, JobReport):
             return state
-        return as_record(state, state.account_so_far(state.seconds))
+        return state.so_far().as_report()
 
 
 @contextmanager
@@ -135,18 +132,19 @@ def track(interval: float = 1.0) -> Iterator[Tracked]:
     The block starts once the drivers have answered, or after 5 s. No fault of theirs reaches it:
     the verdict is then "unknown", and `job.detail` says why.
     """
-    pid = os.getpid()
+    pid, script = os.getpid(), os.path.basename(next(iter(sys.argv), ""))
+    name = secrets.hide(script) if script not in ("", "-", "-c") else "python"
     with _as_accmon_error():
-        tracking = Tracking(_settings(interval))
-    tracked = Tracked(tracking)
+        tracker = JobTracker(Followed(pid, pid, time.time()), name, _settings(interval), Filters())
+    tracked = Tracked(tracker)
     try:
-        tracking.wait_until_watched()
+        tracker.wait_until_watched()
         yield tracked
     finally:
         # A fork that leaves the block has no thread, and must not stop its parent's collector.
         if os.getpid() == pid:
             # Only the figures are kept: one Tracked for each epoch must not use up the descriptors.
-            tracked._state = as_record(tracking, tracking.stop())
+            tracked._state = tracker.finish(tracker.seconds).as_report()
 
 
 def _settings(interval: float) -> Settings:

@@ -36,14 +36,11 @@ def emit(text: str, ascii: bool = False, is_data: bool = False) -> None:
         raise Failure(f"cannot write the output: {error.strerror}") from None
 
 
-def tell(text: str) -> None:
+def complain(text: str) -> None:
     if sys.stderr:
         with suppress(OSError):
-            print("\n".join(map(clean, text.split("\n"))), file=sys.stderr, flush=True)
-
-
-def complain(text: str) -> None:
-    tell(f"accmon: {text}")
+            lines = map(clean, f"accmon: {text}".split("\n"))
+            print("\n".join(lines), file=sys.stderr, flush=True)
 
 
 def has_terminal() -> bool:

@@ -1,101 +1,95 @@
-"""`accmon run`. The command starts first, and no fault in the watching reaches it."""
+"""`accmon run` and `accmon free`."""
 
-import os
-import threading
-import time
+import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from typing import NoReturn
 
-from accmon import log
-from accmon.cli.console import complain
-from accmon.errors import Failure, UsageError
-from accmon.model import secrets
-from accmon.model.settings import Followed
-from accmon.system.supervisor import Supervisor, descriptor_named, end_as_interrupted
+from msgspec import Struct
+from msgspec.structs import replace
 
-if TYPE_CHECKING:
-    from accmon.cli.follow import Follower
-    from accmon.system.claims import Claim
+from accmon.cli import moments
+from accmon.cli.console import complain, emit, needs_ascii
+from accmon.cli.sources import filters_of, open_source, settings_of
+from accmon.errors import UsageError
+from accmon.model.encoding import encode
+from accmon.model.settings import Settings
+from accmon.model.snapshot import SCHEMA, Device
+from accmon.run.launch import launch
+from accmon.run.plan import DeviceRequest, RunPlan, bytes_in
 
-# A pipe that nobody reads, or a dead file system, holds the command's status back no longer.
-_SUMMING_UP_SECONDS = 10.0
+
+class FreeDevices(Struct):
+    """What `free --json` prints. The field names are public."""
+
+    schema: int
+    host: str
+    simulated: bool
+    devices: list[Device]
 
 
-def main(options: Namespace) -> int:
+def main(options: Namespace) -> NoReturn:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise UsageError("name a command: accmon run -- COMMAND")
-    try:
-        descriptor = descriptor_named(options.report) if options.report else None
-        if options.report and descriptor is None:
-            _refuse_other_file(options.report)
-        variables, claim = _claim(options)
-        began, started = time.monotonic(), time.time()
-        kept = () if descriptor is None else (descriptor,)
-        command = Supervisor(words, variables, claim.on_start if claim else None, kept)
-    except KeyboardInterrupt:
-        end_as_interrupted()
-    follower = None
-    if command.start_error:
-        complain(f"cannot run {secrets.hide(words[0])}: {command.start_error}")
+    needs_gpus = options.wait or options.memory is not None or options.timeout is not None
+    if needs_gpus and not options.gpus:
+        raise UsageError("--memory, --wait and --timeout need --gpus, as in --gpus 1")
+    settings = settings_of(options)
+    if "interval" not in options.given:
+        # The config file's interval is for watching a machine, and could outlast the command.
+        settings = replace(settings, interval=min(settings.interval, Settings().interval))
+    plan = RunPlan(
+        words=words,
+        request=_request_of(options) if options.gpus else None,
+        report_path=options.report,
+        settings=settings,
+        filters=filters_of(options),
+        ascii=needs_ascii(options.ascii, sys.stderr),
+    )
+    launch(plan, complain)
+
+
+def free(options: Namespace) -> int:
+    # The command of `run` must not wait for this import.
+    from accmon.run.chooser import choose, choose_here
+
+    if options.demo:
+        source = open_source(options)
+        if source.hosts:
+            raise UsageError("`free` chooses on one host, and that demo has several")
+        complain("this machine is simulated")
+        choice = choose(_request_of(options), source, complain)
     else:
-        report = (options.report or None) if descriptor is None else descriptor
-        follower = _follow(options, words, Followed(os.getpid(), command.pid, started), report)
-    status = command.wait(follower.keep_report_current if follower else lambda: None)
-    seconds = time.monotonic() - began
-    if claim:
-        claim.end()
-    if follower:
-        _conclude_in_time(follower, status, seconds)
-    command.end(status)
-
-
-def _refuse_other_file(path: str) -> None:
-    from accmon.output.own_kinds import is_job_report
-    from accmon.system.whole_file import may_replace
-
-    if not may_replace(path, is_job_report):
-        raise UsageError(
-            f"--report would overwrite {path}, which is not a report of `accmon run`; "
-            "name another file. The command was not started."
+        choice = choose_here(_request_of(options), settings_of(options), "fork", complain)
+    devices, snapshot = list(choice.devices), choice.pool.snapshot
+    if options.json:
+        emit(encode(FreeDevices(SCHEMA, snapshot.host.name, snapshot.simulated, devices)) + "\n")
+        return 0
+    emit(",".join(str(device.index) for device in devices) + "\n")
+    vendors = dict.fromkeys(device.vendor for device in devices)
+    if len(vendors) > 1:
+        complain(
+            f"a program uses one vendor's devices: choose with --vendor {' or '.join(vendors)}"
         )
+    for vendor in vendors:
+        own = [device for device in devices if device.vendor == vendor]
+        if caveat := choice.pool.selector_of(own[0]).caveat(own):
+            complain(caveat)
+    return 0
 
 
-def _claim(options: Namespace) -> "tuple[dict[str, str | None], Claim | None]":
-    if options.given.isdisjoint(("gpus", "memory", "wait", "timeout")):
-        return {}, None
-    from accmon.cli.free import choose_for_command
-
-    choice = choose_for_command(options)
-    return choice.variables, choice.claim
-
-
-def _follow(
-    options: Namespace, words: list[str], followed: Followed, report: str | int | None
-) -> "Follower | None":
+def _request_of(options: Namespace) -> DeviceRequest:
+    if options.timeout is not None and not options.wait:
+        raise UsageError("--timeout needs --wait")
     try:
-        from accmon.cli.follow import Follower
-
-        return Follower(options, words, followed, report)
-    except Exception as error:
-        log.exception("starting to watch", error)
-        complain(f"the command runs, but cannot be watched: {error!r}")
-        return None
-
-
-def _conclude_in_time(follower: "Follower", status: int, seconds: float) -> None:
-    def conclude() -> None:
-        try:
-            follower.conclude(status, seconds)
-        except Exception as error:
-            log.exception("summing up", error)
-            complain(str(error) if isinstance(error, Failure) else f"no summary: {error!r}")
-
-    thread = threading.Thread(target=conclude, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError as error:
-        log.exception("starting a thread to sum up", error)
-        conclude()
-    else:
-        thread.join(_SUMMING_UP_SECONDS)
+        memory = None if options.memory is None else bytes_in(options.memory)
+    except ValueError as error:
+        raise UsageError(f"--memory: {error}") from None
+    return DeviceRequest(
+        count=options.gpus,
+        memory=memory,
+        filters=filters_of(options),
+        wait=options.wait,
+        timeout=None if options.timeout is None else moments.length("--timeout", options.timeout),
+        for_command=options.command == "run",
+    )

@@ -1,1 +1,7 @@
-"""Chooses devices for `free`, `run --gpus` and the Python API, and waits for them."""
+"""`accmon run`, and what `free` and the Python API share with it. launch.py is the way in.
+
+plan                                    what was asked for
+pool, chooser, queue                    which devices, waiting for them, and the claim
+supervisor, signal_observer, survivors  the command's process, on Linux; portable, elsewhere
+tracker, summary, report                how it used the devices
+"""

@@ -1,25 +1,31 @@
-"""Which of a snapshot's devices would meet a request, and why each of the others would not."""
+"""Which of a snapshot's devices would meet a request, which are best, and why others would not."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
 
 from accmon.accounts.availability import split_desktop, why_unusable
 from accmon.formatting import units
 from accmon.formatting.devices import named
 from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Snapshot
 from accmon.model.text import clean
-from accmon.run.request import Request
+from accmon.output.topology import link
+from accmon.run.plan import DeviceRequest
 from accmon.vendors import VENDORS
 from accmon.vendors.selector import Selector
 
 _UNSEEN = "not known to be free, since what is on it cannot be seen"
+# From the nearest to the farthest. A vendor's own link, such as NV12 or XGMI, beats them all.
+_PCI_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "?")
+# Divided by the number of devices, it is how many sets are kept at each size: all, for 8 devices.
+_SEARCH_WIDTH = 560
 
 
 class Pool:
     def __init__(
         self,
         snapshot: Snapshot,
-        request: Request,
+        request: DeviceRequest,
         environment: Mapping[str, str],
         within: Collection[str] = (),
         allocation: Job | None = None,
@@ -53,6 +59,13 @@ class Pool:
         """Those whose vendor has enough among them, since a program uses one vendor's."""
         counts = Counter(each.vendor for each in devices)
         return [each for each in devices if counts[each.vendor] >= self._request.least]
+
+    def best(self, devices: Sequence[Device]) -> list[Device]:
+        """As many of them as the request asks for, the best first. Empty, if there are too few."""
+        occupied = {process.device for process in self.snapshot.processes}
+        if self._request.count is None:
+            return _in_order(devices, occupied)
+        return best_set(devices, self._request.count, occupied)
 
     def explain(self, reasons: Mapping[str, str]) -> str:
         """Such as "GPU 0-2: busy; GPU 3: lost"."""
@@ -127,3 +140,60 @@ class Pool:
         if len(jobs) > 2 or len(set(jobs)) < len(jobs):
             return f"{why} ({len(jobs)} jobs)"
         return f"{why} ({' and '.join(jobs)})" if jobs else why
+
+
+def best_set(devices: Sequence[Device], count: int, occupied: Collection[str]) -> list[Device]:
+    """`count` of one vendor's devices, or none where no vendor has as many."""
+    ranked = _in_order(devices, occupied)
+    distances = [[_distance(one, other) for other in ranked] for one in ranked]
+
+    def cost(positions: tuple[int, ...]) -> tuple[int, ...]:
+        members = [ranked[position] for position in positions]
+        paths = [distances[one][other] for one, other in combinations(positions, 2)]
+        return (
+            sum(each.availability != "free" for each in members),
+            len({each.name for each in members}),
+            sum(each.id in occupied for each in members),
+            # The slowest link sets the pace of an all-reduce.
+            max(paths, default=0),
+            sum(paths),
+            *positions,
+        )
+
+    vendors = [each.vendor for each in ranked]
+    sets: list[tuple[int, ...]] = [
+        (position,) for position, vendor in enumerate(vendors) if vendors.count(vendor) >= count
+    ]
+    for _ in range(count - 1):
+        grown = {
+            tuple(sorted((*members, position)))
+            for members in sets
+            for position, vendor in enumerate(vendors)
+            if position not in members and vendor == vendors[members[0]]
+        }
+        if not grown:
+            return []
+        sets = sorted(grown, key=cost)[: max(_SEARCH_WIDTH // len(ranked), 1)]
+    return [ranked[position] for position in min(sets, key=cost, default=())]
+
+
+def _in_order(devices: Sequence[Device], occupied: Collection[str]) -> list[Device]:
+    """The best first. `occupied` has the ids of those with a process, if only a desktop's."""
+    return sorted(
+        devices,
+        key=lambda each: (
+            each.availability != "free",
+            each.id in occupied,
+            # In whole GiB, so that like cards stay in the order of their indices.
+            -round((each.memory_free_bytes or 0) / (1 << 30)),
+            each.index,
+        ),
+    )
+
+
+def _distance(one: Device, other: Device) -> int:
+    path = link(one, other)
+    if path in _PCI_PATHS:
+        return 100 * (1 + _PCI_PATHS.index(path))
+    lanes = path[len(path.rstrip("0123456789")) :]
+    return -int(lanes or 1)

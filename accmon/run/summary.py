@@ -7,9 +7,12 @@ from accmon.accounts.job_on_device import JobOnDevice
 from accmon.accounts.profile import Profile
 from accmon.formatting import units
 from accmon.formatting.text import wrap
+from accmon.model.filters import Filters
+from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.model.times import epoch
 from accmon.output.job_columns import JobRow, energy_of
+from accmon.output.phrases import why_none_listed
 
 _SPARKLINE_CELLS = 40
 
@@ -21,6 +24,7 @@ def summary(
     started: float,
     problem: str | None,
 ) -> str:
+    """`problem` is what kept the command from being watched."""
     row = JobRow(account, False, "", accounts)
     lived = account.duration_seconds
     facts = [
@@ -47,8 +51,18 @@ def summary(
     for finding in account.findings:
         after = units.duration(max(epoch(finding.since) - started, 0))
         facts.append(("finding", _indented(f"{finding.kind}, from {after} in. {finding.summary}")))
-    lines = [f"accmon: {account.job.name}: {row.verdict}"]
+    lines = [f"{account.job.name}: {row.verdict}"]
     return "\n".join(lines + [f"  {name:<12} {text}" for name, text in facts])
+
+
+def why_none_was_read(whole: Snapshot | None, filters: Filters) -> str | None:
+    """None where a device was. `whole` is the newest snapshot, from before the filters."""
+    if whole is None or filters.apply(whole).devices:
+        return None
+    if whole.devices or whole.host.state != "ok":
+        return why_none_listed(whole, filters)
+    failures = [each.detail for each in whole.backends if each.state == "failed"]
+    return next(filter(None, failures), "no accelerator was found; `accmon doctor` says more")
 
 
 def device_lines(account: JobAccount, accounts: HostAccounts) -> list[tuple[str, str]]:

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.model.snapshot import Device, Job
-from accmon.run.pool import Pool
-from accmon.run.ranking import best_set
-from accmon.run.request import Request, bytes_in
+from accmon.run.plan import DeviceRequest, bytes_in
+from accmon.run.pool import Pool, best_set
 from tests.machine import can_unshare
 from tests.output.test_topo import four_a6000s
 from tests.snapshots import snapshot
@@ -33,7 +32,7 @@ def card(index, **more):
 
 def pool_of(devices, jobs=(), memory=None, **environment):
     whole = snapshot(0, list(devices), tasks=jobs)
-    return Pool(whole, Request(memory=memory), environment)
+    return Pool(whole, DeviceRequest(memory=memory), environment)
 
 
 def test_an_empty_gpu_comes_before_a_desktop_and_the_others_are_explained(machine):

@@ -6,11 +6,12 @@ import select
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
 
+from accmon.run.queue import DeviceQueues
 from accmon.system import claims
 from tests.collector.test_schedulers import start as start_batch_job
 from tests.machine import ACCMON, descendants, is_gone
@@ -191,7 +192,7 @@ def test_a_command_that_cannot_start_leaves_no_claim(machine, driver):
 
 
 def test_a_waiter_behind_a_claim_learns_of_a_gpu_that_is_lost_or_mended(machine, driver):
-    hurry = "from accmon.run import waiting; waiting._RECHECK_SECONDS = 1; import accmon.__main__"
+    hurry = "from accmon.run import chooser; chooser._RECHECK_SECONDS = 1; import accmon.__main__"
     hurried = {"before": ("sh", "-c", f'shift; exec {sys.executable} -c "{hurry}" "$@"', "sh")}
     Run(machine, 1).starts()
     large = Run(machine, 2, "--wait", **hurried).waits()
@@ -307,35 +308,31 @@ def test_in_a_batch_job_only_its_own_gpus_are_chosen(machine):
     assert node.run(ACCMON, "free") == "1,2,3"
 
 
-@pytest.fixture
-def two_views(monkeypatch, tmp_path):
-    """Of the claims of a machine that no other test has."""
+def test_a_stopped_waiter_loses_its_turn_and_has_it_again_when_resumed(monkeypatch, tmp_path):
+    # The queues of a machine that no other test has.
     monkeypatch.setattr(claims, "ROOT", str(tmp_path))
-    views = claims.Claims(), claims.Claims()
-    yield views
-    for each in views:
-        each.close()
-
-
-def test_a_stopped_waiter_loses_its_turn_and_has_it_again_when_resumed(two_views, monkeypatch):
-    stopped, later = two_views
-    gpu = uuid(0)
     monkeypatch.setattr(claims.time, "time", lambda: now)
-    now = 1000.0
-    stopped.stand_in_line(5, [gpu], 0)
-    assert [later.waiting_before(ticket, gpu, 0, 9) for ticket in (4, 6, None)] == [0, 1, 1]
-    now += 3.9
-    assert later.waiting_before(6, gpu, 0, 9) == 1
-    now += 4.2
-    assert later.waiting_before(6, gpu, 0, 9) == 0
-    stopped.stand_in_line(5, [gpu], 0)
-    assert later.waiting_before(6, gpu, 0, 9) == 1
+    gpu, now = uuid(0), 1000.0
+
+    def waiting_before(ticket):
+        with closing(DeviceQueues(ticket)) as queues:
+            return queues.waiting_before(gpu, 0, 9)
+
+    with closing(DeviceQueues(5)) as stopped:
+        stopped.stand_in_line([gpu], 0)
+        assert [waiting_before(ticket) for ticket in (4, 6, None)] == [0, 1, 1]
+        now += 3.9
+        assert waiting_before(6) == 1
+        now += 4.2
+        assert waiting_before(6) == 0
+        stopped.stand_in_line([gpu], 0)
+        assert waiting_before(6) == 1
 
 
 def test_of_two_that_have_both_seen_a_gpu_free_one_claims_it_asleep_or_awake(machine):
     script = """if True:
         from accmon.model.snapshot import Device
-        from accmon.system.claims import Claim
+        from accmon.run.queue import Claim
         for bus, ids in enumerate(["UU", "UP", "PU", "PP"]):
             names = {"U": f"GPU-x{'x' * bus}", "P": f"PCI-0{bus}:00.0"}
             gpus = [Device(names[id], "gpu", 0, "", f"0{bus}:00.0") for id in ids]

@@ -7,13 +7,13 @@ from msgspec import Struct
 from accmon.collector.jobs import trees
 from accmon.collector.processes import ProcessTable, TrackedProcess
 from accmon.model.snapshot import Device, Job
-from accmon.system.claims import Claims, Owner
+from accmon.system.claims import ClaimOwner, Claims
 
 _UNSEEN = "its command has left processes running, is in another container, or is hidden"
 
 
 class Claimant(Struct, frozen=True):
-    owner: Owner
+    owner: ClaimOwner
     devices: tuple[str, ...]
     # None where it cannot be seen from here.
     process: TrackedProcess | None
@@ -37,7 +37,7 @@ def claimants(
     claims: Claims, devices: Sequence[Device], table: ProcessTable, only: int | None
 ) -> list[Claimant]:
     """A claim within another is part of the outer one's job. `only` asks for that pid's."""
-    given: dict[Owner, list[str]] = {}
+    given: dict[ClaimOwner, list[str]] = {}
     for device in devices if claims.are_there_any() else ():
         owners = [each for each in claims.owners(device) if each.pid and only in (None, each.pid)]
         if owners:

@@ -1,4 +1,4 @@
-"""What is asked for."""
+"""What is asked of `run` and `free`. The command line and the Python API fill it in."""
 
 import re
 
@@ -7,11 +7,12 @@ from msgspec import Struct
 from accmon.formatting import units
 from accmon.formatting.words import plural
 from accmon.model.filters import Filters
+from accmon.model.settings import Settings
 
 _SIZE = r"(?i)([0-9]{1,15}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(?:([kmgt])(?:i?b?)|b)"
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class DeviceRequest(Struct, frozen=True, kw_only=True):
     # None asks for all that can be had, and at least one.
     count: int | None = None
     # Bytes to spare on each. With it, a device need not be free.
@@ -30,6 +31,19 @@ class Request(Struct, frozen=True, kw_only=True):
         if self.memory:
             return f"{plural(self.least, kind)} with {units.size(self.memory)} to spare"
         return plural(self.least, f"free {kind}")
+
+
+class RunPlan(Struct, frozen=True, kw_only=True):
+    """What the user has asked of `accmon run`."""
+
+    words: list[str]
+    # The devices to claim for the command, if any.
+    request: DeviceRequest | None
+    report_path: str | None
+    settings: Settings
+    filters: Filters
+    # Whether the summary must be in ASCII.
+    ascii: bool
 
 
 def bytes_in(text: str) -> int:

@@ -8,13 +8,12 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
+from accmon.system import linux, posix
 from accmon.system.files import read_text
-from accmon.system.linux import close_descriptors_except, end_with_parent, rename_process
-from accmon.system.posix import wait_for_input
 
 assert sys.platform == "linux"
 
-WITNESS_NAME = "signal-witness"
+PROCESS_NAME = "signal-witness"
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 # The parent's orders. The kernel delivers the highest numbers last, after whatever was pending.
 _CATCH_UP = signal.SIGRTMAX
@@ -25,7 +24,7 @@ _ANSWER_SECONDS = 1.0
 _WAKING_SECONDS = 0.1
 
 
-class Witness:
+class SignalObserver:
     """Create it with every signal blocked. Raises OSError."""
 
     def __init__(self, title: bytes, command: int, leaves_group: bool) -> None:
@@ -35,11 +34,11 @@ class Witness:
         self.pid: int | None = os.fork()
         if self.pid == 0:
             try:
-                end_with_parent(signal.SIGKILL)
+                linux.end_with_parent(signal.SIGKILL)
                 if leaves_group:
                     os.setsid()
-                rename_process(WITNESS_NAME.encode(), title)
-                close_descriptors_except((writing,))
+                linux.rename_process(PROCESS_NAME.encode(), title)
+                linux.close_descriptors_except((writing,))
                 if os.getppid() == parent:
                     _report_signals(writing, parent, command)
             finally:
@@ -60,7 +59,7 @@ class Witness:
     def _catch_up(self) -> None:
         if not self._order(_CATCH_UP):
             return
-        while wait_for_input([self._pipe], _ANSWER_SECONDS):
+        while posix.wait_for_input([self._pipe], _ANSWER_SECONDS):
             data = os.read(self._pipe, 4096 * _SIGHTING.size)
             sightings = list(_SIGHTING.iter_unpack(data))
             self._sightings += sightings

@@ -1,4 +1,4 @@
-"""The marks of linux/marks.py, where locks cannot be listed: an empty file each, seen by one user.
+"""linux/range_locks.py, where locks cannot be listed: an empty file each, seen by one user.
 
 A file's name gives its range and its keeper. It counts for as long as that process lives.
 """
@@ -10,22 +10,23 @@ from contextlib import suppress
 from accmon import log, system
 
 
-class Marks:
+class RangeLocks:
     REFUSAL = "accmon's own folder cannot be written"
 
     def __init__(self) -> None:
         self._folder = os.path.join(system.state_folder(), "claims")
         own = system.stat(os.getpid())
-        self._keeper = os.getpid(), own.start_ticks if own else 0
+        # The pid and the start of the process that further locks are to end with.
+        self.keeper = os.getpid(), own.start_ticks if own else 0
         self._names: dict[range, str] = {}
 
     def add(self, span: range) -> bool:
-        name = "-".join(map(str, (span.start, span.stop, *self._keeper)))
+        name = "-".join(map(str, (span.start, span.stop, *self.keeper)))
         try:
             os.makedirs(self._folder, exist_ok=True)
             open(os.path.join(self._folder, name), "wb").close()
         except OSError as error:
-            log.exception("making a mark", error)
+            log.exception("making a lock's file", error)
             return False
         self._names[span] = name
         return True
@@ -51,15 +52,6 @@ class Marks:
         # Another accmon may be deleting it too, which Windows calls a lack of permission.
         with suppress(FileNotFoundError, PermissionError):
             os.unlink(os.path.join(self._folder, name))
-
-    def prepare_to_outlast_us(self) -> None:
-        pass
-
-    def last_as_long_as(self, pid: int, start_ticks: int, inherited: tuple[str, str]) -> None:
-        self._keeper = pid, start_ticks
-
-    def let_go(self) -> None:
-        self.remove()
 
     def close(self) -> None:
         self.remove()

@@ -1,14 +1,11 @@
-"""Looks, and waits if asked to, until a request can be met.
-
-A waiter has a place in the queue of each device that could serve it, and takes a device only when
-nobody is before it there. All queues are in one order, so the earliest waiter is first in each.
-"""
+"""Chooses devices for `free`, `run --gpus` and the Python API, and waits for them if asked to."""
 
 import math
 import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,12 +18,13 @@ from accmon.formatting.words import plural
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Job, Snapshot
 from accmon.output.phrases import why_no_device, why_no_match
-from accmon.run import ranking
+from accmon.run.plan import DeviceRequest
 from accmon.run.pool import Pool
-from accmon.run.request import Request
+from accmon.run.queue import Claim, DeviceQueues, new_ticket, running_around_us
 from accmon.sources.base import Source
-from accmon.system.claims import ARRIVING, Claim, Claims, Owner, new_ticket, running_around_us
-from accmon.vendors.selector import Variables
+from accmon.sources.local import LocalSource
+from accmon.system.child import Start
+from accmon.system.claims import ARRIVING, ClaimOwner, Claims
 
 _POLL_SECONDS, _EARLY_POLL_SECONDS, _FAR_BACK_POLL_SECONDS = 0.5, 0.05, 2.0
 _FAR_BACK = 4
@@ -52,39 +50,45 @@ class Choice(Struct, frozen=True):
     # The best first.
     devices: Sequence[Device]
     pool: Pool
-    # These two only for a command.
-    variables: Variables = {}
+    # Only for a command.
     claim: Claim | None = None
 
 
-def settings_for(request: Request, base: Settings) -> Settings:
+def choose_here(
+    request: DeviceRequest,
+    settings: Settings,
+    start: Start,
+    tell: Callable[[str], None] = lambda _: None,
+) -> Choice:
+    """Among this machine's devices. `start` is how to start the collector."""
     # At over 2 s, the collector holds its first snapshot back until the links are mapped.
     several = request.least > 1
     interval = 2.5 if several else 1.0
-    return replace(base, interval=interval, topology=several, unattended=True, chooser=os.getpid())
+    settings = replace(settings, interval=interval, topology=several, chooser=os.getpid())
+    return choose(request, LocalSource(settings, start), tell)
 
 
-def choose(
-    request: Request, source: Source, tell: Callable[[str], None] = lambda _: None
-) -> Choice:
-    """Closes the source, which has `settings_for` the request. Raises Failure, with the reasons."""
-    claims = Claims()
-    try:
-        return _Chooser(request, source, claims, tell).choose()
-    finally:
-        claims.close()
-        source.close()
+def choose(request: DeviceRequest, source: Source, tell: Callable[[str], None]) -> Choice:
+    """Closes the source. Raises Failure, with the reasons."""
+    # Whoever claims nothing would hold up the queue for nothing, and so comes after all of it.
+    ticket = new_ticket() if request.wait and request.for_command else None
+    with closing(source), closing(Claims()) as claims, closing(DeviceQueues(ticket)) as queues:
+        return _Chooser(request, source, claims, queues, tell).choose()
 
 
 class _Chooser:
     def __init__(
-        self, request: Request, source: Source, claims: Claims, tell: Callable[[str], None]
+        self,
+        request: DeviceRequest,
+        source: Source,
+        claims: Claims,
+        queues: DeviceQueues,
+        tell: Callable[[str], None],
     ) -> None:
-        self._request, self._source, self._claims, self._tell = request, source, claims, tell
+        self._request, self._source, self._tell = request, source, tell
+        self._claims, self._queues = claims, queues
         self._began = time.monotonic()
         self._deadline = self._began + (math.inf if request.timeout is None else request.timeout)
-        # Whoever claims nothing would hold up the queue for nothing, and so comes after all of it.
-        self._ticket = new_ticket() if request.wait and request.for_command else None
         self._environment = os.environ if source.is_local else {}
         self._problem: str | None = None
         self._told, self._told_at = "", -math.inf
@@ -95,7 +99,7 @@ class _Chooser:
         self._allocation: Job | None = None
         self._snapshot = self._first_snapshot()
         self._pool: Pool | None = None
-        self._enclosing: list[Owner] = []
+        self._enclosing: list[ClaimOwner] = []
 
     def _receive(self, seconds: float) -> Iterator[Snapshot]:
         """What our own batch job was given is free to us, so the fold must not see it as given."""
@@ -110,8 +114,7 @@ class _Chooser:
     def _first_snapshot(self) -> Snapshot:
         has_told = False
         while True:
-            if self._ticket is not None:
-                self._claims.stand_in_line(self._ticket, [ARRIVING], 0)
+            self._queues.stand_in_line([ARRIVING], 0)
             for snapshot in self._receive(1.0):
                 if snapshot.devices:
                     return snapshot
@@ -136,7 +139,7 @@ class _Chooser:
             pool, claimed, queued = self._look()
             unclaimed = [each for each in pool.eligible if each.id not in claimed]
             ready = [each for each in unclaimed if each.id not in pool.not_now]
-            chosen = self._best([each for each in ready if each.id not in queued])
+            chosen = pool.best([each for each in ready if each.id not in queued])
             if chosen and not gives_way and (choice := self._take(chosen, pool)):
                 return choice
             is_soon = not self._problem and (chosen or (is_early and pool.if_enough(ready)))
@@ -163,9 +166,9 @@ class _Chooser:
 
     def _is_behind_an_arrival(self) -> bool:
         """Whether a waiter that started before us still lacks its first readings."""
-        if self._ticket is None or time.monotonic() + _POLL_SECONDS >= self._deadline:
+        if self._queues.ticket is None or time.monotonic() + _POLL_SECONDS >= self._deadline:
             return False
-        return bool(self._claims.waiting_before(self._ticket, ARRIVING, 0, 1))
+        return bool(self._queues.waiting_before(ARRIVING, 0, 1))
 
     def _poll_seconds(self, pool: Pool, is_early: bool) -> float:
         if is_early:
@@ -195,31 +198,33 @@ class _Chooser:
         pool = self._pool
         claimed = {id for id in owners if any(each not in enclosing for each in owners[id])}
         self._outdated |= claimed
-        if self._ticket is not None:
-            # Others must not wait for us to take a device that we cannot see to be free.
-            seen = [
-                each
-                for each in pool.eligible
-                if each.availability != "unknown"
-                or each.id in self._outdated
-                or each.id not in pool.not_now
-            ]
-            hoped_for = [] if self._problem else pool.if_enough(seen)
-            self._claims.stand_in_line(self._ticket, [each.id for each in hoped_for], self._depth)
+        self._stand_in_line(pool)
         return pool, claimed, {each.id for each in devices if self._before_us(each, 1)}
+
+    def _stand_in_line(self, pool: Pool) -> None:
+        # Others must not wait for us to take a device that we cannot see to be free.
+        seen = [
+            each
+            for each in pool.eligible
+            if each.availability != "unknown"
+            or each.id in self._outdated
+            or each.id not in pool.not_now
+        ]
+        hoped_for = [] if self._problem else pool.if_enough(seen)
+        self._queues.stand_in_line([each.id for each in hoped_for], self._depth)
 
     @property
     def _depth(self) -> int:
         return self._enclosing[-1].depth + 1 if self._enclosing else 0
 
     def _before_us(self, device: Device, most: int) -> int:
-        return self._claims.waiting_before(self._ticket, device.id, self._depth, most)
+        return self._queues.waiting_before(device.id, self._depth, most)
 
     def _refuse_if_impossible(self, pool: Pool) -> None:
         request = self._request
         if unmatched := request.filters.unmatched(pool.snapshot):
             raise Failure(why_no_match(pool.snapshot, unmatched))
-        if not (possible := self._best(pool.eligible)):
+        if not (possible := pool.best(pool.eligible)):
             count = len(pool.eligible)
             facts = [f"{plural(count, pool.kind)} could be used", pool.explain(pool.never)]
             if count >= request.least:
@@ -228,12 +233,6 @@ class _Chooser:
             raise Shortage(f"{request.in_words(pool.kind)} can never be had here: {why}")
         if request.for_command:
             pool.selector_of(possible[0]).variables_for(possible)
-
-    def _best(self, devices: Sequence[Device]) -> list[Device]:
-        occupied = {process.device for process in self._snapshot.processes}
-        if self._request.count is None:
-            return ranking.in_order(devices, occupied)
-        return ranking.best_set(devices, self._request.count, occupied)
 
     def _take(self, chosen: list[Device], pool: Pool) -> Choice | None:
         """None where newer readings are needed, or somebody else was quicker."""
@@ -248,7 +247,7 @@ class _Chooser:
             return None
         if self._told:
             self._tell(f"got {named(chosen)} after {self._waited()}")
-        return Choice(chosen, pool, variables, claim)
+        return Choice(chosen, pool, claim)
 
     def _go_on_waiting(self, pool: Pool, claimed: set[str], queued: set[str]) -> None:
         """Says what for, or raises Failure where there is to be no more waiting."""

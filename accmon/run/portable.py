@@ -1,4 +1,4 @@
-"""Runs a command on macOS and Windows. linux/supervisor.py says what each name is for."""
+"""`run` on macOS and Windows. supervisor.py and survivors.py say what each name is for."""
 
 import errno
 import math
@@ -13,14 +13,7 @@ from typing import NoReturn
 
 from accmon import system
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND
-
-__all__ = [
-    "Supervisor",
-    "cpu_seconds_left",
-    "descriptor_named",
-    "end_as_interrupted",
-    "has_left_processes",
-]
+from accmon.system.portable_range_locks import RangeLocks
 
 # Windows runs no signal handler during a wait.
 _WAIT_SECONDS = 0.2
@@ -30,9 +23,9 @@ class Supervisor:
     def __init__(
         self,
         words: list[str],
-        variables: Mapping[str, str | None] | None = None,
-        on_start: Callable[[int], None] | None = None,
-        kept: Collection[int] = (),
+        variables: Mapping[str, str | None],
+        on_start: Callable[[int], None] | None,
+        kept: Collection[int],
     ) -> None:
         """The command shares our console, and so gets Ctrl-C by itself. It outlives us."""
         self.pid, self.start_error, self._status = 0, None, NOT_FOUND
@@ -41,7 +34,7 @@ class Supervisor:
         for number in system.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: self._signals.append(number))
-        environment = {**os.environ, **(variables or {})}
+        environment = {**os.environ, **variables}
         try:
             self._process = subprocess.Popen(
                 # Windows would look beside our own python.exe first, and not at all for a .bat.
@@ -69,9 +62,29 @@ class Supervisor:
                     self._process.send_signal(number)
         return self._status
 
+    def has_left_processes(self) -> bool:
+        """Only Linux tells whose an orphan was."""
+        return False
+
     def end(self, status: int) -> NoReturn:
         # A status of Windows' has 32 bits without a sign, and os._exit takes them with one.
         os._exit(status - (1 << 32) if status >> 31 else status)
+
+
+class ClaimHolder:
+    """It needs no process, since each lock names the process that it ends with."""
+
+    def __init__(self) -> None:
+        self.locks = RangeLocks()
+
+    def start(self) -> None:
+        pass
+
+    def last_as_long_as(self, pid: int, start_ticks: int, inherited: tuple[str, str]) -> None:
+        self.locks.keeper = pid, start_ticks
+
+    def let_go(self) -> None:
+        self.locks.remove()
 
 
 def descriptor_named(path: str) -> int | None:
@@ -80,11 +93,6 @@ def descriptor_named(path: str) -> int | None:
 
 def end_as_interrupted() -> NoReturn:
     os._exit(128 + signal.SIGINT)
-
-
-def has_left_processes(pid: int, age: float) -> bool:
-    """Only Linux tells whose an orphan was."""
-    return False
 
 
 def cpu_seconds_left() -> float:
