@@ -20,7 +20,8 @@ test: $(VENV)/dev.stamp
 
 # Under a minute: the logic, and one command for each library. No sshd, Slurm or browser.
 QUICK := tests/accounts tests/model tests/test_golden.py tests/cli/test_config.py \
-	tests/run/test_free.py tests/output/test_outputs.py tests/tui/test_patch.py
+	tests/cli/test_parser.py tests/run/test_free.py tests/output/test_outputs.py \
+	tests/tui/test_patch.py
 test-quick: $(VENV)/dev.stamp
 	$(BIN)/pytest -n 3 $(QUICK) $(ARGS)
 

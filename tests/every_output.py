@@ -4,11 +4,11 @@ from prometheus_client import generate_latest
 
 from accmon.model.encoding import encode
 from accmon.model.filters import Filters
-from accmon.output import spreadsheet, topology
+from accmon.output import topology
 from accmon.output.once import text
 from accmon.output.once.hosts import host_lines
 from accmon.output.prometheus import Exporter
-from accmon.output.rows import Table
+from accmon.output.rows import RowTable, csv_lines
 from accmon.output.screen import Screen
 from accmon.report.contents import Report
 from accmon.report.text import as_text
@@ -33,11 +33,11 @@ def every_output(snapshots):
     last, linked = host_state.latest, topology.linked_devices(host_state.latest)
     report = Report(snapshots[0].timestamp, last.timestamp, Filters())
     report.add(host_state.host, host_state.accounts, [])
-    devices = Table("devices")
+    devices = RowTable("devices")
     return {
         "text": text.render(last, host_state.accounts, Screen(100), False),
         "brief": "\n".join(host_lines(last, Screen(100))),
-        "csv": spreadsheet.rows(row.values() for row in devices.rows(last, devices.default_keys)),
+        "csv": csv_lines(row.values() for row in devices.rows(last, devices.default_keys)),
         "metrics": generate_latest(exporter).decode(),
         "matrix": "\n".join(topology.matrix(linked)),
         "topo": encode(topology.as_json(last)),

@@ -1,1 +1,1 @@
-"""The command line. Each command's module is imported only when it runs."""
+"""The command line. A command is a function of its name, in a module imported only when it runs."""

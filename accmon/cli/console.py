@@ -1,16 +1,21 @@
-"""Data goes to stdout, and everything else to stderr."""
+"""Talks to whoever runs the command: data on stdout, all else on stderr, and signals to stop."""
 
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
 from accmon import system
 from accmon.errors import Failure
-from accmon.formatting.text import to_ascii
+from accmon.formatting.text import shorten_middle, to_ascii
 from accmon.model.text import clean
+
+_ERASE_LINE = "\r\x1b[K"
+# A terminal has one line that is rewritten, and a log gets a new one each time.
+_TERMINAL_SECONDS, _LOG_SECONDS = 1.0, 5.0
 
 
 def needs_ascii(asked: bool, stream: TextIO | None) -> bool:
@@ -52,6 +57,37 @@ def terminal_width() -> int | None:
         return os.get_terminal_size(1).columns or None
     except OSError:
         return None
+
+
+class Progress:
+    """Says how far a slow step has come. One that is over before a line is due shows nothing."""
+
+    def __init__(self) -> None:
+        self._is_terminal = os.isatty(2)
+        self._period = _TERMINAL_SECONDS if self._is_terminal else _LOG_SECONDS
+        self._due = time.monotonic() + self._period
+        self._is_on_screen = False
+
+    def show(self, text: str) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + self._period
+        if self._is_terminal:
+            # A line that wrapped could not be erased.
+            line = shorten_middle(f"accmon: {clean(text)}", (os.get_terminal_size(2)[0] or 80) - 1)
+            print(f"{_ERASE_LINE}{line}\r", end="", file=sys.stderr, flush=True)
+            self._is_on_screen = True
+        else:
+            complain(text)
+
+    def warn(self, text: str) -> None:
+        self.close()
+        complain(text)
+
+    def close(self) -> None:
+        if self._is_on_screen:
+            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+            self._is_on_screen = False
 
 
 def on_stop_signal(handler: Callable[[int, object], None]) -> None:

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from accmon import config, system
+from accmon.cli import values
 from accmon.cli.console import complain
-from accmon.cli.options import actions, watching
 from accmon.config import Config, listed
 from accmon.errors import UsageError
 from accmon.model import secrets
+from accmon.model.settings import Settings
 
 # An @ that starts a name, unlike the one in user@host.
 _GROUP = r"(?<![^\s,])@([^\s,]*)"
@@ -27,28 +28,32 @@ def apply(options: Namespace) -> None:
     """Also leaves the file's record in `options.config`."""
     try:
         options.config = found = _read()
-        values = _values(found)
+        defaults = _defaults_in(found)
     except UsageError as error:
         if options.command != "run":
             raise
         # The command may have waited for days in a scheduler's queue.
         complain(f"{error}\nThe file is ignored.")
-        options.config, found, values = Config(), Config(), {}
+        options.config, found, defaults = Config(), Config(), {}
     # Over ssh, the last line of stderr is taken for the reason why the JSON stopped.
     if options.command == "events" or not options.json:
         _warn_if_others_can_read(found)
     if options.json or options.csv:
         # What a script reads must not depend on who runs it.
-        values.pop("ascii", None)
-        values.pop("price", None)
+        defaults.pop("ascii", None)
+        defaults.pop("price", None)
     if options.demo:
         # Nobody else is to hear of a simulated machine, unless that is typed.
-        values.pop("notify", None)
-        values.pop("exec", None)
+        defaults.pop("notify", None)
+        defaults.pop("exec", None)
     if options.command in _WITHOUT_INTERVAL:
-        values.pop("interval", None)
-    vars(options).update({key: values[key] for key in values.keys() - options.given})
-    options.has_interval = options.has_interval or "interval" in values
+        defaults.pop("interval", None)
+    if options.command == "run" and isinstance(interval := defaults.get("interval"), float):
+        # The file's interval is for watching a machine, and could outlast the command.
+        defaults["interval"] = min(interval, Settings().interval)
+    for key, value in defaults.items():
+        if vars(options).get(key) in (None, False):
+            setattr(options, key, value)
     options.host = [_with_groups(found, text) for text in options.host]
 
 
@@ -73,7 +78,7 @@ def _warn_if_others_can_read(found: Config) -> None:
         complain(f"other users can read the config file, and it holds {secret}. Run: {fix}")
 
 
-def _values(found: Config) -> dict[str, object]:
+def _defaults_in(found: Config) -> dict[str, object]:
     """By the name of their option, and checked as what is typed is."""
 
     def checked(key: str, convert: Callable[[str], _Value], value: object) -> _Value:
@@ -82,27 +87,26 @@ def _values(found: Config) -> dict[str, object]:
         except (ArgumentTypeError, UsageError) as error:
             raise found.refusal(key, str(error).removeprefix("--price ")) from None
 
-    values: dict[str, object] = {"ascii": True} if found.ascii else {}
+    defaults: dict[str, object] = {"ascii": True} if found.ascii else {}
     if found.interval is not None:
-        convert = watching.OPTIONS["--interval"].convert
-        values["interval"] = checked("interval", convert, found.interval)
+        defaults["interval"] = checked("interval", values.interval, found.interval)
     if found.price is not None:
         from accmon.report.price import parse_price
 
         # As text, 1.125 could be a thousand and more. As a TOML number, it cannot.
         price = found.price if isinstance(found.price, str) else f"{found.price:f}"
         checked("price", parse_price, price)
-        values["price"] = price
+        defaults["price"] = price
     if on := listed(found.events.on):
-        values["on"] = [
-            kind for each in on for kind in checked("events.on", actions.kinds_in, each)
+        defaults["on"] = [
+            kind for each in on for kind in checked("events.on", values.event_kinds, each)
         ]
     if urls := listed(found.events.notify):
-        hooks = (checked("events.notify", actions.webhooks_in, url) for url in urls)
-        values["notify"] = [hook for each in hooks for hook in each]
+        hooks = (checked("events.notify", values.webhooks, url) for url in urls)
+        defaults["notify"] = [hook for each in hooks for hook in each]
     if found.events.exec is not None:
-        values["exec"] = checked("events.exec", actions.command_in, found.events.exec)
-    return values
+        defaults["exec"] = checked("events.exec", values.shell_command, found.events.exec)
+    return defaults
 
 
 def _with_groups(found: Config, text: str) -> str:

@@ -25,8 +25,8 @@ def main(words: list[str]) -> int:
         complain(f"no log is kept: ACCMON_LOG cannot be written ({error.strerror})")
     try:
         defaults.apply(options)
-        command = import_module(f"accmon.cli.{options.command or 'monitor'}")
-        status: int = command.main(options)
+        module = import_module(f"accmon.cli.{options.module}")
+        status: int = getattr(module, options.command or "monitor")(options)
     except Failure as failure:
         complain(str(failure))
         return failure.status

@@ -1,21 +1,17 @@
-"""`accmon run` and `accmon free`."""
+"""`accmon run` and `accmon free`. Each imports its own part, so that a command starts soon."""
 
 import sys
 from argparse import Namespace
 from typing import NoReturn
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from accmon.cli import moments
 from accmon.cli.console import complain, emit, needs_ascii
 from accmon.cli.sources import filters_of, open_source, settings_of
 from accmon.errors import UsageError
 from accmon.model.encoding import encode
-from accmon.model.settings import Settings
 from accmon.model.snapshot import SCHEMA, Device
-from accmon.run.launch import launch
-from accmon.run.plan import DeviceRequest, RunPlan, bytes_in
+from accmon.run.plan import DeviceRequest, RunPlan
 
 
 class FreeDevices(Struct):
@@ -27,22 +23,20 @@ class FreeDevices(Struct):
     devices: list[Device]
 
 
-def main(options: Namespace) -> NoReturn:
+def run(options: Namespace) -> NoReturn:
+    from accmon.run.launch import launch
+
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise UsageError("name a command: accmon run -- COMMAND")
-    needs_gpus = options.wait or options.memory is not None or options.timeout is not None
+    needs_gpus = options.wait or options.memory or options.timeout
     if needs_gpus and not options.gpus:
         raise UsageError("--memory, --wait and --timeout need --gpus, as in --gpus 1")
-    settings = settings_of(options)
-    if "interval" not in options.given:
-        # The config file's interval is for watching a machine, and could outlast the command.
-        settings = replace(settings, interval=min(settings.interval, Settings().interval))
     plan = RunPlan(
         words=words,
         request=_request_of(options) if options.gpus else None,
         report_path=options.report,
-        settings=settings,
+        settings=settings_of(options),
         filters=filters_of(options),
         ascii=needs_ascii(options.ascii, sys.stderr),
     )
@@ -50,7 +44,6 @@ def main(options: Namespace) -> NoReturn:
 
 
 def free(options: Namespace) -> int:
-    # The command of `run` must not wait for this import.
     from accmon.run.chooser import choose, choose_here
 
     if options.demo:
@@ -79,17 +72,13 @@ def free(options: Namespace) -> int:
 
 
 def _request_of(options: Namespace) -> DeviceRequest:
-    if options.timeout is not None and not options.wait:
+    if options.timeout and not options.wait:
         raise UsageError("--timeout needs --wait")
-    try:
-        memory = None if options.memory is None else bytes_in(options.memory)
-    except ValueError as error:
-        raise UsageError(f"--memory: {error}") from None
     return DeviceRequest(
         count=options.gpus,
-        memory=memory,
+        memory=options.memory,
         filters=filters_of(options),
         wait=options.wait,
-        timeout=None if options.timeout is None else moments.length("--timeout", options.timeout),
+        timeout=options.timeout,
         for_command=options.command == "run",
     )

@@ -2,26 +2,17 @@
 
 import threading
 from argparse import Namespace
+from contextlib import closing
 
 from accmon.cli.console import StopRequest, complain
 from accmon.cli.sources import filters_of, open_source
-from accmon.errors import Failure, UsageError
-from accmon.model.text import is_port
-
-_LOOPBACK = "127.0.0.1"
+from accmon.errors import Failure
 
 
-def _address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not is_port(port):
-        raise UsageError(f"--listen {text}: give a port, or an address such as 127.0.0.1:9739")
-    return host.strip("[]") or _LOOPBACK, int(port)
-
-
-def main(options: Namespace) -> int:
-    host, port = _address(options.listen)
-    source = open_source(options)
-    try:
+def serve(options: Namespace) -> int:
+    host, port = options.listen
+    shown = f"[{host}]" if ":" in host else host
+    with closing(open_source(options)) as source:
         # Imported only now, so that the collector starts meanwhile and is forked without it.
         from prometheus_client import CollectorRegistry, make_wsgi_app
 
@@ -37,10 +28,9 @@ def main(options: Namespace) -> int:
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or "that is no host name"
             raise Failure(
-                f"cannot listen on {options.listen}: {cause}. Give --listen another."
+                f"cannot listen on {shown}:{port}: {cause}. Give --listen another."
             ) from None
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        shown = f"[{host}]" if ":" in host else host
         complain(f"serving http://{shown}:{server.server_port}/metrics, with no authentication")
         if exporter.withholds_jobs() and not options.demo:
             complain(
@@ -49,6 +39,4 @@ def main(options: Namespace) -> int:
             )
         while not stop.made:
             exporter.update(1.0)
-    finally:
-        source.close()
     return 0

@@ -1,4 +1,4 @@
-"""Turns the shared options into a source and filters."""
+"""Turns the shared options into a source and filters, and says where those leave no device."""
 
 import math
 import threading
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
+from accmon.model.snapshot import Snapshot
 from accmon.sources.base import Source
 
 # Each snapshot of a busy host costs the view about 3 ms, so these take a third of a core.
@@ -21,7 +22,10 @@ def filters_of(options: Namespace) -> Filters:
 
 def settings_of(options: Namespace) -> Settings:
     return Settings(
-        options.interval, options.gpm, tuple(options.tpu_address), tuple(options.vendor)
+        options.interval or Settings().interval,
+        options.gpm,
+        tuple(options.tpu_address),
+        tuple(options.vendor),
     )
 
 
@@ -43,10 +47,22 @@ def open_source(options: Namespace, for_view: bool = False, **more: float) -> So
     if hosts := hosts_of(options):
         from accmon.sources.ssh import SshSource
 
-        if for_view and not options.has_interval:
+        if for_view and options.interval is None:
             settings = replace(settings, interval=math.ceil(len(hosts) / _VIEWED_HOSTS_A_SECOND))
         return SshSource(hosts, settings, options.remote_command)
     from accmon.sources.local import LocalSource
 
-    settings = replace(settings, for_view=for_view)
     return LocalSource(settings, "fork" if threading.active_count() == 1 else "spawn")
+
+
+def why_devices_lack(whole: Snapshot, filters: Filters, is_of_many: bool) -> str | None:
+    """None where the filters find what they name. `whole` is from before them."""
+    # Across hosts, it is no surprise that some lack one of the devices that were named.
+    if any(map(filters.wants_device, whole.devices)) and (
+        is_of_many or not filters.unmatched(whole)
+    ):
+        return None
+    # Imported late, since JSON of a machine with devices needs no phrase.
+    from accmon.output.phrases import why_none_listed
+
+    return why_none_listed(whole, filters)

@@ -1,5 +1,6 @@
 """Prometheus metrics, derived from the model's declarations. An unknown value has no series."""
 
+import re
 import threading
 import time
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
-from accmon import system
+from accmon import log, system
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.hosts import Fleet, HostState
 from accmon.accounts.job import JobAccount
@@ -20,12 +21,13 @@ from accmon.model.metrics import Metric, metrics_of
 from accmon.model.snapshot import VERDICTS, Device, Host, Instance, Job, Snapshot
 from accmon.model.text import clean
 from accmon.sources.base import Source
-from accmon.system.hidepid import hides_processes
+from accmon.system.files import read_bytes, system_path
 
 # A label that is None is left out.
 Labels = dict[str, str | None]
 
 _QUANTILES = {"50": "p50_seconds", "90": "p90_seconds", "95": "p95_seconds", "99.9": "p999_seconds"}
+_MOST_MOUNTS_BYTES = 16 << 20
 
 # Series that no field of the model declares. A name that ends in _total is a counter.
 OWN_SERIES = {
@@ -143,7 +145,7 @@ class Exporter(Collector):
 
     def withholds_jobs(self) -> bool:
         """Any local user can scrape, and must not learn what /proc keeps from them."""
-        return not self._filters.by_owner and hides_processes()
+        return not self._filters.by_owner and _hides_processes()
 
     def collect(self) -> Iterable[Family]:
         page, withholds_jobs = _Page(), self.withholds_jobs()
@@ -234,3 +236,22 @@ def _add_job(page: _Page, accounts: HostAccounts, account: JobAccount, labels: L
     # No series of 0: a rule that lacks its readings has not found the job healthy.
     for finding in accounts.standing_findings(account):
         page.add("job_finding", labels | {"finding": finding.kind}, 1)
+
+
+def _hides_processes() -> bool:
+    """Whether /proc is mounted with hidepid. True also where the look fails."""
+    # A container that shares the host's pids has a /proc of its own, and pid 1 has the host's.
+    return any(map(_has_hidepid, ("self", "1")))
+
+
+def _has_hidepid(process: str) -> bool:
+    try:
+        mounts = read_bytes(system_path(f"/proc/{process}/mounts"), _MOST_MOUNTS_BYTES)
+    except (FileNotFoundError, PermissionError):
+        # There is no /proc, or pid 1 is hidden, which our own mounts then show.
+        return False
+    except OSError as error:
+        log.exception("reading the mounts", error)
+        return True
+    # The last lies on top. The kernel lists the option only where it is on.
+    return any(b"hidepid=" in each for each in re.findall(rb" /proc proc (\S+)", mounts)[-1:])

@@ -1,13 +1,21 @@
-"""A snapshot as rows of devices, processes or jobs, under the JSON's keys."""
+"""A snapshot's devices, processes or jobs as rows under the JSON's keys: for CSV and --format."""
 
+import csv
+import io
+import re
 from collections.abc import Iterable, Sequence
+from string import Formatter
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from accmon.errors import UsageError
+from accmon.formatting import units
+from accmon.formatting.text import DASH, width
 from accmon.model.encoding import encode
+from accmon.model.metrics import unit_of
 from accmon.model.snapshot import Device, Job, Process, Snapshot
+from accmon.model.text import clean
 
 Row = dict[str, object]
 
@@ -31,9 +39,14 @@ _SUGGESTIONS = {
     "utilization.memory": "memory_bandwidth_percent",
 }
 _LONGEST_KEY = 60
+# The part of Python's format specification that suits any value, and `h` for people's units.
+_SPECIFICATION = re.compile(
+    r"(?P<align>[<>]?)(?P<cells>[1-9][0-9]{0,2})?(?:\.(?P<digits>[0-9])f|(?P<human>h))?"
+)
+_ESCAPES = {r"\t": "\t", r"\n": "\n", "\\\\": "\\"}
 
 
-class Table(NamedTuple):
+class RowTable(NamedTuple):
     name: str
 
     @property
@@ -64,7 +77,7 @@ class Table(NamedTuple):
             # People leave out the unit.
             *(each for each in self.keys if each.rpartition("_")[0] == key.replace(".", "_")),
         ]
-        if not near and (others := [name for name in _RECORDS if key in Table(name).keys]):
+        if not near and (others := [name for name in _RECORDS if key in RowTable(name).keys]):
             return f"It is a key of --table {' and of --table '.join(others)}."
         if near := near or get_close_matches(key.replace(".", "_"), self.keys, 1):
             return f"Did you mean {near[0]}?"
@@ -85,3 +98,95 @@ class Table(NamedTuple):
             return encode(found) if key in _ON_REQUEST and not isinstance(found, bool) else found
 
         return [{key: value(each, key) for key in keys} for each in getattr(snapshot, self.name)]
+
+    def as_csv(self, snapshot: Snapshot, keys: Sequence[str]) -> str:
+        return csv_lines([row[key] for key in keys] for row in self.rows(snapshot, keys))
+
+
+def csv_lines(table: Iterable[Iterable[object]]) -> str:
+    """An unknown value is an empty cell, and text stays text in a spreadsheet."""
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(map(_cell, row) for row in table)
+    return buffer.getvalue()
+
+
+class Template:
+    """--format. Unlike str.format, it reaches a row's keys and nothing behind them."""
+
+    def __init__(self, text: str, table: RowTable) -> None:
+        try:
+            pieces = list(Formatter().parse(text))
+        except ValueError:
+            raise UsageError("--format: a brace has no partner; write {{ or }} for one") from None
+        self._table = table
+        self._parts: list[str | _Field] = []
+        for literal, key, specification, conversion in pieces:
+            self._parts.append(re.sub(r"\\[tn\\]", lambda found: _ESCAPES[found[0]], literal))
+            if key is not None:
+                table.require([key], "--format")
+                self._parts.append(_field(key, specification or "", conversion))
+        self._keys = [part.key for part in self._parts if isinstance(part, _Field)]
+        if not self._keys:
+            raise UsageError(
+                "--format names no key, as '{index} {name}' does. "
+                "For CSV, give --csv, with --fields and --no-header."
+            )
+
+    def lines(self, snapshot: Snapshot) -> str:
+        return "".join(
+            part if isinstance(part, str) else part.text(row[part.key])
+            for row in self._table.rows(snapshot, self._keys)
+            for part in (*self._parts, "\n")
+        )
+
+
+class _Field(NamedTuple):
+    key: str
+    align: str
+    cells: int
+    digits: str | None
+    human: bool
+
+    def text(self, value: object) -> str:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if value is None:
+            text = DASH
+        elif self.human:
+            text = units.by_key(self.key)(value)
+        else:
+            text = (
+                format(value, f".{self.digits}f")
+                if self.digits and is_number
+                else str(_plain(value))
+            )
+        padding = " " * (self.cells - width(text))
+        is_right = self.align == ">" if self.align else is_number or unit_of(self.key)
+        return padding + text if is_right else text + padding
+
+
+def _field(key: str, specification: str, conversion: str | None) -> _Field:
+    if conversion or not (found := _SPECIFICATION.fullmatch(specification)):
+        raise UsageError(
+            f"--format: after {key} may come a width up to 999 (:8, :<8 or :>8), "
+            "and then decimals (:.1f) or h for units (:h)"
+        )
+    return _Field(
+        key, found["align"], int(found["cells"] or 0), found["digits"], bool(found["human"])
+    )
+
+
+def _cell(value: object) -> object:
+    value = _plain(value)
+    # A spreadsheet would run a cell that starts like a formula.
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + value
+    return value
+
+
+def _plain(value: object) -> object:
+    """A value of the JSON as a number, or as text that is safe to show."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, tuple):
+        value = "|".join(value) or "none"
+    return clean(value) if isinstance(value, str) else value

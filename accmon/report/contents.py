@@ -16,8 +16,8 @@ from accmon.model.events import Event
 from accmon.model.filters import Filters
 from accmon.model.snapshot import SCHEMA, Job
 from accmon.model.times import instant
-from accmon.output import spreadsheet
 from accmon.output.job_columns import JobRow, told_apart
+from accmon.output.rows import csv_lines
 from accmon.report.price import Price
 
 # The CSV columns that follow `simulated`, in order. A new one goes at the end.
@@ -138,7 +138,7 @@ class Report:
         header = [key for key in keys if key not in (*_LATER_COLUMNS, "missing")]
         header += ["simulated", *(key for key in _LATER_COLUMNS if key in keys)]
         rows = [row | {"simulated": self.simulated} for row in rows]
-        return spreadsheet.rows([header, *([row[key] for key in header] for row in rows)])
+        return csv_lines([header, *([row[key] for key in header] for row in rows)])
 
     def _cost(self, joules: float | None) -> dict[str, object]:
         return {"cost": self.price.cost(joules) if self.price else None}

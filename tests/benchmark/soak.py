@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 import accmon
 from accmon.accounts.events import EventFinder
-from accmon.actions.command import Command
 from accmon.collector.collector import Collector
 from accmon.model.encoding import encode
 from accmon.model.events import KINDS
@@ -22,6 +21,7 @@ from accmon.model.filters import Filters
 from accmon.model.settings import Settings
 from accmon.model.times import instant
 from accmon.model.wire import decode
+from accmon.output.actions import ShellAction
 from accmon.output.events import notice_of
 from accmon.output.prometheus import Exporter
 from accmon.recording.recorder import Recorder
@@ -88,7 +88,7 @@ async def soak_in_view(directory, snapshots):
 async def consume(directory, snapshots, view):
     scraped = Given([])
     exporter, own = Exporter(scraped, Filters()), psutil.Process()
-    finder, action, told = EventFinder(kinds=frozenset(KINDS)), Command("true", print), 0
+    finder, action, told = EventFinder(kinds=frozenset(KINDS)), ShellAction("true", print), 0
     print_table(["Day", "RSS in MiB", "Descriptors", "Threads", "Events acted on"], [])
     with closing(Recorder(str(directory / "soak.db"), 30 * DAY)) as recorder:
         for tick, snapshot in enumerate(snapshots, 2):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from accmon import config
 from accmon.cli import defaults, parser
+from accmon.cli.sources import settings_of
 from accmon.errors import UsageError
 from accmon.sources.hostnames import gather
 from tests.machine import REPOSITORY
@@ -41,6 +42,10 @@ def test_the_example_works_as_notepad_saves_it_and_an_option_beats_it(machine):
     configure(machine, EXAMPLE.replace("\n", "\r\n").encode("utf-8-sig"))
     assert machine.snapshot("--demo")["interval_seconds"] == 2
     assert machine.snapshot("--demo", "--interval", 1)["interval_seconds"] == 1
+
+
+def test_variables_name_another_file_or_none(machine):
+    configure(machine, "interval = 2")
     machine.env["XDG_CONFIG_HOME"] = str(configure(machine, "interval = 3", "xdg").parent.parent)
     assert machine.snapshot("--demo")["interval_seconds"] == 3
     machine.env["ACCMON_CONFIG"] = "/dev/null"
@@ -84,7 +89,7 @@ def colours_on(terminal):
     return {cell.fg for row in terminal.screen.buffer.values() for cell in row.values()}
 
 
-def test_the_live_view_takes_its_look_and_columns_from_it(machine):
+def test_the_live_view_takes_its_layout_and_columns_from_it(machine):
     configure(machine, EXAMPLE.replace('"compact"', '"panels"'))
     terminal = machine.terminal("--demo", size=(160, 60))
     titles = r"GPU. +PID +USER +GPU MEM +COMMAND\n"
@@ -93,11 +98,15 @@ def test_the_live_view_takes_its_look_and_columns_from_it(machine):
     terminal.send("2")
     terminal.wait_until(lambda text: re.search(r"JOB +USER +ON +TIME +VERDICT", text))
 
+
+def test_the_live_view_takes_its_look_from_it(machine):
     configure(machine, 'color = false\nascii = true\n[view]\nlayout = "lines"')
     terminal = machine.terminal("--demo", size=(160, 60))
     assert terminal.wait_for("TEMP", "UTIL", "COMMAND", "q quit").isascii()
     assert colours_on(terminal) == {"default"}
 
+
+def test_the_live_view_refuses_a_column_that_it_lacks(machine):
     configure(machine, '[view]\njob_columns = ["jbo"]')
     terminal = machine.terminal("--demo", size=(200, 24))
     assert terminal.exit_status() == 2
@@ -108,6 +117,20 @@ def test_letter_case_and_quotes_around_a_number_make_no_difference(options_with)
     typed = EXAMPLE.replace("interval = 2", 'Interval = "2"').replace("[view]", "[VIEW]")
     typed = typed.replace('"compact"', '"Compact"').replace("job_columns", "job-columns")
     assert options_with(typed).config == options_with(EXAMPLE).config
+
+
+@pytest.mark.parametrize(
+    ("in_file", "words", "seconds"),
+    [
+        (60, "record", 60),
+        (60, "doctor", 1),
+        (60, "run true", 1),
+        (0.5, "run true", 0.5),
+        (0.5, "run --interval 60 true", 60),
+    ],
+)
+def test_its_interval_slows_only_what_watches_a_machine(options_with, in_file, words, seconds):
+    assert settings_of(options_with(f"interval = {in_file}", *words.split())).interval == seconds
 
 
 def test_groups_expand_among_other_hosts(options_with):

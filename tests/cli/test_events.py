@@ -256,10 +256,13 @@ def test_a_signal_does_not_wait_long_for_a_hung_webhook_and_says_what_is_lost(ma
     assert (status, "not finished for 1 event" in stderr) == (143, True)
 
 
-def test_it_ends_with_its_reader_but_a_full_disk_stops_no_action(machine, driver):
+def test_it_ends_with_its_reader(machine, driver):
     events = watch(machine)
     events.process.stdout.close()
     assert events.process.wait(PATIENCE) == 0
+
+
+def test_a_full_disk_stops_no_action(machine):
     server = WebhookServer(machine)
     with open("/dev/full", "w") as full:
         options = "events", "--demo", "--count", 2, "--notify", server.url

@@ -1,25 +1,18 @@
-"""--table, --fields, --no-header and --format, the docs' examples of them, and --help."""
+"""--table, --fields, --no-header and --format, and the docs' examples of them."""
 
 import csv
 import json
-import random
 import re
 import shlex
-from contextlib import suppress
 
 import pytest
 
 from accmon.cli import parser
-from accmon.errors import UsageError
-from accmon.output.rows import Table
-from accmon.output.template import Template
+from accmon.output.rows import RowTable, Template
 from tests.machine import REPOSITORY
-from tests.snapshots import gpu, process, snapshot
+from tests.output.test_rows import SAMPLE
+from tests.snapshots import write_lines
 from tests.standins.nvml import GIB, uuid
-
-SAMPLE = snapshot(
-    0, [gpu(0, 90, power_watts=61.25), gpu(1, None)], [process("a", command="=\x1b{x}")]
-)
 
 
 def test_fields_choose_the_columns_of_csv_and_of_text(machine, driver):
@@ -65,67 +58,6 @@ def test_without_once_a_template_streams_also_on_a_terminal(machine):
 
 
 @pytest.mark.parametrize(
-    ("template", "lines"),
-    [
-        ("{utilization_percent}%", ["90%", "–%"]),
-        (
-            "{index:3}|{utilization_percent:4.1f}|{name:9}|",
-            ["  0|90.0|Test GPU |", "  1|   –|Test GPU |"],
-        ),
-        ("{index:<2}{state:>3} {power_watts:.0f}", ["0  ok 61", "1  ok 100"]),
-        (r"{{{host}}}\t{memory_total_bytes:9h}", ["{node}\t 40.0 GiB"] * 2),
-        ("{simulated} {throttle_reasons} {name:.1f}", ["false none Test GPU"] * 2),
-    ],
-)
-def test_a_template_gives_a_line_for_each_row(template, lines):
-    assert Template(template, Table("devices")).lines(SAMPLE).splitlines() == lines
-
-
-def test_outside_text_in_a_template_stays_text():
-    assert Template("{command}", Table("processes")).lines(SAMPLE) == "=\\x1b{x}\n"
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        *("{name.__class__}", "{name[0]}", "{missing[x]}", "{0}", "{}", "{name!r}", "{label}"),
-        *("{index:{index}}", "{index:9999999999}", "{index:c}", "{__class__}", "{index", "}"),
-    ],
-)
-def test_a_template_reaches_keys_and_nothing_else(template):
-    with pytest.raises(UsageError):
-        Template(template, Table("devices"))
-
-
-def test_any_template_is_refused_or_works():
-    chance, worked = random.Random(1), 0
-    pieces = [*"{{}}::<>.!h1f9[]\\", "{index", "{name", "{fan_percent", "{xids", "}", "}"]
-    for _ in range(5000):
-        with suppress(UsageError):
-            template = Template("".join(chance.choices(pieces, k=4)), Table("devices"))
-            worked += template.lines(SAMPLE).count("\n") == 2
-    assert worked > 100
-
-
-@pytest.mark.parametrize(
-    ("key", "advice"),
-    [
-        ("utilisation_percent", "Did you mean utilization_percent?"),
-        ("memory.used", "Did you mean memory_used_bytes?"),
-        ("temperature.gpu", "Did you mean temperature_celsius?"),
-        ("Index", "Did you mean index?"),
-        ("uuid", "Did you mean id?"),
-        ("pid", "--table processes"),
-        ("z" * 100_000, "Their keys are time, host"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_a_misspelt_key_is_refused_with_the_nearest(key, advice):
-    with pytest.raises(UsageError, match=re.escape(advice)):
-        Table("devices").require([key], "--fields")
-
-
-@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ("--csv --fields index,memory_fre_bytes", "memory_free_bytes?"),
@@ -141,9 +73,13 @@ def test_wrong_usage_prints_nothing(machine, arguments, words):
     assert (words in done.stderr, done.stdout) == (True, "")
 
 
-def test_report_has_tables_of_its_own():
-    tables = (parser.parse(words.split()).table for words in ("report", "--table users report", ""))
-    assert list(tables) == ["jobs", "users", None]
+def test_report_has_tables_of_its_own(machine):
+    assert parser.parse(["--table", "users", "report"]).table == "users"
+    assert parser.parse([]).table is None
+    path = write_lines(machine.directory / "a.jsonl", [SAMPLE])
+    usual = machine.accmon("report", path, "--csv").stdout
+    assert usual == machine.accmon("report", path, "--csv", "--table", "jobs").stdout
+    assert usual != machine.accmon("report", path, "--csv", "--table", "users").stdout
 
 
 def test_the_docs_examples_and_keys_are_accepted(machine):
@@ -154,7 +90,7 @@ def test_the_docs_examples_and_keys_are_accepted(machine):
     assert len(examples) >= 8
     for example in examples:
         options = parser.parse(shlex.split(example))
-        table = Table(options.table or "devices")
+        table = RowTable(options.table or "devices")
         table.require(options.fields, "--fields")
         assert options.format is None or Template(options.format, table).lines(SAMPLE) is not None
     translated = re.findall(
@@ -162,16 +98,4 @@ def test_the_docs_examples_and_keys_are_accepted(machine):
     )
     keys = re.findall(r"`(\w+)`", " ".join(translated))
     assert len(keys) > 20
-    Table("devices").require(keys, "the docs")
-
-
-@pytest.mark.parametrize("command", parser._COMMANDS)
-def test_help_fits_80_columns_and_has_every_option_under_a_heading(command, capsys):
-    with pytest.raises(SystemExit):
-        parser.parse([command, "--help"] if command else ["--help"])
-    text = capsys.readouterr().out
-    assert max(map(len, text.splitlines())) <= 80
-    hidden = {"--heartbeat", "--readonly"} if command else {"--heartbeat"}
-    listed = re.findall(r"^  (--[\w-]+)", text, re.M)
-    assert set(listed) - {"--version"} == set(parser._options_of(command)) - hidden
-    assert max(section.count("\n  -") for section in text.split("\n\n")) <= 8
+    RowTable("devices").require(keys, "the docs")

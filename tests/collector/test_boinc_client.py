@@ -41,7 +41,7 @@ WATCHER = f"""
 import os, sys, encodings.ascii, encodings.idna, encodings.unicode_escape
 import accmon.vendors.nvidia.reader.driver, accmon.vendors.tpu.reader.driver
 import accmon.cli.defaults, accmon.cli.parser, accmon.model.wire
-import accmon.cli.main, accmon.cli.monitor, accmon.cli.snapshots, accmon.collector.main
+import accmon.cli.main, accmon.cli.monitor, accmon.sources.default_recording, accmon.collector.main
 import accmon.accounts.hosts, accmon.output.phrases, accmon.sources.local, ctypes, psutil
 accmon.cli.parser.parse([])
 os.setgroups([]); os.setgid({WATCHER_UID}); os.setuid({WATCHER_UID})

@@ -15,10 +15,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accmon.actions import base, command, notify, posting, webhooks
 from accmon.cli.console import complain
 from accmon.model.events import Event
 from accmon.model.snapshot import Job
+from accmon.output import actions, notify, webhooks
 from accmon.output.events import notice_of
 from tests.machine import REPOSITORY
 from tests.snapshots import START
@@ -36,7 +36,7 @@ PINGS = "<!channel> <@U123> @everyone @here [a](https://b.example) R&D é"
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(command, "HEAD_START_SECONDS", 0.01)
+    monkeypatch.setattr(actions, "_HEAD_START_SECONDS", 0.01)
 
 
 def notice(text="GPU 0: free", kind="device_free", status=None):
@@ -162,7 +162,7 @@ def test_at_the_end_a_lasting_failure_is_given_up_without_the_secret(
     machine, monkeypatch, capsys, answer, words, is_retried
 ):
     if answer == "hang":
-        monkeypatch.setattr(posting, "ANSWER_SECONDS", 0.1)
+        monkeypatch.setattr(notify, "_ANSWER_SECONDS", 0.1)
     server = WebhookServer(machine, answer)
     assert not send(server.url + SLACK)
     server.wait(1 + is_retried)
@@ -332,8 +332,8 @@ def test_what_waits_for_a_fuller_message_goes_when_the_watching_ends(machine):
 
 
 def test_commands_run_in_order(monkeypatch, tmp_path):
-    monkeypatch.setattr(command, "HEAD_START_SECONDS", PATIENCE)
-    action = command.Command(
+    monkeypatch.setattr(actions, "_HEAD_START_SECONDS", PATIENCE)
+    action = actions.ShellAction(
         f'sleep 0.0$((9 - ACCMON_TEXT * 3)); echo "$ACCMON_TEXT" >> {tmp_path}/a', complain
     )
     monkeypatch.setattr("sys.stderr", None)
@@ -343,10 +343,12 @@ def test_commands_run_in_order(monkeypatch, tmp_path):
 
 
 def test_hung_commands_are_bounded_and_what_is_skipped_is_counted(monkeypatch, tmp_path, capfd):
-    monkeypatch.setattr(command, "MOST_AT_ONCE", 3)
-    monkeypatch.setattr(base, "MOST_WAITING", 10)
+    monkeypatch.setattr(actions, "_MOST_AT_ONCE", 3)
+    monkeypatch.setattr(actions, "_MOST_WAITING", 10)
     ran, gate = tmp_path / "ran", tmp_path / "gate"
-    action = command.Command(f"echo >> {ran}; until [ -e {gate} ]; do sleep 0.05; done", complain)
+    action = actions.ShellAction(
+        f"echo >> {ran}; until [ -e {gate} ]; do sleep 0.05; done", complain
+    )
 
     def count():
         with suppress(FileNotFoundError):

@@ -1,22 +1,18 @@
-"""--once, --json, --csv, the filters, and the command line around them."""
+"""--once, --json, --csv, and the filters."""
 
 import csv
 import getpass
 import io
 import json
-import re
-import shutil
 import subprocess
-import sys
 
 import psutil
 import pytest
 
-from accmon import __version__
-from tests.machine import ACCMON, REPOSITORY
+from tests.machine import REPOSITORY
 from tests.reference import render
 from tests.standins.nvml import GIB, uuid
-from tests.terminal import Terminal, wait_for
+from tests.terminal import wait_for
 
 NASTY = "\x1b[31m\x1b]0;title\x07[/red]\n\u202e\x9b"
 
@@ -123,44 +119,6 @@ def test_a_full_disk_is_an_error(machine, driver):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ("--interval 0.01", "0.1 to 3600"),
-        ("--interval nan", "0.1 to 3600"),
-        ("--json --count 0", "above 0"),
-        ("--count 2", "--json or --csv"),
-        ("--json --csv", "choose one"),
-        ("--pid x", "whole number"),
-        ("--demo --host a", "--demo"),
-        ("--csv doctor", "does not apply"),
-        ("doctor --csv", "does not apply"),
-        ("--keep=3d", "does not apply"),
-        ("--nonsense", "unrecognized"),
-        ("--devices 0", "unrecognized arguments: --devices; did you mean --device?"),
-        ("-i 0 --once", "unrecognized arguments: -i; see `accmon --help`"),
-        ("--gpu 2 free", "did you mean --gpus?"),
-        ("free --gpu=2", "did you mean --gpus?"),
-        ("free 2", "unrecognized arguments: 2; see `accmon free --help`"),
-        ("--tpu-address localhost", "HOST:PORT"),
-        ("record -", "needs a file"),
-        ("replay -", "keys from stdin"),
-        ("run", "name a command"),
-        ("record --keep soon", "length of time"),
-        ("record --demo", "name a FILE"),
-        ("report --since yesterday", "ISO date"),
-        ("report --since 1h --until 2h", "later than"),
-        ("serve --listen nowhere", "give a port"),
-        ("--host=-oProxyCommand=x", "not a host name"),
-        ("--hostfile /no/such/file", "cannot read"),
-    ],
-)
-def test_wrong_usage_names_the_cause(machine, arguments, words):
-    done = machine.accmon(*arguments.split(), status=2)
-    assert words in done.stderr
-    assert done.stdout == ""
-
-
-@pytest.mark.parametrize(
     ("command", "with_some", "with_none"),
     [("--once", 0, 1), ("topo", 0, 1), ("doctor", 0, 2), ("free", 1, 1)],
 )
@@ -170,17 +128,6 @@ def test_a_device_that_matches_nothing_is_named(machine, command, with_some, wit
     for devices, status in (("0,9", with_some), ("9", with_none)):
         done = machine.accmon(command, "--device", devices, status=status)
         assert done.stderr == "accmon: No device matches --device 9. The indices here are 0-1.\n"
-
-
-def test_options_count_before_and_after_the_command(machine):
-    machine.gpus(3)
-    devices = machine.json("--device", 0, "topo", "--device", 2)["devices"]
-    assert [each["index"] for each in devices] == [0, 2]
-
-
-def test_python_m_gives_the_version(machine):
-    command = [sys.executable, "-m", "accmon", "--version"]
-    assert subprocess.check_output(command, text=True, cwd="/") == f"accmon {__version__}\n"
 
 
 @pytest.mark.parametrize(("mistake", "status"), [("--help", 0), ("--no-such-option", 2)])
@@ -219,64 +166,6 @@ def test_the_one_shot_path_imports_nothing_heavy(machine, driver):
         "asyncio",
     }
     assert not heavy & imported
-
-
-@pytest.mark.skipif(not shutil.which("bash"), reason="no bash here")
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ("rep", "report replay"),
-        ("record --k", "--keep"),
-        ("events --on job", "job_started job_ended"),
-        ("--vendor a", "amd all"),
-        ("--f", "--fields --format"),
-        ("--fields memory_f", "memory_free_bytes"),
-        ("--table ''", "devices processes jobs"),
-        ("report --table ''", "jobs devices users"),
-    ],
-)
-def test_bash_completes_commands_and_options(machine, typed, expected):
-    script = (
-        f'eval "$({ACCMON} completion bash)"; COMP_WORDS=(accmon {typed}); '
-        f'COMP_CWORD={len(typed.split())}; _shtab_accmon; echo "${{COMPREPLY[@]}}"'
-    )
-    assert subprocess.check_output(["bash", "-c", script], text=True).split() == expected.split()
-
-
-@pytest.mark.parametrize(
-    ("shell", "setup"),
-    [("zsh", "fpath=(~ $fpath); autoload compinit; compinit -uD"), ("tcsh", "source _accmon")],
-    ids=["zsh", "tcsh"],
-)
-def test_other_shells_complete_a_command_and_a_choice(machine, shell, setup):
-    if not shutil.which(shell):
-        pytest.skip(f"{shell} is not installed")
-    (machine.directory / "_accmon").write_text(machine.accmon("completion", shell).stdout)
-    terminal = Terminal([shell, "-f"], machine.env)
-    machine.on_exit(terminal.close)
-    terminal.send(f"cd; {setup}; expr 4000 + 321\n")
-    wait_for(lambda: re.search(r"4321\s+\S", terminal.text), "a prompt", lambda: terminal.text)
-    terminal.send("accmon eve\t--demo-machine work\t")
-    whole = "accmon events --demo-machine workstation"
-    wait_for(lambda: whole in terminal.text, "the completions", lambda: terminal.text)
-    if shell == "zsh":
-        terminal.send("\x15accmon --device 0 repo\t--table u\t_acc\t_acc\t")
-        whole = "accmon --device 0 report --table users _accmon _accmon"
-        wait_for(lambda: whole in terminal.text, "report's own", lambda: terminal.text)
-
-
-@pytest.mark.parametrize(("typed", "seconds"), [("5", 5), ("0.5s", 0.5), ("2m", 120)])
-def test_an_interval_may_have_a_unit_like_any_other_length_of_time(machine, typed, seconds):
-    assert machine.json("--demo", "--once", "--interval", typed)["interval_seconds"] == seconds
-
-
-def test_a_commands_own_options_may_stand_before_it(machine):
-    assert machine.accmon("--gpus", 1, "--wait", "free", "--demo").stdout == "7\n"
-    assert machine.json("--on=idle", "events", "--demo", "--count", 1)["kind"] == "idle"
-    assert (
-        "--gpus does not apply to `accmon topo`"
-        in machine.accmon("--gpus", 1, "topo", status=2).stderr
-    )
 
 
 def test_the_field_reference_is_up_to_date():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from accmon.cli import parser, topo
+from accmon.cli import doctor, parser
 from accmon.sources.base import Source, Update
 from tests.snapshots import gpu as a_gpu
 from tests.snapshots import snapshot
@@ -126,9 +126,9 @@ class SlowMapping(Source):
 @pytest.mark.parametrize(("mapped_at", "last_link"), [(50, "PIX"), (500, None)])
 def test_it_waits_for_a_slow_mapping_but_not_for_ever(monkeypatch, capfd, mapped_at, last_link):
     source = SlowMapping(mapped_at)
-    monkeypatch.setattr(topo, "open_source", lambda *_, **__: source)
-    monkeypatch.setattr(topo, "time", SimpleNamespace(monotonic=lambda: source.now))
-    assert topo.main(parser.parse(["topo", "--json"])) == 0
+    monkeypatch.setattr(doctor, "open_source", lambda *_, **__: source)
+    monkeypatch.setattr(doctor, "time", SimpleNamespace(monotonic=lambda: source.now))
+    assert doctor.topo(parser.parse(["topo", "--json"])) == 0
     out, err = capfd.readouterr()
     assert json.loads(out)["matrix"] == [["X", "PIX"], [last_link, "X"]]
     assert ("has not given every link" in err) == (last_link is None)

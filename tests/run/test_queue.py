@@ -11,10 +11,12 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
+from accmon.model.snapshot import Device
 from accmon.run.queue import DeviceQueues
 from accmon.system import claims
 from tests.collector.test_schedulers import start as start_batch_job
 from tests.machine import ACCMON, descendants, is_gone
+from tests.run.test_run import after
 from tests.standins.node import HAS_NAMESPACES, Node
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import PATIENCE, wait_for
@@ -185,15 +187,16 @@ def test_a_run_that_a_script_left_running_gets_the_scripts_gpu(machine):
 def test_a_command_that_cannot_start_leaves_no_claim(machine, driver):
     machine.accmon("run", "--gpus", 2, "--", "no-such-program", status=127)
     assert machine.accmon("free").stdout == "0,1\n"
-    # Nor does a misspelt one wait for hours first.
+
+
+def test_a_command_that_cannot_start_does_not_wait_for_hours_first(machine, driver):
     driver.run(0, (machine.sleeper(), GIB, 90))
     machine.accmon("run", "--gpus", 2, "--wait", "--", "no-such-program", status=127)
     machine.accmon("run", "--gpus", 2, "--wait", "--", machine.write("/train.sh"), status=126)
 
 
 def test_a_waiter_behind_a_claim_learns_of_a_gpu_that_is_lost_or_mended(machine, driver):
-    hurry = "from accmon.run import chooser; chooser._RECHECK_SECONDS = 1; import accmon.__main__"
-    hurried = {"before": ("sh", "-c", f'shift; exec {sys.executable} -c "{hurry}" "$@"', "sh")}
+    hurried = {"before": after("from accmon.run import chooser; chooser._RECHECK_SECONDS = 1")}
     Run(machine, 1).starts()
     large = Run(machine, 2, "--wait", **hurried).waits()
     driver.fault(0, "*", 15)
@@ -327,6 +330,23 @@ def test_a_stopped_waiter_loses_its_turn_and_has_it_again_when_resumed(monkeypat
         assert waiting_before(6) == 0
         stopped.stand_in_line([gpu], 0)
         assert waiting_before(6) == 1
+
+
+def test_the_layout_is_that_of_every_released_accmon(monkeypatch):
+    monkeypatch.setattr(claims, "ROOT", "")
+    monkeypatch.setattr(claims.time, "time", lambda: 1000.0)
+
+    def areas(id):
+        taken, searched = claims.claim_areas(Device(id, "gpu", 0, "", "0000:2f:00.0"))
+        return [[area.start >> 40 for area in each] for each in (taken, searched)]
+
+    assert areas("GPU-1") == [[0x3399E0, 0x12A066], [0x3399E0, 0x07A400]]
+    assert areas("PCI-0000:2f:00.0") == [[0x07A400], [0x07A400, 0x12A066]]
+    assert claims.queue_area("GPU-1", 1).start >> 40 == 0x79B231
+    assert claims.queue_area(claims.ARRIVING, 0).start >> 40 == 0x5BFE97
+    span = claims.span_of(claims.ClaimOwner(0x10, 0x100, 1), range(1 << 40))
+    assert span == range(0x1000000020, 0x1000000121)
+    assert claims.ticket_of(4242, 12.34) == 78994
 
 
 def test_of_two_that_have_both_seen_a_gpu_free_one_claims_it_asleep_or_awake(machine):

@@ -26,6 +26,11 @@ while True:
 """
 
 
+def after(code):
+    """The words that run the installed command in an interpreter that has first run `code`."""
+    return sys.executable, "-c", f"import sys; del sys.argv[1]\n{code}\nimport accmon.__main__"
+
+
 def wait_for_ticks(driver, count):
     def ticks():
         return driver.calls().count(("nvmlDeviceGetMemoryInfo_v2", "0"))
@@ -133,10 +138,10 @@ def test_a_signal_for_everything_named_accmon_reaches_the_command(machine, drive
     process = machine.start("run", "sh", "-c", "echo; exec sleep 600")
     process.stdout.readline()
 
-    def witness():
+    def observers():
         return descendants(process.pid, lambda each: each.name() == "signal-witness")
 
-    assert "accmon" not in " ".join(wait_for(witness, "the witness")[0].cmdline())
+    assert "accmon" not in " ".join(wait_for(observers, "an observer")[0].cmdline())
     for each in descendants(process.pid, lambda each: "accmon" in " ".join(each.cmdline())):
         each.terminate()
     process.terminate()
@@ -214,6 +219,30 @@ def test_no_fault_in_the_driver_reaches_the_command(machine, driver, fault):
         None,
     )
     wait_for(lambda: all(is_gone(each.pid) for each in family), "every helper's end")
+
+
+def test_the_command_starts_before_anything_slow_is_imported(machine):
+    tell = "import os; os.register_at_fork(before=lambda: print(*sys.modules, flush=True))"
+    words = "run", "--report", machine.directory / "report.json", "true"
+    imported = set(machine.accmon(*words, before=after(tell)).stdout.splitlines()[0].split())
+    assert "accmon.run.supervisor" in imported
+    slow = {"accmon.accounts", "accmon.output", "accmon.vendors", "accmon.sources.local", "shutil"}
+    assert not slow & imported
+
+
+def test_with_no_thread_left_to_sum_up_on_the_report_is_still_written(machine, driver):
+    only_one = """
+import threading
+def start(thread, start=threading.Thread.start):
+    if threading.current_thread() is threading.main_thread() and started:
+        raise RuntimeError("can't start new thread")
+    started.append(start(thread))
+started, threading.Thread.start = [], start
+"""
+    path = machine.directory / "report.json"
+    done = machine.accmon("run", "--report", path, "false", before=after(only_one), status=1)
+    assert json.loads(path.read_text())["exit_status"] == 1
+    assert done.stderr.count("accmon: false: ") == 1
 
 
 def test_a_report_that_cannot_be_written_leaves_the_status_alone(machine):

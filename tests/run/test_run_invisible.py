@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.machine import ACCMON, can_unshare, descendants, is_gone
-from tests.run.test_run import wait_for_ticks
+from tests.run.test_run import after, wait_for_ticks
 from tests.standins.nvml import GIB
 from tests.terminal import PATIENCE, Terminal, wait_for
 
@@ -331,7 +331,8 @@ def test_a_summary_that_nobody_reads_holds_back_neither_report_nor_status(machin
     reading, writing = os.pipe()
     os.write(writing, bytes(fcntl.fcntl(writing, fcntl.F_GETPIPE_SZ)))
     report = machine.directory / "report.json"
-    process = machine.start("run", "--report", report, "false", stderr=writing)
+    hurried = after("from accmon.run import launch; launch._SUMMING_UP_SECONDS = 3")
+    process = machine.start("run", "--report", report, "false", stderr=writing, before=hurried)
     assert process.wait(PATIENCE) == json.loads(report.read_text())["exit_status"] == 1
     os.close(reading)
     os.close(writing)

@@ -4,7 +4,7 @@ import math
 import threading
 from collections import deque
 
-from accmon.actions.base import Clock
+from accmon.output.actions import Clock
 from tests.snapshots import START
 from tests.terminal import PATIENCE
 

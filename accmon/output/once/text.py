@@ -22,7 +22,7 @@ from accmon.output.once.devices import (
     remarks,
 )
 from accmon.output.once.work import waiting_rows, work_remarks, work_rows, work_table
-from accmon.output.rows import Row, Table
+from accmon.output.rows import Row, RowTable
 from accmon.output.screen import Screen
 from accmon.output.tables import natural_width, screen_table
 
@@ -81,7 +81,7 @@ def render(snapshot: Snapshot, accounts: HostAccounts, screen: Screen, filtered:
 
 
 def usual_tables(
-    taken: Sequence[tuple[Snapshot, HostAccounts]], table: Table, screen: Screen, with_host: bool
+    taken: Sequence[tuple[Snapshot, HostAccounts]], table: RowTable, screen: Screen, with_host: bool
 ) -> list[list[str]]:
     """--table, over all hosts. Each has its header first. Devices have one for each kind."""
     if table.name == "devices":
@@ -103,7 +103,7 @@ def usual_tables(
 
 
 def fields_table(
-    snapshots: Sequence[Snapshot], table: Table, keys: Sequence[str], screen: Screen
+    snapshots: Sequence[Snapshot], table: RowTable, keys: Sequence[str], screen: Screen
 ) -> list[str]:
     """--fields, in people's units. Columns that do not fit go on below, after the first again."""
     marks = ["estimated"] if "estimated" in table.keys else []

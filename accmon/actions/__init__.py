@@ -1,1 +1,0 @@
-"""What `accmon events` does for each event, off the thread that watches."""

@@ -1,1 +1,0 @@
-from accmon.cli.run import free as main  # noqa

@@ -1,1 +1,0 @@
-"""The options, by subject. All of their names are public."""
