@@ -1,5 +1,6 @@
 """The host's CPU, load, memory, swap and /dev/shm."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -29,7 +30,7 @@ class HostReader:
         if now >= self._slow_due:
             self._slow_due = now + _SLOW_SECONDS
             self._slow = _sizes("swap", system.host_swap) | {
-                "cpu_count": system.host_cpu_count() or Missing("unsupported"),
+                "cpu_count": os.cpu_count() or Missing("unsupported"),
                 "load_average": _attempt(system.host_load_average),
             }
         readings = self._memory | self._slow | {"cpu_percent": self._cpu_percent()}

@@ -20,7 +20,7 @@ from accmon.model.text import clean
 from accmon.model.wire import NewerSchema, decode
 from accmon.recording import chunks, database
 from accmon.recording.damage import Damage
-from accmon.system.encodings import encoding_of
+from accmon.system.files import encoding_of
 
 MAX_HOSTS = 1024
 # A file is given up on if none of its first lines is a snapshot.

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from accmon.model.snapshot import Snapshot
+from accmon.sources.pipes import WakeupPipe
 from accmon.sources.playback import PlaybackControls
-from accmon.sources.wakeup import WakeupPipe
 
 if TYPE_CHECKING:
     from accmon.accounts.hosts import HostState

@@ -6,7 +6,7 @@ from itertools import dropwhile
 
 from accmon.errors import UsageError
 from accmon.sources import host_notes, inventories
-from accmon.system.encodings import encoding_of
+from accmon.system.files import encoding_of
 
 MAX_FILE_BYTES = 1 << 20
 # Repeats are not counted. A rank file of 256 nodes with 128 ranks each has 32,768.

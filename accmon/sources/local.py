@@ -7,7 +7,6 @@ import threading
 import time
 from collections import defaultdict
 from functools import partial
-from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -16,9 +15,10 @@ from accmon.backoff import Backoff
 from accmon.model.encoding import encode
 from accmon.model.settings import Settings
 from accmon.model.snapshot import BadSnapshot, Snapshot, overdue_after, status_snapshot
+from accmon.model.wire import decode
 from accmon.sources import collector_entry
 from accmon.sources.base import Source, Update
-from accmon.sources.lines import LineSplitter
+from accmon.sources.pipes import LineSplitter
 from accmon.system.child import Child, Start
 from accmon.system.tasks import CRASH_FRAME_FILE
 
@@ -47,8 +47,6 @@ class LocalSource(Source):
         self._choosers_job: str | None = None
         self._forget_failures()
         self._start_collector(start)
-        # The first snapshot needs it, and it can be imported while that is being taken.
-        import_module("accmon.model.wire")
 
     def _forget_failures(self) -> None:
         self._backoff = Backoff()
@@ -118,9 +116,6 @@ class LocalSource(Source):
 
     def _take(self, line: bytes) -> Snapshot | None:
         if line.startswith(b"{") and line.endswith(b"}"):
-            # Imported late, so that the collector starts sooner. That saves 3% of `--once`.
-            from accmon.model.wire import decode
-
             snapshot = decode(line, self._latest)
             self._status_due = 0.0
             if snapshot.host.state == "ok":

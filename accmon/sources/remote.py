@@ -23,7 +23,7 @@ from accmon.model.wire import decode
 from accmon.sources import ssh_command
 from accmon.sources.connection import Connection
 from accmon.sources.host_clock import HostClock
-from accmon.sources.lines import LineSplitter
+from accmon.sources.pipes import LineSplitter
 
 _FIRST_ANSWER_SECONDS = 12.0
 _SILENT_SECONDS = 10.0

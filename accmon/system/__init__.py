@@ -4,7 +4,6 @@
     Names and folders               common       common        common
     Pipes, locks, signals, users    posix        posix         windows
     The host and its processes      linux/       portable      portable
-    What only Linux has             linux/       not_linux     not_linux
 
 mypy checks that the two sides agree. ACCMON_TEST_SYSTEM=Windows or macOS makes Linux take the
 portable side, and act and advise as on that system.
@@ -24,9 +23,7 @@ else:
 if sys.platform == "linux" and IS_LINUX:
     from accmon.system.linux import *  # noqa: F403
     from accmon.system.linux.details import *  # noqa: F403
-    from accmon.system.linux.proc import *  # noqa: F403
 else:
-    from accmon.system.not_linux import *  # noqa: F403
     from accmon.system.portable import *  # noqa: F403
 
 if not TYPE_CHECKING:

@@ -34,16 +34,6 @@ class Stat(Struct, frozen=True):
     resident_bytes: int
 
 
-def host_cpu_count() -> int | None:
-    return os.cpu_count()
-
-
-def _linux_folder(variable: str, default: str) -> str:
-    """Every run looks in these, and importing platformdirs would add a tenth to a one-shot run."""
-    folder = os.environ.get(variable, "")
-    return os.path.join(folder if os.path.isabs(folder) else os.path.expanduser(default), "accmon")
-
-
 def state_folder() -> str:
     if IS_LINUX:
         return _linux_folder("XDG_STATE_HOME", "~/.local/state")
@@ -58,6 +48,12 @@ def config_folder() -> str:
     import platformdirs
 
     return platformdirs.user_config_dir("accmon", appauthor=False)
+
+
+def _linux_folder(variable: str, default: str) -> str:
+    """Every run looks in these, and importing platformdirs would add a tenth to a one-shot run."""
+    folder = os.environ.get(variable, "")
+    return os.path.join(folder if os.path.isabs(folder) else os.path.expanduser(default), "accmon")
 
 
 def find_program(name: str) -> str | None:

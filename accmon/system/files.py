@@ -1,9 +1,10 @@
-"""Reads the small files of /proc, /sys and /etc.
+"""Reads small files: those of /proc, /sys and /etc, and what people have saved.
 
 Where a function returns None or nothing, the file is absent or unreadable. A caller for whom
 that differs from an empty answer must use `read_bytes` or os.listdir, which raise OSError.
 """
 
+import codecs
 import os
 import sys
 
@@ -70,6 +71,15 @@ def link_target(path: str) -> str | None:
     except OSError as error:
         _note(error)
         return None
+
+
+def encoding_of(start: bytes) -> str:
+    """From a file's first bytes. Windows tools write a BOM, and PowerShell writes UTF-16."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
 
 
 def _note(error: Exception) -> None:

@@ -1,4 +1,5 @@
-"""The host and its processes on any system, through psutil.
+"""The host and its processes through psutil: all of it on macOS and Windows, and on Linux what is
+seldom asked.
 
 A function of a pid returns None where the process has ended, or this user may not look.
 """
@@ -26,6 +27,9 @@ _Value = TypeVar("_Value")
 _SAME_START_SECONDS = 0.005
 # These are part of the user's or the system's time.
 _COUNTED_TWICE = ("guest", "guest_nice", "interrupt", "dpc")
+
+
+# The host
 
 
 def host_name() -> str:
@@ -78,6 +82,9 @@ def host_load_average() -> float:
         # psutil imitates one, which begins at 0.
         raise Unsupported("load average")
     return round(os.getloadavg()[0], 2)
+
+
+# Other processes
 
 
 def all_pids() -> list[int]:
@@ -213,3 +220,89 @@ def send_signal(target: Process, name: str) -> None:
         raise Failure(f"Not sent: {target.pid} belongs to another user.") from None
     except psutil.NoSuchProcess:
         raise Failure(f"Not sent: {target.pid} has already ended.") from None
+
+
+# What only Linux has. Its own files say what each of these means.
+
+
+@cache
+def sees_host_pids() -> bool:
+    return True
+
+
+@cache
+def in_container() -> bool:
+    return False
+
+
+@cache
+def on_wsl() -> bool:
+    return False
+
+
+def shares_namespace(pid: int, kind: str) -> bool:
+    return True
+
+
+def innermost_pid(pid: int) -> int | None:
+    return pid
+
+
+def process_of_thread(thread: int) -> int | None:
+    return None
+
+
+def cgroups_of(pid: int | None, limit: int) -> str | None:
+    return None
+
+
+def environment_holds(pid: int, texts: Collection[str]) -> bool:
+    return False
+
+
+def open_files(pid: int) -> dict[str, str] | None:
+    return None
+
+
+def holder_of_lock(path: str) -> int | None:
+    return None
+
+
+def shm_usage(pid: int | None = None) -> tuple[int, int]:
+    raise Unsupported("file system for shared memory")
+
+
+def kernel_log() -> str:
+    raise Unsupported("log of Xids that accmon reads")
+
+
+def kernel_parameters() -> list[str]:
+    raise Unsupported("kernel command line")
+
+
+def is_virtual_machine() -> bool:
+    raise Unsupported("list of the CPU's flags that accmon reads")
+
+
+def has_infiniband() -> bool:
+    raise Unsupported("list of InfiniBand cards that accmon reads")
+
+
+def locked_memory_limit() -> int | None:
+    raise Unsupported("limit on locked memory that accmon reads")
+
+
+def page_cache_without_cpus() -> int:
+    raise Unsupported("page cache in a GPU's memory")
+
+
+def group_and_session(pid: int) -> tuple[int, int]:
+    raise Unsupported("process groups that accmon reads")
+
+
+def mapped_files(pid: int) -> list[str]:
+    raise Unsupported("list of a process's libraries that accmon reads")
+
+
+def root_of(pid: int) -> str:
+    return ""

@@ -20,7 +20,7 @@ from accmon import log, system
 from accmon.model import secrets
 
 if sys.platform == "win32":
-    from accmon.system.windows_jobs import Job
+    from accmon.system.windows import JobObject
 
 _KEPT_BYTES = 1 << 20
 # The end of the output is no sign that the program has ended: its children may hold the pipes.
@@ -113,8 +113,12 @@ class Program(subprocess.Popen[bytes]):
         stdin: int = subprocess.DEVNULL,
         stdout: int = subprocess.PIPE,
         stderr: int = subprocess.PIPE,
+        ends_by_itself: bool = False,
     ) -> None:
-        """`variables` are added to our own, and None removes one. Raises OSError."""
+        """`variables` are added to our own, and None removes one. Raises OSError.
+
+        A program that `ends_by_itself` when we do is spared the shell that would end it.
+        """
         start = partial(
             super().__init__,
             command,
@@ -128,12 +132,13 @@ class Program(subprocess.Popen[bytes]):
             start(executable=system.find_program(command[0]), creationflags=flags)
             self._end_job: Callable[[], object] = self.kill
             try:
-                self._end_job = weakref.finalize(self, Job(self.pid).close)
+                self._end_job = weakref.finalize(self, JobObject(self.pid).close)
             except OSError as error:
                 log.exception("putting a program into a job", error)
         else:
             start(start_new_session=True)
-            _guard.add(self.pid)
+            if not ends_by_itself:
+                _guard.add(self.pid)
 
     def poll(self) -> int | None:
         if (status := super().poll()) is not None:

@@ -13,7 +13,7 @@ from accmon.formatting import text
 from accmon.model.text import clean
 from accmon.recording import columns
 from accmon.sources import hostnames
-from accmon.sources.lines import LineSplitter
+from accmon.sources.pipes import LineSplitter
 from tests.standins import boinc
 
 ids = st.text("0123456789abcdef", min_size=64, max_size=64)

@@ -18,8 +18,8 @@ _PATIENCE_SECONDS = 0.3
 # Each read that is stuck keeps a thread.
 _MOST_STUCK = 4
 _MARKS = (
-    *(b"SLURM_JOB_GPUS=", b"SLURM_STEP_GPUS=", b"PBS_JOBID=", b"CUDA_VISIBLE_DEVICES_ORIG="),
-    *(b"SGE_HGR_gpu=", b"_CONDOR_AssignedGPUs="),
+    *("SLURM_JOB_GPUS=", "SLURM_STEP_GPUS=", "PBS_JOBID=", "CUDA_VISIBLE_DEVICES_ORIG="),
+    *("SGE_HGR_gpu=", "_CONDOR_AssignedGPUs="),
 )
 _SLURM_CONFIGS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf")
 

@@ -1,4 +1,9 @@
-"""What only Linux has, or psutil does not give."""
+"""The host and its processes on Linux, straight from /proc.
+
+psutil has much of it, but importing and asking it made `--once` an eighth slower, and for 320
+processes it takes 49 ms a tick, against 7. A function of a pid returns None where the process
+has ended, or this user may not look.
+"""
 
 import ctypes
 import os
@@ -24,6 +29,7 @@ assert sys.platform == "linux"
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_MOST_BYTES = 8 << 20
 _PF_KTHREAD = 0x00200000
 # The kernel gives its first PID namespace this fixed inode number.
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
@@ -34,7 +40,58 @@ _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
-# The machine
+# The host
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
+def host_memory() -> tuple[int, int]:
+    """Bytes used and in all."""
+    try:
+        return _used_and_total(b"MemAvailable", b"MemTotal")
+    except FileNotFoundError:
+        # Kernels before 3.14 lack that figure, and psutil estimates it.
+        from accmon.system import portable
+
+        return portable.host_memory()
+
+
+def host_swap() -> tuple[int, int]:
+    """Bytes used and in all."""
+    return _used_and_total(b"SwapFree", b"SwapTotal")
+
+
+def _memory_bytes(text: bytes, key: bytes) -> int | None:
+    _, found, rest = (b"\n" + text).partition(b"\n" + key + b":")
+    return int(rest.split(None, 1)[0]) << 10 if found else None
+
+
+def _used_and_total(free_key: bytes, total_key: bytes) -> tuple[int, int]:
+    text = read_bytes("/proc/meminfo", _MOST_BYTES)
+    free, total = _memory_bytes(text, free_key), _memory_bytes(text, total_key)
+    if free is None or total is None:
+        raise FileNotFoundError(f"/proc/meminfo lacks {free_key.decode()}")
+    # In some containers more is said to be free than there is.
+    return max(total - free, 0), total
+
+
+def host_load_average() -> float:
+    return round(os.getloadavg()[0], 2)
+
+
+def host_cpu_seconds() -> tuple[float, float]:
+    """Busy and in all, since the boot."""
+    # The columns after these eight are the guests', which user time already includes.
+    ticks = [int(each) for each in read_bytes("/proc/stat", 256).split(b"\n")[0].split()[1:9]]
+    total, idle = sum(ticks), sum(ticks[3:5])
+    return (total - idle) / TICKS_PER_SECOND, total / TICKS_PER_SECOND
+
+
+def boot_time() -> float:
+    """Seconds since 1970. It moves when the clock is stepped."""
+    return float(read_bytes("/proc/stat", _MOST_BYTES).partition(b"\nbtime ")[2].split()[0])
 
 
 def uptime() -> float:
@@ -86,12 +143,15 @@ def shm_usage(pid: int | None = None) -> tuple[int, int]:
 # Other processes
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def stat(pid: int) -> Stat | None:
     """None for a process that has ended or is hidden, and for a kernel thread.
 
     Raises OSError where the look itself fails, as when no descriptor is left.
     """
-    # For 320 processes psutil takes 49 ms a tick and this 7 ms; the benchmark allows about 53.
     try:
         line = read_record(f"/proc/{pid}/stat", 1024)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -127,9 +187,40 @@ def is_hidden(pid: int) -> bool:
     return not os.access(f"/proc/{pid}/stat", os.R_OK)
 
 
-def _status_numbers(pid: int, key: str) -> list[int]:
-    _, found, rest = (read_text(f"/proc/{pid}/status") or "").partition(f"\n{key}:")
-    return [int(cell) for cell in rest.partition("\n")[0].split()] if found else []
+def user_id(pid: int) -> int | None:
+    """The real one. The owner of /proc/PID is root for a process that may not be dumped."""
+    status = _text_of(pid, "status")
+    return int(status.partition("\nUid:")[2].split()[0]) if status else None
+
+
+def arguments(pid: int) -> list[str] | None:
+    """Blocks for as long as the process is stuck with its memory map locked."""
+    if (text := _text_of(pid, "cmdline")) is None:
+        return None
+    # A process that retitles itself leaves NULs after its title, and spaces within it.
+    text = text.rstrip("\0 ")
+    return text.split("\0" if "\0" in text else " ") if text else []
+
+
+def environment(pid: int, names: Collection[str]) -> dict[str, str] | None:
+    """Only the variables that are named, so that no secret is kept. It blocks like `arguments`."""
+    if (text := _text_of(pid, "environ")) is None:
+        return None
+    wanted, pairs = frozenset(names), (entry.partition("=") for entry in text.split("\0"))
+    return {name: value for name, equals, value in pairs if equals and name in wanted}
+
+
+def environment_holds(pid: int, texts: Collection[str]) -> bool:
+    """A quick look, for all of a host's processes. It blocks like `arguments`."""
+    environment = _text_of(pid, "environ") or ""
+    return any(text in environment for text in texts)
+
+
+def _text_of(pid: int, name: str) -> str | None:
+    try:
+        return read_bytes(f"/proc/{pid}/{name}", _MOST_BYTES).decode(errors="replace")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
 
 
 def process_of_thread(thread: int) -> int | None:
@@ -141,18 +232,14 @@ def innermost_pid(pid: int) -> int | None:
     return next(reversed(_status_numbers(pid, "NSpid")), None)
 
 
+def _status_numbers(pid: int, key: str) -> list[int]:
+    _, found, rest = (read_text(f"/proc/{pid}/status") or "").partition(f"\n{key}:")
+    return [int(cell) for cell in rest.partition("\n")[0].split()] if found else []
+
+
 def cgroups_of(pid: int | None, limit: int) -> str | None:
     """The text of a process's cgroup file, or of our own."""
     return read_system(f"/proc/{pid or 'self'}/cgroup", limit)
-
-
-def environment_holds(pid: int, texts: Collection[bytes]) -> bool:
-    """False also where this user may not look. It blocks like `arguments`."""
-    try:
-        environment = read_bytes(f"/proc/{pid}/environ", 1 << 20)
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return False
-    return any(map(environment.__contains__, texts))
 
 
 def shares_namespace(pid: int, kind: str) -> bool:

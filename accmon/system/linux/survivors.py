@@ -5,7 +5,6 @@ import sys
 import time
 
 from accmon.system import linux
-from accmon.system.linux import proc
 from accmon.system.linux.witness import WITNESS_NAME
 
 assert sys.platform == "linux"
@@ -45,7 +44,7 @@ class Survivors:
         return self._look() or self._look()
 
     def _look(self) -> bool:
-        pids = set(proc.all_pids())
+        pids = set(linux.all_pids())
         self._others &= pids
         stats = filter(None, map(linux.stat, filter(self._is_in_session, pids - self._others)))
         earlier, self._found = self._found, set()
@@ -70,4 +69,4 @@ class Survivors:
         if self._inherited is None:
             return False
         name, word = self._inherited
-        return word in (proc.environment(stat.pid, [name]) or {}).get(name, "").split()
+        return word in (linux.environment(stat.pid, [name]) or {}).get(name, "").split()

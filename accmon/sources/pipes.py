@@ -1,11 +1,14 @@
-"""Lets one thread wake another that is waiting for input."""
+"""Reading a child's pipe: a wait that another thread can end, and lines of bounded length."""
 
 import os
 
 from accmon import system
+from accmon.model.snapshot import MAX_LINE_BYTES, BadSnapshot
 
 
 class WakeupPipe:
+    """Lets one thread wake another that is waiting for input."""
+
     _owner = 0
 
     def __init__(self) -> None:
@@ -31,3 +34,18 @@ class WakeupPipe:
             os.read(self._read_end, 1 << 16)
             ready.remove(self._read_end)
         return ready
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, tail = data.split(b"\n")
+        if len(self._rest) + len(lines[0] if lines else tail) > MAX_LINE_BYTES:
+            raise BadSnapshot(f"a line is longer than {MAX_LINE_BYTES >> 20} MiB")
+        if lines and self._rest:
+            lines[0] = bytes(self._rest) + lines[0]
+            self._rest.clear()
+        self._rest += tail
+        return lines
