@@ -4,18 +4,26 @@ import time
 
 
 class Backoff:
-    """Waits twice as long after each failure, and starts over after a minute of success."""
+    """Waits twice as long after each failure, and starts over after a success."""
 
     _HEALTHY_SECONDS = 60.0
 
     def __init__(self, first: float = 1.0, longest: float = 30.0) -> None:
+        # By time.monotonic().
         self.retry_at = 0.0
         self._first = self._delay = first
         self._longest = longest
 
-    def failed(self, started_at: float) -> None:
-        """`started_at` is when the attempt began, by time.monotonic()."""
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.retry_at
+
+    def failed(self, started_at: float | None = None) -> None:
+        """Work that goes on until it fails gives its start. A minute of it counts as a success."""
         now = time.monotonic()
-        if now - started_at > self._HEALTHY_SECONDS:
-            self._delay = self._first
+        if started_at is not None and now - started_at > self._HEALTHY_SECONDS:
+            self.succeeded()
         self.retry_at, self._delay = now + self._delay, min(2 * self._delay, self._longest)
+
+    def succeeded(self) -> None:
+        self.retry_at, self._delay = 0.0, self._first

@@ -240,9 +240,7 @@ class _Tick:
         return load
 
     def is_surely_off_devices(self, job: Job) -> bool:
-        # A job with a detail and no pid is one whose processes could not all be found.
-        is_in_doubt = "verdict" in job.missing or (job.pid is None and job.detail)
-        return self._sees_every_user and not is_in_doubt
+        return self._sees_every_user and "verdict" not in job.missing
 
     @cached_property
     def _sees_every_user(self) -> bool:

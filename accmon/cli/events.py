@@ -145,7 +145,7 @@ def _watch(source: Source, options: Namespace, actions: Sequence[Action]) -> boo
 
 
 def main(options: Namespace) -> int:
-    source = open_source(options, unattended=True, topology=False)
+    source = open_source(options, topology=False)
     # The demo then starts with a past, and so with findings to tell of.
     source.ask_for_past()
     actions = _actions_of(options)

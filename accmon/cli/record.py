@@ -37,7 +37,7 @@ def main(options: Namespace) -> int:
     complaints: dict[str, str | None] = {}
     listed = False
     with (
-        closing(open_source(options, unattended=True)) as source,
+        closing(open_source(options)) as source,
         closing(_open(path, keep, stop)) as recorder,
     ):
         stop.also = source.interrupt

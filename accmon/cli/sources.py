@@ -48,5 +48,4 @@ def open_source(options: Namespace, for_view: bool = False, **more: float) -> So
         return SshSource(hosts, settings, options.remote_command)
     from accmon.sources.local import LocalSource
 
-    settings = replace(settings, for_view=for_view)
     return LocalSource(settings, "fork" if threading.active_count() == 1 else "spawn")

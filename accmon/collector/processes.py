@@ -1,20 +1,21 @@
 """What the system knows of the processes that the drivers name, and of their ancestors."""
 
+import os
+import re
 import time
 from collections.abc import Collection
 from functools import partial
+from itertools import pairwise
 
 from accmon import system
-from accmon.collector.programs import program_of
 from accmon.model import secrets
-from accmon.model.settings import Settings
 from accmon.model.snapshot import Job
 from accmon.model.times import Instant, instant
 from accmon.system import tasks
 from accmon.system.tasks import Failed, Task
 from accmon.vendors import VENDORS
 
-MAX_COMMAND_LENGTH = 32 << 10
+_MAX_COMMAND_LENGTH = 32 << 10
 RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 VISIBILITY_VARIABLES = tuple(filter(None, (each.visibility_variable for each in VENDORS)))
 SCHEDULER_VARIABLES = (
@@ -34,8 +35,6 @@ _VARIABLES = (
 _SCHEDULER_HINTS = ("slurm", "pbs_mom", "mom_priv", "sbatchd", ".lsbatch", "sge_shep", "condor_st")
 _HINT_LENGTH = 512
 _LONGEST_REREAD_SECONDS = 60.0
-# Between two readings of a process's CPU and RAM. top takes 3 s, and htop 1.5.
-_UNATTENDED_SECONDS, _VIEW_SECONDS = 4.9, 1.9
 # With 300 processes, CPU and RAM are read every 3 s, and so on.
 _CROWD = 100
 _MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
@@ -43,6 +42,11 @@ _MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
 _PATIENCE_SECONDS = 0.3
 # Each read that is stuck keeps a thread.
 _MOST_STUCK = 32
+_INTERPRETERS = (
+    *("python", "pythonw", "pypy", "perl", "ruby", "node", "julia", "Rscript"),
+    *("bash", "sh"),
+)
+_OPTIONS_WITH_VALUE = ("-X", "-W")
 
 
 class TrackedProcess:
@@ -103,45 +107,17 @@ class TrackedProcess:
         self.hints_at_scheduler = "LSB_JOBID" in self.variables or any(
             map(start.__contains__, _SCHEDULER_HINTS)
         )
-        self.command = shortened(command, MAX_COMMAND_LENGTH)
-        self.arguments = _leading(arguments, MAX_COMMAND_LENGTH)
-        self.program = program_of(self.arguments)
+        self.command = shortened(command, _MAX_COMMAND_LENGTH)
+        self.arguments = _leading(arguments, _MAX_COMMAND_LENGTH)
+        self.program = _program_of(self.arguments)
 
 
-def _has_lost_its_grandparent(process: TrackedProcess) -> bool:
-    """As when a server dies, and its engine lives on with the workers."""
-    if len(process.ancestors) < 2:
-        return False
-    parent = system.stat(process.stat.parent)
-    return parent is not None and parent.parent != process.ancestors[1].stat.pid
-
-
-def _label(stat: system.Stat) -> str:
-    """A process that retitles itself has the start of that title for its name."""
-    return f"{stat.pid} {secrets.hide(stat.name)}"
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[:length] + "…"
-
-
-def _leading(words: list[str], length: int) -> list[str]:
-    kept = []
-    for word in words:
-        if length <= 0:
-            break
-        kept.append(word[:length])
-        length -= len(word) + 1
-    return kept
-
-
-class ProcessTable:
+class ProcessTracker:
     """It keeps a process for as long as that is asked about on every tick."""
 
-    def __init__(self, settings: Settings) -> None:
-        period = _VIEW_SECONDS if settings.for_view else 0.0
-        period = _UNATTENDED_SECONDS if settings.unattended else period
-        self._shortest_period = self._sample_period = period
+    def __init__(self) -> None:
+        # Between two readings of a process's CPU and RAM.
+        self._sample_period = 0.0
         self._last_tick: dict[int, TrackedProcess] = {}
         self._this_tick: dict[int, TrackedProcess | None] = {}
         self._texts_due: list[TrackedProcess] = []
@@ -155,10 +131,8 @@ class ProcessTable:
         self._last_tick = {pid: each for pid, each in self._this_tick.items() if each}
         self._this_tick = {}
         self._uptime = system.uptime()
-        crowd_period = len(pids) // _CROWD - 0.1
-        self._sample_period = max(
-            self._shortest_period, crowd_period if len(pids) >= 2 * _CROWD else 0
-        )
+        hundreds = len(pids) // _CROWD
+        self._sample_period = hundreds - 0.1 if hundreds >= 2 else 0
         offset = time.time() - self._uptime
         if abs(offset - self._clock_offset) > 0.01:
             # A step of the clock moves the boot time, and every start time with it.
@@ -190,11 +164,8 @@ class ProcessTable:
         if pid in self._this_tick:
             return self._this_tick[pid]
         process, now = self._last_tick.get(pid), self._uptime
-        if (
-            process
-            and now - self._sample_period < (process.sampled_at or 0)
-            and now < process.reread_at
-        ):
+        is_recent = process and now - self._sample_period < (process.sampled_at or 0)
+        if process and is_recent and now < process.reread_at:
             self._this_tick[pid] = process
             return process
         tasks.note_progress("reading /proc")
@@ -206,13 +177,10 @@ class ProcessTable:
         if process is None or process.stat.start_ticks != stat.start_ticks:
             process = TrackedProcess(stat, self._user_names)
         self._this_tick[pid] = process
-        before = process.stat
-        has_changed = not process.started or (before.name, before.parent) != (
-            stat.name,
-            stat.parent,
-        )
-        process.sample(stat, self._uptime)
-        is_due = self._uptime >= process.reread_at
+        before = process.stat.name, process.stat.parent
+        has_changed = not process.started or before != (stat.name, stat.parent)
+        process.sample(stat, now)
+        is_due = now >= process.reread_at
         if has_changed or (is_due and _has_lost_its_grandparent(process)):
             self._identify(process)
         if has_changed or is_due:
@@ -254,3 +222,52 @@ class ProcessTable:
         process.reread_at = self._uptime + min(wait, _LONGEST_REREAD_SECONDS)
         if process.text_reader.in_flight:
             self._stuck.append(process)
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[:length] + "…"
+
+
+def _has_lost_its_grandparent(process: TrackedProcess) -> bool:
+    """As when a server dies, and its engine lives on with the workers."""
+    if len(process.ancestors) < 2:
+        return False
+    parent = system.stat(process.stat.parent)
+    return parent is not None and parent.parent != process.ancestors[1].stat.pid
+
+
+def _label(stat: system.Stat) -> str:
+    """A process that retitles itself has the start of that title for its name."""
+    return f"{stat.pid} {secrets.hide(stat.name)}"
+
+
+def _leading(words: list[str], length: int) -> list[str]:
+    kept = []
+    for word in words:
+        if length <= 0:
+            break
+        kept.append(word[:length])
+        length -= len(word) + 1
+    return kept
+
+
+def _program_of(arguments: list[str]) -> str:
+    """The script or module that an interpreter runs; otherwise the executable."""
+    if not arguments:
+        return ""
+    # A process that retitles itself has spaces where its arguments were apart.
+    is_title = len(arguments) == 1 and not system.IS_WINDOWS
+    words = arguments[0].split() or [""] if is_title else arguments
+    executable = _file_name(words[0])
+    if executable.rstrip("0123456789.") in _INTERPRETERS:
+        for before, word in pairwise(words):
+            if re.fullmatch("-[a-zA-Z]*c|-e", word):
+                break
+            if not word.startswith("-") and before not in _OPTIONS_WITH_VALUE:
+                return _file_name(word)
+    return executable
+
+
+def _file_name(path: str) -> str:
+    name = os.path.basename(path)
+    return name[:-4] if system.IS_WINDOWS and name.lower().endswith(".exe") else name

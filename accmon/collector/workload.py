@@ -3,34 +3,25 @@
 A process stays listed until it is seen to be gone: a failure to look ends no job.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accmon.collector.jobs.boinc import Boinc
-from accmon.collector.jobs.naming import JobNamer
-from accmon.collector.processes import ProcessTable, TrackedProcess, shortened
+from accmon.collector.boinc import Boinc
+from accmon.collector.naming import Found, JobNamer
+from accmon.collector.processes import ProcessTracker, TrackedProcess, shortened
+from accmon.collector.vendors import Listing
 from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device, Job, Process
+from accmon.model.snapshot import Job, Process
+from accmon.system import tasks
 from accmon.system.tasks import Failed, Task
 
 # JSON may spell a character in 12 bytes, and a snapshot must stay within its 16 MiB.
 _ALL_COMMANDS_LENGTH = 1 << 20
 _IDENTITY_READINGS = ("user", "command", "started")
 _DRIVER_READINGS = ("device_memory_bytes", "utilization_percent", "utilization_peak_percent")
-
-
-class Listing(Struct, frozen=True):
-    """What the drivers say on one tick."""
-
-    rows: Sequence[Process] = ()
-    devices: Sequence[Device] = ()
-    # The reason for each device whose list of processes is incomplete.
-    unread: Mapping[str, str] = {}
-    # As in `Readings`.
-    minors: Mapping[str, int] = {}
 
 
 class Workload(Struct, frozen=True):
@@ -40,40 +31,56 @@ class Workload(Struct, frozen=True):
     with_strangers: frozenset[str] = frozenset()
     # The devices that a batch job may or may not have been given.
     perhaps_given: frozenset[str] = frozenset()
+    # The id of the batch job that `Settings.chooser` runs in.
+    choosers_job: str | None = None
     problem: str | None = None
 
 
 class WorkloadReader:
-    def __init__(self, settings: Settings, boinc: Boinc) -> None:
-        self._boinc = boinc
-        self._table = ProcessTable(settings)
-        self._namer = JobNamer(settings)
-        self._task = Task("processes", self._describe_all)
-        self._listing: Callable[[], Listing] = Listing
-        self._is_reading = False
+    def __init__(self, settings: Settings) -> None:
+        self._processes = ProcessTracker()
+        self.boinc = Boinc(self._processes)
+        self._namer = JobNamer(settings, self._processes)
+        self._listing: Listing
+        self._task = Task("processes", lambda: self._describe_all(self._listing))
         # Pids that a driver still lists, although their processes were seen to end.
         self._ended: set[int] = set()
         earlier = settings.earlier
         self._last = Workload(earlier.processes, earlier.jobs) if earlier else Workload()
 
-    @property
-    def choosers_job(self) -> str | None:
-        return self._namer.choosers_job
-
-    def reading(self, listing: Callable[[], Listing]) -> list[Task[Workload]]:
-        """For the caller to run, before `take`. The task calls `listing`."""
-        self._is_reading = not self._task.in_flight
-        if not self._is_reading:
-            return []
-        self._listing = listing
-        return [self._task]
-
-    def take(self, listing: Listing) -> Workload:
-        outcome = self._task.outcome if self._is_reading else Failed("timeout", "has not answered")
+    def read(self, listing: Listing) -> Workload:
+        self.boinc.poll()
+        outcome: Workload | Failed = Failed("timeout", "has not answered")
+        if not self._task.in_flight:
+            self._listing = listing
+            tasks.run_all([self._task])
+            outcome = self._task.outcome
         if isinstance(outcome, Failed):
             outcome = self._from_memory([*listing.rows, *self._unlisted(listing)], outcome)
         self._last = outcome
         return replace(outcome, processes=_with_short_commands(outcome.processes))
+
+    def _describe_all(self, listing: Listing) -> Workload:
+        found = self._find_processes(listing)
+        boinc_tasks = self.boinc.tasks(listing, [each for _, each in found if each])
+        naming = self._namer.name(found, boinc_tasks, listing)
+        rows = [_describe(*each, job) for each, job in zip(found, naming.job_ids, strict=True)]
+        return Workload(
+            *self._with_departed_named(rows, naming.jobs),
+            with_strangers=frozenset(
+                row.device for row, process in found if not process and row.pid not in self._ended
+            ),
+            perhaps_given=naming.perhaps_given,
+            choosers_job=naming.choosers_job,
+        )
+
+    def _find_processes(self, listing: Listing) -> Found:
+        processes, unlisted = self._processes, self._unlisted(listing)
+        pids = {row.pid for row in (*listing.rows, *unlisted) if _is_local(row)}
+        processes.begin_tick(pids)
+        self._ended = (self._ended & pids) | processes.ended_among(pids)
+        found = [(row, processes.get(row.pid) if _is_local(row) else None) for row in listing.rows]
+        return found + [(row, each) for row in unlisted if (each := processes.get(row.pid))]
 
     def _unlisted(self, listing: Listing) -> list[Process]:
         """The last tick's rows that an incomplete list leaves out."""
@@ -85,23 +92,6 @@ class WorkloadReader:
             for row in self._last.processes
             if row.device in unread and row.started and (row.pid, row.device) not in present
         ]
-
-    def _describe_all(self) -> Workload:
-        table, listing = self._table, self._listing()
-        devices, unlisted = listing.devices, self._unlisted(listing)
-        pids = {row.pid for row in (*listing.rows, *unlisted) if _is_local(row)}
-        table.begin_tick(pids)
-        self._ended = (self._ended & pids) | table.ended_among(pids)
-        found = [(row, table.get(row.pid) if _is_local(row) else None) for row in listing.rows]
-        found += [(row, tracked) for row in unlisted if (tracked := table.get(row.pid))]
-        boinc_tasks = self._boinc.tasks(table, devices, [each for _, each in found if each])
-        job_ids, jobs = self._namer.name(found, boinc_tasks, table, devices, listing.minors)
-        rows = [_describe(*each, job) for each, job in zip(found, job_ids, strict=True)]
-        return Workload(
-            *self._with_departed_named(rows, jobs),
-            frozenset(row.device for row, each in found if not each and row.pid not in self._ended),
-            self._namer.perhaps_given,
-        )
 
     def _with_departed_named(
         self, rows: list[Process], jobs: Sequence[Job]
@@ -135,7 +125,7 @@ class WorkloadReader:
         processes = self._named_as_before(rows, {row.pid for row in rows}, failure.reason)
         strangers = frozenset(row.device for row in processes if row.job is None)
         problem = f"Reading the system's processes {failure.what_happened}."
-        return Workload(processes, self._last.jobs, strangers, self._last.perhaps_given, problem)
+        return replace(self._last, processes=processes, with_strangers=strangers, problem=problem)
 
 
 def _is_local(row: Process) -> bool:

@@ -4,7 +4,7 @@ from accmon import system
 from accmon.formatting import units
 from accmon.formatting.words import plural
 from accmon.frameworks import trial
-from accmon.model.checks import BOINC_LACKS_GPU, Fix, Request, Result
+from accmon.model.checks import Fix, Request, Result
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Snapshot
 from accmon.vendors.judging import backend_of, cause_and_fix
@@ -55,14 +55,14 @@ def boinc(snapshot: Snapshot) -> Result | None:
         return None
     if client.state == "absent":
         return Result("skip", "No BOINC client is running, or none listens on its port.")
+    if client.state == "no_gpu":
+        return Result("warn", *cause_and_fix(client.detail or ""))
     if client.state != "ok":
         return Result(
             "warn",
             f"{client.detail} Its tasks may be missing or out of date.",
             "Restart the client without --no_gui_rpc, or name its port in ACCMON_BOINC_PORT.",
         )
-    if client.detail and client.detail.startswith(BOINC_LACKS_GPU):
-        return Result("warn", *cause_and_fix(client.detail))
     if client.detail:
         fix = "Change that in BOINC's computing preferences or its Activity menu."
         return Result("note", f"{client.detail}, so its GPU tasks wait.", fix)

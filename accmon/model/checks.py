@@ -9,8 +9,6 @@ from accmon.model.snapshot import Snapshot
 
 Status = Literal["fail", "warn", "note", "skip", "pass"]
 GRAVEST_FIRST: tuple[Status, ...] = ("fail", "warn", "note", "skip", "pass")
-# How the BOINC source's `detail` begins when tasks wait for a GPU that the client lacks.
-BOINC_LACKS_GPU = "BOINC cannot find"
 
 # What a result says to the question "will a job start on these devices?":
 #   ran      a computation ran there, which outweighs whatever was only inferred

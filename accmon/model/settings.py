@@ -22,12 +22,8 @@ class Settings(Struct, frozen=True):
     vendors: tuple[str, ...] = ()
     # Mapped in the background, after the first snapshot.
     topology: bool = True
-    # Nobody is looking, so figures that no account uses are read less often.
-    unattended: bool = False
     # It ends after one snapshot, and so lets go of the drivers while that is being printed.
     once: bool = False
-    # Only the live view shows its snapshots.
-    for_view: bool = False
     # A large host without persistence mode takes 30 s to initialise.
     startup_limit: float = 45.0
     followed: Followed | None = None

@@ -29,7 +29,7 @@ SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.1, 3600
 Interval = Annotated[float, Meta(ge=SHORTEST_INTERVAL, le=LONGEST_INTERVAL)]
 
 HostStatus = Literal["ok", "starting", "unreachable", "failed"]
-BackendState = Literal["ok", "absent", "failed", "unknown"]
+BackendState = Literal["ok", "absent", "failed", "unknown", "no_gpu"]
 ProcessType = Literal["C", "G", "C+G", "M"]
 JobKind = Literal[
     "boinc", "fah", "slurm", "pbs", "lsf", "sge", "condor", "pod", "container", "process"

@@ -52,7 +52,7 @@ class Following:
         self._asked_at = 0.0
         self._whole_host = Fleet()
         self._wants_tick = self._ended = self._is_final = False
-        settings = replace(settings, topology=False, unattended=True, followed=followed)
+        settings = replace(settings, topology=False, followed=followed)
         self._source = LocalSource(settings, start)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         try:

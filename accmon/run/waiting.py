@@ -61,7 +61,7 @@ def settings_for(request: Request, base: Settings) -> Settings:
     # At over 2 s, the collector holds its first snapshot back until the links are mapped.
     several = request.least > 1
     interval = 2.5 if several else 1.0
-    return replace(base, interval=interval, topology=several, unattended=True, chooser=os.getpid())
+    return replace(base, interval=interval, topology=several, chooser=os.getpid())
 
 
 def choose(

@@ -11,13 +11,13 @@ from contextlib import suppress
 from functools import cache
 from queue import Empty, SimpleQueue
 from types import FunctionType
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 from accmon import log
 
-Value = TypeVar("Value")
+Value = TypeVar("Value", covariant=True)
 
 # Work that makes no progress for this long counts as hung. A shorter delay is a busy driver.
 HUNG_SECONDS = 2.0
@@ -26,6 +26,14 @@ _BLOCKED_SECONDS = 0.25
 _MOST_IDLE_THREADS = 4
 # The file name of the stack frame that names a task in a crash report.
 CRASH_FRAME_FILE = "<task>"
+
+
+# A job for a thread. It returns what announces its end, to be called once the thread is idle again.
+_Job = Callable[[], Callable[[], None]]
+
+_idle_threads: list[SimpleQueue[_Job]] = []
+_running = threading.local()
+_barred_until: dict[str, float] = {}
 
 
 class Failed(Struct, frozen=True):
@@ -38,12 +46,123 @@ class Failed(Struct, frozen=True):
     crashed: bool = False
 
 
-# A job for a thread. It returns what announces its end, to be called once the thread is idle again.
-_Job = Callable[[], Callable[[], None]]
+class Task(Generic[Value]):
+    """Work that can be run again and again, but never while its last run is still in flight."""
 
-_idle_threads: list[SimpleQueue[_Job]] = []
-_running = threading.local()
-_barred_until: dict[str, float] = {}
+    def __init__(self, name: str, work: Callable[[], Value]) -> None:
+        self.name = name
+        # Readings of time.monotonic(). `_progress_at` is None until the work has begun.
+        self.started_at = 0.0
+        self._progress_at: float | None = None
+        self.duration = 0.0
+        self.step = ""
+        self._work = work
+        self._outcome: Value | Failed = Failed("pending", "has not begun")
+        self._is_idle = threading.Event()
+        self._is_idle.set()
+
+    @property
+    def in_flight(self) -> bool:
+        return not self._is_idle.is_set()
+
+    @property
+    def stalled_seconds(self) -> float:
+        progress_at = self._progress_at
+        return time.monotonic() - progress_at if self.in_flight and progress_at else 0.0
+
+    @property
+    def outcome(self) -> Value | Failed:
+        """Of the latest run."""
+        if self.in_flight:
+            return Failed("timeout", f"has not answered for {self.stalled_seconds:.0f} s")
+        return self._outcome
+
+    def start(self) -> None:
+        """Run it in the background, unless it is in flight."""
+        if self._try_reserve() and not _in_background(self._run_as_job):
+            self._fail_for_lack_of_thread()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has finished by then. A task that waits so is not hung itself."""
+        deadline = time.monotonic() + seconds
+        while True:
+            has_finished = self._is_idle.wait(
+                min(deadline - time.monotonic(), _BLOCKED_SECONDS / 2)
+            )
+            note_progress("waiting")
+            if has_finished or time.monotonic() >= deadline:
+                return has_finished
+
+    def _try_reserve(self) -> bool:
+        if self.in_flight:
+            return False
+        self.started_at, self._progress_at = time.monotonic(), None
+        self._is_idle.clear()
+        return True
+
+    def _fail_for_lack_of_thread(self) -> None:
+        """Ends a run that was reserved and never began, so that it can be tried again."""
+        self._outcome = Failed("error", "got no thread, since the limit (ulimit -u) is reached")
+        self._is_idle.set()
+
+    def _run_as_job(self) -> Callable[[], None]:
+        began = self._progress_at = time.monotonic()
+        _running.task = self
+        try:
+            if began < _barred_until.get(self.name, 0):
+                self._outcome = Failed("error", "crashed", crashed=True)
+            else:
+                self._outcome = _caller_named(self.name)(self._work)
+        except Exception as error:
+            log.exception(self.name, error)
+            self._outcome = Failed("error", f"failed with {error!r}")
+        self.duration = time.monotonic() - began
+        return self._is_idle.set
+
+
+def run_all(tasks: Iterable[Task[object]], patience: float = HUNG_SECONDS) -> None:
+    """Returns once each task has finished, or has made no progress for `patience` seconds.
+
+    The tasks take turns on one thread, since clusters limit threads and a driver's lock would
+    serialise them anyway. Whenever all that are running are blocked, the threads double.
+    Those that get no thread within `patience` fail.
+    """
+    reserved = [task for task in tasks if task._try_reserve()]
+    if not reserved:
+        return
+    queued, threads = deque(reserved), 0
+    give_up_at = time.monotonic() + patience
+    ended_threads: SimpleQueue[None] = SimpleQueue()
+
+    def run_queued() -> Callable[[], None]:
+        while task := _next_of(queued):
+            announce_end = task._run_as_job()
+            announce_end()
+        return lambda: ended_threads.put(None)
+
+    while not _are_settled(reserved, patience):
+        blocked = sum(1 for task in reserved if task.stalled_seconds >= _BLOCKED_SECONDS)
+        if not queued or blocked < threads:
+            give_up_at = time.monotonic() + patience
+        else:
+            wanted = min(max(threads, 1), len(queued))
+            threads += sum(_in_background(run_queued) for _ in range(wanted))
+            while blocked >= threads and time.monotonic() >= give_up_at and queued:
+                if task := _next_of(queued):
+                    task._fail_for_lack_of_thread()
+        with suppress(Empty):
+            ended_threads.get(timeout=_BLOCKED_SECONDS / 5)
+        note_progress("waiting")
+    for task in reserved:
+        if task.in_flight:
+            log.note(f"{task.name}: no progress for {task.stalled_seconds:.1f} s in {task.step}")
+
+
+def run(name: str, work: Callable[[], Value], patience: float = HUNG_SECONDS) -> Value | Failed:
+    """One call, once."""
+    task = Task(name, work)
+    run_all([task], patience)
+    return task.outcome
 
 
 def bar(until_by_name: dict[str, float]) -> None:
@@ -55,8 +174,19 @@ def note_progress(next_step: str) -> float:
     """For work of many calls, before each: it may be slow, but it is not hung. Returns the time."""
     now = time.monotonic()
     if task := getattr(_running, "task", None):
-        task.progress_at, task.step = now, next_step
+        task._progress_at, task.step = now, next_step
     return now
+
+
+def _next_of(queued: deque[Task[object]]) -> Task[object] | None:
+    try:
+        return queued.popleft()
+    except IndexError:
+        return None
+
+
+def _are_settled(tasks: Sequence[Task[object]], patience: float) -> bool:
+    return all(not task.in_flight or task.stalled_seconds >= patience for task in tasks)
 
 
 def _in_background(job: _Job) -> bool:
@@ -91,177 +221,3 @@ def _call(work: Callable[[], Value]) -> Value:
 def _caller_named(name: str) -> Callable[[Callable[[], Value]], Value]:
     """After a segfault, its frame in faulthandler's report tells which task was running."""
     return FunctionType(_call.__code__.replace(co_filename=CRASH_FRAME_FILE, co_name=name), {})
-
-
-class Task(Generic[Value]):
-    """Work that can be run again and again, but never while its last run is still in flight."""
-
-    def __init__(self, name: str, work: Callable[[], Value]) -> None:
-        self.name = name
-        # Readings of time.monotonic(). `progress_at` is None until the work has begun.
-        self.started_at = 0.0
-        self.progress_at: float | None = None
-        self.duration = 0.0
-        self.step = ""
-        self._work = work
-        self._outcome: Value | Failed = Failed("pending", "has not begun")
-        self.in_flight = False
-        # Each run holds a new one until it ends. An Event would add 3% to a tick.
-        self._run_lock = threading.Lock()
-
-    @property
-    def stalled_seconds(self) -> float:
-        progress_at = self.progress_at
-        return time.monotonic() - progress_at if self.in_flight and progress_at else 0.0
-
-    @property
-    def outcome(self) -> Value | Failed:
-        """Of the latest run."""
-        if self.in_flight:
-            return Failed("timeout", f"has not answered for {self.stalled_seconds:.0f} s")
-        return self._outcome
-
-    def start(self) -> None:
-        """Run it in the background, unless it is in flight."""
-        if self.try_reserve() and not _in_background(self._run_as_job):
-            self.fail_for_lack_of_thread()
-
-    def wait(self, seconds: float) -> bool:
-        """Whether it has finished by then. A task that waits so is not hung itself."""
-        lock, deadline = self._run_lock, time.monotonic() + seconds
-        while True:
-            left = deadline - time.monotonic()
-            has_finished = lock.acquire(timeout=min(max(left, 0), _BLOCKED_SECONDS / 2))
-            note_progress("waiting")
-            if has_finished:
-                lock.release()
-            if has_finished or time.monotonic() >= deadline:
-                return has_finished
-
-    def try_reserve(self) -> bool:
-        if self.in_flight:
-            return False
-        self.started_at, self.progress_at = time.monotonic(), None
-        lock = threading.Lock()
-        lock.acquire()
-        self._run_lock, self.in_flight = lock, True
-        return True
-
-    def run_reserved(self) -> None:
-        self._run_as_job()()
-
-    def fail_for_lack_of_thread(self) -> None:
-        """Ends a run that was reserved and never began, so that it can be tried again."""
-        self._outcome = Failed("error", "got no thread, since the limit (ulimit -u) is reached")
-        self._announce_end()
-
-    def _run_as_job(self) -> Callable[[], None]:
-        began = self.progress_at = time.monotonic()
-        _running.task = self
-        try:
-            if began < _barred_until.get(self.name, 0):
-                self._outcome = Failed("error", "crashed", crashed=True)
-            else:
-                self._outcome = _caller_named(self.name)(self._work)
-        except Exception as error:
-            log.exception(self.name, error)
-            self._outcome = Failed("error", f"failed with {error!r}")
-        self.duration = time.monotonic() - began
-        return self._announce_end
-
-    def _announce_end(self) -> None:
-        lock, self.in_flight = self._run_lock, False
-        lock.release()
-
-
-class AnyTask(Protocol):
-    """A Task, whatever its value is."""
-
-    name: str
-    step: str
-
-    @property
-    def in_flight(self) -> bool: ...
-    @property
-    def stalled_seconds(self) -> float: ...
-    def wait(self, seconds: float) -> bool: ...
-    def try_reserve(self) -> bool: ...
-    def run_reserved(self) -> None: ...
-    def fail_for_lack_of_thread(self) -> None: ...
-
-
-def run_all(tasks: Iterable[AnyTask], patience: float = HUNG_SECONDS) -> None:
-    """Returns once each task has finished, or has made no progress for `patience` seconds.
-
-    The tasks take turns on one thread, since clusters limit threads and a driver's lock would
-    serialise them anyway. Whenever all that are running are blocked, the threads double.
-    Those that get no thread within `patience` fail.
-    """
-    reserved = [task for task in tasks if task.try_reserve()]
-    if not reserved:
-        return
-    queued, threads = deque(reserved), 0
-    give_up_at = time.monotonic() + patience
-    ended_threads: SimpleQueue[None] = SimpleQueue()
-
-    def run_queued() -> Callable[[], None]:
-        while task := _next_of(queued):
-            task.run_reserved()
-        return lambda: ended_threads.put(None)
-
-    while not _are_settled(reserved, patience):
-        blocked = sum(1 for task in reserved if task.stalled_seconds >= _BLOCKED_SECONDS)
-        if not queued or blocked < threads:
-            give_up_at = time.monotonic() + patience
-        else:
-            wanted = min(max(threads, 1), len(queued))
-            threads += sum(_in_background(run_queued) for _ in range(wanted))
-            while blocked >= threads and time.monotonic() >= give_up_at and queued:
-                if task := _next_of(queued):
-                    task.fail_for_lack_of_thread()
-        with suppress(Empty):
-            ended_threads.get(timeout=_BLOCKED_SECONDS / 5)
-        note_progress("waiting")
-    for task in reserved:
-        if task.in_flight:
-            log.note(f"{task.name}: no progress for {task.stalled_seconds:.1f} s in {task.step}")
-
-
-def wait_for_earlier(tasks: Iterable[AnyTask]) -> None:
-    """For a task that needs those before it in the same `run_all`, until each is done or hung.
-
-    Usually they are done. A second `run_all` would switch threads twice, which is 5% of a tick.
-    """
-    for task in tasks:
-        while task.in_flight and task.stalled_seconds < HUNG_SECONDS:
-            task.wait(_BLOCKED_SECONDS / 5)
-
-
-def start_in_turn(tasks: Sequence[AnyTask]) -> None:
-    """Run them in the background, on one thread. Those behind one that blocks are not begun."""
-
-    def run_each() -> Callable[[], None]:
-        for task in tasks:
-            if task.try_reserve():
-                task.run_reserved()
-        return lambda: None
-
-    _in_background(run_each)
-
-
-def _next_of(queued: deque[AnyTask]) -> AnyTask | None:
-    try:
-        return queued.popleft()
-    except IndexError:
-        return None
-
-
-def _are_settled(tasks: Sequence[AnyTask], patience: float) -> bool:
-    return all(not task.in_flight or task.stalled_seconds >= patience for task in tasks)
-
-
-def run(name: str, work: Callable[[], Value], patience: float = HUNG_SECONDS) -> Value | Failed:
-    """One call, once."""
-    task = Task(name, work)
-    run_all([task], patience)
-    return task.outcome

@@ -1,14 +1,13 @@
 """What a vendor's folder provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from msgspec import Struct
 
 from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device, Process
-from accmon.system.tasks import AnyTask
 from accmon.vendors.selector import Selector
 
 
@@ -43,13 +42,6 @@ class Reader(ABC):
     def waiting_for(self) -> str | None:
         """Asked again and again before the first tick. None once it is ready."""
         return None
-
-    def tasks_before_read(self) -> Sequence[AnyTask]:
-        """Tasks for the collector to run just before `read`.
-
-        This is called on the collector's own thread, so unlike the other methods it must not block.
-        """
-        return ()
 
     @abstractmethod
     def read(self) -> Readings:

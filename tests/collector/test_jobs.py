@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from accmon.collector.jobs import trees
+from accmon.collector import trees
 from tests.machine import SLEEP, descendants
 from tests.recording.test_compatibility import (
     released,  # noqa: F401

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accmon.collector.jobs import cgroups, schedulers, slurm
+from accmon.collector import cgroups, schedulers, slurm
 from tests.collector.test_jobs import in_cgroup, jobs_of, workers_of
 from tests.machine import Stream, is_gone
 from tests.standins.node import AS_ANOTHER_USER, HAS_NAMESPACES, HAS_SLURM, Node, start_slurm
@@ -249,7 +249,7 @@ def test_a_jobs_gpus_are_those_of_this_node(gpus, node):
     own = f"GRES=gpu:a100:{len(gpus)}(IDX:{','.join(map(str, gpus))}),shard:1(IDX:20)"
     text = (
         "JobId=43 ArrayJobId=42\n     Nodes=gpu01 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:30)\n\n"
-        "JobId=42 ArrayJobId=42\n     Nodes=gpu[1-9],big[01-12] CPU_IDs=0 GRES=gpu:2(IDX:16-17)\n"
+        "JobId=42 ArrayJobId=42\n     Nodes=gpu[1-9],big[01-2048] CPU_IDs=0 GRES=gpu:2(IDX:16-17)\n"
         f"     Nodes=a1,gpu[01-04,05,06-12] CPU_IDs=0-3 Mem=0 {own}\n"
     )
     assert slurm.parse_gpus(text, "42", f"gpu{node:02}") == tuple(map(str, sorted(gpus)))
@@ -261,6 +261,7 @@ def test_a_jobs_gpus_are_those_of_this_node(gpus, node):
 def test_other_text_gives_no_job_and_no_gpu(junk, nodes):
     assert slurm.parse_queue(junk, "<end>") == {}
     assert slurm.parse_gpus(junk, "42", "node1") == ()
-    assert not slurm.is_among("node1", nodes)
+    row = f" Nodes={nodes} CPU_IDs=0 GRES=gpu:1(IDX:0)\n"
+    assert slurm.parse_gpus(f"JobId=42 \n{row}{row}", "42", "node1") == ()
     assert schedulers.job_ad(f"Env = {junk!r}\nClusterId = 1\nProcId = 0") == ("1.0", None)
     assert len(schedulers.gpus_in(junk + ",1" * 300)) <= schedulers.MAX_GPUS

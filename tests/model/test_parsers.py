@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.accounts.history import History, Trace
-from accmon.collector.jobs import boinc_xml, cgroups
+from accmon.collector import boinc_xml, cgroups
 from accmon.errors import UsageError
 from accmon.formatting import text
 from accmon.model.text import clean

@@ -182,7 +182,6 @@ def test_what_is_static_in_a_mig_instance_is_read_once(machine, driver):
     machine.accmon("--json", "--count", 10, "--interval", 0.1)
     counts = Counter(call for call, device in driver.calls() if device == "0/0")
     assert (counts["nvmlDeviceGetName"], counts["nvmlDeviceGetGpuInstanceId"]) == (1, 1)
-    assert counts["nvmlDeviceGetGraphicsRunningProcesses_v2"] < 10
 
 
 def test_what_is_supported_is_asked_again_after_mig_is_turned_off(machine, driver):
@@ -348,6 +347,8 @@ def test_driver_calls_stay_within_their_budget(machine):
         "FieldValues",
         "Samples",
         "ComputeRunningProcesses_v2",
+        "GraphicsRunningProcesses_v2",
+        "MPSComputeRunningProcesses_v2",
         "ProcessUtilization",
     }
     assert [counts[each] for each in ("Name", "UUID", "MaxClockInfo", "PowerUsage")] == [1, 1, 1, 0]
@@ -362,9 +363,7 @@ def test_the_source_names_no_function_that_changes_a_setting():
     assert others == {"nvmlInit", "nvmlDeviceRegisterEvents", "nvmlShutdown"}
 
 
-def test_the_sleeping_pcie_call_is_made_once_a_period_where_traffic_is_read_less_often(
-    machine, driver, tmp_path
-):
+def test_the_sleeping_pcie_call_is_made_once_a_period(machine, driver, tmp_path):
     def count(name):
         return driver.calls().count((name, "0"))
 

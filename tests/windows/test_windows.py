@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from accmon import system
-from accmon.collector.jobs import boinc_windows, boinc_xml
+from accmon.collector import boinc_client, boinc_xml
 from accmon.model.settings import Settings
 from accmon.sources.local import LocalSource
 from tests.machine import is_gone
@@ -178,15 +178,15 @@ def test_the_doctor_knows_that_boinc_runs_as_a_service(machine, driver):
 
 def test_a_remote_session_is_an_obstacle_unless_boinc_ignores_it(tmp_path, monkeypatch):
     nothing = boinc_xml.state("")
-    assert boinc_windows.obstacle(nothing, []) is None
+    assert boinc_client.obstacle(nothing, []) is None
     # Wine has no remote sessions.
     monkeypatch.setattr(system, "session_is_remote", lambda: True)
-    assert "Remote Desktop session such as this one" in boinc_windows.obstacle(nothing, [])
-    assert boinc_windows.obstacle(nothing, boinc_xml.results(result("running"))) is None
+    assert "Remote Desktop session such as this one" in boinc_client.obstacle(nothing, [])
+    assert boinc_client.obstacle(nothing, boinc_xml.results(result("running"))) is None
     monkeypatch.setenv("ACCMON_BOINC_DIR", str(tmp_path))
     (tmp_path / "client_state.xml").touch()
     (tmp_path / "cc_config.xml").write_text("<options><no_rdp_check>1</no_rdp_check></options>")
-    assert boinc_windows.obstacle(nothing, []) is None
+    assert boinc_client.obstacle(nothing, []) is None
 
 
 def test_without_its_port_boinc_is_read_from_the_folder_that_the_registry_names(machine, driver):

@@ -10,14 +10,14 @@ from accmon import log, system
 from accmon.model.settings import Settings
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Backend, Device
 from accmon.system import pci, tasks
-from accmon.system.tasks import HUNG_SECONDS, AnyTask, Failed, Task
+from accmon.system.tasks import HUNG_SECONDS, Failed, Task
 from accmon.vendors.base import Reader, Readings
 from accmon.vendors.nvidia import explain, machine
 from accmon.vendors.nvidia.reader import library
 from accmon.vendors.nvidia.reader.events import XidWatch
-from accmon.vendors.nvidia.reader.gpu import Gpu
+from accmon.vendors.nvidia.reader.gpu import NvidiaGpu
 from accmon.vendors.nvidia.reader.library import DriverError, attempt, call
-from accmon.vendors.nvidia.reader.mapper import Mapper
+from accmon.vendors.nvidia.reader.topology import Mapper
 
 # Between two looks for a new GPU. A GPU's first reading looks back as far.
 _RECHECK_SECONDS = FIRST_WINDOW_SECONDS
@@ -40,9 +40,8 @@ class NvidiaReader(Reader):
         self._use([])
         self._starter = Task("nvidia/start", self._start)
         self._counter = Task("nvidia/count", self._has_new_gpu)
+        self._pcie_sampling = Task("nvidia/pcie", lambda: tasks.run_all(self._due_samplers()))
         self._is_first_tick = True
-        # The GPUs that are being read on this tick, once that has begun.
-        self._due: list[Gpu] | None = None
         self._count = 0
         self._signs_of_gpus: set[str] = set()
         self._look_at_bus()
@@ -53,9 +52,42 @@ class NvidiaReader(Reader):
         self._ready_by = self._began + patience
         self._starter.start()
 
+    def waiting_for(self) -> str | None:
+        is_ready = self._starter.wait(_POLL_SECONDS) and self._are_opened()
+        if is_ready or time.monotonic() >= self._ready_by:
+            return None
+        waiting = (
+            f"Waiting for the NVIDIA driver to start ({time.monotonic() - self._began:.0f} s)."
+        )
+        why = " This can take 30 s on a large host without persistence mode."
+        return waiting + why if system.IS_LINUX else waiting
+
+    def read(self) -> Readings:
+        self._start_again_if_needed()
+        self._begin_tick()
+        if self._is_started and not self._starter.in_flight:
+            self._read_gpus()
+            self._start_slow_readings()
+        self._is_first_tick = False
+        return self._readings()
+
+    def between_ticks(self) -> None:
+        if not self._starter.in_flight:
+            self._begin_tick()
+            tasks.run_all(
+                filter(None, (gpu.reading_task(between_ticks=True) for gpu in self._gpus))
+            )
+
+    def close(self) -> None:
+        # Shutting NVML down under a call that is still in flight could crash it.
+        if not self._starter.in_flight and not self._has_call_in_flight():
+            self._shut_down()
+
+    # Starting the driver
+
     def _use(self, cards: Sequence[pci.Function | None]) -> None:
         gpus = [
-            Gpu(index, card, self._xids, self._settings, self._devices)
+            NvidiaGpu(index, card, self._xids, self._settings, self._devices)
             for index, card in enumerate(cards)
         ]
         self._gpus, self._mapper = gpus, Mapper(gpus)
@@ -73,16 +105,6 @@ class NvidiaReader(Reader):
         # to nothing may be, but only until the driver is loaded.
         bound = [card for card in everything if card.driver == "nvidia"]
         self._cards: list[pci.Function] = bound or [c for c in everything if c.driver is None]
-
-    def waiting_for(self) -> str | None:
-        is_ready = self._starter.wait(_POLL_SECONDS) and self._are_opened()
-        if is_ready or time.monotonic() >= self._ready_by:
-            return None
-        waiting = (
-            f"Waiting for the NVIDIA driver to start ({time.monotonic() - self._began:.0f} s)."
-        )
-        why = " This can take 30 s on a large host without persistence mode."
-        return waiting + why if system.IS_LINUX else waiting
 
     def _are_opened(self) -> bool:
         """Opening may be slow for all GPUs. One that is far slower than the rest is hung."""
@@ -152,36 +174,46 @@ class NvidiaReader(Reader):
                 return
         tasks.run_all([self._starter])
 
-    def tasks_before_read(self) -> Sequence[AnyTask]:
-        """Empty where the driver or a card must be checked first. `read` then runs the tasks."""
-        self._due = None
-        if not self._is_started or self._starter.in_flight or self._is_recheck_due():
-            return ()
-        if not all(gpu.opened and not gpu.may_sleep for gpu in self._gpus):
-            return ()
-        self._begin_tick()
-        return self._reading_tasks()
+    def _has_call_in_flight(self) -> bool:
+        shared = self._counter, self._xids.task, self._mapper.task, self._pcie_sampling
+        return any(each.in_flight for each in shared) or any(
+            gpu.has_call_in_flight for gpu in self._gpus
+        )
+
+    def _shut_down(self) -> None:
+        if self._is_started:
+            self._is_started = False
+            for gpu in self._gpus:
+                gpu.close()
+            self._xids.close()
+            attempt(lambda: call("closing", nvml.nvmlShutdown))
+
+    # One tick
 
     def _begin_tick(self) -> None:
         for gpu in self._gpus:
             gpu.begin_tick()
 
-    def _reading_tasks(self) -> list[AnyTask]:
-        self._due = [gpu for gpu in self._gpus if gpu.reading_task()]
-        return [*(gpu.task for gpu in self._due), self._xids.task]
+    def _read_gpus(self) -> None:
+        tasks.run_all([gpu.opener for gpu in self._gpus if gpu.wants_opening])
+        due = [gpu for gpu in self._gpus if gpu.reading_task()]
+        tasks.run_all([*(gpu.task for gpu in due), self._xids.task])
+        for gpu in due:
+            gpu.take_reading()
 
-    def read(self) -> Readings:
-        if self._due is None:
-            self._start_again_if_needed()
-            self._begin_tick()
-            if self._is_started and not self._starter.in_flight:
-                tasks.run_all([gpu.opener for gpu in self._gpus if gpu.wants_opening])
-                tasks.run_all(self._reading_tasks())
-        if self._due is not None:
-            self._take_readings(self._due)
-        gpus, self._due = self._gpus, None
-        self._is_first_tick = False
-        gpus = [gpu for gpu in gpus if not gpu.is_withheld]
+    def _start_slow_readings(self) -> None:
+        is_long = self._settings.interval > _LONG_INTERVAL
+        if self._settings.topology and (is_long or not self._is_first_tick):
+            self._mapper.keep_up(wait=is_long)
+        if self._due_samplers():
+            self._pcie_sampling.start()
+
+    def _due_samplers(self) -> list[Task[object]]:
+        traffic = [opened.pcie for gpu in self._gpus if gpu.reading and (opened := gpu.opened)]
+        return [each.sampler for each in traffic if each.wants_sample]
+
+    def _readings(self) -> Readings:
+        gpus = [gpu for gpu in self._gpus if not gpu.is_withheld]
         some_work = any(gpu.reading for gpu in gpus)
         devices = [gpu.device(self._mapper.readings_of(gpu), some_work) for gpu in gpus]
         self._devices = tuple(devices) or self._devices
@@ -207,21 +239,6 @@ class NvidiaReader(Reader):
             has_card=bool(self._cards),
         )
 
-    def _take_readings(self, due: list[Gpu]) -> None:
-        tasks.wait_for_earlier([*(gpu.task for gpu in due), self._xids.task])
-        for gpu in due:
-            gpu.take_reading()
-        is_long = self._settings.interval > _LONG_INTERVAL
-        if self._settings.topology and (is_long or not self._is_first_tick):
-            self._mapper.keep_up(wait=is_long)
-        self._sample_pcie()
-
-    def _sample_pcie(self) -> None:
-        traffic = [opened.pcie for gpu in self._gpus if gpu.is_usable and (opened := gpu.opened)]
-        due = [each.sampler for each in traffic if each.wants_sample]
-        if due and not any(0 < each.sampler.stalled_seconds < HUNG_SECONDS for each in traffic):
-            tasks.start_in_turn(due)
-
     def _backend(self) -> Backend:
         outcome = self._starter.outcome
         if not isinstance(outcome, Failed):
@@ -241,30 +258,6 @@ class NvidiaReader(Reader):
                 text = explain.own_fault(what, failed.what_happened)
                 devices = [replace(d, detail=f"{d.detail or ''} {text}".lstrip()) for d in devices]
         return tuple(devices)
-
-    def between_ticks(self) -> None:
-        if not self._starter.in_flight:
-            self._begin_tick()
-            tasks.run_all(
-                filter(None, (gpu.reading_task(between_ticks=True) for gpu in self._gpus))
-            )
-
-    def _has_call_in_flight(self) -> bool:
-        own: list[AnyTask] = [self._counter, self._xids.task, self._mapper.task]
-        return any(each.in_flight for each in (*own, *(t for g in self._gpus for t in g.tasks)))
-
-    def close(self) -> None:
-        # Shutting NVML down under a call that is still in flight could crash it.
-        if not self._starter.in_flight and not self._has_call_in_flight():
-            self._shut_down()
-
-    def _shut_down(self) -> None:
-        if self._is_started:
-            self._is_started = False
-            for gpu in self._gpus:
-                gpu.close()
-            self._xids.close()
-            attempt(lambda: call("closing", nvml.nvmlShutdown))
 
 
 def _initialise() -> tuple[Backend, int]:

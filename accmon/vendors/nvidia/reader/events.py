@@ -12,7 +12,7 @@ from accmon.model.times import instant
 from accmon.system.tasks import Failed, Task
 from accmon.vendors.nvidia import codes, xids
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, call
-from accmon.vendors.nvidia.reader.retry import Retry
+from accmon.vendors.nvidia.reader.schedule import RetriedCall
 
 _PURPOSE = "xid_errors"
 _MOST_PER_TICK = 64
@@ -32,8 +32,8 @@ class XidWatch:
 
     def _forget_queue(self) -> None:
         self._queue: object = None
-        self._creation = Retry()
-        self._registrations: defaultdict[str, Retry] = defaultdict(Retry)
+        self._creation = RetriedCall()
+        self._registrations: defaultdict[str, RetriedCall] = defaultdict(RetriedCall)
         self._id_by_address: dict[int, str] = {}
         # A GPU that is opened again has a new Handle, and needs registering again.
         self._registered: dict[str, Handle] = {}

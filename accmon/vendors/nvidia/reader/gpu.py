@@ -4,25 +4,59 @@ import time
 from collections.abc import Sequence
 
 import pynvml as nvml
+from msgspec import Struct
 from msgspec.structs import replace
 
 from accmon import system
 from accmon.model.device import DeviceState, id_while_asleep
 from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.settings import Settings
-from accmon.model.snapshot import Device
+from accmon.model.snapshot import Device, Instance, Process
 from accmon.system import pci
-from accmon.system.tasks import AnyTask, Failed, Task
+from accmon.system.tasks import Failed, Task
 from accmon.vendors.nvidia import codes, explain
+from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.events import XidWatch
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, call
-from accmon.vendors.nvidia.reader.open_gpu import GpuReading, OpenGpu
-from accmon.vendors.nvidia.reader.retry import Retry
+from accmon.vendors.nvidia.reader.mig import MigReader
+from accmon.vendors.nvidia.reader.probes import (
+    ENGINE_KEYS,
+    IS_NUMA_NODE,
+    JPEG_PERCENT,
+    OPTICAL_FLOW_PERCENT,
+    PROBES,
+)
+from accmon.vendors.nvidia.reader.processes import GpuProcesses
+from accmon.vendors.nvidia.reader.samples import Shares
+from accmon.vendors.nvidia.reader.schedule import RetriedCall, Schedule
 
 _REOPEN_SECONDS = 3.0
+# One reading that fails is nvidia-smi's ERR! in one cell. This many of these are a failing GPU.
+_FAILING_COUNT = 3
+_VITAL_READINGS = frozenset(
+    {
+        "utilization_percent",
+        "memory_used_bytes",
+        "temperature_celsius",
+        "power_watts",
+        "fan_percent",
+        "performance_state",
+        "sm_clock_hertz",
+    }
+)
 
 
-class Gpu:
+class GpuReading(Struct, frozen=True):
+    # By key of Device, a value or Missing.
+    readings: dict[str, object]
+    instances: tuple[Instance, ...]
+    processes: list[Process]
+    list_problem: Missing | None
+    hidden_processes: bool
+    is_failing: bool
+
+
+class NvidiaGpu:
     """`card` is given only where a GPU may be asleep, and is then opened by its address."""
 
     def __init__(
@@ -41,9 +75,7 @@ class Gpu:
         self.reading: GpuReading | None = None
         self._card, self._xids, self._settings = card, xids, settings
         self._identity = _first_identity(index, card, earlier)
-        self._identification = Retry()
-        # Those of its last row with readings. They seldom change, and are slow to work out.
-        self._reasons: dict[str, str] = {}
+        self._identification = RetriedCall()
         # NVML's code for why it is not open.
         self._failure: int | None = None
         self._has_opened = False
@@ -59,22 +91,14 @@ class Gpu:
         return self._identity.bus_id
 
     @property
-    def tasks(self) -> list[AnyTask]:
-        opened = self.opened
-        return [self.opener, self.task, *([opened.pcie.sampler] if opened else [])]
-
-    @property
-    def is_usable(self) -> bool:
-        return self.reading is not None
+    def has_call_in_flight(self) -> bool:
+        sampler = [opened.pcie.sampler] if (opened := self.opened) else []
+        return any(each.in_flight for each in (self.opener, self.task, *sampler))
 
     @property
     def is_withheld(self) -> bool:
         """A container sees the whole bus, and its driver only the cards that it was given."""
         return self._failure == codes.NOT_FOUND and not self._has_opened and system.in_container()
-
-    @property
-    def may_sleep(self) -> bool:
-        return self._card is not None
 
     def begin_tick(self) -> None:
         self.reading = None
@@ -85,7 +109,7 @@ class Gpu:
         waited = time.monotonic() - self.opener.started_at
         return self.opened is None and not self._asleep and waited >= _REOPEN_SECONDS
 
-    def reading_task(self, between_ticks: bool = False) -> AnyTask | None:
+    def reading_task(self, between_ticks: bool = False) -> Task[object] | None:
         if between_ticks and not self._asleep:
             self._was_awake_between_ticks = True
         if self.opened is None or self._asleep or self.task.in_flight:
@@ -120,7 +144,7 @@ class Gpu:
             self.minor = minor
         opened = OpenGpu(handle, self.task.name, self._settings)
         if self._was_awake_between_ticks:
-            opened.note_gap()
+            opened.shares.note_gap()
         self.opened = opened
 
     def _identify(self, handle: Handle) -> None:
@@ -149,7 +173,7 @@ class Gpu:
             return None
         try:
             if self._between_ticks:
-                opened.read_samples()
+                opened.processes.read_samples()
                 return None
             if self._identification.problem and self._identification.is_due:
                 self._identify(opened.handle)
@@ -175,10 +199,7 @@ class Gpu:
             row = with_reason(replace(row, xid_errors=self._xids.seen_on(id) or None), reason)
         else:
             row = replace(
-                row,
-                instances=reading.instances,
-                hidden_processes=reading.hidden_processes,
-                missing=self._reasons,
+                row, instances=reading.instances, hidden_processes=reading.hidden_processes
             )
             if reading.is_failing:
                 row = replace(row, state="failing", detail=explain.FAILING)
@@ -186,7 +207,6 @@ class Gpu:
                 row = replace(row, detail=f"Its process list cannot be read ({problem.reason}).")
             readings = {**reading.readings, **layout, "xid_errors": self._xids.count_of(id)}
             row, reason = with_reason(with_readings(row, readings), "unsupported"), "unsupported"
-            self._reasons = row.missing
         return row if row.bus_id else with_readings(row, {"bus_id": Missing(reason)})
 
     def _why_unread(self, others_work: bool) -> tuple[DeviceState, str, str]:
@@ -204,6 +224,87 @@ class Gpu:
             state, detail = explain.device_failure(self._failure, others_work)
             return state, detail, state
         return "unresponsive", "The driver has not yet answered for it.", "timeout"
+
+
+class OpenGpu:
+    """All that is kept for one handle. It is dropped with that, and made anew for the next."""
+
+    def __init__(self, handle: Handle, task_name: str, settings: Settings) -> None:
+        self.handle = handle
+        self.pcie = rates.PcieTraffic(handle, task_name)
+        self.shares = Shares(handle, settings)
+        self.processes = GpuProcesses(handle, self.shares, settings)
+        self._gpm = rates.Gpm()
+        self._schedule = Schedule(handle, [*PROBES, *rates.probes(self.pcie, self._gpm, settings)])
+        self._mig = MigReader(handle, settings.gpm)
+
+    def read(self, device_id: str) -> GpuReading:
+        """Raises DriverError when the device as a whole is out."""
+        readings = self._read_probes()
+        is_failing = len(self._schedule.error_codes.keys() & _VITAL_READINGS) >= _FAILING_COUNT
+        partitions = self._mig.read(readings["mig_enabled"])
+        if (
+            isinstance(readings["memory_used_bytes"], Missing)
+            and partitions.memory_used is not None
+        ):
+            readings["memory_used_bytes"] = partitions.memory_used
+        load_now = readings["utilization_percent"]
+        # Under MIG the parent's list needs privilege, and each instance's does not.
+        self.processes.read(
+            partitions.handles or {None: self.handle},
+            load_now if isinstance(load_now, int | Missing) else None,
+        )
+        other_engine_works = self._read_engines(readings)
+        problem = partitions.problem or self.processes.problem
+        unaccounted = problem or self._unaccounted_memory(readings)
+        load = self.shares.of_device()
+        readings |= {
+            "utilization_mean_percent": load.mean,
+            "utilization_peak_percent": load.peak,
+            "memory_unaccounted_bytes": unaccounted,
+        }
+        for key in (IS_NUMA_NODE, JPEG_PERCENT, OPTICAL_FLOW_PERCENT):
+            del readings[key]
+        rows = self.processes.rows(device_id, other_engine_works)
+        self.shares.start_interval()
+        hidden = bool(problem) or self.processes.may_hide_some(unaccounted)
+        return GpuReading(readings, tuple(partitions.instances), rows, problem, hidden, is_failing)
+
+    def close(self) -> None:
+        self._gpm.close()
+        self._mig.close()
+
+    def _read_probes(self) -> dict[str, object]:
+        self._schedule.run_due()
+        errors = self._schedule.error_codes
+        all_fail = errors.keys() >= {"utilization_percent", "temperature_celsius"}
+        if all_fail and errors.get("memory_used_bytes") in (codes.UNKNOWN, codes.UNINITIALIZED):
+            raise DriverError(errors["memory_used_bytes"])
+        return dict(self._schedule.readings)
+
+    def _read_engines(self, readings: dict[str, object]) -> bool:
+        """Returns whether the JPEG or optical flow engine works, and no process has a share.
+
+        While no process has one, an old reading of any engine would hide work, or outlast it.
+        """
+        if self.shares.working_pids(include_earlier=False):
+            return False
+        if self.processes.listed or _shows_load(readings, ENGINE_KEYS):
+            self._schedule.refresh(ENGINE_KEYS)
+            readings.update({key: self._schedule.readings[key] for key in ENGINE_KEYS})
+        return _shows_load(readings, (JPEG_PERCENT, OPTICAL_FLOW_PERCENT))
+
+    def _unaccounted_memory(self, readings: dict[str, object]) -> int | Missing:
+        if readings[IS_NUMA_NODE] is True:
+            return Missing("kernel_memory")
+        if system.on_wsl():
+            return Missing("outside_wsl")
+        is_shared = readings["memory_shared"] is True
+        return self.processes.unaccounted_memory(readings["memory_used_bytes"], is_shared)
+
+
+def _shows_load(readings: dict[str, object], keys: tuple[str, ...]) -> bool:
+    return any(isinstance(load := readings[key], int) and load > 0 for key in keys)
 
 
 def _first_identity(index: int, card: pci.Function | None, earlier: Sequence[Device]) -> Device:

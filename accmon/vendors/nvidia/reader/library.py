@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import struct
 import sys
 import time
 from collections.abc import Callable
+from ctypes import Array, c_char, c_uint
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,12 +22,17 @@ from accmon.vendors.nvidia import codes, explain
 Value = TypeVar("Value")
 # pynvml has no type annotations.
 Function = Callable[..., Any]
+# Makes a call with a buffer and its capacity, which the driver turns into a count.
+Fill = Callable[[Array[c_char], c_uint], object]
 
 _WSL_FOLDER = "/usr/lib/wsl/lib"
 _SLOW_CALL_SECONDS = 0.05
 # No sample yet, a buffer to grow, and no event.
 _ORDINARY_CODES = (codes.NOT_FOUND, codes.INSUFFICIENT_SIZE, codes.TIMEOUT)
 _REASONS = {codes.NO_PERMISSION: "denied", codes.NOT_FOUND: "no_samples", codes.TIMEOUT: "timeout"}
+_FIRST_CAPACITY, _LARGEST_CAPACITY = 128, 1 << 16
+# Room for the widest entry, in case a driver's is wider than expected.
+_ENTRY_BYTES = 40
 
 
 class DriverError(Exception):
@@ -40,6 +47,29 @@ class DriverError(Exception):
     @property
     def missing(self) -> Missing:
         return Missing("unsupported" if self.is_unsupported else _REASONS.get(self.code, "error"))
+
+
+class Handle(Struct, frozen=True):
+    """A GPU or a MIG instance, as NVML knows it."""
+
+    pointer: Any
+    # For the log, such as "GPU 0", and "GPU 0, power_watts".
+    label: str
+    purpose: str = ""
+
+    @property
+    def address(self) -> int:
+        """pynvml's handles do not compare equal, so they are told apart by where they point."""
+        return ctypes.cast(self.pointer, ctypes.c_void_p).value or 0
+
+    def for_reading(self, reading: str) -> "Handle":
+        return Handle(self.pointer, self.label, f"{self.label}, {reading}")
+
+    def ask(self, function: Function, *arguments: object) -> Any:
+        return call(self.purpose, function, self.pointer, *arguments)
+
+    def text(self, name: str) -> str | None:
+        return text(self.purpose, name, self.pointer)
 
 
 def load() -> None:
@@ -121,7 +151,7 @@ def call(purpose: str, function: Function, *arguments: object) -> Any:
 def text(purpose: str, name: str, *arguments: object) -> str | None:
     """None where it is not UTF-8: some WSL drivers return rubbish for a name."""
     buffer = ctypes.create_string_buffer(96)
-    call(purpose, symbol(name), *arguments, buffer, ctypes.c_uint(len(buffer)))
+    call(purpose, symbol(name), *arguments, buffer, c_uint(len(buffer)))
     decoded = buffer.value.decode(errors="replace")
     return None if "\ufffd" in decoded else decoded or None
 
@@ -136,29 +166,6 @@ def attempt(read: Callable[[], Value]) -> Value | Missing:
         return error.missing
 
 
-class Handle(Struct, frozen=True):
-    """A GPU or a MIG instance, as NVML knows it."""
-
-    pointer: Any
-    # For the log, such as "GPU 0", and "GPU 0, power_watts".
-    label: str
-    purpose: str = ""
-
-    @property
-    def address(self) -> int:
-        """pynvml's handles do not compare equal, so they are told apart by where they point."""
-        return ctypes.cast(self.pointer, ctypes.c_void_p).value or 0
-
-    def for_reading(self, reading: str) -> "Handle":
-        return Handle(self.pointer, self.label, f"{self.label}, {reading}")
-
-    def ask(self, function: Function, *arguments: object) -> Any:
-        return call(self.purpose, function, self.pointer, *arguments)
-
-    def text(self, name: str) -> str | None:
-        return text(self.purpose, name, self.pointer)
-
-
 def first_supported(*reads: Callable[[], Value]) -> Value:
     """For a call that has several forms, of which a driver may lack some."""
     for read in reads[:-1]:
@@ -168,3 +175,24 @@ def first_supported(*reads: Callable[[], Value]) -> Value:
             if not error.is_unsupported:
                 raise
     return reads[-1]()
+
+
+def read_entries(fill: Fill, layout: str) -> list[tuple[int, ...]]:
+    """For a call that fills a buffer. `layout` is that of one entry, as `struct` spells it.
+
+    pynvml asks for the size first, which doubles the cost, leaves no room for a list that grows in
+    between, and misreads some drivers' entries.
+    """
+    capacity = _FIRST_CAPACITY
+    for _ in range(5):
+        buffer, count = (c_char * (capacity * _ENTRY_BYTES))(), c_uint(capacity)
+        try:
+            fill(buffer, count)
+        except DriverError as error:
+            if error.code != codes.INSUFFICIENT_SIZE:
+                raise
+            capacity = min(2 * max(capacity, count.value), _LARGEST_CAPACITY)
+        else:
+            size = min(count.value, capacity) * struct.calcsize(layout)
+            return list(struct.iter_unpack(layout, memoryview(buffer)[:size]))
+    raise DriverError(codes.INSUFFICIENT_SIZE)

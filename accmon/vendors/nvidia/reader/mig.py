@@ -5,7 +5,7 @@ from functools import partial
 import pynvml as nvml
 from msgspec import Struct
 
-from accmon.model.metrics import Missing, with_readings
+from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.model.snapshot import Instance
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt
@@ -36,7 +36,12 @@ class MigReader:
         self._gpm: dict[int, Gpm] = {}
         self._identities: dict[str, Instance] = {}
 
-    def read(self) -> Partitions:
+    def read(self, mig_enabled: object) -> Partitions:
+        """`mig_enabled` is the GPU's reading of that name."""
+        if isinstance(mig_enabled, Missing) and mig_enabled != UNSUPPORTED:
+            return Partitions(problem=mig_enabled)
+        if mig_enabled is not True:
+            return Partitions()
         slots = attempt(lambda: int(self._parent.ask(nvml.nvmlDeviceGetMaxMigDeviceCount)))
         if isinstance(slots, Missing):
             return Partitions(problem=slots)
@@ -75,7 +80,7 @@ class MigReader:
 
     def _activity(self, gpu_instance: int | None) -> float | Missing:
         if not self._use_gpm or gpu_instance is None:
-            return Missing("unsupported")
+            return UNSUPPORTED
         gpm = self._gpm.setdefault(gpu_instance, Gpm(gpu_instance))
         return attempt(lambda: gpm.read(self._parent)[0])
 

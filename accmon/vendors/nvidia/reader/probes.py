@@ -1,17 +1,22 @@
 """Which NVML call gives which readings of a Device, and how often it is made."""
 
+import ctypes
 import math
-from collections.abc import Callable
+from ctypes import c_ubyte, c_uint
 
 import pynvml as nvml
-from msgspec import Struct
 
 from accmon import system
 from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.vendors.nvidia import xids
-from accmon.vendors.nvidia.reader import fabric
-from accmon.vendors.nvidia.reader.fields import Field, FieldValues
-from accmon.vendors.nvidia.reader.library import DriverError, Function, Handle, first_supported
+from accmon.vendors.nvidia.reader.library import (
+    DriverError,
+    Function,
+    Handle,
+    first_supported,
+    symbol,
+)
+from accmon.vendors.nvidia.reader.schedule import Field, FieldValues, Probe, Read
 
 # Seconds between two reads.
 TICK, OFTEN, SOMETIMES, RARELY, ONCE = 0.0, 2.0, 5.0, 15.0, math.inf
@@ -43,21 +48,10 @@ _THROTTLE_BITS = {
     0x400: "reliability limit",
 }
 _COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "exclusive process"}
+_FABRIC_NOT_SUPPORTED, _FABRIC_COMPLETED = 0, 3
+_UNFINISHED_FABRIC_STATES = {1: "not started", 2: "in progress"}
+_POOR_FABRIC_HEALTH = {2: "unhealthy", 3: "limited"}
 _INTEGRATED_NAMES = ("GB10", "Spark", "Orin", "Thor", "Tegra", "nvgpu")
-
-Read = Callable[[Handle, FieldValues], object]
-
-
-class Probe(Struct, frozen=True):
-    period: float
-    # Keys of Device, apart by spaces. With several, `read` returns a tuple of as many values.
-    keys: str
-    # It may return Missing in place of a value, or raise DriverError.
-    read: Read
-    # The field values that `read` looks at.
-    fields: tuple[Field, ...] = ()
-    # Whether it is also read at once when load begins or ends, or throttling changes.
-    follows_load: bool = False
 
 
 def _call(function: Function, *arguments: int, then: Function = int) -> Read:
@@ -166,6 +160,49 @@ def _memory_repair(gpu: Handle, _: FieldValues) -> str:
     return "pending" if pending else "none"
 
 
+# Older releases of pynvml lack the third version, so both are declared as in nvml.h.
+class _FabricInfoV1(ctypes.Structure):
+    _fields_ = (
+        ("clusterUuid", c_ubyte * 16),
+        ("status", c_uint),
+        ("cliqueId", c_uint),
+        ("state", c_ubyte),
+    )
+
+
+class _FabricInfoV3(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint),
+        *_FabricInfoV1._fields_,
+        ("healthMask", c_uint),
+        ("healthSummary", c_ubyte),
+    )
+
+
+def _fabric_with_health(gpu: Handle) -> tuple[int, int, int]:
+    info = _FabricInfoV3(version=ctypes.sizeof(_FabricInfoV3) | 3 << 24)
+    gpu.ask(symbol("nvmlDeviceGetGpuFabricInfoV"), ctypes.byref(info))
+    return info.state, info.status, info.healthSummary
+
+
+def _fabric_without_health(gpu: Handle) -> tuple[int, int, int]:
+    info = _FabricInfoV1()
+    gpu.ask(symbol("nvmlDeviceGetGpuFabricInfo"), ctypes.byref(info))
+    return info.state, info.status, _FABRIC_NOT_SUPPORTED
+
+
+def _fabric_state(gpu: Handle, _: FieldValues) -> str | Missing:
+    """Its part in a switched NVLink fabric. Until that is complete, CUDA does not start."""
+    state, status, health = first_supported(
+        lambda: _fabric_with_health(gpu), lambda: _fabric_without_health(gpu)
+    )
+    if state == _FABRIC_NOT_SUPPORTED:
+        return UNSUPPORTED
+    if state != _FABRIC_COMPLETED:
+        return _UNFINISHED_FABRIC_STATES.get(state, f"state {state}")
+    return "failed" if status else _POOR_FABRIC_HEALTH.get(health, "completed")
+
+
 PROBES = (
     Probe(TICK, "utilization_percent memory_bandwidth_percent", _utilization),
     Probe(TICK, "memory_used_bytes memory_free_bytes memory_total_bytes memory_shared", _memory),
@@ -229,7 +266,7 @@ PROBES = (
         lambda _, fields: xids.recovery_action(fields[_RECOVERY_ACTION]),
         (_RECOVERY_ACTION,),
     ),
-    Probe(RARELY, "fabric_state", fabric.read_state),
+    Probe(RARELY, "fabric_state", _fabric_state),
     Probe(ONCE, "ecc_enabled", _first_of_pair(nvml.nvmlDeviceGetEccMode, bool)),
     Probe(ONCE, "sm_clock_max_hertz", _clock(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM)),
     Probe(ONCE, IS_NUMA_NODE, _call(nvml.nvmlDeviceGetNumaNodeId, then=lambda node: node >= 0)),

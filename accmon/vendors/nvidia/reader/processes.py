@@ -1,22 +1,47 @@
-"""The processes that the driver lists on one GPU."""
+"""The processes on one GPU: those that the driver lists, and the signs of others."""
 
 import time
 from collections.abc import Mapping
+from ctypes import byref, c_uint
 from functools import partial
 
+import pynvml as nvml
 from msgspec import Struct
 
-from accmon.model.metrics import UNSUPPORTED, Missing
-from accmon.model.snapshot import ProcessType
-from accmon.vendors.nvidia.reader import buffers
-from accmon.vendors.nvidia.reader.library import Handle, attempt
+from accmon import system
+from accmon.model.device import NOTABLE_MEMORY_BYTES
+from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
+from accmon.model.settings import Settings
+from accmon.model.snapshot import Process, ProcessType
+from accmon.vendors.nvidia.reader.library import (
+    Handle,
+    attempt,
+    first_supported,
+    has_symbol,
+    read_entries,
+    symbol,
+)
+from accmon.vendors.nvidia.reader.namespaces import PidCheck
+from accmon.vendors.nvidia.reader.samples import Load, Shares
 
-# The graphics list costs milliseconds, and it and the MPS list are empty on most servers.
-_EMPTY_LIST_SECONDS = 4.9
+# By the name of the driver's list.
 _TYPES: dict[str, ProcessType] = {"Compute": "C", "Graphics": "G", "MPSCompute": "M"}
+_VALUE_NOT_AVAILABLE = 2**64 - 1
+_NO_PID = 2**32 - 1
+# On the host the driver lists every process, so only a large remainder casts doubt on the list.
+_DOUBTFUL_MEMORY_BYTES = 1 << 30
+# The samples still name a process for a moment after it has left the list.
+_LEAVING_SECONDS = 2.5
+# As the kernel cuts nvidia-cuda-mps-server short.
+_MPS_SERVER = "nvidia-cuda-mps"
+_WDDM = Missing("wddm")
+_GONE = Missing("gone")
+_NO_SAMPLES = Missing("no_samples")
+_OTHER_ENGINE = Missing("other_engine")
+_OTHER_NAMESPACE = Missing("other_namespace")
 
 
-class Holder(Struct):
+class _ListedProcess(Struct):
     """One process, however many of the driver's lists it is in."""
 
     type: ProcessType
@@ -34,53 +59,194 @@ class Holder(Struct):
         self.memory_bytes = sum(filter(None, self.memory.values())) if is_known else None
 
 
-class ProcessLists:
-    def __init__(self) -> None:
-        self.holders: dict[int, Holder] = {}
+class GpuProcesses:
+    """`read` comes first on each tick, and the other methods say what it has found."""
+
+    def __init__(self, handle: Handle, shares: Shares, settings: Settings) -> None:
+        self.listed: dict[int, _ListedProcess] = {}
         # Why the lists are incomplete, if they are.
         self.problem: Missing | None = None
-        self._empty_at: dict[tuple[str | None, str], float] = {}
-        self._has_worked: set[tuple[str | None, str]] = set()
-        self._skipped: list[tuple[str | None, Handle, str]] = []
+        self._shares = shares
+        self._pid_check = PidCheck()
+        # What a followed command did before the first tick counts too.
+        self._looks_back = settings.followed is not None
+        self._is_wddm = system.IS_WINDOWS and _is_wddm(handle)
+        self._lists_that_worked: set[tuple[str | None, str]] = set()
+        self._listed_at: dict[int, float] = {}
+        self._is_mps_server: dict[int, bool] = {}
+        # Whether the samples name a pid that no list does.
+        self._has_strays = False
+        self._mps_server_may_work = False
+        self._rows_before: list[Process] = []
 
-    def read(self, targets: Mapping[str | None, Handle]) -> None:
+    def read(self, targets: Mapping[str | None, Handle], load_now: int | Missing | None) -> None:
         """`targets` are the MIG instances by id, or else the GPU itself under None."""
-        self.holders, self.problem, self._skipped = {}, None, []
+        listed_before = self.listed
+        self._read_lists(targets)
+        self.read_samples(load_now)
         now = time.monotonic()
+        recent = {pid: at for pid, at in self._listed_at.items() if now - at < _LEAVING_SECONDS}
+        working = self._shares.working_pids(self._looks_back)
+        if strays := working.difference(self.listed, listed_before, recent):
+            # It may have opened the GPU a moment ago.
+            self._read_lists(targets)
+        self._listed_at = recent | dict.fromkeys(self.listed, now)
+        self._has_strays = bool(strays - self.listed.keys())
+        self._look_for_mps_servers()
+
+    def read_samples(self, load_now: int | Missing | None = None) -> None:
+        """`load_now` is the device's utilisation, or None between two ticks."""
+        desktop = any("G" in each.type for each in self.listed.values())
+        self._shares.read(self.listed, desktop, load_now)
+
+    def unaccounted_memory(self, used: object, is_shared: bool) -> int | Missing:
+        """Of the device's memory in use, what no listed process holds."""
+        if not isinstance(used, int):
+            return used if isinstance(used, Missing) else UNSUPPORTED
+        if self._is_wddm:
+            return _WDDM
+        held = [each.memory_bytes for each in self.listed.values()]
+        if is_shared or None in held:
+            return UNSUPPORTED
+        return max(used - sum(filter(None, held)), 0)
+
+    def may_hide_some(self, unaccounted: int | Missing) -> bool:
+        """Whether something may be using the GPU that the lists do not name."""
+        if self._has_strays or (not self.listed and system.on_wsl()):
+            return True
+        if self._mps_server_may_work and all(each.type != "M" for each in self.listed.values()):
+            return True
+        if not system.sees_host_pids():
+            return isinstance(unaccounted, Missing) or unaccounted >= NOTABLE_MEMORY_BYTES
+        if self.listed or isinstance(unaccounted, Missing):
+            return False
+        return unaccounted >= _DOUBTFUL_MEMORY_BYTES
+
+    def rows(self, device_id: str, other_engine_works: bool) -> list[Process]:
+        """Once a tick."""
+        confirmed = self._pid_check.confirmed(self.listed)
+        rows = [
+            _row(
+                Process(pid, device_id, listed.type, next(iter(listed.memory))),
+                self._memory_of(listed),
+                self._load_of(pid, listed.type, other_engine_works),
+                is_local=pid in confirmed,
+            )
+            for pid, listed in self.listed.items()
+        ]
+        departed, self._rows_before = self._last_work_of_departed(), rows
+        return rows + departed
+
+    def _read_lists(self, targets: Mapping[str | None, Handle]) -> None:
+        self.listed, self.problem = {}, None
         for instance, handle in targets.items():
-            self._add(instance, handle, "Compute")
-            for kind in ("Graphics", "MPSCompute"):
-                if (
-                    now - self._empty_at.get((instance, kind), -_EMPTY_LIST_SECONDS)
-                    < _EMPTY_LIST_SECONDS
-                ):
-                    self._skipped.append((instance, handle, kind))
-                else:
-                    self._add(instance, handle, kind)
+            handle = handle.for_reading("its processes")
+            for name, type in _TYPES.items():
+                for pid, size in self._read_list(instance, handle, name):
+                    if listed := self.listed.get(pid):
+                        listed.merge(type, instance, size)
+                    else:
+                        self.listed[pid] = _ListedProcess(type, {instance: size}, size)
 
-    def read_skipped(self) -> None:
-        """For when something suggests that a list that was empty is so no longer."""
-        while self._skipped:
-            self._add(*self._skipped.pop())
+    def _read_list(
+        self, instance: str | None, handle: Handle, name: str
+    ) -> list[tuple[int, int | None]]:
+        rows = attempt(partial(_running_processes, handle, name))
+        if isinstance(rows, list):
+            self._lists_that_worked.add((instance, name))
+            return rows
+        # A driver that has never had such a list has no such process.
+        if name == "Compute" or rows != UNSUPPORTED or (instance, name) in self._lists_that_worked:
+            self.problem = rows
+        return []
 
-    def _add(self, instance: str | None, handle: Handle, kind: str) -> None:
-        key, handle = (instance, kind), handle.for_reading("its processes")
-        rows = attempt(partial(buffers.running_processes, handle, kind))
-        if not isinstance(rows, list):
-            # A driver that has never had such a list has no such process.
-            if kind == "Compute" or rows != UNSUPPORTED or key in self._has_worked:
-                self.problem = rows
-                self._empty_at.pop(key, None)
-                return
-            rows = []
-        else:
-            self._has_worked.add(key)
-        if rows:
-            self._empty_at.pop(key, None)
-        else:
-            self._empty_at[key] = time.monotonic()
-        for pid, size in rows:
-            if holder := self.holders.get(pid):
-                holder.merge(_TYPES[kind], instance, size)
-            else:
-                self.holders[pid] = Holder(_TYPES[kind], {instance: size}, size)
+    def _look_for_mps_servers(self) -> None:
+        """An MPS server is booked with the work of its clients, which may not be listed."""
+        known = self._is_mps_server
+        self._is_mps_server = {
+            pid: known[pid] if pid in known else _is_named(pid, _MPS_SERVER) for pid in self.listed
+        }
+        servers = (pid for pid, is_server in self._is_mps_server.items() if is_server)
+        self._mps_server_may_work = any(self._shares.of_process(pid).peak != 0 for pid in servers)
+
+    def _memory_of(self, listed: _ListedProcess) -> int | Missing:
+        if self._is_wddm and not listed.memory_bytes:
+            return _WDDM
+        return UNSUPPORTED if listed.memory_bytes is None else listed.memory_bytes
+
+    def _load_of(self, pid: int, type: ProcessType, other_engine_works: bool) -> Load:
+        """Its share, unless that is 0 and its work may be booked elsewhere."""
+        load = self._shares.of_process(pid)
+        if other_engine_works:
+            return Load(_OTHER_ENGINE, load.peak or _OTHER_ENGINE)
+        if load.peak != 0:
+            return load
+        if self._has_strays and not system.sees_host_pids():
+            return Load(_OTHER_NAMESPACE, _OTHER_NAMESPACE)
+        if type == "M" or (self._mps_server_may_work and type != "G"):
+            return Load(_NO_SAMPLES, _NO_SAMPLES)
+        return load
+
+    def _last_work_of_departed(self) -> list[Process]:
+        """One more row for each that was at rest, then worked and left: that may be all it did."""
+        rows = []
+        for row in self._rows_before:
+            if row.pid in self.listed or row.utilization_peak_percent:
+                continue
+            load = self._shares.of_process(row.pid)
+            if not isinstance(load.peak, Missing) and load.peak:
+                bare = Process(row.pid, row.device, row.type, row.instance)
+                rows.append(_row(bare, _GONE, load, is_local="command" not in row.missing))
+        return rows
+
+
+def _row(bare: Process, memory: int | Missing, load: Load, is_local: bool) -> Process:
+    readings: dict[str, object] = {
+        "device_memory_bytes": memory,
+        "utilization_percent": load.mean,
+        "utilization_peak_percent": load.peak,
+    }
+    if not is_local:
+        readings["command"] = _OTHER_NAMESPACE
+    return with_readings(bare, readings)
+
+
+def _running_processes(handle: Handle, name: str) -> list[tuple[int, int | None]]:
+    """Each pid of that list, and its memory in bytes."""
+
+    def entries(suffix: str, layout: str) -> list[tuple[int, ...]]:
+        function = symbol(f"nvmlDeviceGet{name}RunningProcesses{suffix}")
+        return read_entries(lambda buffer, n: handle.ask(function, byref(n), buffer), layout)
+
+    rows = first_supported(
+        # _v2 goes first because its layout never changed.
+        lambda: entries("_v2", "IQ8x"),
+        lambda: entries("_v3", "IQ16x" if _has_wide_entries() else "IQ8x"),
+        lambda: entries("", "IQ"),
+    )
+    return [
+        (pid, None if size == _VALUE_NOT_AVAILABLE else size)
+        for pid, size in rows
+        if 0 < pid < _NO_PID
+    ]
+
+
+def _has_wide_entries() -> bool:
+    """Early 535 drivers have, and only their symbols tell."""
+    return has_symbol("nvmlDeviceGetConfComputeMemSizeInfo") and not has_symbol(
+        "nvmlDeviceGetRunningProcessDetailList"
+    )
+
+
+def _is_wddm(handle: Handle) -> bool:
+    """Nearly every GPU on Windows is, so only the driver's word says otherwise."""
+    # pynvml knows only the _v2 of this call, which older drivers lack.
+    model, function = c_uint(nvml.NVML_DRIVER_WDDM), symbol("nvmlDeviceGetDriverModel")
+    handle = handle.for_reading("its driver model")
+    attempt(lambda: handle.ask(function, byref(model), byref(c_uint())))
+    return bool(model.value == nvml.NVML_DRIVER_WDDM)
+
+
+def _is_named(pid: int, name: str) -> bool:
+    stat = system.stat(pid)
+    return stat is not None and stat.name == name

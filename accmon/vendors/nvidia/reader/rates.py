@@ -6,16 +6,18 @@ from functools import partial
 import pynvml as nvml
 
 from accmon.model.metrics import Missing
+from accmon.model.settings import Settings
 from accmon.system.tasks import HUNG_SECONDS, Failed, Task
 from accmon.vendors.nvidia import codes
-from accmon.vendors.nvidia.reader.fields import ALL_LINKS, Field, FieldValues
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, call
+from accmon.vendors.nvidia.reader.probes import ONCE, SOMETIMES, TICK
+from accmon.vendors.nvidia.reader.schedule import ALL_LINKS, Field, FieldValues, Probe
 
-NVLINK_FIELDS = (
+_NVLINK_FIELDS = (
     Field(nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, ALL_LINKS),
     Field(nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, ALL_LINKS),
 )
-PCIE_FIELDS = (
+_PCIE_FIELDS = (
     Field(nvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES),
     Field(nvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES),
 )
@@ -27,7 +29,26 @@ _GPM_SPACING_SECONDS = 0.1
 Rates = tuple[int | Missing, ...]
 
 
-class CounterRates:
+def probes(pcie: "PcieTraffic", gpm: "Gpm", settings: Settings) -> list[Probe]:
+    """For one GPU, beside the PROBES that all share."""
+    nvlink = _CounterRates(_NVLINK_FIELDS, 1024)
+    return [
+        Probe(TICK, "pcie_rx_bytes_per_second pcie_tx_bytes_per_second", pcie.read, _PCIE_FIELDS),
+        Probe(
+            TICK,
+            "nvlink_rx_bytes_per_second nvlink_tx_bytes_per_second",
+            nvlink.read,
+            _NVLINK_FIELDS,
+        ),
+        Probe(
+            TICK if settings.gpm else ONCE,
+            "sm_activity_percent tensor_activity_percent",
+            lambda gpu, _: gpm.read(gpu) if settings.gpm else Missing("off"),
+        ),
+    ]
+
+
+class _CounterRates:
     def __init__(self, counters: tuple[Field, Field], bytes_per_count: int) -> None:
         self._counters, self._bytes_per_count = counters, bytes_per_count
         self._last: tuple[float, list[int]] | None = None
@@ -54,9 +75,8 @@ def _three_digits(rate: float) -> int:
 class PcieTraffic:
     """From counters where those can be trusted, and else from a call that sleeps, off the tick."""
 
-    def __init__(self, handle: Handle, task_name: str, sample_period: float) -> None:
-        self._period = sample_period
-        self._counters = CounterRates(PCIE_FIELDS, 1)
+    def __init__(self, handle: Handle, task_name: str) -> None:
+        self._counters = _CounterRates(_PCIE_FIELDS, 1)
         self.sampler = Task(task_name, partial(_sample, handle.for_reading("pcie traffic")))
         self._sampled: Rates | Missing = _PENDING
         self._is_first = True
@@ -64,15 +84,15 @@ class PcieTraffic:
 
     @property
     def wants_sample(self) -> bool:
-        """Asks the owner to run `sampler`, which it does for all GPUs on one thread."""
-        is_due = time.monotonic() - self.sampler.started_at >= self._period
+        """Asks the owner to run `sampler`, which it does for all GPUs in turn."""
+        is_due = time.monotonic() - self.sampler.started_at >= SOMETIMES
         return self._needs_samples and is_due and not self.sampler.in_flight
 
     def read(self, handle: Handle, fields: FieldValues) -> Rates | Missing:
         is_first, self._is_first = self._is_first, False
         # Some drivers keep 32 bits of a 64-bit field, and at full speed that wraps six times a
         # second. Only a count beyond 32 bits shows that this one does not.
-        if any(fields.get(counter, 0) >> 32 for counter in PCIE_FIELDS):
+        if any(fields.get(counter, 0) >> 32 for counter in _PCIE_FIELDS):
             self._needs_samples = False
             return self._counters.read(handle, fields)
         outcome = self.sampler.outcome

@@ -1,21 +1,25 @@
 """How the GPUs are connected to each other and to the CPUs, in the terms of nvidia-smi topo."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import combinations
 
 import pynvml as nvml
 from msgspec import Struct
 
+from accmon.backoff import Backoff
 from accmon.formatting.words import ranges
 from accmon.model.metrics import Missing
-from accmon.system import pci
+from accmon.system import pci, tasks
+from accmon.system.tasks import HUNG_SECONDS, Failed, Task
 from accmon.vendors.nvidia import codes
-from accmon.vendors.nvidia.reader.fields import Field, read_fields
+from accmon.vendors.nvidia.reader.gpu import NvidiaGpu
 from accmon.vendors.nvidia.reader.library import DriverError, Function, Handle, Value
+from accmon.vendors.nvidia.reader.schedule import Field, read_fields
 
-KEYS = ("cpu_affinity", "numa_affinity", "links")
-UNKNOWN_PATH = "?"
+_KEYS = ("cpu_affinity", "numa_affinity", "links")
+_UNKNOWN_PATH = "?"
 
 # By nvmlGpuTopologyLevel_t.
 _PCI_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
@@ -25,6 +29,58 @@ _USABLE_LINK_STATES = (1, 2)
 _NVSWITCH_CLASS = "0x0680"
 # Room for 4096 CPUs: the host may have more than this process is allowed to see.
 _MASK_WORDS = 64
+# Most hosts are mapped within this, which saves them a tick.
+_BRIEF_WAIT_SECONDS = 0.1
+
+
+class Mapper:
+    """Maps them in the background, and again if some of it was left out."""
+
+    def __init__(self, gpus: Sequence[NvidiaGpu]) -> None:
+        self.task = Task("nvidia/topology", self._map)
+        self._gpus = gpus
+        self._included: set[int] = set()
+        self._layouts: dict[int, dict[str, object]] = {}
+        self._has_holes = False
+        self._backoff = Backoff(first=10, longest=600)
+
+    def keep_up(self, wait: bool) -> None:
+        usable = {gpu.index for gpu in self._gpus if gpu.reading}
+        is_retry_due = self._has_holes and self._backoff.is_due
+        if self.task.in_flight or not usable or (usable <= self._included and not is_retry_due):
+            return
+        # It counts as failed until it has come back whole.
+        self._included, self._has_holes = usable, True
+        self._backoff.failed()
+        if wait:
+            tasks.run_all([self.task])
+        else:
+            self.task.start()
+            self.task.wait(_BRIEF_WAIT_SECONDS)
+
+    def _map(self) -> None:
+        nodes = {
+            gpu.index: _node(opened.handle.for_reading("links"), gpu.bus_id)
+            for gpu in self._gpus
+            if (opened := gpu.opened) and gpu.index in self._included
+        }
+        links = _links(nodes, len(self._gpus))
+        self._layouts |= {
+            index: {**_affinities(node), "links": tuple(links[index])}
+            for index, node in nodes.items()
+        }
+        self._has_holes = any(_UNKNOWN_PATH in links[index] for index in nodes)
+        if not self._has_holes:
+            self._backoff.succeeded()
+
+    def readings_of(self, gpu: NvidiaGpu) -> dict[str, object]:
+        if gpu.index in self._layouts:
+            return self._layouts[gpu.index]
+        outcome, reason = self.task.outcome, "pending"
+        is_slow_only = self.task.in_flight and self.task.stalled_seconds < HUNG_SECONDS
+        if isinstance(outcome, Failed) and not is_slow_only:
+            reason = outcome.reason
+        return dict.fromkeys(_KEYS, Missing(reason))
 
 
 class _NvLinks(Struct):
@@ -32,26 +88,20 @@ class _NvLinks(Struct):
     to_switch: int = 0
 
 
-class _Node(Struct, frozen=True):
+class _LinkedGpu(Struct, frozen=True):
     handle: Handle
     bus_id: str
     # None where a query failed, so that the GPU may have links that were not seen.
     nvlinks: _NvLinks | None
 
 
-def map_gpus(gpus: list[tuple[Handle, str | None] | None]) -> list[dict[str, object] | None]:
-    """From each GPU's handle and bus id, its readings for KEYS. None for one that is not open."""
-    nodes = [gpu and _node(gpu[0].for_reading("links"), gpu[1]) for gpu in gpus]
-    matrix = [["X" if a == b else UNKNOWN_PATH for b in range(len(gpus))] for a in range(len(gpus))]
-    for a, one in enumerate(nodes):
-        for b, other in enumerate(nodes[:a]):
-            if one and other:
-                path = _unless_error(partial(_path, one, other))
-                matrix[a][b] = matrix[b][a] = path or UNKNOWN_PATH
-    return [
-        {**_affinities(node), "links": tuple(row)} if node else None
-        for node, row in zip(nodes, matrix, strict=True)
-    ]
+def _links(nodes: dict[int, _LinkedGpu], count: int) -> list[list[str]]:
+    """The path between each two of `count` GPUs. `nodes` are those that are open, by index."""
+    matrix = [["X" if a == b else _UNKNOWN_PATH for b in range(count)] for a in range(count)]
+    for a, b in combinations(nodes, 2):
+        path = _unless_error(partial(_path, nodes[b], nodes[a]))
+        matrix[a][b] = matrix[b][a] = path or _UNKNOWN_PATH
+    return matrix
 
 
 def _unless_error(read: Callable[[], Value]) -> Value | None:
@@ -61,8 +111,8 @@ def _unless_error(read: Callable[[], Value]) -> Value | None:
         return None
 
 
-def _node(handle: Handle, bus_id: str | None) -> _Node:
-    return _Node(handle, (bus_id or "").upper(), _unless_error(partial(_nvlinks, handle)))
+def _node(handle: Handle, bus_id: str | None) -> _LinkedGpu:
+    return _LinkedGpu(handle, (bus_id or "").upper(), _unless_error(partial(_nvlinks, handle)))
 
 
 def _is_absence(error: DriverError) -> bool:
@@ -119,7 +169,7 @@ def _peer_gpu(handle: Handle, link: int) -> str | None:
     return None if (pci.at(peer).read("class") or "").startswith(_NVSWITCH_CLASS) else peer
 
 
-def _path(one: _Node, other: _Node) -> str | None:
+def _path(one: _LinkedGpu, other: _LinkedGpu) -> str | None:
     if one.nvlinks is None or other.nvlinks is None:
         return None
     links = one.nvlinks.by_peer[other.bus_id] or other.nvlinks.by_peer[one.bus_id]
@@ -136,7 +186,7 @@ def _path(one: _Node, other: _Node) -> str | None:
     return _PCI_PATHS.get(level)
 
 
-def _affinities(node: _Node) -> dict[str, str | Missing]:
+def _affinities(node: _LinkedGpu) -> dict[str, str | Missing]:
     return {
         "cpu_affinity": _affinity(node, "local_cpulist", nvml.nvmlDeviceGetCpuAffinity),
         "numa_affinity": _affinity(
@@ -145,7 +195,7 @@ def _affinities(node: _Node) -> dict[str, str | Missing]:
     }
 
 
-def _affinity(node: _Node, sysfs_name: str, function: Function, *scope: int) -> str | Missing:
+def _affinity(node: _LinkedGpu, sysfs_name: str, function: Function, *scope: int) -> str | Missing:
     problem = Missing("unsupported")
     try:
         bits = int.from_bytes(bytes(node.handle.ask(function, _MASK_WORDS, *scope)), "little")

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 MAX_BYTES = 16 << 20
-MAX_TASKS = 5000
-MAX_TEXT = 256
+_MAX_TASKS = 5000
+_MAX_TEXT = 256
 
 EXECUTING = 1
+# BOINC's name for what it finds through CUDA. Only for these does it give PCI addresses.
+CUDA_TYPE = "NVIDIA"
 
 _SUSPEND_REASONS = {
     1: "the computer is on battery",
@@ -40,7 +42,7 @@ _SUSPEND_REASONS = {
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&amp;": "&"}
 
 
-class Result(NamedTuple):
+class BoincResult(NamedTuple):
     url: str
     name: str
     workunit: str = ""
@@ -64,21 +66,25 @@ class Result(NamedTuple):
     def key(self) -> tuple[str, str]:
         return self.url, self.name
 
+    @property
+    def is_cuda(self) -> bool:
+        return (self.gpu or "").upper().startswith(CUDA_TYPE)
 
-class State(NamedTuple):
+
+class ClientState(NamedTuple):
     """What get_state and client_state.xml add to the results."""
 
     projects: dict[str, str]
     # By (project URL, workunit).
     applications: dict[tuple[str, str], str]
-    results: dict[tuple[str, str], Result]
+    results: dict[tuple[str, str], BoincResult]
     # (domain, bus, device) of each GPU that BOINC uses, in CUDA's order.
     cuda_addresses: list[tuple[int, int, int]]
 
 
-def blocks(text: str, tag: str) -> Iterator[str]:
+def _blocks(text: str, tag: str) -> Iterator[str]:
     opening, closing, position = f"<{tag}>", f"</{tag}>", 0
-    for _ in range(MAX_TASKS):
+    for _ in range(_MAX_TASKS):
         start = text.find(opening, position)
         position = text.find(closing, start) if start >= 0 else -1
         if position < 0:
@@ -88,11 +94,11 @@ def blocks(text: str, tag: str) -> Iterator[str]:
 
 def value(text: str, tag: str) -> str:
     # A tag that was left open must not take in its neighbours, one of which may be a secret.
-    found = next(blocks(text, tag), "").partition("<")[0].strip()[:MAX_TEXT]
+    found = next(_blocks(text, tag), "").partition("<")[0].strip()[:_MAX_TEXT]
     return re.sub("&(?:lt|gt|quot|apos|amp);", lambda match: _ENTITIES[match[0]], found)
 
 
-def number(text: str, tag: str) -> float | None:
+def _number(text: str, tag: str) -> float | None:
     try:
         found = float(value(text, tag))
     except ValueError:
@@ -101,19 +107,19 @@ def number(text: str, tag: str) -> float | None:
 
 
 def integer(text: str, tag: str) -> int | None:
-    found = number(text, tag)
+    found = _number(text, tag)
     return None if found is None else int(found)
 
 
-def result(text: str, url: str = "", task: str | None = None) -> Result:
-    task = task or next(blocks(text, "active_task"), "")
+def result(text: str, url: str = "", task: str | None = None) -> BoincResult:
+    task = task or next(_blocks(text, "active_task"), "")
     resources = value(text, "resources")
     gpu = re.search(r"\+ (?:[\d.]+ )?([^(]*GPU)", resources)
     lacks_gpu = "<coproc_missing" in text or "(missing)" in resources
     devices = re.search(r"\(devices? ([\d, ]+)\)", resources)
     # States 3 to 6: failed, uploading, uploaded, aborted. Before those, the status means nothing.
     ended = (integer(text, "state") or 0) >= 3
-    return Result(
+    return BoincResult(
         url=value(text, "project_url") or url,
         name=value(text, "name"),
         workunit=value(text, "wu_name"),
@@ -122,11 +128,11 @@ def result(text: str, url: str = "", task: str | None = None) -> Result:
         slot=integer(task, "slot"),
         gpu=gpu[1] if gpu else ("GPU" if lacks_gpu else None),
         ordinals=tuple(map(int, re.findall(r"\d+", devices[1]))) if devices else (),
-        fraction_done=number(task, "fraction_done")
+        fraction_done=_number(task, "fraction_done")
         if "<fraction_done>" in task
-        else number(task, "checkpoint_fraction_done"),
-        elapsed=number(task, "elapsed_time") or number(task, "checkpoint_elapsed_time"),
-        remaining=number(text, "estimated_cpu_time_remaining"),
+        else _number(task, "checkpoint_fraction_done"),
+        elapsed=_number(task, "elapsed_time") or _number(task, "checkpoint_elapsed_time"),
+        remaining=_number(text, "estimated_cpu_time_remaining"),
         exit_status=integer(text, "exit_status") if ended else None,
         held_by_user="<suspended_via_gui" in text or "<project_suspended_via_gui" in text,
         lacks_gpu=lacks_gpu and not ended,
@@ -134,32 +140,32 @@ def result(text: str, url: str = "", task: str | None = None) -> Result:
     )
 
 
-def results(text: str) -> list[Result]:
-    return [each for block in blocks(text, "result") if (each := result(block)).name]
+def results(text: str) -> list[BoincResult]:
+    return [each for block in _blocks(text, "result") if (each := result(block)).name]
 
 
 def old_exit_statuses(text: str) -> dict[tuple[str, str], int | None]:
     return {
         (value(block, "project_url"), value(block, "result_name")): integer(block, "exit_status")
-        for block in blocks(text, "old_result")
+        for block in _blocks(text, "old_result")
     }
 
 
-def state(text: str) -> State:
-    found = State({}, {}, {}, cuda_addresses(text))
+def state(text: str) -> ClientState:
+    found = ClientState({}, {}, {}, cuda_addresses(text))
     tasks = {
         (value(block, "project_master_url"), value(block, "result_name")): block
-        for block in blocks(next(blocks(text, "active_task_set"), ""), "active_task")
+        for block in _blocks(next(_blocks(text, "active_task_set"), ""), "active_task")
     }
     # A project's apps, workunits and results follow it, up to the next project.
-    for section in text.split("<project>", MAX_TASKS)[1:]:
+    for section in text.split("<project>", _MAX_TASKS)[1:]:
         url = value(section, "master_url")
         found.projects[url] = value(section, "project_name") or url
-        apps = {value(a, "name"): value(a, "user_friendly_name") for a in blocks(section, "app")}
-        for unit in blocks(section, "workunit"):
+        apps = {value(a, "name"): value(a, "user_friendly_name") for a in _blocks(section, "app")}
+        for unit in _blocks(section, "workunit"):
             app = value(unit, "app_name")
             found.applications[url, value(unit, "name")] = apps.get(app) or app
-        for block in blocks(section, "result"):
+        for block in _blocks(section, "result"):
             each = result(block, url, tasks.get((url, value(block, "name"))))
             found.results[each.key] = each
     return found
@@ -169,8 +175,8 @@ def cuda_addresses(text: str) -> list[tuple[int, int, int]]:
     """BOINC writes these in decimal."""
     return [
         (integer(i, "domain_id") or 0, integer(i, "bus_id") or 0, integer(i, "device_id") or 0)
-        for card in blocks(text, "coproc_cuda")
-        for i in blocks(card, "pci_info")
+        for card in _blocks(text, "coproc_cuda")
+        for i in _blocks(card, "pci_info")
     ]
 
 

@@ -52,21 +52,32 @@ _WORD = 1 << 64
 _PRIME_1, _PRIME_2, _PRIME_5 = 11400714785074694791, 14029467366897019727, 2870177450012600261
 
 
-def opaque_key(pid: int, start_ticks: int) -> str:
-    """The same in every collector, and opaque: it is a Prometheus label, and a pid must not be."""
-    return f"{stable_hash(system.boot_id(), pid, start_ticks) & 0xFFFFFFFFFFFF:012x}"
-
-
-def stable_hash(*numbers: int) -> int:
-    """Rounds of xxHash, as in 64-bit CPython's hash of a tuple, which Python may change.
-
-    Recordings hold ids that were made so, and a job must keep its id across an upgrade.
-    """
-    state = _PRIME_5
-    for number in numbers:
-        state = (state + number * _PRIME_2) % _WORD
-        state = ((state << 31 | state >> 33) * _PRIME_1) % _WORD
-    return (state + (len(numbers) ^ _PRIME_5 ^ 3527539)) % _WORD
+def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProcess:
+    """`computing` holds the pids that compute on a device."""
+    leader = process
+    ranked = any(name in process.variables for name in RANK_VARIABLES) or any(
+        word.startswith(("--local-rank", "--local_rank")) for word in process.arguments
+    )
+    child = process
+    for parent in process.ancestors:
+        # A script may start several servers, and each of those is a job.
+        launches = _is_launcher(parent) or (
+            _is_named_like_a_launcher(parent) and not _server(leader)
+        )
+        if parent.uid != process.uid or (parent.stat.pid == 1 and not launches):
+            break
+        if _is_host(parent) and not (child is leader and _is_fork_of(child, parent)):
+            break
+        if launches:
+            leader, ranked = parent, False
+        elif parent.stat.name in _SHELLS:
+            ranked = False
+        elif child is leader and (
+            ranked or parent.stat.pid in computing or _is_worker_of(child, parent)
+        ):
+            leader, ranked = parent, False
+        child = parent
+    return leader
 
 
 def title(leader: TrackedProcess) -> str:
@@ -82,17 +93,34 @@ def title(leader: TrackedProcess) -> str:
     return name
 
 
-def _server(process: TrackedProcess) -> str | None:
-    name = process.program
-    package = name.partition(".")[0]
-    return package if package in _SERVERS and not name.endswith(".py") else None
-
-
 def serves_others(process: TrackedProcess) -> bool:
     """Whether it belongs to a program that works on request: an inference server, Ray or MPS."""
     return any(
         _server(each) or each.program in _OTHER_SERVICES for each in (process, *process.ancestors)
     )
+
+
+def opaque_key(pid: int, start_ticks: int) -> str:
+    """The same in every collector, and opaque: it is a Prometheus label, and a pid must not be."""
+    return f"{_stable_hash(system.boot_id(), pid, start_ticks) & 0xFFFFFFFFFFFF:012x}"
+
+
+def _stable_hash(*numbers: int) -> int:
+    """Rounds of xxHash, as in 64-bit CPython's hash of a tuple, which Python may change.
+
+    Recordings hold ids that were made so, and a job must keep its id across an upgrade.
+    """
+    state = _PRIME_5
+    for number in numbers:
+        state = (state + number * _PRIME_2) % _WORD
+        state = ((state << 31 | state >> 33) * _PRIME_1) % _WORD
+    return (state + (len(numbers) ^ _PRIME_5 ^ 3527539)) % _WORD
+
+
+def _server(process: TrackedProcess) -> str | None:
+    name = process.program
+    package = name.partition(".")[0]
+    return package if package in _SERVERS and not name.endswith(".py") else None
 
 
 def _model(arguments: list[str]) -> str:
@@ -142,31 +170,3 @@ def _is_worker_of(child: TrackedProcess, parent: TrackedProcess) -> bool:
     # One raylet starts the workers of unrelated jobs.
     has_role = bool(colons) and prefix != "ray"
     return spawned or has_role or _is_fork_of(child, parent)
-
-
-def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProcess:
-    """`computing` holds the pids that compute on a device."""
-    leader = process
-    ranked = any(name in process.variables for name in RANK_VARIABLES) or any(
-        word.startswith(("--local-rank", "--local_rank")) for word in process.arguments
-    )
-    child = process
-    for parent in process.ancestors:
-        # A script may start several servers, and each of those is a job.
-        launches = _is_launcher(parent) or (
-            _is_named_like_a_launcher(parent) and not _server(leader)
-        )
-        if parent.uid != process.uid or (parent.stat.pid == 1 and not launches):
-            break
-        if _is_host(parent) and not (child is leader and _is_fork_of(child, parent)):
-            break
-        if launches:
-            leader, ranked = parent, False
-        elif parent.stat.name in _SHELLS:
-            ranked = False
-        elif child is leader and (
-            ranked or parent.stat.pid in computing or _is_worker_of(child, parent)
-        ):
-            leader, ranked = parent, False
-        child = parent
-    return leader

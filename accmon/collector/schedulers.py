@@ -12,8 +12,8 @@ from functools import partial
 from msgspec import Struct
 
 from accmon import system
-from accmon.collector.jobs import trees
-from accmon.collector.jobs.cgroups import BatchGroup, Origin, origin_of
+from accmon.collector import trees
+from accmon.collector.cgroups import BatchGroup, Origin, origin_of
 from accmon.collector.processes import VISIBILITY_VARIABLES, TrackedProcess, shortened
 from accmon.model import secrets
 from accmon.model.snapshot import Job, JobKind
@@ -38,6 +38,15 @@ class Placement(Struct, frozen=True):
     gpus: tuple[str, ...] = ()
     # False where the job may have more than `gpus`, as when those are only one step's.
     has_all_gpus: bool = False
+
+
+def placement_of(process: TrackedProcess, origin: Origin) -> Placement | None:
+    hinted = any(each.hints_at_scheduler for each in (process, *process.ancestors))
+    if not (hinted or origin.slurm_job or origin.batch):
+        return None
+    lineage = _Lineage(process, origin)
+    found = (find(lineage) for find in (_slurm, _pbs, _lsf, _grid_engine, _condor))
+    return next(filter(None, found), None)
 
 
 class _Lineage:
@@ -267,9 +276,3 @@ def _condor(lineage: _Lineage) -> Placement | None:
     # A slot is used again and again, so it is no key.
     job = _job("condor", number or _key_of(daemon or inside[-1]), shown, name, inside)
     return Placement(job, gpus_in(variables.get("_CONDOR_AssignedGPUs")), True)
-
-
-def placement_of(process: TrackedProcess, origin: Origin) -> Placement | None:
-    lineage = _Lineage(process, origin)
-    found = (find(lineage) for find in (_slurm, _pbs, _lsf, _grid_engine, _condor))
-    return next(filter(None, found), None)

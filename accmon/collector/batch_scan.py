@@ -3,14 +3,12 @@
 Every few seconds it lists the pids, and looks only at those that are new.
 """
 
-import os
 import time
 from collections import deque
 
 from accmon import system
-from accmon.collector.processes import SCHEDULER_VARIABLES, ProcessTable
+from accmon.collector.processes import SCHEDULER_VARIABLES, ProcessTracker
 from accmon.system import tasks
-from accmon.system.files import system_path
 from accmon.system.tasks import Task
 
 _PERIOD_SECONDS = 3.0
@@ -21,39 +19,14 @@ _MARKS = (
     *("SLURM_JOB_GPUS=", "SLURM_STEP_GPUS=", "PBS_JOBID=", "CUDA_VISIBLE_DEVICES_ORIG="),
     *("SGE_HGR_gpu=", "_CONDOR_AssignedGPUs="),
 )
-_SLURM_CONFIGS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf")
 
 
-def slurm_folder() -> str | None:
-    """Where Slurm's commands are, if they have a cluster to ask."""
-    if (squeue := system.find_program("squeue")) is None:
-        return None
-    folder = os.path.dirname(squeue)
-    if named := os.environ.get("SLURM_CONF"):
-        return folder if os.path.exists(named) else None
-    # A site's own build knows where its configuration is. A distribution's that finds none
-    # would search the DNS for a controller.
-    is_packaged = os.path.realpath(folder) in ("/usr/bin", "/bin")
-    configs = (system_path(f"{each}/slurm.conf") for each in _SLURM_CONFIGS)
-    return folder if not is_packaged or any(map(os.path.exists, configs)) else None
-
-
-def _known_to_have_no_job(table: ProcessTable) -> set[int]:
-    """Reading their environments again would add 10 ms to `--once` with 320 of them."""
-    return {
-        each.stat.pid
-        for each in table.current()
-        if each.command
-        and not each.hints_at_scheduler
-        and each.variables.keys().isdisjoint(SCHEDULER_VARIABLES)
-    }
-
-
-class Survey:
-    def __init__(self, with_step_daemons: bool) -> None:
+class BatchScan:
+    def __init__(self, processes: ProcessTracker, with_step_daemons: bool) -> None:
         # Processes that carry the same variables of a scheduler, the first found first.
         self.groups: dict[tuple[str, ...], list[int]] = {}
         self.step_daemons: set[int] = set()
+        self._processes = processes
         self._with_step_daemons = with_step_daemons
         self._due_at = 0.0
         self._seen: set[int] = set()
@@ -63,9 +36,9 @@ class Survey:
         self._found: deque[tuple[int, tuple[str, ...] | None]] = deque()
         self._lookers: list[Task[None]] = []
 
-    def update(self, table: ProcessTable) -> None:
+    def update(self) -> None:
         if time.monotonic() >= self._due_at:
-            self._look_at_new_processes(table)
+            self._look_at_new_processes()
             self._due_at = time.monotonic() + _PERIOD_SECONDS
         while self._found:
             pid, variables = self._found.popleft()
@@ -74,7 +47,7 @@ class Survey:
             elif pid not in self.groups.setdefault(variables, []):
                 self.groups[variables].append(pid)
 
-    def _look_at_new_processes(self, table: ProcessTable) -> None:
+    def _look_at_new_processes(self) -> None:
         pids = set(system.all_pids())
         self.step_daemons &= pids
         alive = ((key, [pid for pid in group if pid in pids]) for key, group in self.groups.items())
@@ -85,11 +58,21 @@ class Survey:
         new = pids - self._seen
         # Each is looked at twice, as the first look may fall between its fork and its exec.
         due = new | (self._young & pids)
-        self._queue.extend(sorted(due - _known_to_have_no_job(table)))
+        self._queue.extend(sorted(due - self._known_to_have_no_job()))
         self._seen, self._young = pids, new
         while self._queue and len(self._lookers) < _MOST_STUCK:
-            self._lookers.append(Task("job survey", self._look_at_queue))
+            self._lookers.append(Task("batch scan", self._look_at_queue))
             tasks.run_all(self._lookers[-1:], _PATIENCE_SECONDS)
+
+    def _known_to_have_no_job(self) -> set[int]:
+        """Reading their environments again would add 10 ms to `--once` with 320 of them."""
+        return {
+            each.stat.pid
+            for each in self._processes.current()
+            if each.command
+            and not each.hints_at_scheduler
+            and each.variables.keys().isdisjoint(SCHEDULER_VARIABLES)
+        }
 
     def _look_at_queue(self) -> None:
         """Reading an environment blocks while its process is stuck in the kernel."""

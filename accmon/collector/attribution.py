@@ -9,14 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.collector.jobs import trees
+from accmon.collector import trees
 from accmon.collector.processes import TrackedProcess
 from accmon.model.snapshot import Job, Process
 
 _UNMATCHED = "its work may be in a container whose name this user cannot read"
 
 
-class Work(Struct, frozen=True):
+class DeviceWork(Struct, frozen=True):
     """A process that computes on a device."""
 
     row: Process
@@ -28,22 +28,27 @@ class Work(Struct, frozen=True):
         return self.row.utilization_percent == 0 and not self.row.utilization_peak_percent
 
 
-def of_task(task: Job, uses_container: bool, work: Sequence[Work]) -> Job:
+def unjudged(job: Job, reason: str, detail: str) -> Job:
+    """That the job is on no device is to prove nothing. `reason` is a key of REASONS."""
+    return replace(job, detail=detail, missing=job.missing | {"verdict": reason})
+
+
+def of_task(task: Job, uses_container: bool, work: Sequence[DeviceWork]) -> Job:
     """For a BOINC task."""
     if not task.pid or task.state != "running":
         return task
     for each in work:
         if each.job.id == f"container:{each.job.name}":
             if uses_container or each.process.user == task.user:
-                return _doubted(task, _UNMATCHED)
+                return unjudged(task, "work_of_others", _UNMATCHED)
         elif each.job.kind == "process" and uses_container:
-            return _doubted(task, _UNMATCHED)
+            return unjudged(task, "work_of_others", _UNMATCHED)
         elif each.job.kind == "process" and _may_have_detached(each, task):
             return _doubted_for(task, each)
     return task
 
 
-def of_holder(job: Job, work: Sequence[Work]) -> Job:
+def of_job_with_devices(job: Job, work: Sequence[DeviceWork]) -> Job:
     """For a job that a scheduler or `accmon run --gpus` has given devices."""
     for each in work:
         if each.row.device in (job.assigned_devices or ()) and (
@@ -63,7 +68,7 @@ class CommandDoubts:
     def __init__(self) -> None:
         self._working_at_first: set[str] | None = None
 
-    def apply(self, command: Job, work: Sequence[Work]) -> Job:
+    def apply(self, command: Job, work: Sequence[DeviceWork]) -> Job:
         working = [each for each in work if "G" not in each.row.type and not each.is_at_rest]
         if self._working_at_first is None:
             older = (each.job for each in working if not _is_younger(each.job, command))
@@ -75,7 +80,7 @@ class CommandDoubts:
         return command
 
 
-def _is_unrelated(work: Work, command: Job) -> bool:
+def _is_unrelated(work: DeviceWork, command: Job) -> bool:
     """Whether it was seen to be started by somebody else, or as another command."""
     if work.job.kind in ("boinc", "fah"):
         return True
@@ -90,14 +95,11 @@ def _is_younger(job: Job, other: Job) -> bool:
     return job.started is not None and other.started is not None and job.started >= other.started
 
 
-def _may_have_detached(work: Work, job: Job) -> bool:
+def _may_have_detached(work: DeviceWork, job: Job) -> bool:
     return work.job.kind == "process" and work.job.user == job.user and _is_younger(work.job, job)
 
 
-def _doubted_for(job: Job, work: Work) -> Job:
+def _doubted_for(job: Job, work: DeviceWork) -> Job:
     other = f"{work.job.name} (pid {work.row.pid})"
-    return _doubted(job, f"it is on no GPU itself, but {other} may be working for it")
-
-
-def _doubted(job: Job, detail: str) -> Job:
-    return replace(job, detail=detail, missing=job.missing | {"verdict": "work_of_others"})
+    detail = f"it is on no GPU itself, but {other} may be working for it"
+    return unjudged(job, "work_of_others", detail)

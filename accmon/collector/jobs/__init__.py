@@ -1,1 +1,0 @@
-"""Names the job behind each process."""
