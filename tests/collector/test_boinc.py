@@ -74,7 +74,9 @@ def test_tasks_whose_gpu_is_missing_are_listed_and_the_doctor_gives_the_fix(mach
     resources = "0.2 CPUs + NVIDIA GPU (missing)"
     boinc.results = result("started", 0, 0, resources)
     boinc.queued = result("queued", resources=resources).replace("active_task>", "other>")
-    jobs = machine.snapshot()["jobs"]
+    snapshot = machine.snapshot()
+    jobs = snapshot["jobs"]
+    assert snapshot["job_sources"][0]["state"] == "no_gpu"
     assert [(job["name"], job["state"], job["detail"]) for job in jobs] == [
         (name, "suspended", "waits for its NVIDIA GPU, which BOINC cannot find")
         for name in ("started", "queued")
@@ -116,6 +118,24 @@ def test_a_task_is_not_accused_where_its_process_or_the_drivers_list_cannot_be_s
     boinc.results = result("here", machine.sleeper())
     driver.fault(1, "nvmlDeviceGetComputeRunningProcesses_v2", 999)
     assert machine.snapshot()["jobs"][0]["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("task", "reason"),
+    [
+        ({}, None),
+        ({"pid": 4_000_000}, "gone"),
+        ({"pid": 0, "state": 0}, "gone"),
+        ({"resources": "1 CPU + 1 Intel GPU"}, "unsupported"),
+        ({"resources": "1 CPU + 1 Mali-G610 GPU"}, "unsupported"),
+    ],
+    ids=["control", "not found", "suspended", "no such device", "no such vendor"],
+)
+def test_a_task_that_gets_no_verdict_says_why(machine, boinc, task, reason):
+    boinc.results = result("t", **{"pid": machine.sleeper()} | task)
+    (job,) = machine.snapshot()["jobs"]
+    assert job["missing"].get("verdict") == reason
+    assert job["verdict"] == ("unknown" if reason else "never_opened")
 
 
 def test_a_task_keeps_its_verdict_between_its_end_and_the_client_noticing(machine, driver, boinc):

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from tests.collector.stepped import SteppedCollector
 from tests.machine import can_unshare, descendants, is_gone
 from tests.standins.nvml import GIB, bus, uuid
 from tests.terminal import wait_for
@@ -66,7 +67,7 @@ def test_a_pynvml_from_another_package_is_named(machine, driver):
 
 def test_a_driver_that_is_loaded_later_is_picked_up(machine, driver):
     driver.fault(None, "nvmlInitWithFlags", 9)
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     assert stream.next()["devices"] == []
     driver.fault(None, "nvmlInitWithFlags", None)
     stream.until(lambda snapshot: states(snapshot) == ["ok", "ok"])
@@ -118,7 +119,7 @@ def test_one_bad_gpu_keeps_its_row_and_costs_the_others_nothing(
 
 
 def test_one_failing_reading_fails_alone_and_is_tried_again(machine, driver):
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     stream.next()
     driver.fault(0, "nvmlDeviceGetTemperature", 999)
     gpu = stream.until(lambda each: each["devices"][0]["temperature_celsius"] is None)["devices"][0]
@@ -194,7 +195,7 @@ def test_a_gpu_that_is_always_slow_is_read_on_every_tick(machine, driver):
 
 def test_a_gpu_that_hung_once_is_read_again_at_a_long_interval(machine, driver):
     driver.fault(0, "nvmlDeviceGetPowerUsage", "hang")
-    stream = machine.stream("--interval", "4.5")
+    stream = SteppedCollector(machine, interval=4.5)
     assert states(stream.next()) == ["unresponsive", "ok"]
     driver.fault(0, "nvmlDeviceGetPowerUsage", "sleep 200")
     stream.until(lambda snapshot: snapshot["devices"][0]["power_watts"] == 62)

@@ -7,6 +7,7 @@ import subprocess
 import psutil
 import pytest
 
+from tests.collector.stepped import SteppedCollector
 from tests.collector.test_evidence import shares, verdicts
 from tests.collector.test_faults import states
 from tests.run.test_run import Run, wait_for_ticks
@@ -15,7 +16,6 @@ from tests.terminal import wait_for
 
 ADDRESS = "0000:2f:00.0"
 POWER = f"/sys/bus/pci/devices/{ADDRESS}/power/runtime_status"
-LONG = ("--interval", "5")
 
 
 def restart_collector(stream):
@@ -34,10 +34,10 @@ def wait_for_reading_between_ticks(driver):
 def test_work_just_before_a_process_ends_is_its_own(machine, driver):
     job = machine.spawn("sleep", 600)
     driver.run(0, (job.pid, GIB, 0))
-    stream = machine.stream(*LONG)
+    stream = SteppedCollector(machine, interval=5, needs_samples=True)
     assert verdicts(first := stream.next()) == ["idle"]
     driver.run(0, (job.pid, GIB, 95))
-    wait_for_reading_between_ticks(driver)
+    stream.between_ticks()
     job.kill()
     job.wait()
     driver.run(0)
@@ -60,20 +60,21 @@ def test_run_looks_once_more_when_its_command_has_ended(machine, driver, works, 
     assert run.finish()[0]["verdict"] == verdict
 
 
-@pytest.mark.parametrize(("interval", "share"), [("0.5", 0), ("2.5", None)])
+@pytest.mark.parametrize(("interval", "share"), [(0.5, 0), (2.5, None)])
 def test_without_samples_only_a_short_interval_shows_rest(machine, driver, interval, share):
     driver.run(0, (machine.sleeper(), GIB, 0))
     driver.fault(0, "nvmlDeviceGetSamples", 999)
-    stream = machine.stream("--interval", interval)
+    stream = SteppedCollector(machine, interval)
     stream.next()
     assert shares(stream.next()) == [share]
 
 
 def test_a_gpu_that_was_out_between_two_ticks_does_not_show_rest(machine, driver):
     driver.run(0, (machine.sleeper(), GIB, 0))
-    stream = machine.stream(*LONG)
+    stream = SteppedCollector(machine, interval=5, needs_samples=True)
     assert shares(stream.next()) == [0]
     driver.fault(0, "nvmlDeviceGetSamples", "once 15")
+    stream.between_ticks()
     assert stream.next()["processes"][0]["missing"]["utilization_percent"] == "partial"
 
 
@@ -109,7 +110,7 @@ def test_a_gpu_that_leaves_the_list_is_lost_and_its_job_stays(machine, driver, a
 def test_a_lost_gpu_keeps_its_id_when_another_is_added(machine, driver):
     driver.set(hotplug=1)
     driver.run(1, (machine.sleeper(), GIB, 90))
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     stream.next()
     driver.fault(1, "*", 15)
     driver.add_gpu()
@@ -139,18 +140,18 @@ def test_a_process_stays_while_its_gpu_sleeps(machine):
 def test_a_gpu_is_read_on_the_tick_on_which_it_wakes(machine):
     machine.gpus(1)
     machine.pci(ADDRESS, power__runtime_status="suspended", power__control="auto")
-    stream = machine.stream("--interval", "1")
+    stream = SteppedCollector(machine)
     assert states(stream.next()) == ["asleep"]
     machine.write(POWER, "active")
     assert states(stream.until(lambda each: states(each) != ["asleep"])) == ["ok"]
 
 
 def test_a_gpu_that_woke_between_two_ticks_may_have_worked(machine):
-    driver = machine.gpus(1)
+    machine.gpus(1)
     machine.pci(ADDRESS, power__runtime_status="active", power__control="auto")
-    stream = machine.stream(*LONG)
+    stream = SteppedCollector(machine, interval=5)
     stream.next()
-    wait_for_reading_between_ticks(driver)
+    stream.between_ticks()
     machine.write(POWER, "suspended")
     gpus = [stream.next()["devices"][0] for _ in range(2)]
     assert [(each["state"], each["hidden_processes"]) for each in gpus] == [
@@ -165,7 +166,7 @@ def test_a_worker_loses_a_grandparent_that_has_died(machine, driver):
     worker = int(server.stdout.readline())
     machine.on_exit(lambda: os.kill(worker, signal.SIGKILL))
     driver.run(0, (worker, GIB, 0))
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     assert f"{server.pid} sh" in stream.next()["processes"][0]["parents"]
     server.kill()
     server.wait()

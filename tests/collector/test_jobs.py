@@ -108,39 +108,52 @@ def script(machine, name, code):
     return path
 
 
-def test_scripts_servers_and_notebooks_are_told_apart(machine):
-    def spawning(*titles):
-        spawn = "os.posix_spawn('/bin/sleep', [title, '601'], {})"
-        return f"for title in {titles}: {spawn}"
+def spawning(*titles):
+    return f"for title in {titles}: os.posix_spawn('/bin/sleep', [title, '601'], {{}})"
 
-    pids = []
-    for name in ("determinism.py", "init_weights.py", "codegen", "long_term"):
+
+def names_of(machine, *pids):
+    return sorted(job["name"] for job in jobs_of(machine, *pids))
+
+
+def test_a_script_with_a_name_like_a_terminals_keeps_its_forks(machine):
+    names, pids = ["codegen", "determinism.py", "init_weights.py", "long_term"], []
+    for name in names:
         parent = machine.spawn(script(machine, name, "if os.fork(): os.fork()"), "worker")
         pids += workers_of(parent, 2)
+    assert names_of(machine, *pids) == names
+
+
+def test_two_servers_from_one_script_are_a_job_each(machine):
     workers = spawning("VLLM::Worker_TP0", "VLLM::Worker_TP1")
     module = script(machine, "vllm.entrypoints.openai.api_server", workers)
     servers = f"for m in 'ab': os.posix_spawn('{module}', ['-', '--model=/models/chat-' + m], {{}})"
-    pids += workers_of(machine.spawn(script(machine, "launch_all.py", servers)), 4, "601")
+    pids = workers_of(machine.spawn(script(machine, "launch_all.py", servers)), 4, "601")
+    assert names_of(machine, *pids) == ["vllm chat-a", "vllm chat-b"]
+
+
+def test_titled_workers_belong_to_their_parent_but_for_rays(machine):
+    pids = []
     for name, code in (
         ("offline.py", spawning("sglang::scheduler_TP0", "sglang::scheduler_TP1")),
         ("driver.py", spawning("ray::One", "ray::Two")),
-        ("gnome-terminal-server", spawning("first", "second")),
     ):
-        parent = machine.spawn(script(machine, name, code))
-        pids += workers_of(parent, 2, "601")
-    # The terminal draws on the GPU too.
-    pids.append(parent.pid)
-    kernel = script(machine, "ipykernel_launcher", "")
+        pids += workers_of(machine.spawn(script(machine, name, code)), 2, "601")
+    assert names_of(machine, *pids) == ["offline.py", "ray::One", "ray::Two"]
+
+
+def test_a_terminal_that_is_on_the_gpu_leads_no_command(machine):
+    terminal = machine.spawn(script(machine, "gnome-terminal-server", spawning("first", "second")))
+    pids = *workers_of(terminal, 2, "601"), terminal.pid
+    assert names_of(machine, *pids) == ["first", "gnome-terminal-server", "second"]
+
+
+def test_a_kernel_is_named_by_its_notebook_or_else_its_id(machine):
+    kernel, pids = script(machine, "ipykernel_launcher", ""), []
     for id, path in (("0a1b2c3d-4e", "/home/me/eda.ipynb"), ("9f8e7d6c-5b", "")):
         env = {"JPY_SESSION_NAME": path}
         pids.append(machine.spawn(kernel, "-f", f"/run/kernel-{id}.json", env=env).pid)
-    assert sorted(job["name"] for job in jobs_of(machine, *pids)) == sorted(
-        [
-            *("determinism.py", "init_weights.py", "codegen", "long_term"),
-            *("vllm chat-a", "vllm chat-b", "offline.py", "ray::One", "ray::Two"),
-            *("first", "second", "gnome-terminal-server", "eda.ipynb", "kernel 9f8e7d6c"),
-        ]
-    )
+    assert names_of(machine, *pids) == ["eda.ipynb", "kernel 9f8e7d6c"]
 
 
 def test_ids_are_those_of_the_released_version(machine, released):  # noqa: F811

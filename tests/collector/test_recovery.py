@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from tests.collector.stepped import SteppedCollector
 from tests.collector.test_faults import states
 from tests.machine import descendants, is_gone
 from tests.output.test_topo import wire
@@ -73,7 +74,7 @@ def test_what_fails_once_comes_back_whatever_the_error(machine):
         ]
         return rows, [each["utilization_percent"] for each in snapshot["processes"]]
 
-    stream = machine.stream("--interval", "0.5")
+    stream = SteppedCollector(machine, interval=2, needs_samples=True)
     assert [row[:3] for row in readings(stream.next())[0]] == [[None] * 3] * 3
     whole = [[41, 1_410_000_000, 40, 0, False, uuid(gpu)] for gpu in range(3)], [40] * 3
     stream.until(lambda each: readings(each) == whole)
@@ -85,7 +86,7 @@ def test_what_fails_once_comes_back_whatever_the_error(machine):
 )
 def test_a_broken_event_queue_does_not_count_0_xids(machine, driver, device, function):
     driver.fault(device, function, 999)
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     gpu = first_gpu(stream.next())
     assert (gpu["xid_errors"], gpu["missing"]["xid_errors"]) == (None, "error")
     driver.fault(device, function, None)
@@ -152,7 +153,7 @@ def test_a_driver_that_crashed_once_as_it_started_is_started_again(machine, driv
 def test_a_gpu_that_is_added_later_is_seen(machine, sign):
     driver = machine.gpus(1)
     driver.set(hotplug=1 if sign == "count" else None, xids=["0:31"])
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     stream.next()
     driver.add_gpu()
     driver.run(1, (machine.sleeper(), GIB, 90))
@@ -172,7 +173,7 @@ def test_gpus_that_a_container_has_lost_keep_one_state_though_their_handles_open
     for gpu in range(4):
         driver.set(gpu, {f"fault.nvmlDeviceGet{each}": 999 for each in (*ERR, "MemoryInfo_v2")})
     driver.start_log()
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     stream.until(lambda _: driver.calls().count(("nvmlDeviceGetHandleByIndex_v2", "3")) > 1)
     stream.next()
     assert {state for each in stream.seen for state in states(each)} == {"denied"}
@@ -188,7 +189,7 @@ def test_gpus_that_a_container_has_lost_keep_one_state_though_their_handles_open
     ],
 )
 def test_an_exception_becomes_a_state_with_a_reason(machine, driver, function, state, key):
-    switch, stream = raise_in(machine, function), machine.stream()
+    switch, stream = raise_in(machine, function), SteppedCollector(machine)
     gpu = first_gpu(stream.until(lambda each: first_gpu(each)["missing"].get(key) == "error"))
     assert (gpu["state"], "LookupError" in gpu["detail"]) == (state, True)
     switch.unlink()
@@ -249,13 +250,14 @@ def test_a_collector_that_outlives_sigkill_is_not_joined_by_a_second(machine, dr
     collector.kill()
     stream.until(lambda each: each["host"]["state"] == "failed")
     assert psutil.Process(stream.process.pid).children() == [collector]
+    driver.fault(0, "nvmlDeviceGetUtilizationRates", None)
     stream.until(lambda each: each["devices"])
     assert is_gone(collector.pid)
 
 
 def test_a_gpu_that_comes_back_is_registered_for_xids_again(machine, driver):
     driver.start_log()
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     stream.until(lambda each: states(each) == ["ok", "ok"])
     driver.fault(0, "*", 15)
     stream.until(lambda each: states(each) == ["lost", "ok"])

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.collector import cgroups, schedulers, slurm
+from tests.collector.stepped import SteppedCollector
 from tests.collector.test_jobs import in_cgroup, jobs_of, workers_of
 from tests.machine import Stream, is_gone
 from tests.standins.node import AS_ANOTHER_USER, HAS_NAMESPACES, HAS_SLURM, Node, start_slurm
@@ -213,6 +214,24 @@ def test_a_silent_controller_is_asked_once_holds_up_no_tick_and_is_not_left_behi
     stream.process.terminate()
     (pid,) = calls.read_text().split()
     wait_for(lambda: is_gone(int(pid)), "squeue's end")
+
+
+def test_a_job_that_only_a_failing_controller_knows_of_says_that_its_word_is_old(machine, driver):
+    down = machine.directory / "down"
+    queue = f"""[ -e {down} ] && exit 1
+        for last; do :; done; end=${{last##*:0}}
+        for cell in 42 42 ml01 1700000000 gres/gpu=1 - - - - lazy; do printf %s "$cell$end"; done"""
+    folder = write_script(machine.directory / "bin/squeue", queue).parent
+    write_script(folder / "scontrol", "echo 'JobId=42 \n Nodes=n CPU_IDs=0 GRES=gpu:1(IDX:1)'")
+    machine.env["PATH"] = f"{folder}:{machine.env['PATH']}"
+    collector = SteppedCollector(machine, interval=10)
+    (job,) = once_it_lists(1, collector)["jobs"]
+    assert (job["assigned_devices"], job["detail"]) == ([uuid(1)], None)
+    down.touch()
+    (job,) = collector.until(lambda each: each["jobs"][0]["detail"], seconds=300)["jobs"]
+    assert (job["verdict"], job["missing"]["verdict"]) == ("unknown", "timeout")
+    down.unlink()
+    collector.until(lambda each: not each["jobs"][0]["detail"], seconds=300)
 
 
 @given(numbers, st.none() | numbers, st.sampled_from(range(5)))

@@ -11,6 +11,7 @@ import pytest
 
 from accmon.model.metrics import REASONS, metrics_of
 from accmon.model.snapshot import Device, Host, Process
+from tests.collector.stepped import SteppedCollector
 from tests.machine import ACCMON, REPOSITORY
 from tests.standins.nvml import BRANCHES, GIB, MIB, NO_VALUE, bus, uuid
 from tests.terminal import wait_for
@@ -186,7 +187,7 @@ def test_what_is_static_in_a_mig_instance_is_read_once(machine, driver):
 
 def test_what_is_supported_is_asked_again_after_mig_is_turned_off(machine, driver):
     driver.set(0, mig=(1, 1), util=None)
-    stream = machine.stream()
+    stream = SteppedCollector(machine)
     assert stream.next()["devices"][0]["utilization_percent"] is None
     driver.set(0, mig=(0, 0), util=(55, 0))
     stream.until(lambda snapshot: snapshot["devices"][0]["utilization_percent"] == 55)
