@@ -21,7 +21,6 @@ from accmon.model.snapshot import Device, Job
 _LIFELONG_STEPS = ("batch", "extern")
 _UNANSWERED = "Slurm's controller does not answer, so what it says of this job is missing or old"
 
-
 # Device ids by number.
 _Order = dict[int, str]
 

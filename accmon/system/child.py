@@ -118,6 +118,8 @@ def run_as_child(entry: Entry) -> None:
     control, output = os.dup(0), os.dup(1)
     for standard in range(3):
         os.dup2(nowhere, standard)
+    if nowhere > 2:
+        os.close(nowhere)
     log.reopen()
     # Threads may be stuck in the kernel, and a fork must not run its parent's clean-up.
     os._exit(entry(control, output))
