@@ -3,10 +3,11 @@
 The child is told to end by the closing of its control pipe, which happens however the parent ends.
 """
 
+# The socket module itself would hold up the fork of `--once` for 4 ms, which its limit needs.
+import _socket
 import errno
 import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -140,15 +141,15 @@ def _pipes() -> list[tuple[int, int]]:
 
 def _pipe() -> tuple[int, int]:
     """Ends to read and to write."""
-    if not system.IS_LINUX:
-        return os.pipe()
-    # A real pipe of this size would use up the user's allowance for all pipes.
-    reading, writing = socket.socketpair()
-    writing.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-    # The program around the API may have set a default timeout.
-    reading.setblocking(True)
-    writing.setblocking(True)
-    return reading.detach(), writing.detach()
+    if sys.platform == "linux" and system.IS_LINUX:
+        # A real pipe of this size would use up the user's allowance for all pipes.
+        reading, writing = _socket.socketpair()
+        writing.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, _BUFFER_BYTES)
+        # The program around the API may have set a default timeout.
+        reading.setblocking(True)
+        writing.setblocking(True)
+        return reading.detach(), writing.detach()
+    return os.pipe()
 
 
 class _Process(Protocol):
