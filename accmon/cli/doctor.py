@@ -6,7 +6,7 @@ from functools import partial
 from accmon.cli.console import complain, emit, terminal_width
 from accmon.cli.sources import filters_of, hosts_of, open_source
 from accmon.doctor import examining, lab, layout
-from accmon.doctor.report import Report
+from accmon.doctor.report import DoctorReport
 from accmon.errors import UsageError
 from accmon.model.encoding import encode
 
@@ -14,7 +14,7 @@ from accmon.model.encoding import encode
 _HOST_SECONDS = 30.0
 
 
-def _of_several_hosts(options: Namespace, hosts: list[str]) -> Report:
+def _of_several_hosts(options: Namespace, hosts: list[str]) -> DoctorReport:
     if options.pid:
         raise UsageError("--pid names a process of this machine, so it cannot go with --host")
     words = [f"--device={each}" for each in options.device]

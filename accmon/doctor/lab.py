@@ -9,10 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from accmon import log
-from accmon.doctor.report import Answer, Entry, Report, gravest_first, safe_to_paste
+from accmon.doctor.report import Answer, DoctorReport, Entry, gravest_first, safe_to_paste
+from accmon.doctor.results import GRAVEST_FIRST, Status
 from accmon.errors import UsageError
 from accmon.model import secrets
-from accmon.model.checks import GRAVEST_FIRST, Status
 from accmon.model.snapshot import SCHEMA
 from accmon.model.text import clean
 from accmon.sources import ssh_command
@@ -58,7 +58,7 @@ class HostReport(Struct, frozen=True):
 
 def examine(
     hosts: list[str], words: list[str], remote_command: str | None, seconds: float
-) -> Report:
+) -> DoctorReport:
     """`words` are the options for each host's doctor, and `seconds` is how long it may take."""
     reports: dict[str, HostReport] = {}
 
@@ -145,7 +145,7 @@ def _text(text: str) -> str:
     return safe_to_paste(text[:_LONGEST_TEXT])
 
 
-def joined(reports: dict[str, HostReport]) -> Report:
+def joined(reports: dict[str, HostReport]) -> DoctorReport:
     """Each distinct entry once, with its hosts."""
     hosts_of: dict[Entry, list[str]] = {}
     for host, report in reports.items():
@@ -166,4 +166,4 @@ def joined(reports: dict[str, HostReport]) -> Report:
     summary = " ".join(answers[key].format(compress(hosts)) for key, hosts in by_answer.items())
     can_start, _ = next(iter(by_answer))
     simulated = any(each.simulated for each in reports.values())
-    return Report(SCHEMA, simulated, Answer(can_start, summary, None), gravest_first(entries))
+    return DoctorReport(SCHEMA, simulated, Answer(can_start, summary, None), gravest_first(entries))

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 
 from accmon import __version__
-from accmon.doctor.report import Answer, Entry, Report
+from accmon.doctor.report import Answer, DoctorReport, Entry
+from accmon.doctor.results import Status
 from accmon.formatting.text import width as cells
 from accmon.formatting.text import wrap
-from accmon.model.checks import Status
 from accmon.output.phrases import SIMULATED
 from accmon.sources.hostnames import compress
 
@@ -23,7 +23,7 @@ _TALLY_WORDS: dict[Status, str] = {
 }
 
 
-def as_text(found: Report, columns: int | None, unfolds_start: bool) -> str:
+def as_text(found: DoctorReport, columns: int | None, unfolds_start: bool) -> str:
     """`columns` is the terminal's width, and None for a pipe."""
     width = min(max(columns or 100, 40), 100)
     answer = answer_text(found.answer)

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from accmon.accounts.hosts import HostState
-from accmon.model.checks import Request, Result
+from accmon.doctor.results import CheckRequest, Result
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.output import topology
 from accmon.system import tasks
 
 if TYPE_CHECKING:
-    from accmon.doctor.checks import Observation
-    from accmon.doctor.report import Report
+    from accmon.doctor.report import DoctorReport
+    from accmon.doctor.results import Observation
 
 _RECHECK_SECONDS = 5.0
 # For what `_health` does not cover, such as a filling /dev/shm.
@@ -31,7 +31,7 @@ _TRIAL_SECONDS = 30.0
 class _Checked(NamedTuple):
     at: float
     health: object
-    report: "Report"
+    report: "DoctorReport"
     # Counted once: every frame asks, for each of a cluster's hosts.
     alarms: int
 
@@ -52,20 +52,20 @@ class _MachineChecks:
     """One run of the checks of this machine. They can block, so they run as a task."""
 
     def __init__(self, snapshot: Snapshot, filters: Filters, may_try: bool) -> None:
-        from accmon.doctor import checks
+        from accmon.doctor import examining
 
         self.snapshot = snapshot
-        request = Request(
+        request = CheckRequest(
             deadline=time.monotonic() + _TRIAL_SECONDS,
             devices=tuple(device.id for device in filters.apply(snapshot).devices),
             may_try=may_try,
             may_wake=may_try,
         )
-        self.task = tasks.Task("doctor", partial(checks.observe_machine, snapshot, request))
+        self.task = tasks.Task("doctor", partial(examining.observe_machine, snapshot, request))
         self.task.start()
 
     def observations(self, latest: Snapshot) -> list["Observation"]:
-        from accmon.doctor.checks import Observation
+        from accmon.doctor.results import Observation
 
         outcome = self.task.outcome
         if isinstance(outcome, tasks.Failed):
@@ -97,7 +97,7 @@ class Reports:
         self._finished: _MachineChecks | None = None
         self._tried: _MachineChecks | None = None
 
-    def of(self, host_state: HostState) -> "Report | None":
+    def of(self, host_state: HostState) -> "DoctorReport | None":
         checked = self._by_host.get(host_state.host)
         return checked.report if checked else None
 
@@ -160,14 +160,16 @@ class Reports:
         wait = _RECHECK_MACHINE_SECONDS if is_unchanged else _RECHECK_SECONDS
         return time.monotonic() - self._finished.task.started_at >= wait
 
-    def _build(self, whole: Snapshot) -> "Report":
-        from accmon.doctor import checks, places, report
+    def _build(self, whole: Snapshot) -> "DoctorReport":
+        from accmon.doctor import examining, report
 
         of_machine = self._finished.observations(whole) if self._finished else []
         if self._tried:
-            tried = [each for each in self._tried.observations(whole) if checks.is_trial(each.id)]
-            of_machine = tried + [each for each in of_machine if not checks.is_trial(each.id)]
+            tried = [
+                each for each in self._tried.observations(whole) if examining.is_trial(each.id)
+            ]
+            of_machine = tried + [each for each in of_machine if not examining.is_trial(each.id)]
         # --user and --pid must not hide the process that has taken a device.
         snapshot = self._filters._replace(users=(), pids=()).apply(whole)
-        place = places.here() if self._is_local else places.Place()
-        return report.build(snapshot, checks.observe_snapshot(snapshot) + of_machine, place)
+        place = report.here() if self._is_local else report.Surroundings()
+        return report.build(snapshot, examining.observe_snapshot(snapshot) + of_machine, place)

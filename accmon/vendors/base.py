@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend, Device, Process
 from accmon.system.tasks import AnyTask
@@ -86,7 +85,8 @@ class Vendor(Struct, frozen=True, kw_only=True):
     # How a sentence spells the backend, where that is not in capitals.
     title: str | None = None
     open_reader: Callable[[Settings], Reader]
-    load_checks: Callable[[], Checks] = Checks
+    # The name of the module that has its `CHECKS`. Only the doctor imports that.
+    checks: str | None = None
     load_selector: Callable[[], type[Selector]] = lambda: Selector
     # Where its reader works, as `system.NAME` has it.
     systems: tuple[str, ...] = ("Linux",)

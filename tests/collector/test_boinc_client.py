@@ -39,7 +39,7 @@ exit 42'"""
 # all that it needs first. From then on it has no privilege at all.
 WATCHER = f"""
 import os, sys, encodings.ascii, encodings.idna, encodings.unicode_escape
-import accmon.vendors.nvidia.reader.driver, accmon.vendors.tpu.reader.driver
+import accmon.vendors.nvidia.reader.driver, accmon.vendors.tpu.reader
 import accmon.cli.defaults, accmon.cli.parser, accmon.model.wire
 import accmon.cli.main, accmon.cli.monitor, accmon.cli.snapshots, accmon.collector.main
 import accmon.accounts.hosts, accmon.output.phrases, accmon.sources.local, ctypes, psutil

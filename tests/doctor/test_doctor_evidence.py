@@ -3,14 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from accmon.doctor import checks, layout, report
-from accmon.doctor.checks import Observation
-from accmon.doctor.places import Place
-from accmon.model.checks import Checks, Result
+from accmon.doctor import examining, layout, report
+from accmon.doctor.report import Surroundings
+from accmon.doctor.results import Checks, Observation, Result
 from accmon.model.snapshot import Device
 from accmon.vendors.nvidia import xids
-from accmon.vendors.nvidia.checks import memory
-from accmon.vendors.nvidia.checks.errors import judge_xids
+from accmon.vendors.nvidia.checks import health
+from accmon.vendors.nvidia.checks.health import judge_xids
 from tests.doctor.examination import bare_metal, examine
 from tests.snapshots import gpu, process, snapshot
 from tests.standins.nvml import bus
@@ -34,7 +33,7 @@ def report_on(*devices):
     """As if CUDA had started on GPU 0."""
     taken = snapshot(0, devices)
     started = Observation("cuda-start", Result("pass", "", effect="starts", devices=("GPU-0",)))
-    return report.build(taken, [*checks.observe_snapshot(taken), started], Place())
+    return report.build(taken, [*examining.observe_snapshot(taken), started], Surroundings())
 
 
 def judged(*devices):
@@ -101,7 +100,7 @@ def test_ecc_that_is_unread_or_off_is_not_passed():
 def test_a_desktop_holds_some_memory_under_no_process(gibibytes, display, drawn, status):
     device = gpu(0, memory_unaccounted_bytes=int(gibibytes * 2**30), display_active=display)
     rows = [process("xorg", type="G", device_memory_bytes=drawn << 20)]
-    assert [each.status for each in memory.unowned(snapshot(0, [device], rows))] == [status]
+    assert [each.status for each in health.unowned_memory(snapshot(0, [device], rows))] == [status]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +115,7 @@ def test_a_full_machine_is_called_well_only_on_evidence(is_tried, more, opening)
     taken = snapshot(0, [gpu(0, **WELL | more, memory_used_bytes=40 << 30)], [process("train")])
     started = Observation("cuda-start", Result("pass", "", effect="starts", devices=("GPU-0",)))
     answer = report.build(
-        taken, checks.observe_snapshot(taken) + [started] * is_tried, Place()
+        taken, examining.observe_snapshot(taken) + [started] * is_tried, Surroundings()
     ).answer
     assert answer.can_start is False
     assert answer.summary.startswith(f"{opening} GPU 0: its memory is full")
@@ -158,15 +157,15 @@ def test_any_pending_recovery_action_is_at_least_a_warning(code):
     ],
 )
 def test_an_xid_gets_the_catalogues_action_and_no_wrong_blame(code, status, words):
-    result = judge_xids([xids.Report(code)])
+    result = judge_xids([xids.ReportedXid(code)])
     text = f"{result.summary} {result.fix}"
     assert (result.status, words in text, "bug" in text) == (status, True, code == 31)
 
 
 def test_a_check_that_crashes_is_counted_and_leaves_the_answer_open(monkeypatch):
     before = report_on(gpu(0, **WELL))
-    everything = [*checks._all_checks(), Checks(of_snapshot={"ecc": lambda snapshot: 1 / 0})]
-    monkeypatch.setattr(checks, "_all_checks", lambda: everything)
+    everything = [*examining._all_checks(), Checks(of_snapshot={"ecc": lambda snapshot: 1 / 0})]
+    monkeypatch.setattr(examining, "_all_checks", lambda: everything)
     after = report_on(gpu(0, **WELL))
     assert (before.answer.can_start, after.answer.can_start) == (True, None)
     assert (before.alarms, after.alarms, len(after.checks)) == (0, 1, len(before.checks))
@@ -175,9 +174,9 @@ def test_a_check_that_crashes_is_counted_and_leaves_the_answer_open(monkeypatch)
 
 
 def test_a_vendors_checks_that_do_not_load_count_as_a_crash(monkeypatch):
-    broken = replace(checks.VENDORS[0], load_checks=lambda: 1 / 0)
-    monkeypatch.setattr(checks, "VENDORS", [broken])
-    monkeypatch.setattr(checks, "_all_checks", checks._all_checks.__wrapped__)
+    broken = replace(examining.VENDORS[0], checks="accmon.vendors.absent")
+    monkeypatch.setattr(examining, "VENDORS", [broken])
+    monkeypatch.setattr(examining, "_all_checks", examining._all_checks.__wrapped__)
     found = report_on(gpu(0, **WELL))
     assert (found.answer.can_start, found.alarms) == (None, 1)
 

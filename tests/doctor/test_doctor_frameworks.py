@@ -6,10 +6,11 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from accmon.frameworks import environments
-from accmon.model.checks import Request
+from accmon.doctor import environments
+from accmon.doctor.results import CheckRequest
 from accmon.model.snapshot import Backend
-from accmon.vendors.nvidia.checks import frameworks, versions
+from accmon.vendors.nvidia.checks import software
+from accmon.vendors.nvidia.checks.software import CudaFrameworks
 from tests.doctor.examination import (
     CU124,
     CU128,
@@ -99,7 +100,7 @@ def venv(tmp_path, monkeypatch):
 def judge(check, capability="8.0", branch=570):
     taken = snapshot(0, [gpu(0, compute_capability=capability)])
     taken = replace(taken, backends=(Backend("nvidia", "ok", None, *DRIVERS[branch]),))
-    results = list(check(taken, Request(deadline=time.monotonic() + 9, devices=("GPU-0",))))
+    results = list(check(taken, CheckRequest(deadline=time.monotonic() + 9, devices=("GPU-0",))))
     text = " ".join(f"{each.summary} {each.fix}" for each in results)
     return " ".join(each.status + ("!" if each.effect == "stops" else "") for each in results), text
 
@@ -156,7 +157,7 @@ def old_tensorflow(venv):
 )
 def test_each_kind_of_install(venv, install, capability, expected, words):
     install(venv)
-    statuses, text = judge(frameworks.check, capability)
+    statuses, text = judge(CudaFrameworks.run, capability)
     assert (statuses, words in text) == (expected, True), text
 
 
@@ -174,7 +175,7 @@ def test_each_kind_of_install(venv, install, capability, expected, words):
 )
 def test_the_torch_that_is_advised_is_the_latest_to_run_here(venv, branch, capability, words):
     venv.torch("2.8.0+cpu")
-    text = judge(frameworks.check, capability, branch)[1]
+    text = judge(CudaFrameworks.run, capability, branch)[1]
     assert f"torch {INDEX}{words}" in f"{text} None"
     assert ("First update to driver 580" in text) == ((branch, capability) == (470, "12.0"))
 
@@ -182,7 +183,7 @@ def test_the_torch_that_is_advised_is_the_latest_to_run_here(venv, branch, capab
 @pytest.mark.parametrize("installer", ["pip", "uv", "conda"])
 def test_what_is_compiled_against_torch_is_installed_with_it(venv, installer):
     def advice():
-        return judge(frameworks.check, branch=610)[1]
+        return judge(CudaFrameworks.run, branch=610)[1]
 
     Venv(venv.prefix, "uv = 0.9.0" * (installer == "uv")).torch("2.8.0+cpu")
     if installer == "conda":
@@ -218,7 +219,7 @@ def test_only_a_newer_drivers_libcuda_outweighs_what_nvml_says(venv, tmp_path, m
         (root / "etc/ld.so.cache").write_bytes(b"glibc\0/lib/libc.so.6\0/newer/libcuda.so.1\0")
     else:
         monkeypatch.setenv("LD_LIBRARY_PATH", f"{own}:{newer}" if way == "shadowed" else newer)
-    status, text = judge(versions.cuda_version, branch=470)
+    status, text = judge(software.cuda_version, branch=470)
     assert (status, "forward compat" in text) == (
         ("pass", False) if way == "shadowed" else ("note", True)
     )
@@ -227,7 +228,7 @@ def test_only_a_newer_drivers_libcuda_outweighs_what_nvml_says(venv, tmp_path, m
 def test_jax_on_the_cpu_by_choice_is_no_fault(venv, monkeypatch):
     venv.jax()
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    assert judge(frameworks.check)[0] == "note"
+    assert judge(CudaFrameworks.run)[0] == "note"
 
 
 @pytest.mark.parametrize(
@@ -261,7 +262,7 @@ def test_runtimes_are_judged_by_driver_and_architecture(
     install(venv)
     version, architecture = (
         judge(check, capability, branch)
-        for check in (versions.cuda_version, versions.cuda_architecture)
+        for check in (software.cuda_version, software.cuda_architecture)
     )
     assert (version[0], architecture[0]) == expected
     assert words in version[1] + architecture[1]
@@ -278,21 +279,23 @@ def test_a_toolkit_counts_where_something_points_to_it(
     (toolkit / "lib64").mkdir(parents=True)
     (toolkit / "lib64/libcudart.so.13.0.96").touch()
     monkeypatch.setenv(variable, str(toolkit / folder))
-    assert judge(versions.cuda_version)[0] == expected
+    assert judge(software.cuda_version)[0] == expected
 
 
 def test_a_toolkit_whose_version_cannot_be_parsed_is_not_checked(venv, tmp_path, monkeypatch):
     venv.wheels(RUNTIME_12)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     (tmp_path / "version.json").write_text('{"cuda": {"version": "12.4.1"}}')
-    assert judge(versions.cuda_version)[0] == "pass pass"
+    assert judge(software.cuda_version)[0] == "pass pass"
     (tmp_path / "version.json").write_text('{"cuda": {"ver')
-    assert judge(versions.cuda_version)[0] == "pass skip"
+    assert judge(software.cuda_version)[0] == "pass skip"
 
 
 def test_the_environment_is_the_users(venv, tmp_path, monkeypatch):
     def chosen(**options):
-        return os.path.relpath(environments.find(Request(deadline=0, **options)).prefix, tmp_path)
+        return os.path.relpath(
+            environments.find(CheckRequest(deadline=0, **options)).prefix, tmp_path
+        )
 
     Venv(tmp_path / "project/.venv").jax()
     Venv(tmp_path / "conda", None).jax().write("../../../bin/python").chmod(0o755)

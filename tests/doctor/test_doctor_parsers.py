@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accmon.frameworks.builds import assigned, targets_in
+from accmon.doctor.builds import assigned, targets_in
 from accmon.model.snapshot import Instance
 from accmon.sources.hostnames import compress, expand
-from accmon.vendors.nvidia.checks import architectures, visibility
-from accmon.vendors.nvidia.checks.kernel_log import xids_in
+from accmon.vendors.nvidia.checks import releases, start
+from accmon.vendors.nvidia.checks.health import xids_in
+from accmon.vendors.nvidia.selector import select
 from tests.doctor.examination import CU128
 from tests.snapshots import gpu
 
@@ -27,14 +28,14 @@ GPUS = [gpu(0), gpu(1), gpu(12, instances=(Instance("MIG-ab", "1g.5gb"),))]
     ],
 )  # fmt: skip
 def test_cuda_visible_devices(value, count):
-    assert visibility.select(value, GPUS).count == count
+    assert select(value, GPUS).count == count
 
 
 @given(st.text("0123,- GPUMI/\u0663x", max_size=30))
 def test_no_value_shows_more_devices_than_it_names(value):
-    selection = visibility.select(value, GPUS)
+    selection = select(value, GPUS)
     assert selection.count <= value.count(",") + 1
-    assert selection.count or visibility.problem(value, GPUS)
+    assert selection.count or start.problem_with(value, GPUS)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_no_value_shows_more_devices_than_it_names(value):
     ],
 )
 def test_which_machine_code_runs_where(targets, capability, cuda, runs):
-    assert architectures.has_machine_code(targets.split(), capability, cuda) == runs
+    assert releases.has_machine_code(targets.split(), capability, cuda) == runs
 
 
 @given(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from accmon.frameworks import trial
+from accmon.doctor import frameworks
 from tests.doctor.examination import Venv, bare_metal, examine, prose
 from tests.machine import descendants, is_gone
 from tests.standins.nvml import uuid
@@ -79,8 +79,8 @@ def test_a_framework_that_does_not_import(machine, python):
 
 def test_a_framework_that_hangs_is_ended_and_proves_no_fault(python):
     variables = {"FAKE_TORCH": json.dumps({"cpu": "hang"})}
-    tried = next(trial.run_all(str(python), "cpu", variables, time.monotonic() + 2))
-    result = trial.as_a_whole(tried, "CPU device", (), "")
+    tried = next(frameworks.run_trials(str(python), "cpu", variables, time.monotonic() + 2))
+    result = frameworks.as_a_whole(tried, "CPU device", (), "")
     assert (result.status, "proves no fault" in result.summary) == ("skip", True)
 
 
@@ -138,7 +138,7 @@ def test_the_framework_ends_with_the_doctor(machine, python, name, launch):
 @pytest.mark.parametrize("launch", ["", "timeout 100"])
 def test_the_framework_ends_at_the_deadline(machine, python, launch):
     wrapper, started = hanging_behind(machine, python, launch)
-    tried = next(trial.run_all(str(wrapper), "cpu", {}, time.monotonic() + 2))
+    tried = next(frameworks.run_trials(str(wrapper), "cpu", {}, time.monotonic() + 2))
     assert "did not finish" in tried.interruption
     wait_for(lambda: is_gone(started()), "torch to end")
 

@@ -115,16 +115,16 @@ def test_a_crash_and_a_hang_stay_in_a_child_that_ends_with_its_parent(machine):
 def test_no_advice_is_for_linux(machine):
     script = """if 1:
         from accmon.vendors.nvidia import explain
-        from accmon.vendors.nvidia.checks import cuda_errors, cuda_init
-        from accmon.doctor import places
+        from accmon.vendors.nvidia.checks import start
+        from accmon.doctor import report
         from accmon.model.snapshot import status_snapshot
         snapshot = status_snapshot("host", "ok", "", 1)
-        causes = [cuda_errors.of_load("no"), cuda_errors.of_crash("x", cuda_init.Report())]
+        causes = [start.cause_of_load_error("no"), start.cause_of_crash("x", start.InitReport())]
         for code in range(1, 1000):
             print(explain.start_failure(code, ""), explain.device_failure(code, False))
-            causes.append(cuda_errors.of_code(code, cuda_init.Report(), snapshot))
+            causes.append(start.cause_of_code(code, start.InitReport(), snapshot))
         for cause, fix in causes:
-            print(cause, places.here().word([fix]))
+            print(cause, report.here().word([fix]))
     """
     said = subprocess.check_output([sys.executable, "-c", script], env=machine.env, text=True)
     assert "Device Manager" in said and "Event Viewer" in said

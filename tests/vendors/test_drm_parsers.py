@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accmon.model.metrics import Missing
-from accmon.vendors.amd.reader.metrics import Metrics, decode
-from accmon.vendors.amd.reader.throttling import Throttling
-from accmon.vendors.drm import fdinfo
+from accmon.vendors.amd.metrics import Metrics, Throttling, decode
+from accmon.vendors.drm import clients
 from tests.standins import gpu_metrics
 
 KNOWN = [(1, revision) for revision in range(1, 10)]
@@ -117,9 +116,9 @@ def test_fdinfo_comes_back_whatever_its_order_spacing_and_units(
         pairs += [(f"drm-{kind}-{name}", text) for kind in ("resident", "memory")]
         pairs += [(f"drm-{kind}-{name}", "5 MiB") for kind in ("total", "shared", "purgeable")]
     random.shuffle(pairs)
-    assert fdinfo.parse(
+    assert clients.parse_fdinfo(
         "".join(f"{key}:{space}{value}\n" for key, value in pairs)
-    ) == fdinfo.Client(
+    ) == clients.Client(
         42,
         {name: pair[0] for name, pair in (times | cycles).items()},
         {name: total for name, (_, total) in cycles.items()},
@@ -131,14 +130,14 @@ def test_fdinfo_comes_back_whatever_its_order_spacing_and_units(
 @given(st.integers(0, 90), st.text(max_size=30))
 def test_fdinfo_that_is_cut_short_or_damaged_gives_no_wrong_value(length, junk):
     whole = "drm-client-id:\t42\ndrm-engine-gfx:\t123456 ns\ndrm-memory-vram:\t4096 KiB\n"
-    if client := fdinfo.parse(whole[:length]):
+    if client := clients.parse_fdinfo(whole[:length]):
         assert client.id == 42 and client.busy in ({}, {"gfx": 123456})
         assert client.memory in ({}, {"vram": 4 << 20})
-    fdinfo.parse(whole[:length] + junk + whole[length:])
+    clients.parse_fdinfo(whole[:length] + junk + whole[length:])
 
 
 def test_fdinfo_refuses_what_no_kernel_writes():
     lines = ["drm-client-id:\t1", f"drm-engine-gfx:\t{'9' * 5000} ns", "drm-memory-vram:\t-1 KiB"]
     lines += [f"drm-memory-gtt:\t{'9' * 19} MiB", "drm-engine-dma:\t5 KiB", ""]
-    assert fdinfo.parse("\n".join(lines)) == fdinfo.Client(1, {}, {}, {}, {})
-    assert fdinfo.parse("\n" * fdinfo.MOST_CHARACTERS + "drm-client-id:\t1\n") is None
+    assert clients.parse_fdinfo("\n".join(lines)) == clients.Client(1, {}, {}, {}, {})
+    assert clients.parse_fdinfo("\n" * clients.MOST_CHARACTERS + "drm-client-id:\t1\n") is None

@@ -6,7 +6,7 @@ from textual import events
 from textual.binding import BindingType
 
 from accmon.doctor import layout
-from accmon.doctor.report import Entry, Report
+from accmon.doctor.report import DoctorReport, Entry
 from accmon.model.text import clean
 from accmon.model.times import local
 from accmon.tui.drawing import lines
@@ -82,7 +82,7 @@ class DoctorScreen(DocumentPage):
             drawn += [EMPTY, *lines.wrapped(note, width, DIM)]
         return [EMPTY, *lines.indented(drawn)]
 
-    def _whole(self, report: Report, width: int) -> list[Line]:
+    def _whole(self, report: DoctorReport, width: int) -> list[Line]:
         answer, reports = report.answer, self.state.reports
         # A machine that is well, and only in use, is nothing to be alarmed by.
         is_only_busy = answer.can_start is False and not report.alarms

@@ -17,13 +17,13 @@ from accmon.system.files import list_directory, read_text, system_path
 from accmon.vendors.base import Reader, Readings
 
 if TYPE_CHECKING:
-    from accmon.vendors.drm.poller import Poller
+    from accmon.vendors.drm.poller import DrmPoller
 
 _CLASS = "/sys/class/drm"
 _LOOK_AGAIN_SECONDS = 15.0
 
 
-class Card(Struct, frozen=True):
+class DrmCard(Struct, frozen=True):
     """Finding one reads only what the kernel holds, and so does not wake it."""
 
     # Such as 0000:2f:00.0, and 1002:744c.
@@ -52,13 +52,13 @@ def _primaries() -> list[str]:
     return [name for name in names if name.startswith("card") and name[4:].isdigit()]
 
 
-def find_cards(drivers: tuple[str, ...]) -> list[Card]:
+def find_cards(drivers: tuple[str, ...]) -> list[DrmCard]:
     """In the bus's order."""
     cards = filter(None, (_card(name, drivers) for name in _primaries()))
     return sorted(cards, key=lambda card: (len(card.address), card.address))
 
 
-def _card(name: str, drivers: tuple[str, ...]) -> Card | None:
+def _card(name: str, drivers: tuple[str, ...]) -> DrmCard | None:
     primary = system_path(f"{_CLASS}/{name}")
     lines = (read_text(f"{primary}/device/uevent") or "").splitlines()
     facts = dict(line.partition("=")[::2] for line in lines)
@@ -69,27 +69,27 @@ def _card(name: str, drivers: tuple[str, ...]) -> Card | None:
     nodes = {name, *(each for each in list_directory(f"{path}/drm") if each.startswith("renderD"))}
     hwmon = next((f"{path}/hwmon/{each}" for each in list_directory(f"{path}/hwmon")), None)
     identity = facts["PCI_SLOT_NAME"], facts.get("PCI_ID", "").lower(), facts["DRIVER"]
-    return Card(*identity, path, primary, tuple(sorted(nodes)), hwmon)
+    return DrmCard(*identity, path, primary, tuple(sorted(nodes)), hwmon)
 
 
 class DrmReader(Reader):
-    """Watches for a vendor's cards, and has its Poller read them once there are some."""
+    """Watches for a vendor's cards, and has its poller read them once there are some."""
 
     def __init__(
         self,
         name: str,
         drivers: tuple[str, ...],
-        is_integrated: Callable[[Card], bool],
-        open_poller: Callable[[Settings], "Poller"],
+        is_integrated: Callable[[DrmCard], bool],
+        open_poller: Callable[[Settings], "DrmPoller"],
         settings: Settings,
     ) -> None:
         self._name, self._drivers, self._is_integrated = name, drivers, is_integrated
         self._open_poller, self._settings = open_poller, settings
-        self._poller: Poller | None = None
+        self._poller: DrmPoller | None = None
         self._wants_integrated = False
         self._primaries: list[str] | None = None
         self._look_at = 0.0
-        self._cards: list[Card] = []
+        self._cards: list[DrmCard] = []
         self._without_cards = Readings(Backend(name, "absent"))
 
     def include_integrated(self) -> None:

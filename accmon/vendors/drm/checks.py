@@ -1,23 +1,41 @@
 """The doctor's checks that are the same for AMD and Intel. None opens a device's node."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
-from accmon import system
+from accmon.doctor import builds, visibility
+from accmon.doctor.builds import Build
+from accmon.doctor.frameworks import FrameworkCheck
+from accmon.doctor.results import ASK_SLURM, Fix, Result, about, as_root, devices_of
+from accmon.doctor.visibility import quoted
 from accmon.formatting.devices import named
-from accmon.frameworks import builds, environments, trial, verdicts
-from accmon.frameworks.builds import Build
-from accmon.frameworks.environments import Environment
-from accmon.frameworks.trial import Explanation
-from accmon.model.checks import Fix, Request, Result, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci
 from accmon.system.files import ROOT, read_system
 from accmon.vendors.drm import access
-from accmon.vendors.judging import about
-from accmon.vendors.selector import Selector
+from accmon.vendors.selector import Selector, Variables
 
-_LONGEST_QUOTE = 200
+
+class DrmFrameworks(FrameworkCheck):
+    selector: ClassVar[type[Selector]]
+    # Completes "Install torch for ...".
+    runtime: ClassVar[str]
+
+    def advice(self, build: Build) -> str:
+        name = build.framework
+        packages = " and ".join([name, *builds.companions(self.environment, name)])
+        return f"Install {packages} for {self.runtime}, as {name}'s own installation guide says."
+
+    def offered(self) -> tuple[list[Device], Variables]:
+        selector = self.selector(devices_of(self.snapshot, self.vendor), os.environ)
+        visible = selector.visible()
+        gpus = [
+            gpu
+            for gpu in self.devices
+            if not selector.why_closed(gpu) and (visible is None or gpu in visible)
+        ]
+        return gpus, selector.variables_for(gpus) if gpus else {}
 
 
 def cards_without_driver(
@@ -55,7 +73,7 @@ def node_problem(path: str | None, name: str, docker_options: str) -> Result | N
             needs_root=True,
             in_container=f"Recreate the container with {docker_options}, and with --group-add and "
             "the number of the group that owns those on the host.",
-            in_slurm_job="Ask Slurm for a GPU, as with --gres=gpu:1.",
+            in_slurm_job=ASK_SLURM,
         )
         return Result("warn", f"it can be watched, but not used: {name} is missing.", fix, "stops")
     if access.may_open(path):
@@ -71,19 +89,6 @@ def node_problem(path: str | None, name: str, docker_options: str) -> Result | N
     shown = path.removeprefix(ROOT)
     summary = f"it can be watched, but not used: this user may not read and write {shown}."
     return Result("warn", summary, fix, "stops")
-
-
-def _group_name(number: int) -> str:
-    """A node's group is a local one."""
-    rows = (line.split(":") for line in (read_system("/etc/group", 1 << 20) or "").splitlines())
-    return next((row[0] for row in rows if row[2:3] == [str(number)]), str(number))
-
-
-def quoted(variables: Mapping[str, str]) -> str:
-    return " and ".join(
-        f"{name}={value[:_LONGEST_QUOTE]}" if value else f"an empty {name}"
-        for name, value in variables.items()
-    )
 
 
 def hidden(gpus: list[Device], visible: list[Device], limits: Mapping[str, str]) -> list[Result]:
@@ -102,66 +107,13 @@ def hidden(gpus: list[Device], visible: list[Device], limits: Mapping[str, str])
     return results
 
 
-def process_variables(gpus: list[Device], pid: int, names: tuple[str, ...]) -> Result | None:
-    if not gpus:
-        return None
-    try:
-        variables = system.starting_variables(pid, names)
-    except PermissionError:
-        summary = f"Process {pid} is another user's, so its {names[0]} is unknown."
-        return Result("skip", summary, "Run accmon as that user.")
-    if variables is None:
-        return Result("skip", f"Process {pid} has overwritten its {names[0]}, if it had one.")
-    how = f"with {quoted(variables)}" if variables else f"without {names[0]}"
-    return Result("pass", f"Process {pid} started {how}.")
+def visible_to_process(
+    vendor: str, names: tuple[str, ...], snapshot: Snapshot, pid: int
+) -> Result | None:
+    return visibility.of_process(pid, names) if devices_of(snapshot, vendor) else None
 
 
-def frameworks(
-    selector: Selector,
-    request: Request,
-    platform: str,
-    runtime: str,
-    fit: Callable[[Environment, Build, list[Device]], list[Result]],
-    explanations: tuple[Explanation, ...],
-) -> list[Result]:
-    """`fit` judges a build that is for `platform`."""
-    if not (gpus := [gpu for gpu in selector.devices if gpu.id in request.devices]):
-        return []
-    if (environment := environments.find(request)) is None:
-        return verdicts.together(None, {}, set())
-    results: dict[str, list[Result]] = {}
-    unrelated = set()
-    for build in builds.read_all(environment):
-        name = build.framework
-        if build.platforms is None:
-            results[name] = [about(gpus, verdicts.not_checked(environment, build))]
-        elif choice := verdicts.kept_off(build, platform):
-            results[name] = [choice]
-            unrelated.add(name)
-        elif platform in build.platforms:
-            results[name] = fit(environment, build, gpus)
-        else:
-            summary = f"{build.title} {verdicts.built_for(build)}, so it cannot use {named(gpus)}."
-            fix = _install(environment, name, platform, runtime)
-            results[name] = [about(gpus, Result("warn", summary, fix, "stops"))]
-            unrelated.add(name)
-    visible = selector.visible()
-    offered = [g for g in gpus if not selector.why_closed(g) and (visible is None or g in visible)]
-    if request.python and offered:
-        variables = selector.variables_for(offered)
-        for each in trial.run_all(request.python, platform, variables, request.deadline):
-            name = each.framework
-            fix = _install(environment, name, platform, runtime)
-            tried = trial.as_a_whole(each, "device", explanations, fix)
-            if tried.effect == "ran" or name not in unrelated:
-                results[name] = [about(offered, tried)]
-                unrelated.discard(name)
-    return verdicts.together(environment, results, unrelated)
-
-
-def _install(environment: Environment, framework: str, platform: str, runtime: str) -> str:
-    if (framework, platform) == ("jax", "xpu"):
-        command = environment.install_command("--upgrade", "jax[oneapi]")
-        return f"With Python 3.12 or later, run `{command}`."
-    packages = " and ".join([framework, *builds.companions(environment, framework)])
-    return f"Install {packages} for {runtime}, as {framework}'s own installation guide says."
+def _group_name(number: int) -> str:
+    """A node's group is a local one."""
+    rows = (line.split(":") for line in (read_system("/etc/group", 1 << 20) or "").splitlines())
+    return next((row[0] for row in rows if row[2:3] == [str(number)]), str(number))

@@ -15,13 +15,12 @@ from accmon.system import tasks
 from accmon.system.files import read_system
 from accmon.system.tasks import Failed
 from accmon.vendors.base import Readings
-from accmon.vendors.drm import Card, access, files, pcie
-from accmon.vendors.drm.clients import Clients, Use
+from accmon.vendors.drm import DrmCard, access, files
+from accmon.vendors.drm.clients import CardUse, Clients
 from accmon.vendors.drm.files import Files
-from accmon.vendors.drm.gpu import Gpu, Sample
-from accmon.vendors.drm.holders import Holders
+from accmon.vendors.drm.gpu import CardSample, DrmGpu
 
-Rows = dict[Gpu, list[Process]]
+Rows = dict[DrmGpu, list[Process]]
 
 # The first snapshot waits this long for a second sample, where a rate needs one.
 _FIRST_SPAN_SECONDS, _FIRST_SPAN_STEPS = 0.5, 5
@@ -35,7 +34,7 @@ _DETAILS = {
 }
 
 
-class Poller(ABC):
+class DrmPoller(ABC):
     # The vendor, as a sentence spells it.
     maker: str
 
@@ -43,42 +42,42 @@ class Poller(ABC):
         self._name = name
         # A command that `run` follows may be over in that time.
         self._waits_for_rates = not settings.followed
-        self.holders = Holders()
         self.process_files = Files(f"{name}/processes", self._read_processes)
-        self._clients = Clients(self.process_files, self.holders)
+        self._clients = Clients(self.process_files)
+        self.holders = self._clients.holders
         self._is_thorough = False
-        self._cards: Sequence[Card] = ()
-        self.gpus: list[Gpu] = []
+        self._cards: Sequence[DrmCard] = ()
+        self.gpus: list[DrmGpu] = []
         self._addresses: list[str] = []
         self._status = Backend(name, "ok")
-        self._links: dict[Gpu, tuple[str, ...]] = {}
+        self._links: dict[DrmGpu, tuple[str, ...]] = {}
         # By card, the memory and whether there was load that no process explained.
-        self._unexplained: dict[Gpu, tuple[int, bool]] = {}
+        self._unexplained: dict[DrmGpu, tuple[int, bool]] = {}
 
     @abstractmethod
-    def open_gpu(self, card: Card) -> Gpu: ...
+    def open_gpu(self, card: DrmCard) -> DrmGpu: ...
 
-    def in_order(self, cards: Sequence[Card]) -> list[Card]:
+    def in_order(self, cards: Sequence[DrmCard]) -> list[DrmCard]:
         """Those to list, in the order of the vendor's runtime."""
         return access.given(cards)
 
-    def nodes_of(self, gpu: Gpu) -> Sequence[str]:
+    def nodes_of(self, gpu: DrmGpu) -> Sequence[str]:
         return gpu.card.nodes
 
-    def path_between(self, one: Gpu, other: Gpu) -> str:
-        return pcie.path_between(one.outer_port, other.outer_port, (one.numa_node, other.numa_node))
+    def path_between(self, one: DrmGpu, other: DrmGpu) -> str:
+        return one.path_to(other)
 
-    def rows_from(self, uses: dict[tuple[int, Gpu], Use], thorough: bool) -> Rows:
+    def rows_from(self, uses: dict[tuple[int, DrmGpu], CardUse], thorough: bool) -> Rows:
         rows: Rows = {}
         for (_, gpu), use in uses.items():
             rows.setdefault(gpu, []).append(row_of(use, gpu))
         return rows
 
-    def completed(self, gpu: Gpu, device: Device, rows: list[Process]) -> Device:
+    def completed(self, gpu: DrmGpu, device: Device, rows: list[Process]) -> Device:
         """The device with what only its vendor knows. It may change `rows` too."""
         return device
 
-    def read(self, cards: Sequence[Card], leaves_out_integrated: bool) -> Readings:
+    def read(self, cards: Sequence[DrmCard], leaves_out_integrated: bool) -> Readings:
         if cards is not self._cards:
             self.use(cards)
         devices, rows = self._read_once()
@@ -100,7 +99,7 @@ class Poller(ABC):
             leaves_out_integrated=leaves_out_integrated,
         )
 
-    def use(self, cards: Sequence[Card]) -> None:
+    def use(self, cards: Sequence[DrmCard]) -> None:
         known = {gpu.card: gpu for gpu in self.gpus}
         listed = [known.get(card) or self.open_gpu(card) for card in self.in_order(cards)]
         self._cards, self._links = cards, {}
@@ -115,7 +114,7 @@ class Poller(ABC):
         version = read_system(f"/sys/module/{cards[0].driver}/version")
         self._status = Backend(self._name, "ok", detail, version or None)
 
-    def _read_once(self) -> tuple[dict[Gpu, Device], Rows]:
+    def _read_once(self) -> tuple[dict[DrmGpu, Device], Rows]:
         files.run_all([gpu.files for gpu in self.gpus])
         rows = self._rows(thorough=False)
         if roused := [
@@ -148,16 +147,15 @@ class Poller(ABC):
         return {} if isinstance(outcome, Failed) else outcome
 
     def _read_processes(self) -> Rows:
-        self.holders.update(sweep=self._is_thorough)
         by_node = {node: gpu for gpu in self.gpus for node in self.nodes_of(gpu)}
         return self.rows_from(self._clients.read(by_node, self._is_thorough), self._is_thorough)
 
-    def _device(self, gpu: Gpu) -> Device:
+    def _device(self, gpu: DrmGpu) -> Device:
         sample = gpu.files.task.outcome
         if isinstance(sample, Failed):
             detail = f"Reading it {sample.what_happened}. Look in the kernel log."
             is_hung = sample.reason == "timeout"
-            sample = Sample("unresponsive" if is_hung else "failing", {}, sample.reason)
+            sample = CardSample("unresponsive" if is_hung else "failing", {}, sample.reason)
         else:
             detail = _DETAILS.get(sample.state, "")
         index = self._addresses.index(gpu.card.address)
@@ -166,7 +164,7 @@ class Poller(ABC):
         readings = sample.readings | {"links": self._links_of(gpu)}
         return with_reason(with_readings(device, readings), sample.reason)
 
-    def _links_of(self, gpu: Gpu) -> tuple[str, ...]:
+    def _links_of(self, gpu: DrmGpu) -> tuple[str, ...]:
         if gpu not in self._links:
             by_address = {each.card.address: each for each in self.gpus}
             self._links[gpu] = tuple(
@@ -175,7 +173,7 @@ class Poller(ABC):
             )
         return self._links[gpu]
 
-    def _with_holders(self, gpu: Gpu, device: Device, rows: list[Process]) -> Device:
+    def _with_holders(self, gpu: DrmGpu, device: Device, rows: list[Process]) -> Device:
         """Other users' processes cannot be read, so the list needs the card's readings to agree."""
         if device.state == "asleep":
             return device
@@ -194,7 +192,7 @@ class Poller(ABC):
         return replace(device, hidden_processes=True) if is_hidden else device
 
 
-def row_of(use: Use, gpu: Gpu) -> Process:
+def row_of(use: CardUse, gpu: DrmGpu) -> Process:
     type: ProcessType = "G" if not use.computes else "C+G" if use.draws else "C"
     readings = {
         "device_memory_bytes": use.memory_bytes,
@@ -204,7 +202,7 @@ def row_of(use: Use, gpu: Gpu) -> Process:
     return with_readings(Process(use.holder.stat.pid, gpu.id, type), readings)
 
 
-def _unexplained(devices: dict[Gpu, Device], rows: Rows) -> dict[Gpu, tuple[int, bool]]:
+def _unexplained(devices: dict[DrmGpu, Device], rows: Rows) -> dict[DrmGpu, tuple[int, bool]]:
     return {
         gpu: (
             max((device.memory_used_bytes or 0) - _memory_of(rows.get(gpu, ())), 0),
@@ -225,6 +223,6 @@ def _shows_work(rows: Sequence[Process]) -> bool:
     )
 
 
-def _has_pending(devices: dict[Gpu, Device], rows: Rows) -> bool:
+def _has_pending(devices: dict[DrmGpu, Device], rows: Rows) -> bool:
     records: list[Device | Process] = [*devices.values(), *chain(*rows.values())]
     return any("pending" in each.missing.values() for each in records)

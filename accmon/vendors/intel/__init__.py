@@ -3,35 +3,28 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from accmon.model.checks import Checks
 from accmon.model.settings import Settings
 from accmon.vendors.base import Vendor
-from accmon.vendors.drm import Card, DrmReader
+from accmon.vendors.drm import DrmCard, DrmReader
 from accmon.vendors.selector import Selector
 
 if TYPE_CHECKING:
-    from accmon.vendors.drm.poller import Poller
+    from accmon.vendors.drm.poller import DrmPoller
 
 VARIABLE = "ZE_AFFINITY_MASK"
 DRIVERS = ("i915", "xe")
 INTEGRATED_SLOT = "0000:00:02."
 
 
-def is_integrated(card: Card) -> bool:
+def is_integrated(card: DrmCard) -> bool:
     """A virtual machine may put a card in that slot, but only cards have sensors."""
     return card.address.startswith(INTEGRATED_SLOT) and not card.hwmon
 
 
-def _open_poller(settings: Settings) -> "Poller":
+def _open_poller(settings: Settings) -> "DrmPoller":
     from accmon.vendors.intel.reader import IntelPoller
 
     return IntelPoller("intel", settings)
-
-
-def _load_checks() -> Checks:
-    from accmon.vendors.intel.checks import CHECKS
-
-    return CHECKS
 
 
 def _load_selector() -> type[Selector]:
@@ -45,7 +38,7 @@ VENDOR = Vendor(
     backend="intel",
     title="Intel",
     open_reader=partial(DrmReader, "intel", DRIVERS, is_integrated, _open_poller),
-    load_checks=_load_checks,
+    checks=f"{__name__}.checks",
     load_selector=_load_selector,
     visibility_variable=VARIABLE,
 )

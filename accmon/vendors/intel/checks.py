@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 
-from accmon.frameworks.builds import Build
-from accmon.frameworks.environments import Environment
-from accmon.model.checks import Checks, Request, Result
+from accmon.doctor.builds import Build
+from accmon.doctor.results import CheckRequest, Checks, Result, about, by_device, devices_of
 from accmon.model.snapshot import Device, Snapshot
 from accmon.vendors.drm import access, checks, find_cards
 from accmon.vendors.intel import DRIVERS, VARIABLE, VENDOR
 from accmon.vendors.intel.selector import LevelZeroSelector
-from accmon.vendors.judging import about, by_device, devices_of
 
 _OPEN = Result("pass", "its render node is open to this user.", effect="starts")
 
@@ -19,11 +18,11 @@ def _gpus(snapshot: Snapshot) -> list[Device]:
     return devices_of(snapshot, VENDOR.name)
 
 
-def bus(snapshot: Snapshot, request: Request) -> Iterator[Result]:
+def _bus(snapshot: Snapshot, request: CheckRequest) -> Iterator[Result]:
     return checks.cards_without_driver(snapshot, "Intel", "0x8086", ("0x03",), DRIVERS)
 
 
-def device_nodes(snapshot: Snapshot, request: Request) -> list[Result]:
+def _device_nodes(snapshot: Snapshot, request: CheckRequest) -> list[Result]:
     if not (gpus := _gpus(snapshot)):
         return []
     here = access.local_nodes()
@@ -36,7 +35,7 @@ def device_nodes(snapshot: Snapshot, request: Request) -> list[Result]:
     )
 
 
-def visibility(snapshot: Snapshot, request: Request) -> list[Result]:
+def _visibility(snapshot: Snapshot, request: CheckRequest) -> list[Result]:
     level_zero = LevelZeroSelector(_gpus(snapshot), os.environ)
     if not (gpus := [gpu for gpu in level_zero.devices if not level_zero.why_closed(gpu)]):
         return []
@@ -45,22 +44,24 @@ def visibility(snapshot: Snapshot, request: Request) -> list[Result]:
     return checks.hidden(gpus, visible, {VARIABLE: os.environ[VARIABLE]})
 
 
-def _fit(environment: Environment, build: Build, gpus: list[Device]) -> list[Result]:
-    # Its kernels are compiled at run time for a GPU that it has no code for.
-    return [about(gpus, Result("pass", f"{build.title} for Intel's GPUs is installed."))]
+class _XpuFrameworks(checks.DrmFrameworks):
+    vendor, platform = VENDOR.name, "xpu"
+    selector, runtime = LevelZeroSelector, "Intel's GPUs (XPU)"
 
+    def fit(self, build: Build) -> list[Result]:
+        # Its kernels are compiled at run time for a GPU that it has no code for.
+        summary = f"{build.title} for Intel's GPUs is installed."
+        return [about(self.devices, Result("pass", summary))]
 
-def frameworks(snapshot: Snapshot, request: Request) -> list[Result]:
-    level_zero = LevelZeroSelector(_gpus(snapshot), os.environ)
-    return checks.frameworks(level_zero, request, "xpu", "Intel's GPUs (XPU)", _fit, ())
+    def advice(self, build: Build) -> str:
+        if build.framework != "jax":
+            return super().advice(build)
+        command = self.environment.install_command("--upgrade", "jax[oneapi]")
+        return f"With Python 3.12 or later, run `{command}`."
 
 
 CHECKS = Checks(
-    of_this_machine={"bus": bus, "device-nodes": device_nodes, "visibility": visibility},
-    of_process={
-        "process-devices": lambda snapshot, pid: checks.process_variables(
-            _gpus(snapshot), pid, (VARIABLE,)
-        )
-    },
-    trials={"framework": frameworks},
+    of_this_machine={"bus": _bus, "device-nodes": _device_nodes, "visibility": _visibility},
+    of_process={"process-devices": partial(checks.visible_to_process, VENDOR.name, (VARIABLE,))},
+    trials={"framework": _XpuFrameworks.run},
 )

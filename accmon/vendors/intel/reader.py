@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.model.snapshot import Device, Process
-from accmon.vendors.drm import Card, names, pcie
+from accmon.vendors.drm import DrmCard
 from accmon.vendors.drm.files import INVALID, OFTEN, PENDING, RARELY, TICK, first_supported, scaled
-from accmon.vendors.drm.gpu import Gpu
-from accmon.vendors.drm.poller import Poller
+from accmon.vendors.drm.gpu import DrmGpu, bridge_above, name_from_pci_ids
+from accmon.vendors.drm.poller import DrmPoller
 from accmon.vendors.intel import is_integrated
 
 _VENDOR_ID = "0x8086"
@@ -48,8 +48,8 @@ class _Rate:
         return self._rate
 
 
-class IntelGpu(Gpu):
-    def __init__(self, card: Card) -> None:
+class IntelGpu(DrmGpu):
+    def __init__(self, card: DrmCard) -> None:
         super().__init__(card, is_integrated(card))
         self.fdinfo_wakes = card.driver == "xe"
         self._shows_switch = False
@@ -73,11 +73,11 @@ class IntelGpu(Gpu):
         self._may_idle = f"{gt}/rc6_enable"
 
     def identify(self, is_awake: bool) -> None:
-        self.name = names.from_pci_ids("Intel", self.card.pci_id)
+        self.name = name_from_pci_ids("Intel", self.card.pci_id)
         # A root port can be Intel's too, so the card's switch is known by its place.
-        inner = pcie.parent(self.card.path)
-        outer = inner and pcie.parent(inner)
-        if outer and pcie.parent(outer) and self.files.text(f"{outer}/vendor") == _VENDOR_ID:
+        inner = bridge_above(self.card.path)
+        outer = inner and bridge_above(inner)
+        if outer and bridge_above(outer) and self.files.text(f"{outer}/vendor") == _VENDOR_ID:
             self.outer_port, self._shows_switch = outer, True
         if is_awake:
             self.find_labels()
@@ -176,12 +176,12 @@ def _hertz(megahertz: int | Missing) -> int | Missing:
     return megahertz * 10**6 if megahertz < 10**5 else INVALID
 
 
-class IntelPoller(Poller):
+class IntelPoller(DrmPoller):
     maker = "Intel"
 
-    def open_gpu(self, card: Card) -> Gpu:
+    def open_gpu(self, card: DrmCard) -> DrmGpu:
         return IntelGpu(card)
 
-    def completed(self, gpu: Gpu, device: Device, rows: list[Process]) -> Device:
+    def completed(self, gpu: DrmGpu, device: Device, rows: list[Process]) -> Device:
         keys = "utilization_percent", "fan_percent"
         return replace(device, estimated=tuple(k for k in keys if getattr(device, k) is not None))

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from accmon.model.snapshot import Device
 from accmon.system.files import list_directory
-from accmon.vendors.drm import Card, access
-from accmon.vendors.drm.selector import DrmSelector
+from accmon.vendors.drm import DrmCard, access
+from accmon.vendors.drm.access import DrmSelector
 from accmon.vendors.intel import DRIVERS, VARIABLE, is_integrated
 from accmon.vendors.selector import Variables
 
@@ -15,7 +15,7 @@ from accmon.vendors.selector import Variables
 _SECOND_FILTER = "ONEAPI_DEVICE_SELECTOR"
 
 
-def _tiles(card: Card) -> int:
+def _tiles(card: DrmCard) -> int:
     if is_integrated(card):
         return 1
     folder, prefix = (card.path, "tile") if card.driver == "xe" else (f"{card.primary}/gt", "gt")
@@ -31,14 +31,14 @@ class LevelZeroSelector(DrmSelector):
         return self.environment.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
 
     @cached_property
-    def counted(self) -> list[Card]:
+    def counted(self) -> list[DrmCard]:
         """By index."""
         here = access.local_nodes()
         ordered = sorted(self._cards, key=is_integrated)
         cards = [card for card in ordered if access.may_open(here.get(card.render_node or ""))]
         return [card for card in cards for _ in range(1 if self._counts_cards else _tiles(card))]
 
-    def _entries(self) -> list[tuple[str, Card]]:
+    def _entries(self) -> list[tuple[str, DrmCard]]:
         """The mask's entries that name a device, or else one for each device."""
         if not (mask := self.environment.get(VARIABLE)) or mask == "default":
             return [(str(index), card) for index, card in enumerate(self.counted)]

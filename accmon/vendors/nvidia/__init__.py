@@ -1,11 +1,19 @@
 """NVIDIA GPUs, through NVML."""
 
-from accmon.model.checks import Checks
 from accmon.model.settings import Settings
+from accmon.model.snapshot import Backend, Device, Snapshot
 from accmon.vendors.base import Labels, Reader, Vendor
 from accmon.vendors.selector import Selector
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+def gpus_of(snapshot: Snapshot) -> list[Device]:
+    return [device for device in snapshot.devices if device.vendor == VENDOR.name]
+
+
+def driver_of(snapshot: Snapshot) -> Backend | None:
+    return next((each for each in snapshot.backends if each.name == VENDOR.backend), None)
 
 
 def _open_reader(settings: Settings) -> Reader:
@@ -14,12 +22,6 @@ def _open_reader(settings: Settings) -> Reader:
     except AttributeError as error:
         raise ImportError(f"another package may have replaced pynvml: {error}") from error
     return NvidiaReader(settings)
-
-
-def _load_checks() -> Checks:
-    from accmon.vendors.nvidia.checks import CHECKS
-
-    return CHECKS
 
 
 def _load_selector() -> type[Selector]:
@@ -32,7 +34,7 @@ VENDOR = Vendor(
     name="nvidia",
     backend="nvidia",
     open_reader=_open_reader,
-    load_checks=_load_checks,
+    checks=f"{__name__}.checks",
     load_selector=_load_selector,
     systems=("Linux", "Windows"),
     visibility_variable=VARIABLE,

@@ -2,19 +2,26 @@
 
 from typing import NamedTuple
 
-_IGNORE = "Nothing to do unless it recurs."
-_PROGRAM_BUG = "Restart the application; a bug in it is the usual cause."
-_RESTART_PROGRAM = "Restart the application."
-_SEE_OTHER_XID = "Follow the Xid that came with it."
-_NO_ACTION_YET = "NVIDIA's catalogue gives no action for it yet."
-_LOOK_UP = "Look it up in NVIDIA's Xid catalogue."
-_RESET = "Reset the GPU, or reboot."
-_NVLINK = "Reset the GPU; if it recurs, have the links inspected."
-_SEE_LOG = "The GPU needs a reset only if the kernel's log calls it Fatal."
-_NOT_REPAIRS = {
-    *(_IGNORE, _PROGRAM_BUG, _RESTART_PROGRAM),
-    *(_SEE_OTHER_XID, _SEE_LOG, _NO_ACTION_YET, _LOOK_UP),
-}
+
+class _Action(NamedTuple):
+    text: str
+    # Whether it is something to be done to the GPU or the machine.
+    is_repair: bool = False
+
+
+def _repair(text: str) -> _Action:
+    return _Action(text, is_repair=True)
+
+
+_IGNORE = _Action("Nothing to do unless it recurs.")
+_PROGRAM_BUG = _Action("Restart the application; a bug in it is the usual cause.")
+_RESTART_PROGRAM = _Action("Restart the application.")
+_SEE_OTHER_XID = _Action("Follow the Xid that came with it.")
+_SEE_LOG = _Action("The GPU needs a reset only if the kernel's log calls it Fatal.")
+_NO_ACTION_YET = _Action("NVIDIA's catalogue gives no action for it yet.")
+_LOOK_UP = _Action("Look it up in NVIDIA's Xid catalogue.")
+_RESET = _repair("Reset the GPU, or reboot.")
+_NVLINK = _repair("Reset the GPU; if it recurs, have the links inspected.")
 
 _COPY_ENGINES = (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136))
 _VIDEO_DECODERS = (68, 83, 84, 88, 89, 96, 97, 98)
@@ -26,7 +33,7 @@ _BY_GRAVITY = {
     "Nonfatal": ("non-fatal NVLink error", _IGNORE),
 }
 
-_CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
+_CATALOGUE: tuple[tuple[tuple[int, ...], str, _Action], ...] = (
     ((8,), "GPU stopped processing", _RESTART_PROGRAM),
     ((11, 25, 32, 80), "corrupt stream of commands", _RESTART_PROGRAM),
     ((13,), "graphics engine exception", _PROGRAM_BUG),
@@ -38,7 +45,7 @@ _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
     ((45,), "clean-up after an earlier error", _SEE_OTHER_XID),
     ((46,), "GPU timed out", _RESET),
     ((48, 171, 172), "double-bit ECC error", _RESET),
-    ((54,), "auxiliary power is not connected", "Check the GPU's power cables."),
+    ((54,), "auxiliary power is not connected", _repair("Check the GPU's power cables.")),
     ((60,), "video processor exception", _RESTART_PROGRAM),
     ((62,), "micro-controller halted", _RESET),
     ((63,), "faulty memory was remapped", _IGNORE),
@@ -47,8 +54,8 @@ _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
     (_VIDEO_DECODERS, "video decoder error", _RESTART_PROGRAM),
     ((69,), "graphics engine error", _RESTART_PROGRAM),
     ((74,), "NVLink error", _NVLINK),
-    ((78,), "a vGPU could not start", "Update the vGPU software."),
-    ((79,), "GPU has fallen off the bus", "Reboot the host; check its power and cooling."),
+    ((78,), "a vGPU could not start", _repair("Update the vGPU software.")),
+    ((79,), "GPU has fallen off the bus", _repair("Reboot the host; check its power and cooling.")),
     (_JPEG_DECODERS, "JPEG decoder error", _RESTART_PROGRAM),
     ((86, 139), "optical flow engine error", _RESTART_PROGRAM),
     ((92,), "high rate of single-bit ECC errors", _IGNORE),
@@ -65,17 +72,21 @@ _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
     ((137,), "NVLink privilege error", _IGNORE),
     ((140,), "unrecovered ECC error", _RESET),
     ((141,), "CUDA fast path error", _IGNORE),
-    ((142,), "video encoder error", "Ask the GPU's vendor."),
+    ((142,), "video encoder error", _repair("Ask the GPU's vendor.")),
     ((143,), "GPU initialisation error", _RESET),
     (_GRADED, "NVLink error", _SEE_LOG),
-    ((151,), "key rotation error", "Restart the virtual machine."),
+    ((151,), "key rotation error", _repair("Restart the virtual machine.")),
     ((152, 153), "deep learning accelerator error", _IGNORE),
     ((154,), "the recovery action changed", _SEE_OTHER_XID),
     ((155,), "NVLink error raised by software", _RESET),
     ((156,), "a faulty part of the GPU was retired", _RESET),
     ((157,), "a faulty part of the GPU could not be retired", _IGNORE),
     ((158,), "fatal timeout", _RESET),
-    ((159,), "error on the coherent link to the CPU", "Follow NVIDIA's procedure for Xid 159."),
+    (
+        (159,),
+        "error on the coherent link to the CPU",
+        _repair("Follow NVIDIA's procedure for Xid 159."),
+    ),
     ((160,), "a memory channel was retired", _IGNORE),
     ((161,), "a memory channel could not be retired", _IGNORE),
     ((162, 163, 164, 165), "change in the power smoothing circuit", _NO_ACTION_YET),
@@ -84,7 +95,7 @@ _CATALOGUE: tuple[tuple[tuple[int, ...], str, str], ...] = (
     ((168,), "reduced memory capacity", _NO_ACTION_YET),
     ((169,), "security micro-controller halted", _NO_ACTION_YET),
 )
-_XIDS = {code: (meaning, advice) for codes, meaning, advice in _CATALOGUE for code in codes}
+_XIDS = {code: (meaning, action) for codes, meaning, action in _CATALOGUE for code in codes}
 _UNLISTED = ("an error that accmon does not know", _LOOK_UP)
 
 _RECOVERY_ACTIONS = {
@@ -99,27 +110,31 @@ _RECOVERY_ACTIONS = {
 }
 
 
-class Report(NamedTuple):
+class ReportedXid(NamedTuple):
     code: int
     # "Fatal" or "Nonfatal", where the kernel's line says so.
     gravity: str = ""
 
+    @property
+    def meaning(self) -> str:
+        return self._entry()[0]
 
-def _entry(code: int, gravity: str) -> tuple[str, str]:
-    return _BY_GRAVITY[gravity] if gravity and code in _GRADED else _XIDS.get(code, _UNLISTED)
+    @property
+    def advice(self) -> str:
+        return self._entry()[1].text
+
+    @property
+    def needs_repair(self) -> bool:
+        return self._entry()[1].is_repair
+
+    def _entry(self) -> tuple[str, _Action]:
+        if self.gravity and self.code in _GRADED:
+            return _BY_GRAVITY[self.gravity]
+        return _XIDS.get(self.code, _UNLISTED)
 
 
-def meaning(code: int, gravity: str = "") -> str:
-    return _entry(code, gravity)[0]
-
-
-def advice(code: int, gravity: str = "") -> str:
-    return _entry(code, gravity)[1]
-
-
-def needs_repair(code: int, gravity: str = "") -> bool:
-    """Whether the catalogue asks for something to be done to the GPU or the machine."""
-    return advice(code, gravity) not in _NOT_REPAIRS
+def meaning(code: int) -> str:
+    return ReportedXid(code).meaning
 
 
 def recovery_action(code: int) -> str:

@@ -1,20 +1,27 @@
 """The doctor's checks of TPU chips."""
 
 import os
+from typing import ClassVar
 
-from accmon.formatting.devices import named
-from accmon.frameworks import builds, environments, trial, verdicts
-from accmon.frameworks.builds import Build
-from accmon.frameworks.environments import Environment
-from accmon.frameworks.trial import Explanation
-from accmon.model.checks import Checks, Fix, Request, Result, as_root
+from accmon.doctor.builds import Build
+from accmon.doctor.frameworks import Explanation, FrameworkCheck
+from accmon.doctor.results import (
+    CheckRequest,
+    Checks,
+    Fix,
+    Result,
+    about,
+    as_root,
+    by_device,
+    cause_and_fix,
+    devices_of,
+    holders_of,
+)
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci
 from accmon.system.files import system_path
-from accmon.vendors.judging import about, by_device, cause_and_fix, devices_of, holders_of
-from accmon.vendors.tpu import VENDOR
-from accmon.vendors.tpu.nodes import VENDOR_ID, nodes_of, uses_vfio
+from accmon.vendors.tpu import VENDOR, VENDOR_ID, nodes_of, uses_vfio
 
 _EXPLANATIONS: tuple[Explanation, ...] = (
     (
@@ -30,7 +37,7 @@ _EXPLANATIONS: tuple[Explanation, ...] = (
 )
 
 
-def owners(snapshot: Snapshot) -> list[Result]:
+def _owners(snapshot: Snapshot) -> list[Result]:
     return by_device((chip, _owner(snapshot, chip)) for chip in devices_of(snapshot, VENDOR.name))
 
 
@@ -50,7 +57,7 @@ def _owner(snapshot: Snapshot, chip: Device) -> Result:
     )
 
 
-def metrics(snapshot: Snapshot) -> list[Result]:
+def _metrics_served(snapshot: Snapshot) -> list[Result]:
     return by_device((chip, _metrics(chip)) for chip in devices_of(snapshot, VENDOR.name))
 
 
@@ -68,7 +75,7 @@ def _metrics(chip: Device) -> Result:
     return Result("note", f"load and memory are unknown. {cause}", fix)
 
 
-def device_nodes(snapshot: Snapshot, request: Request) -> list[Result]:
+def _device_nodes(snapshot: Snapshot, request: CheckRequest) -> list[Result]:
     """The bus shows the chips even to a container that has none of their nodes."""
     if not (listed := devices_of(snapshot, VENDOR.name)):
         return []
@@ -82,13 +89,13 @@ def _nodes(chip: Device, functions: list[pci.Function]) -> Result:
     own = [each for each in functions if each.address.rpartition(".")[0] == slot]
     if not own:
         return Result("skip", "no longer on the PCI bus.", effect="unknown")
-    if not (nodes := nodes_of(chip.index, chip.name, own)):
+    if not (nodes := nodes_of(chip.index, own)):
         fix = as_root(
             "Turn the IOMMU on, and bind the chips to vfio-pci; a TPU VM's image does both."
         )
         return Result("warn", "on the PCI bus, but with no VFIO group to open.", fix, "stops")
     files = "/dev/accel*"
-    if uses_vfio(chip.name):
+    if uses_vfio(own):
         files, nodes = "/dev/vfio/*", (*nodes, system_path("/dev/vfio/vfio"))
     if not all(map(os.path.exists, nodes)):
         fix = Fix(
@@ -104,56 +111,37 @@ def _nodes(chip: Device, functions: list[pci.Function]) -> Result:
     return Result("pass", "its device nodes are open to this user.", effect="starts")
 
 
-def frameworks(snapshot: Snapshot, request: Request) -> list[Result]:
-    everything = devices_of(snapshot, VENDOR.name)
-    if not (chips := [chip for chip in everything if chip.id in request.devices]):
-        return []
-    if (environment := environments.find(request)) is None:
-        return verdicts.together(None, {}, set())
-    found = {build.framework: build for build in builds.read_all(environment)}
-    results = {name: _from_files(environment, build, chips) for name, build in found.items()}
-    unrelated = {name for name, result in results.items() if result.status in ("warn", "note")}
-    remarks = []
-    # libtpu takes every chip of the host.
-    if request.python and not all(each.runtime_state == "no_job" for each in everything):
-        remarks.append(Result("skip", "No framework was tried, since a job may hold the chips."))
-    elif request.python:
-        for each in trial.run_all(request.python, "tpu", {}, request.deadline):
-            reinstall = _install(environment, each.framework)
-            tried = trial.as_a_whole(each, "TPU device", _EXPLANATIONS, reinstall)
-            if tried.effect == "ran" or each.framework not in unrelated:
-                results[each.framework] = tried
-                unrelated.discard(each.framework)
-    by_framework = {name: [about(chips, result)] for name, result in results.items()}
-    return verdicts.together(environment, by_framework, unrelated) + remarks
+class _TpuFrameworks(FrameworkCheck):
+    vendor, platform = VENDOR.name, "tpu"
+    device_noun = "TPU device"
+    explanations = _EXPLANATIONS
+    lacks: ClassVar = {"jax": "has no libtpu", "torch": "has no torch_xla"}
+    why_untried = "No framework was tried, since a job may hold the chips."
 
+    def is_for_platform(self, build: Build) -> bool:
+        has_xla = build.framework == "torch" and self.environment.folder_of("torch_xla")
+        return bool(has_xla) or super().is_for_platform(build)
 
-def _from_files(environment: Environment, build: Build, chips: list[Device]) -> Result:
-    if build.platforms is None:
-        return verdicts.not_checked(environment, build)
-    if choice := verdicts.kept_off(build, "tpu"):
-        return choice
-    if "tpu" in build.platforms:
-        return Result("pass", f"{build.title} has its TPU library.")
-    if build.framework == "torch" and environment.folder_of("torch_xla"):
-        return Result(
-            "skip",
-            f"{build.title} with torch_xla was not checked.",
-            verdicts.settle_it(environment),
-        )
-    lack = {"jax": "has no libtpu", "torch": "has no torch_xla"}.get(build.framework)
-    summary = f"{build.title} {lack or verdicts.built_for(build)}, so it cannot use {named(chips)}."
-    return Result("warn", summary, _install(environment, build.framework), "stops")
+    def fit(self, build: Build) -> list[Result]:
+        if build.framework == "torch":
+            summary = f"{build.title} with torch_xla was not checked."
+            return [about(self.devices, Result("skip", summary, self.settle_it))]
+        return [about(self.devices, Result("pass", f"{build.title} has its TPU library."))]
 
+    def advice(self, build: Build) -> str:
+        requirements = {"torch": "torch_xla[tpu]", "tensorflow": "tensorflow-tpu"}
+        requirement = requirements.get(build.framework, "jax[tpu]")
+        return f"Run `{self.environment.install_command('--upgrade', requirement)}`."
 
-def _install(environment: Environment, framework: str) -> str:
-    requirements = {"torch": "torch_xla[tpu]", "tensorflow": "tensorflow-tpu"}
-    requirement = requirements.get(framework, "jax[tpu]")
-    return f"Run `{environment.install_command('--upgrade', requirement)}`."
+    def offered(self) -> tuple[list[Device], dict[str, str]]:
+        # libtpu takes every chip of the host.
+        everything = devices_of(self.snapshot, self.vendor)
+        are_free = all(chip.runtime_state == "no_job" for chip in everything)
+        return self.devices if are_free else [], {}
 
 
 CHECKS = Checks(
-    of_snapshot={"tpu-owners": owners, "tpu-metrics": metrics},
-    of_this_machine={"devices": device_nodes},
-    trials={"framework": frameworks},
+    of_snapshot={"tpu-owners": _owners, "tpu-metrics": _metrics_served},
+    of_this_machine={"devices": _device_nodes},
+    trials={"framework": _TpuFrameworks.run},
 )

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from accmon.model.checks import Checks, Result
 from accmon.model.metrics import with_reason
 from accmon.model.snapshot import Backend, Device, Process
 from accmon.vendors.base import Labels, Reader, Readings, Vendor
@@ -32,15 +31,11 @@ class ToyReader(Reader):
         )
 
 
-def _is_wound_up(snapshot):
-    return Result("warn", "The toy has run down.", "Wind it up.")
-
-
 VENDOR = Vendor(
     name="toy",
     backend="toy",
     open_reader=ToyReader,
-    load_checks=lambda: Checks(of_snapshot={"toy-spring": _is_wound_up}),
+    checks=f"{__name__}.checks",
     visibility_variable="TOY_VISIBLE",
     labels=Labels(load="Whirr", short_load="Whirr"),
 )

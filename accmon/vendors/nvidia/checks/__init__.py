@@ -1,41 +1,29 @@
 """The doctor's checks of NVIDIA's GPUs, driver and CUDA."""
 
-from accmon.model.checks import Checks
-from accmon.vendors.nvidia.checks import (
-    access,
-    bus,
-    errors,
-    frameworks,
-    kernel_log,
-    libraries,
-    memory,
-    peers,
-    process,
-    start,
-    versions,
-)
+from accmon.doctor.results import Checks
+from accmon.vendors.nvidia.checks import health, libraries, peers, software, start
 
 CHECKS = Checks(
     of_snapshot={
-        "devices": access.check,
-        "recovery": errors.recovery,
-        "unowned-memory": memory.unowned,
-        "recent-xids": errors.recent_xids,
+        "devices": health.modes_and_fabric,
+        "recovery": health.recovery,
+        "unowned-memory": health.unowned_memory,
+        "recent-xids": health.recent_xids,
     },
     of_this_machine={
-        "bus": bus.compare_with_driver,
-        "kernel-log": kernel_log.check,
-        "cuda-version": versions.cuda_version,
-        "cuda-architecture": versions.cuda_architecture,
-        "unowned-memory": memory.page_cache,
+        "bus": health.bus,
+        "kernel-log": health.kernel_log,
+        "cuda-version": software.cuda_version,
+        "cuda-architecture": software.cuda_architecture,
+        "unowned-memory": health.page_cache,
         "iommu": peers.iommu,
         "acs": peers.acs,
         "locked-memory": peers.locked_memory,
     },
     of_process={
         "process-libraries": libraries.check,
-        "process-devices": process.visible_devices,
+        "process-devices": start.visible_to_process,
     },
-    trials={"cuda-start": start.check, "framework": frameworks.check},
+    trials={"cuda-start": start.check, "framework": software.CudaFrameworks.run},
     portable=("cuda-version", "cuda-architecture", "process-devices", "cuda-start", "framework"),
 )

@@ -5,13 +5,13 @@ import re
 import struct
 
 from accmon import system
+from accmon.doctor.results import CheckRequest, Fix, Result, as_root
 from accmon.formatting import units
 from accmon.formatting.devices import named
-from accmon.model.checks import Fix, Request, Result, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci
 from accmon.system.files import read_bytes
-from accmon.vendors.nvidia.checks.gpus import gpus_of
+from accmon.vendors.nvidia import gpus_of
 
 _ACS_CAPABILITY = 0x000D
 # Source validation and the two kinds of redirect: each sends peer traffic up to the CPU.
@@ -40,7 +40,7 @@ def _card(gpu: Device) -> pci.Function:
     return pci.at(gpu.bus_id or "")
 
 
-def iommu(snapshot: Snapshot, request: Request) -> Result | None:
+def iommu(snapshot: Snapshot, request: CheckRequest) -> Result | None:
     if len(gpus := gpus_of(snapshot)) < 2:
         return None
     if result := _exemption(gpus, "the IOMMU"):
@@ -81,7 +81,7 @@ def _acs_control(bridge: str) -> int | None:
     return 0
 
 
-def acs(snapshot: Snapshot, request: Request) -> Result | None:
+def acs(snapshot: Snapshot, request: CheckRequest) -> Result | None:
     if len(gpus := gpus_of(snapshot)) < 2:
         return None
     if result := _exemption(gpus, "ACS"):
@@ -106,7 +106,7 @@ def acs(snapshot: Snapshot, request: Request) -> Result | None:
     return Result("pass", "No PCIe switch above the GPUs has ACS on.")
 
 
-def locked_memory(snapshot: Snapshot, request: Request) -> Result | None:
+def locked_memory(snapshot: Snapshot, request: CheckRequest) -> Result | None:
     if not gpus_of(snapshot):
         return None
     if not system.has_infiniband():

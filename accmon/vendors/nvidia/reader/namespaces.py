@@ -7,11 +7,12 @@ local process's.
 from collections.abc import Collection
 
 from accmon import system
-from accmon.system.files import system_path
+from accmon.system.open_devices import nodes_open_in
 from accmon.vendors.nvidia import machine
 
 # From here on the open kernel module translates pids into the caller's namespace.
 _FIRST_TRANSLATING = (535, 113, 1)
+_NODES = "/dev/nvidia", "/dev/dxg"
 
 
 class PidCheck:
@@ -23,15 +24,14 @@ class PidCheck:
     def confirmed(self, pids: Collection[int]) -> Collection[int]:
         if self._trusts_all:
             return pids
-        nodes = system_path("/dev/nvidia"), system_path("/dev/dxg")
         proven, unreadable = set(), set()
         for stat in filter(None, map(system.stat, pids)):
             identity = stat.pid, stat.start_ticks
             if identity in self._proven:
                 proven.add(identity)
-            elif (files := system.open_files(stat.pid)) is None:
+            elif (nodes := nodes_open_in(stat.pid, _NODES)) is None:
                 unreadable.add(stat.pid)
-            elif any(target.startswith(nodes) for target in files.values()):
+            elif nodes:
                 proven.add(identity)
         self._proven = proven
         holders = {pid for pid, _ in proven}

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from accmon.model.metrics import Missing, with_readings
 from accmon.model.snapshot import Instance, Timing
-from accmon.vendors.tpu.reader.chips import Chip
+from accmon.vendors.tpu.reader import Chip
 from accmon.vendors.tpu.reader.runtime import Reply
 
 _BY_CORE = ("memory_total_bytes", "memory_used_bytes")
 _SUMMED = (*_BY_CORE, "hlo_queue_size")
 
 
-class Answer(NamedTuple):
+class ServedReply(NamedTuple):
     reply: Reply
     # The chips of the process that is known to serve it.
     chips: frozenset[int] | None
@@ -35,7 +35,7 @@ class Match(NamedTuple):
     runtime_ids: list[int] | None = None
 
 
-def core_ids(reply: Reply, chip: Chip) -> list[int] | None:
+def _core_ids(reply: Reply, chip: Chip) -> list[int] | None:
     """The reply's device ids in order. None where one stands twice, as when jobs are merged."""
     ids: set[int] = set()
     for key in (*_BY_CORE, "utilization_percent"):
@@ -51,7 +51,7 @@ def core_ids(reply: Reply, chip: Chip) -> list[int] | None:
 
 
 def _pair(reply: Reply, chips: Sequence[Chip]) -> dict[int, Match]:
-    ids = core_ids(reply, chips[0]) or []
+    ids = _core_ids(reply, chips[0]) or []
     cores = [chip.generation.cores or len(chip.functions) for chip in chips]
     if sum(cores) != len(ids):
         return {}
@@ -64,7 +64,7 @@ def _pair(reply: Reply, chips: Sequence[Chip]) -> dict[int, Match]:
     return matches
 
 
-def match(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
+def match(chips: list[Chip], answers: list[ServedReply]) -> dict[int, Match]:
     # A reply is by default gathered from all of the host's workers: one of them is enough.
     for answer in answers:
         if whole := _pair(answer.reply, chips):
@@ -77,17 +77,17 @@ def match(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
     matches = _pair_by_node(chips, answers) | matches
     if matches or len(answers) < 2:
         return matches
-    # Workers with ids in common cannot be told apart, and core_ids refuses those.
+    # Workers with ids in common cannot be told apart, and _core_ids refuses those.
     return _pair(_merged([answer.reply for answer in answers]), chips)
 
 
-def _holds_part_of_a_chip(answer: Answer, own: list[Chip]) -> bool:
+def _holds_part_of_a_chip(answer: ServedReply, own: list[Chip]) -> bool:
     """And reports just that part."""
     nodes = {node for chip in own for node in chip.nodes}
-    return answer.nodes < nodes and len(answer.nodes) == len(core_ids(answer.reply, own[0]) or [0])
+    return answer.nodes < nodes and len(answer.nodes) == len(_core_ids(answer.reply, own[0]) or [0])
 
 
-def _pair_by_node(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
+def _pair_by_node(chips: list[Chip], answers: list[ServedReply]) -> dict[int, Match]:
     """For jobs that share a chip. Each core gets its position on the host for an id."""
     positions = {node: n for n, node in enumerate(node for chip in chips for node in chip.nodes)}
     replies = []
@@ -96,7 +96,7 @@ def _pair_by_node(chips: list[Chip], answers: list[Answer]) -> dict[int, Match]:
         own = [chip for chip in chips if chip.index in (answer.chips or ())]
         if own and _holds_part_of_a_chip(answer, own):
             cores = sorted(positions[node] for node in answer.nodes)
-            new = dict(zip(core_ids(answer.reply, own[0]) or (), cores, strict=False))
+            new = dict(zip(_core_ids(answer.reply, own[0]) or (), cores, strict=False))
             runtime_ids |= {core: id for id, core in new.items()}
             gauges = dict(answer.reply.gauges)
             for key, rows in gauges.items():
@@ -123,7 +123,7 @@ def _merged(replies: list[Reply]) -> Reply:
 
 def _ordinals(found: Match, seen: set[int], chip: Chip) -> list[int]:
     """HLO rows are named by the same ids as the rest, or else by their rank."""
-    return found.ids if seen <= set(core_ids(found.reply, chip) or ()) else found.ranks
+    return found.ids if seen <= set(_core_ids(found.reply, chip) or ()) else found.ranks
 
 
 def _cells(found: Match, chip: Chip, key: str) -> list[float | None]:
@@ -137,7 +137,7 @@ def _cells(found: Match, chip: Chip, key: str) -> list[float | None]:
         queues = [[size for id, size in rows if id == wanted] for wanted in ids]
         return [sum(sizes) if sizes else None for sizes in queues]
     values = dict(rows)
-    every_id = core_ids(found.reply, chip) or []
+    every_id = _core_ids(found.reply, chip) or []
     if chip.generation.duty_by_chip and key not in _BY_CORE and 2 * len(rows) <= len(every_id):
         return [values.get(id // 2) for id in found.ids]
     return [values.get(id) for id in found.ids]

@@ -8,15 +8,20 @@ from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.snapshot import Backend, Device
 from accmon.system.tasks import Failed, Task
 from accmon.vendors.base import Readings
-from accmon.vendors.tpu.reader import matching
-from accmon.vendors.tpu.reader.chips import Chip
-from accmon.vendors.tpu.reader.owners import PORTS_VARIABLE, Owner, OwnerSearch, Survey, ports_in
-from accmon.vendors.tpu.reader.processes import rows_of
+from accmon.vendors.tpu.reader import Chip, matching
+from accmon.vendors.tpu.reader.owners import (
+    PORTS_VARIABLE,
+    ChipOwner,
+    OwnerSearch,
+    OwnerSurvey,
+    ports_in,
+    rows_of,
+)
 from accmon.vendors.tpu.reader.runtime import CORE_GAUGES, EXTRA_GAUGES, Endpoint, Reply, local_port
 
 Value = TypeVar("Value")
 
-DEFAULT_TARGET = "localhost:8431"
+_DEFAULT_TARGET = "localhost:8431"
 _WARM_UP_SECONDS = 15.0
 # Owners name further ports, so the first snapshot waits for a slow search. Later ones do not.
 _FIRST_SEARCH_SECONDS, _SEARCH_SECONDS = 1.4, 0.05
@@ -43,13 +48,13 @@ _OWN_NETWORK = (
 _SILENT = Reply("silent", {}, [])
 
 
-class Poller:
+class TpuPoller:
     def __init__(self, chips: list[Chip], addresses: tuple[str, ...]) -> None:
         self._chips = chips
         self._named = [f"localhost:{each}" if each.isdigit() else each for each in addresses]
         self._search = OwnerSearch(chips)
         self._searcher = Task("tpu/owners", self._search.survey)
-        self._survey: Survey | None = None
+        self._survey: OwnerSurvey | None = None
         self._endpoints: dict[int | str, Endpoint] = {}
         self._served: set[str] = set()
         self._first = True
@@ -81,7 +86,7 @@ class Poller:
         return Readings(Backend("tpu", "ok"), tuple(devices), tuple(processes), unread)
 
     def _update_survey(self) -> None:
-        if isinstance(late := self._searcher.outcome, Survey):
+        if isinstance(late := self._searcher.outcome, OwnerSurvey):
             self._survey = late
         self._searcher.start()
         self._searcher.wait(_FIRST_SEARCH_SECONDS if self._first else _SEARCH_SECONDS)
@@ -94,7 +99,7 @@ class Poller:
         ports = ports_in(os.environ.get(PORTS_VARIABLE, ""))
         for owner in self._owners():
             ports |= owner.named_ports
-        targets = [*(self._named or [DEFAULT_TARGET]), *(f"localhost:{p}" for p in sorted(ports))]
+        targets = [*(self._named or [_DEFAULT_TARGET]), *(f"localhost:{p}" for p in sorted(ports))]
         wanted: dict[int | str, str] = {}
         for target in targets:
             wanted.setdefault(local_port(target) or target, target)
@@ -104,11 +109,11 @@ class Poller:
             if key not in self._endpoints:
                 self._endpoints[key] = Endpoint(target)
 
-    def _owners(self, chip: int | None = None) -> list[Owner]:
+    def _owners(self, chip: int | None = None) -> list[ChipOwner]:
         owners = self._survey.owners if self._survey else ()
         return [owner for owner in owners if chip is None or chip in owner.chips]
 
-    def _answer(self, endpoint: Endpoint, reply: Reply, answering: int) -> matching.Answer:
+    def _answer(self, endpoint: Endpoint, reply: Reply, answering: int) -> matching.ServedReply:
         """With what the one job that can be behind the endpoint holds. Jobs may share a port."""
         owners = self._owners()
         candidates = [owner for owner in owners if endpoint.port in owner.listening]
@@ -117,7 +122,7 @@ class Poller:
             candidates = owners
         chip_sets = {owner.chips for owner in candidates}
         node_sets = {owner.nodes for owner in candidates}
-        return matching.Answer(
+        return matching.ServedReply(
             reply,
             chip_sets.pop() if len(chip_sets) == 1 else None,
             node_sets.pop() if len(node_sets) == 1 else frozenset(),

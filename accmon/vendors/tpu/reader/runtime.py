@@ -4,11 +4,10 @@ import math
 import os
 import re
 import time
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from accmon.model.snapshot import Timing
 from accmon.system.tasks import Task
-from accmon.vendors.tpu.reader.timings import Message, timing_of
 
 # gRPC's core would write to stderr, and would ask a name server about "localhost".
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -18,7 +17,7 @@ import grpc
 from tpu_info.proto import tpu_metric_service_pb2 as messages
 from tpu_info.proto.tpu_metric_service_pb2_grpc import RuntimeMetricServiceStub
 
-DEADLINE_SECONDS = 1.0
+_DEADLINE_SECONDS = 1.0
 # The runtime itself samples every 5 s.
 _EXTRAS_SECONDS = 5.0
 
@@ -51,24 +50,23 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 400),
 )
 _LOCAL = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):(\d+)$")
-
-Rows = list[tuple[int, float]]
-
 # The labels that tell one metric's rows apart.
 _VARIANT_LABELS = ("buffer-size", "buffer_size", "input_size", "core_type")
+_QUANTILES = (0.5, 0.9, 0.95, 0.999)
+_MAX_BUCKETS = 1024
+_LONGEST_MICROSECONDS = 1e15
+
+# protobuf's messages have no type annotations.
+_Message = Any
+_Rows = list[tuple[int, float]]
 
 
 class Reply(NamedTuple):
     state: Literal["answering", "refused", "silent"]
     # By Device field: its rows of (id, value), or the reason why there are none.
-    gauges: dict[str, Rows | str]
+    gauges: dict[str, _Rows | str]
     # With the device's ordinal, or None for one that covers the whole job.
     timings: list[tuple[int | None, Timing]]
-
-
-def local_port(target: str) -> int | None:
-    match = _LOCAL.match(target)
-    return int(match[2]) if match else None
 
 
 class Endpoint:
@@ -82,7 +80,7 @@ class Endpoint:
         else:
             self._channel = grpc.insecure_channel(target, _OPTIONS)
         self._get = RuntimeMetricServiceStub(self._channel).GetRuntimeMetric
-        self._extras: dict[str, Rows | str] = {}
+        self._extras: dict[str, _Rows | str] = {}
         self._timings: list[tuple[int | None, Timing]] = []
         self._extras_at = 0.0
 
@@ -90,7 +88,7 @@ class Endpoint:
         self._channel.close()
 
     def _read(self) -> Reply:
-        deadline = time.monotonic() + DEADLINE_SECONDS
+        deadline = time.monotonic() + _DEADLINE_SECONDS
         core = self._fetch(CORE_GAUGES, deadline)
         failures = [each for each in core.values() if each in ("refused", "timeout")]
         if len(failures) == len(core):
@@ -107,7 +105,7 @@ class Endpoint:
         gauges = {key: _rows(value) for key, value in core.items()}
         return Reply("answering", gauges | self._extras, self._timings)
 
-    def _fetch(self, names: dict[str, str], deadline: float) -> dict[str, list[Message] | str]:
+    def _fetch(self, names: dict[str, str], deadline: float) -> dict[str, list[_Message] | str]:
         """Each metric's rows, or a reason. One that is absent loses only itself."""
         timeout = max(deadline - time.monotonic(), 0.2)
         calls = {
@@ -117,7 +115,12 @@ class Endpoint:
         return {key: _outcome(call) for key, call in calls.items()}
 
 
-def _outcome(call: grpc.Future) -> list[Message] | str:
+def local_port(target: str) -> int | None:
+    match = _LOCAL.match(target)
+    return int(match[2]) if match else None
+
+
+def _outcome(call: grpc.Future) -> list[_Message] | str:
     try:
         return list(call.result().metric.metrics)
     except grpc.RpcError as error:
@@ -131,23 +134,23 @@ def _outcome(call: grpc.Future) -> list[Message] | str:
         return "unsupported" if code in absent else "error"
 
 
-def _plain(value: Message) -> object:
+def _plain(value: _Message) -> object:
     kind = value.WhichOneof(value.DESCRIPTOR.oneofs[0].name)
     return getattr(value, kind) if kind else None
 
 
-def _labels(metric: Message) -> dict[str, object]:
+def _labels(metric: _Message) -> dict[str, object]:
     pairs = metric.attribute.value.kvlist_attr.attributes
     return {pair.key: _plain(pair.value) for pair in pairs}
 
 
-def _row_id(metric: Message) -> int | None:
+def _row_id(metric: _Message) -> int | None:
     """Newer runtimes give an ordinal as a string."""
     value = _labels(metric).get("device_ordinal", _plain(metric.attribute.value))
     return int(str(value)) if re.fullmatch("[0-9]{1,9}", str(value)) else None
 
 
-def _rows(metrics: list[Message] | str) -> Rows | str:
+def _rows(metrics: list[_Message] | str) -> _Rows | str:
     if isinstance(metrics, str):
         return "error" if metrics == "refused" else metrics
     rows = ((_row_id(metric), _plain(metric.gauge)) for metric in metrics)
@@ -162,11 +165,55 @@ def _rows(metrics: list[Message] | str) -> Rows | str:
     ]
 
 
-def _timings(title: str, metrics: list[Message] | str) -> list[tuple[int | None, Timing]]:
+# Percentiles from libtpu's histograms of microseconds
+
+
+def _timings(title: str, metrics: list[_Message] | str) -> list[tuple[int | None, Timing]]:
     found = []
     for metric in [] if isinstance(metrics, str) else metrics[:256]:
         labels = _labels(metric)
         variant = next(filter(None, map(labels.get, _VARIANT_LABELS)), None)
-        if timing := timing_of(f"{title} {variant}" if variant else title, metric.distribution):
+        if timing := _timing_of(f"{title} {variant}" if variant else title, metric.distribution):
             found.append((_row_id(metric) if "device_ordinal" in labels else None, timing))
     return found
+
+
+def _timing_of(name: str, distribution: _Message) -> Timing | None:
+    """None for an empty distribution, which has no percentiles."""
+    if distribution.count <= 0 or not 0 <= distribution.mean < _LONGEST_MICROSECONDS:
+        return None
+    counts = list(distribution.bucket_counts[:_MAX_BUCKETS])
+    try:
+        bounds = _bounds(distribution.bucket_options)
+    except OverflowError:
+        bounds = []
+    percentiles = [_percentile(each, counts, bounds) for each in _QUANTILES]
+    return Timing(name, distribution.count, _seconds(distribution.mean), *percentiles)
+
+
+def _seconds(microseconds: float) -> float:
+    return float(f"{microseconds / 1e6:.4g}")
+
+
+def _bounds(options: _Message) -> list[float]:
+    """The upper edge of every bucket but the last, which has none."""
+    if options.HasField("exponential_buckets"):
+        shape = options.exponential_buckets
+        steps = range(min(shape.num_finite_buckets, _MAX_BUCKETS) + 1)
+        return [shape.scale * shape.growth_factor**step for step in steps]
+    if options.HasField("linear_buckets"):
+        shape = options.linear_buckets
+        steps = range(min(shape.num_finite_buckets, _MAX_BUCKETS) + 1)
+        return [shape.offset + shape.width * step for step in steps]
+    return list(options.explicit_buckets.bounds[:_MAX_BUCKETS])
+
+
+def _percentile(quantile: float, counts: list[int], bounds: list[float]) -> float | None:
+    """Interpolated within its bucket. None where it lies in the open-ended last one."""
+    rank = quantile * sum(counts)
+    for lower, upper, count in zip([0.0, *bounds], bounds, counts, strict=False):
+        if count > 0 and rank <= count:
+            value = lower + (upper - lower) * rank / count
+            return _seconds(value) if 0 <= value < _LONGEST_MICROSECONDS else None
+        rank -= count
+    return None

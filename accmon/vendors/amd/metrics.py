@@ -1,4 +1,7 @@
-"""Decodes amdgpu's binary gpu_metrics. Revisions move fields, so only known ones are decoded."""
+"""Decodes amdgpu's binary gpu_metrics, and tells from it what holds the clocks down.
+
+Revisions move fields, so only known ones are decoded.
+"""
 
 import struct
 from functools import lru_cache
@@ -6,10 +9,10 @@ from functools import lru_cache
 from msgspec import Struct
 
 from accmon.model.metrics import UNSUPPORTED, Missing
-from accmon.vendors.drm.files import INVALID
+from accmon.vendors.drm.files import INVALID, PENDING
 
 # None is "not available", which the file spells with all ones.
-Values = tuple[int | None, ...]
+_Values = tuple[int | None, ...]
 # By name, a field's offset, its struct code, and how many values it has.
 _Layout = dict[str, tuple[int, str, int]]
 
@@ -83,12 +86,33 @@ _NAMES_BY_ID = {
 _CODES = "BBHHIIQQ"
 _TAG = struct.Struct("<Q")
 
+_POWER, _CURRENT, _HEAT = "power limit", "current limit", "thermal limit"
+_PROCHOT = "hardware thermal slowdown"
+
+
+def _bits(first: int, last: int) -> int:
+    return (1 << last + 1) - (1 << first)
+
+
+_REASONS_BY_BITS = {
+    _bits(0, 7): _POWER,
+    _bits(16, 23): _CURRENT,
+    _bits(32, 45): _HEAT,
+    _bits(46, 47): _PROCHOT,
+    _bits(56, 57): "reliability limit",
+}
+_HOTSPOT_BIT = 1 << 36
+_MI300_COUNTS = (_PROCHOT, _POWER, _HEAT, _HEAT, _HEAT)
+_APU_COUNTS = (_PROCHOT, _POWER, _POWER, _POWER, _HEAT, _HEAT, _HEAT)
+# A few throttled samples in a thousand cost no speed.
+_LEAST_SHARE = 0.01
+
 
 class Metrics(Struct, frozen=True):
     data: bytes
     layout: _Layout
 
-    def values(self, name: str) -> Values:
+    def values(self, name: str) -> _Values:
         if name not in self.layout:
             return ()
         offset, code, count = self.layout[name]
@@ -99,7 +123,7 @@ class Metrics(Struct, frozen=True):
         """The first that is available: an MI300 has a clock for each die."""
         return next((each for each in self.values(name) if each is not None), UNSUPPORTED)
 
-    def throttled(self) -> Values:
+    def throttled(self) -> _Values:
         """An MI300's counts of samples held by PROCHOT, power, and three kinds of heat."""
         if "throttled 0" not in self.layout:
             return self.values("throttled")
@@ -110,11 +134,9 @@ class Metrics(Struct, frozen=True):
         loads = loads or self.values("dies")[partition * dies : (partition + 1) * dies]
         if not loads or None in loads:
             return UNSUPPORTED
-        return INVALID if max(filter(None, loads), default=0) > 100 else _mean(loads)
-
-
-def _mean(loads: Values) -> float:
-    return round(sum(filter(None, loads)) / len(loads), 1)
+        if max(filter(None, loads), default=0) > 100:
+            return INVALID
+        return round(sum(filter(None, loads)) / len(loads), 1)
 
 
 def decode(data: bytes) -> Metrics | Missing:
@@ -127,6 +149,41 @@ def decode(data: bytes) -> Metrics | Missing:
         return UNSUPPORTED
     least_size, layout = known
     return Metrics(data, layout) if min(size, len(data)) >= least_size else INVALID
+
+
+class Throttling:
+    def __init__(self) -> None:
+        self._before: tuple[int | Missing, _Values] | None = None
+
+    def reasons(self, metrics: Metrics, is_hot: bool) -> tuple[str, ...] | Missing:
+        """RDNA 3 and 4 set the hotspot's bit for no reason, so it counts only if `is_hot`."""
+        if isinstance(bits := metrics.value("throttle_bits"), int):
+            bits &= -1 if is_hot else ~_HOTSPOT_BIT
+            return tuple(reason for mask, reason in _REASONS_BY_BITS.items() if bits & mask)
+        if counts := metrics.throttled():
+            return self._from_counts(metrics.value("samples"), counts, _MI300_COUNTS)
+        return self._from_counts(UNSUPPORTED, metrics.values("apu_throttled"), _APU_COUNTS)
+
+    def _from_counts(
+        self, samples: int | Missing, counts: _Values, names: tuple[str, ...]
+    ) -> tuple[str, ...] | Missing:
+        """Only a rise means anything."""
+        if all(count is None for count in counts):
+            return UNSUPPORTED
+        before, self._before = self._before, (samples, counts)
+        if before is None:
+            return PENDING
+        least = 1.0
+        if isinstance(samples, int) and isinstance(before[0], int):
+            if samples <= before[0]:
+                return Missing("no_samples")
+            least = max(least, _LEAST_SHARE * (samples - before[0]))
+        risen = (
+            name
+            for name, new, old in zip(names, counts, before[1], strict=False)
+            if new is not None and old is not None and new - old >= least
+        )
+        return tuple(dict.fromkeys(risen))
 
 
 def _described_layout(data: bytes) -> _Layout:

@@ -1,65 +1,68 @@
-"""AMD's Poller: ROCm's order, its processes, and partitions."""
+"""Reads AMD's GPUs in ROCm's order, with their partitions and the processes that KFD lists."""
 
 import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from accmon import system
 from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Instance, Process
 from accmon.system.files import system_path
+from accmon.system.open_devices import OpenDevices
 from accmon.system.tasks import Failed
-from accmon.vendors.amd import kfd
-from accmon.vendors.amd.kfd import Node, Topology
-from accmon.vendors.amd.reader.gpu import AmdGpu
-from accmon.vendors.amd.reader.metrics import Metrics
-from accmon.vendors.amd.reader.rocm import RocmProcesses
+from accmon.vendors.amd.gpu import AmdGpu
+from accmon.vendors.amd.metrics import Metrics
+from accmon.vendors.amd.rocm import KFD_FOLDER, KfdNode, KfdTopology, read_topology
 from accmon.vendors.base import Readings
-from accmon.vendors.drm import Card, access, files
-from accmon.vendors.drm.clients import Use
+from accmon.vendors.drm import DrmCard, access, files
+from accmon.vendors.drm.clients import CardUse, DrmHolder
 from accmon.vendors.drm.files import Files, total_of
-from accmon.vendors.drm.gpu import Gpu, Sample
-from accmon.vendors.drm.poller import Poller, Rows, row_of
+from accmon.vendors.drm.gpu import CardSample, DrmGpu
+from accmon.vendors.drm.poller import DrmPoller, Rows, row_of
 
 _NO_SHARE = dict.fromkeys(("utilization_percent", "utilization_peak_percent"), Missing("rocm"))
 _TOPOLOGY_SECONDS = 5.0
+_WHOLE_LOOK_SECONDS = 4.9
 _ALIKE_BYTES, _ALIKE_SHARE = 64 << 20, 0.1
 _STUCK_AT_FULL_LOAD = ("gfx11", "gfx12")
 
+# By gpu_id, the memory on each node that a process uses.
+_Footprint = dict[str, int | Missing]
 # By node, a process's memory there.
-_Sizes = dict[Node, int | Missing]
+_Sizes = dict[KfdNode, int | Missing]
 
 
-class AmdPoller(Poller):
+class AmdPoller(DrmPoller):
     maker = "AMD"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__("amd", settings)
-        self._rocm = RocmProcesses(self.process_files, self.holders)
-        self._topology = Topology()
+        self._kfd = _KfdProcesses(self.process_files, self.holders)
+        self._topology = KfdTopology()
         self._topology_files = Files("amd/topology", self._read_topology)
-        self._all_cards: Sequence[Card] = ()
+        self._all_cards: Sequence[DrmCard] = ()
         self._generation: object = None
         self._recheck_at = 0.0
-        self._nodes: dict[Card, list[Node]] = {}
+        self._nodes: dict[DrmCard, list[KfdNode]] = {}
         # By partition, each process's memory there: now, and on the last tick.
-        self._tenants: dict[Node, dict[int, int | Missing]] = {}
+        self._tenants: dict[KfdNode, dict[int, int | Missing]] = {}
         self._earlier_tenants = self._tenants
 
-    def open_gpu(self, card: Card) -> Gpu:
+    def open_gpu(self, card: DrmCard) -> DrmGpu:
         return AmdGpu(card)
 
-    def _read_topology(self) -> Topology:
+    def _read_topology(self) -> KfdTopology:
         read = self._topology_files.text
-        generation = read(system_path(f"{kfd.FOLDER}/topology/generation_id")), self._all_cards
+        generation = read(system_path(f"{KFD_FOLDER}/topology/generation_id")), self._all_cards
         if generation == self._generation:
             return self._topology
-        topology = kfd.read_topology(self._all_cards, read)
+        topology = read_topology(self._all_cards, read)
         self._generation = generation
         return topology
 
-    def read(self, cards: Sequence[Card], leaves_out_integrated: bool) -> Readings:
+    def read(self, cards: Sequence[DrmCard], leaves_out_integrated: bool) -> Readings:
         # The partitions can be changed while the driver runs.
         if cards is not self._all_cards or time.monotonic() >= self._recheck_at:
             self._all_cards, self._recheck_at = cards, time.monotonic() + _TOPOLOGY_SECONDS
@@ -72,7 +75,7 @@ class AmdPoller(Poller):
         self._earlier_tenants = self._tenants
         return super().read(cards, leaves_out_integrated)
 
-    def in_order(self, cards: Sequence[Card]) -> list[Card]:
+    def in_order(self, cards: Sequence[DrmCard]) -> list[DrmCard]:
         known = list(dict.fromkeys(node.card for node in self._topology.nodes))
         if not (known and self._topology.hides_some):
             known += [card for card in cards if card not in known]
@@ -85,24 +88,24 @@ class AmdPoller(Poller):
         ]
         return [card for card in given or known if card in cards]
 
-    def _nodes_of(self, gpu: Gpu) -> list[Node]:
+    def _kfd_nodes(self, gpu: DrmGpu) -> list[KfdNode]:
         return self._nodes.get(gpu.card, [])
 
-    def nodes_of(self, gpu: Gpu) -> Sequence[str]:
-        return [*gpu.card.nodes, *(node.render_node for node in self._nodes_of(gpu))]
+    def nodes_of(self, gpu: DrmGpu) -> Sequence[str]:
+        return [*gpu.card.nodes, *(node.render_node for node in self._kfd_nodes(gpu))]
 
-    def path_between(self, one: Gpu, other: Gpu) -> str:
-        hives = [{node.hive for node in self._nodes_of(each)} for each in (one, other)]
+    def path_between(self, one: DrmGpu, other: DrmGpu) -> str:
+        hives = [{node.hive for node in self._kfd_nodes(each)} for each in (one, other)]
         return "XGMI" if hives[0] & hives[1] - {0} else super().path_between(one, other)
 
-    def rows_from(self, uses: dict[tuple[int, Gpu], Use], thorough: bool) -> Rows:
-        by_id = {node.gpu_id: (gpu, node) for gpu in self.gpus for node in self._nodes_of(gpu)}
-        listed: dict[Gpu, dict[int, _Sizes]] = {gpu: {} for gpu in self.gpus}
-        for pid, footprint in self._rocm.read(tuple(by_id), thorough).items():
+    def rows_from(self, uses: dict[tuple[int, DrmGpu], CardUse], thorough: bool) -> Rows:
+        by_id = {node.gpu_id: (gpu, node) for gpu in self.gpus for node in self._kfd_nodes(gpu)}
+        listed: dict[DrmGpu, dict[int, _Sizes]] = {gpu: {} for gpu in self.gpus}
+        for pid, footprint in self._kfd.read(tuple(by_id), thorough).items():
             for id, size in footprint.items():
                 if id in by_id:
                     listed[by_id[id][0]].setdefault(pid, {})[by_id[id][1]] = size
-        tenants: dict[Node, dict[int, int | Missing]] = {}
+        tenants: dict[KfdNode, dict[int, int | Missing]] = {}
         rows: Rows = {}
         for gpu, sizes_by_pid in listed.items():
             own = {pid: use for (pid, each), use in uses.items() if each is gpu}
@@ -112,13 +115,13 @@ class AmdPoller(Poller):
 
     def _rows_on(
         self,
-        gpu: Gpu,
+        gpu: DrmGpu,
         listed: dict[int, _Sizes],
-        uses: dict[int, Use],
-        tenants: dict[Node, dict[int, int | Missing]],
+        uses: dict[int, CardUse],
+        tenants: dict[KfdNode, dict[int, int | Missing]],
     ) -> list[Process]:
         """`listed` is KFD's account, and `uses` is fdinfo's. They tell of the same memory."""
-        doubts = {pid: why for pid in listed if (why := self._rocm.why_unconfirmed(pid))}
+        doubts = {pid: why for pid in listed if (why := self._kfd.why_unconfirmed(pid))}
         strangers = {pid: listed.pop(pid) for pid in doubts}
         rows = []
         for pid, use in uses.items():
@@ -132,11 +135,11 @@ class AmdPoller(Poller):
                 continue
             elif twin := _take_twin(strangers, size):
                 listed[pid] = twin
-            elif use.engines_used and self._rocm.lists(pid):
+            elif use.engines_used and self._kfd.lists(pid):
                 # It draws on this GPU, and KFD knows that it computes only on others.
                 rows.append(row_of(use, gpu))
             else:
-                nodes = (node for node in self._nodes_of(gpu) if node.render_node in use.nodes)
+                nodes = (node for node in self._kfd_nodes(gpu) if node.render_node in use.nodes)
                 listed[pid] = dict.fromkeys(nodes, size)
         for pid, sizes in (*listed.items(), *strangers.items()):
             is_stranger = strangers.get(pid) is sizes
@@ -146,24 +149,24 @@ class AmdPoller(Poller):
                 tenants.setdefault(node, {})[pid] = size
         return rows
 
-    def _rocm_row(self, gpu: Gpu, pid: int, sizes: _Sizes, use: Use | None) -> Process:
+    def _rocm_row(self, gpu: DrmGpu, pid: int, sizes: _Sizes, use: CardUse | None) -> Process:
         memory = total_of(sizes.values())
         if use and isinstance(use.memory_bytes, int):
             memory = max(memory if isinstance(memory, int) else 0, use.memory_bytes)
-        is_on_one = len(sizes) == 1 and _is_split(self._nodes_of(gpu))
+        is_on_one = len(sizes) == 1 and _is_split(self._kfd_nodes(gpu))
         instance = _instance_id(gpu, next(iter(sizes))) if is_on_one else None
         row = Process(pid, gpu.id, "C+G" if use and use.draws else "C", instance)
         readings: dict[str, object] = {"device_memory_bytes": memory, **_NO_SHARE}
         sample = gpu.files.task.outcome
-        shows_load = isinstance(sample, Sample) and sample.readings.get("utilization_percent")
+        shows_load = isinstance(sample, CardSample) and sample.readings.get("utilization_percent")
         if use and isinstance(use.percent, int) and use.percent and not shows_load:
             # The card's load leaves out video and copies, which fdinfo does measure.
             readings["utilization_peak_percent"] = use.percent
         return with_readings(row, readings)
 
-    def completed(self, gpu: Gpu, device: Device, rows: list[Process]) -> Device:
+    def completed(self, gpu: DrmGpu, device: Device, rows: list[Process]) -> Device:
         assert isinstance(gpu, AmdGpu)
-        if not (nodes := self._nodes_of(gpu)):
+        if not (nodes := self._kfd_nodes(gpu)):
             return device
         if nodes[0].target:
             device = with_readings(device, {"compute_capability": nodes[0].target})
@@ -176,7 +179,7 @@ class AmdPoller(Poller):
             rows[:] = [self._with_partitions_load(row, instances) for row in rows]
         return replace(device, instances=tuple(instances.values()))
 
-    def _instance(self, gpu: AmdGpu, node: Node, device: Device) -> Instance:
+    def _instance(self, gpu: AmdGpu, node: KfdNode, device: Device) -> Instance:
         load: float | Missing
         if device.state != "ok" or gpu.is_resting:
             load = Missing(device.missing.get("utilization_percent", "error"))
@@ -185,9 +188,7 @@ class AmdPoller(Poller):
         else:
             load = gpu.metrics
         listing = self.process_files.task.outcome
-        used = (
-            total_of(self._tenants.get(node, {}).values()) if self._rocm.has_list else UNSUPPORTED
-        )
+        used = total_of(self._tenants.get(node, {}).values()) if self._kfd.has_list else UNSUPPORTED
         readings = {
             "utilization_percent": load,
             "memory_used_bytes": Missing(listing.reason) if isinstance(listing, Failed) else used,
@@ -195,7 +196,7 @@ class AmdPoller(Poller):
         }
         return with_readings(Instance(_instance_id(gpu, node), gpu.partition_mode), readings)
 
-    def _with_partitions_load(self, row: Process, instances: dict[Node, Instance]) -> Process:
+    def _with_partitions_load(self, row: Process, instances: dict[KfdNode, Instance]) -> Process:
         """A process that has its partitions to itself is the cause of their load."""
         own = [node for node in instances if row.pid in self._tenants.get(node, ())]
         loads = [instances[node].utilization_percent for node in own]
@@ -206,11 +207,67 @@ class AmdPoller(Poller):
         return with_readings(row, {"utilization_percent": load})
 
 
-def _is_split(nodes: list[Node]) -> bool:
+class _KfdProcesses:
+    """ROCm's work bypasses the scheduler whose times fdinfo gives."""
+
+    def __init__(self, files: Files[object], holders: OpenDevices[DrmHolder]) -> None:
+        self._files, self._holders = files, holders
+        self._folder = system_path(f"{KFD_FOLDER}/proc")
+        self.has_list = False
+        # By pid: when to look at all of its nodes again, those in use, and those with a queue.
+        self._known: dict[int, tuple[float, tuple[str, ...], set[str]]] = {}
+
+    def read(self, gpu_ids: tuple[str, ...], thorough: bool) -> dict[int, _Footprint]:
+        """By the host's pid. Raises OSError where KFD is there and its list cannot be read."""
+        names = self._files.names(self._folder)
+        self.has_list = not isinstance(names, Missing)
+        if isinstance(names, Missing):
+            if names == UNSUPPORTED:
+                return {}
+            raise OSError(f"KFD's list of processes cannot be read ({names.reason})")
+        now, known, found = time.monotonic(), {}, {}
+        for pid in (int(name) for name in names if name.isdecimal()):
+            due_at, in_use, queued = self._known.get(pid, (0.0, (), set()))
+            if pid not in self._known:
+                self._holders.inspect(pid)
+            # It has a file for each GPU that it can see, and most often uses one.
+            if thorough or now >= due_at or not in_use:
+                due_at, in_use, queued = now + _WHOLE_LOOK_SECONDS, gpu_ids, self._queued(pid)
+            sizes = {id: self._files.number(f"{self._folder}/{pid}/vram_{id}") for id in in_use}
+            found[pid] = {
+                id: size
+                for id, size in sizes.items()
+                if size not in (0, UNSUPPORTED) or id in queued
+            }
+            known[pid] = due_at, tuple(found[pid]), queued
+        self._known = known
+        return found
+
+    def _queued(self, pid: int) -> set[str]:
+        folder = f"{self._folder}/{pid}/queues"
+        if isinstance(names := self._files.names(folder), Missing):
+            return set()
+        ids = (self._files.text(f"{folder}/{name}/gpuid") for name in names)
+        return {each for each in ids if isinstance(each, str)}
+
+    def lists(self, pid: int) -> bool:
+        return pid in self._known
+
+    def why_unconfirmed(self, pid: int) -> Missing | None:
+        """KFD gives the host's pids. In a container, one may name an innocent process."""
+        if (holder := self._holders.by_pid.get(pid)) and holder.has_kfd:
+            return None
+        if not system.sees_host_pids():
+            return Missing("other_namespace")
+        # KFD lets go of a process some time after its end, when the pid may have been reused.
+        return None if pid in self._holders.unreadable else Missing("gone")
+
+
+def _is_split(nodes: list[KfdNode]) -> bool:
     return any(node.partition for node in nodes)
 
 
-def _instance_id(gpu: Gpu, node: Node) -> str:
+def _instance_id(gpu: DrmGpu, node: KfdNode) -> str:
     return f"{gpu.id}/{node.partition}"
 
 

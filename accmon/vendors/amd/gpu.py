@@ -6,13 +6,18 @@ from functools import cache
 from accmon import system
 from accmon.model.metrics import UNSUPPORTED, Missing
 from accmon.system.files import read_system
-from accmon.vendors.amd import MI300A, is_integrated
-from accmon.vendors.amd.reader import metrics
-from accmon.vendors.amd.reader.metrics import Metrics
-from accmon.vendors.amd.reader.throttling import Throttling
-from accmon.vendors.drm import Card, names, pcie
+from accmon.vendors.amd import MI300A, is_integrated, metrics
+from accmon.vendors.amd.metrics import Metrics, Throttling
+from accmon.vendors.drm import DrmCard
 from accmon.vendors.drm.files import INVALID, OFTEN, RARELY, TICK, first_supported, scaled, total_of
-from accmon.vendors.drm.gpu import Gpu
+from accmon.vendors.drm.gpu import (
+    PCIE_GENERATIONS,
+    PCIE_KEYS,
+    PCIE_WIDTHS,
+    DrmGpu,
+    bridge_above,
+    name_from_pci_ids,
+)
 
 _VENDOR_ID = "0x1002"
 _HOT_MARGIN_CELSIUS, _USUAL_LIMIT_CELSIUS = 10, 100
@@ -21,10 +26,10 @@ _MEMORY_ECC_BIT = 1
 _REPAIRS = {"F": "failed", "P": "pending"}
 
 
-class AmdGpu(Gpu):
+class AmdGpu(DrmGpu):
     omits_unused_engines = True
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: DrmCard) -> None:
         super().__init__(card, is_integrated(card))
         self.metrics: Metrics | Missing = UNSUPPORTED
         self.partition_mode = "partition"
@@ -45,14 +50,14 @@ class AmdGpu(Gpu):
         unique = self._text("unique_id")
         if isinstance(unique, str) and re.fullmatch("[0-9a-f]{1,16}", unique) and int(unique, 16):
             self.id = f"GPU-{unique:0>16}"
-        while (above := pcie.parent(self.outer_port)) and (
+        while (above := bridge_above(self.outer_port)) and (
             self.files.text(f"{above}/vendor") == _VENDOR_ID
         ):
             self.outer_port = above
         product = self._text("product_name") if is_awake else UNSUPPORTED
         if not product or isinstance(product, Missing):
             product = _from_amdgpu_ids(self.card.pci_id, self._text("revision"))
-        self.name = product or names.from_pci_ids("AMD", self.card.pci_id)
+        self.name = product or name_from_pci_ids("AMD", self.card.pci_id)
         if is_awake:
             self.find_labels()
 
@@ -123,10 +128,8 @@ class AmdGpu(Gpu):
         levels = self._text("pp_dpm_sclk", RARELY)
         if isinstance(levels, Missing):
             return levels
-        return (
-            max(map(int, re.findall(r"(?i): *([0-9]{1,5})mhz", levels)), default=0) * 10**6
-            or INVALID
-        )
+        megahertz = map(int, re.findall(r"(?i): *([0-9]{1,5})mhz", levels))
+        return max(megahertz, default=0) * 10**6 or INVALID
 
     def _fan(self) -> int | Missing:
         # A laptop's card asks for some speed of a fan that stands still.
@@ -142,23 +145,21 @@ class AmdGpu(Gpu):
             return self.metrics
         is_hot = True
         if not self.integrated and self.metrics.value("throttle_bits") not in (0, UNSUPPORTED):
-            junction, limit = (
-                self._metric("junction"),
-                self.celsius(self.labelled("temp junction"), "crit"),
-            )
+            junction = self._metric("junction")
+            limit = self.celsius(self.labelled("temp junction"), "crit")
             limit = _USUAL_LIMIT_CELSIUS if isinstance(limit, Missing) else limit
             is_hot = not isinstance(junction, Missing) and junction >= limit - _HOT_MARGIN_CELSIUS
         return self._throttling.reasons(self.metrics, is_hot)
 
     def _link(self, has_metrics: bool) -> dict[str, object]:
         """gpu_metrics has the link to the slot even where the bridges are not shown."""
-        link: dict[str, object] = dict.fromkeys(pcie.KEYS, UNSUPPORTED)
+        link: dict[str, object] = dict.fromkeys(PCIE_KEYS, UNSUPPORTED)
         # The chips that have gpu_metrics sit behind a switch of their own, which hides that link.
-        if pcie.parent(self.outer_port) or not has_metrics:
+        if bridge_above(self.outer_port) or not has_metrics:
             link = self.link()
         speed, lanes = self._metric("speed"), self._metric("lanes")
-        if isinstance(speed, int) and speed in pcie.GENERATIONS and lanes in pcie.WIDTHS:
-            link |= {"pcie_generation": pcie.GENERATIONS[speed], "pcie_width": lanes}
+        if isinstance(speed, int) and speed in PCIE_GENERATIONS and lanes in PCIE_WIDTHS:
+            link |= {"pcie_generation": PCIE_GENERATIONS[speed], "pcie_width": lanes}
         return link
 
     def _health(self) -> dict[str, object]:
@@ -168,10 +169,9 @@ class AmdGpu(Gpu):
             for name in ("features", "umc_err_count", "gpu_vram_bad_pages")
         )
         mask = _found(r"mask: *(?:0x)?([0-9a-fA-F]{1,16})\b", features)
+        has_ecc = mask if isinstance(mask, Missing) else bool(int(mask, 16) & _MEMORY_ECC_BIT)
         return {
-            "ecc_enabled": mask
-            if isinstance(mask, Missing)
-            else bool(int(mask, 16) & _MEMORY_ECC_BIT),
+            "ecc_enabled": has_ecc,
             "ecc_uncorrected_errors": _error_count("ue", counts),
             "ecc_corrected_errors": _error_count("ce", counts),
             "memory_repair": pages if isinstance(pages, Missing) else _repair(pages),

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from accmon import log
-from accmon.frameworks.environments import Environment, Package
+from accmon.doctor.environments import Environment, Package
 from accmon.system.files import read_bytes
 
 _CHUNK_BYTES = 1 << 20
@@ -38,6 +38,11 @@ class Build(Struct, frozen=True, kw_only=True):
     @property
     def title(self) -> str:
         return f"{self.framework} {self.version}".strip()
+
+    @property
+    def compiles_at_run_time(self) -> bool:
+        """Such a framework needs no code for the GPU among its files."""
+        return self.framework in ("jax", "cupy")
 
 
 def read_all(environment: Environment) -> list[Build]:

@@ -1,1 +1,0 @@
-"""Reads AMD's GPUs and their processes. It runs only in the collector."""
