@@ -168,7 +168,8 @@ class FrameworkCheck(ABC):
         if not offered:
             remarks = [Result("skip", self.why_untried)] if self.why_untried else []
             return self._together(from_files, unrelated) + remarks
-        tried = {} if self.platform == "cuda" else dict(from_files)
+        # What the interpreter does not find is left out, whatever the files suggest.
+        tried = {}
         for trial in run_trials(python, self.platform, variables, self.request.deadline):
             name = trial.framework
             build = found.get(name) or Build(framework=name, version="", platforms=None)

@@ -165,3 +165,14 @@ def test_python_has_torch_compute_through_rocm(machine, tree, python):  # noqa: 
     examine(machine, "--python", python, env=fault).cannot_start(
         "framework", "no code for this GPU"
     )
+
+
+def test_python_has_the_last_word_on_what_is_installed(machine, tree, python):  # noqa: F811
+    tree.radeon()
+    venv = Venv(python.parent.parent, None)
+    # As an uninstall leaves it.
+    (venv.packages / "tensorflow").mkdir()
+    from_files = examine(machine, env={"VIRTUAL_ENV": venv.prefix}).said("framework")
+    assert "tensorflow was not checked" in from_files
+    tried = examine(machine, "--python", python).said("framework")
+    assert ("torch 2.8.0+cu128" in tried, "tensorflow" in tried) == (True, False)
