@@ -19,8 +19,8 @@ from accmon.sources import ssh_command
 from accmon.sources.hostnames import compress
 from accmon.system import programs, tasks
 
-_EVERY_VENDOR = "--vendor=all"
 _TRY_SSH = "See whether `ssh HOST accmon doctor` works."
+_UPGRADE = "Upgrade accmon there."
 _MOST_CHECKS = 200
 _LONGEST_TEXT = 4000
 _GRACE_SECONDS = 1.0
@@ -41,7 +41,7 @@ class _Sent(Struct, frozen=True):
     schema: int
     checks: tuple[_SentEntry, ...]
     simulated: bool = False
-    # Releases that do not try CUDA give none.
+    # accmon 0.1 gives none.
     answer: _SentAnswer | None = None
 
 
@@ -94,11 +94,8 @@ def _ask(host: str, words: list[str], remote_command: str | None, seconds: float
     if ssh_command.drop_refused_option(command, finished.stderr):
         return _ask(host, words, remote_command, seconds)
     said = finished.last_error_line
-    if ssh_command.refused_arguments(finished.status, said):
-        if _EVERY_VENDOR in words:
-            # An accmon from before that option examines every device that it knows.
-            return _ask(host, [w for w in words if w != _EVERY_VENDOR], remote_command, seconds)
-        return _unexamined(host, f"its accmon is too old for these options ({said})")
+    if finished.status == UsageError.status and "unrecognized arguments" in said:
+        return _unexamined(host, f"its accmon is too old for these options ({said})", _UPGRADE)
     if finished.status == UsageError.status and said.startswith("accmon: "):
         return _unexamined(host, said.removeprefix("accmon: "), "Give options that suit that host.")
     known = ssh_command.known_failure(finished.status, said)
@@ -119,21 +116,19 @@ def parse(host: str, line: str) -> HostReport:
         return _unexamined(host, f"it sent something unreadable ({error})")
     if sent.schema > SCHEMA or not 0 < len(sent.checks) <= _MOST_CHECKS:
         return _unexamined(host, "it sent a report that this accmon cannot read")
+    if sent.answer is None:
+        return _unexamined(host, "its accmon is too old to try whether a job starts", _UPGRADE)
     entries = [
         Entry(
             clean(each.id[:40]),
             _status(each.status),
-            # An earlier release quotes a framework's error with its secrets.
+            # accmon 0.2 quotes a framework's error with its secrets.
             _text(secrets.hide(each.summary)),
             each.fix and _text(each.fix),
         )
         for each in sent.checks
     ]
-    if sent.answer:
-        return HostReport(sent.answer.can_start, tuple(entries), sent.simulated)
-    summary = "Its accmon is too old to try whether a job starts."
-    entries.append(Entry("cuda-start", "skip", summary, "Update accmon there."))
-    return HostReport(None, tuple(entries), sent.simulated)
+    return HostReport(sent.answer.can_start, tuple(entries), sent.simulated)
 
 
 def _status(text: str) -> Status:

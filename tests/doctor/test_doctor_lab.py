@@ -8,11 +8,10 @@ import pytest
 from accmon.doctor import lab
 from tests.doctor.examination import bare_metal, examine, prose
 from tests.machine import ACCMON
-from tests.recording.test_compatibility import (
-    released,  # noqa: F401
-    released_source,  # noqa: F401
-)
+from tests.releases import command_of, source_of
 from tests.standins.sshd import Sshd, needs_sshd, write_script
+
+VERSION_0_1, VERSION_0_2 = "9127bd0", "fd0348a"
 
 
 @pytest.fixture
@@ -56,16 +55,25 @@ def test_a_device_that_a_host_lacks_is_not_blamed_on_ssh(machine, sshd):
 
 
 @needs_sshd
-def test_a_host_with_the_released_version(machine, sshd, released):  # noqa: F811
-    options = "--host", "old", "--remote-command", released
-    found = examine(machine, *options, "--device", 1)
-    assert (found.can_start, found.alarms) == (None, {})
+def test_a_host_with_the_released_version(machine, sshd):
+    options = "--host", "old", "--remote-command", command_of(machine, source_of(VERSION_0_2))
+    found = examine(machine, *options, "--device", 1, "--vendor", "all")
+    assert (found.can_start, found.alarms) == (True, {})
     assert found.checks["devices"]["hosts"] == ["old"]
     assert found.said("devices").startswith("GPU 1: found")
-    assert "too old to try" in found.said("cuda-start")
-    assert "too old for these options" in examine(machine, *options, "--python", "python3").said(
-        "driver"
-    )
+
+
+@needs_sshd
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [((), "too old to try"), (("--python", "python3"), "too old for these options")],
+)
+def test_a_host_with_the_first_version_is_told_to_upgrade(machine, sshd, more, words):
+    options = "--host", "old", "--remote-command", command_of(machine, source_of(VERSION_0_1))
+    found = examine(machine, *options, *more)
+    assert (found.can_start, found.alarms) == (None, {"driver": "fail"})
+    assert words in found.said("driver")
+    assert found.said("driver").endswith("Upgrade accmon there.")
 
 
 def test_a_hosts_report_is_only_text_and_never_a_pass_by_default():

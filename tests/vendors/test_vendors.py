@@ -1,6 +1,5 @@
 """Several vendors on one host: their numbering, --vendor, and choosing among their GPUs."""
 
-import json
 import re
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from tests.drm import FaultyFiles, empty_tree
 from tests.machine import ACCMON, REPOSITORY
 from tests.standins.drm import GIB
-from tests.standins.sshd import SSHD, Sshd, write_script
+from tests.standins.sshd import SSHD, Sshd
 
 tree = pytest.fixture(empty_tree)
 IDLE = {"gpu_busy_percent": 0, "mem_info_vram_used": 0}
@@ -138,17 +137,13 @@ def test_run_gives_level_zero_its_own_numbers(machine, tree):
 
 
 @pytest.mark.skipif(not SSHD, reason="sshd is not installed")
-def test_another_host_is_asked_for_its_apu_and_an_older_accmon_still_answers(machine, tree):
+def test_another_host_is_asked_for_its_apu(machine, tree):
     machine.gpus(1)
     tree.apu()
     sshd = Sshd(machine.directory / "ssh", machine.env)
     machine.on_exit(sshd.close)
     machine.env["PATH"] = f"{sshd.bin}:{machine.env['PATH']}"
-    refusal = 'case "$*" in *--vendor*) echo "unrecognized arguments: $*" >&2; exit 2; esac'
-    older = write_script(sshd.home / "older", f'{refusal}\nexec {ACCMON} "$@"')
     there = "--host", "a", "--remote-command"
     assert listed(machine.snapshot(*there, ACCMON, "--vendor", "amd")) == [(1, "amd")]
     done = machine.accmon("--once", *there, ACCMON, "--vendor", "intel", status=1)
     assert "No device matches --vendor intel" in done.stderr
-    report = machine.accmon("doctor", "--json", *there, older, "--vendor", "all", status=None)
-    assert "too old" not in report.stdout and len(json.loads(report.stdout)["checks"]) > 5
