@@ -170,9 +170,12 @@ def test_a_slow_start_is_no_alarm_where_it_is_to_be_expected(machine, is_persist
         assert "did not start in time" in found.answer
 
 
-def test_a_machine_with_no_accelerator_and_a_simulated_one(machine):
+def test_a_machine_with_no_accelerator(machine):
     machine.without_library()
     examine(machine).cannot_start("driver", "no accelerator")
+
+
+def test_nothing_is_tried_on_a_simulated_machine(machine):
     assert examine(machine, "--demo").can_start is None
 
 

@@ -145,11 +145,14 @@ def test_rocms_variables(machine, tree, variables, can_start, words):
     assert words in found.said("visibility")
 
 
-def test_level_zeros_mask_and_real_heat(machine, tree):
+def test_level_zeros_mask(machine, tree):
     tree.arc("xe")
     examine(machine, env={"ZE_AFFINITY_MASK": "1"}).cannot_start(
         "visibility", "unset ZE_AFFINITY_MASK"
     )
+
+
+def test_real_heat_and_a_narrow_link(machine, tree):
     tree.radeon().set({"gpu_metrics": radeon_metrics(junction=108, throttle_bits=1 << 36, lanes=2)})
     assert examine(machine).alarms == {"slowdown": "warn", "pcie": "warn"}
 

@@ -7,7 +7,7 @@ from accmon.doctor import examining, layout, report
 from accmon.doctor.report import Surroundings
 from accmon.doctor.results import Checks, Observation, Result
 from accmon.model.snapshot import Device
-from accmon.vendors.nvidia import xids
+from accmon.vendors.nvidia import codes, explain, xids
 from accmon.vendors.nvidia.checks import health
 from accmon.vendors.nvidia.checks.health import judge_xids
 from tests.doctor.examination import bare_metal, examine
@@ -120,6 +120,28 @@ def test_a_full_machine_is_called_well_only_on_evidence(is_tried, more, opening)
     assert answer.can_start is False
     assert answer.summary.startswith(f"{opening} GPU 0: its memory is full")
     assert "(train-user's job train)" in answer.summary
+
+
+@pytest.mark.parametrize(
+    ("detail", "needs_root"),
+    [
+        (explain.device_failure(codes.GPU_IS_LOST, True)[1], True),
+        (explain.device_failure(codes.RESET_REQUIRED, True)[1], True),
+        (explain.start_failure(codes.DRIVER_NOT_LOADED, ""), True),
+        (explain.no_library(OSError("it is damaged"))[1], True),
+        (explain.not_answering(5), True),
+        (explain.CRASHED, True),
+        (explain.FAILING, True),
+        (explain.start_failure(codes.DRIVER_NOT_LOADED, "/cuda/stubs/libnvidia-ml.so"), False),
+        (explain.start_failure(codes.NO_PERMISSION, ""), False),
+        (explain.own_fault("Reading it", "failed"), False),
+    ],
+)
+def test_a_snapshots_advice_is_known_to_need_root(detail, needs_root):
+    """No field says so, and so a change of that advice's words must keep this true."""
+    taken = snapshot(0, [gpu(0, state="lost", detail=detail)])
+    found = report.build(taken, examining.observe_snapshot(taken), Surroundings(lacks_root=True))
+    assert ("That needs root" in found.answer.fix) == needs_root
 
 
 def test_a_secret_in_any_detail_is_hidden():

@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from tests.doctor.examination import SECRET, Venv, active_venv, bare_metal, examine, prose
+from tests.drm import empty_tree
 from tests.machine import can_unshare
 from tests.standins.cuda import build_libcuda
 
+tree = pytest.fixture(empty_tree)
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 # As setproctitle does: NULs over the start of the environment, with the rest left intact.
 OVERWRITE = "start = int(open('/proc/self/stat').read().split()[49]); ctypes.memset(start, 0, 400)"
@@ -100,6 +102,22 @@ def test_the_gpus_that_each_process_was_shown(machine, library):
         (machine.sleeper(), "pass", f"started without {VISIBLE}"),
         (job(machine, then=OVERWRITE, before=shell), "skip", "overwritten its environment"),
         (job(machine, then=OVERWRITE, before=shell, env={VISIBLE: "1"}), "note", "Its ancestor"),
+    ]
+    found = examine(machine, "--pid", ",".join(str(pid) for pid, _, _ in cases))
+    for pid, status, words in cases:
+        actual, text = said_of(found, "process-devices", pid)
+        assert (actual, words in text) == (status, True), text
+
+
+@pytest.mark.parametrize("variable", ["HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"])
+def test_other_vendors_variables_are_found_in_the_same_way(machine, tree, variable):
+    tree.radeon() if variable.startswith("HIP") else tree.arc("xe")
+    shell, env = ("sh", "-c", '"$@"; :', "sh"), {variable: "0"}
+    cases = [
+        (machine.sleeper(env=env), "pass", f"started with {variable}=0."),
+        (machine.sleeper(), "pass", "started without"),
+        (job(machine, then=OVERWRITE, before=shell), "skip", "overwritten its environment"),
+        (job(machine, then=OVERWRITE, before=shell, env=env), "note", f"with {variable}=0, which"),
     ]
     found = examine(machine, "--pid", ",".join(str(pid) for pid, _, _ in cases))
     for pid, status, words in cases:

@@ -321,13 +321,20 @@ def test_a_boinc_task_is_accused_only_where_it_would_be_seen(machine, tree, case
     assert (job["verdict"], words in (job["detail"] or "")) == (verdict, True)
 
 
-def test_they_reach_prometheus_a_recording_and_the_view(machine, tree):
+@pytest.fixture
+def radeon_and_arc(tree):
     tree.client(tree.radeon(), 4 * GIB, 0.6)
     tree.arc("i915")
+
+
+def test_they_reach_prometheus(machine, radeon_and_arc):
     server = Server(machine)
     server.until(lambda: server.values("device_estimated", reading="utilization_percent") == [1])
     assert server.values("device_power_watts", index="0") == [287]
     assert server.values("device_vendor_info", index="1", value="intel") == [1]
+
+
+def test_they_are_recorded_and_replayed(machine, radeon_and_arc):
     path = machine.directory / "both.db"
     recorder = record(machine, path)
     report_when(

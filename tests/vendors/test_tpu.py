@@ -40,6 +40,12 @@ def read(machine, *addresses):
     return machine.snapshot("--tpu-address", ",".join(addresses))
 
 
+def advance_uptime(machine, seconds):
+    """Makes every process that much older, to the next accmon."""
+    source = f"from accmon import system as s; now = s.uptime; s.uptime = lambda: now() + {seconds}"
+    machine.env["PYTHONPATH"] = str(machine.write("/site/sitecustomize.py", source).parent)
+
+
 def test_tpu_info_reads_the_stand_in_as_scripted(machine):
     labels = {"core_type": "tensor_core", "device_ordinal": "0"}
     job = TpuJob(machine, metrics=usual_metrics([0, 1]) | {HLO_TIMING: [[labels, HISTOGRAM]]})
@@ -153,9 +159,10 @@ def test_a_job_without_metrics_is_first_warming_up_and_then_told_how_to_serve_th
     machine, closed_port
 ):
     TpuJob(machine, install_chips(machine))
-    stream = machine.stream("--tpu-address", closed_port)
-    assert column(stream.next(), "runtime_state") == ["warming_up"] * 4
-    settled = stream.until(lambda each: column(each, "runtime_state") == ["no_metrics"] * 4)
+    assert column(read(machine, closed_port), "runtime_state") == ["warming_up"] * 4
+    advance_uptime(machine, 15)
+    settled = read(machine, closed_port)
+    assert column(settled, "runtime_state") == ["no_metrics"] * 4
     assert "TPU_RUNTIME_METRICS_PORTS" in settled["devices"][0]["detail"]
     assert (settled["devices"][0]["utilization_percent"], settled["jobs"][0]["verdict"]) == (
         None,

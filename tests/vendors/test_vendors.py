@@ -86,6 +86,21 @@ def test_a_machine_with_neither_vendor_imports_none_of_their_readers(machine, dr
     assert ours and all(re.search("(amd|intel|drm)/(__pycache__/)?__init__", each) for each in ours)
 
 
+def test_only_the_doctor_imports_any_check(machine, driver, tree):
+    tree.radeon(), tree.arc("xe")
+    files = FaultyFiles(machine)
+    machine.env["FAULTY_ROOT"] = str(REPOSITORY / "accmon")
+
+    def has_loaded_checks():
+        pattern = r"/accmon/(doctor/|vendors/\w+/(__pycache__/)?checks)"
+        return any(re.search(pattern, path) for _, path in files.opened())
+
+    machine.snapshot()
+    assert not has_loaded_checks()
+    machine.accmon("doctor", status=None)
+    assert has_loaded_checks()
+
+
 def test_run_gives_rocm_its_own_numbers(machine, tree):
     machine.gpus(1)
     # ROCm counts the APU, which is not listed, first.
