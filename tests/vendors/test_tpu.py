@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.drm import AS_STRANGER, needs_root
 from tests.machine import ACCMON, REPOSITORY, can_unshare
 from tests.standins.sshd import free_port
 from tests.standins.tpu import DUTY, GIB, TOTAL, USED, TpuJob, install_chips, usual_metrics
@@ -133,6 +134,17 @@ def test_where_owners_cannot_be_seen_only_sysfs_can_say_that_there_is_no_job(
     snapshot = read(machine, closed_port)
     assert column(snapshot, "runtime_state") == [state] * 4
     assert column(snapshot, "hidden_processes") == [state != "no_job"] * 4
+
+
+@needs_root
+@pytest.mark.skipif(not can_unshare("-m"), reason="needs a mount namespace")
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_chip_whose_owner_proc_hides_is_not_said_to_have_no_job(machine, closed_port, level):
+    TpuJob(machine, install_chips(machine))
+    script = f'mount -t proc -o hidepid={level} proc /proc && exec "$@"'
+    before = "unshare", "-m", "sh", "-c", script, "sh", *AS_STRANGER
+    snapshot = machine.snapshot("--tpu-address", closed_port, before=before)
+    assert column(snapshot, "runtime_state") == ["owner_hidden"] * 4
 
 
 def test_a_bus_that_cannot_be_read_is_not_one_without_tpus(machine):
