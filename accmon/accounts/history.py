@@ -1,6 +1,8 @@
 """Percentages over the last day, for graphs: the mean of each stretch, and its peak.
 
-series.py says what a cell is.
+A graph's cells are in three tiers, which each keep a longer time more coarsely. A cell is one
+byte: 0 where nothing is known, and otherwise the percentage plus 1. That makes max() the way to
+join peaks. A second has one value, which is both its mean and its peak.
 """
 
 from collections import defaultdict
@@ -10,20 +12,15 @@ from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from accmon.accounts.series import TIERS, Series, mean_of, new_series
-
-# Together these are less than the first tier keeps.
-_SETTLE_SECONDS, _LONGEST_APPEND = 600, 120
-# A trace of means has this before its `what`. Older recordings have only the peaks.
-_MEANS = "mean "
+# Seconds a cell, and cells kept: 15 minutes, 2 hours and a day.
+TIERS = ((1, 900), (15, 490), (180, 490))
 # A series with this before its `what` has the peaks within each tick, and raises the other's.
 BURSTS = "bursts of "
+# A trace of means has this before its `what`. Older recordings have only the peaks.
+_MEANS = "mean "
 _CELLS = [bytes([cell]) for cell in range(102)]
-# A column keeps its cells as it scrolls, so all but the newest are met again on the next tick.
-_column_mean = lru_cache(maxsize=2048)(mean_of)
-_column_peak: Callable[[bytes], int] = lru_cache(maxsize=2048)(max)
 
 # What is measured, and of which device, job or process.
 Key = tuple[str, str]
@@ -47,100 +44,43 @@ class Columns(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self._series: dict[Key, Series] = {}
-        # By a trace's own key, those that are not in their series yet. A seek in a recording
-        # absorbs 6,000, and the page then draws a fifth of them.
-        self._absorbed: defaultdict[Key, list[Trace]] = defaultdict(list)
-        self._last_second: int | None = None
-        self._settled_second = 0
+        self._series: defaultdict[Key, _Series] = defaultdict(_Series)
+        self._last_second = 0
 
     def add(self, now: float, seconds: float, values: Iterable[tuple[Key, float | None]]) -> None:
         """`values` hold for the `seconds` before `now`."""
         second = int(now)
-        if self._last_second is not None and second < self._last_second - 2:
+        if second < self._last_second - 2:
             # After the clock has gone back, what is kept would be drawn in the future.
             self._series.clear()
-            self._absorbed.clear()
-        if self._last_second is None:
-            self._settled_second = second
-        if abs(second - self._settled_second) >= _SETTLE_SECONDS:
-            self._settled_second = second
-            for series in self._all_series().values():
-                series.settle()
-        first = min(int(now - seconds) + 1, second)
-        count, keep = second - first + 1, TIERS[0][1]
         self._last_second = second
-        known = self._series
+        first = min(int(now - seconds) + 1, second)
         for key, value in values:
-            if value is None:
-                continue
-            series = known.get(key) or known.setdefault(key, new_series())
-            cells = _CELLS[101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1] * count
-            if count > _LONGEST_APPEND:
-                series.put_seconds(first, cells)
-                continue
-            track = series.seconds
-            if first == track.first + len(track.cells):
-                # The usual case. The next settling trims the track.
-                track.cells += cells
-            else:
-                track.put(first, cells, keep)
-            if series.unsettled is None:
-                series.unsettled = first
+            if value is not None:
+                cell = _CELLS[101 if value >= 100 else 1 if value <= 0 else ceil(value) + 1]
+                self._series[key].put_seconds(first, cell * (second - first + 1))
 
     def columns(self, key: Key, now: float, window: int, count: int) -> Columns:
         """The last `window` seconds as `count` cells."""
-        if self._series_of(key) is None or count <= 0:
-            return Columns(bytes(max(count, 0)), bytes(max(count, 0)))
+        if key not in self._series:
+            return Columns(bytes(count), bytes(count))
         tier, first, end, spans = _grid(int(now), window, count)
-        means, peaks = self._cells(key, tier, first, end)
-        if count >= end - first:
-            starts = [each.start for each in spans]
-            return Columns(bytes([means[at] for at in starts]), bytes([peaks[at] for at in starts]))
-        if means == peaks and means.count(means[0]) == len(means):
-            # A flat graph, as those of idle devices mostly are.
-            return Columns(means[:count], means[:count])
-        return Columns(
-            bytes(map(_column_mean, map(means.__getitem__, spans))),
-            bytes(map(_column_peak, map(peaks.__getitem__, spans))),
-        )
-
-    def peaks(self, key: Key, now: float, window: int, count: int) -> bytes:
-        """Those of `columns`, at half the cost, for a series that has no bursts."""
-        tier, first, end, spans = _grid(int(now), window, count)
-        if not (cells := self._own_cells(key, tier, first, end)[1]):
-            return bytes(count)
-        if cells.count(cells[0]) == len(cells):
-            return cells[:1] * count
-        return bytes(map(_column_peak, map(cells.__getitem__, spans)))
-
-    def _cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
-        """Its means, and its peaks with those of its bursts."""
-        means, peaks = self._own_cells(key, tier, first, end)
-        if bursts := self._own_cells((BURSTS + key[0], key[1]), tier, first, end)[1]:
-            peaks = bytes([a if a > b else b for a, b in zip(peaks, bursts, strict=True)])
-        return means, peaks
-
-    def _own_cells(self, key: Key, tier: int, first: int, end: int) -> tuple[bytes, bytes]:
-        series = self._series_of(key)
-        if series is None:
-            return b"", b""
-        if tier:
-            series.settle()
-        means = series.means.tracks[tier].get(first, end)
-        return means, series.peaks.tracks[tier].get(first, end) if tier else means
+        means, peaks = self._series[key].get(tier, first, end)
+        if bursts := self._series.get((BURSTS + key[0], key[1])):
+            higher = zip(peaks, bursts.get(tier, first, end).peaks, strict=True)
+            peaks = bytes([a if a > b else b for a, b in higher])
+        return Columns(_summaries(_mean, means, spans), _summaries(_peak, peaks, spans))
 
     def keep_only(self, wanted: Callable[[Key], bool]) -> None:
-        self._series = {key: series for key, series in self._series.items() if wanted(key)}
-        for key in [key for key in self._absorbed if not wanted(_series_key(key))]:
-            del self._absorbed[key]
+        for key in [key for key in self._series if not wanted(key)]:
+            del self._series[key]
 
     def traces(self, tier: int) -> list[Trace]:
         tracks = {}
-        for (what, id), series in self._all_series().items():
+        for (what, id), series in self._series.items():
             tracks[what, id] = series.peaks.tracks[tier]
             if tier:
-                series.settle()
+                series.summarise_newest()
                 tracks[_MEANS + what, id] = series.means.tracks[tier]
         return [
             Trace(key, tier, track.first, bytes(track.cells))
@@ -150,35 +90,130 @@ class History:
 
     def absorb(self, traces: Iterable[Trace]) -> None:
         for trace in traces:
-            self._absorbed[trace.key].append(trace)
-
-    def _series_of(self, key: Key) -> Series | None:
-        """With all that has been absorbed for it."""
-        if not self._absorbed:
-            return self._series.get(key)
-        traces = self._absorbed.pop(key, []) + self._absorbed.pop((_MEANS + key[0], key[1]), [])
-        for trace in traces:
-            series = self._series.get(key) or self._series.setdefault(key, new_series())
+            what, id = trace.key
+            series = self._series[what.removeprefix(_MEANS), id]
             if trace.tier:
-                tiers = series.peaks if trace.key == key else series.means
+                tiers = series.means if what.startswith(_MEANS) else series.peaks
                 tiers.put(trace.tier, trace.first, trace.cells)
             else:
                 series.put_seconds(trace.first, trace.cells)
-        return self._series.get(key)
-
-    def _all_series(self) -> dict[Key, Series]:
-        for key in list(self._absorbed):
-            self._series_of(_series_key(key))
-        return self._series
 
 
-def _series_key(of_trace: Key) -> Key:
-    return of_trace[0].removeprefix(_MEANS), of_trace[1]
+class _Track(Struct, gc=False):
+    """The cells of one tier, numbered from the epoch."""
+
+    keep: int
+    # Gives a cell from its old value and its new one.
+    join: Callable[[int, int], int]
+    first: int = 0
+    cells: bytearray = field(default_factory=bytearray)
+
+    def put(self, first: int, cells: bytes) -> bytes:
+        """Return the cells as they were joined with the old ones, even those too old to keep."""
+        end = self.first + len(self.cells)
+        if first == end:
+            self.cells += cells
+        elif not self.cells or first - end > self.keep:
+            self.first, self.cells = first, bytearray(cells)
+        elif end - (first + len(cells)) <= self.keep:
+            if first < self.first:
+                self.cells[:0] = bytes(self.first - first)
+                self.first = first
+            self.cells += bytes(max(first - end, 0))
+            span = slice(first - self.first, first - self.first + len(cells))
+            overlap = bytes(map(self.join, self.cells[span].rstrip(b"\0"), cells))
+            self.cells[span] = cells = overlap + cells[len(overlap) :]
+        if (extra := len(self.cells) - self.keep) > 0:
+            del self.cells[:extra]
+            self.first += extra
+        return cells
+
+    def get(self, first: int, end: int) -> bytes:
+        start, stop = first - self.first, end - self.first
+        if start < 0:
+            return bytes(min(stop, 0) - start) + self.get(self.first, max(end, self.first))
+        return bytes(self.cells[start:stop]).ljust(end - first, b"\0")
 
 
-def _tier_of(window: int) -> int:
-    fitting = (tier for tier, (step, kept) in enumerate(TIERS) if step * kept >= window)
-    return next(fitting, len(TIERS) - 1)
+class _Tiers(Struct, gc=False):
+    """The peaks of one series, or its means."""
+
+    tracks: tuple[_Track, ...]
+    summary: Callable[[bytes], int]
+
+    def put(self, tier: int, first: int, cells: bytes) -> None:
+        """Into that tier, and their summaries into the coarser ones."""
+        track, end = self.tracks[tier], first + len(cells)
+        if tier + 1 == len(TIERS):
+            track.put(first, cells)
+            return
+        ratio = TIERS[tier + 1][0] // TIERS[tier][0]
+        # A mean is taken anew from all of its cells, also those that came earlier.
+        before, after = track.get(first - first % ratio, first), track.get(end, end + -end % ratio)
+        cells = before + track.put(first, cells) + after
+        spans = _even_spans(len(cells), ratio)
+        self.put(tier + 1, first // ratio, _summaries(self.summary, cells, spans))
+
+
+class _Series:
+    """One graph. Its coarser tiers have all of it, but for the 15 seconds that are under way."""
+
+    __slots__ = "_seconds", "means", "peaks"
+
+    def __init__(self) -> None:
+        self._seconds = _Track(TIERS[0][1], max)
+        self.peaks = _Tiers((self._seconds, *(_Track(n, max) for _, n in TIERS[1:])), _peak)
+        self.means = _Tiers((self._seconds, *(_Track(n, _newer) for _, n in TIERS[1:])), _mean)
+
+    def put_seconds(self, first: int, cells: bytes) -> None:
+        seconds, step = self._seconds, TIERS[1][0]
+        if first // step != (seconds.first + len(seconds.cells)) // step:
+            self.summarise_newest()
+        elif first // step == (first + len(cells)) // step:
+            # A summary on every tick would make this ten times as slow, for each process's graphs.
+            seconds.put(first, cells)
+            return
+        self.peaks.put(0, first, cells)
+        self.means.put(0, first, cells)
+
+    def summarise_newest(self) -> None:
+        if newest := bytes(self._seconds.cells[-1:]):
+            second = self._seconds.first + len(self._seconds.cells) - 1
+            self.peaks.put(0, second, newest)
+            self.means.put(0, second, newest)
+
+    def get(self, tier: int, first: int, end: int) -> Columns:
+        if tier:
+            self.summarise_newest()
+        return Columns(*(each.tracks[tier].get(first, end) for each in (self.means, self.peaks)))
+
+
+def _newer(old: int, new: int) -> int:
+    return new or old
+
+
+# A column keeps its cells as it scrolls, so all but the newest are met again on the next tick.
+@lru_cache(maxsize=2048)
+def _mean(cells: bytes) -> int:
+    known = len(cells) - cells.count(0)
+    return (2 * sum(cells) + known) // (2 * known) if known else 0
+
+
+@lru_cache(maxsize=2048)
+def _peak(cells: bytes) -> int:
+    return max(cells)
+
+
+def _summaries(summary: Callable[[bytes], int], cells: bytes, spans: list[slice]) -> bytes:
+    if cells.count(cells[:1]) == len(cells):
+        # A flat graph, as those of memory and of idle devices mostly are.
+        return cells[:1] * len(spans)
+    return bytes(map(summary, map(cells.__getitem__, spans)))
+
+
+@lru_cache(maxsize=16)
+def _even_spans(length: int, size: int) -> list[slice]:
+    return [slice(at, at + size) for at in range(0, length, size)]
 
 
 @lru_cache(maxsize=16)
@@ -187,7 +222,8 @@ def _grid(second: int, window: int, count: int) -> tuple[int, int, int, list[sli
 
     Columns are tied to the clock rather than to now, so that a graph scrolls without shimmering.
     """
-    tier = _tier_of(window)
+    fitting = (tier for tier, (step, kept) in enumerate(TIERS) if step * kept >= window)
+    tier = next(fitting, len(TIERS) - 1)
     step = TIERS[tier][0]
     cells, newest = max(window // step, 1), second // step
     last = ((newest + 1) * count - 1) // cells

@@ -13,11 +13,10 @@ from msgspec.structs import asdict, astuple, replace
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.device_time import DeviceTime, Seconds
 from accmon.accounts.findings.evidence import Evidence
-from accmon.accounts.history import Trace
+from accmon.accounts.history import TIERS, Trace
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
 from accmon.accounts.profile import Profile
-from accmon.accounts.series import TIERS
 from accmon.model import secrets
 from accmon.model.encoding import encode
 from accmon.model.snapshot import Job, Snapshot

@@ -10,10 +10,9 @@ from copy import copy
 from typing import Any
 
 from accmon.accounts.findings.evidence import Evidence
-from accmon.accounts.history import History, Trace
+from accmon.accounts.history import TIERS, History, Trace
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.hosts import percentages
-from accmon.accounts.series import TIERS
 from accmon.model.events import Event
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean

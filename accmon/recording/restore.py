@@ -3,9 +3,9 @@
 import math
 import sqlite3
 
+from accmon.accounts.history import TIERS
 from accmon.accounts.host_accounts import FINISHED_JOBS_KEPT
 from accmon.accounts.hosts import HostState
-from accmon.accounts.series import TIERS
 from accmon.recording import blobs
 from accmon.recording.blocks import Block
 from accmon.recording.damage import Damage

@@ -75,6 +75,17 @@ def test_means_are_true_in_every_window_however_often_they_are_drawn_and_once_st
         assert restored.columns(KEY, START + 3599, window, window // step) == (means, peaks)
 
 
+@pytest.mark.parametrize("interval", [7, 590, 3600])
+def test_a_days_means_are_true_however_slow_the_ticks(interval):
+    chance, history, seconds = random.Random(interval), History(), []
+    while len(seconds) < 18000:
+        seconds += [chance.randrange(101)] * interval
+        history.add(START + len(seconds) - 1, interval, [(KEY, seconds[-1])])
+    means = history.columns(KEY, START + 17999, 86400, 480).means
+    expected = [sum(seconds[at : at + 180]) / 180 for at in range(0, 18000, 180)]
+    assert [cell - 1 for cell in means if cell] == pytest.approx(expected, abs=1)
+
+
 @pytest.mark.parametrize("later_seconds", [10, 700])
 def test_stored_graphs_are_the_same_whether_or_not_they_are_drawn_before_more_is_added(
     later_seconds,

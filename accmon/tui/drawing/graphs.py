@@ -36,7 +36,9 @@ class Graphs(NamedTuple):
         if width <= 0:
             return [span("")] * height
         if style == MEMORY:
-            return list(_memory_rows(self.history.peaks(key, self.now, self.window, width), height))
+            return list(
+                _memory_rows(self.history.columns(key, self.now, self.window, width).peaks, height)
+            )
         means, peaks = self.history.columns(key, self.now, self.window, width)
         columns = "".join(map(_column, means, peaks, [height] * width))
         return [(columns[row::height], style * width) for row in range(height)]
@@ -45,7 +47,7 @@ class Graphs(NamedTuple):
         return self.draw(key, width, 1, style)[0]
 
     def has_any(self, key: Key) -> bool:
-        return any(self.history.peaks(key, self.now, self.window, _CELLS_A_TICK))
+        return any(self.history.columns(key, self.now, self.window, _CELLS_A_TICK).peaks)
 
 
 def _eighths(cell: int, height: int) -> int:
