@@ -4,12 +4,10 @@ from prometheus_client import generate_latest
 
 from accmon.model.encoding import encode
 from accmon.model.filters import Filters
-from accmon.output import spreadsheet, topology
-from accmon.output.once import text
-from accmon.output.once.hosts import host_lines
+from accmon.output import lines, once, spreadsheet, topology
+from accmon.output.once_hosts import host_lines
 from accmon.output.prometheus import Exporter
 from accmon.output.rows import Table
-from accmon.output.screen import Screen
 from accmon.report.contents import Report
 from accmon.report.text import as_text
 from accmon.sources.base import Source, Update
@@ -35,8 +33,8 @@ def every_output(snapshots):
     report.add(host_state.host, host_state.accounts, [])
     devices = Table("devices")
     return {
-        "text": text.render(last, host_state.accounts, Screen(100), False),
-        "brief": "\n".join(host_lines(last, Screen(100))),
+        "text": lines.as_text(once.render(last, host_state.accounts, 100, False)),
+        "brief": lines.as_text(host_lines(last, 100)),
         "csv": spreadsheet.rows(row.values() for row in devices.rows(last, devices.default_keys)),
         "metrics": generate_latest(exporter).decode(),
         "matrix": "\n".join(topology.matrix(linked)),

@@ -7,7 +7,7 @@ from accmon.accounts import verdicts
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
 from accmon.formatting import units
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.events import Event
 from accmon.model.snapshot import FINDING_KINDS, SCHEDULER_KINDS, Device, Job, Snapshot
 from accmon.model.times import Instant

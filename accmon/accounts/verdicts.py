@@ -14,13 +14,14 @@ Tone = Literal["good", "plain", "warn"]
 # Some tasks install packages for a quarter of an hour before they touch the GPU.
 _MAY_OPEN_UNTIL = 20 * 60
 _MAY_IDLE_UNTIL = 2 * 60
-HOLDING_SECONDS = 3 * 60
+_HOLDING_SECONDS = 3 * 60
 # A pause between two batches is not worth a change of words.
 _STILL_USING_SECONDS = 30
+# For kinds that do not read well as they are: in a job's verdict, and as a flag on a device.
 _FINDING_WORDS = {
-    "unused_device": "leaves a device unused",
-    "stalled": "likely stalled",
-    "memory_growth": "memory grows",
+    "unused_device": ("leaves a device unused", "unused"),
+    "stalled": ("likely stalled", "stalled?"),
+    "memory_growth": ("memory grows", "memory grows"),
 }
 
 
@@ -39,7 +40,7 @@ def in_words(account: JobAccount, current: bool | None, device: str = "GPU") -> 
 
 def _verdict(account: JobAccount, current: bool, device: str) -> tuple[str, Tone]:
     verdict, lived = account.verdict, account.duration_seconds
-    if current and account.holding_seconds >= HOLDING_SECONDS:
+    if current and account.holding_seconds >= _HOLDING_SECONDS:
         return f"holds memory, idle {units.duration(account.holding_seconds)}", "warn"
     if verdict == "used":
         if not current or account.job.state != "running":
@@ -65,8 +66,16 @@ def findings_in_words(account: JobAccount, findings: Sequence[Finding]) -> str:
             idle = max(account.holding_seconds, account.last_seen - epoch(each.since))
             words.append(f"holds memory, idle {units.duration(idle)}")
         else:
-            words.append(_FINDING_WORDS.get(each.kind) or clean(each.kind))
+            words.append(_words_of(each)[0])
     return ", ".join(words)
+
+
+def findings_in_brief(findings: Sequence[Finding]) -> str:
+    return ", ".join(dict.fromkeys(_words_of(each)[1] for each in findings))
+
+
+def _words_of(finding: Finding) -> tuple[str, str]:
+    return _FINDING_WORDS.get(finding.kind) or (clean(finding.kind), clean(finding.kind))
 
 
 def why_unknown(account: JobAccount) -> str | None:

@@ -21,7 +21,7 @@ from accmon.model.events import KINDS, Event
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
 from accmon.output.events import line_of, notice_of
-from accmon.output.phrases import why_none_listed
+from accmon.output.wording import why_none_listed
 from accmon.sources.base import Source
 from accmon.sources.host_events import HostEvents
 

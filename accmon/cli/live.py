@@ -10,10 +10,10 @@ from accmon.cli.console import needs_ascii
 from accmon.cli.sources import filters_of
 from accmon.sources.base import Source
 from accmon.sources.default_recording import recorded_past
-from accmon.tui.choices import check_columns
+from accmon.tui.column_config import check_columns
 from accmon.tui.feed import PastLoader
 from accmon.tui.state import Preferences
-from accmon.tui.terminal import TerminalMonitor
+from accmon.tui.terminal import run_view
 
 
 def show(source: Source, options: Namespace, load_past: PastLoader | None = None) -> int:
@@ -28,5 +28,5 @@ def show(source: Source, options: Namespace, load_past: PastLoader | None = None
     )
     if load_past is None and not options.demo:
         load_past = partial(recorded_past, source.hosts or (system.host_name(),))
-    TerminalMonitor(source, preferences, load_past).run_to_end()
+    run_view(source, preferences, load_past)
     return 0

@@ -12,7 +12,7 @@ from accmon.cli.progress import Progress
 from accmon.cli.sources import filters_of, open_source
 from accmon.errors import UsageError
 from accmon.formatting import units
-from accmon.output.phrases import why_none_listed
+from accmon.output.wording import why_none_listed
 from accmon.recording import database
 from accmon.recording.location import default_path
 from accmon.recording.recorder import Recorder

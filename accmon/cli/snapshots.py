@@ -98,7 +98,7 @@ def _printer_for(source: Source, fleet: Fleet, options: Namespace) -> _Printer:
 
 def _why_none_listed(whole: Snapshot, filters: Filters) -> str:
     # Imported late, since JSON of a machine with devices needs no phrase.
-    from accmon.output.phrases import why_none_listed
+    from accmon.output.wording import why_none_listed
 
     return why_none_listed(whole, filters)
 

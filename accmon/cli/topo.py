@@ -12,7 +12,7 @@ from accmon.model.encoding import encode
 from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 from accmon.output import topology
-from accmon.output.phrases import SIMULATED, why_none_listed
+from accmon.output.wording import SIMULATED, why_none_listed
 
 # At over 2 s, the collector holds its first snapshot back for the map, so a healthy driver
 # answers at once. Faster ticks would also take a slow driver's time from the mapping.

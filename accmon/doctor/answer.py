@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.checks import Effect, Result, in_words
 from accmon.model.snapshot import Device
 

@@ -3,8 +3,7 @@
 import re
 
 from accmon.formatting import units
-from accmon.formatting.devices import named
-from accmon.formatting.words import plural
+from accmon.formatting.words import named, plural
 from accmon.model.checks import Fix, Result, as_root
 from accmon.model.metrics import explain, metrics_of
 from accmon.model.snapshot import Backend, Device, Host, Snapshot

@@ -17,7 +17,7 @@ from accmon.model.checks import Request
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot, status_snapshot
 from accmon.output import topology
-from accmon.output.phrases import why_none_listed
+from accmon.output.wording import why_none_listed
 from accmon.sources.base import Source
 
 # With the checks' own patience, these keep the whole command within 10 s on a hung driver.

@@ -10,7 +10,7 @@ from accmon.doctor.report import Answer, Entry, Report
 from accmon.formatting.text import width as cells
 from accmon.formatting.text import wrap
 from accmon.model.checks import Status
-from accmon.output.phrases import SIMULATED
+from accmon.output.wording import SIMULATED
 from accmon.sources.hostnames import compress
 
 INDENT = 6

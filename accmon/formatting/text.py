@@ -34,12 +34,10 @@ def is_narrow(text: str) -> bool:
 
 
 def width(text: str) -> int:
-    if text.isascii() or not _NOT_PLAINLY_NARROW.search(text):
-        return len(text)
-    return sum(map(_cells, text))
+    return len(text) if is_narrow(text) else sum(map(_cells, text))
 
 
-def crop(text: str, cells: int) -> str:
+def _crop(text: str, cells: int) -> str:
     """The longest start of `text` that fits in `cells`."""
     if is_narrow(text):
         return text[: max(cells, 0)]
@@ -52,13 +50,13 @@ def crop(text: str, cells: int) -> str:
 
 def _end_of(text: str, cells: int) -> str:
     """The longest end of `text` that fits in `cells`."""
-    return crop(text[::-1], cells)[::-1]
+    return _crop(text[::-1], cells)[::-1]
 
 
 def shorten(text: str, cells: int) -> str:
     if width(text) <= cells:
         return text
-    return crop(text, cells - 1) + "…" if cells > 0 else ""
+    return _crop(text, cells - 1) + "…" if cells > 0 else ""
 
 
 def shorten_middle(text: str, cells: int) -> str:
@@ -87,7 +85,7 @@ def wrap(text: str, cells: int) -> list[str]:
     """Break at spaces where there are any. Unlike textwrap, this counts cells."""
     lines = []
     # Only the start is measured, so that a long text takes linear time.
-    while len(head := crop(text[: 4 * max(cells, 1)], cells) or text[:1]) < len(text):
+    while len(head := _crop(text[: 4 * max(cells, 1)], cells) or text[:1]) < len(text):
         if text[len(head)] != " " and " " in head.strip():
             head = head[: head.rindex(" ")]
         lines.append(head)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from accmon.formatting.text import DASH
-from accmon.model.metrics import Metric, unit_of
+from accmon.model.metrics import unit_of
 from accmon.model.text import clean
 
 BLOCKS = "▁▂▃▄▅▆▇█"
@@ -41,6 +41,19 @@ def size(value: float | None) -> str:
         if value >= scale:
             return f"{value / scale:.{1 if scale >= 1 << 30 else 0}f} {unit}"
     return f"{value:.0f} B"
+
+
+def gibibytes(value: float | None, cells: int | None = None) -> str:
+    """With no unit. It loses its decimal if that would not fit in `cells`."""
+    if value is None:
+        return DASH
+    if 0 < (amount := value / (1 << 30)) < 0.05:
+        return "<0.1"
+    return f"{amount:.0f}" if cells and len(f"{amount:.1f}") > cells else f"{amount:.1f}"
+
+
+def in_gibibytes(value: float | None) -> str:
+    return DASH if value is None else f"{gibibytes(value)} GiB"
 
 
 def rate(value: float | None) -> str:
@@ -114,16 +127,12 @@ _BY_UNIT: dict[str, _Formatter] = {
 }
 
 
-def formatter(metric: Metric) -> _Formatter:
-    return _BY_UNIT[metric.unit]
-
-
 def by_key(key: str) -> _Formatter:
     """For any key of the JSON, which ends in its unit."""
     return _BY_UNIT[unit_of(key)]
 
 
-def block(value: float) -> str:
+def _block(value: float) -> str:
     """One cell of a sparkline on a fixed 0-100 scale. Only 0 gets the lowest block.
 
     The full block is left out, so that the sparklines of neighbouring rows do not merge.
@@ -132,4 +141,4 @@ def block(value: float) -> str:
 
 
 def sparkline(percents: Iterable[float | None]) -> str:
-    return "".join(" " if value is None else block(value) for value in percents)
+    return "".join(" " if value is None else _block(value) for value in percents)

@@ -1,5 +1,13 @@
 """Small pieces of sentences."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from accmon.model.text import clean
+
+if TYPE_CHECKING:
+    from accmon.model.snapshot import Device
+
 
 def plural(count: int, noun: str) -> str:
     ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
@@ -15,6 +23,14 @@ def ranges(numbers: list[int]) -> str:
         else:
             runs.append([number, number])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def named(devices: Iterable["Device"]) -> str:
+    """Such as "GPU 0-2,5"."""
+    indices: dict[str, list[int]] = {}
+    for device in devices:
+        indices.setdefault(device.kind.upper(), []).append(device.index)
+    return clean(" and ".join(f"{kind} {ranges(numbers)}" for kind, numbers in indices.items()))
 
 
 def capitalized(text: str) -> str:

@@ -10,10 +10,9 @@ from accmon.formatting import units
 from accmon.formatting.words import capitalized, ranges
 from accmon.model.snapshot import SCHEMA, Device, Snapshot
 from accmon.model.text import clean
-from accmon.output.columns import Column, column
-from accmon.output.tables import table
+from accmon.output.table import Column, column, table
 
-LEGEND = {
+_LEGEND = {
     "NV": "NV#   over that many NVLinks, directly or through NVSwitch",
     "XGMI": "XGMI  over AMD's Infinity Fabric, in one hive",
     "PIX": "PIX   through one PCIe switch",
@@ -29,7 +28,7 @@ _NVLINK, _SWITCH, _CPU = "NVLink", "a PCIe switch", "the CPU"
 _ROUTES = {"NV": _NVLINK, "PIX": _SWITCH, "PXB": _SWITCH, "PHB": _CPU, "NODE": _CPU, "SYS": _CPU}
 
 
-class Place(Struct):
+class DevicePlace(Struct):
     """A device in `topo --json`. The field names are public."""
 
     id: str
@@ -41,13 +40,13 @@ class Place(Struct):
     numa_affinity: str | None
 
 
-class Topology(Struct):
+class TopologyJson(Struct):
     """What `topo --json` prints. The field names are public."""
 
     schema: int
     host: str
     simulated: bool
-    devices: list[Place]
+    devices: list[DevicePlace]
     matrix: list[list[str | None]]
     summary: str | None
 
@@ -93,7 +92,7 @@ def matrix(devices: Sequence[Device]) -> list[str]:
 
 def legend(devices: Sequence[Device]) -> list[str]:
     used = {_link_type(one, other) for one, other in permutations(devices, 2)}
-    return [text for name, text in LEGEND.items() if name in used]
+    return [text for name, text in _LEGEND.items() if name in used]
 
 
 def _listed(items: list[str]) -> str:
@@ -140,15 +139,15 @@ def in_words(snapshot: Snapshot) -> str:
     return capitalized("; ".join(clauses)) + "."
 
 
-def as_json(snapshot: Snapshot) -> Topology:
+def as_json(snapshot: Snapshot) -> TopologyJson:
     linked = linked_devices(snapshot)
     links = [[link(one, other) for other in linked] for one in linked]
-    return Topology(
+    return TopologyJson(
         SCHEMA,
         snapshot.host.name,
         snapshot.simulated,
         devices=[
-            Place(d.id, d.kind, d.index, d.name, d.bus_id, d.cpu_affinity, d.numa_affinity)
+            DevicePlace(d.id, d.kind, d.index, d.name, d.bus_id, d.cpu_affinity, d.numa_affinity)
             for d in snapshot.devices
         ],
         matrix=[[None if name == _UNKNOWN else name for name in row] for row in links],

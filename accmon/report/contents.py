@@ -17,7 +17,7 @@ from accmon.model.filters import Filters
 from accmon.model.snapshot import SCHEMA, Job
 from accmon.model.times import instant
 from accmon.output import spreadsheet
-from accmon.output.job_columns import JobRow, told_apart
+from accmon.output.columns import JobRow, told_apart
 from accmon.report.price import Price
 
 # The CSV columns that follow `simulated`, in order. A new one goes at the end.

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from accmon.accounts.job import JobAccount
 from accmon.model.snapshot import Job
-from accmon.output.job_columns import JobRow
+from accmon.output.columns import JobRow
 
 # A program, and perhaps the script that it launches.
 _PROGRAM = r"[\w.+:-]*( [\w.+-]+\.py\Z)?"

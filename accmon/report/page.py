@@ -12,7 +12,8 @@ from accmon.formatting import units
 from accmon.formatting.words import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.output.job_columns import JobRow, energy_of
+from accmon.output.columns import JobRow
+from accmon.output.wording import energy_of
 from accmon.report.contents import Report
 from accmon.report.graphs import Axis, Graph, Series
 from accmon.report.names import without_arguments

@@ -11,8 +11,8 @@ from accmon.formatting.text import DASH
 from accmon.formatting.words import plural
 from accmon.model.snapshot import Finding
 from accmon.model.text import clean
-from accmon.output.columns import device_noun
-from accmon.output.job_columns import JobRow, energy_of
+from accmon.output.columns import JobRow
+from accmon.output.wording import device_noun, energy_of
 from accmon.report.contents import Report
 
 _WORST_JOBS = 5

@@ -9,10 +9,9 @@ from accmon.formatting.text import shorten_middle, wrap
 from accmon.formatting.words import plural
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
-from accmon.output.columns import Column, column
-from accmon.output.job_columns import JOB_COLUMNS, JobRow, job_columns, total_columns
-from accmon.output.phrases import SIMULATED
-from accmon.output.tables import table
+from accmon.output.columns import JOB_COLUMNS, JobRow, job_columns, total_columns
+from accmon.output.table import Column, column, table
+from accmon.output.wording import SIMULATED
 from accmon.report.contents import DeviceRow, Report
 from accmon.report.summary import Summary, by_importance, hours, summarize, unused_seconds
 

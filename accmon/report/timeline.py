@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from accmon.model.events import Event
-from accmon.output.job_columns import JobRow
+from accmon.output.columns import JobRow
 from accmon.report.contents import DeviceRow
 from accmon.report.graphs import Axis, Graph, Series, bands
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from accmon.accounts.availability import split_desktop, why_unusable
 from accmon.formatting import units
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.snapshot import SCHEDULER_KINDS, Device, Job, Snapshot
 from accmon.model.text import clean
 from accmon.run.request import Request

@@ -14,7 +14,7 @@ from accmon.model.filters import Filters
 from accmon.model.job_report import JobReport
 from accmon.model.snapshot import SCHEMA, Snapshot
 from accmon.output.own_kinds import is_job_report
-from accmon.output.phrases import why_no_device, why_none_listed
+from accmon.output.wording import why_no_device, why_none_listed
 from accmon.run.tracker import Following
 from accmon.system.whole_file import is_stream, write_whole
 

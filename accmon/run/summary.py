@@ -9,7 +9,8 @@ from accmon.formatting import units
 from accmon.formatting.text import wrap
 from accmon.model.text import clean
 from accmon.model.times import epoch
-from accmon.output.job_columns import JobRow, energy_of
+from accmon.output.columns import JobRow
+from accmon.output.wording import energy_of
 
 _SPARKLINE_CELLS = 40
 

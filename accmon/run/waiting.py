@@ -16,11 +16,10 @@ from msgspec.structs import replace
 from accmon.accounts.hosts import Fleet
 from accmon.errors import Failure
 from accmon.formatting import units
-from accmon.formatting.devices import named
-from accmon.formatting.words import plural
+from accmon.formatting.words import named, plural
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Device, Job, Snapshot
-from accmon.output.phrases import why_no_device, why_no_match
+from accmon.output.wording import why_no_device, why_no_match
 from accmon.run import ranking
 from accmon.run.pool import Pool
 from accmon.run.request import Request

@@ -1,35 +1,42 @@
 """The Textual application: it takes in updates, moves between screens, and has the global keys."""
 
 import asyncio
+import gc
+import signal
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from pkgutil import resolve_name
 from typing import ClassVar
 
+from rich.console import RenderableType
+from rich.segment import Segment
 from textual import events
 from textual.app import App
 from textual.binding import BindingType
-from textual.filter import LineFilter
+from textual.color import Color
+from textual.filter import LineFilter, NoColor
 from textual.reactive import Reactive
 
-from accmon.sources.base import Source
-from accmon.tui.feed import Feed, PastLoader
+from accmon import log, system
+from accmon.formatting.text import to_ascii
+from accmon.tui.feed import Feed
+from accmon.tui.screens import documents
 from accmon.tui.screens.base import Page, bind
-from accmon.tui.state import HOST_TABS, Preferences, State
-from accmon.tui.widgets.line_view import line_filters
+from accmon.tui.screens.devices import DevicesScreen
+from accmon.tui.screens.hosts import HostsScreen
+from accmon.tui.screens.jobs import JobsScreen
+from accmon.tui.state import HOST_TABS, ViewState
 
-# In accmon.tui.screens. Each is imported when it is first opened, so that the start is quick.
-_SCREENS = {
-    "Hosts": "hosts:HostsScreen",
-    "Devices": "devices:DevicesScreen",
-    "Jobs": "jobs:JobsScreen",
-    "Doctor": "doctor:DoctorScreen",
-    "Events": "documents:EventsScreen",
-    "Topology": "documents:TopologyScreen",
-    "Help": "help:HelpScreen",
-    "Findings": "findings:FindingsScreen",
+_SCREENS: dict[str, Callable[[ViewState], Page]] = {
+    "Hosts": HostsScreen,
+    "Devices": DevicesScreen,
+    "Jobs": JobsScreen,
+    "Doctor": documents.DoctorScreen,
+    "Events": documents.EventsScreen,
+    "Topology": documents.TopologyScreen,
+    "Help": documents.HelpScreen,
+    "Findings": documents.FindingsScreen,
 }
 # These work in a dialog too, and while a filter is being typed.
 _ALWAYS_ALLOWED = ("quit", "suspend_process", "repaint")
@@ -39,8 +46,6 @@ _FRAME_SECONDS = 0.05
 _MANY_HOSTS_FRAME_SECONDS = 0.5
 _CLUSTER_FRAME_SECONDS = 1.0
 _CLUSTER_HOSTS = 32
-_FIRST_SNAPSHOT_SECONDS = 0.05
-_MOST_OF_A_CORE_FOR_LOADING = 0.02
 
 
 class Monitor(App[None], inherit_bindings=False):
@@ -63,38 +68,28 @@ class Monitor(App[None], inherit_bindings=False):
         bind("ctrl+l", "repaint"),
     ]
 
-    def __init__(
-        self,
-        source: Source,
-        preferences: Preferences,
-        load_past: PastLoader | None = None,
-    ) -> None:
+    def __init__(self, state: ViewState, feed: Feed) -> None:
         super().__init__(ansi_color=True)
         self.animation_level = "none"
-        self.state = State(source, preferences)
-        self.feed = Feed(source, load_past, partial(self.call_later, self._say))
+        self.state, self._feed = state, feed
         self.failure: Exception | None = None
-        # By host and tab. A screen that has been shown keeps its selection, order and filter,
-        # and comes back in half of the time that a new one takes.
-        self._kept_screens: dict[tuple[str | None, int, str], Page] = {}
+        # For Textual's own widgets. A page's lines already follow the preferences.
+        self._line_filters: list[LineFilter] = [_AsciiOnly()] if state.preferences.ascii else []
+        if not state.preferences.color:
+            self._line_filters.append(NoColor())
+        # By host and name. A screen that has been shown keeps its selection, order and filter.
+        self._kept_screens: dict[tuple[str | None, str], Page] = {}
         self._next_frame_at = 0.0
         self._frame_is_scheduled = False
-        self._has_snapshot = asyncio.Event()
 
     def get_line_filters(self) -> Sequence[LineFilter]:
-        return line_filters(self.state.preferences)
+        return self._line_filters
 
     def get_default_screen(self) -> Page:
         return self._screen_of_tab()
 
-    async def on_load(self) -> None:
+    def on_mount(self) -> None:
         self.run_worker(self._take_updates())
-        # A snapshot is usually waiting by now. Laying out an empty page first would cost 60 ms.
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._has_snapshot.wait(), _FIRST_SNAPSHOT_SECONDS)
-
-    def on_unmount(self) -> None:
-        self.feed.stop()
 
     @property
     def page(self) -> Page | None:
@@ -106,24 +101,40 @@ class Monitor(App[None], inherit_bindings=False):
             self.page.say(message)
 
     async def on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.Key | events.MouseDown) and not event.is_forwarded:
-            self._say("")
-            self.feed.hold()
-            await super().on_event(event)
-            self.call_after_refresh(self.feed.release)
-        else:
-            await super().on_event(event)
+        if (
+            isinstance(event, events.Key | events.MouseDown)
+            and not event.is_forwarded
+            and self.page
+        ):
+            self.page.say("")
+            # A key that was typed ahead may come before Textual has told a new page to load.
+            self.page.load_for_size()
+        await super().on_event(event)
 
     async def _take_updates(self) -> None:
+        feed, loop, has_news = self._feed, asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            # The loop is closed a moment before the feed is.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(has_news.set)
+
+        feed.on_news = wake
         try:
-            async for update in self.feed.updates():
-                self.state.apply(update)
-                if update.snapshots:
-                    self._has_snapshot.set()
-                self._schedule_frame()
+            while not feed.has_ended:
+                has_news.clear()
+                while feed.warnings:
+                    self.call_later(self._say, feed.warnings.popleft())
+                if update := feed.take():
+                    self.state.apply(update)
+                    self._schedule_frame()
+                    # Keys get their turn.
+                    await asyncio.sleep(0)
+                else:
+                    await has_news.wait()
         except Exception as error:
             self.failure = error
-            self.exit()
+        self.exit()
 
     def _schedule_frame(self) -> None:
         if self._frame_is_scheduled:
@@ -145,10 +156,7 @@ class Monitor(App[None], inherit_bindings=False):
         hosts = len(self.state.host_states)
         if hosts <= 1 or self.state.playback:
             return _FRAME_SECONDS
-        if hosts < _CLUSTER_HOSTS:
-            return _MANY_HOSTS_FRAME_SECONDS
-        load_seconds = self.page.load_seconds if self.page else 0.0
-        return max(_CLUSTER_FRAME_SECONDS, load_seconds / _MOST_OF_A_CORE_FOR_LOADING)
+        return _MANY_HOSTS_FRAME_SECONDS if hosts < _CLUSTER_HOSTS else _CLUSTER_FRAME_SECONDS
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action in _ALWAYS_ALLOWED:
@@ -163,10 +171,9 @@ class Monitor(App[None], inherit_bindings=False):
         return True
 
     def _kept_screen(self, name: str) -> Page:
-        key = self.state.open_host, self.state.tab, name
+        key = self.state.open_host, name
         if key not in self._kept_screens:
-            screen_type = resolve_name(f"accmon.tui.screens.{_SCREENS[name]}")
-            self._kept_screens[key] = screen_type(self.state)
+            self._kept_screens[key] = _SCREENS[name](self.state)
             self.install_screen(self._kept_screens[key], repr(key))
         return self._kept_screens[key]
 
@@ -209,7 +216,7 @@ class Monitor(App[None], inherit_bindings=False):
 
     def action_pause(self) -> None:
         self.state.paused = not self.state.paused
-        self.feed.set_paused(self.state.paused)
+        self._feed.set_paused(self.state.paused)
         self.show_frame()
 
     async def action_toggle_page(self, name: str) -> None:
@@ -231,3 +238,87 @@ class Monitor(App[None], inherit_bindings=False):
 
     def action_repaint(self) -> None:
         self.screen.refresh()
+
+
+class TerminalMonitor(Monitor):
+    """The application on a real terminal, with job control."""
+
+    def __init__(self, state: ViewState, feed: Feed, on_start: Callable[[], None]) -> None:
+        """`on_start` is called just before Textual sets the terminal up."""
+        super().__init__(state, feed)
+        self._on_start = on_start
+
+    def run_to_end(self) -> None:
+        """Raises what went wrong."""
+        # Textual's crash screen prints local variables, other people's command lines among them.
+        self.error_console.quiet = True
+        self.run()
+        if self.return_code and not self.failure:
+            # Textual keeps the exception to itself, so it may not be there in a later release.
+            self.failure = getattr(self, "_exception", None) or RuntimeError(
+                "the live view crashed"
+            )
+        if self.failure:
+            log.exception("the live view", self.failure)
+            raise self.failure
+
+    def on_load(self) -> None:
+        self._on_start()
+
+    def on_mount(self) -> None:
+        self._handle_job_control()
+
+    def on_ready(self) -> None:
+        self.call_after_refresh(self._finish_starting)
+
+    def _finish_starting(self) -> None:
+        """The doctor starts only now, since it would put the first key off by a tenth."""
+        self.state.doctor.is_held = False
+        for host_state in self.state.host_states.values():
+            self.state.doctor.update(host_state)
+        self.show_frame()
+        # The garbage collector's full pass holds a key up, and need not search the modules.
+        gc.freeze()
+
+    def _handle_job_control(self) -> None:
+        # Textual's handlers stop this process alone, and even where no shell could resume it.
+        # After a SIGSTOP, they would set the terminal up a second time without restoring it.
+        if sys.platform != "win32":
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTSTP, self.call_later, self.action_suspend_process)
+            loop.add_signal_handler(signal.SIGCONT, self.call_later, self._restart_terminal)
+
+    def action_suspend_process(self) -> None:
+        if sys.platform == "win32":
+            self._say("Windows cannot suspend a program.")
+        else:
+            with self.suspend():
+                asyncio.get_running_loop().remove_signal_handler(signal.SIGTSTP)
+                asyncio.get_running_loop().remove_signal_handler(signal.SIGCONT)
+                system.suspend_own_job()
+                self._handle_job_control()
+            self.action_repaint()
+
+    def _restart_terminal(self) -> None:
+        with self.suspend():
+            pass
+        self.action_repaint()
+
+    def panic(self, *renderables: RenderableType) -> None:
+        """Textual calls this when its input thread dies, as it does on a byte that is not UTF-8."""
+        # Imported late, since it would add 30 ms to every start.
+        from rich.traceback import Traceback
+
+        tracebacks = [each for each in renderables if isinstance(each, Traceback)]
+        errors = [stack.exc_type for each in tracebacks for stack in each.trace.stacks]
+        if UnicodeDecodeError.__name__ in errors:
+            log.note("the keyboard sent a byte that is not UTF-8")
+            self._restart_terminal()
+        else:
+            self.failure = RuntimeError(f"Textual gave up: {', '.join(errors) or 'no cause given'}")
+            super().panic(*renderables)
+
+
+class _AsciiOnly(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [each._replace(text=to_ascii(each.text)) for each in segments]

@@ -8,14 +8,15 @@ from accmon.config import View
 from accmon.errors import Failure
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Snapshot
-from accmon.output import phrases
+from accmon.output import wording
+from accmon.output.columns import JobRow
 from accmon.sources.base import Source, Update
+from accmon.tui.doctor_cache import DoctorCache
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.reports import Reports
 
-WINDOW_SECONDS = (60, 600, 3600, 6 * 3600, 24 * 3600)
+_WINDOW_SECONDS = (60, 600, 3600, 6 * 3600, 24 * 3600)
 HOST_TABS = ("Devices", "Jobs", "Doctor", "Events", "Topology")
-OVERVIEW_TABS = ("Hosts", "Jobs", "Doctor", "Events")
+_OVERVIEW_TABS = ("Hosts", "Jobs", "Doctor", "Events")
 
 
 class Preferences(NamedTuple):
@@ -26,18 +27,17 @@ class Preferences(NamedTuple):
     view: View = View()
 
 
-class State:
+class ViewState:
     def __init__(self, source: Source, preferences: Preferences) -> None:
-        source.ask_for_past()
         self._fleet = Fleet(source.hosts, keeps_history=True)
         self.preferences = preferences
         self.playback = source.playback
         self.is_local = source.is_local
         self.may_signal = source.is_local and not preferences.readonly
         self.has_many_hosts = bool(source.hosts)
-        self.reports = Reports(preferences.filters, source.is_local)
+        self.doctor = DoctorCache(preferences.filters, source.is_local)
         self.tab = 0
-        self.window = WINDOW_SECONDS[0]
+        self.window = _WINDOW_SECONDS[0]
         self.paused = False
         self.form: str = preferences.view.layout
         # The user whose work alone is listed, while "only mine" is on.
@@ -52,10 +52,10 @@ class State:
     def apply(self, update: Update) -> None:
         for host_state in update.restored:
             self._limit_process_graphs(host_state)
-            self.reports.forget(host_state)
+            self.doctor.forget(host_state)
         snapshots = self._fleet.take(update)
         for host_state in (*update.restored, *map(self._fleet.state_of, snapshots)):
-            self.reports.update(host_state)
+            self.doctor.update(host_state)
             if host_state.last_good and host_state.last_good.devices:
                 self._has_listed_a_device = True
 
@@ -71,7 +71,7 @@ class State:
 
     @property
     def tabs(self) -> tuple[str, ...]:
-        return OVERVIEW_TABS if self.has_many_hosts and self.open_host is None else HOST_TABS
+        return _OVERVIEW_TABS if self.has_many_hosts and self.open_host is None else HOST_TABS
 
     @property
     def host_state(self) -> HostState | None:
@@ -81,47 +81,48 @@ class State:
         return next(iter(self.host_states.values()), None)
 
     @property
-    def is_live_cluster(self) -> bool:
-        return self.host_state is None and not self.paused and self.playback is None
+    def has_snapshot(self) -> bool:
+        return any(each.latest for each in self.host_states.values())
 
     @property
-    def shown_watches(self) -> list[HostState]:
+    def shown_hosts(self) -> list[HostState]:
         return [self.host_state] if self.host_state else list(self.host_states.values())
 
     def snapshot_of(self, host_state: HostState | None) -> Snapshot | None:
         """The latest one, through the filters."""
-        return (
-            self.preferences.filters.apply(host_state.latest)
-            if host_state and host_state.latest
-            else None
-        )
+        if host_state is None or host_state.latest is None:
+            return None
+        return self.preferences.filters.apply(host_state.latest)
 
-    def graphs_of(self, host_state: HostState, snapshot: Snapshot) -> Graphs:
-        return Graphs(host_state.history, snapshot.timestamp, self.window)
+    def graphs_of(self, host_state: HostState) -> Graphs:
+        now = host_state.latest.timestamp if host_state.latest else 0.0
+        return Graphs(host_state.history, now, self.window)
+
+    def graphs_of_job(self, row: JobRow) -> Graphs:
+        """A finished job's graphs stop where the job did, instead of scrolling away."""
+        graphs = self.graphs_of(self.host_states[row.host])
+        return graphs if row.current else graphs._replace(now=row.account.last_seen)
 
     @property
     def now(self) -> float | None:
         """From the snapshots, never from this machine's clock."""
         if self.playback:
             return self.playback.position
-        times = [
-            host_state.latest.timestamp for host_state in self.shown_watches if host_state.latest
-        ]
-        return max(times, default=None)
+        return max(
+            (each.latest.timestamp for each in self.shown_hosts if each.latest), default=None
+        )
 
     def change_window(self, direction: int) -> None:
-        position = WINDOW_SECONDS.index(self.window) + direction
-        self.window = WINDOW_SECONDS[position % len(WINDOW_SECONDS)]
+        position = _WINDOW_SECONDS.index(self.window) + direction
+        self.window = _WINDOW_SECONDS[position % len(_WINDOW_SECONDS)]
 
     def toggle_only_mine(self) -> None:
         self.only_user = None if self.only_user else system.user_name(system.own_user_id())
 
     def raise_if_no_device(self) -> None:
         """Where no device was ever listed, the reason must outlive the screen."""
-        if self._has_listed_a_device or not any(
-            host_state.latest for host_state in self.host_states.values()
-        ):
+        if self._has_listed_a_device or not self.has_snapshot:
             return
         if self.host_state and self.host_state.latest:
-            raise Failure("\n".join(phrases.why_no_device(self.host_state.latest)))
+            raise Failure("\n".join(wording.why_no_device(self.host_state.latest)))
         raise Failure("no host listed a device")

@@ -1,109 +1,93 @@
-"""The application on a real terminal: signals, job control, and what is left when it ends."""
+"""Runs the live view on the terminal, from its first frame until a key or a signal ends it."""
 
-import asyncio
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from importlib import import_module
 from typing import NoReturn
 
-from rich.console import RenderableType
+from accmon import system
+from accmon.sources.base import Source
+from accmon.tui.feed import Feed, PastLoader
+from accmon.tui.state import Preferences, ViewState
 
-from accmon import log, system
-from accmon.tui import private
-from accmon.tui.app import Monitor
+if sys.platform != "win32":
+    from accmon.tui.first_frame import FirstFrame
 
+# Importing Textual would slow the first snapshot down, so it waits this long for one.
+_HEAD_START_SECONDS = 0.15
+_POLL_SECONDS = 0.01
 _SECONDS_TO_EXIT = 5
 _CHECK_SECONDS = 2
 # What a shell reports for a program that SIGHUP has ended.
 _HANG_UP_STATUS = 129
 
 
-class TerminalMonitor(Monitor):
-    def run_to_end(self) -> None:
-        """Raises what went wrong, once the terminal is back as it was."""
-        # Textual's crash screen prints local variables, other people's command lines among them.
-        self.error_console.quiet = True
-        self.state.reports.is_held = True
-        # Textual draws on sys.__stderr__, which the user may have redirected.
-        stderr = sys.__stderr__
-        sys.__stderr__ = sys.__stdout__  # type: ignore[misc]
-        try:
-            self.run()
-        finally:
-            sys.__stderr__ = stderr  # type: ignore[misc]
-            self.feed.stop()
-        if error := self.failure or private.crash_of(self):
-            log.exception("the live view", error)
-            raise error
-        self.state.raise_if_no_device()
+def run_view(source: Source, preferences: Preferences, load_past: PastLoader | None) -> None:
+    """Raises what went wrong, once the terminal is back as it was."""
+    state = ViewState(source, preferences)
+    state.doctor.is_held = True
+    with closing(Feed(source, load_past)) as feed:
+        _handle_signals(feed)
+        if sys.platform == "win32":
+            _run_textual(state, feed, lambda: None)
+        else:
+            with FirstFrame(state) as first_frame:
+                _show_while_importing(state, feed, first_frame.draw)
+                if not feed.has_ended:
+                    _run_textual(state, feed, first_frame.hand_over)
+    state.raise_if_no_device()
 
-    def on_mount(self) -> None:
-        self._event_loop = asyncio.get_running_loop()
-        # These are not handled on the event loop, which a stalled terminal blocks.
-        signal.signal(signal.SIGTERM, self._exit_on_signal)
-        signal.signal(signal.SIGINT, self._exit_on_signal)
-        if sys.platform != "win32":
-            signal.signal(signal.SIGHUP, _exit_at_once)
-            signal.signal(signal.SIGURG, lambda *_: None)
-        threading.Thread(target=_watch_for_the_end, name="terminal", daemon=True).start()
-        self._handle_job_control()
 
-    def on_ready(self) -> None:
-        self.call_after_refresh(self._start_doctor)
+def _show_while_importing(state: ViewState, feed: Feed, draw: Callable[[bool], None]) -> None:
+    """Textual's import takes twice as long as all that comes before, and seconds over NFS."""
 
-    def _start_doctor(self) -> None:
-        """Only now, since it would put the first frame off by a tenth."""
-        self.state.reports.is_held = False
-        for host_state in self.state.host_states.values():
-            self.state.reports.update(host_state)
-        self.show_frame()
+    def take_update() -> bool:
+        if update := feed.take(_POLL_SECONDS):
+            state.apply(update)
+        return update is not None
 
-    def _exit_on_signal(self, number: int, _frame: object) -> None:
+    deadline = time.monotonic() + _HEAD_START_SECONDS
+    while not state.has_snapshot and time.monotonic() < deadline:
+        take_update()
+    draw(True)
+    importer = threading.Thread(target=_import_textual, name="import", daemon=True)
+    importer.start()
+    while importer.is_alive() and not feed.has_ended:
+        draw(take_update())
+
+
+def _import_textual() -> None:
+    # `_run_textual` meets the same error, on the thread that can tell the user.
+    with suppress(Exception):
+        import_module("accmon.tui.app")
+
+
+def _run_textual(state: ViewState, feed: Feed, on_start: Callable[[], None]) -> None:
+    from accmon.tui.app import TerminalMonitor
+
+    TerminalMonitor(state, feed, on_start).run_to_end()
+
+
+def _handle_signals(feed: Feed) -> None:
+    """These are not handled on the event loop, which a stalled terminal blocks."""
+
+    def end(number: int, _frame: object) -> None:
         deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [128 + number])
         deadline.daemon = True
         deadline.start()
-        if not self._event_loop.is_closed():
-            self._event_loop.call_soon_threadsafe(self.call_later, self.exit)
+        feed.end()
 
-    def _handle_job_control(self) -> None:
-        # Textual's handlers stop this process alone, and even where no shell could resume it.
-        # After a SIGSTOP, they would set the terminal up a second time without restoring it.
-        if sys.platform != "win32":
-            loop = self._event_loop
-            loop.add_signal_handler(signal.SIGTSTP, self.call_later, self.action_suspend_process)
-            loop.add_signal_handler(signal.SIGCONT, self.call_later, self._restart_terminal)
-
-    def action_suspend_process(self) -> None:
-        if sys.platform == "win32":
-            self._say("Windows cannot suspend a program.")
-        else:
-            with self.suspend():
-                self._event_loop.remove_signal_handler(signal.SIGTSTP)
-                self._event_loop.remove_signal_handler(signal.SIGCONT)
-                system.suspend_own_job()
-                self._handle_job_control()
-            self.action_repaint()
-
-    def _restart_terminal(self) -> None:
-        with self.suspend():
-            pass
-        self.action_repaint()
-
-    def panic(self, *renderables: RenderableType) -> None:
-        """Textual calls this when its input thread dies, as it does on a byte that is not UTF-8."""
-        # Imported late, since it would add 30 ms to every start.
-        from rich.traceback import Traceback
-
-        tracebacks = [each for each in renderables if isinstance(each, Traceback)]
-        errors = [stack.exc_type for each in tracebacks for stack in each.trace.stacks]
-        if UnicodeDecodeError.__name__ in errors:
-            log.note("the keyboard sent a byte that is not UTF-8")
-            self._restart_terminal()
-        else:
-            self.failure = RuntimeError(f"Textual gave up: {', '.join(errors) or 'no cause given'}")
-            super().panic(*renderables)
+    signal.signal(signal.SIGTERM, end)
+    signal.signal(signal.SIGINT, end)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, _exit_at_once)
+        signal.signal(signal.SIGURG, lambda *_: None)
+    threading.Thread(target=_watch_for_the_end, name="terminal", daemon=True).start()
 
 
 def _watch_for_the_end() -> NoReturn:

@@ -6,8 +6,7 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.formatting.devices import named
-from accmon.formatting.words import capitalized
+from accmon.formatting.words import capitalized, named
 from accmon.model.checks import Result
 from accmon.model.metrics import explain
 from accmon.model.snapshot import Backend, Device, Job, Snapshot

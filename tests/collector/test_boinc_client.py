@@ -42,7 +42,7 @@ import os, sys, encodings.ascii, encodings.idna, encodings.unicode_escape
 import accmon.vendors.nvidia.reader.driver, accmon.vendors.tpu.reader.driver
 import accmon.cli.defaults, accmon.cli.parser, accmon.model.wire
 import accmon.cli.main, accmon.cli.monitor, accmon.cli.snapshots, accmon.collector.main
-import accmon.accounts.hosts, accmon.output.phrases, accmon.sources.local, ctypes, psutil
+import accmon.accounts.hosts, accmon.output.wording, accmon.sources.local, ctypes, psutil
 accmon.cli.parser.parse([])
 os.setgroups([]); os.setgid({WATCHER_UID}); os.setuid({WATCHER_UID})
 ctypes.CDLL(None).prctl(4, 1)

@@ -17,9 +17,9 @@ from accmon.formatting.text import width
 from accmon.model.snapshot import Backend, Xid, status_snapshot
 from accmon.model.times import instant
 from accmon.model.wire import decode
-from accmon.output.once import text
-from accmon.output.once.hosts import host_lines
-from accmon.output.screen import Screen
+from accmon.output import once
+from accmon.output.lines import as_text
+from accmon.output.once_hosts import host_lines
 from tests.accounts.test_sweeps import sweep
 from tests.snapshots import GIB, START, gpu, process, snapshot, task, write_recording
 
@@ -30,13 +30,13 @@ def squeezed(text):
     return " ".join(text.split())
 
 
-def full(whole, screen):
+def full(whole, cells, styled=False):
     accounts = HostAccounts()
-    return text.render(accounts.add(whole), accounts, screen, False)
+    return as_text(once.render(accounts.add(whole), accounts, cells, False), styled)
 
 
-def brief(whole, screen):
-    return "\n".join(host_lines(HostAccounts().add(whole), screen))
+def brief(whole, cells, styled=False):
+    return as_text(host_lines(HostAccounts().add(whole), cells), styled)
 
 
 def test_a_pipe_gets_what_nvidia_smi_shows_and_the_work_once(machine, driver):
@@ -93,9 +93,9 @@ def test_every_machine_fits_every_width_and_colour_changes_no_text(name):
         whole = snapshot_at(each, START, START, 1.0)
         for form in full, brief:
             for cells in 20, 40, 59, 72, 80, 100, 132:
-                plain = form(whole, Screen(cells)).splitlines()
+                plain = form(whole, cells).splitlines()
                 assert max(map(width, plain)) <= cells
-                coloured = COLOUR.sub("", form(whole, Screen(cells, True))).splitlines()
+                coloured = COLOUR.sub("", form(whole, cells, True)).splitlines()
                 assert list(map(str.rstrip, coloured)) == list(map(str.rstrip, plain))
 
 
@@ -105,21 +105,21 @@ def test_four_hosts_of_eight_gpus_with_eight_owners_take_at_most_20_lines(cells)
         gpu(n, 100, temperature_celsius=70, throttle_reasons=("power limit",)) for n in range(8)
     ]
     whole = snapshot(0, devices, [process(f"j{n}", 100, n, user=f"ml0{n}") for n in range(8)])
-    printed = brief(whole, Screen(cells))
-    assert len(text.title(whole, Screen(cells), 4)) + 4 * len(printed.splitlines()) <= 20
+    printed = brief(whole, cells)
+    assert len(once.title(whole, cells, 4)) + 4 * len(printed.splitlines()) <= 20
     assert re.findall(r"70°C busy (\w+)", printed) == [f"ml0{n}" for n in range(8)]
 
 
 def test_a_short_cell_keeps_the_owner_rather_than_busy():
     devices = [gpu(n, 100, temperature_celsius=70) for n in range(8)]
     whole = snapshot(0, devices, [process("j", 100, n, user="svc-train") for n in range(8)])
-    assert brief(whole, Screen(80)).count("70°C svc-train") == 8
+    assert brief(whole, 80).count("70°C svc-train") == 8
 
 
 def test_a_screen_gets_only_the_settings_that_matter_to_a_program():
     usual = {"persistence_enabled": True, "ecc_enabled": True, "mig_enabled": False}
     devices = [gpu(0, compute_mode="default", **usual), gpu(1, compute_mode="exclusive", **usual)]
-    printed = full(snapshot(0, devices), Screen(80))
+    printed = full(snapshot(0, devices), 80)
     assert printed.endswith("\n\nGPU 1: compute mode exclusive\n")
 
 
@@ -164,7 +164,7 @@ def test_no_fault_and_no_reason_is_left_out(form, cells):
     stranger = process("a", 90, 2, 77, user=None, command=None, missing={"command": "gone"})
     whole = snapshot(0, devices, [stranger], [task("t", detail="its slot is unreadable")])
     whole = replace(whole, job_sources=(Backend("boinc", "failed", "the password is wrong"),))
-    printed = squeezed(form(whole, Screen(cells)))
+    printed = squeezed(form(whole, cells))
     for words in (
         "GPU 0: lost: it fell off the bus",
         "GPU 1: Xid 48, double bit error",
@@ -180,7 +180,7 @@ def test_no_fault_and_no_reason_is_left_out(form, cells):
     ):
         assert words in printed
     down = status_snapshot("far", "unreachable", "Connection refused", 1)
-    assert "Connection refused" in form(down, Screen(cells))
+    assert "Connection refused" in form(down, cells)
 
 
 def test_a_sweep_is_told_apart_at_80_columns():
@@ -194,7 +194,7 @@ def test_a_sweep_is_told_apart_at_80_columns():
         )
         for n, row in enumerate(whole.processes)
     )
-    printed = full(replace(whole, processes=tuple(longer)), Screen(80))
+    printed = full(replace(whole, processes=tuple(longer)), 80)
     assert re.findall("train.py (--.*)", printed) == [
         "--lr 0.000 --seed 0",
         "--lr 0.000 --seed 1",
@@ -204,7 +204,7 @@ def test_a_sweep_is_told_apart_at_80_columns():
 
 def test_a_process_is_listed_once_unless_only_some_of_its_figures_are_known():
     rows = [process("a", share, n, 7) for n, share in enumerate((80, 40, None))]
-    printed = squeezed(full(snapshot(0, [gpu(n, 50) for n in range(3)], rows), Screen()))
+    printed = squeezed(full(snapshot(0, [gpu(n, 50) for n in range(3)], rows), None))
     assert ("0-1 7 a-user 2.0 GiB 60 " in printed, "2 7 a-user 1.0 GiB – " in printed) == (
         True,
         True,
@@ -213,7 +213,7 @@ def test_a_process_is_listed_once_unless_only_some_of_its_figures_are_known():
 
 def test_a_volunteer_keeps_project_and_progress_and_the_task_that_has_not_started():
     (machine,) = MACHINES["volunteer"]
-    printed = squeezed(full(snapshot_at(machine, START, START, 1.0), Screen(80)))
+    printed = squeezed(full(snapshot_at(machine, START, START, 1.0), 80))
     assert "Einstein@Home 38% 25m" in printed
     assert re.search(r"\(1\) – – GPUGRID 3% .* \(not yet on", printed)
 

@@ -14,9 +14,11 @@ from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
+from accmon.output import lines
 from accmon.sources.demo import DemoSource
-from accmon.tui.drawing import grid, layout, lines, notes
-from accmon.tui.drawing.cards import cards_of
+from accmon.tui.drawing import notes
+from accmon.tui.drawing.device_grid import FORMS, DeviceGrid, arrange
+from accmon.tui.drawing.device_text import cards_of
 from accmon.tui.drawing.graphs import Graphs, bar, time_axis
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
 from tests.tui.view import Scripted, view_of
@@ -139,17 +141,19 @@ def test_the_time_axis_puts_each_label_at_its_time():
     assert [axis.index(each) for each in ("-10m", "-8m", "-2m", "now")] == [0, 20, 80, 97]
 
 
-@pytest.mark.parametrize("form", ["auto", *layout.FORMS])
+@pytest.mark.parametrize("form", ["auto", *FORMS])
 def test_every_size_and_count_names_each_owner_and_fits(form):
     for count in COUNTS:
         host_state = watched(box(count, second) for second in range(60))
         devices, graphs = host_state.latest.devices, Graphs(host_state.history, START + 59, 60)
         for columns, rows in SIZES:
-            arranged = layout.arrange(devices, columns, rows - 3, form, 0)
-            crowded = layout.arrange(devices, columns, rows - 3, form, 500)
+            arranged = arrange(devices, columns, rows - 3, form, 0)
+            crowded = arrange(devices, columns, rows - 3, form, 500)
             assert crowded[:3] == arranged[:3]
             assert arranged.height + arranged.strip_height <= rows - 3 - 3
-            drawn = grid.draw(cards_of(host_state.latest, devices), graphs, arranged, columns)
+            grid = DeviceGrid()
+            grid.show(cards_of(host_state.latest, devices), graphs, arranged)
+            drawn = grid.draw(columns)
             assert len(drawn) == arranged.height
             assert all(width(text) == len(styles) <= columns for text, styles in drawn)
             text = "\n".join(each for each, _ in drawn)

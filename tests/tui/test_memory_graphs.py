@@ -6,16 +6,16 @@ from itertools import product
 
 import pytest
 from msgspec.structs import replace
-from textual.geometry import Size
 
 from accmon.accounts.history import History
 from accmon.formatting.units import BLOCKS
 from accmon.model.device import Instance
+from accmon.output import lines
 from accmon.sources.base import Update
-from accmon.tui.drawing import layout, lines
+from accmon.tui.drawing.dashboard import Dashboard
+from accmon.tui.drawing.device_grid import FORMS
 from accmon.tui.drawing.graphs import Graphs
-from accmon.tui.screens.devices import DevicesScreen
-from accmon.tui.state import Preferences, State
+from accmon.tui.state import Preferences, ViewState
 from tests.snapshots import GIB, START, gpu, process, snapshot, write_recording
 from tests.tui.view import Scripted, view_of
 
@@ -77,15 +77,15 @@ def tick(second, count=1, kind="gpus", **more):
 
 def blocks_of(snapshots):
     """For each size and form, what the first screen draws of each device in view."""
-    state = State(Scripted(), Preferences())
+    state = ViewState(Scripted(), Preferences())
     state.apply(Update(snapshots))
-    page = DevicesScreen(state)
-    grid = next(iter(page.compose_body()))
-    for (width, height), state.form in product(SIZES, ("auto", *layout.FORMS)):
-        page.load(Size(width, height - 3))
-        shape = grid.arrangement
+    dashboard = Dashboard(state)
+    grid = dashboard.grid
+    for (width, height), state.form in product(SIZES, ("auto", *FORMS)):
+        dashboard.load(width, height - 3)
+        shape = grid.layout
         assert state.form != "auto" or not grid.count_out_of_view
-        rows, cells = grid.draw(width, shape.height)[shape.title_height :], width // shape.columns
+        rows, cells = grid.draw(width)[shape.title_height :], width // shape.columns
         for index in range(len(grid.cards) - grid.count_out_of_view):
             y, x = index // shape.columns * shape.row_height, index % shape.columns * cells
             own = rows[y : y + shape.row_height]

@@ -5,11 +5,10 @@ import random
 import pyte
 import pytest
 
-from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import PLAIN, STYLES
-from accmon.tui.drawing.patch import patch
+from accmon.output import lines
+from accmon.output.lines import PLAIN, STYLES, patch
 
-WIDTH, HEIGHT, LEFT, TOP = 40, 4, 3, 1
+WIDTH, HEIGHT = 40, 4
 
 
 def edited(chance, line, alphabet):
@@ -27,15 +26,15 @@ def painted(frame, color):
     """A run at a time, with no comparing of frames."""
     output = ""
     for y, line in enumerate(frame):
-        output += f"\x1b[{TOP + y + 1};{LEFT + 1}H"
+        output += f"\x1b[{y + 1};1H"
         for text, style in lines.runs(line):
-            sample = patch([("a", PLAIN)], [("b", style)], 0, 0, color)
+            sample = patch([("a", PLAIN)], [("b", style)], color)
             output += "\x1b[0m" + sample.removeprefix("\x1b[1;1H").partition("b")[0] + text
     return output + "\x1b[0m"
 
 
 def cells_after(output):
-    screen = pyte.Screen(WIDTH + 2 * LEFT, HEIGHT + 2 * TOP)
+    screen = pyte.Screen(WIDTH + 3, HEIGHT + 1)
     pyte.Stream(screen).feed(output)
     assert screen.cursor.attrs == screen.default_char
     return [[screen.buffer[y][x] for x in range(screen.columns)] for y in range(screen.lines)]
@@ -49,11 +48,11 @@ def test_patches_leave_what_a_whole_painting_would(alphabet, color):
     output = painted(frame, color)
     for _ in range(40):
         before, frame = frame, [edited(chance, line, alphabet) for line in frame]
-        output += patch(before, frame, LEFT, TOP, color)
+        output += patch(before, frame, color)
         assert cells_after(output) == cells_after(painted(frame, color))
 
 
 def test_only_the_changed_cells_are_sent():
     before, after = lines.span("GPU 0   41%          63°C"), lines.span("GPU 0   42%          64°C")
-    assert patch([before], [before], 0, 0, True) == ""
-    assert patch([before], [after], 0, 0, True) == "\x1b[1;10H2\x1b[12C4"
+    assert patch([before], [before], True) == ""
+    assert patch([before], [after], True) == "\x1b[1;10H2\x1b[12C4"

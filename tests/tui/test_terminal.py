@@ -22,8 +22,9 @@ ENTER_SCREEN, LEAVE_SCREEN = b"\x1b[?1049h", b"\x1b[?1049l"
 
 
 def live(machine, *options, **more):
+    """Once Textual has taken over from the first frame, which has no footer."""
     terminal = machine.terminal("--interval", "0.1", *options, **more)
-    terminal.wait_for("A100")
+    terminal.wait_for("A100", "q quit")
     return terminal
 
 
@@ -187,7 +188,7 @@ def test_ctrl_z_gives_the_shell_its_terminal_and_fg_takes_it_back(machine, drive
     terminal = Terminal(["bash", "--norc"], machine.env | {"PS1": "ready> "})
     machine.on_exit(terminal.close)
     terminal.send(f"({ACCMON} --interval 0.1; :)\r")
-    terminal.wait_for("A100")
+    terminal.wait_for("A100", "q quit")
     terminal.send("\x1a")
     terminal.wait_for("Stopped")
     assert terminal.received.rindex(LEAVE_SCREEN) > terminal.received.rindex(ENTER_SCREEN)
@@ -249,7 +250,7 @@ def test_it_can_be_ended_while_its_terminal_is_stalled(machine, driver, thread):
 def test_a_stalled_terminal_that_drops_ends_everything_with_no_signal(machine, driver):
     terminal = Terminal(["setsid", "--wait", ACCMON, "--interval", "0.1"], machine.env)
     machine.on_exit(terminal.close)
-    terminal.wait_for("A100")
+    terminal.wait_for("A100", "q quit")
     everything = descendants(terminal.process.pid)
     machine.on_exit(lambda: [each.kill() for each in everything if not is_gone(each.pid)])
     stall_until_blocked(terminal, driver)
@@ -292,22 +293,24 @@ def test_a_byte_that_is_not_utf_8_does_not_end_the_view(machine, driver):
     terminal.wait_for("No job has been seen")
 
 
-def altered(machine, change):
+def altered(machine, change, *options):
     """The command, after `change` has run in its process."""
     code = f"{change}\nfrom accmon.cli.main import run\nrun()"
-    terminal = Terminal([sys.executable, "-c", code, "--interval", "0.1"], machine.env)
+    terminal = Terminal([sys.executable, "-c", code, "--interval", "0.1", *options], machine.env)
     machine.on_exit(terminal.close)
     return terminal
 
 
 # As if a later Textual had renamed the attributes that accmon reads.
 WITHOUT_PRIVATE_ATTRIBUTES = """
-from accmon.tui import private
-private.getattr = lambda thing, name, default: getattr(thing, name + "_renamed", default)
+from accmon.tui import app, line_view
+def renamed(thing, name, default):
+    return getattr(thing, name + "_renamed", default)
+app.getattr = line_view.getattr = renamed
 """
 CRASH_ON_JOBS = """
 from accmon.tui.screens.jobs import JobsScreen
-def load(self, body):
+def load(self, width, height):
     command = "somebody's " + "secret"
     raise ValueError("a bug")
 JobsScreen.load = load

@@ -13,7 +13,6 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 from rich.style import Style
-from textual.geometry import Size
 
 from accmon.config import View
 from accmon.demo.machines import MACHINES
@@ -21,20 +20,15 @@ from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
-from accmon.output.job_columns import JobRow
-from accmon.output.process_columns import process_rows
+from accmon.output.columns import process_rows
 from accmon.sources.base import Update
 from accmon.sources.demo import DemoSource
-from accmon.tui import private
-from accmon.tui.screens.device import DeviceScreen
+from accmon.tui import line_view
+from accmon.tui.screens.details import DeviceScreen, JobScreen, ProcessScreen
 from accmon.tui.screens.devices import DevicesScreen
-from accmon.tui.screens.doctor import DoctorScreen
-from accmon.tui.screens.documents import EventsScreen, TopologyScreen
-from accmon.tui.screens.findings import FindingsScreen
-from accmon.tui.screens.job import JobScreen
+from accmon.tui.screens.documents import DoctorScreen, EventsScreen, FindingsScreen, TopologyScreen
 from accmon.tui.screens.jobs import JobsScreen
-from accmon.tui.screens.process import ProcessScreen
-from accmon.tui.state import Preferences, State
+from accmon.tui.state import Preferences, ViewState
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
 from tests.tui.view import Scripted, view_of
 
@@ -115,6 +109,26 @@ async def test_a_long_table_scrolls():
         assert "job300.py" in view.selection
         assert "-300 of 300" in view.text
         assert "job1.py" not in view.text
+
+
+async def test_a_click_moves_the_selection_between_the_devices_and_the_table():
+    async with view_of(Scripted(crowd())) as view:
+        await view.click("beta.py")
+        assert view.selection.startswith("0 101 ")
+        await view.click("1 Test GPU")
+        assert view.selection == "1 Test GPU"
+        # The host's strip lies between the two.
+        await view.click("GPUs")
+        assert view.selection == "1 Test GPU"
+        await view.click("alpha.py")
+        assert view.selection.startswith("0 100 ")
+
+
+async def test_the_overview_has_no_keys_for_work():
+    async with view_of(Scripted(crowd(), hosts=("node",))) as view:
+        for key in "k", "u", "U":
+            await view.press(key)
+            assert f"{key} does nothing here" in view.lines[-1]
 
 
 async def test_enter_opens_a_process_and_a_double_click_a_device():
@@ -294,20 +308,20 @@ def pages_of(state):
     yield from (DeviceScreen(state, each.id) for each in host_state.latest.devices[::7])
     yield from (ProcessScreen(state, each) for each in process_rows(host_state.latest)[::6])
     for account in list(host_state.accounts.jobs.values())[::3]:
-        yield JobScreen(state, JobRow(account, True, host_state.host, host_state.accounts))
+        yield JobScreen(state, host_state.host, account.job.id, "")
 
 
 @pytest.mark.parametrize("name", [*sorted(set(MACHINES) - {"lab"}), "hostile"])
 def test_every_page_of_every_machine_is_only_text_at_any_size(name):
-    state = State(Scripted(), Preferences())
+    state = ViewState(Scripted(), Preferences())
     for second in range(3):
         ticks = [snapshot_at(each, START, START + second, 1) for each in MACHINES.get(name, ())]
         state.apply(Update(ticks or [hostile(second + 1)]))
     for page in pages_of(state):
         drawn = []
         for columns, rows in (1, 1), (5, 60), (21, 6), (47, 3), (80, 24), (99, 30), (200, 60):
-            page.load(Size(columns, rows))
-            drawn += [line for each in page.compose_body() for line in each.draw(columns, rows)]
+            page.load(columns, rows)
+            drawn += page.draw(columns, rows)
         assert any(text.strip() for text, _ in drawn)
         assert all(text.isprintable() and len(text) == len(styles) for text, styles in drawn)
 
@@ -351,7 +365,7 @@ async def test_every_frame_fits_exactly_and_is_only_text(name):
 
 async def test_patches_leave_a_terminal_as_a_whole_repaint_would(monkeypatch):
     size, patches = (132, 38), []
-    monkeypatch.setattr(private, "terminal_writer", lambda app: patches.append)
+    monkeypatch.setattr(line_view, "terminal_writer", lambda app: patches.append)
 
     def painted(view):
         screen, console = pyte.Screen(*size), Console(color_system="standard", force_terminal=True)

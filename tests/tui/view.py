@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from queue import Empty, SimpleQueue
 
 from textual.strip import Strip
 
 from accmon.sources.base import Source, Update
 from accmon.tui.app import Monitor
-from accmon.tui.state import Preferences
+from accmon.tui.feed import Feed
+from accmon.tui.state import Preferences, ViewState
 from tests.terminal import PATIENCE
 
 
@@ -105,10 +106,11 @@ def has_arrived(app, source):
 
 @asynccontextmanager
 async def view_of(source, size=(120, 30), **preferences):
-    app = Monitor(source, Preferences(**preferences))
-    async with app.run_test(size=size) as pilot:
-        view = View(pilot)
-        await view.until(lambda: has_arrived(app, source))
-        app.show_frame()
-        await view.settle()
-        yield view
+    with closing(Feed(source)) as feed:
+        app = Monitor(ViewState(source, Preferences(**preferences)), feed)
+        async with app.run_test(size=size) as pilot:
+            view = View(pilot)
+            await view.until(lambda: has_arrived(app, source))
+            app.show_frame()
+            await view.settle()
+            yield view

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from accmon.accounts.findings.minutes import Minute, Past, Use
 from accmon.accounts.usage import Place
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.snapshot import Finding, FindingKind, Job, Snapshot
 from accmon.model.times import epoch, instant
 

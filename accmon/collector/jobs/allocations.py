@@ -13,7 +13,7 @@ from accmon.collector.jobs.schedulers import STEP_TITLE, Placement, gpus_in, pla
 from accmon.collector.jobs.slurm import Controller
 from accmon.collector.jobs.survey import Survey
 from accmon.collector.processes import ProcessTable, TrackedProcess
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.snapshot import Device, Job
 
 # These steps last exactly as long as their job.

@@ -1,4 +1,4 @@
-"""Graphs and bars on a fixed scale of 0 to 100%.
+"""Graphs and bars on a fixed scale of 0 to 100%, and plots: graphs with what explains them.
 
 In a graph a blank is unknown, and 0 is the lowest block. Solid blocks are a column's mean, and
 lighter glyphs reach up to its peak. Memory is drawn at its peak alone: a job fails on the most that
@@ -10,19 +10,39 @@ from typing import NamedTuple
 
 from accmon.accounts.history import History, Key
 from accmon.formatting import units
-from accmon.tui.drawing.lines import DIM, MEMORY, WARN, Line, span
+from accmon.output import lines
+from accmon.output.lines import BOLD, DIM, EMPTY, MEMORY, WARN, Line, span
 
+NEARLY_FULL_PERCENT = 95
 # History's cells are 0 for unknown, and otherwise the percentage plus 1.
 _UNKNOWN, _ZERO = 0, 1
 _PEAK = "░"
 # A single row has no room above its mean, so it marks only a peak that the mean all but hides.
 _SPIKE = "┊"
 _SPIKE_MEAN_PERCENT, _SPIKE_PEAK_PERCENT = 5, 30
-NEARLY_FULL_PERCENT = 95
 # In one row a block stands for a sixth of the memory, and a leak could hide within it. So the
 # highest columns are drawn above all that are this much lower, by one block if need be.
 _VISIBLE_RISE_PERCENT = 3
 _CELLS_A_TICK = 14
+_SCALE_CELLS = 4
+_ROWS_FOR_SCALE, _CELLS_FOR_SCALE = 3, 30
+
+
+class Plot(NamedTuple):
+    title: str
+    figure: str
+    key: Key
+    style: str
+    # What the top of the graph stands for, in the figure's unit.
+    full: float = 100
+    # After the figure.
+    aside: Line = EMPTY
+    # Why nothing is added to the graph now. It takes the place of a graph that is empty.
+    why_blank: str = ""
+
+    @property
+    def caption(self) -> Line:
+        return lines.join(lines.labelled(self.title, self.figure, BOLD), self.aside)
 
 
 class Graphs(NamedTuple):
@@ -34,12 +54,10 @@ class Graphs(NamedTuple):
 
     def draw(self, key: Key, width: int, height: int, style: str) -> list[Line]:
         if width <= 0:
-            return [span("")] * height
-        if style == MEMORY:
-            return list(
-                _memory_rows(self.history.columns(key, self.now, self.window, width).peaks, height)
-            )
+            return [EMPTY] * height
         means, peaks = self.history.columns(key, self.now, self.window, width)
+        if style == MEMORY:
+            return list(_memory_rows(peaks, height))
         columns = "".join(map(_column, means, peaks, [height] * width))
         return [(columns[row::height], style * width) for row in range(height)]
 
@@ -48,6 +66,68 @@ class Graphs(NamedTuple):
 
     def has_any(self, key: Key) -> bool:
         return any(self.history.columns(key, self.now, self.window, _CELLS_A_TICK).peaks)
+
+    def plot(self, plot: Plot, width: int, height: int, has_axis: bool = True) -> list[Line]:
+        """Exactly that size, with the caption on top, and the time axis as the last line."""
+        rows = max(height - 1 - int(has_axis), 1)
+        if plot.why_blank and not self.has_any(plot.key):
+            why = lines.wrapped(plot.why_blank, width, DIM, most=rows)
+            return lines.block([plot.caption, *why], width, height)
+        has_scale = rows >= _ROWS_FOR_SCALE and width >= _CELLS_FOR_SCALE and plot.full > 0
+        cells = width - _SCALE_CELLS if has_scale else width
+        drawn = self.draw(plot.key, cells, rows, plot.style)
+        if has_axis:
+            drawn.append(time_axis(self.window, cells))
+        if has_scale:
+            drawn = list(map(lines.join, _scale(plot, rows), drawn))
+        return [lines.fit(plot.caption, width), *drawn][:height]
+
+    def plots(self, wanted: list[Plot], width: int, height: int) -> list[Line]:
+        """Side by side, and equally wide."""
+        widths = lines.shares(width - lines.width(lines.GAP) * (len(wanted) - 1), len(wanted))
+        blocks = [self.plot(*each, height) for each in zip(wanted, widths, strict=True)]
+        return lines.side_by_side(blocks, lines.GAP)
+
+
+def block(percent: float) -> str:
+    """One cell of a sparkline."""
+    cell = min(round(percent), 100) + 1
+    return _column(cell, cell, 1)
+
+
+def bar(percent: float | None, width: int, style: str) -> Line:
+    """Empty for next to nothing, and full only for next to all. Blank where it is unknown."""
+    if percent is None or width <= 0:
+        return span(" " * width)
+    most = 2 * width if percent >= 99 else 2 * width - 1
+    whole, half = divmod(min(max(round(percent * width / 50), 0), most), 2)
+    rest = width - whole - half
+    return "━" * whole + "╸" * half + "─" * rest, style * (whole + half) + DIM * rest
+
+
+@lru_cache(maxsize=16)
+def time_axis(window: int, width: int) -> Line:
+    """How long ago, with each label starting at its time."""
+    parts = next((each for each in (6, 2) if width >= each * _CELLS_A_TICK), 1)
+    if parts == 6 and window == 600:
+        parts = 5
+    text = ""
+    for part in range(parts):
+        ago = units.duration(window - window * part // parts)
+        text = text.ljust(width * part // parts) + f"-{ago}"
+    return span(text.ljust(width - 3)[: max(width - 3, 0)] + "now"[: max(width, 0)], DIM)
+
+
+def _scale(plot: Plot, rows: int) -> list[Line]:
+    """For a graph of that many rows, and a blank for its time axis."""
+
+    def number(value: float) -> str:
+        return f"{value:.{1 if plot.style == MEMORY and value < 9.95 else 0}f}"
+
+    marks = {0: number(plot.full), rows - 1: "0"}
+    if rows >= 2 * _ROWS_FOR_SCALE + 1:
+        marks[rows // 2] = number(plot.full / 2)
+    return [span(f"{marks.get(row, ''):>3} "[:_SCALE_CELLS], DIM) for row in range(rows + 1)]
 
 
 def _eighths(cell: int, height: int) -> int:
@@ -95,32 +175,3 @@ def _memory_rows(peaks: bytes, height: int) -> tuple[Line, ...]:
         (columns[row::height], tips if row < tip_rows else MEMORY * len(peaks))
         for row in range(height)
     )
-
-
-def block(percent: float) -> str:
-    """One cell of a sparkline."""
-    cell = min(round(percent), 100) + 1
-    return _column(cell, cell, 1)
-
-
-def bar(percent: float | None, width: int, style: str) -> Line:
-    """Empty for next to nothing, and full only for next to all. Blank where it is unknown."""
-    if percent is None or width <= 0:
-        return span(" " * width)
-    most = 2 * width if percent >= 99 else 2 * width - 1
-    whole, half = divmod(min(max(round(percent * width / 50), 0), most), 2)
-    rest = width - whole - half
-    return "━" * whole + "╸" * half + "─" * rest, style * (whole + half) + DIM * rest
-
-
-@lru_cache(maxsize=16)
-def time_axis(window: int, width: int) -> Line:
-    """How long ago, with each label starting at its time."""
-    parts = next((each for each in (6, 2) if width >= each * _CELLS_A_TICK), 1)
-    if parts == 6 and window == 600:
-        parts = 5
-    text = ""
-    for part in range(parts):
-        ago = units.duration(window - window * part // parts)
-        text = text.ljust(width * part // parts) + f"-{ago}"
-    return span(text.ljust(width - 3)[: max(width - 3, 0)] + "now"[:width], DIM)

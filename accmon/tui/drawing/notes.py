@@ -1,48 +1,38 @@
-"""What a screen says where its numbers are missing, old or not to be trusted."""
+"""What a screen says where its numbers are missing, old, hidden or not to be trusted."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from accmon.accounts.hosts import HostState
 from accmon.formatting import units
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
+from accmon.model.filters import Filters
 from accmon.model.snapshot import Device
 from accmon.model.text import clean
-from accmon.output import phrases
-from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import BAD, DIM, PLAIN, WARN, Line, span
-
-# A text, and its style.
-Note = tuple[str, str]
+from accmon.output import lines, wording
+from accmon.output.lines import BAD, BADGE, DIM, WARN, Line, span
+from accmon.output.wording import Note
+from accmon.tui.drawing.device_text import DeviceCard, has_failed
 
 _MOST_LINES_A_NOTE = 3
 _HOW_TO_READ = lines.join(span(" f", lines.TITLE), span(" more", DIM))
 
 
-def has_failed(device: Device) -> bool:
-    """A state that this accmon does not know counts as a failure."""
-    return device.state not in ("ok", "asleep")
+def under_devices(cards: Sequence[DeviceCard], form: str) -> list[Note]:
+    """What the form has no room to say, each once, the gravest first."""
+    devices = [card.device for card in cards]
+    # A panel says its own notes, but a failure's cause and fix may not fit beside its graphs.
+    about = filter(has_failed, devices) if form == "panels" else devices
+    return wording.gravest_first(wording.notes_of_all(about) + of_findings(cards))
 
 
-def of_device(device: Device) -> list[Note]:
-    """The gravest first."""
-    return [(text, lines.TONES[severity]) for severity, text in phrases.device_notes(device)]
-
-
-def of_devices(devices: Iterable[Device]) -> list[Note]:
-    """Each once, after the devices that it is about."""
-    about: dict[Note, list[Device]] = {}
-    for device in devices:
-        for note in of_device(device):
-            about.setdefault(note, []).append(device)
-    return [(f"{named(each)}: {text}", style) for (text, style), each in about.items()]
-
-
-def gravest_first(note: Note) -> tuple[bool, bool]:
-    return note[1] != BAD, note[1] == PLAIN
-
-
-def has_problem(device: Device) -> bool:
-    return any(style in (BAD, WARN) for _, style in of_device(device))
+def of_findings(cards: Sequence[DeviceCard]) -> list[Note]:
+    found = []
+    for finding in dict.fromkeys(each for card in cards for each in card.findings):
+        places = [card for card in cards if finding in card.findings]
+        owners = (o for o in places[0].owners if o.job and finding in o.job.findings)
+        whose = next((f", {each.user} {each.name}" for each in owners), "")
+        found.append((clean(f"{named(c.device for c in places)}{whose}: {finding.summary}"), WARN))
+    return found
 
 
 def fitted(notes: list[Note], width: int, room: int) -> list[Line]:
@@ -68,7 +58,7 @@ def fitted(notes: list[Note], width: int, room: int) -> list[Line]:
 def failures(devices: Iterable[Device]) -> list[str]:
     texts = []
     for device in filter(has_failed, devices):
-        _, state_and_cause = phrases.device_notes(device)[0]
+        state_and_cause, _ = wording.device_notes(device)[0]
         texts.append(f"{clean(device.label)} is {state_and_cause}")
     return texts
 
@@ -91,3 +81,19 @@ def troubles(host_state: HostState, devices: Iterable[Device], width: int) -> li
     """The host's outage, or else the failures among these devices."""
     texts = [reason] if (reason := outage(host_state)) else failures(devices)
     return [line for text in texts for line in lines.paragraph(text, width, BAD)]
+
+
+def filter_line(
+    filters: Filters, search: str, only_user: str | None, **counts: tuple[int, int]
+) -> list[Line]:
+    """Says which filters are on. For each noun, `counts` has how many are shown and exist."""
+    names = [f"/{search}"] if search else []
+    for key, values in filters._asdict().items():
+        if values:
+            names.append(f"--{key[:-1]} {','.join(map(str, values))}")
+    if only_user:
+        names.append(f"only {only_user}'s (u)")
+    if not names:
+        return []
+    hidden = [f"{n - shown} of {n} {noun}" for noun, (shown, n) in counts.items() if shown < n]
+    return [span(clean(f" Hiding {' and '.join(hidden) or 'nothing'}: {', '.join(names)} "), BADGE)]

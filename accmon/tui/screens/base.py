@@ -1,6 +1,5 @@
-"""What every page has: the header, the tabs, a replay's timeline, the footer, and their keys."""
+"""What every page has: its frame, its footer and its common keys. And a page of text."""
 
-import time
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from typing import ClassVar
@@ -8,22 +7,16 @@ from typing import ClassVar
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import ActiveBinding, Binding, BindingType
-from textual.containers import Horizontal, Vertical
 from textual.geometry import Size
 from textual.screen import Screen
-from textual.widgets import Static
+from textual.widgets import Footer, Static
 
-from accmon.formatting import units
 from accmon.model.text import clean
-from accmon.tui.drawing import lines
-from accmon.tui.drawing.lines import Line
-from accmon.tui.state import State
-from accmon.tui.widgets.footer import KeyHints
-from accmon.tui.widgets.header import Header, Status, TabBar
-from accmon.tui.widgets.line_view import LineView, redraw_all
-from accmon.tui.widgets.timeline import Timeline
+from accmon.output.lines import Line
+from accmon.tui.drawing import bars
+from accmon.tui.line_view import LineView
+from accmon.tui.state import ViewState
 
-_SLOW_LOAD_SECONDS = 0.03
 # More rows than any list has.
 _ALL_ROWS = 1 << 30
 # Why a key that works elsewhere does nothing on a page.
@@ -45,10 +38,10 @@ def bind(keys: str, action: str, hint: str = "") -> Binding:
 
 
 class Page(Screen[None], inherit_bindings=False):
-    """A subclass puts its widgets in `compose_body`, and gives them their data in `load`."""
+    """A subclass takes in its data in `load`, and gives the lines of its body in `draw`."""
 
     AUTO_FOCUS = ""
-    HAS_GRAPHS = True
+    HAS_GRAPHS = False
     # False for a page that opens on top of a tab.
     IS_TAB = True
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -74,26 +67,31 @@ class Page(Screen[None], inherit_bindings=False):
         bind("end", "move_to_end(1)"),
     ]
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ViewState) -> None:
         super().__init__()
         self.state = state
+        self._view = LineView(state.preferences.color)
         self._message = Static(id="message", markup=False)
         self._hints_in_footer: dict[str, str] = {}
-        self._loaded_for: Size | None = None
-        # The CPU time of the last `load`, which is long only for the jobs of a whole cluster.
-        self.load_seconds = 0.0
+        # The terminal's size at the last `load`. The page keeps to it until the next.
+        self._loaded_for = Size()
 
     # What a subclass provides
 
-    def compose_body(self) -> ComposeResult:
-        raise NotImplementedError
+    def load(self, width: int, height: int) -> None:
+        """Take in what the state holds now, for a body of that size."""
 
-    def load(self, body: Size) -> None:
-        """Give the widgets what the state holds now."""
+    def draw(self, width: int, height: int) -> list[Line]:
+        """The body. It is padded or cut to that size."""
+        raise NotImplementedError
 
     def move(self, rows: int) -> None:
         """Move the selection, or scroll."""
         raise NotImplementedError
+
+    def click(self, x: int, y: int) -> bool:
+        """In the body. Whether it has selected something."""
+        return False
 
     @property
     def place(self) -> object:
@@ -110,8 +108,7 @@ class Page(Screen[None], inherit_bindings=False):
 
     def remarks(self) -> list[Line]:
         """For the space beside the tabs."""
-        window = lines.labelled("graphs", units.duration(self.state.window))
-        return [window] if self.HAS_GRAPHS else []
+        return [bars.window_remark(self.state)] if self.HAS_GRAPHS else []
 
     def hints(self) -> dict[str, str]:
         """By action, the footer's words that differ from BINDINGS just now. "" hides a key."""
@@ -120,6 +117,8 @@ class Page(Screen[None], inherit_bindings=False):
             hints["leave"] = "quit" if state.open_host is None else "hosts"
         else:
             hints["leave"] = "back"
+        if not state.may_signal:
+            hints |= {"signal": "", "tag": ""}
         if state.paused:
             hints["pause"] = "resume"
         if state.playback and not state.playback.playing:
@@ -129,54 +128,40 @@ class Page(Screen[None], inherit_bindings=False):
     # Drawing
 
     def compose(self) -> ComposeResult:
-        yield Header(self.state)
-        with Horizontal(id="tab-row"):
-            yield TabBar(self.state)
-            yield Status(self.state, self.remarks)
-        with Vertical(id="body"):
-            yield from self.compose_body()
-        if self.state.playback:
-            yield Timeline(self.state, self.state.playback)
-        yield KeyHints()
+        yield self._view
+        yield _KeyHints()
         yield self._message
 
     @property
     def body_size(self) -> Size:
-        """Known before Textual's layout, so that the body can be shared out in one pass."""
-        width, height = self.app.size
-        return Size(width, max(height - (4 if self.state.playback else 3), 0))
-
-    def on_mount(self) -> None:
-        self._line_views = list(self.query(LineView))
-        # A new layout changes which rows are in view, and the status and footer say so.
-        self.screen_layout_refresh_signal.subscribe(self, lambda _: self.redraw())
+        width, height = self._loaded_for
+        return Size(width, bars.body_height(self.state, height))
 
     def on_screen_resume(self, event: events.ScreenResume) -> None:
         # The styles never change, and applying them again would be a sixth of a switch's time.
         event.refresh_styles = False
-        for view in self._line_views:
-            view.repaint()
-        # A slow page answers the key with the rows that it had, and the next frame loads it.
-        if self.load_seconds < _SLOW_LOAD_SECONDS or not self.state.is_live_cluster:
-            self.reload()
-        else:
-            self.redraw()
+        self._view.repaint()
+        self.reload()
 
     def on_resize(self) -> None:
         # Textual also sends this whenever the screen comes back into view.
-        if self._loaded_for != self.body_size:
-            self.reload()
+        self.load_for_size()
         self.refresh_bindings()
 
+    def load_for_size(self) -> None:
+        """Load it, unless it has been loaded for the terminal's size."""
+        if self._loaded_for != self.app.size:
+            self.reload()
+
     def reload(self) -> None:
-        if self.is_mounted:
-            began, self._loaded_for = time.thread_time(), self.body_size
-            self.load(self.body_size)
-            self.load_seconds = time.thread_time() - began
-            self.redraw()
+        self._loaded_for = self.app.size
+        self.load(*self.body_size)
+        self.redraw()
 
     def redraw(self) -> None:
-        redraw_all(self._line_views)
+        body, (width, height) = self.draw(*self.body_size), self._loaded_for
+        frame = bars.frame(self.state, body, self.remarks(), width, height)
+        self._view.show(frame, Size(width, len(frame)))
         if (hints := self.hints()) != self._hints_in_footer:
             self._hints_in_footer = hints
             self.refresh_bindings()
@@ -207,7 +192,7 @@ class Page(Screen[None], inherit_bindings=False):
             del bindings[-4 if len(bindings) > 3 and bindings[-3].description == "resume" else -3]
         return {each.key: active[each.key]._replace(binding=each) for each in bindings}
 
-    # Keys
+    # Keys and the mouse
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return self.state.playback is not None or not action.startswith("replay_")
@@ -234,7 +219,7 @@ class Page(Screen[None], inherit_bindings=False):
         before = self.place
         self.move(rows)
         self.redraw()
-        if rows and self.place == before and not (self._message.display or self.is_typing):
+        if self.place == before and not (self._message.display or self.is_typing):
             self.say(f"This is the {'end' if rows > 0 else 'top'}.")
 
     def action_move_page(self, direction: int) -> None:
@@ -242,6 +227,17 @@ class Page(Screen[None], inherit_bindings=False):
 
     def action_move_to_end(self, direction: int) -> None:
         self.action_move(direction * _ALL_ROWS)
+
+    def on_click(self, event: events.Click) -> None:
+        x, y, (width, height) = event.screen_x, event.screen_y, self.body_size
+        if y == bars.TABS_ROW and (tab := bars.tab_at(self.state, x)) is not None:
+            self.app.simulate_key(str(tab + 1))
+        elif 0 <= y - bars.BODY_ROW < height:
+            if self.click(x, y - bars.BODY_ROW) and event.chain > 1:
+                self.app.simulate_key("enter")
+            self.redraw()
+        elif y - bars.BODY_ROW == height and self.state.playback:
+            bars.click_timeline(self.state.playback, x, width)
 
     def on_mouse_scroll_up(self) -> None:
         self.move(-1)
@@ -278,6 +274,53 @@ class Page(Screen[None], inherit_bindings=False):
                 playback.seek(marks[at])
             else:
                 self.say(f"There is no {'later' if direction > 0 else 'earlier'} event.")
+
+
+class DocumentPage(Page):
+    """Text that scrolls."""
+
+    def __init__(self, state: ViewState) -> None:
+        super().__init__(state)
+        self._top = self._last_top = 0
+
+    def content(self, width: int, height: int) -> list[Line]:
+        """All of it, however much fits in `height`."""
+        raise NotImplementedError
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        text = self.content(width, height)
+        self._last_top = max(len(text) - height, 0)
+        self._top = min(self._top, self._last_top)
+        return text[self._top :]
+
+    def move(self, rows: int) -> None:
+        if not self._last_top:
+            self.say("All of this page is in view.")
+        self._top = max(min(self._top + rows, self._last_top), 0)
+
+    @property
+    def place(self) -> object:
+        return self._top
+
+    def hints(self) -> dict[str, str]:
+        return super().hints() | {"move(1)": "scroll" if self._last_top else ""}
+
+
+class _KeyHints(Footer):
+    _hints: tuple[tuple[str, str], ...] | None = None
+
+    def bindings_changed(self, screen: Screen[object]) -> None:
+        """Textual builds the footer anew on each change of screen, even for the same keys."""
+        if not screen.is_active:
+            # The application's keys are then those of the page that covers this one.
+            return
+        hints = tuple(
+            (key, each.binding.description) for key, each in screen.active_bindings.items()
+        )
+        if hints != self._hints:
+            # Textual itself does nothing while the terminal's window is not in focus.
+            self._hints = hints if self.app.app_focus else None
+            super().bindings_changed(screen)
 
 
 def _footer_cells(binding: Binding) -> int:

@@ -1,5 +1,6 @@
-"""Asks before a signal is sent, and lists every process that it would go to."""
+"""Signals: which processes one may go to, and the dialog that lists them and asks."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 from textual import events
@@ -15,16 +16,52 @@ from accmon.formatting.commands import differences
 from accmon.formatting.text import fit, shorten, wrap
 from accmon.formatting.text import width as cells_of
 from accmon.formatting.words import plural
-from accmon.model.snapshot import Process
+from accmon.model.snapshot import Process, Snapshot
 from accmon.model.text import clean
-from accmon.output.process_columns import short_command_of
-from accmon.tui.screens.base import bind
+from accmon.output.wording import short_command_of, why_missing
+from accmon.tui.screens.base import Page, bind
 
+SIGNAL_KEY = bind("k,f9", "signal", "k signal")
 _WIDEST_TEXT = 74
 # What the dialog's frame, its question, its choices and the footer take.
 _OTHER_CELLS, _OTHER_ROWS = 4, 9
 _LINES_FOR_ONE = 3
 _HINT = "y sends, Esc cancels"
+
+
+async def ask_to_signal(page: Page, processes: Iterable[Process], why_none: str) -> None:
+    """Open the dialog, or say on the page why not."""
+    targets = list({each.pid: each for each in processes}.values())
+    unsure = next((each for each in targets if each.started is None), None)
+    if not page.state.is_local:
+        page.say("No signals: these are not this machine's live processes.")
+    elif not page.state.may_signal:
+        page.say("No signals: --readonly is on.")
+    elif not targets:
+        page.say(why_none)
+    elif unsure:
+        page.say(f"No signal for {unsure.pid}: {why_missing(unsure, 'started')}.")
+    else:
+        await page.app.push_screen(SignalDialog(targets), lambda outcome: page.say(outcome or ""))
+
+
+def processes_of_job(whole: Snapshot | None, job_id: str | None) -> list[Process]:
+    """Those on a device, after the launcher that would otherwise start them again.
+
+    The top process of a scheduler's job, a container or a task is not the user's to end.
+    """
+    if whole is None or job_id is None:
+        return []
+    found = [each for each in whole.processes if each.job == job_id]
+    job = next((each for each in whole.jobs if each.id == job_id), None)
+    if job is None or job.kind != "process" or any(each.pid == job.pid for each in found):
+        return found
+    labels = (label.partition(" ") for each in found for label in each.parents)
+    name = next((name for pid, _, name in labels if pid == str(job.pid)), None)
+    if name is None or job.pid is None or job.started is None:
+        return found
+    command = f"{name} (the launcher)"
+    return [Process(job.pid, "", "C", user=job.user, command=command, started=job.started), *found]
 
 
 class SignalDialog(ModalScreen[str], inherit_bindings=False):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.frameworks import verdicts
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment

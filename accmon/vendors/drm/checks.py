@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 
 from accmon import system
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.frameworks import builds, environments, trial, verdicts
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment

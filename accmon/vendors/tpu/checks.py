@@ -2,7 +2,7 @@
 
 import os
 
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.frameworks import builds, environments, trial, verdicts
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 
 from accmon import system
-from accmon.formatting.devices import named
-from accmon.formatting.words import plural
+from accmon.formatting.words import named, plural
 from accmon.model.checks import Fix, Request, Result, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci

@@ -4,7 +4,7 @@ import os
 import re
 
 from accmon import system
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.checks import Fix, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system.files import system_path

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.frameworks import builds, environments, trial, verdicts
 from accmon.frameworks.builds import Build
 from accmon.frameworks.environments import Environment

@@ -4,7 +4,7 @@ from functools import partial
 
 from accmon import system
 from accmon.formatting import units
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.checks import Fix, Request, Result, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.vendors.judging import judge_reading

@@ -6,7 +6,7 @@ import struct
 
 from accmon import system
 from accmon.formatting import units
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.model.checks import Fix, Request, Result, as_root
 from accmon.model.snapshot import Device, Snapshot
 from accmon.system import pci

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator
 
 from accmon import system
-from accmon.formatting.devices import named
-from accmon.formatting.words import plural
+from accmon.formatting.words import named, plural
 from accmon.model.checks import Effect, Fix, Request, Result
 from accmon.model.snapshot import Device, Snapshot
 from accmon.vendors.judging import about, by_device

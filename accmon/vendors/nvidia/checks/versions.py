@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.formatting.devices import named
+from accmon.formatting.words import named
 from accmon.frameworks import environments
 from accmon.frameworks.environments import Environment
 from accmon.model.checks import Fix, Request, Result

@@ -83,7 +83,7 @@ class _MachineChecks:
         return [replace(each, result=renamed(each.result)) for each in outcome]
 
 
-class Reports:
+class DoctorCache:
     def __init__(self, filters: Filters, is_local: bool) -> None:
         self._filters, self._is_local = filters, is_local
         # Whether this machine's whole report is on the screen, and not only a count of its alarms.

@@ -1,0 +1,264 @@
+"""Styled text, for what is printed and for the live view: a `Line`, and its escape sequences.
+
+A line is its text, and beside it one style letter for each character. Two parallel strings are
+cheap to join, cut and compare, which is most of what a tick of the view does.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from accmon.formatting import text as cells
+
+Line = tuple[str, str]
+
+PLAIN, BOLD, DIM = " ", "b", "d"
+GOOD, WARN, BAD, ACCENT = "g", "y", "r", "c"
+TITLE, ALERT, SELECTED, BADGE = "C", "R", "s", "Y"
+FREE, HELD, TAGGED = "G", "m", "t"
+# A table's titles, which are also the rule above its rows, and the title that it is sorted by.
+HEADING, SORTED = "h", "H"
+# Graphs have letters of their own, so that a selected row can leave them as they are.
+LOAD, MEMORY, HEAT, POWER, FADED, HOST = GRAPH_STYLES = "1", "2", "3", "4", "5", "6"
+
+# The terminal's own 16 colours and default background, so that any light or dark theme fits.
+# Each is (attributes, colour).
+STYLES = {
+    PLAIN: ("", ""),
+    BOLD: ("bold", ""),
+    DIM: ("dim", ""),
+    GOOD: ("", "green"),
+    WARN: ("", "yellow"),
+    BAD: ("", "red"),
+    ACCENT: ("", "cyan"),
+    TITLE: ("bold", "cyan"),
+    ALERT: ("bold", "red"),
+    SELECTED: ("reverse", "cyan"),
+    BADGE: ("reverse", "yellow"),
+    HEADING: ("underline", ""),
+    SORTED: ("bold underline", "cyan"),
+    FREE: ("bold", "green"),
+    HELD: ("", "magenta"),
+    TAGGED: ("bold", "yellow"),
+    LOAD: ("", "green"),
+    MEMORY: ("", "blue"),
+    HEAT: ("", "yellow"),
+    POWER: ("", "magenta"),
+    FADED: ("dim", ""),
+    HOST: ("", "cyan"),
+}
+# By a verdict's tone.
+TONES = {"good": GOOD, "warn": WARN, "plain": PLAIN}
+
+EMPTY: Line = ("", "")
+SPACE: Line = (" ", PLAIN)
+GAP: Line = ("  ", PLAIN * 2)
+
+_ANSI_CODES = {"bold": "1", "dim": "2", "underline": "4", "reverse": "7"}
+_ANSI_CODES |= {"red": "31", "green": "32", "yellow": "33", "blue": "34"}
+_ANSI_CODES |= {"magenta": "35", "cyan": "36"}
+_SAME_LETTERS = re.compile(r"(.)\1*")
+# Matches in a string that has a 0 for each unchanged cell. Up to four
+# unchanged cells are written again, since moving the cursor over them costs as much.
+_CHANGED_CELLS = re.compile(r"[^\0]+(?:\0{1,4}[^\0]+)*")
+
+
+def span(text: str, style: str = PLAIN) -> Line:
+    return text, style * len(text)
+
+
+def labelled(label: str, value: str, style: str = PLAIN) -> Line:
+    return f"{label} {value}", DIM * (len(label) + 1) + style * len(value)
+
+
+def join(*parts: Line) -> Line:
+    text = styles = ""
+    for part in parts:
+        text += part[0]
+        styles += part[1]
+    return text, styles
+
+
+def apart(parts: Iterable[Line], gap: Line = GAP) -> Line:
+    """The parts that are not empty, with a gap between each two."""
+    texts, styles = [], []
+    for text, style in parts:
+        if text:
+            texts.append(text)
+            styles.append(style)
+    return gap[0].join(texts), gap[1].join(styles)
+
+
+def runs(line: Line) -> Iterator[tuple[str, str]]:
+    """Each stretch of text that has one style, with that style's letter."""
+    text, styles = line
+    return ((text[run.start() : run.end()], run[1]) for run in _SAME_LETTERS.finditer(styles))
+
+
+def in_ascii(line: Line) -> Line:
+    text = cells.to_ascii(line[0])
+    if len(text) == len(line[0]):
+        return text, line[1]
+    return join(*(span(cells.to_ascii(part), style) for part, style in runs(line)))
+
+
+# Fitting
+
+
+def width(line: Line) -> int:
+    return cells.width(line[0])
+
+
+def fit(line: Line, count: int) -> Line:
+    """Exactly `count` cells: padded, or cut with an ellipsis."""
+    text, styles = line
+    if (spare := count - cells.width(text)) >= 0:
+        return (text + " " * spare, styles + PLAIN * spare) if spare else line
+    text = cells.fit(text, max(count, 0))
+    return text, styles[: len(text)].ljust(len(text))
+
+
+def padded(lines: list[Line], height: int) -> list[Line]:
+    """Exactly `height` lines."""
+    return lines[:height] + [EMPTY] * (height - len(lines))
+
+
+def block(lines: list[Line], count: int, height: int) -> list[Line]:
+    """Exactly `height` lines of `count` cells."""
+    return [fit(line, count) for line in padded(lines, height)]
+
+
+def spread(left: Line, right: Line, count: int, filler: Line = SPACE) -> Line:
+    """The two at the ends of `count` cells. `right` gives way if both do not fit."""
+    spare = count - width(left) - width(right)
+    if spare < 1:
+        right, spare = EMPTY, count - width(left)
+    if spare < 0:
+        return fit(left, count)
+    return left[0] + filler[0] * spare + right[0], left[1] + filler[1] * spare + right[1]
+
+
+def as_many_as_fit(parts: Iterable[Line], count: int) -> Line:
+    kept, used = [], -width(GAP)
+    for part in parts:
+        if (used := used + width(GAP) + width(part)) > count:
+            break
+        kept.append(part)
+    return apart(kept)
+
+
+def flowed(parts: Iterable[Line], count: int | None) -> list[Line]:
+    """Parts of one style each, side by side on as many lines as they need. None is no limit."""
+    if count is None:
+        return [apart(parts)]
+    lines: list[Line] = []
+    for text, styles in parts:
+        if lines and width(longer := apart((lines[-1], (text, styles)))) <= count:
+            lines[-1] = longer
+        else:
+            lines += wrapped(text, count, styles[:1])
+    return lines
+
+
+def wrapped(text: str, count: int, style: str = PLAIN, most: int | None = None) -> list[Line]:
+    """The last of `most` lines holds all the rest, for `fit` to cut."""
+    texts = cells.wrap(text, max(count, 1))
+    if most and len(texts) > most:
+        texts[most - 1 :] = [" ".join(texts[most - 1 :])]
+    return [span(each, style) for each in texts]
+
+
+def paragraph(text: str, count: int, style: str = PLAIN) -> list[Line]:
+    """Wrapped, with a margin of one cell on each side."""
+    return indented(wrapped(text, count - 2, style))
+
+
+def hanging(lead: Line, lines: list[Line]) -> list[Line]:
+    """The first line after `lead`, and the others under the first."""
+    return [join(lead, lines[0]), *indented(lines[1:], width(lead))]
+
+
+def indented(lines: Iterable[Line], by: int = 1) -> list[Line]:
+    return [(" " * by + text, PLAIN * by + styles) for text, styles in lines]
+
+
+def side_by_side(blocks: list[list[Line]], gap: Line = EMPTY) -> list[Line]:
+    """The blocks' lines must already have their widths, and be equally many."""
+    return [apart(parts, gap) for parts in zip(*blocks, strict=True)]
+
+
+def shares(total: int, count: int) -> list[int]:
+    """`count` sizes that add up to `total`, as equal as can be."""
+    return [max(total + at, 0) // count for at in range(count)]
+
+
+# Writing
+
+
+def as_text(lines: Iterable[Line], styled: bool = False) -> str:
+    """To be printed. Unless `styled`, it has no escape sequence."""
+    texts = (_with_sequences(line) if styled else line[0] for line in lines)
+    return "".join(f"{text.rstrip()}\n" for text in texts)
+
+
+def patch(before: list[Line], after: list[Line], color: bool) -> str:
+    """What turns one frame into another of its size, on a terminal that shows the first.
+
+    Textual resends a changed line from its left edge. On 8 busy GPUs that is 11.8 kB a second, and
+    the limit is 4. Sending only the changed cells takes 2.2.
+    """
+    output, current = [], PLAIN
+    for y, (old, new) in enumerate(zip(before, after, strict=True)):
+        if old == new:
+            continue
+        text, styles = new
+        spans = _changed_spans(old, new)
+        cursor = spans[0][0]
+        output.append(f"\x1b[{y + 1};{cursor + 1}H")
+        for start, end in spans:
+            if start > cursor:
+                output.append(f"\x1b[{start - cursor}C")
+            while start < end:
+                style = styles[start]
+                cursor = end - len(styles[start:end].lstrip(style))
+                if style != current:
+                    output.append(_switch_to(current := style, color))
+                output.append(text[start:cursor])
+                start = cursor
+    if current != PLAIN:
+        output.append(_switch_to(PLAIN, color))
+    return "".join(output)
+
+
+def _with_sequences(line: Line) -> str:
+    return "".join(
+        f"\x1b[{';'.join(_codes(style, True))}m{text}\x1b[0m"
+        if style != PLAIN and text.strip()
+        else text
+        for text, style in runs(line)
+    )
+
+
+@cache
+def _switch_to(style: str, color: bool) -> str:
+    return f"\x1b[{';'.join(['0', *_codes(style, color)])}m"
+
+
+def _codes(style: str, color: bool) -> list[str]:
+    attributes, name = STYLES[style]
+    return [_ANSI_CODES[word] for word in f"{attributes} {name if color else ''}".split()]
+
+
+def _changed_spans(old: Line, new: Line) -> list[tuple[int, int]]:
+    if not (cells.is_narrow(old[0]) and cells.is_narrow(new[0])):
+        # Where characters and cells do not go one to one, only the whole line is safe.
+        return [(0, len(new[0]))]
+    # Whole numbers compare 4 times as fast as cells.
+    bits = 0
+    for one, other in zip(old, new, strict=True):
+        if one != other:
+            before = int.from_bytes(one.encode("utf-16"), "little")
+            bits |= before ^ int.from_bytes(other.encode("utf-16"), "little")
+    # The byte order marks have cancelled out to a first character.
+    differences = bits.to_bytes(2 * len(new[0]) + 2, "little").decode("utf-16")[1:]
+    return [each.span() for each in _CHANGED_CELLS.finditer(differences)]

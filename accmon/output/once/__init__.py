@@ -1,1 +1,0 @@
-"""The text of `accmon --once`."""
