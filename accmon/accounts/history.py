@@ -78,10 +78,10 @@ class History:
     def traces(self, tier: int) -> list[Trace]:
         tracks = {}
         for (what, id), series in self._series.items():
-            tracks[what, id] = series.peaks.tracks[tier]
+            tracks[what, id] = series.peaks[tier]
             if tier:
                 series.summarise_newest()
-                tracks[_MEANS + what, id] = series.means.tracks[tier]
+                tracks[_MEANS + what, id] = series.means[tier]
         return [
             Trace(key, tier, track.first, bytes(track.cells))
             for key, track in tracks.items()
@@ -93,29 +93,45 @@ class History:
             what, id = trace.key
             series = self._series[what.removeprefix(_MEANS), id]
             if trace.tier:
-                tiers = series.means if what.startswith(_MEANS) else series.peaks
-                tiers.put(trace.tier, trace.first, trace.cells)
+                tracks = series.means if what.startswith(_MEANS) else series.peaks
+                tracks[trace.tier].put(trace.first, trace.cells)
             else:
                 series.put_seconds(trace.first, trace.cells)
 
 
 class _Track(Struct, gc=False):
-    """The cells of one tier, numbered from the epoch."""
+    """One tier of a series' peaks or of its means. Its cells are numbered from the epoch."""
 
-    keep: int
-    # Gives a cell from its old value and its new one.
+    tier: int
+    # Makes one of its cells from those of the finer tier.
+    summary: Callable[[bytes], int]
+    # Makes a cell from its old value and its new one.
     join: Callable[[int, int], int]
+    coarser: tuple["_Track", ...] = ()
     first: int = 0
     cells: bytearray = field(default_factory=bytearray)
 
-    def put(self, first: int, cells: bytes) -> bytes:
+    def put(self, first: int, cells: bytes) -> None:
+        """Into this tier, and their summaries into the coarser ones."""
+        if not self.coarser:
+            self.write(first, cells)
+            return
+        end, ratio = first + len(cells), TIERS[self.tier + 1][0] // TIERS[self.tier][0]
+        # A mean is taken anew from all of its cells, also those that came earlier.
+        before, after = self.get(first - first % ratio, first), self.get(end, end + -end % ratio)
+        cells = before + self.write(first, cells) + after
+        spans = _even_spans(len(cells), ratio)
+        for track in self.coarser:
+            track.put(first // ratio, _summaries(track.summary, cells, spans))
+
+    def write(self, first: int, cells: bytes) -> bytes:
         """Return the cells as they were joined with the old ones, even those too old to keep."""
-        end = self.first + len(self.cells)
+        end, keep = self.first + len(self.cells), TIERS[self.tier][1]
         if first == end:
             self.cells += cells
-        elif not self.cells or first - end > self.keep:
+        elif not self.cells or first - end > keep:
             self.first, self.cells = first, bytearray(cells)
-        elif end - (first + len(cells)) <= self.keep:
+        elif end - (first + len(cells)) <= keep:
             if first < self.first:
                 self.cells[:0] = bytes(self.first - first)
                 self.first = first
@@ -123,7 +139,7 @@ class _Track(Struct, gc=False):
             span = slice(first - self.first, first - self.first + len(cells))
             overlap = bytes(map(self.join, self.cells[span].rstrip(b"\0"), cells))
             self.cells[span] = cells = overlap + cells[len(overlap) :]
-        if (extra := len(self.cells) - self.keep) > 0:
+        if (extra := len(self.cells) - keep) > 0:
             del self.cells[:extra]
             self.first += extra
         return cells
@@ -135,57 +151,39 @@ class _Track(Struct, gc=False):
         return bytes(self.cells[start:stop]).ljust(end - first, b"\0")
 
 
-class _Tiers(Struct, gc=False):
-    """The peaks of one series, or its means."""
-
-    tracks: tuple[_Track, ...]
-    summary: Callable[[bytes], int]
-
-    def put(self, tier: int, first: int, cells: bytes) -> None:
-        """Into that tier, and their summaries into the coarser ones."""
-        track, end = self.tracks[tier], first + len(cells)
-        if tier + 1 == len(TIERS):
-            track.put(first, cells)
-            return
-        ratio = TIERS[tier + 1][0] // TIERS[tier][0]
-        # A mean is taken anew from all of its cells, also those that came earlier.
-        before, after = track.get(first - first % ratio, first), track.get(end, end + -end % ratio)
-        cells = before + track.put(first, cells) + after
-        spans = _even_spans(len(cells), ratio)
-        self.put(tier + 1, first // ratio, _summaries(self.summary, cells, spans))
-
-
 class _Series:
     """One graph. Its coarser tiers have all of it, but for the 15 seconds that are under way."""
 
     __slots__ = "_seconds", "means", "peaks"
 
     def __init__(self) -> None:
-        self._seconds = _Track(TIERS[0][1], max)
-        self.peaks = _Tiers((self._seconds, *(_Track(n, max) for _, n in TIERS[1:])), _peak)
-        self.means = _Tiers((self._seconds, *(_Track(n, _newer) for _, n in TIERS[1:])), _mean)
+        days_peaks, days_means = _Track(2, _peak, max), _Track(2, _mean, _newer)
+        hours_peaks = _Track(1, _peak, max, coarser=(days_peaks,))
+        hours_means = _Track(1, _mean, _newer, coarser=(days_means,))
+        self._seconds = _Track(0, _peak, max, coarser=(hours_peaks, hours_means))
+        # By tier.
+        self.peaks = self._seconds, hours_peaks, days_peaks
+        self.means = self._seconds, hours_means, days_means
 
     def put_seconds(self, first: int, cells: bytes) -> None:
         seconds, step = self._seconds, TIERS[1][0]
         if first // step != (seconds.first + len(seconds.cells)) // step:
             self.summarise_newest()
-        elif first // step == (first + len(cells)) // step:
-            # A summary on every tick would make this ten times as slow, for each process's graphs.
             seconds.put(first, cells)
-            return
-        self.peaks.put(0, first, cells)
-        self.means.put(0, first, cells)
+        elif first // step != (first + len(cells)) // step:
+            seconds.put(first, cells)
+        else:
+            # Summaries take ten times as long as this, and each process has two graphs.
+            seconds.write(first, cells)
 
     def summarise_newest(self) -> None:
-        if newest := bytes(self._seconds.cells[-1:]):
-            second = self._seconds.first + len(self._seconds.cells) - 1
-            self.peaks.put(0, second, newest)
-            self.means.put(0, second, newest)
+        if cells := self._seconds.cells:
+            self._seconds.put(self._seconds.first + len(cells) - 1, bytes(cells[-1:]))
 
     def get(self, tier: int, first: int, end: int) -> Columns:
         if tier:
             self.summarise_newest()
-        return Columns(*(each.tracks[tier].get(first, end) for each in (self.means, self.peaks)))
+        return Columns(self.means[tier].get(first, end), self.peaks[tier].get(first, end))
 
 
 def _newer(old: int, new: int) -> int:

@@ -77,7 +77,7 @@ def test_means_are_true_in_every_window_however_often_they_are_drawn_and_once_st
         assert restored.columns(KEY, START + 3599, window, window // step) == (means, peaks)
 
 
-@pytest.mark.parametrize("interval", [7, 590, 3600])
+@pytest.mark.parametrize("interval", [7, 590, 3593])
 def test_a_days_means_are_true_however_slow_the_ticks(interval):
     chance, history, seconds = random.Random(interval), History(), []
     while len(seconds) < 18000:
