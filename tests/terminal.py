@@ -86,7 +86,8 @@ class Terminal:
         os.write(self.master, keys.encode())
 
     def click(self, word):
-        rows = self.wait_for(word).split("\n")
+        """A terminal reports no click before Textual is up, which the footer shows."""
+        rows = self.wait_until(lambda text: word in text and text[-1] != "\n", word).split("\n")
         y, line = next((y, each) for y, each in enumerate(rows) if word in each)
         place = f"0;{line.index(word) + 1};{y + 1}"
         self.send(f"\x1b[<{place}M\x1b[<{place}m")

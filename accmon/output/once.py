@@ -305,8 +305,10 @@ def work_notes(snapshot: Snapshot) -> list[Note]:
 
 
 def _job_title(job: Job | None, difference: str) -> str:
-    is_scheduled = job and job.kind in SCHEDULER_KINDS
-    return wording.job_title(job, (job.application or "") if job and is_scheduled else difference)
+    """There is room here for both a scheduler and the job's name, as in "slurm 4242 llm-13b"."""
+    if job and job.kind in SCHEDULER_KINDS:
+        return wording.job_title(job, job.application or "")
+    return wording.job_title(job, difference)
 
 
 def _job_texts(snapshot: Snapshot, job: Job | None, difference: str = "") -> dict[str, str]:

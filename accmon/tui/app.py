@@ -101,11 +101,8 @@ class Monitor(App[None], inherit_bindings=False):
             self.page.say(message)
 
     async def on_event(self, event: events.Event) -> None:
-        if (
-            isinstance(event, events.Key | events.MouseDown)
-            and not event.is_forwarded
-            and self.page
-        ):
+        is_input = isinstance(event, events.Key | events.MouseDown) and not event.is_forwarded
+        if is_input and self.page:
             self.page.say("")
             # A key that was typed ahead may come before Textual has told a new page to load.
             self.page.load_for_size()
@@ -253,14 +250,16 @@ class TerminalMonitor(Monitor):
         # Textual's crash screen prints local variables, other people's command lines among them.
         self.error_console.quiet = True
         self.run()
-        if self.return_code and not self.failure:
-            # Textual keeps the exception to itself, so it may not be there in a later release.
-            self.failure = getattr(self, "_exception", None) or RuntimeError(
-                "the live view crashed"
-            )
-        if self.failure:
-            log.exception("the live view", self.failure)
-            raise self.failure
+        if error := self.failure or self._crash():
+            log.exception("the live view", error)
+            raise error
+
+    def _crash(self) -> Exception | None:
+        """The exception that ended the app is private to Textual, which may rename it."""
+        if not self.return_code:
+            return None
+        error = getattr(self, "_exception", None)
+        return error if isinstance(error, Exception) else RuntimeError("the live view crashed")
 
     def on_load(self) -> None:
         self._on_start()

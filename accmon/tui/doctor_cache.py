@@ -130,11 +130,8 @@ class DoctorCache:
         if self.is_held or snapshot is None or snapshot.host.state == "starting":
             self.forget(host_state)
             return
-        now, states, last = (
-            snapshot.timestamp,
-            _states(snapshot),
-            self._by_host.get(host_state.host),
-        )
+        now, states = snapshot.timestamp, _states(snapshot)
+        last = self._by_host.get(host_state.host)
         has_news = self._take_finished()
         health = states, list(map(_health, snapshot.devices))
         wait = _RECHECK_SECONDS if self.is_in_view else _RECHECK_UNCHANGED_SECONDS

@@ -30,6 +30,8 @@ class FirstFrame:
         self._state, self._dashboard = state, Dashboard(state)
         self._size: tuple[int, int] | None = None
         self._frame: list[Line] = []
+        # In the background this stops us until `fg`. The modes are the shell's own until then.
+        termios.tcdrain(0)
         self._modes = termios.tcgetattr(0)
         self._output = _HandedOutput()
         self._stderr = sys.__stderr__

@@ -32,11 +32,12 @@ def run_view(source: Source, preferences: Preferences, load_past: PastLoader | N
     state = ViewState(source, preferences)
     state.doctor.is_held = True
     with closing(Feed(source, load_past)) as feed:
-        _handle_signals(feed)
         if sys.platform == "win32":
+            _handle_signals(feed)
             _run_textual(state, feed, lambda: None)
         else:
             with FirstFrame(state) as first_frame:
+                _handle_signals(feed)
                 _show_while_importing(state, feed, first_frame.draw)
                 if not feed.has_ended:
                     _run_textual(state, feed, first_frame.hand_over)

@@ -8,9 +8,9 @@ import termios
 import pyte
 import pytest
 
-from tests.machine import descendants
+from tests.machine import ACCMON, descendants
 from tests.standins.nvml import GIB
-from tests.terminal import wait_for
+from tests.terminal import Terminal, wait_for
 from tests.tui.test_terminal import ENTER_SCREEN, LEAVE_SCREEN, all_end, altered, is_restored
 
 # Textual's import waits for a file, as for a slow disk, and fails if that holds any text.
@@ -140,3 +140,15 @@ def test_many_hosts_have_their_header_first(machine, gate):
     terminal = before_textual(machine, gate, "--demo-machine", "lab", words="6 hosts")
     gate.touch()
     terminal.wait_for("6 of 6 hosts up")
+
+
+def test_a_start_in_the_background_does_not_keep_the_modes_of_the_shells_prompt(machine, driver):
+    terminal = Terminal(["bash", "--norc", "-b"], machine.env | {"PS1": "ready> "})
+    machine.on_exit(terminal.close)
+    terminal.send(f"({ACCMON}; stty -a | grep -o ' -*echo ' | sed s/o/o=/) &\r")
+    terminal.wait_for("Stopped")
+    assert ENTER_SCREEN not in terminal.received
+    terminal.send("fg\r")
+    terminal.wait_for("A100", "q quit")
+    terminal.send("q")
+    assert "-echo=" not in terminal.wait_for("echo=")

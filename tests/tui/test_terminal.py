@@ -236,9 +236,16 @@ def stall_until_blocked(terminal, driver):
     wait_for(lambda: driver.calls().count(("nvmlDeviceGetUtilizationRates", "0")) > 45)
 
 
+SHORT_WAITS = """
+from accmon.tui import terminal
+terminal._SECONDS_TO_EXIT = terminal._CHECK_SECONDS = 0.2
+"""
+
+
 @pytest.mark.parametrize("thread", [0, 1])
 def test_it_can_be_ended_while_its_terminal_is_stalled(machine, driver, thread):
-    terminal = live(machine)
+    terminal = altered(machine, SHORT_WAITS)
+    terminal.wait_for("A100", "q quit")
     view = psutil.Process(terminal.process.pid)
     everything = [view, *descendants(view.pid)]
     stall_until_blocked(terminal, driver)

@@ -82,24 +82,28 @@ async def test_the_selection_stays_on_its_process_as_rows_move():
         assert view.text.index("beta.py") < view.text.index("alpha.py")
 
 
-async def test_sorting_and_filtering():
+def order_in(view):
+    return [line.split()[1] for line in view.lines if ".py" in line]
+
+
+async def test_keys_and_clicks_sort():
     async with view_of(Scripted(crowd())) as view:
-
-        def order():
-            return [line.split()[1] for line in view.lines if ".py" in line]
-
-        assert order() == ["100", "101", "102"]
+        assert order_in(view) == ["100", "101", "102"]
         await view.press(*"sssss")
-        assert (order(), "GPU%▼" in view.text) == (["102", "101", "100"], True)
+        assert (order_in(view), "GPU%▼" in view.text) == (["102", "101", "100"], True)
         await view.press("r")
-        assert order() == ["100", "101", "102"]
+        assert order_in(view) == ["100", "101", "102"]
         await view.click("COMMAND")
         await view.click("COMMAND")
-        assert order() == ["102", "101", "100"]
+        assert order_in(view) == ["102", "101", "100"]
+
+
+async def test_a_filter_takes_every_letter_in_any_case_and_escape_clears_it():
+    async with view_of(Scripted(crowd())) as view:
         await view.press(*"/BETq", "backspace", "enter")
-        assert order() == ["101"]
+        assert order_in(view) == ["101"]
         await view.press("escape")
-        assert len(order()) == 3
+        assert len(order_in(view)) == 3
 
 
 async def test_a_long_table_scrolls():

@@ -60,17 +60,29 @@ async def test_nothing_is_selected_at_first_nor_once_the_selected_process_has_en
         assert "Nothing is selected" in view.lines[-1]
 
 
-async def test_ranks_stay_together_and_there_is_a_tree_only_mine_and_scrolling():
+async def test_ranks_stay_together_also_under_their_parents_in_the_tree():
     async with view_of(Scripted(shared())) as view:
         assert pids(view) == [11, 12, 20]
         assert "python other.py --flag" in view.text
         await view.press("t")
         assert pids(view) == [5, 10, 11, 12, 20]
         assert [view.line_with(each).count(each) for each in ("└ torchrun", "  ├ python")] == [1, 1]
-        await view.press("t", "u")
+        await view.press("t")
+        assert pids(view) == [11, 12, 20]
+
+
+async def test_only_mine_hides_the_others_processes_until_it_is_pressed_again():
+    async with view_of(Scripted(shared())) as view:
+        await view.press("u")
         assert pids(view) == [11, 12]
         assert f"Hiding 1 of 3 processes: only {ME}'s" in view.text
-        await view.press("u", "down", "right")
+        await view.press("u")
+        assert pids(view) == [11, 12, 20]
+
+
+async def test_the_commands_scroll_sideways_and_left_from_their_start_selects_the_device():
+    async with view_of(Scripted(shared())) as view:
+        await view.press("down", "right")
         assert ("other.py" in view.text, "--last" in view.text) == (False, False)
         await view.press("$")
         assert "--last" in view.text
@@ -175,15 +187,23 @@ async def test_no_key_fails_silently_and_q_goes_back_from_a_page():
         assert "there are none here" in view.lines[-1]
 
 
-async def test_jobs_with_findings_come_first_and_a_jobs_page_has_a_line_for_each_device():
+async def test_jobs_with_findings_come_first():
     async with view_of(DemoSource("server", 3600, lambda: START), (80, 30)) as view:
         await view.press("2")
         assert re.match(" JOB +USER .* PEAK MEM", view.lines[2])
         assert ["starved" in view.lines[3], "idle" in view.lines[4]] == [True, True]
-        await view.press(*"/13b.y", "enter", "down", "enter")
+
+
+async def test_a_jobs_page_has_its_command_and_a_line_for_each_device():
+    async with view_of(DemoSource("server", 3600, lambda: START), (80, 30)) as view:
+        await view.press("2", *"/13b.y", "enter", "down", "enter")
         assert "python train.py --config 13b.yaml" in view.line_with("Command")
         assert len(re.findall(r"GPU \d +8\d% +100% +37.6/40.0 GiB +94%", view.text)) == 4
-        await view.press("1", "left", "enter")
+
+
+async def test_a_devices_page_starts_with_what_is_free_and_who_is_on_it():
+    async with view_of(DemoSource("server", 3600, lambda: START), (80, 30)) as view:
+        await view.press("left", "enter")
         assert "3.6 GiB free" in view.lines[3]
         assert "84210" in view.lines[6]
 

@@ -89,7 +89,7 @@ class Graphs(NamedTuple):
         return lines.side_by_side(blocks, lines.GAP)
 
 
-def block(percent: float) -> str:
+def glyph(percent: float) -> str:
     """One cell of a sparkline."""
     cell = min(round(percent), 100) + 1
     return _column(cell, cell, 1)

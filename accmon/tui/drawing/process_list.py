@@ -73,10 +73,9 @@ class ProcessList(RowList[ProcessRow]):
         """Compute comes first, whatever the order."""
         work = [row for row in rows if not row.is_desktop]
         desktop = [row for row in rows if row.is_desktop]
-        is_folded = self.folds_desktop and not self._is_searched
-        return (_tree(work) if self.is_tree else work) + (
-            _folded(desktop) if is_folded else desktop
-        )
+        if self.folds_desktop and not self._is_searched:
+            desktop = _folded(desktop)
+        return (_tree(work) if self.is_tree else work) + desktop
 
     def draw_column(
         self, key: str, rows: list[ProcessRow], texts: list[str], count: int

@@ -208,7 +208,7 @@ class RowList(Generic[Row]):
         """A cell for each of the rows in view."""
         column = self._columns[key]
         pairs = zip(rows, texts, strict=True)
-        return [span(cell(text, column, count), column.style(row)) for row, text in pairs]
+        return [span(_cell(text, column, count), column.style(row)) for row, text in pairs]
 
     def join_cells(self, row: Row, parts: list[Line], is_selected: bool) -> Line:
         text, styles = lines.apart(parts, lines.SPACE)
@@ -243,13 +243,13 @@ class RowList(Generic[Row]):
         for key, count in self._widths.items():
             column = self._columns[key]
             if key == self._sort_key:
-                titles.append(span(cell(column.title + arrow, column, count), SORTED))
+                titles.append(span(_cell(column.title + arrow, column, count), SORTED))
             else:
-                titles.append(span(cell(column.title, column, count), HEADING))
+                titles.append(span(_cell(column.title, column, count), HEADING))
         return lines.apart(titles, span(" ", HEADING))
 
 
-def cell(text: str, column: Column[Row], count: int) -> str:
+def _cell(text: str, column: Column[Row], count: int) -> str:
     """Exactly `count` cells. Text starts with a blank."""
     if len(text) < count and text.isascii():
         return text.rjust(count) if column.numeric else " " + text.ljust(count - 1)

@@ -104,9 +104,8 @@ class DeviceScreen(DocumentPage):
         instances = map(span, wording.instance_lines(device))
         drawn += readings.section(vendors.labels_of(device).instances, instances)
         if device.timings:
-            drawn += readings.section(
-                "Timings", map(span, table(_timing_columns(), device.timings))
-            )
+            timings = map(span, table(_timing_columns(), device.timings))
+            drawn += readings.section("Timings", timings)
         xids = (f"{local(epoch(xid.time))}  Xid {xid.code}, {xid.meaning}" for xid in device.xids)
         return drawn + readings.section("Xid errors", (span(clean(text)) for text in xids))
 
@@ -178,9 +177,8 @@ class ProcessScreen(DocumentPage):
                 "Device memory", held, device.memory_total_bytes, process_key("held", process)
             ),
         ]
-        drawn += readings.large_plots(
-            wanted, self.state.graphs_of(host_state), width, height * 2 // 3
-        )
+        graphs = self.state.graphs_of(host_state)
+        drawn += readings.large_plots(wanted, graphs, width, height * 2 // 3)
         if listed:
             keys = (key for key in metrics_of(Process) if key not in ("command", "started"))
             drawn += readings.of_record(listed, keys, width)
@@ -223,17 +221,14 @@ class JobScreen(DocumentPage):
         row = JobRow(account, current, self._host, host_state.accounts, self._difference)
         user, verdict = span(clean(account.job.user or ""), BOLD), lines.TONES[row.tone]
         drawn = [lines.apart((span(f" {row.title}", TITLE), user, span(row.verdict, verdict)))]
-        drawn += notes.troubles(
-            host_state, (d for d in latest.devices if d.id in account.devices), width
-        )
+        devices = (each for each in latest.devices if each.id in account.devices)
+        drawn += notes.troubles(host_state, devices, width)
         for text in (account.job.detail, verdicts.why_unknown(account)):
             if text:
                 drawn += lines.paragraph(clean(text), width, WARN)
         drawn += readings.findings_of(account.findings, row.standing_findings, width)
-        command = clean(account.command or DASH)
-        drawn += readings.long_pairs(
-            {"Command": command, "Folder": self._inspector.folder()}, width
-        )
+        facts = {"Command": clean(account.command or DASH), "Folder": self._inspector.folder()}
+        drawn += readings.long_pairs(facts, width)
         graphs = self.state.graphs_of_job(row)
         drawn += lines.indented(_device_lines(row, graphs, width - 2))
         own = [each for each in process_rows(latest) if each.process.job == self._job_id]
@@ -289,11 +284,9 @@ class _Inspector:
 
     def folder(self) -> str:
         found = self._found
-        return (
-            self._why_unknown()
-            if isinstance(found, str) or not found.folder
-            else clean(found.folder)
-        )
+        if isinstance(found, str) or not found.folder:
+            return self._why_unknown()
+        return clean(found.folder)
 
     def environment(self, width: int) -> list[Line]:
         found = self._found

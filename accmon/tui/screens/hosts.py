@@ -24,7 +24,7 @@ from accmon.tui.drawing.device_text import (
     desktop_programs,
     has_failed,
 )
-from accmon.tui.drawing.graphs import block
+from accmon.tui.drawing.graphs import glyph
 from accmon.tui.drawing.row_list import RowList, matches
 from accmon.tui.screens.table_page import TablePage
 from accmon.tui.state import ViewState
@@ -307,5 +307,5 @@ def _device_cell(device: Device, is_troubled: bool, with_figures: bool) -> Line:
     if with_figures or load is None:
         first = span(units.number(load).rjust(cells - 1), DIM if not load else PLAIN)
     else:
-        first = span(block(load), lines.LOAD)
-    return lines.join(first, span(DASH if memory is None else block(memory), lines.MEMORY), mark)
+        first = span(glyph(load), lines.LOAD)
+    return lines.join(first, span(DASH if memory is None else glyph(memory), lines.MEMORY), mark)
