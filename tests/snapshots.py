@@ -4,15 +4,29 @@ from contextlib import closing
 from pathlib import Path
 
 from accmon.accounts.host_accounts import HostAccounts
-from accmon.model.encoding import encode
+from accmon.model.device import Device
 from accmon.model.metrics import with_reason
-from accmon.model.snapshot import SCHEMA, Backend, Device, Host, Job, Process, Snapshot
+from accmon.model.snapshot import SCHEMA, Backend, Host, Job, Process, Snapshot
 from accmon.model.times import instant
+from accmon.model.wire import encode
 from accmon.recording.recorder import Recorder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GIB = 1 << 30
 START = 1_778_688_000.0
+
+
+class StillClocks:
+    """Clocks that stand at `seconds` after START, until a test moves them."""
+
+    def __init__(self, seconds=0):
+        self.seconds = seconds
+
+    def time(self):
+        return START + self.seconds
+
+    def monotonic(self):
+        return 1000 + self.seconds
 
 
 def gpu(index=0, load=0, **more):

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accmon.collector.jobs import cgroups, schedulers, slurm
+from accmon.collector import cgroups, schedulers, slurm
+from tests.collector.stepped import SteppedCollector
 from tests.collector.test_jobs import in_cgroup, jobs_of, workers_of
 from tests.machine import Stream, is_gone
 from tests.standins.node import AS_ANOTHER_USER, HAS_NAMESPACES, HAS_SLURM, Node, start_slurm
@@ -215,6 +216,24 @@ def test_a_silent_controller_is_asked_once_holds_up_no_tick_and_is_not_left_behi
     wait_for(lambda: is_gone(int(pid)), "squeue's end")
 
 
+def test_a_job_that_only_a_failing_controller_knows_of_says_that_its_word_is_old(machine, driver):
+    down = machine.directory / "down"
+    queue = f"""[ -e {down} ] && exit 1
+        for last; do :; done; end=${{last##*:0}}
+        for cell in 42 42 ml01 1700000000 gres/gpu=1 - - - - lazy; do printf %s "$cell$end"; done"""
+    folder = write_script(machine.directory / "bin/squeue", queue).parent
+    write_script(folder / "scontrol", "echo 'JobId=42 \n Nodes=n CPU_IDs=0 GRES=gpu:1(IDX:1)'")
+    machine.env["PATH"] = f"{folder}:{machine.env['PATH']}"
+    collector = SteppedCollector(machine, interval=10)
+    (job,) = once_it_lists(1, collector)["jobs"]
+    assert (job["assigned_devices"], job["detail"]) == ([uuid(1)], None)
+    down.touch()
+    (job,) = collector.until(lambda each: each["jobs"][0]["detail"], seconds=300)["jobs"]
+    assert (job["verdict"], job["missing"]["verdict"]) == ("unknown", "timeout")
+    down.unlink()
+    collector.until(lambda each: not each["jobs"][0]["detail"], seconds=300)
+
+
 @given(numbers, st.none() | numbers, st.sampled_from(range(5)))
 def test_the_other_schedulers_cgroups(number, task, form):
     brackets, dotted = (f"[{task}]", f".{task}") if task else ("", "")
@@ -249,7 +268,7 @@ def test_a_jobs_gpus_are_those_of_this_node(gpus, node):
     own = f"GRES=gpu:a100:{len(gpus)}(IDX:{','.join(map(str, gpus))}),shard:1(IDX:20)"
     text = (
         "JobId=43 ArrayJobId=42\n     Nodes=gpu01 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:30)\n\n"
-        "JobId=42 ArrayJobId=42\n     Nodes=gpu[1-9],big[01-12] CPU_IDs=0 GRES=gpu:2(IDX:16-17)\n"
+        "JobId=42 ArrayJobId=42\n     Nodes=gpu[1-9],big[01-2048] CPU_IDs=0 GRES=gpu:2(IDX:16-17)\n"
         f"     Nodes=a1,gpu[01-04,05,06-12] CPU_IDs=0-3 Mem=0 {own}\n"
     )
     assert slurm.parse_gpus(text, "42", f"gpu{node:02}") == tuple(map(str, sorted(gpus)))
@@ -261,6 +280,7 @@ def test_a_jobs_gpus_are_those_of_this_node(gpus, node):
 def test_other_text_gives_no_job_and_no_gpu(junk, nodes):
     assert slurm.parse_queue(junk, "<end>") == {}
     assert slurm.parse_gpus(junk, "42", "node1") == ()
-    assert not slurm.is_among("node1", nodes)
+    row = f" Nodes={nodes} CPU_IDs=0 GRES=gpu:1(IDX:0)\n"
+    assert slurm.parse_gpus(f"JobId=42 \n{row}{row}", "42", "node1") == ()
     assert schedulers.job_ad(f"Env = {junk!r}\nClusterId = 1\nProcId = 0") == ("1.0", None)
     assert len(schedulers.gpus_in(junk + ",1" * 300)) <= schedulers.MAX_GPUS

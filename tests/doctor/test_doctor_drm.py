@@ -145,11 +145,14 @@ def test_rocms_variables(machine, tree, variables, can_start, words):
     assert words in found.said("visibility")
 
 
-def test_level_zeros_mask_and_real_heat(machine, tree):
+def test_level_zeros_mask(machine, tree):
     tree.arc("xe")
     examine(machine, env={"ZE_AFFINITY_MASK": "1"}).cannot_start(
         "visibility", "unset ZE_AFFINITY_MASK"
     )
+
+
+def test_real_heat_and_a_narrow_link(machine, tree):
     tree.radeon().set({"gpu_metrics": radeon_metrics(junction=108, throttle_bits=1 << 36, lanes=2)})
     assert examine(machine).alarms == {"slowdown": "warn", "pcie": "warn"}
 
@@ -165,3 +168,14 @@ def test_python_has_torch_compute_through_rocm(machine, tree, python):  # noqa: 
     examine(machine, "--python", python, env=fault).cannot_start(
         "framework", "no code for this GPU"
     )
+
+
+def test_python_has_the_last_word_on_what_is_installed(machine, tree, python):  # noqa: F811
+    tree.radeon()
+    venv = Venv(python.parent.parent, None)
+    # As an uninstall leaves it.
+    (venv.packages / "tensorflow").mkdir()
+    from_files = examine(machine, env={"VIRTUAL_ENV": venv.prefix}).said("framework")
+    assert "tensorflow was not checked" in from_files
+    tried = examine(machine, "--python", python).said("framework")
+    assert ("torch 2.8.0+cu128" in tried, "tensorflow" in tried) == (True, False)

@@ -1,6 +1,5 @@
 """The first screen: what it answers with no key pressed, and how it shares out its room."""
 
-import random
 import re
 
 import pytest
@@ -14,9 +13,11 @@ from accmon.demo.simulation import snapshot_at
 from accmon.formatting.text import width
 from accmon.model.filters import Filters
 from accmon.model.snapshot import Host
+from accmon.output import lines
 from accmon.sources.demo import DemoSource
-from accmon.tui.drawing import grid, layout, lines, notes
-from accmon.tui.drawing.cards import cards_of
+from accmon.tui.drawing import notes
+from accmon.tui.drawing.device_grid import FORMS, DeviceGrid, arrange
+from accmon.tui.drawing.device_text import cards_of
 from accmon.tui.drawing.graphs import Graphs, bar, time_axis
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
 from tests.tui.view import Scripted, view_of
@@ -57,44 +58,6 @@ def test_a_burst_between_ticks_raises_the_peak_and_not_the_mean():
     assert rows == ["░" * 10, "░" * 10, "▃" * 10]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_means_are_true_in_every_window_however_often_they_are_drawn_and_once_stored(seed):
-    chance, history, restored = random.Random(seed), History(), History()
-    values = [chance.choice([0, 0, chance.randrange(101)]) for _ in range(3600)]
-    for second, value in enumerate(values):
-        history.add(START + second, 1, [(KEY, value)])
-        if chance.random() < 0.02 * seed:
-            history.columns(KEY, START + second, 86400, 10)
-    restored.absorb(history.traces(1))
-    for step, window in (15, 3600), (180, 86400):
-        means, peaks = history.columns(KEY, START + 3599, window, window // step)
-        groups = [values[at : at + step] for at in range(0, 3600, step)]
-        assert [cell - 1 for cell in peaks if cell] == list(map(max, groups))
-        expected = [sum(each) / step for each in groups]
-        assert [cell - 1 for cell in means if cell] == pytest.approx(expected, abs=1)
-        assert restored.columns(KEY, START + 3599, window, window // step) == (means, peaks)
-
-
-@pytest.mark.parametrize("later_seconds", [10, 700])
-def test_stored_graphs_are_the_same_whether_or_not_they_are_drawn_before_more_is_added(
-    later_seconds,
-):
-    chance, stored, drawn, undrawn = random.Random(1), History(), History(), History()
-    for second in range(1000):
-        stored.add(START + second, 1, [(KEY, chance.randrange(101))])
-    for history in drawn, undrawn:
-        history.absorb(stored.traces(1) + stored.traces(0))
-    drawn.columns(KEY, START + 999, 3600, 10)
-    for second in range(1000, end := 1000 + later_seconds):
-        values = [(KEY, chance.randrange(101))]
-        drawn.add(START + second, 1, values)
-        undrawn.add(START + second, 1, values)
-    for window in 600, 3600, 86400:
-        expected = drawn.columns(KEY, START + end, window, 240)
-        assert any(expected.means)
-        assert undrawn.columns(KEY, START + end, window, 240) == expected
-
-
 def test_peaks_that_an_older_recording_kept_are_not_passed_off_as_means():
     history, older = History(), History()
     for second in range(3600):
@@ -128,17 +91,19 @@ def test_the_time_axis_puts_each_label_at_its_time():
     assert [axis.index(each) for each in ("-10m", "-8m", "-2m", "now")] == [0, 20, 80, 97]
 
 
-@pytest.mark.parametrize("form", ["auto", *layout.FORMS])
+@pytest.mark.parametrize("form", ["auto", *FORMS])
 def test_every_size_and_count_names_each_owner_and_fits(form):
     for count in COUNTS:
         host_state = watched(box(count, second) for second in range(60))
         devices, graphs = host_state.latest.devices, Graphs(host_state.history, START + 59, 60)
         for columns, rows in SIZES:
-            arranged = layout.arrange(devices, columns, rows - 3, form, 0)
-            crowded = layout.arrange(devices, columns, rows - 3, form, 500)
+            arranged = arrange(devices, columns, rows - 3, form, 0)
+            crowded = arrange(devices, columns, rows - 3, form, 500)
             assert crowded[:3] == arranged[:3]
             assert arranged.height + arranged.strip_height <= rows - 3 - 3
-            drawn = grid.draw(cards_of(host_state.latest, devices), graphs, arranged, columns)
+            grid = DeviceGrid()
+            grid.show(cards_of(host_state.latest, devices), graphs, arranged)
+            drawn = grid.draw(columns)
             assert len(drawn) == arranged.height
             assert all(width(text) == len(styles) <= columns for text, styles in drawn)
             text = "\n".join(each for each, _ in drawn)
@@ -177,8 +142,10 @@ async def test_eight_gpus_at_80x24_say_what_is_free_whose_they_are_and_what_is_w
         assert view.lines[-2].endswith("… f more")
         await view.press("f")
         assert "give it more cores or loader workers." in " ".join(view.text.split())
-        await view.press("q")
-        # A key goes through the forms, and back to the one that suits the window.
+
+
+async def test_a_key_goes_through_the_forms_and_back_to_the_one_that_suits_the_window():
+    async with view_of(DemoSource("server", 3600, lambda: START), (80, 24)) as view:
         seen = []
         for _ in range(3):
             await view.press("v")

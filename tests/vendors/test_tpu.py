@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.drm import AS_STRANGER, needs_root
 from tests.machine import ACCMON, REPOSITORY, can_unshare
 from tests.standins.sshd import free_port
 from tests.standins.tpu import DUTY, GIB, TOTAL, USED, TpuJob, install_chips, usual_metrics
@@ -38,6 +39,12 @@ def column(snapshot, key):
 
 def read(machine, *addresses):
     return machine.snapshot("--tpu-address", ",".join(addresses))
+
+
+def advance_uptime(machine, seconds):
+    """Makes every process that much older, to the next accmon."""
+    source = f"from accmon import system as s; now = s.uptime; s.uptime = lambda: now() + {seconds}"
+    machine.env["PYTHONPATH"] = str(machine.write("/site/sitecustomize.py", source).parent)
 
 
 def test_tpu_info_reads_the_stand_in_as_scripted(machine):
@@ -129,6 +136,17 @@ def test_where_owners_cannot_be_seen_only_sysfs_can_say_that_there_is_no_job(
     assert column(snapshot, "hidden_processes") == [state != "no_job"] * 4
 
 
+@needs_root
+@pytest.mark.skipif(not can_unshare("-m"), reason="needs a mount namespace")
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_chip_whose_owner_proc_hides_is_not_said_to_have_no_job(machine, closed_port, level):
+    TpuJob(machine, install_chips(machine))
+    script = f'mount -t proc -o hidepid={level} proc /proc && exec "$@"'
+    before = "unshare", "-m", "sh", "-c", script, "sh", *AS_STRANGER
+    snapshot = machine.snapshot("--tpu-address", closed_port, before=before)
+    assert column(snapshot, "runtime_state") == ["owner_hidden"] * 4
+
+
 def test_a_bus_that_cannot_be_read_is_not_one_without_tpus(machine):
     machine.write("/sys/bus/pci/devices", "no directory")
     backend = machine.snapshot(status=1)["backends"][1]
@@ -153,9 +171,10 @@ def test_a_job_without_metrics_is_first_warming_up_and_then_told_how_to_serve_th
     machine, closed_port
 ):
     TpuJob(machine, install_chips(machine))
-    stream = machine.stream("--tpu-address", closed_port)
-    assert column(stream.next(), "runtime_state") == ["warming_up"] * 4
-    settled = stream.until(lambda each: column(each, "runtime_state") == ["no_metrics"] * 4)
+    assert column(read(machine, closed_port), "runtime_state") == ["warming_up"] * 4
+    advance_uptime(machine, 15)
+    settled = read(machine, closed_port)
+    assert column(settled, "runtime_state") == ["no_metrics"] * 4
     assert "TPU_RUNTIME_METRICS_PORTS" in settled["devices"][0]["detail"]
     assert (settled["devices"][0]["utilization_percent"], settled["jobs"][0]["verdict"]) == (
         None,
