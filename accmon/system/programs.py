@@ -218,7 +218,9 @@ def run(command: Sequence[str], variables: Mapping[str, str | None], seconds: fl
                     output[descriptor] = (output[descriptor] + data)[-_KEPT_BYTES:]
                 else:
                     unfinished.remove(descriptor)
-    if (status := process.poll()) is None:
+        # Before its pipes are closed, which may make it end.
+        status = process.poll()
+    if status is None:
         # A wrapper such as `docker run` or `srun` can pass this on, and SIGKILL it cannot.
         process.end_group()
         time.sleep(_KILL_PATIENCE_SECONDS)
