@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.times import instant
+from accmon.model.wire import encode
 from tests.snapshots import GIB, START, gpu, process, snapshot
 
 LAUNCHER = 500
@@ -256,4 +257,8 @@ def sweep(seeds):
 
 
 if __name__ == "__main__":
-    sweep(int(sys.argv[1]))
+    families = {each.__name__: each for each in SICK + HEALTHY}
+    if family := families.get(sys.argv[1]):
+        print(*map(encode, trace(family(Random(0)), interval=10)), sep="\n")
+    else:
+        sweep(int(sys.argv[1]))

@@ -75,7 +75,8 @@ def findings_in_brief(findings: Sequence[Finding]) -> str:
 
 
 def _words_of(finding: Finding) -> tuple[str, str]:
-    return _FINDING_WORDS.get(finding.kind) or (clean(finding.kind), clean(finding.kind))
+    plain = clean(finding.kind).replace("_", " ")
+    return _FINDING_WORDS.get(finding.kind) or (plain, plain)
 
 
 def why_unknown(account: JobAccount) -> str | None:

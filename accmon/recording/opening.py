@@ -33,7 +33,7 @@ _MAX_HOSTS = 1024
 _MOST_LEADING_NOISE = 100
 
 
-class _Run(NamedTuple):
+class _SnapshotRun(NamedTuple):
     """Snapshots of one host that one watcher took without a break."""
 
     first: float
@@ -117,18 +117,18 @@ def _spool(
     return list(hosts), spool.total_changes
 
 
-def _runs(spool: sqlite3.Connection, host: str) -> list[_Run]:
+def _runs(spool: sqlite3.Connection, host: str) -> list[_SnapshotRun]:
     """In order of time."""
-    runs: list[_Run] = []
+    runs: list[_SnapshotRun] = []
     query = "SELECT stream, time, overdue FROM lines WHERE host = ? ORDER BY stream, time"
     for stream, time, overdue in spool.execute(query, (host,)):
         is_unbroken = runs and runs[-1].stream == stream and time - runs[-1].last <= overdue
-        runs.append(_Run(runs.pop().first if is_unbroken else time, time, stream))
+        runs.append(_SnapshotRun(runs.pop().first if is_unbroken else time, time, stream))
     return sorted(runs)
 
 
-def _without_overlaps(runs: list[_Run]) -> list[list[_Run]]:
-    layers: list[list[_Run]] = []
+def _without_overlaps(runs: list[_SnapshotRun]) -> list[list[_SnapshotRun]]:
+    layers: list[list[_SnapshotRun]] = []
     for run in runs:
         if layer := next((each for each in layers if each[-1].last < run.first), None):
             layer.append(run)
@@ -137,7 +137,7 @@ def _without_overlaps(runs: list[_Run]) -> list[list[_Run]]:
     return layers
 
 
-def _spooled(spool: sqlite3.Connection, host: str, runs: list[_Run]) -> Iterator[Snapshot]:
+def _spooled(spool: sqlite3.Connection, host: str, runs: list[_SnapshotRun]) -> Iterator[Snapshot]:
     """Of each run, the snapshots that come after those of the earlier ones."""
     query = (
         "SELECT line FROM lines WHERE host = ? AND stream = ? AND time BETWEEN ? AND ? "

@@ -50,7 +50,7 @@ def summary(
     for finding in account.findings:
         after = units.duration(max(epoch(finding.since) - started, 0))
         facts.append(("finding", _indented(f"{finding.kind}, from {after} in. {finding.summary}")))
-    lines = [f"{account.job.name}: {row.verdict}"]
+    lines = [f"{clean(account.job.name)}: {row.verdict}"]
     return "\n".join(lines + [f"  {name:<12} {text}" for name, text in facts])
 
 

@@ -105,7 +105,8 @@ class DeviceWindow(NamedTuple):
     # The last tick's.
     place: JobPlace
     baseline: Baseline
-    # One for each of the job's minutes, or None where too little of it is known.
+    # One for each of the job's minutes, or None where its load is unknown, as under MIG.
+    # A rule that needs no load reads `by_device` in each of `RuleInput.minutes`.
     minutes: list[MinuteStats | None]
 
     @property

@@ -62,7 +62,7 @@ class _DeviceLoad(Struct, frozen=True):
         return sum([each.percent for each in self.samples]) / len(self.samples)
 
 
-class _Stretch(Struct):
+class _BufferReading(Struct):
     """One reading of the buffers. A long interval has several, since the buffers are short."""
 
     seconds: float
@@ -88,7 +88,7 @@ class Shares:
         self._interval = settings.interval
         self._device_sampler = _DeviceSampler(handle)
         self._process_sampler = _ProcessSampler(handle)
-        self._stretches: list[_Stretch] = []
+        self._stretches: list[_BufferReading] = []
         self._read_at: float | None = None
         self._last_means: dict[int, float] = {}
         self._has_seen_work = False
@@ -98,14 +98,14 @@ class Shares:
 
     def note_gap(self) -> None:
         """Part of this interval has gone by unread."""
-        self._stretches.append(_Stretch(0, _PARTIAL, doubt=_PARTIAL))
+        self._stretches.append(_BufferReading(0, _PARTIAL, doubt=_PARTIAL))
 
     def read(self, listed: Collection[int], desktop: bool, load_now: int | Missing | None) -> None:
         """`load_now` is the device's utilisation, or None between two ticks."""
         read_at, self._read_at = self._read_at, time.monotonic()
         look_back = min(max(time.time() - self._not_before, 0.2), FIRST_WINDOW_SECONDS)
         seconds = look_back if read_at is None else self._read_at - read_at
-        stretch = _Stretch(seconds, self._device_sampler.read(look_back))
+        stretch = _BufferReading(seconds, self._device_sampler.read(look_back))
         device = stretch.device if isinstance(stretch.device, _DeviceLoad) else None
         if not device and read_at and self._is_long(seconds):
             stretch.device = _PARTIAL
