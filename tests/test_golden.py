@@ -3,6 +3,7 @@
 After a change that is meant to show, `python -m tests.test_golden` writes the files anew.
 """
 
+import re
 import sys
 import tempfile
 from contextlib import closing
@@ -37,7 +38,9 @@ def metrics(machine, name):
 
     # These two tell of the process that serves them.
     own = "accmon_build_info", "accmon_snapshot_age"
-    lines = wait_for(page, "the first snapshot").splitlines(keepends=True)
+    # Older releases of prometheus-client write 1e+10 as 1e+010.
+    text = re.sub(r"e\+0(?=\d\d$)", "e+", wait_for(page, "the first snapshot"), flags=re.M)
+    lines = text.splitlines(keepends=True)
     return "".join(line for line in lines if not line.startswith(("#", *own)))
 
 
