@@ -22,7 +22,7 @@ from accmon.cli import values
 TABLES = ("devices", "processes", "jobs")
 # What the code that commands share reads, whether or not the command has that option.
 SHARED_DEFAULTS: dict[str, object] = {
-    **dict.fromkeys(("json", "csv", "gpm", "demo"), False),
+    **dict.fromkeys(("json", "csv", "gpm", "no_gpm", "demo"), False),
     **dict.fromkeys(("interval", "demo_machine", "remote_command"), None),
     **dict.fromkeys(("device", "vendor", "user", "pid", "tpu_address", "host", "hostfile"), ()),
 }
@@ -103,21 +103,37 @@ def _run() -> list[Section]:
     own = Section()
     own.add("words", nargs=REMAINDER, metavar="COMMAND", help="what to run")
     choosing = _choosing("choose this many free GPUs, and give the command just those")
+    choosing.flag("--share", "claim only --memory of each, so that other such runs fit beside it")
     output = Section("output")
+    output.value("--name", "NAME", "call the job this, for everyone who sees it")
     output.value("--report", "FILE", "also write the job there, as JSON")
+    _add_notify(output, "its summary")
     return [own, choosing, output, _device_filters(), _readings(), _tpus(), _general()]
+
+
+def _why() -> list[Section]:
+    own = Section()
+    help = "the job to watch, or after --, a command to start (default: each of your jobs)"
+    own.add("words", nargs=REMAINDER, metavar="PID | -- COMMAND", help=help)
+    help = "watch for this long (default 10s)"
+    own.add("--for", dest="seconds", metavar="DURATION", help=help, type=values.duration)
+    return [own, _json(), _tpus(), _demo(), _general()]
+
+
+def _queue() -> list[Section]:
+    return [_json(), _since(), _general()]
 
 
 def _free() -> list[Section]:
     choosing = _choosing("print only this many, or fail if there are fewer")
-    return [choosing, _json(), _device_filters(), _tpus(), _demo(), _general()]
+    return [choosing, _json(), _device_filters(), _tpus(), _hosts("look on"), _demo(), _general()]
 
 
 def _events() -> list[Section]:
     actions = Section("events and actions")
     help = (
-        "only these: job_started, job_ended, device_free, hot, throttle, xid, state, gap, "
-        "finding, or one finding, such as idle"
+        "only these: job_started, job_ended, job_failed, device_free, hot, throttle, xid, state, "
+        "gap, finding, or one finding, such as idle"
     )
     actions.repeated("--on", "KIND,...", help, values.event_kinds)
     help = (
@@ -125,10 +141,8 @@ def _events() -> list[Section]:
         "ACCMON_KIND, ACCMON_TEXT and more"
     )
     actions.value("--exec", "COMMAND", help, values.shell_command)
-    help = "post each to ntfy, Slack, Discord or a JSON webhook"
-    actions.repeated("--notify", "URL", help, values.webhooks)
-    # `--notify none` gives an empty list, which the config file must leave alone.
-    actions.set_defaults(on=None, notify=None)
+    _add_notify(actions, "each")
+    actions.set_defaults(on=None)
     output = Section("output")
     output.flag("--json", "print an event a line, as JSON")
     output.value("--count", "N", "exit after N events", values.positive)
@@ -156,12 +170,12 @@ def _report() -> list[Section]:
     output.flag("--arguments", "let the page tell jobs apart by their arguments")
     times = _since()
     times.value("--until", "WHEN", "up to then", values.moment)
-    return [own, output, times, *_recorded_filters(), _general()]
+    return [own, output, times, *_recorded_filters(), _demo_week(), _general()]
 
 
 def _replay() -> list[Section]:
     own = _file("a recording, or what `accmon --json` wrote")
-    return [own, _since(), *_recorded_filters(), _general()]
+    return [own, _since(), *_recorded_filters(), _demo_week(), _general()]
 
 
 def _doctor() -> list[Section]:
@@ -199,7 +213,14 @@ SUBCOMMANDS = {
         _run,
         "[OPTIONS] -- COMMAND [ARGUMENT ...]",
     ),
-    "free": Subcommand("run", "print the free GPUs, the best first", _free),
+    "queue": Subcommand("queue", "list the waiting and running runs, and how yours ended", _queue),
+    "why": Subcommand(
+        "why",
+        "say what limits a job, at which line, and what to try",
+        _why,
+        "[OPTIONS] [PID | -- COMMAND [ARGUMENT ...]]",
+    ),
+    "free": Subcommand("queue", "print the free GPUs, the best first", _free),
     "events": Subcommand("events", "print what happens, or act on it", _events),
     "record": Subcommand("recordings", "record to a file, unattended", _record, "[OPTIONS] [FILE]"),
     "report": Subcommand(
@@ -240,6 +261,13 @@ def _choosing(gpus_help: str) -> Section:
     return section
 
 
+def _add_notify(section: Section, what: str) -> None:
+    help = f"post {what} to ntfy, Slack, Discord or a JSON webhook"
+    section.repeated("--notify", "URL", help, values.webhooks)
+    # `--notify none` gives an empty list, which the config file must leave alone.
+    section.set_defaults(notify=None)
+
+
 def _file(what: str) -> Section:
     section = Section()
     folder = "~/.local/state/accmon" if system.IS_LINUX else "accmon's own folder"
@@ -256,7 +284,7 @@ def _json() -> Section:
 
 def _since() -> Section:
     section = Section("filters")
-    help = "from 90m, 24h or 7d ago, or from an ISO date or time"
+    help = "from 90m, 24h or 7d ago, yesterday, monday, 22:00, or an ISO date or time"
     section.value("--since", "WHEN", help, values.moment)
     return section
 
@@ -292,7 +320,9 @@ def _readings() -> Section:
     section = Section("readings")
     help = "time between readings, 0.1 to 3600 (default 1); 5s and 2m work too"
     section.value("--interval", "SECONDS", help, values.interval)
-    section.flag("--gpm", "also measure SM and tensor activity (Hopper and later)")
+    help = "measure compute and memory-bandwidth use (Hopper and later) in one snapshot too"
+    section.flag("--gpm", help)
+    section.flag("--no-gpm", "do not measure them")
     return section
 
 
@@ -316,6 +346,12 @@ def _demo() -> Section:
     section = Section("other machines")
     section.flag("--demo", "show a simulated machine")
     section.choice("--demo-machine", f"which one: {', '.join(_DEMO_MACHINES)}", _DEMO_MACHINES)
+    return section
+
+
+def _demo_week() -> Section:
+    section = Section("other machines")
+    section.flag("--demo", "show a simulated week")
     return section
 
 
@@ -344,6 +380,7 @@ def conflict_in(options: Namespace) -> str | None:
     conflicts: list[tuple[object, str]] = [
         (options.json and options.csv, "choose one of --json and --csv"),
         *(_monitor_conflicts(options) if options.command is None else ()),
+        (options.gpm and options.no_gpm, "choose one of --gpm and --no-gpm"),
         (options.demo and is_remote, "--demo simulates its own hosts; try --demo-machine lab"),
         (
             options.command == "doctor" and options.demo and options.python,

@@ -1,27 +1,14 @@
-"""`accmon run` and `accmon free`. Each imports its own part, so that a command starts soon."""
+"""`accmon run`."""
 
 import sys
 from argparse import Namespace
 from typing import NoReturn
 
-from msgspec import Struct
-
-from accmon.cli.console import complain, emit, needs_ascii
-from accmon.cli.sources import filters_of, open_source, settings_of
+from accmon.cli.console import complain, needs_ascii
+from accmon.cli.queue import request_of
+from accmon.cli.sources import filters_of, settings_of
 from accmon.errors import UsageError
-from accmon.model.device import Device
-from accmon.model.snapshot import SCHEMA
-from accmon.model.wire import encode
-from accmon.run.plan import DeviceRequest, RunPlan
-
-
-class FreeDevices(Struct):
-    """What `free --json` prints. The field names are public."""
-
-    schema: int
-    host: str
-    simulated: bool
-    devices: list[Device]
+from accmon.run.plan import RunPlan
 
 
 def run(options: Namespace) -> NoReturn:
@@ -35,51 +22,10 @@ def run(options: Namespace) -> NoReturn:
         raise UsageError("--memory, --wait and --timeout need --gpus, as in --gpus 1")
     plan = RunPlan(
         words=words,
-        request=_request_of(options) if options.gpus else None,
+        request=request_of(options) if options.gpus else None,
         report_path=options.report,
         settings=settings_of(options),
         filters=filters_of(options),
         ascii=needs_ascii(options.ascii, sys.stderr),
     )
     launch(plan, complain)
-
-
-def free(options: Namespace) -> int:
-    from accmon.run.chooser import choose, choose_here
-
-    if options.demo:
-        source = open_source(options)
-        if source.hosts:
-            raise UsageError("`free` chooses on one host, and that demo has several")
-        complain("this machine is simulated")
-        choice = choose(_request_of(options), source, complain)
-    else:
-        choice = choose_here(_request_of(options), settings_of(options), "fork", complain)
-    devices, snapshot = list(choice.devices), choice.pool.snapshot
-    if options.json:
-        emit(encode(FreeDevices(SCHEMA, snapshot.host.name, snapshot.simulated, devices)) + "\n")
-        return 0
-    emit(",".join(str(device.index) for device in devices) + "\n")
-    vendors = dict.fromkeys(device.vendor for device in devices)
-    if len(vendors) > 1:
-        complain(
-            f"a program uses one vendor's devices: choose with --vendor {' or '.join(vendors)}"
-        )
-    for vendor in vendors:
-        own = [device for device in devices if device.vendor == vendor]
-        if caveat := choice.pool.selector_of(own[0]).caveat(own):
-            complain(caveat)
-    return 0
-
-
-def _request_of(options: Namespace) -> DeviceRequest:
-    if options.timeout and not options.wait:
-        raise UsageError("--timeout needs --wait")
-    return DeviceRequest(
-        count=options.gpus,
-        memory=options.memory,
-        filters=filters_of(options),
-        wait=options.wait,
-        timeout=options.timeout,
-        for_command=options.command == "run",
-    )

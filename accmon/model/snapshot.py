@@ -31,7 +31,7 @@ ProcessType = Literal["C", "G", "C+G", "M"]
 JobKind = Literal[
     "boinc", "fah", "slurm", "pbs", "lsf", "sge", "condor", "pod", "container", "process"
 ]
-JobState = Literal["running", "suspended", "finished"]
+JobState = Literal["running", "suspended", "finished", "waiting"]
 Verdict = Literal["used", "idle", "never_opened", "unknown"]
 FindingKind = Literal[
     "idle",
@@ -43,11 +43,26 @@ FindingKind = Literal[
     "throttled",
     "orphaned",
 ]
+Limit = Literal[
+    "compute",
+    "memory_bandwidth",
+    "precision",
+    "small_kernels",
+    "transfer",
+    "input",
+    "cpu",
+    "requests",
+    "waiting",
+    "clocks",
+    "idle",
+    "unknown",
+]
 VERDICTS: tuple[str, ...] = get_args(Verdict)
 FINDING_KINDS: tuple[str, ...] = get_args(FindingKind)
 if not TYPE_CHECKING:
     # A newer accmon may send values that this one does not know, so decoding takes any text.
     HostStatus = BackendState = ProcessType = JobKind = JobState = Verdict = FindingKind = str
+    Limit = str
 
 # The kinds of job whose `name` is a scheduler's number, and whose `application` is their name.
 SCHEDULER_KINDS = frozenset({"slurm", "pbs", "lsf", "sge", "condor"})
@@ -128,6 +143,8 @@ class Finding(Struct, frozen=True, gc=False):
     devices: tuple[str, ...]
     # The evidence in numbers, and what to try.
     summary: str
+    # When it cleared.
+    until: Instant | None = None
 
 
 class Job(Struct, frozen=True, gc=False):
@@ -154,6 +171,10 @@ class Job(Struct, frozen=True, gc=False):
     findings: tuple[Finding, ...] = ()
     # Why `verdict`, `findings` or `assigned_devices` may not tell all.
     missing: dict[str, str] = {}
+    # Of a job that is `waiting`, from 1.
+    queue_position: Integer | None = None
+    # What has limited it lately.
+    limit: Limit | None = None
 
     def __hash__(self) -> int:
         """The default would fail on `missing`."""
