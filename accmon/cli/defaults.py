@@ -20,7 +20,7 @@ from accmon.model.settings import Settings
 _GROUP = r"(?<![^\s,])@([^\s,]*)"
 _DEEPEST_GROUP = 100
 # They take no --interval, and wait for readings that the default one brings.
-_WITHOUT_INTERVAL = ("doctor", "topo", "free")
+_WITHOUT_INTERVAL = ("doctor", "topo", "free", "why", "queue")
 _Value = TypeVar("_Value")
 
 
@@ -30,7 +30,7 @@ def apply(options: Namespace) -> None:
         options.config = found = _read()
         defaults = _defaults_in(found)
     except UsageError as error:
-        if options.command != "run":
+        if options.command not in ("run", "why"):
             raise
         # The command may have waited for days in a scheduler's queue.
         complain(f"{error}\nThe file is ignored.")
@@ -42,8 +42,8 @@ def apply(options: Namespace) -> None:
         # What a script reads must not depend on who runs it.
         defaults.pop("ascii", None)
         defaults.pop("price", None)
-    if options.demo:
-        # Nobody else is to hear of a simulated machine, unless that is typed.
+    if options.demo or options.command != "events":
+        # Nobody else is to hear of a simulated machine, or of every run, unless that is typed.
         defaults.pop("notify", None)
         defaults.pop("exec", None)
     if options.command in _WITHOUT_INTERVAL:

@@ -47,7 +47,8 @@ def main(words: list[str]) -> int:
 def _asks_for_one_local_snapshot(words: list[str]) -> bool:
     """A guess from before they are parsed. A wrong one costs only time."""
     is_elsewhere = any(word.startswith(("--host", "--demo")) for word in words)
-    return "--once" in words and "run" not in words and not is_elsewhere
+    starts_a_command = "run" in words or "why" in words
+    return ("--once" in words or "-1" in words) and not starts_a_command and not is_elsewhere
 
 
 def run() -> NoReturn:

@@ -110,7 +110,7 @@ def _print_snapshots(source: Source, options: Namespace) -> int:
                 complain(f"{host}: {complaint}" if source.hosts else complaint)
             complaints[host] = complaint
 
-    if options.json:
+    if options.json and not wants_one_table(options):
         for snapshot in filtered():
             emit(encode(snapshot) + "\n")
     elif is_text:
@@ -129,12 +129,14 @@ def _table_of(options: Namespace) -> "RowTable":
 
 
 def _print_rows(snapshots: Iterable[Snapshot], options: Namespace) -> None:
-    """--csv and --format."""
+    """--csv, --format, and one table as JSON."""
     from accmon.output.rows import Template, csv_lines
 
     table = _table_of(options)
     if options.format is not None:
         texts = map(Template(options.format, table).lines, snapshots)
+    elif options.json:
+        texts = map(partial(table.as_json, keys=options.fields), snapshots)
     else:
         keys = options.fields or table.default_keys
         if not options.no_header:

@@ -80,7 +80,7 @@ class Subcommand(NamedTuple):
 def monitor_sections() -> list[Section]:
     """Those of `accmon` with no command."""
     output = Section("output")
-    output.flag("--once", "print one snapshot and exit")
+    output.add("-1", "--once", action="store_true", help="print one snapshot and exit")
     output.flag("--json", "print a snapshot a line, as JSON")
     output.flag("--csv", "print the rows of each snapshot, as CSV")
     output.value(
@@ -91,7 +91,7 @@ def monitor_sections() -> list[Section]:
     rows = Section("rows and columns")
     rows.choice("--table", "devices (the default), processes or jobs", TABLES)
     rows.repeated(
-        "--fields", "KEY,...", "only these keys of the JSON, such as index,name", values.names_in
+        "--fields", "KEY,...", "only these keys of each row, such as index,name", values.names_in
     )
     rows.flag("--no-header", "leave out the columns' names")
     help = "print a line for each row, such as '{index} {utilization_percent}%%'"
@@ -319,11 +319,20 @@ def _recorded_filters() -> list[Section]:
 def _readings() -> Section:
     section = Section("readings")
     help = "time between readings, 0.1 to 3600 (default 1); 5s and 2m work too"
-    section.value("--interval", "SECONDS", help, values.interval)
+    section.add("-i", "--interval", metavar="SECONDS", help=help, type=_interval)
     help = "measure compute and memory-bandwidth use (Hopper and later) in one snapshot too"
     section.flag("--gpm", help)
     section.flag("--no-gpm", "do not measure them")
     return section
+
+
+def _interval(text: str) -> float:
+    try:
+        return values.interval(text)
+    except ArgumentTypeError as error:
+        # To nvidia-smi, -i 0 and -i 0,1 are devices.
+        hint = f"; to choose GPUs, give --device {text}" if text[:2] in ("0", "0,") else ""
+        raise ArgumentTypeError(f"{error}{hint}") from None
 
 
 def _tpus() -> Section:
@@ -402,8 +411,5 @@ def _monitor_conflicts(options: Namespace) -> list[tuple[object, str]]:
             options.count and not (is_data or has_template),
             "--count needs --json or --csv, or --format",
         ),
-        (
-            options.json and wants_one_table(options),
-            "--json prints whole snapshots; choose rows and columns with --csv or --once",
-        ),
+        (options.json and options.no_header, "JSON has no header; leave out --no-header"),
     ]

@@ -29,6 +29,8 @@ _ZSH_MENDS = {
 
 def parse(words: list[str]) -> Namespace:
     """The options, with the `command`, None for the monitor, and the `module` that has it."""
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
     command, rest = _split_off_command(words)
     typed, strays = _parser_of(command).parse_known_args(rest)
     module = SUBCOMMANDS[command].module if command else "monitor"
@@ -41,6 +43,9 @@ def parse(words: list[str]) -> Namespace:
         _refuse(strays, command)
     if conflict := conflict_in(options):
         _parser_of(None).error(conflict)
+    if command is None and options.once and any(word.startswith("-i") for word in rest):
+        # It would print every GPU, to someone who is used to `nvidia-smi -i 2`.
+        _parser_of(None).error("-i is the time between readings; choose a GPU with --device")
     return options
 
 
@@ -75,6 +80,9 @@ def _split_off_command(words: list[str]) -> tuple[str | None, list[str]]:
     leading, at = [], 0
     while at < len(words) and words[at].startswith("-"):
         name, equals, _ = words[at].partition("=")
+        if name[1:2] != "-" and name[2:]:
+            # A short option with its value attached, as in -i2.
+            name, equals = name[:2], "="
         if name in _ANSWERED_AT_ONCE:
             return None, [words[at]]
         if (option := _option_of_any_command(name)) is None:

@@ -1,11 +1,11 @@
-"""A snapshot's devices, processes or jobs as rows under the JSON's keys: for CSV and --format."""
+"""A snapshot's devices, processes or jobs as rows under the JSON's keys, for scripts."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
 from string import Formatter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -80,28 +80,47 @@ class RowTable(NamedTuple):
         ]
         if not near and (others := [name for name in _RECORDS if key in RowTable(name).keys]):
             return f"It is a key of --table {' and of --table '.join(others)}."
+        # People shorten the key, as in util, temp and mem.
+        near += [each for each in self.keys if len(key) > 2 and each.startswith(key)]
         if near := near or get_close_matches(key.replace(".", "_"), self.keys, 1):
             return f"Did you mean {near[0]}?"
         return f"Their keys are {', '.join(self.keys)}."
 
-    def rows(self, snapshot: Snapshot, keys: Sequence[str]) -> list[Row]:
-        lead = {"time": snapshot.time, "host": snapshot.host.name, "simulated": snapshot.simulated}
+    def _values(self, snapshot: Snapshot, keys: Sequence[str]) -> list[Row]:
+        lead = _lead_of(snapshot)
         indices = {device.id: device.index for device in snapshot.devices}
 
         def value(record: Struct, key: str) -> object:
-            if key in lead:
-                return lead[key]
             if isinstance(record, Process) and key == "index":
                 return indices.get(record.device)
-            if isinstance(record, Job) and key == "findings":
-                return tuple(each.kind for each in record.findings)
-            found = getattr(record, key)
-            return encode(found) if key in _ON_REQUEST and not isinstance(found, bool) else found
+            return lead[key] if key in lead else getattr(record, key)
 
         return [{key: value(each, key) for key in keys} for each in getattr(snapshot, self.name)]
 
+    def rows(self, snapshot: Snapshot, keys: Sequence[str]) -> list[Row]:
+        """With no record within a row."""
+        rows = self._values(snapshot, keys)
+        return [{key: _flat(key, value) for key, value in row.items()} for row in rows]
+
+    def as_json(self, snapshot: Snapshot, keys: Sequence[str]) -> str:
+        """A line with the rows where a snapshot has them. With no `keys`, they are whole."""
+        rows = self._values(snapshot, keys) if keys else getattr(snapshot, self.name)
+        # An empty list would say that a host which does not answer has none.
+        table = {self.name: rows if snapshot.host.state == "ok" else None}
+        return encode({"schema": snapshot.schema} | _lead_of(snapshot) | table) + "\n"
+
     def as_csv(self, snapshot: Snapshot, keys: Sequence[str]) -> str:
         return csv_lines([row[key] for key in keys] for row in self.rows(snapshot, keys))
+
+
+def _lead_of(snapshot: Snapshot) -> Row:
+    return {"time": snapshot.time, "host": snapshot.host.name, "simulated": snapshot.simulated}
+
+
+def _flat(key: str, value: Any) -> object:
+    if key == "findings":
+        return tuple(each.kind for each in value)
+    return encode(value) if key in _ON_REQUEST and not isinstance(value, bool) else value
 
 
 def csv_lines(table: Iterable[Iterable[object]]) -> str:

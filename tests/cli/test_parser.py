@@ -33,7 +33,11 @@ from tests.terminal import Terminal, wait_for
         ("--device --gpus 1 free", "--device: expected one argument"),
         ("--nonsense", "unrecognized"),
         ("--devices 0", "unrecognized arguments: --devices; did you mean --device?"),
-        ("-i 0 --once", "unrecognized arguments: -i; see `accmon --help`"),
+        ("-l 1 --once", "unrecognized arguments: -l; see `accmon --help`"),
+        ("-i 0", "to choose GPUs, give --device 0"),
+        ("-i 2 --once", "choose a GPU with --device"),
+        ("help me", "invalid choice: 'me'"),
+        ("--gpm --no-gpm", "choose one"),
         ("--gpu 2 free", "did you mean --gpus?"),
         ("free --gpu=2", "did you mean --gpus?"),
         ("free 2", "unrecognized arguments: 2; see `accmon free --help`"),
@@ -43,7 +47,7 @@ from tests.terminal import Terminal, wait_for
         ("run", "name a command"),
         ("record --keep soon", "length of time"),
         ("record --demo", "name a FILE"),
-        ("report --since yesterday", "ISO date"),
+        ("report --since lately", "ISO date"),
         ("report --since 1h --until 2h", "later than"),
         ("serve --listen nowhere", "give a port"),
         ("--host=-oProxyCommand=x", "not a host name"),
@@ -76,6 +80,11 @@ def test_an_interval_may_have_a_unit_like_any_other_length_of_time(machine, type
     assert machine.json("--demo", "--once", "--interval", typed)["interval_seconds"] == seconds
 
 
+@pytest.mark.parametrize("command", [[], ["run"]])
+def test_help_is_a_command_too(machine, command):
+    assert machine.accmon("help", *command).stdout == machine.accmon(*command, "--help").stdout
+
+
 def test_python_m_gives_the_version(machine):
     command = [sys.executable, "-m", "accmon", "--version"]
     assert subprocess.check_output(command, text=True, cwd="/") == f"accmon {__version__}\n"
@@ -87,6 +96,9 @@ def test_python_m_gives_the_version(machine):
         ("--user run", {"command": None, "user": ["run"]}),
         ("--report free run topo", {"command": "run", "report": "free", "words": ["topo"]}),
         ("--gpm run echo --gpus 1", {"gpm": True, "gpus": None, "words": ["echo", "--gpus", "1"]}),
+        ("-1", {"command": None, "once": True}),
+        ("-i 2", {"command": None, "interval": 2}),
+        ("-i2 record", {"command": "record", "interval": 2}),
         ("--count=1 events --count 2", {"command": "events", "count": 2}),
         ("--json report a --price 1 b", {"json": True, "files": ["a", "b"]}),
     ],

@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from accmon.cli import parser
+from accmon.model.snapshot import status_snapshot
 from accmon.output.rows import RowTable, Template
 from tests.machine import REPOSITORY
 from tests.output.test_rows import SAMPLE
@@ -50,6 +51,36 @@ def test_every_key_of_the_json_is_a_field_with_the_same_value(machine, name):
         assert json.loads(row["missing"]) == stored["missing"]
 
 
+def test_json_holds_one_table_under_the_key_that_a_snapshot_gives_it(machine, driver):
+    driver.run(0, (machine.sleeper(), 31 * GIB, 90))
+    whole = machine.snapshot()
+    narrow = machine.json("-1", "--fields", "index,utilization_percent,fan_percent,xids")
+    assert narrow["devices"] == [
+        {"index": index, "utilization_percent": percent, "fan_percent": None, "xids": []}
+        for index, percent in enumerate((90, 0))
+    ]
+    jobs = machine.json("-1", "--table", "jobs")
+    assert list(jobs) == ["schema", "time", "host", "simulated", "jobs"]
+    assert jobs["host"] == whole["host"]["name"]
+    assert [list(each) for each in jobs["jobs"]] == [list(whole["jobs"][0])]
+
+
+def test_a_table_of_a_host_that_does_not_answer_is_null_and_no_snapshot(machine):
+    table = RowTable("jobs")
+    silent = status_snapshot("gpu01", "unreachable", "timed out", 1)
+    assert json.loads(table.as_json(silent, ()))["jobs"] is None
+    path = machine.directory / "jobs.jsonl"
+    path.write_text(table.as_json(SAMPLE, ()))
+    assert "snapshot" in machine.accmon("report", path, status=1).stderr
+
+
+def test_one_snapshot_has_no_cpu_figure_for_the_host_and_a_stream_has(machine, driver):
+    lines = machine.accmon("--json", "--count", 2, "--interval", 0.2).stdout.splitlines()
+    first, second = (json.loads(line)["host"] for line in lines)
+    assert (first["cpu_percent"], first["missing"]["cpu_percent"]) == (None, "pending")
+    assert 0 <= second["cpu_percent"] <= 100
+
+
 def test_without_once_a_template_streams_also_on_a_terminal(machine):
     terminal = machine.terminal("--demo", "--interval", 0.1, "--device", 7, "--format", "<{index}>")
     terminal.wait_for("<7>\n<7>\n<7>")
@@ -62,7 +93,8 @@ def test_without_once_a_template_streams_also_on_a_terminal(machine):
     [
         ("--csv --fields index,memory_fre_bytes", "memory_free_bytes?"),
         ("--format=csv,noheader", "--csv"),
-        ("--json --fields index", "whole snapshots"),
+        ("--json --no-header", "JSON has no header"),
+        ("--json --fields util", "Did you mean utilization_percent?"),
         ("--csv --format {index}", "choose one"),
         ("--csv --table users", "devices, processes, jobs"),
         ("--table processes report", "jobs, devices, users"),
