@@ -121,7 +121,10 @@ class Device(Struct, frozen=True, gc=False):
     ] = None
     tensor_activity_percent: Annotated[
         Amount | None,
-        Metric("Tensor activity", "Share of the time in which tensor cores were busy", only="gpu"),
+        Metric(
+            "Tensor activity",
+            "Share of the time in which tensor cores were busy; on a TPU, TensorCore use",
+        ),
     ] = None
     memory_used_bytes: Annotated[
         Count | None,
@@ -267,7 +270,11 @@ class Device(Struct, frozen=True, gc=False):
     ] = None
     runtime_state: Annotated[
         str | None,
-        Metric("Runtime", "`serving`, or the reason why the runtime gives no readings", only="tpu"),
+        Metric(
+            "Runtime",
+            "`serving`; `hung` where it reports a hang; or the reason why it gives no readings",
+            only="tpu",
+        ),
     ] = None
     runtime_ids: Annotated[
         str | None, Metric("Runtime ids", "The runtime's ids for the chip", only="tpu")
@@ -304,6 +311,22 @@ class Device(Struct, frozen=True, gc=False):
             "Corrected ECC errors", "Corrected errors since driver load", only="gpu", counter=True
         ),
     ] = None
+    sm_occupancy_percent: Annotated[
+        Amount | None,
+        Metric("SM occupancy", "Share of the multiprocessors' warp slots in use", only="gpu"),
+    ] = None
+    dram_activity_percent: Annotated[
+        Amount | None,
+        Metric("DRAM activity", "Share of the device memory's bandwidth in use", only="gpu"),
+    ] = None
+    fp32_activity_percent: Annotated[
+        Amount | None,
+        Metric("FP32 activity", "Share of the time in which the FP32 units were busy", only="gpu"),
+    ] = None
+    fp64_activity_percent: Annotated[
+        Amount | None,
+        Metric("FP64 activity", "Share of the time in which the FP64 units were busy", only="gpu"),
+    ] = None
     # CSV columns follow this order, so a new reading goes here, just above this comment.
 
     instances: tuple[Instance, ...] = ()
@@ -332,6 +355,11 @@ class Device(Struct, frozen=True, gc=False):
     def is_dormant(self) -> bool:
         """Whether it is known to do nothing, although it gives no load."""
         return self.state == "asleep" or self.runtime_state == "no_job"
+
+    @property
+    def reports_hang(self) -> bool:
+        """Whether its job's runtime itself says that the job hangs."""
+        return self.runtime_state == "hung"
 
     @property
     def is_read(self) -> bool:
