@@ -4,7 +4,7 @@ import math
 import re
 import time
 from argparse import ArgumentTypeError
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 from accmon.config import suggestion
@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from accmon.output.webhooks import Webhook
 
 LOOPBACK = "127.0.0.1"
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhdw])"
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhdwy])"
+_WEEKDAYS = "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"
+_DAY_AND_CLOCK = r"([a-z]*) *(?:([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?)?"
 
 
 def positive(text: str) -> int:
@@ -87,7 +89,7 @@ def interval(text: str) -> float:
 
 def duration(text: str) -> float:
     if not (seconds := _seconds_in(text)):
-        raise ArgumentTypeError(f"{text!r} is not a length of time, such as 90m, 24h or 30d")
+        raise ArgumentTypeError(f"{text!r} is not a length of time, such as 90m, 24h, 30d or 1y")
     return seconds
 
 
@@ -96,10 +98,14 @@ def moment(text: str) -> float:
     if (seconds := _seconds_in(text)) is not None:
         return time.time() - seconds
     try:
-        return datetime.fromisoformat(re.sub("[Zz]$", "+00:00", text.strip())).timestamp()
+        named = _latest(text.strip().lower(), datetime.fromtimestamp(time.time()))
+        return (
+            named or datetime.fromisoformat(re.sub("[Zz]$", "+00:00", text.strip()))
+        ).timestamp()
     except (ValueError, OverflowError, OSError):
         raise ArgumentTypeError(
             f"{text!r} is not a time ago, such as 90m, 24h or 7d, "
+            "a day or a time of day, such as yesterday, monday or 22:00, "
             "or an ISO date or time, such as 2026-05-13 or 2026-05-13T16:30"
         ) from None
 
@@ -127,6 +133,22 @@ def shell_command(text: str) -> str:
     if not text.strip():
         raise ArgumentTypeError("the command is empty")
     return text
+
+
+def _latest(text: str, now: datetime) -> datetime | None:
+    """The last time that it was "monday", "22:00" or "yesterday 22:00". Raises ValueError."""
+    if not (text and (found := re.fullmatch(_DAY_AND_CLOCK, text))):
+        return None
+    day, (hour, minute, second) = found[1], (int(each or 0) for each in found.groups()[1:])
+    today = now.replace(hour=hour, minute=minute, second=second, microsecond=0)
+    if day in ("today", "yesterday"):
+        return today - timedelta(days=1 if day == "yesterday" else 0)
+    for ago in range(8):
+        then = today - timedelta(days=ago)
+        weekday = _WEEKDAYS[then.weekday()]
+        if then <= now and day in ("", weekday, weekday[:3]):
+            return then
+    return None
 
 
 def _seconds_in(text: str) -> float | None:
