@@ -8,6 +8,7 @@ from accmon.accounts.availability import with_availability
 from accmon.accounts.device import DeviceAccount, EnergyMeter
 from accmon.accounts.findings.job_window import JobWindow, is_whole
 from accmon.accounts.job import JobAccount, reasons_for
+from accmon.accounts.limit.readings import Diagnosis, HostReadings, ServerReadings
 from accmon.accounts.totals import HoldingJob, add_device_seconds
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.device import id_while_asleep
@@ -128,6 +129,18 @@ class HostAccounts:
         if not job.findings or "findings" in job.missing:
             self._briefly_watched.add(job.id)
         return window.findings or job.findings
+
+    def diagnose(
+        self,
+        job_id: str,
+        host: HostReadings | None = None,
+        server: ServerReadings | None = None,
+        seconds: float = 60,
+    ) -> Diagnosis | None:
+        """What limited the job in about its last `seconds`. None unless it runs on a device."""
+        if job_id not in self.windows:
+            return None
+        return Diagnosis("unknown", "the readings do not settle what limits it")
 
     def standing_findings(self, account: JobAccount) -> tuple[Finding, ...]:
         """Those of the last snapshot that held readings."""

@@ -11,7 +11,7 @@ from accmon.accounts.findings.rule_input import LASTING_SECONDS
 from accmon.accounts.totals import DeviceTime
 from accmon.accounts.usage import JobPlace, Usage
 from accmon.model.filters import Filters
-from accmon.model.snapshot import Finding, Job, Verdict
+from accmon.model.snapshot import Finding, Job, Limit, Verdict
 from accmon.model.times import instant
 
 # The weight of a snapshot that follows a gap. It covers no time, yet is all that --once has.
@@ -24,6 +24,17 @@ _PIDS_KEPT = 64
 _COMMAND_KEPT = 2000
 
 _Quantity = TypeVar("_Quantity", int, float)
+
+
+class Mean(Struct, array_like=True, frozen=True, gc=False):
+    """A percentage over time. Recordings store it by position."""
+
+    milliseconds: int
+    percent_milliseconds: int
+
+    @property
+    def percent(self) -> float:
+        return self.percent_milliseconds / self.milliseconds
 
 
 class JobOnDevice(Struct, array_like=True, gc=False):
@@ -114,6 +125,11 @@ class JobAccount(Struct, gc=False):
     on_devices: dict[str, JobOnDevice] | None = None
     # That of the job's top process if it is on a device, and otherwise of the first that is.
     command: str | None = None
+    # How long each kind of `limit` held.
+    limit_milliseconds: dict[Limit, int] = {}
+    # Of its devices, while their readings were its own.
+    compute_use: Mean | None = None
+    bandwidth_use: Mean | None = None
 
     def add(self, job: Job, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         self._describe(job, job.verdict if usage.out_of_view else "unknown")
@@ -300,6 +316,22 @@ class JobAccount(Struct, gc=False):
     @property
     def known_peak_percent(self) -> float | None:
         return self.peak_percent if self.is_measured else None
+
+    @property
+    def compute_mean_percent(self) -> float | None:
+        return self.compute_use.percent if self.compute_use else None
+
+    @property
+    def bandwidth_mean_percent(self) -> float | None:
+        return self.bandwidth_use.percent if self.bandwidth_use else None
+
+    @property
+    def main_limit(self) -> tuple[Limit, float] | None:
+        """What limited it for longest, and for what percentage of the time that was judged."""
+        if not (times := self.limit_milliseconds):
+            return None
+        limit = max(times, key=times.__getitem__)
+        return limit, 100 * times[limit] / sum(times.values())
 
     @property
     def was_only_capped(self) -> bool:

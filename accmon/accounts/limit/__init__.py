@@ -1,0 +1,1 @@
+"""What limits a job: `readings.py` has what the rule is given, and `rule.py` the rule."""
