@@ -84,7 +84,8 @@ def _with_doubts(device: Device, workload: Workload) -> Device:
 
 class _HostReader:
     def __init__(self) -> None:
-        self._cpu_seconds = _attempt(system.host_cpu_seconds)
+        # The moments before the first tick are those of our own start, and no sample of the host.
+        self._cpu_seconds: tuple[float, float] | Missing = Missing("pending")
         self._slow: dict[str, object] = {}
         self._slow_due = 0.0
 
