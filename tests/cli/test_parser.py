@@ -120,8 +120,8 @@ def test_help_fits_80_columns_and_has_every_option_under_a_heading(command, caps
     text = capsys.readouterr().out
     assert max(map(len, text.splitlines())) <= 80
     hidden = {"--heartbeat", "--readonly"} if command else {"--heartbeat"}
-    taken = parser._options_of(command).keys() - {"-h", "--help"}
-    listed = re.findall(r"^  (--[\w-]+)", text, re.M)
+    taken = {name for name in parser._options_of(command) if name.startswith("--")}
+    listed = re.findall(r"^  (?:-\w(?: [A-Z]+)?, )?(--[\w-]+)", text, re.M)
     assert set(listed) == taken - hidden
     assert max(section.count("\n  -") for section in text.split("\n\n")) <= 8
 
