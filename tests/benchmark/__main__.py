@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-PARTS = ("peers", "mi300", "hosts", "faults", "recording", "soak")
+PARTS = ("peers", "commands", "mi300", "hosts", "faults", "recording", "soak")
 
 
 def main():

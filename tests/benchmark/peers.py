@@ -94,7 +94,7 @@ def most_threads(command, environment, seconds=20):
         terminal.close()
 
 
-def _in_turn(commands, rounds, measure):
+def in_turn(commands, rounds, measure):
     """Each tool's median. They take turns, so that a noisy minute costs them all alike."""
     results = {name: [] for name in commands}
     for _ in range(rounds):
@@ -114,18 +114,18 @@ def run(directory, rounds=3, seconds=10):
         "run": [BIN / "accmon", "run", "--", "sleep", str(WARM_UP_SECONDS + 64)],
     }
     with busy_machine(directory) as machine:
-        _in_turn(ONCE, 1, lambda command: one_snapshot(command, machine))
-        once = _in_turn(ONCE, 41, lambda command: one_snapshot(command, machine))
-        frames = _in_turn(LIVE, 11, lambda command: first_frame(command, machine))
-        costs = _in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
+        in_turn(ONCE, 1, lambda command: one_snapshot(command, machine))
+        once = in_turn(ONCE, 41, lambda command: one_snapshot(command, machine))
+        frames = in_turn(LIVE, 11, lambda command: first_frame(command, machine))
+        costs = in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
         # The recorder's work comes round once a minute, so these are watched for a whole one.
-        costs |= _in_turn(unattended, 1, lambda command: live(command, machine, 60))
+        costs |= in_turn(unattended, 1, lambda command: live(command, machine, 60))
         threads = most_threads([BIN / "accmon", "run", "--", "sleep", "21"], machine)
     log = directory / "calls"
     with busy_machine(directory, log=log) as machine:
-        calls = _in_turn(LIVE, 1, lambda command: driver_calls(command, machine, log))
+        calls = in_turn(LIVE, 1, lambda command: driver_calls(command, machine, log))
     with busy_machine(directory, processes=320) as machine:
-        crowded = _in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
+        crowded = in_turn(LIVE, rounds, lambda command: live(command, machine, seconds))
 
     def row(title, figures, target):
         cells = (f"{figures[name]:.1f}" if name in figures else "" for name in LIVE)
