@@ -27,8 +27,8 @@ __all__ = [
 if TYPE_CHECKING:
     from accmon.api import AccmonError, Tracked, free_devices, snapshot, stream, track
     from accmon.model.device import Device, Instance, Timing, Xid
+    from accmon.model.job_report import JobReport
     from accmon.model.snapshot import Backend, Finding, Host, Job, Process, Snapshot
-    from accmon.run.report import JobReport
 else:
 
     def __getattr__(name: str) -> object:

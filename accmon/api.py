@@ -14,11 +14,11 @@ from accmon.errors import Failure
 from accmon.model import secrets
 from accmon.model.device import Device
 from accmon.model.filters import Filters
+from accmon.model.job_report import JobReport
 from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL, Snapshot
 from accmon.run.chooser import Shortage, choose_here
 from accmon.run.plan import DeviceRequest, bytes_in
-from accmon.run.report import JobReport
 from accmon.run.tracker import JobTracker
 from accmon.sources.default_recording import running_recorders_past
 from accmon.sources.local import LocalSource

@@ -1,4 +1,4 @@
-"""The report on a job: the file of `run --report`, and the record that `track` gives.
+"""The file of `run --report`.
 
 `run` imports it before its command starts, so it imports nothing slow.
 """
@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from accmon import log
 from accmon.errors import Failure, UsageError
-from accmon.model.snapshot import SCHEMA, Job
-from accmon.model.times import Instant
+from accmon.model.snapshot import SCHEMA
 from accmon.model.wire import encode
 from accmon.system.whole_file import is_stream, may_replace, write_whole
 
@@ -22,28 +21,6 @@ if TYPE_CHECKING:
 _REWRITE_SECONDS = 10.0
 # A report of any version has these.
 _TELLING_KEYS = {"schema", "id", "verdict", "watched_seconds"}
-
-
-class JobReport(Job, frozen=True, kw_only=True):
-    """A job, and its figures over the time that it was watched. One that is unknown is None."""
-
-    schema: int = SCHEMA
-    first_seen: Instant
-    last_seen: Instant
-    first_used: Instant | None
-    duration_seconds: float
-    watched_seconds: float
-    first_use_seconds: float | None
-    utilization_mean_percent: float | None
-    utilization_peak_percent: float | None
-    active_percent: float | None
-    device_memory_peak_bytes: int | None
-    energy_joules: float | None
-    energy_estimated: bool
-    throttled_seconds: float | None
-    device_seconds_held: float | None
-    device_seconds_busy: float | None
-    temperature_peak_celsius: float | None
 
 
 class ReportFile:

@@ -19,11 +19,11 @@ from accmon.accounts.verdicts import why_unknown
 from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.model.filters import Filters
+from accmon.model.job_report import JobReport
 from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Snapshot
 from accmon.model.times import instant
 from accmon.output.wording import why_no_device
-from accmon.run.report import JobReport
 from accmon.run.summary import summary, why_none_was_read
 from accmon.sources.local import LocalSource
 

@@ -1,0 +1,159 @@
+"""The private files in which `accmon run` remembers its user's runs.
+
+A run appends a line as it starts and another as it ends. Each host has files of its own, since a
+network file system keeps appends apart only within one host. When a file is full, the next is
+begun and the one before it deleted. No file is ever rewritten, so no lock is needed, and a full
+disk loses only the line that did not fit.
+"""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from accmon import log, system
+from accmon.model import wire
+from accmon.model.job_report import JobReport
+from accmon.model.times import epoch
+from accmon.system.job_ids import tree_id
+
+# About 250 runs.
+_FULL_BYTES = 512 << 10
+# Containers and cloud machines have a new name each time, and never come back for their files.
+_KEPT_SECONDS = 90 * 86_400
+_FILE_NAME = r"(?s)(.*)\.([0-9]{1,9})\.jsonl"
+
+
+class RememberedRun(Struct, frozen=True):
+    job: JobReport
+    # Its words, joined with spaces, and without secrets.
+    command: str
+    # The process of `accmon run` itself, and its `tree_id`.
+    runner_pid: int
+    runner_id: str
+
+    @property
+    def ended(self) -> float:
+        """Seconds since 1970. Where its end was not seen, when it was last known to run."""
+        return epoch(self.job.started or self.job.first_seen) + self.job.duration_seconds
+
+    def as_of_now(self) -> "RememberedRun":
+        """One whose accmon was killed, or whose machine went down, has ended with no status."""
+        job = self.job
+        if job.state == "finished" or _lives(self.runner_pid, self.runner_id):
+            return self
+        if job.pid and _lives(job.pid, job.id):
+            return self
+        detail = "its end was not seen: accmon was killed, or the machine went down"
+        return replace(self, job=replace(job, state="finished", detail=detail))
+
+
+def remember(job: JobReport, command: str) -> None:
+    """Adds this process's run, or a later state of it. Raises OSError."""
+    own = system.stat(os.getpid())
+    run = RememberedRun(
+        job, command, os.getpid(), tree_id(os.getpid(), own.start_ticks if own else 0)
+    )
+    os.makedirs(_folder(), 0o700, exist_ok=True)
+    number = max(_numbers(), default=0)
+    with suppress(FileNotFoundError):
+        if os.path.getsize(_path(number)) >= _FULL_BYTES:
+            number += 1
+    if not os.path.exists(_path(number)):
+        _delete_old(number - 1)
+    with open(_path(number), "ab", 0, opener=lambda *how: os.open(*how, 0o600)) as file:
+        # The line break comes first, so that a line that was cut short spoils no other.
+        line = f"\n{wire.encode(run)}".encode()
+        while line:
+            line = line[file.write(line) :]
+
+
+def runs() -> list[RememberedRun]:
+    """The user's on this host, in the order of their starts. Raises OSError."""
+    latest = {run.runner_id: run for run in Reader().new_runs()}
+    return sorted((run.as_of_now() for run in latest.values()), key=lambda r: r.job.started or "")
+
+
+class Reader:
+    """Gives each line once."""
+
+    def __init__(self) -> None:
+        # By each file's number, how much of it has been read.
+        self._offsets: dict[int, int] = {}
+
+    def new_runs(self) -> Iterator[RememberedRun]:
+        """Raises OSError."""
+        self._offsets = {number: self._offsets.get(number, 0) for number in _numbers()}
+        for number in self._offsets:
+            with suppress(FileNotFoundError):
+                yield from self._rest_of(number)
+
+    def _rest_of(self, number: int) -> Iterator[RememberedRun]:
+        size = os.path.getsize(_path(number))
+        if size == self._offsets[number]:
+            return
+        with open(_path(number), "rb") as file:
+            file.seek(self._offsets[number] if self._offsets[number] < size else 0)
+            lines = file.read(2 * _FULL_BYTES).split(b"\n")
+            found = list(map(_run_in, lines))
+            # The last may be being written just now.
+            self._offsets[number] = file.tell() - (0 if found[-1] else len(lines[-1]))
+        yield from filter(None, found)
+
+
+def _run_in(line: bytes) -> RememberedRun | None:
+    if not line:
+        return None
+    try:
+        run = msgspec.convert(wire.parse(line), RememberedRun)
+        epoch(run.job.started or run.job.first_seen)
+    except (ValueError, RecursionError) as error:
+        log.exception("reading a remembered run", error)
+        return None
+    return run
+
+
+def _lives(pid: int, id: str) -> bool:
+    stat = system.stat(pid)
+    return stat is not None and tree_id(pid, stat.start_ticks) == id
+
+
+def _folder() -> str:
+    return os.path.join(system.state_folder(), "runs")
+
+
+def _host() -> str:
+    return system.host_name().replace("/", "_")
+
+
+def _path(number: int) -> str:
+    return os.path.join(_folder(), f"{_host()}.{number}.jsonl")
+
+
+def _files() -> list[re.Match[str]]:
+    """Of every host."""
+    try:
+        names = os.listdir(_folder())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return list(filter(None, (re.fullmatch(_FILE_NAME, name) for name in names)))
+
+
+def _numbers() -> list[int]:
+    host = _host()
+    return sorted(int(each[2]) for each in _files() if each[1] == host)
+
+
+def _delete_old(oldest_kept: int) -> None:
+    for each in _files():
+        path = os.path.join(_folder(), each[0])
+        # Another run may be doing the same.
+        with suppress(FileNotFoundError):
+            is_superseded = each[1] == _host() and int(each[2]) < oldest_kept
+            if is_superseded or time.time() - os.path.getmtime(path) > _KEPT_SECONDS:
+                os.remove(path)
