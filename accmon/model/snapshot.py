@@ -143,7 +143,7 @@ class Finding(Struct, frozen=True, gc=False):
     devices: tuple[str, ...]
     # The evidence in numbers, and what to try.
     summary: str
-    # When it cleared.
+    # When it last stood, once it has cleared or its job has ended.
     until: Instant | None = None
 
 
@@ -169,12 +169,19 @@ class Job(Struct, frozen=True, gc=False):
     devices: tuple[str, ...] = ()
     verdict: Verdict = "unknown"
     findings: tuple[Finding, ...] = ()
-    # Why `verdict`, `findings` or `assigned_devices` may not tell all.
+    # Why `verdict`, `findings` or `assigned_devices` may not tell all, or a figure is None.
     missing: dict[str, str] = {}
     # Of a job that is `waiting`, from 1.
     queue_position: Integer | None = None
     # What has limited it lately.
     limit: Limit | None = None
+    # The signal that ended it, such as "SIGKILL". `exit_status` is then 128 and its number.
+    exit_signal: str | None = None
+    # The inference server that does all of its work on the devices, such as "vllm".
+    server: str | None = None
+    # Of this moment: its processes' memory on all of its devices, and its mean share of them.
+    device_memory_bytes: Count | None = None
+    utilization_percent: Amount | None = None
 
     def __hash__(self) -> int:
         """The default would fail on `missing`."""
