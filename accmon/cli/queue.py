@@ -53,9 +53,13 @@ def free(options: Namespace) -> int:
 def request_of(options: Namespace) -> DeviceRequest:
     if options.timeout and not options.wait:
         raise UsageError("--timeout needs --wait")
+    share = options.command == "run" and options.share
+    if share and not options.memory:
+        raise UsageError("--share needs --memory, as in --gpus 1 --memory 15G --share")
     return DeviceRequest(
         count=options.gpus,
         memory=options.memory,
+        share=share,
         filters=filters_of(options),
         wait=options.wait,
         timeout=options.timeout,

@@ -1,13 +1,20 @@
 """What is asked of `run` and `free`. The command line and the Python API fill it in."""
 
 import re
+import signal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from accmon.errors import Failure
 from accmon.formatting import units
 from accmon.formatting.words import plural
 from accmon.model.filters import Filters
 from accmon.model.settings import Settings
+
+if TYPE_CHECKING:
+    from accmon.output.webhooks import Webhook
 
 _SIZE = r"(?i)([0-9]{1,15}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(?:([kmgt])(?:i?b?)|b)"
 
@@ -17,6 +24,8 @@ class DeviceRequest(Struct, frozen=True, kw_only=True):
     count: int | None = None
     # Bytes to spare on each. With it, a device need not be free.
     memory: int | None = None
+    # Whether only `memory` of each is claimed, so that other such claims fit beside it.
+    share: bool = False
     filters: Filters = Filters()
     wait: bool = False
     timeout: float | None = None
@@ -44,6 +53,16 @@ class RunPlan(Struct, frozen=True, kw_only=True):
     filters: Filters
     # Whether the summary must be in ASCII.
     ascii: bool
+    name: str | None = None
+    notify: Sequence["Webhook"] = ()
+
+
+class Cancelled(Failure):
+    """A signal, such as that of `kill`, has ended the wait for devices."""
+
+    def __init__(self, message: str, by: signal.Signals) -> None:
+        super().__init__(message)
+        self.by, self.status = by, 128 + by
 
 
 def bytes_in(text: str) -> int:
