@@ -1,18 +1,19 @@
 """The accounts of one host's jobs and devices: a fold over its snapshots."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
 from accmon.accounts.availability import with_availability
 from accmon.accounts.device import DeviceAccount, EnergyMeter
 from accmon.accounts.findings.job_window import JobWindow, is_whole
-from accmon.accounts.job import JobAccount, reasons_for
+from accmon.accounts.job import MOMENTARY, JobAccount, reasons_for
 from accmon.accounts.limit.readings import Diagnosis, HostReadings, ServerReadings
 from accmon.accounts.totals import HoldingJob, add_device_seconds
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.device import id_while_asleep
 from accmon.model.filters import Filters
+from accmon.model.metrics import Missing, with_readings
 from accmon.model.snapshot import Finding, Job, Snapshot
 
 FINISHED_JOBS_KEPT = 200
@@ -48,16 +49,26 @@ class HostAccounts:
         if snapshot.host.state != "ok":
             return replace(snapshot, jobs=())
         devices = self._meter.without_wrong_counters(with_availability(snapshot, self.jobs))
-        return replace(snapshot, devices=devices, jobs=tuple(map(self._judged, snapshot.jobs)))
+        jobs = tuple(self._judged(snapshot, job) for job in snapshot.jobs)
+        return replace(snapshot, devices=devices, jobs=jobs)
 
-    def _judged(self, job: Job) -> Job:
-        verdict = self.jobs[job.id].verdict
-        return replace(
+    def _judged(self, snapshot: Snapshot, job: Job) -> Job:
+        verdict, usage = self.jobs[job.id].verdict, self.usages[job.id]
+        figures: dict[str, object]
+        if is_whole(snapshot, job, usage):
+            figures = {
+                "device_memory_bytes": usage.memory_now(),
+                "utilization_percent": usage.percent_now(),
+            }
+        else:
+            figures = {key: _as_sent(job, key) for key in MOMENTARY}
+        judged = replace(
             job,
             verdict=verdict,
             findings=self._findings.get(job.id, ()),
             missing=reasons_for(job, verdict, job.id in self._briefly_watched),
         )
+        return with_readings(judged, figures)
 
     def account_for(self, snapshot: Snapshot) -> Snapshot:
         """The first half of `add`. Returns the snapshot as it was counted."""
@@ -69,6 +80,7 @@ class HostAccounts:
             # Nothing is known of the jobs, so their accounts stand as they are.
             return snapshot
         self.until = now
+        listed = self.usages or self.jobs
         earlier = {device.id: device for device in previous.devices} if previous else {}
         snapshot = replace(snapshot, devices=self._meter.add(snapshot.devices, earlier, seconds))
         self.usages = usage_by_job(snapshot, previous if seconds else None, self._meter.joules)
@@ -78,10 +90,14 @@ class HostAccounts:
         for job in snapshot.jobs:
             usage = self.usages[job.id]
             age = snapshot.age_of(job) if job.elapsed_seconds is None else job.elapsed_seconds
+            last_seen = self.jobs[job.id].last_seen if job.id in self.jobs else now
             account = self._add_job(job, usage, age, holders)
             if findings := self._find(snapshot, job, usage, carried.get(job.id)):
-                account.note_findings(findings)
                 self._findings[job.id] = findings
+            if findings or account.findings:
+                account.clear_findings(findings, last_seen)
+                account.note_findings(findings)
+        self._end(listed.keys() - self.usages.keys())
         for device in snapshot.devices:
             if device.id not in self.devices:
                 self.devices[device.id] = DeviceAccount()
@@ -90,6 +106,14 @@ class HostAccounts:
             if device.is_read:
                 add_device_seconds(device, holders[device.id])
         return snapshot
+
+    def _end(self, job_ids: Iterable[str]) -> None:
+        for account in filter(None, map(self.jobs.get, job_ids)):
+            if account.job.state == "waiting":
+                # It has given up, or now runs under another id.
+                del self.jobs[account.job.id]
+            elif account.findings:
+                account.clear_findings((), account.last_seen)
 
     def _add_job(
         self, job: Job, usage: Usage, age: float | None, holders: dict[str, list[HoldingJob]]
@@ -148,6 +172,8 @@ class HostAccounts:
 
     def merge(self, later: "HostAccounts") -> None:
         self.simulated = self.simulated or later.simulated
+        if later.until > self.until:
+            self._end(self.jobs.keys() - later.jobs.keys())
         self.until = later.until or self.until
         for id, job in later.jobs.items():
             if id in self.jobs:
@@ -185,3 +211,9 @@ class HostAccounts:
             ended.sort(key=lambda account: account.last_seen)
             for account in ended[:-FINISHED_JOBS_KEPT]:
                 del self.jobs[account.job.id]
+
+
+def _as_sent(job: Job, key: str) -> object:
+    """For a job that a filter has cut: what was worked out before the filter, or why nothing."""
+    value = getattr(job, key)
+    return Missing(job.missing.get(key, "unreported")) if value is None else value

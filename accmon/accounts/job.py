@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
@@ -22,6 +22,9 @@ _ENOUGH_SEEN = 0.9
 _CONTESTED_TICK_WEIGHT = 60
 _PIDS_KEPT = 64
 _COMMAND_KEPT = 2000
+MOMENTARY = ("device_memory_bytes", "utilization_percent")
+# What the fold adds to a snapshot's job.
+_NOT_KEPT: dict[str, Any] = {"findings": (), "limit": None} | dict.fromkeys(MOMENTARY)
 
 _Quantity = TypeVar("_Quantity", int, float)
 
@@ -126,7 +129,7 @@ class JobAccount(Struct, gc=False):
     # That of the job's top process if it is on a device, and otherwise of the first that is.
     command: str | None = None
     # How long each kind of `limit` held.
-    limit_milliseconds: dict[Limit, int] = {}
+    limit_milliseconds: dict[Limit, int] | None = None
     # Of its devices, while their readings were its own.
     compute_use: Mean | None = None
     bandwidth_use: Mean | None = None
@@ -136,7 +139,7 @@ class JobAccount(Struct, gc=False):
         self.age = larger(self.age, age)
         if job.state != "running" and not usage.opened:
             self.holding_seconds, self.only_held = 0.0, False
-            self.last_seen = now if job.state == "suspended" else self.last_seen
+            self.last_seen = self.last_seen if job.state == "finished" else now
             return
         self.last_seen = now
         self.watched_seconds += seconds if usage.watched else 0.0
@@ -217,7 +220,7 @@ class JobAccount(Struct, gc=False):
             verdict_from_elsewhere = "used"
         # A suspended task has no process to take its owner from.
         user = job.user or self.job.user
-        self.job = replace(job, user=user, verdict=verdict_from_elsewhere, findings=())
+        self.job = replace(job, user=user, verdict=verdict_from_elsewhere, **_NOT_KEPT)
         self._note_devices(job.devices)
 
     def _note_devices(self, devices: tuple[str, ...]) -> None:
@@ -237,7 +240,19 @@ class JobAccount(Struct, gc=False):
         kept = (each for episodes in by_kind.values() for each in episodes)
         self.findings = tuple(sorted(kept, key=attrgetter("since", "kind")))
 
+    def clear_findings(self, standing: tuple[Finding, ...], until: float) -> None:
+        """Date the end of each finding that has none yet, and is not among those that stand."""
+        kept = {(each.kind, each.since) for each in standing}
+        self.findings = tuple(
+            each
+            if each.until or (each.kind, each.since) in kept
+            else replace(each, until=instant(until))
+            for each in self.findings
+        )
+
     def merge(self, later: "JobAccount") -> None:
+        if self.findings and later.first_seen >= self.last_seen:
+            self.clear_findings(later.findings, self.last_seen)
         self._describe(later.job, later.job.verdict)
         self._note_devices(later.devices)
         self._note_pids(later.pids)
@@ -375,7 +390,7 @@ class JobAccount(Struct, gc=False):
         }
         is_watched_briefly = self.opened and self.watched_seconds < LASTING_SECONDS
         return (
-            asdict(self.job)
+            {key: value for key, value in asdict(self.job).items() if key not in MOMENTARY}
             | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
             | {"missing": reasons_for(self.job, self.verdict, is_watched_briefly)}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
@@ -396,8 +411,11 @@ def added(one: float | None, other: float | None) -> float | None:
 
 def reasons_for(job: Job, verdict: Verdict, is_watched_briefly: bool) -> dict[str, str]:
     """The job's `missing`, once it has been judged."""
-    settled = ("findings",) if verdict == "unknown" else ("findings", "verdict")
-    reasons = {key: why for key, why in job.missing.items() if key not in settled}
+    reasons = {
+        key: why
+        for key, why in job.missing.items()
+        if key not in _NOT_KEPT and (key != "verdict" or verdict == "unknown")
+    }
     return reasons | {"findings": "watched_briefly"} if is_watched_briefly else reasons
 
 

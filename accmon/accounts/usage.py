@@ -1,7 +1,7 @@
 """What each job did in one tick. A neighbour's load is never credited to it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from accmon.accounts.load import (
     works_without_kernels,
 )
 from accmon.model.device import Device
+from accmon.model.metrics import Missing
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 
 # A mean and a peak, in percent.
@@ -69,6 +70,25 @@ class Usage(Struct, gc=False):
         if self.percents:
             return sum(self.percents) / len(self.percents)
         return 0.0 if self.seen else None
+
+    def memory_now(self) -> int | Missing:
+        total = 0
+        for place in self.places:
+            if (held := place.held_bytes) is None:
+                return _why_unknown(place.rows, "device_memory_bytes")
+            total += held
+        return total if self.opened or self.seen else Missing("no_device")
+
+    def percent_now(self) -> float | Missing:
+        if self.seen:
+            return round(self.known_percent or 0, 1)
+        rows = [row for place in self.places if not place.load for row in place.rows]
+        return _why_unknown(rows, "utilization_percent") if rows else Missing("no_device")
+
+
+def _why_unknown(rows: Sequence[Process], key: str) -> Missing:
+    """A share of 0 has no reason of its own where it is the device's figures that contradict it."""
+    return Missing(next((row.missing[key] for row in rows if key in row.missing), "invalid"))
 
 
 def usage_by_job(

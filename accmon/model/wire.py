@@ -32,7 +32,7 @@ _NESTED_RECORDS: dict[str, type[Struct]] = {
 }
 # One of these that cannot be mended is left out. Without any other, the rest would mislead.
 _DISPENSABLE = Timing, Xid, Finding
-_TIMES = "started", "time", "since"
+_TIMES = "started", "time", "since", "until"
 
 # The least and the most that a reading can be. Rounding may take a share just past the whole.
 _SHARE = 0, 101
@@ -147,7 +147,8 @@ def _require_sound_times(snapshot: Snapshot) -> None:
     times = [snapshot.time]
     times += (row.started for row in snapshot.processes if row.started is not None)
     times += (job.started for job in snapshot.jobs if job.started is not None)
-    times += (finding.since for job in snapshot.jobs for finding in job.findings)
+    for finding in (each for job in snapshot.jobs for each in job.findings):
+        times += [finding.since] if finding.until is None else [finding.since, finding.until]
     times += (xid.time for device in snapshot.devices for xid in device.xids)
     try:
         for each in times:

@@ -50,9 +50,14 @@ def copy_of(name, folder):
 
 
 def told_between(live, since, until):
-    """Each finding of that time, as it was last worded."""
-    inside = (each for each in live if START + since <= each.timestamp <= START + until)
-    return set({(f.kind, f.since): f for s in inside for f in s.jobs[0].findings}.values())
+    """Each finding of that time, as it was last worded, with the last time at which it stood."""
+    inside = [each for each in live if START + since <= each.timestamp <= START + until]
+    told = {
+        (finding.kind, finding.since): replace(finding, until=each.time)
+        for each in inside
+        for finding in each.jobs[0].findings
+    }
+    return {replace(f, until=None) if f.until == inside[-1].time else f for f in told.values()}
 
 
 def restarted(folder):

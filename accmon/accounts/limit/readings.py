@@ -63,6 +63,8 @@ class ServerReadings(Struct, frozen=True):
     requests_running: float | None = None
     requests_waiting: float | None = None
     kv_cache_percent: float | None = None
+    # How often it put a request back, for want of cache.
+    preemptions: float | None = None
     # The share of its model that is in the host's memory, and is run by the CPU.
     spilled_percent: float | None = None
 
