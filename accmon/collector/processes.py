@@ -8,8 +8,9 @@ from functools import partial
 from itertools import pairwise
 
 from accmon import system
+from accmon.collector.loaders import LoaderMeter
 from accmon.model import secrets
-from accmon.model.snapshot import Job
+from accmon.model.snapshot import Job, Loader
 from accmon.model.times import Instant, instant
 from accmon.system import tasks
 from accmon.system.tasks import Failed, Task
@@ -37,6 +38,8 @@ _HINT_LENGTH = 512
 _LONGEST_REREAD_SECONDS = 60.0
 # With 300 processes, CPU and RAM are read every 3 s, and so on.
 _CROWD = 100
+# In a crowd, this grows in the same way.
+_LOADER_SECONDS = 4.9
 _MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
 # A command line or a user's name that takes longer than this is left to a later tick.
 _PATIENCE_SECONDS = 0.3
@@ -57,6 +60,7 @@ class TrackedProcess:
         # False while it lives, but /proc no longer shows it.
         self.is_visible = True
         self.cpu_percent: float | None = None
+        self.loader: Loader | None = None
         self.uid: int | None = None
         self.started: Instant | None = None
         self.arguments: list[str] = []
@@ -73,7 +77,8 @@ class TrackedProcess:
         self.has_texts = False
         # By system.uptime().
         self.sampled_at: float | None = None
-        self.reread_at = 0.0
+        self.reread_at = self.loader_due_at = 0.0
+        self.loader_meter = LoaderMeter()
         # Its own task, because the read blocks while the process is stuck in the kernel.
         self.text_reader = Task("process texts", self._read_texts)
         self._user_names = user_names
@@ -139,8 +144,10 @@ class ProcessTracker:
             self._clock_offset, self._boot_time = offset, system.boot_time()
             for process in self._last_tick.values():
                 process.started = self._start_of(process)
-        for pid in pids:
-            self._refresh(pid)
+        for each in filter(None, map(self._refresh, pids)):
+            if self._uptime >= each.loader_due_at:
+                each.loader = each.loader_meter.read(each.stat.pid, self._uptime)
+                each.loader_due_at = self._uptime + _LOADER_SECONDS * max(hundreds, 1)
         self._read_slow_facts()
 
     def get(self, pid: int) -> TrackedProcess | None:

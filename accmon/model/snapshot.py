@@ -104,6 +104,16 @@ class Backend(Struct, frozen=True, gc=False):
     cuda_version: str | None = None
 
 
+class Loader(Struct, frozen=True, gc=False):
+    """A process's PyTorch loader workers that are at work. The shares are means over them."""
+
+    workers: Count
+    # 100 is one core.
+    cpu_percent: Amount
+    # The share of the time in which each was ready to run, and waited for a core.
+    queue_percent: Amount
+
+
 class Process(Struct, frozen=True, gc=False):
     """One process on one device."""
 
@@ -132,6 +142,8 @@ class Process(Struct, frozen=True, gc=False):
     parents: tuple[str, ...] = ()
     job: str | None = None
     missing: dict[str, str] = {}
+    # None where no such worker was seen.
+    loader: Loader | None = None
 
 
 class Finding(Struct, frozen=True, gc=False):

@@ -141,6 +141,15 @@ def _lasting_facts(process: psutil.Process) -> tuple[str, int]:
     return name, parent if parent_started and parent_started <= process.create_time() else 0
 
 
+def children(pid: int) -> list[int]:
+    """They are wanted only for `scheduler_seconds`."""
+    return []
+
+
+def scheduler_seconds(pid: int) -> tuple[float, float] | None:
+    return None
+
+
 def is_hidden(pid: int) -> bool:
     """Whether the process exists although this user may not look at it."""
     try:

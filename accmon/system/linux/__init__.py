@@ -176,6 +176,18 @@ def stat(pid: int) -> Stat | None:
     )
 
 
+def children(pid: int) -> list[int]:
+    """Those that its main thread started. None are listed without CONFIG_PROC_CHILDREN."""
+    return [int(each) for each in (_text_of(pid, f"task/{pid}/children") or "").split()]
+
+
+def scheduler_seconds(pid: int) -> tuple[float, float] | None:
+    """How long its main thread has run, and how long it has waited for a core."""
+    if not (fields := (_text_of(pid, "schedstat") or "").split()):
+        return None
+    return int(fields[0]) / 1e9, int(fields[1]) / 1e9
+
+
 def is_hidden(pid: int) -> bool:
     """Whether the process exists although /proc does not show it, as under hidepid."""
     try:
