@@ -161,6 +161,7 @@ def _describe(row: Process, tracked: TrackedProcess | None, job: str | None) -> 
         host_memory_bytes=tracked.stat.resident_bytes if tracked.is_visible else None,
         parents=tracked.parents,
         job=job,
+        loader=tracked.loader if tracked.is_visible else None,
     )
     if None not in (row.user, row.command, row.cpu_percent):
         return row
