@@ -6,7 +6,6 @@ cheap to join, cut and compare, which is most of what a tick of the view does.
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
 
 from accmon.formatting import text as cells
 
@@ -48,7 +47,7 @@ STYLES = {
     HOST: ("", "cyan"),
 }
 # By a verdict's tone.
-TONES = {"good": GOOD, "warn": WARN, "plain": PLAIN}
+TONES = {"good": GOOD, "warn": WARN, "plain": PLAIN, "bad": BAD}
 
 EMPTY: Line = ("", "")
 SPACE: Line = (" ", PLAIN)
@@ -58,9 +57,6 @@ _ANSI_CODES = {"bold": "1", "dim": "2", "underline": "4", "reverse": "7"}
 _ANSI_CODES |= {"red": "31", "green": "32", "yellow": "33", "blue": "34"}
 _ANSI_CODES |= {"magenta": "35", "cyan": "36"}
 _SAME_LETTERS = re.compile(r"(.)\1*")
-# Matches in a string that has a 0 for each unchanged cell. Up to four
-# unchanged cells are written again, since moving the cursor over them costs as much.
-_CHANGED_CELLS = re.compile(r"[^\0]+(?:\0{1,4}[^\0]+)*")
 
 
 def span(text: str, style: str = PLAIN) -> Line:
@@ -201,64 +197,15 @@ def as_text(lines: Iterable[Line], styled: bool = False) -> str:
     return "".join(f"{text.rstrip()}\n" for text in texts)
 
 
-def patch(before: list[Line], after: list[Line], color: bool) -> str:
-    """What turns one frame into another of its size, on a terminal that shows the first.
-
-    Textual resends a changed line from its left edge. On 8 busy GPUs that is 11.8 kB a second, and
-    the limit is 4. Sending only the changed cells takes 2.2.
-    """
-    output, current = [], PLAIN
-    for y, (old, new) in enumerate(zip(before, after, strict=True)):
-        if old == new:
-            continue
-        text, styles = new
-        spans = _changed_spans(old, new)
-        cursor = spans[0][0]
-        output.append(f"\x1b[{y + 1};{cursor + 1}H")
-        for start, end in spans:
-            if start > cursor:
-                output.append(f"\x1b[{start - cursor}C")
-            while start < end:
-                style = styles[start]
-                cursor = end - len(styles[start:end].lstrip(style))
-                if style != current:
-                    output.append(_switch_to(current := style, color))
-                output.append(text[start:cursor])
-                start = cursor
-    if current != PLAIN:
-        output.append(_switch_to(PLAIN, color))
-    return "".join(output)
-
-
 def _with_sequences(line: Line) -> str:
     return "".join(
-        f"\x1b[{';'.join(_codes(style, True))}m{text}\x1b[0m"
+        f"\x1b[{';'.join(ansi_codes(style, True))}m{text}\x1b[0m"
         if style != PLAIN and text.strip()
         else text
         for text, style in runs(line)
     )
 
 
-@cache
-def _switch_to(style: str, color: bool) -> str:
-    return f"\x1b[{';'.join(['0', *_codes(style, color)])}m"
-
-
-def _codes(style: str, color: bool) -> list[str]:
+def ansi_codes(style: str, color: bool) -> list[str]:
     attributes, name = STYLES[style]
     return [_ANSI_CODES[word] for word in f"{attributes} {name if color else ''}".split()]
-
-
-def _changed_spans(old: Line, new: Line) -> list[tuple[int, int]]:
-    if not (cells.is_narrow(old[0]) and cells.is_narrow(new[0])):
-        # Where characters and cells do not go one to one, only the whole line is safe.
-        return [(0, len(new[0]))]
-    # Whole numbers compare 4 times as fast as cells.
-    bits = 0
-    for one, other in zip(old, new, strict=True):
-        if one != other:
-            before = int.from_bytes(one.encode("utf-16"), "little")
-            bits |= before ^ int.from_bytes(other.encode("utf-16"), "little")
-    # The byte order marks have cancelled out to a first character.
-    differences = bits.to_bytes(2 * len(new[0]) + 2, "little").decode("utf-16")[1:]
-    return [each.span() for each in _CHANGED_CELLS.finditer(differences)]

@@ -11,6 +11,7 @@ from accmon.output import lines
 from accmon.output.lines import Line
 from accmon.tui.drawing import bars
 from accmon.tui.drawing.dashboard import Dashboard
+from accmon.tui.patch import patch
 from accmon.tui.state import ViewState
 
 assert sys.platform != "win32"
@@ -55,7 +56,7 @@ class FirstFrame:
         if size != self._size:
             before, changes = lines.block([], width, len(frame)), _CLEAR
         self._size, self._frame = size, frame
-        _write(changes + lines.patch(before, frame, self._state.preferences.color))
+        _write(changes + patch(before, frame, self._state.preferences.color))
 
     def hand_over(self) -> None:
         """Just before Textual starts, since it keeps the modes that it finds, for its own end."""

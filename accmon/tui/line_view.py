@@ -15,6 +15,7 @@ from textual.widget import Widget
 
 from accmon.output import lines
 from accmon.output.lines import DIM, EMPTY, STYLES, Line
+from accmon.tui.patch import patch
 
 
 class LineView(Widget):
@@ -39,7 +40,7 @@ class LineView(Widget):
             self.repaint()
         elif write := terminal_writer(self.app):
             # In one write, so that the terminal never shows half of a tick.
-            if changes := lines.patch(before, frame, self._color):
+            if changes := patch(before, frame, self._color):
                 write(changes)
         else:
             for y, (old, new) in enumerate(zip(before, frame, strict=True)):

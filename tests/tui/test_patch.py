@@ -6,7 +6,8 @@ import pyte
 import pytest
 
 from accmon.output import lines
-from accmon.output.lines import PLAIN, STYLES, patch
+from accmon.output.lines import PLAIN, STYLES
+from accmon.tui.patch import patch
 
 WIDTH, HEIGHT = 40, 4
 
@@ -56,3 +57,24 @@ def test_only_the_changed_cells_are_sent():
     before, after = lines.span("GPU 0   41%          63°C"), lines.span("GPU 0   42%          64°C")
     assert patch([before], [before], True) == ""
     assert patch([before], [after], True) == "\x1b[1;10H2\x1b[12C4"
+
+
+@pytest.mark.parametrize("by", [1, 3])
+def test_the_terminal_scrolls_a_graph_itself(by):
+    chance = random.Random(by)
+    readings = "".join(chance.choices(" ▁▄█░", k=200))
+
+    def frame(at):
+        # The newest column may still change.
+        load = readings[at : at + 19] + chance.choice([readings[at + 19], "▂"])
+        graphs = lines.span(load, lines.LOAD), lines.span(readings[at + 99 :][:15], lines.HEAT)
+        return [lines.join(lines.span(f"{at:2}"), *graphs, lines.span(" │", lines.DIM))]
+
+    shown = frame(0)
+    output = painted(shown, True)
+    for at in range(by, 60, by):
+        before, shown = shown, frame(at)
+        changes = patch(before, shown, True)
+        assert sum(map(changes.count, "▁▂▄█░")) <= 2 * by + 1 + 6
+        output += changes
+        assert cells_after(output) == cells_after(painted(shown, True))
