@@ -13,6 +13,8 @@ from accmon.sources.base import Source
 
 # Each snapshot of a busy host costs the view about 3 ms, so these take a third of a core.
 _VIEWED_HOSTS_A_SECOND = 100
+# They show none of its readings.
+_WITHOUT_GPM = ("doctor", "topo", "free", "queue")
 
 
 def filters_of(options: Namespace) -> Filters:
@@ -23,10 +25,16 @@ def filters_of(options: Namespace) -> Filters:
 def settings_of(options: Namespace) -> Settings:
     return Settings(
         options.interval or Settings().interval,
-        options.gpm,
+        _gpm(options),
         tuple(options.tpu_address),
         tuple(options.vendor),
     )
+
+
+def _gpm(options: Namespace) -> bool | None:
+    if options.gpm:
+        return True
+    return False if options.no_gpm or options.command in _WITHOUT_GPM else None
 
 
 def hosts_of(options: Namespace) -> list[str]:

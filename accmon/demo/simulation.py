@@ -156,7 +156,10 @@ def radeon_readings(device: Device, machine: Machine, load: float, moment: float
 def instinct_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
     total, used = device.memory_total_bytes or 0, device.memory_used_bytes or 0
     partitions = tuple(
-        Instance(f"{device.id}/{number}", "CPX", None, None, load, used // 8, total // 8)
+        with_reason(
+            Instance(f"{device.id}/{number}", "CPX", None, None, load, used // 8, total // 8),
+            "unsupported",
+        )
         for number in range(8 if device.index in machine.split else 0)
     )
     return replace(

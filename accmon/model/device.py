@@ -39,6 +39,25 @@ _NEEDED_RECOVERIES = (
 # For snapshots from before devices had a `vendor`.
 _VENDOR_BY_KIND = {"gpu": "nvidia", "tpu": "google"}
 
+# Readings of a device, and of each of its instances.
+_SM_ACTIVITY = Metric("SM activity", "Share of the multiprocessors that were busy", only="gpu")
+_TENSOR_ACTIVITY = Metric(
+    "Tensor activity",
+    "Share of the time in which tensor cores were busy; on a TPU, TensorCore use",
+)
+_SM_OCCUPANCY = Metric(
+    "SM occupancy", "Share of the multiprocessors' warp slots in use", only="gpu"
+)
+_DRAM_ACTIVITY = Metric(
+    "DRAM activity", "Share of the device memory's bandwidth in use", only="gpu"
+)
+_FP32_ACTIVITY = Metric(
+    "FP32 activity", "Share of the time in which the FP32 units were busy", only="gpu"
+)
+_FP64_ACTIVITY = Metric(
+    "FP64 activity", "Share of the time in which the FP64 units were busy", only="gpu"
+)
+
 
 def id_while_asleep(bus_id: str | None) -> str:
     """For a GPU whose driver gives its id only once it has woken."""
@@ -65,7 +84,21 @@ class Instance(Struct, frozen=True, gc=False):
     memory_total_bytes: Annotated[
         Count | None, Metric("Memory total", "Memory of the instance")
     ] = None
+    sm_activity_percent: Annotated[Amount | None, _SM_ACTIVITY] = None
+    tensor_activity_percent: Annotated[Amount | None, _TENSOR_ACTIVITY] = None
+    sm_occupancy_percent: Annotated[Amount | None, _SM_OCCUPANCY] = None
+    dram_activity_percent: Annotated[Amount | None, _DRAM_ACTIVITY] = None
+    fp32_activity_percent: Annotated[Amount | None, _FP32_ACTIVITY] = None
+    fp64_activity_percent: Annotated[Amount | None, _FP64_ACTIVITY] = None
     missing: dict[str, str] = {}
+
+    @property
+    def compute_percent(self) -> float | None:
+        return _compute_percent(self)
+
+    @property
+    def bandwidth_percent(self) -> float | None:
+        return self.dram_activity_percent
 
 
 class Xid(Struct, frozen=True, gc=False):
@@ -115,17 +148,8 @@ class Device(Struct, frozen=True, gc=False):
         Amount | None,
         Metric("Recent peak load", "Highest utilisation sample since the last reading", only="gpu"),
     ] = None
-    sm_activity_percent: Annotated[
-        Amount | None,
-        Metric("SM activity", "Share of the multiprocessors that were busy", only="gpu"),
-    ] = None
-    tensor_activity_percent: Annotated[
-        Amount | None,
-        Metric(
-            "Tensor activity",
-            "Share of the time in which tensor cores were busy; on a TPU, TensorCore use",
-        ),
-    ] = None
+    sm_activity_percent: Annotated[Amount | None, _SM_ACTIVITY] = None
+    tensor_activity_percent: Annotated[Amount | None, _TENSOR_ACTIVITY] = None
     memory_used_bytes: Annotated[
         Count | None,
         Metric(
@@ -311,22 +335,10 @@ class Device(Struct, frozen=True, gc=False):
             "Corrected ECC errors", "Corrected errors since driver load", only="gpu", counter=True
         ),
     ] = None
-    sm_occupancy_percent: Annotated[
-        Amount | None,
-        Metric("SM occupancy", "Share of the multiprocessors' warp slots in use", only="gpu"),
-    ] = None
-    dram_activity_percent: Annotated[
-        Amount | None,
-        Metric("DRAM activity", "Share of the device memory's bandwidth in use", only="gpu"),
-    ] = None
-    fp32_activity_percent: Annotated[
-        Amount | None,
-        Metric("FP32 activity", "Share of the time in which the FP32 units were busy", only="gpu"),
-    ] = None
-    fp64_activity_percent: Annotated[
-        Amount | None,
-        Metric("FP64 activity", "Share of the time in which the FP64 units were busy", only="gpu"),
-    ] = None
+    sm_occupancy_percent: Annotated[Amount | None, _SM_OCCUPANCY] = None
+    dram_activity_percent: Annotated[Amount | None, _DRAM_ACTIVITY] = None
+    fp32_activity_percent: Annotated[Amount | None, _FP32_ACTIVITY] = None
+    fp64_activity_percent: Annotated[Amount | None, _FP64_ACTIVITY] = None
     # CSV columns follow this order, so a new reading goes here, just above this comment.
 
     instances: tuple[Instance, ...] = ()
@@ -388,6 +400,21 @@ class Device(Struct, frozen=True, gc=False):
         return 100 * self.memory_used_bytes / self.memory_total_bytes
 
     @property
+    def compute_percent(self) -> float | None:
+        """How much of its arithmetic is in use: the activity of the busiest kind of unit."""
+        return _compute_percent(self)
+
+    @property
+    def bandwidth_percent(self) -> float | None:
+        """How much of its memory's bandwidth is in use.
+
+        A GPU's `memory_bandwidth_percent` is only the share of the time with any traffic at all.
+        """
+        if self.can_report("dram_activity_percent"):
+            return self.dram_activity_percent
+        return self.memory_bandwidth_percent
+
+    @property
     def slowdowns(self) -> list[str]:
         return [reason for reason in self.throttle_reasons or () if reason in SLOWDOWNS]
 
@@ -404,3 +431,8 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def has_unaccounted_memory(self) -> bool:
         return (self.memory_unaccounted_bytes or 0) >= NOTABLE_MEMORY_BYTES
+
+
+def _compute_percent(of: Device | Instance) -> float | None:
+    units = of.tensor_activity_percent, of.fp32_activity_percent, of.fp64_activity_percent
+    return max((each for each in units if each is not None), default=None)

@@ -16,7 +16,8 @@ class Followed(Struct, frozen=True):
 
 class Settings(Struct, frozen=True):
     interval: float = 1.0
-    gpm: bool = False
+    # True has even the first snapshot wait for GPM's readings. None is on, unless `once`.
+    gpm: bool | None = None
     tpu_addresses: tuple[str, ...] = ()
     # Those that --vendor names, or "all". Their integrated GPUs are read beside other devices too.
     vendors: tuple[str, ...] = ()
@@ -33,3 +34,7 @@ class Settings(Struct, frozen=True):
     barred_until: dict[str, float] = {}
     # That collector's last snapshot, so that a crash ends no job and takes no device's name.
     earlier: Snapshot | None = None
+
+    @property
+    def uses_gpm(self) -> bool:
+        return not self.once if self.gpm is None else self.gpm

@@ -19,6 +19,8 @@ _ROUND_SECONDS = 0.25
 # A poll of 256 hosts costs 0.11 ms. Letting input gather makes it 20 polls a second, not 256.
 _GATHER_SECONDS = 0.05
 _KEPT_ERROR_BYTES = 4096
+# In accmon 0.2, GPM is off unless it is asked for.
+_REFUSAL_OF_0_2 = "unrecognized arguments: --no-gpm"
 
 
 class SshSource(Source):
@@ -69,6 +71,7 @@ class _Remote:
         self._ssh: _SshProcess | None = None
         self._backoff = Backoff()
         self._connected_at = 0.0
+        self._has_refused_no_gpm = False
 
     @property
     def descriptors(self) -> list[int]:
@@ -86,6 +89,10 @@ class _Remote:
         words = ["--json", "--heartbeat", "--interval", f"{stream.interval:g}"]
         if settings.gpm:
             words.append("--gpm")
+        elif settings.gpm is False and not self._has_refused_no_gpm:
+            words.append("--no-gpm")
+        # The host may have been upgraded by the time of a later connection.
+        self._has_refused_no_gpm = False
         if settings.vendors:
             words.append(f"--vendor={','.join(settings.vendors)}")
         words += [f"--tpu-address={address}" for address in settings.tpu_addresses]
@@ -126,7 +133,8 @@ class _Remote:
 
     def _handle_exit(self, ssh: "_SshProcess") -> None:
         status, reason = ssh.outcome()
-        if ssh_command.drop_refused_option(ssh.command, ssh.errors):
+        self._has_refused_no_gpm = _REFUSAL_OF_0_2 in reason and "--no-gpm" in ssh.command[-1]
+        if self._has_refused_no_gpm or ssh_command.drop_refused_option(ssh.command, ssh.errors):
             # The next round connects again, and this is no failure.
             self.hang_up()
             self.reap()

@@ -108,3 +108,20 @@ def test_the_readings_and_faults_come_through(machine, driver, sshd, client, hos
     lost = stream.until(lambda each: each["devices"] and each["devices"][0]["state"] == "lost")
     assert_holds(lost["devices"], [{"id": uuid(0), "temperature_celsius": None}, split])
     assert {each["host"]["state"] for each in stream.seen} == {"ok"}
+
+
+@pytest.mark.parametrize("host", [TODAY, VERSION_0_2])
+def test_either_host_leaves_gpm_alone_on_request(machine, driver, sshd, host):  # noqa: F811
+    install(sshd, command(machine, host))
+    driver.set(0, gpm=(12, 3))
+    driver.start_log()
+    [gpu, _] = hosts_once(machine, "--host", "a", "--no-gpm")["a"]["devices"]
+    assert gpu["missing"]["sm_activity_percent"] == "off"
+    assert not [call for call, _ in driver.calls() if "Gpm" in call]
+
+
+def test_one_snapshot_of_a_host_has_gpm_on_request(machine, driver, sshd):  # noqa: F811
+    install(sshd, ACCMON)
+    driver.set(0, gpm=(12, 3))
+    [gpu, _] = hosts_once(machine, "--host", "a", "--gpm")["a"]["devices"]
+    assert gpu["tensor_activity_percent"] == 3

@@ -10,6 +10,7 @@
  *   0.fault.* hang | hang_all           it does not return; hang_all keeps the driver's lock too
  *   0.fault.* once 2 | once segv        only the first such call of any process fails
  *   log PATH                            append every call to this file
+ *   gpm_first_ms MS                     each GPU's first GPM sample takes this long
  *   vary 1                              load, temperature and power change with the clock
  *
  * These make it as awkward as real drivers are reported to be. nvml.py turns them on by default.
@@ -606,20 +607,52 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *ou
     return 0;
 }
 
-/* "gpm SM TENSOR". Two samples must be more than 100 ms apart. */
-struct nvmlGpmSample_st { nvmlDevice_t device; u64 taken; };
+/* "gpm SM TENSOR OCCUPANCY DRAM FP32 FP64 ANY_KERNEL", and "gpm.N ..." for GPU instance N. PCIe's rates
+ * follow "pcie_kib". As is reported of real drivers, two samples that are no more than 100 ms apart
+ * read 0, and first samples that are taken on two threads at once crash. */
+struct nvmlGpmSample_st { nvmlDevice_t device; char key[16]; u64 taken; };
 nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t device, nvmlGpmSupport_t *out) { ENTER(device); out->isSupportedDevice = !!get(device, "gpm"); return 0; }
 nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *out) { ENTER(NULL); *out = calloc(1, sizeof **out); return 0; }
 nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) { ENTER(NULL); free(sample); return 0; }
-nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t out) { DEVICE(text, "gpm"); *out = (struct nvmlGpmSample_st){device, now_us()}; return 0; }
-nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t device, u32 instance, nvmlGpmSample_t out) { return nvmlGpmSampleGet(device, out); }
+static nvmlReturn_t gpm_sample(nvmlDevice_t device, const char *function, const char *key, nvmlGpmSample_t out) {
+    static int has_begun[MAX_GPUS], beginning;
+    int is_first = !has_begun[device->gpu];
+    has_begun[device->gpu] = 1;
+    if (is_first && __atomic_fetch_add(&beginning, 1, __ATOMIC_SEQ_CST)) *(volatile int *)NULL = 0;
+    nvmlReturn_t code = enter(device, function);
+    if (is_first) usleep(1000 * setting("gpm_first_ms")), __atomic_fetch_sub(&beginning, 1, __ATOMIC_SEQ_CST);
+    if (code || !get(device, key)) return code ? code : NVML_ERROR_NOT_SUPPORTED;
+    *out = (struct nvmlGpmSample_st){.device = device, .taken = now_us()};
+    strcpy(out->key, key);
+    return 0;
+}
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t out) { return gpm_sample(device, __func__, "gpm", out); }
+nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t device, u32 instance, nvmlGpmSample_t out) {
+    char key[16];
+    snprintf(key, sizeof key, "gpm.%u", instance);
+    return gpm_sample(device, __func__, key, out);
+}
+/* Negative where there is no such metric. */
+static double gpm_value(nvmlGpmSample_t sample, u32 id) {
+    static const u32 ids[] = {NVML_GPM_METRIC_SM_UTIL, NVML_GPM_METRIC_ANY_TENSOR_UTIL, NVML_GPM_METRIC_SM_OCCUPANCY,
+        NVML_GPM_METRIC_DRAM_BW_UTIL, NVML_GPM_METRIC_FP32_UTIL, NVML_GPM_METRIC_FP64_UTIL, NVML_GPM_METRIC_GRAPHICS_UTIL};
+    int is_traffic = id == NVML_GPM_METRIC_PCIE_TX_PER_SEC || id == NVML_GPM_METRIC_PCIE_RX_PER_SEC;
+    char *text = (char *)get(sample->device, is_traffic ? "pcie_kib" : sample->key);
+    if (text && is_traffic) return nth(text, id == NVML_GPM_METRIC_PCIE_RX_PER_SEC) / 1024.0;
+    for (u32 n = 0; text && n < sizeof ids / sizeof *ids; n++) {
+        double value = strtod(text, &text);
+        if (ids[n] == id) return value * varied(1000, 200, sample->device->gpu * 32 + id + 400) / 1000;
+    }
+    return -1;
+}
 nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
     ENTER(NULL);
-    if (request->sample2->taken <= request->sample1->taken + 100000) return NVML_ERROR_INVALID_ARGUMENT;
+    if (request->version != NVML_GPM_METRICS_GET_VERSION) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    if (!request->sample1->taken || request->sample2->taken < request->sample1->taken) return NVML_ERROR_INVALID_ARGUMENT;
     for (u32 n = 0; n < request->numMetrics; n++) {
-        u32 id = request->metrics[n].metricId;
-        request->metrics[n].nvmlReturn = id == NVML_GPM_METRIC_SM_UTIL || id == NVML_GPM_METRIC_ANY_TENSOR_UTIL ? 0 : 3;
-        request->metrics[n].value = nth(get(request->sample2->device, "gpm"), id != NVML_GPM_METRIC_SM_UTIL);
+        double value = gpm_value(request->sample2, request->metrics[n].metricId);
+        request->metrics[n].nvmlReturn = value < 0 ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+        request->metrics[n].value = request->sample2->taken > request->sample1->taken + 100000 ? value : 0;
     }
     return 0;
 }

@@ -306,17 +306,6 @@ def test_no_tick_waits_for_the_call_that_sleeps(machine, driver):
     assert (gpus[0]["temperature_celsius"], gpus[0]["pcie_rx_bytes_per_second"]) == (41, None)
 
 
-def test_gpm_is_asked_only_on_request(machine, driver):
-    driver.set(0, gpm=(12, 3))
-    driver.start_log()
-    assert machine.snapshot()["devices"][0]["missing"]["sm_activity_percent"] == "off"
-    assert not [call for call, _ in driver.calls() if "Gpm" in call]
-    stream = machine.stream("--gpm")
-    first, second = stream.until(lambda each: each["devices"][0]["sm_activity_percent"])["devices"]
-    assert (first["sm_activity_percent"], first["tensor_activity_percent"]) == (12, 3)
-    assert second["missing"]["sm_activity_percent"] == "unsupported"
-
-
 def test_an_xid_comes_with_its_meaning(machine, driver):
     stream = machine.stream()
     assert stream.next()["devices"][1]["xid_errors"] == 0

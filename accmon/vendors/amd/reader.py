@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from accmon import system
 from accmon.model.device import Device, Instance
-from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
+from accmon.model.metrics import UNSUPPORTED, Missing, with_readings, with_reason
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Process
 from accmon.system.files import system_path
@@ -195,7 +195,8 @@ class AmdPoller(DrmPoller):
             "memory_used_bytes": Missing(listing.reason) if isinstance(listing, Failed) else used,
             "memory_total_bytes": node.memory_bytes or UNSUPPORTED,
         }
-        return with_readings(Instance(_instance_id(gpu, node), gpu.partition_mode), readings)
+        instance = Instance(_instance_id(gpu, node), gpu.partition_mode)
+        return with_reason(with_readings(instance, readings), "unsupported")
 
     def _with_partitions_load(self, row: Process, instances: dict[KfdNode, Instance]) -> Process:
         """A process that has its partitions to itself is the cause of their load."""

@@ -16,6 +16,7 @@ from accmon.vendors.base import Reader, Readings
 from accmon.vendors.nvidia import explain, machine
 from accmon.vendors.nvidia.reader import library
 from accmon.vendors.nvidia.reader.events import XidWatch
+from accmon.vendors.nvidia.reader.gpm import GpmReader
 from accmon.vendors.nvidia.reader.gpu import NvidiaGpu
 from accmon.vendors.nvidia.reader.library import DriverError, attempt, call
 from accmon.vendors.nvidia.reader.topology import Mapper
@@ -38,10 +39,12 @@ class NvidiaReader(Reader):
         earlier = settings.earlier.devices if settings.earlier else ()
         self._devices = tuple(each for each in earlier if each.vendor == "nvidia")
         self._xids = XidWatch(self._devices)
+        self._gpm = GpmReader(settings)
         self._use([])
         self._starter = Task("nvidia/start", self._start)
         self._counter = Task("nvidia/count", self._has_new_gpu)
-        self._pcie_sampling = Task("nvidia/pcie", lambda: tasks.run_all(self._due_samplers()))
+        self._samplers: list[Task[object]] = []
+        self._pcie_sampling = Task("nvidia/pcie", lambda: tasks.run_all(self._samplers))
         self._is_first_tick = True
         self._count = 0
         self._signs_of_gpus: set[str] = set()
@@ -75,9 +78,9 @@ class NvidiaReader(Reader):
     def between_ticks(self) -> None:
         if not self._starter.in_flight:
             self._begin_tick()
-            tasks.run_all(
-                filter(None, (gpu.reading_task(between_ticks=True) for gpu in self._gpus))
-            )
+            due = [gpu for gpu in self._gpus if gpu.reading_task(between_ticks=True)]
+            tasks.run_all([gpu.task for gpu in due])
+            self._sample_traffic([gpu for gpu in due if not gpu.task.in_flight])
 
     def close(self) -> None:
         # Shutting NVML down under a call that is still in flight could crash it.
@@ -176,8 +179,8 @@ class NvidiaReader(Reader):
         tasks.run_all([self._starter])
 
     def _has_call_in_flight(self) -> bool:
-        shared = self._counter, self._xids.task, self._mapper.task, self._pcie_sampling
-        return any(each.in_flight for each in shared) or any(
+        shared = self._counter, self._xids.task, self._mapper.task, self._gpm.task
+        return any(each.in_flight for each in (*shared, self._pcie_sampling)) or any(
             gpu.has_call_in_flight for gpu in self._gpus
         )
 
@@ -186,6 +189,7 @@ class NvidiaReader(Reader):
             self._is_started = False
             for gpu in self._gpus:
                 gpu.close()
+            self._gpm.close()
             self._xids.close()
             attempt(lambda: call("closing", nvml.nvmlShutdown))
 
@@ -201,17 +205,25 @@ class NvidiaReader(Reader):
         tasks.run_all([*(gpu.task for gpu in due), self._xids.task])
         for gpu in due:
             gpu.take_reading()
+        self._gpm.update(opened.activity for gpu in due if gpu.reading and (opened := gpu.opened))
+        for gpu in due:
+            if gpu.reading and (opened := gpu.opened):
+                gpu.reading = opened.with_activity(gpu.reading, self._gpm)
 
     def _start_slow_readings(self) -> None:
         is_long = self._settings.interval > _LONG_INTERVAL
         if self._settings.topology and (is_long or not self._is_first_tick):
             self._mapper.keep_up(wait=is_long)
-        if self._due_samplers():
-            self._pcie_sampling.start()
+        # Not on the first tick, so that a single snapshot does not wait for it on the way out.
+        if not self._is_first_tick:
+            self._sample_traffic([gpu for gpu in self._gpus if gpu.reading])
 
-    def _due_samplers(self) -> list[Task[object]]:
-        traffic = [opened.pcie for gpu in self._gpus if gpu.reading and (opened := gpu.opened)]
-        return [each.sampler for each in traffic if each.wants_sample]
+    def _sample_traffic(self, gpus: list[NvidiaGpu]) -> None:
+        traffic = [opened.pcie for gpu in gpus if (opened := gpu.opened)]
+        due: list[Task[object]] = [each.sampler for each in traffic if each.wants_sample]
+        if due and not self._pcie_sampling.in_flight:
+            self._samplers = due
+            self._pcie_sampling.start()
 
     def _readings(self) -> Readings:
         gpus = [gpu for gpu in self._gpus if not gpu.is_withheld]
@@ -254,7 +266,11 @@ class NvidiaReader(Reader):
 
     def _with_side_failures(self, devices: list[Device]) -> tuple[Device, ...]:
         """Work for all GPUs that raised or crashed costs only its own readings, and says so."""
-        for what, task in (("Watching for Xids", self._xids.task), ("Mapping", self._mapper.task)):
+        for what, task in (
+            ("Watching for Xids", self._xids.task),
+            ("Mapping", self._mapper.task),
+            ("Reading GPM, which --no-gpm turns off,", self._gpm.task),
+        ):
             if isinstance(failed := task.outcome, Failed) and failed.reason == "error":
                 text = explain.own_fault(what, failed.what_happened)
                 devices = [replace(d, detail=f"{d.detail or ''} {text}".lstrip()) for d in devices]

@@ -17,6 +17,7 @@ from accmon.system.tasks import Failed, Task
 from accmon.vendors.nvidia import codes, explain
 from accmon.vendors.nvidia.reader import rates
 from accmon.vendors.nvidia.reader.events import XidWatch
+from accmon.vendors.nvidia.reader.gpm import GpmReader, GpuActivity
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt, call
 from accmon.vendors.nvidia.reader.mig import MigReader
 from accmon.vendors.nvidia.reader.probes import (
@@ -123,9 +124,7 @@ class NvidiaGpu:
         self.reading = None if isinstance(outcome, Failed) else outcome
 
     def close(self, failure: int | None = None) -> None:
-        opened, self.opened, self._failure = self.opened, None, failure
-        if opened:
-            opened.close()
+        self.opened, self._failure = None, failure
 
     def _open(self) -> None:
         label = f"GPU {self.index}"
@@ -234,15 +233,16 @@ class OpenGpu:
         self.pcie = rates.PcieTraffic(handle, task_name)
         self.shares = Shares(handle, settings)
         self.processes = GpuProcesses(handle, self.shares, settings)
-        self._gpm = rates.Gpm()
-        self._schedule = Schedule(handle, [*PROBES, *rates.probes(self.pcie, self._gpm, settings)])
-        self._mig = MigReader(handle, settings.gpm)
+        self.activity = GpuActivity(handle)
+        self._schedule = Schedule(handle, [*PROBES, *rates.probes(self.pcie)])
+        self._mig = MigReader(handle)
 
     def read(self, device_id: str) -> GpuReading:
         """Raises DriverError when the device as a whole is out."""
         readings = self._read_probes()
         is_failing = len(self._schedule.error_codes.keys() & _VITAL_READINGS) >= _FAILING_COUNT
         partitions = self._mig.read(readings["mig_enabled"])
+        self.activity.gpu_instances = {each.gpu_instance_id for each in partitions.instances}
         if (
             isinstance(readings["memory_used_bytes"], Missing)
             and partitions.memory_used is not None
@@ -270,9 +270,14 @@ class OpenGpu:
         hidden = bool(problem) or self.processes.may_hide_some(unaccounted)
         return GpuReading(readings, tuple(partitions.instances), rows, problem, hidden, is_failing)
 
-    def close(self) -> None:
-        self._gpm.close()
-        self._mig.close()
+    def with_activity(self, reading: GpuReading, gpm: GpmReader) -> GpuReading:
+        activity = gpm.of_gpu(self.activity)
+        self.pcie.set_pace(reading.readings, "pcie_rx_bytes_per_second" in activity)
+        instances = (
+            with_readings(each, gpm.of_instance(self.activity, each.gpu_instance_id))
+            for each in reading.instances
+        )
+        return replace(reading, readings={**reading.readings, **activity}, instances=(*instances,))
 
     def _read_probes(self) -> dict[str, object]:
         self._schedule.run_due()

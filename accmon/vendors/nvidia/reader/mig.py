@@ -10,7 +10,6 @@ from accmon.model.metrics import UNSUPPORTED, Missing, with_readings
 from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, attempt
 from accmon.vendors.nvidia.reader.probes import memory_of
-from accmon.vendors.nvidia.reader.rates import Gpm
 
 
 class Partitions(Struct):
@@ -30,10 +29,8 @@ class Partitions(Struct):
 
 
 class MigReader:
-    def __init__(self, parent: Handle, use_gpm: bool) -> None:
+    def __init__(self, parent: Handle) -> None:
         self._parent = parent.for_reading("its MIG instances")
-        self._use_gpm = use_gpm
-        self._gpm: dict[int, Gpm] = {}
         self._identities: dict[str, Instance] = {}
 
     def read(self, mig_enabled: object) -> Partitions:
@@ -46,22 +43,15 @@ class MigReader:
         if isinstance(slots, Missing):
             return Partitions(problem=slots)
         found, identities = Partitions(), {}
-        activities: dict[int | None, float | Missing] = {}
         for slot in range(slots):
             opened = attempt(partial(self._open, slot))
             if isinstance(opened, Missing):
                 found.problem = opened
             elif opened:
                 handle, identity = opened
-                if identity.gpu_instance_id not in activities:
-                    activities[identity.gpu_instance_id] = self._activity(identity.gpu_instance_id)
                 identities[identity.id], found.handles[identity.id] = identity, handle
-                found.instances.append(
-                    _read(identity, handle, activities[identity.gpu_instance_id])
-                )
+                found.instances.append(_read(identity, handle))
         self._identities = identities
-        for gone in [each for each in self._gpm if each not in activities]:
-            self._gpm.pop(gone).close()
         return found
 
     def _open(self, slot: int) -> tuple[Handle, Instance] | None:
@@ -78,16 +68,6 @@ class MigReader:
         id = handle.text("nvmlDeviceGetUUID") or f"MIG-slot-{slot}"
         return handle, self._identities.get(id) or _identify(handle, id)
 
-    def _activity(self, gpu_instance: int | None) -> float | Missing:
-        if not self._use_gpm or gpu_instance is None:
-            return UNSUPPORTED
-        gpm = self._gpm.setdefault(gpu_instance, Gpm(gpu_instance))
-        return attempt(lambda: gpm.read(self._parent)[0])
-
-    def close(self) -> None:
-        for gpm in self._gpm.values():
-            gpm.close()
-
 
 def _identify(handle: Handle, id: str) -> Instance:
     name = handle.text("nvmlDeviceGetName") or ""
@@ -99,10 +79,7 @@ def _identify(handle: Handle, id: str) -> Instance:
     )
 
 
-def _read(identity: Instance, handle: Handle, activity: float | Missing) -> Instance:
+def _read(identity: Instance, handle: Handle) -> Instance:
     memory = attempt(lambda: memory_of(handle.for_reading("memory_used_bytes")))
     used, _, total = (memory,) * 3 if isinstance(memory, Missing) else memory
-    return with_readings(
-        identity,
-        {"utilization_percent": activity, "memory_used_bytes": used, "memory_total_bytes": total},
-    )
+    return with_readings(identity, {"memory_used_bytes": used, "memory_total_bytes": total})

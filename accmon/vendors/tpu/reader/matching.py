@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from accmon.model.device import Instance, Timing
-from accmon.model.metrics import Missing, with_readings
+from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.vendors.tpu.reader import Chip
 from accmon.vendors.tpu.reader.runtime import Reply
 
@@ -161,7 +161,8 @@ def readings(found: Match, chip: Chip) -> dict[str, object]:
                 core[key] = missing if cell is None else cell
     if len(by_core) > 1:
         values["instances"] = tuple(
-            with_readings(core_of(chip, n), c) for n, c in enumerate(by_core)
+            with_reason(with_readings(core_of(chip, n), core), "unsupported")
+            for n, core in enumerate(by_core)
         )
     return values | {"timings": _timings(found, chip)}
 
