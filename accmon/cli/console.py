@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
@@ -39,6 +40,12 @@ def emit(text: str, ascii: bool = False, is_data: bool = False) -> None:
         if system.is_broken_pipe(error):
             raise BrokenPipeError from None
         raise Failure(f"cannot write the output: {error.strerror}") from None
+
+
+def wants_colour(options: Namespace) -> bool:
+    can_colour = os.isatty(1) and os.environ.get("TERM") != "dumb" and options.config.color
+    is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0")
+    return (can_colour or is_forced) and not os.environ.get("NO_COLOR")
 
 
 def complain(text: str) -> None:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from accmon import system
-from accmon.cli.console import complain, emit, has_terminal, terminal_width
+from accmon.cli.console import complain, emit, has_terminal, terminal_width, wants_colour
 from accmon.cli.options import wants_one_table
 from accmon.cli.sources import filters_of, open_source, why_devices_lack
 from accmon.model.snapshot import Snapshot
@@ -158,7 +158,7 @@ def _print_text(
         emit(as_text(lines, colour), options.ascii)
 
     table, hosts = _table_of(options), len(source.hosts)
-    width, colour = _width(), _wants_colour(options)
+    width, colour = _width(), wants_colour(options)
     if not hosts and (not wants_one_table(options) or table.name == "jobs"):
         # The demo then starts with the past that its findings need.
         source.ask_for_past()
@@ -192,12 +192,6 @@ def _width() -> int | None:
     is_number = exported.isascii() and exported.isdigit() and len(exported) < 6
     widths = (int(exported) if is_number else 0, terminal_width())
     return min((max(each, _NARROWEST) for each in widths if each), default=None)
-
-
-def _wants_colour(options: Namespace) -> bool:
-    can_colour = os.isatty(1) and os.environ.get("TERM") != "dumb" and options.config.color
-    is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0")
-    return (can_colour or is_forced) and not os.environ.get("NO_COLOR")
 
 
 def _hint_at_a_terminal() -> None:

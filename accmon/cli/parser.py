@@ -58,7 +58,7 @@ def completion(options: Namespace) -> int:
 
     # These options take lists, so the parser has no choices for them.
     items = {
-        "--on": (*KINDS, "finding", "all"),
+        "--on": (*KINDS, "job_failed", "finding", "all"),
         "--vendor": (*(each.name for each in VENDORS), "all"),
         "--fields": sorted({key for name in TABLES for key in RowTable(name).keys}),
     }

@@ -23,7 +23,7 @@ Row = dict[str, object]
 _LEADING_KEYS = ("time", "host", "simulated")
 _RECORDS: dict[str, type[Struct]] = {"devices": Device, "processes": Process, "jobs": Job}
 # Given only when they are asked for by name.
-_ON_REQUEST = ("hidden_processes", "instances", "xids", "timings", "missing")
+_ON_REQUEST = ("hidden_processes", "instances", "xids", "timings", "loader", "missing")
 # What nvidia-smi calls a key, where the spelling would not lead to it.
 _SUGGESTIONS = {
     "uuid": "id",
