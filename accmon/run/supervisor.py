@@ -16,13 +16,16 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from accmon import log
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND
 from accmon.run import signal_observer, survivors
 from accmon.system import linux
 from accmon.system.files import list_directory, read_bytes, read_text
+
+if TYPE_CHECKING:
+    from accmon.run.ancestor import Ancestor
 
 assert sys.platform == "linux"
 
@@ -52,13 +55,15 @@ class Supervisor:
         variables: Mapping[str, str | None],
         on_start: Callable[[int], None] | None,
         kept: Collection[int],
+        ancestor: "Ancestor | None" = None,
     ) -> None:
         """Start the command. Of the caller's descriptors we keep only stderr and `kept` open.
 
         `variables` change its environment, and None removes one. `on_start` gets its pid.
-        Where there is no room for a second process, this one becomes the command.
+        With an `ancestor`, it is started below that. Where there is no room for a second
+        process, this one becomes the command.
         """
-        self.pid = 0
+        self.pid, self._ancestor = 0, ancestor
         self._start_ticks = int(linux.uptime() * linux.TICKS_PER_SECOND)
         self._status: int | None = None
         self._stopped_by: int | None = None
@@ -80,7 +85,7 @@ class Supervisor:
         try:
             _fill_standard_descriptors()
             (gate, opener), (failed, fail) = os.pipe(), os.pipe()
-            self.pid = os.fork()
+            self.pid = ancestor.fork() if ancestor else os.fork()
         except OSError as error:
             log.exception("forking for the command", error)
             code = become_command()
@@ -128,6 +133,8 @@ class Supervisor:
             if got.si_signo == signal.SIGCONT:
                 # A shell's `fg` gives the terminal to our group.
                 self._foreground.lend(self.pid)
+                if self._ancestor:
+                    self._ancestor.continue_parent()
             if self._is_for_command(got):
                 if got.si_signo not in _ROUTINE:
                     on_warning()
@@ -167,6 +174,8 @@ class Supervisor:
         os._exit(status)
 
     def _reap(self) -> None:
+        if self._ancestor and (stops := self._ancestor.stops()):
+            self._stopped_by = stops[-1] or None
         options = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
         while self._status is None and (change := os.waitpid(-1, options))[0]:
             pid, status = change
@@ -194,6 +203,8 @@ class Supervisor:
         """Not one about our own children, CPU limit or writes."""
         if got.si_code > 0:
             return got.si_signo not in (signal.SIGCHLD, signal.SIGXCPU)
+        if self._ancestor and got.si_pid and got.si_pid == self._ancestor.parent_pid:
+            return False
         return got.si_pid != os.getpid() and not (self._outside and got.si_pid == self._outside.pid)
 
     def _forward(self, got: signal.struct_siginfo, since: float, is_backlog: bool) -> None:
