@@ -62,6 +62,11 @@ class Supervisor:
                     self._process.send_signal(number)
         return self._status
 
+    @property
+    def ending_signal(self) -> int | None:
+        status = self._process.returncode if self._process else None
+        return -status if status and status < 0 else None
+
     def has_left_processes(self) -> bool:
         """Only Linux tells whose an orphan was."""
         return False

@@ -146,6 +146,11 @@ class Supervisor:
         self._foreground.take_back(self.pid)
         return 128 - self._status if self._status < 0 else self._status
 
+    @property
+    def ending_signal(self) -> int | None:
+        """That which the command died of. A status of 128+n does not tell."""
+        return -self._status if self._status and self._status < 0 else None
+
     def _next_signal(self) -> signal.struct_siginfo:
         while self._foreground.is_looking:
             if got := signal.sigtimedwait(signal_observer.ALL_SIGNALS, _LATER_SECONDS):
