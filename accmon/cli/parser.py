@@ -33,6 +33,11 @@ def parse(words: list[str]) -> Namespace:
         words = [*words[1:2], "--help"]
     command, rest = _split_off_command(words)
     typed, strays = _parser_of(command).parse_known_args(rest)
+    if command == "why" and typed.words and typed.words[0].isdigit():
+        # Unlike a command, a pid may have our options after it.
+        pid, *after = typed.words
+        strays += _parser_of(command).parse_known_args(after, typed)[1]
+        typed.words = [pid, *typed.words]
     module = SUBCOMMANDS[command].module if command else "monitor"
     options = Namespace(**SHARED_DEFAULTS | vars(typed), command=command, module=module)
     if command == "report" and not any(word.startswith("-") for word in strays):
