@@ -77,7 +77,7 @@ def render(
     if snapshot.host.state != "ok":
         heading += prose([(wording.why_no_device(snapshot)[0], BAD)], width)
     devices = [_with_instances(rows, width) for rows in _by_kind(owned_devices(snapshot))]
-    rows = _work_rows(snapshot, width) + _waiting_rows(snapshot, accounts)
+    rows = _work_rows(snapshot, width) + _rows_off_devices(snapshot, accounts)
     work = _work_table(rows, {each.kind for each in snapshot.devices}, width) if rows else []
     if snapshot.devices and not snapshot.processes:
         work += prose([(wording.no_processes(snapshot, filtered), PLAIN)], width)
@@ -179,15 +179,13 @@ def owned_devices(snapshot: Snapshot) -> list[OwnedDevice]:
         here = [each for each in snapshot.processes if each.device == device.id]
         desktop, work = split_desktop(device, here, jobs)
         work.sort(key=lambda each: -(each.device_memory_bytes or 0))
-        given = (
-            job.user
-            for job in snapshot.jobs
-            if job.state == "running" and device.id in (job.assigned_devices or ())
-        )
+        given = (job.user for job in snapshot.jobs if device.id in wording.claimed_devices(job))
         names = [*(each.user or "(unknown)" for each in work), *filter(None, given)]
         if device.hidden_processes:
             names.append("…" if names else "(not listed)")
         owners = ",".join(dict.fromkeys(names)) or ("(desktop)" if desktop else "")
+        if names and device.availability == "allocated":
+            owners = f"for {owners}"
         rows.append(OwnedDevice(device, clean(owners), snapshot.host.name))
     return rows
 
@@ -246,6 +244,9 @@ def _device_columns(devices: list[Device], with_host: bool) -> dict[str, Column[
     def reading(title: str, key: str, spare: int = 0) -> Column[OwnedDevice]:
         return column(title, lambda row: wording.reading(row.device, key), str, spare=spare)
 
+    def use(title: str, key: str) -> Column[OwnedDevice]:
+        return column(title, lambda row: getattr(row.device, key), units.percent, spare=1)
+
     def power(row: OwnedDevice) -> str:
         return units.power_of(row.device.power_watts, row.device.power_limit_watts)
 
@@ -261,6 +262,8 @@ def _device_columns(devices: list[Device], with_host: bool) -> dict[str, Column[
         "name": column("NAME", lambda row: row.device.name, units.text, 11, spare=4),
         "bus": column("BUS ID", lambda row: row.device.bus_id, units.text, style=lambda _: DIM),
         "load": reading(labels.short_load.upper(), "utilization_percent"),
+        "compute": use("COMPUTE", "compute_percent"),
+        "bandwidth": use(f"{labels.short_memory.upper()} BW", "bandwidth_percent"),
         "memory": column(labels.memory.upper(), lambda row: row.device, wording.device_memory),
         "temp": reading("TEMP", "temperature_celsius", 1)._replace(style=heat_style),
         "power": column("POWER", power, str, spare=2),
@@ -268,20 +271,19 @@ def _device_columns(devices: list[Device], with_host: bool) -> dict[str, Column[
         "perf": column(
             "PERF", lambda row: row.device.performance_state, units.text, style=lambda _: DIM
         ),
-        "bandwidth": reading(f"{labels.short_memory.upper()} BW", "memory_bandwidth_percent", 3),
         "status": column(
-            "STATUS", lambda row: row.device.availability, units.text, style=lambda row: row.style
+            "STATUS", lambda row: wording.availability(row.device), units.text, style=lambda row: row.style
         ),
         "owners": column("OWNERS", lambda row: row.owners, units.text, 6, style=owners_style),
     }
-    has_sensors = has("temperature_celsius") or has("power_watts")
     is_wanted = {
         "host": with_host,
         "temp": has("temperature_celsius"),
         "power": has("power_watts"),
         "fan": has("fan_percent"),
         "perf": has("performance_state"),
-        "bandwidth": not has_sensors and has("memory_bandwidth_percent"),
+        "compute": any(each.compute_percent is not None for each in devices),
+        "bandwidth": any(each.bandwidth_percent is not None for each in devices),
     }
     return {key: each for key, each in columns.items() if is_wanted.get(key, True)}
 
@@ -362,7 +364,7 @@ def _joined(
     return _WorkRow(texts, first.job, process)
 
 
-def _waiting_rows(snapshot: Snapshot, accounts: HostAccounts) -> list[_WorkRow]:
+def _rows_off_devices(snapshot: Snapshot, accounts: HostAccounts) -> list[_WorkRow]:
     """The jobs that have no process on a device, with their verdict in place of a command."""
     listed, rows = {process.job for process in snapshot.processes}, []
     for job in (each for each in snapshot.jobs if each.id not in listed):

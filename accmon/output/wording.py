@@ -11,7 +11,7 @@ from accmon.accounts.availability import why_unusable
 from accmon.formatting import units
 from accmon.formatting.commands import differences, short_command
 from accmon.formatting.text import DASH
-from accmon.formatting.words import named, ranges
+from accmon.formatting.words import named, plural, ranges
 from accmon.model.device import Device, Instance
 from accmon.model.filters import Filters
 from accmon.model.metrics import explain
@@ -26,6 +26,7 @@ Note = tuple[str, str]
 SIMULATED = "SIMULATED"
 _GRAVITIES = BAD, WARN, PLAIN, DIM
 _FAILING = "it answers, but most of its readings are errors"
+_MAIN_READINGS = {"utilization_percent": "utilisation", "memory_used_bytes": "memory use"}
 _BRAND = re.compile(r"^(?:NVIDIA|AMD|Intel(?:\(R\))?) (?:GeForce |Instinct |Radeon (?=RX))?(?=\S)")
 # How a card is mounted and its kind of memory matter less than its model and size.
 _LESSER_WORDS = re.compile(r"[- ](SXM\d?|PCIE|HBM\de?)\b")
@@ -44,8 +45,13 @@ def versions(snapshot: Snapshot) -> list[str]:
 
 
 def host_load(host: Host) -> list[str]:
+    cpu = f"CPU {units.percent(host.cpu_percent)}"
+    if host.cpu_percent is None and host.load_average is not None:
+        # A single snapshot has no time over which to measure the CPU.
+        cores = f" of {plural(host.cpu_count, 'core')}" if host.cpu_count else ""
+        cpu = f"load {host.load_average:.1f}{cores}"
     load = [
-        f"CPU {units.percent(host.cpu_percent)}",
+        cpu,
         f"RAM {units.used_of(host.memory_used_bytes, host.memory_total_bytes)}",
     ]
     if host.missing.get("shm_total_bytes") != "unsupported":
@@ -76,6 +82,20 @@ def model_name(device: Device) -> str:
     return _LESSER_WORDS.sub("", short_name(device))
 
 
+def availability(device: Device) -> str:
+    return "reserved" if device.availability == "allocated" else clean(device.availability)
+
+
+def reports_use(devices: Iterable[Device]) -> bool:
+    """Whether any says how much of its compute or its memory bandwidth is used."""
+    return any((each.compute_percent, each.bandwidth_percent) != (None, None) for each in devices)
+
+
+def use_labels(device: Device) -> tuple[str, str]:
+    """For `compute_percent` and `bandwidth_percent`. A TPU reports only its TensorCores."""
+    return "compute" if device.can_report("fp32_activity_percent") else "TensorCore", "bandwidth"
+
+
 def estimate(text: str, is_estimate: bool) -> str:
     return f"~{text}" if is_estimate and text != DASH else text
 
@@ -97,11 +117,14 @@ def device_memory(device: Device | Instance) -> str:
 
 
 def instance_lines(device: Device) -> list[str]:
-    return [
-        f"{device.index}:{position} {clean(each.name)}  "
-        f"{units.percent(each.utilization_percent)}  {device_memory(each)}"
-        for position, each in enumerate(device.instances)
-    ]
+    texts = []
+    for position, each in enumerate(device.instances):
+        use = zip(use_labels(device), (each.compute_percent, each.bandwidth_percent), strict=True)
+        parts = [f"{device.index}:{position} {clean(each.name)}"]
+        parts += [units.percent(each.utilization_percent), device_memory(each)]
+        parts += [f"{label} {units.percent(value)}" for label, value in use if value is not None]
+        texts.append("  ".join(parts))
+    return texts
 
 
 def device_notes(device: Device) -> list[Note]:
@@ -125,22 +148,22 @@ def device_notes(device: Device) -> list[Note]:
         held = units.size(device.memory_unaccounted_bytes)
         notes.append((f"{held} is held by no visible process", WARN))
     if device.state == "ok" and device.detail:
-        notes.append((device.detail, PLAIN))
+        notes.append((device.detail, BAD if device.reports_hang else PLAIN))
     if device.memory_shared:
         notes.append(("its memory is the host's RAM, shared", PLAIN))
     if device.integrated and device.power_watts is not None:
         notes.append(("its power is the whole package's, CPU cores included", PLAIN))
     if "utilization_percent" in device.estimated:
-        notes.append(("its load is an estimate, and may be lower", PLAIN))
+        notes.append(("its utilisation is an estimate, and may be lower", PLAIN))
     return [(clean(text), gravity) for text, gravity in notes]
 
 
 def unknown_notes(device: Device) -> list[Note]:
-    """Why a device that is well has no load, memory or availability to show."""
+    """Why a device that is well has no utilisation, memory or availability to show."""
     notes = []
-    # A partitioned device's load is that of its instances.
+    # A partitioned device's utilisation is that of its instances.
     if device.state == "ok" and not device.detail and not device.partitions:
-        for key, name in ("utilization_percent", "load"), ("memory_used_bytes", "memory use"):
+        for key, name in _MAIN_READINGS.items():
             if getattr(device, key) is None:
                 notes.append((f"its {name} is unknown: {why_missing(device, key)}", PLAIN))
     if device.state == "ok" and device.availability == "unknown" and device.hidden_processes:
@@ -198,6 +221,11 @@ def job_title_with_name(job: Job, difference: str = "") -> str:
     if job.kind in SCHEDULER_KINDS and job.application:
         return clean(f"{job.name} {job.application} {difference}".rstrip())
     return job_title(job, difference)
+
+
+def claimed_devices(job: Job) -> tuple[str, ...]:
+    """The ids of those that it has been given, or that are kept for it while it waits."""
+    return job.assigned_devices or () if job.state in ("running", "waiting") else ()
 
 
 def differences_of(jobs: Sequence[tuple[Job, str | None]]) -> list[str]:

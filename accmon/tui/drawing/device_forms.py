@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from accmon import vendors
@@ -15,13 +16,14 @@ from accmon.output.lines import ACCENT, BAD, BOLD, DIM, EMPTY, GOOD, SPACE, Line
 from accmon.output.table import fit_columns
 from accmon.output.wording import Note
 from accmon.tui.drawing import device_text
-from accmon.tui.drawing.device_text import MEMORY_CELLS, DeviceCard
+from accmon.tui.drawing.device_text import LOAD_CAPTION_CELLS, MEMORY_CELLS, DeviceCard
 from accmon.tui.drawing.graphs import Graphs, time_axis
 
-_LOAD_CAPTION_CELLS = len("Util 100%")
 _MEMORY_CAPTION_CELLS = len(" 12.9 GiB 27.1 free")
 
 _LOWEST_PANEL = 6
+# Its owners, the captions, and two rows of graph.
+_LEAST_PANEL_BODY = _LOWEST_PANEL - 2
 # Load and memory are side by side, or one above the other where they have this many rows. A panel
 # is narrow if half of it cannot hold the memory's whole caption.
 _ROWS_TO_STACK_NARROW, _ROWS_TO_STACK_WIDE = 7, 15
@@ -30,6 +32,7 @@ _NARROW_CELLS = 56
 _LOWEST_SENSORS, _SENSORS_PERCENT = 4, 30
 _LEAST_ROWS_NARROW, _LEAST_ROWS_WIDE = 9, 6
 _ROWS_FOR_OWNER_LINES, _MOST_OWNER_LINES = 9, 3
+_WHOLE_PARTITION_CELLS = len("0:0 3g.40gb 19.0/40.0 GiB comp 52%  bw 41% ")
 _AXIS_BLANKS = re.compile(r"(?<!\S) (?!\S)")
 
 # In the compact form: the text, and the two plots together.
@@ -40,6 +43,7 @@ _LEAST_PAIR = 36
 _LEAST_OWNER, _AMPLE_OWNER, _WHOLE_OWNER, _MOST_OWNER = 16, 24, 28, 44
 # For the two graphs together.
 _LEAST_GRAPHS, _USUAL_GRAPHS = 6, 15
+_USE_TITLES = "COMP   BW"
 
 
 class Widths(NamedTuple):
@@ -55,6 +59,7 @@ class Widths(NamedTuple):
     owner: int = 0
     heat: int = 0
     power: int = 0
+    use: int = 0
     graphs: int = 0
 
 
@@ -76,11 +81,13 @@ def panel(card: DeviceCard, graphs: Graphs, width: int, height: int, selected: b
             body.insert(0, device_text.owners_text(card, cells))
     else:
         sensors = device_text.sensors(device)
-        body = _owner_lines(card, cells, rows) + _partitions(device, cells)
-        *drawn, (axis, _) = _panel_plots(device, graphs, cells, rows - len(body) + 1)
-        body += drawn
+        owners, others = _owners_apart(card, cells, rows)
+        partitions = _partitions(device, cells, rows - len(owners) - _LEAST_PANEL_BODY)
+        plots, load_cells = _panel_plots(device, graphs, cells, rows - len(owners + partitions))
+        *drawn, (axis, _) = plots
+        body = [*owners, _owners_and_facts(others, cells, load_cells), *partitions, *drawn]
     flags = [device_text.finding_flag(card), *(span(*each) for each in notes)]
-    state = device_text.availability(device)
+    state = device_text.availability_and_user(card)
     room = cells - lines.width(state) - lines.width(sensors) - 5
     name = shorten(f"{device.index} {wording.short_name(device)}", max(room, 6))
     title = lines.apart((span(name, device_text.title_style(device, selected)), state))
@@ -96,16 +103,21 @@ def panel(card: DeviceCard, graphs: Graphs, width: int, height: int, selected: b
     ]
 
 
-def _owner_lines(card: DeviceCard, width: int, rows: int) -> list[Line]:
-    """Owners that need it get a line each in a tall panel. Other facts take what is left."""
-    drawn: list[Line] = []
-    if rows >= _ROWS_FOR_OWNER_LINES and len(card.owners) > 1 and _is_crowded(card, width):
-        *apart, _ = card.owners[:_MOST_OWNER_LINES]
-        drawn = [device_text.owner_text(each, width) for each in apart]
-        card = card._replace(owners=card.owners[len(apart) :])
-    last = device_text.owners_text(card, width)
-    facts = lines.as_many_as_fit(device_text.facts(card.device), width - lines.width(last) - 2)
-    return [*drawn, lines.spread(last, facts, width)]
+def _owners_apart(card: DeviceCard, width: int, rows: int) -> tuple[list[Line], DeviceCard]:
+    """Owners that need it get a line each in a tall panel. The card is left with the others."""
+    if rows < _ROWS_FOR_OWNER_LINES or len(card.owners) < 2 or not _is_crowded(card, width):
+        return [], card
+    *apart, _ = card.owners[:_MOST_OWNER_LINES]
+    drawn = [device_text.owner_text(each, width) for each in apart]
+    return drawn, card._replace(owners=card.owners[len(apart) :])
+
+
+def _owners_and_facts(card: DeviceCard, width: int, load_cells: int) -> Line:
+    """The facts take what the owners leave."""
+    use = _use_left_over(card.device, load_cells, width // 2)
+    owners = device_text.owners_text(card, width - lines.width(use) - 2 if use[0] else width)
+    facts = _facts_after(use, card.device, width - lines.width(owners) - 2)
+    return lines.spread(owners, facts, width)
 
 
 def _is_crowded(card: DeviceCard, width: int) -> bool:
@@ -113,23 +125,29 @@ def _is_crowded(card: DeviceCard, width: int) -> bool:
     return has_task or sum(len(each.user) + len(each.name) + 3 for each in card.owners) > width
 
 
-def _partitions(device: Device, width: int) -> list[Line]:
-    """Two to a line."""
-    cells = []
+def _partitions(device: Device, width: int, spare_rows: int) -> list[Line]:
+    """Two to a line, unless their use needs a line each, and the graphs can spare that."""
+    has_use = any(each.compute_percent is not None for each in device.partitions)
+    is_tight = has_use and width // 2 < _WHOLE_PARTITION_CELLS
+    across = 1 if is_tight and len(device.partitions) <= spare_rows else 2
+    cells, room = [], width // across
     for position, each in enumerate(device.partitions):
-        parts = [
-            span(f"{device.index}:{position}", ACCENT),
-            span(clean(each.name).removeprefix("MIG "), DIM),
-            span(wording.device_memory(each)),
-        ]
+        parts = [span(f"{device.index}:{position}", ACCENT)]
+        if is_tight and across == 2:
+            parts.append(span(units.in_gibibytes(each.memory_used_bytes)))
+        else:
+            parts.append(span(clean(each.name).removeprefix("MIG "), DIM))
+            parts.append(span(wording.device_memory(each)))
         if each.utilization_percent is not None:
             parts.append(span(units.percent(each.utilization_percent)))
-        cells.append(lines.fit(lines.apart(parts, SPACE), width // 2))
-    return [lines.join(*cells[at : at + 2]) for at in range(0, len(cells), 2)]
+        text = lines.apart(parts, SPACE)
+        use = device_text.use(device, room - lines.width(text) - 1, each)
+        cells.append(lines.fit(lines.apart((text, use), SPACE), room))
+    return [lines.join(*cells[at : at + across]) for at in range(0, len(cells), across)]
 
 
-def _panel_plots(device: Device, graphs: Graphs, width: int, height: int) -> list[Line]:
-    """The last of the lines is a time axis."""
+def _panel_plots(device: Device, graphs: Graphs, width: int, height: int) -> tuple[list[Line], int]:
+    """Their lines, of which the last is a time axis, and the width of the utilisation's."""
     is_narrow, below = width < _NARROW_CELLS, []
     rows = max(height * _SENSORS_PERCENT // 100, _LOWEST_SENSORS)
     has_room = height - rows >= (_LEAST_ROWS_NARROW if is_narrow else _LEAST_ROWS_WIDE)
@@ -137,10 +155,10 @@ def _panel_plots(device: Device, graphs: Graphs, width: int, height: int) -> lis
         below, height = graphs.plots(sensors, width, rows), height - rows
     if height < (_ROWS_TO_STACK_NARROW if is_narrow else _ROWS_TO_STACK_WIDE):
         widths = _pair_widths(width, len(device_text.memory_title(device)))
-        return _pair(device, graphs, widths, height, has_axis=True) + below
-    load = graphs.plot(device_text.load_plot(device), width, height // 2, has_axis=False)
+        return _pair(device, graphs, widths, height, has_axis=True) + below, widths[0]
+    load = graphs.plot(device_text.load_plot(device, width), width, height // 2, has_axis=False)
     memory = graphs.plot(device_text.memory_plot(device, width), width, height - len(load))
-    return load + memory + below
+    return load + memory + below, width
 
 
 def _border_style(device: Device, selected: bool) -> str:
@@ -188,9 +206,12 @@ def compact(
     sensors = device_text.sensors(device, with_limit=cells >= _LEAST_TEXT)
     room = max(inner - lines.width(sensors) - 1, 0)
     name = name if len(name) <= room else wording.model_name(device)
-    rest = [lines.join(span(fit(name, room), DIM), SPACE, sensors)]
+    use, about = _use_left_over(device, pair[0], inner if height > 2 else room), span(name, DIM)
+    if height <= 2 and use[0] and device.availability == "busy":
+        about = use
+    rest = [lines.join(lines.fit(about, room), SPACE, sensors)]
     if height > 2:
-        rest.append(lines.as_many_as_fit(device_text.facts(device), inner))
+        rest.append(_facts_after(use, device, inner))
     texts = [lines.join(lead, SPACE, owners), *lines.indented(rest, margin)]
     blocks = [lines.block(texts, cells, height), _pair(device, graphs, pair, height, False)]
     return lines.block(lines.side_by_side(blocks, lines.GAP), width, height)
@@ -228,12 +249,18 @@ def line(card: DeviceCard, graphs: Graphs, widths: Widths, selected: bool) -> Li
         heat,
         span(power.rjust(widths.power)),
         span(wording.reading(device, "utilization_percent").rjust(widths.load), BOLD),
+        _use_figures(device) if widths.use else EMPTY,
         graphs.sparkline(("load", device.id), load_cells, lines.LOAD),
         span(units.gibibytes(device.memory_used_bytes, MEMORY_CELLS).rjust(MEMORY_CELLS), BOLD),
         graphs.sparkline(("memory", device.id), memory_cells, lines.MEMORY),
         device_text.free_memory(device),
     ]
     return lines.apart(parts, SPACE)
+
+
+def _use_figures(device: Device) -> Line:
+    compute, bandwidth = map(units.percent, (device.compute_percent, device.bandwidth_percent))
+    return span(f"{compute:>4} {bandwidth:>4}", device_text.use_style(device))
 
 
 def line_titles(devices: Sequence[Device], widths: Widths, window: int) -> Line:
@@ -250,6 +277,7 @@ def line_titles(devices: Sequence[Device], widths: Widths, window: int) -> Line:
         fit("TEMP", widths.heat, right=True),
         fit("POWER", widths.power, right=True),
         fit(labels.short_load.upper(), widths.load, right=True),
+        _USE_TITLES if widths.use else "",
         time_axis(window, load_cells)[0],
         "USED",
         fit((unit if len(unit) <= memory_cells else "GiB").center(memory_cells), memory_cells),
@@ -276,6 +304,7 @@ def widths_of(devices: Sequence[Device], width: int) -> Widths:
         ("owner", _LEAST_OWNER // 2),
         ("heat", max((4 if round(each or 0) < 100 else 5 for each in heats), default=0)),
         ("owner", _LEAST_OWNER),
+        ("use", len(_USE_TITLES) if wording.reports_use(devices) else 0),
         ("graphs", _USUAL_GRAPHS),
         ("name", min(name, 12)),
         ("owner", _AMPLE_OWNER),
@@ -309,6 +338,17 @@ def _note_in_place_of_graphs(device: Device, graphs: Graphs) -> Note | None:
     return next(iter(wording.device_notes(device)), None)
 
 
+def _use_left_over(device: Device, load_cells: int, cells: int) -> Line:
+    """Its use, where the utilisation's caption has no room for that."""
+    if device_text.use_beside_load(device, load_cells)[0]:
+        return EMPTY
+    return device_text.use(device, cells)
+
+
+def _facts_after(use: Line, device: Device, cells: int) -> Line:
+    return lines.as_many_as_fit(chain([use] if use[0] else [], device_text.facts(device)), cells)
+
+
 def _lead(device: Device, widths: Widths, selected: bool) -> Line:
     kind = clean(device.kind[:1].upper()) if widths.has_mixed_kinds else ""
     label = f"{kind}{device.index}".rjust(widths.label) + " "
@@ -321,7 +361,7 @@ def _lead(device: Device, widths: Widths, selected: bool) -> Line:
 def _pair_widths(width: int, longest_title: int) -> tuple[int, int]:
     """Of the load and the memory, side by side: equal, unless the memory's caption needs more."""
     both = width - lines.width(lines.GAP)
-    memory = max(both // 2, min(longest_title + _MEMORY_CAPTION_CELLS, both - _LOAD_CAPTION_CELLS))
+    memory = max(both // 2, min(longest_title + _MEMORY_CAPTION_CELLS, both - LOAD_CAPTION_CELLS))
     return both - memory, memory
 
 
@@ -329,6 +369,6 @@ def _pair(
     device: Device, graphs: Graphs, widths: tuple[int, int], height: int, has_axis: bool
 ) -> list[Line]:
     """The load, and beside it the memory."""
-    load = graphs.plot(device_text.load_plot(device), widths[0], height, has_axis)
+    load = graphs.plot(device_text.load_plot(device, widths[0]), widths[0], height, has_axis)
     memory = graphs.plot(device_text.memory_plot(device, widths[1]), widths[1], height, has_axis)
     return lines.side_by_side([load, memory], lines.GAP)

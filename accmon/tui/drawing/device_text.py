@@ -13,7 +13,7 @@ from accmon.accounts.history import Key
 from accmon.accounts.hosts import percent_of
 from accmon.formatting import units
 from accmon.formatting.text import DASH, shorten, shorten_middle
-from accmon.model.device import Device
+from accmon.model.device import Device, Instance
 from accmon.model.snapshot import Finding, Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.output import lines, wording
@@ -35,6 +35,10 @@ _WHOLE_CAPTION_CELLS = len(" 12.9/40.0 GiB  27.1 GiB free")
 _WARM_CELSIUS = HOT_CELSIUS - 5
 _SHORTEST_NAME = 6
 _MOST_OWNERS = 4
+LOAD_CAPTION_CELLS = len("Util 100%")
+_USE_BAR_CELLS = 10
+# A device is busy and yet nearly empty from this utilisation, below this use and this power.
+_BUSY_PERCENT, _EMPTY_PERCENT, _LOW_POWER_PERCENT = 80, 15, 50
 
 
 class DeviceOwner(NamedTuple):
@@ -73,7 +77,7 @@ def availability(device: Device) -> Line:
     """A failure says more than that the device is unusable."""
     if has_failed(device):
         return span(clean(device.state), lines.ALERT)
-    return span(clean(device.availability), AVAILABILITY_STYLES.get(device.availability, DIM))
+    return span(wording.availability(device), AVAILABILITY_STYLES.get(device.availability, DIM))
 
 
 def temperature(celsius: float | None, cells: int = 0) -> Line:
@@ -112,11 +116,49 @@ def free_memory(device: Device) -> Line:
     return span(text, WARN if percent >= NEARLY_FULL_PERCENT else PLAIN)
 
 
+def use_style(device: Device) -> str:
+    """Yellow for "100%, and nearly empty". Integer work shows in no unit, but does draw power."""
+    compute, bandwidth = device.compute_percent, device.bandwidth_percent
+    if compute is None or bandwidth is None or max(compute, bandwidth) >= _EMPTY_PERCENT:
+        return PLAIN
+    power = percent_of(device.power_watts, device.power_limit_watts) or 0
+    is_busy = (device.utilization_percent or 0) >= _BUSY_PERCENT
+    return WARN if is_busy and power < _LOW_POWER_PERCENT else PLAIN
+
+
+def use(device: Device, cells: int, part: Instance | None = None) -> Line:
+    """How much of its compute and memory bandwidth is used, or of a partition's.
+
+    With bars, in words or in brief, as `cells` allow. Empty if it is unknown, or cannot fit.
+    """
+    percents = (part or device).compute_percent, (part or device).bandwidth_percent
+    if percents == (None, None):
+        return EMPTY
+    style, words = PLAIN if part else use_style(device), wording.use_labels(device)
+    for labels, bar_cells in (words, _USE_BAR_CELLS), (words, 0), (("comp", "bw"), 0):
+        known = [pair for pair in zip(labels, percents, strict=True) if pair[1] is not None]
+        texts = (
+            lines.apart(
+                (
+                    lines.labelled(label, units.percent(percent).rjust(3), style),
+                    bar(percent, bar_cells, lines.LOAD if style == PLAIN else style),
+                ),
+                SPACE,
+            )
+            for label, percent in known
+        )
+        # Each has two blanks after it but the last, and a blank and a figure after its label.
+        if sum(len(label) + 6 + bar_cells + bool(bar_cells) for label, _ in known) - 2 <= cells:
+            return lines.apart(texts)
+    return EMPTY
+
+
 def facts(device: Device) -> Iterator[Line]:
     """What else is worth a place, the most wanted first. What is unknown or usual is left out."""
+    has_multiprocessors = device.sm_activity_percent is not None
     for label, percent in (
         ("SM", device.sm_activity_percent),
-        ("tensor", device.tensor_activity_percent),
+        ("tensor", device.tensor_activity_percent if has_multiprocessors else None),
         ("fan", device.fan_percent),
         ("enc", device.encoder_percent or None),
         ("dec", device.decoder_percent or None),
@@ -136,9 +178,6 @@ def facts(device: Device) -> Iterator[Line]:
     loads = [each.utilization_percent for each in device.instances if not device.partitions]
     if any(load is not None for load in loads):
         yield lines.labelled("cores", " ".join(map(units.percent, loads)))
-    if device.memory_bandwidth_percent is not None and not device.can_report("power_watts"):
-        label = f"{vendors.labels_of(device).short_memory} bandwidth"
-        yield lines.labelled(label, units.percent(device.memory_bandwidth_percent))
     if device.hlo_queue_size is not None:
         yield lines.labelled("HLO queue", units.number(device.hlo_queue_size))
     if device.idle_seconds:
@@ -148,10 +187,18 @@ def facts(device: Device) -> Iterator[Line]:
 # Its plots
 
 
-def load_plot(device: Device) -> Plot:
+def load_plot(device: Device, width: int) -> Plot:
+    """Its caption has the `use`, if that fits."""
     key, title = "utilization_percent", vendors.labels_of(device).short_load
     why = wording.why_missing(device, key) if device.utilization_percent is None else ""
-    return Plot(title, wording.reading(device, key), ("load", device.id), lines.LOAD, why_blank=why)
+    figure, aside = wording.reading(device, key), use_beside_load(device, width)
+    if aside[0]:
+        figure, aside = figure.ljust(4), lines.join(lines.GAP, aside)
+    return Plot(title, figure, ("load", device.id), lines.LOAD, aside=aside, why_blank=why)
+
+
+def use_beside_load(device: Device, width: int) -> Line:
+    return use(device, width - LOAD_CAPTION_CELLS - lines.width(lines.GAP))
 
 
 def memory_plot(device: Device, width: int) -> Plot:
@@ -209,7 +256,7 @@ def cards_of(whole: Snapshot, devices: Iterable[Device]) -> list[DeviceCard]:
             users[row.device].setdefault(row.job or row.pid, row.user)
     findings: defaultdict[str, list[Finding]] = defaultdict(list)
     for job in whole.jobs:
-        for device_id in job.assigned_devices or () if job.state == "running" else ():
+        for device_id in wording.claimed_devices(job):
             users[device_id].setdefault(job.id, job.user)
         for finding in job.findings:
             for device_id in finding.devices:
@@ -239,6 +286,18 @@ def desktop_programs(snapshot: Snapshot) -> list[Process]:
     jobs = {job.id: job for job in snapshot.jobs}
     on_devices = ((d, [row for row in drawing if row.device == d.id]) for d in snapshot.devices)
     return [row for device, rows in on_devices for row in split_desktop(device, rows, jobs)[0]]
+
+
+def is_reserved(card: DeviceCard) -> bool:
+    return card.device.availability == "allocated" and bool(card.owners)
+
+
+def availability_and_user(card: DeviceCard) -> Line:
+    """Such as "busy", or "reserved for ml02"."""
+    state = availability(card.device)
+    if is_reserved(card) and not has_failed(card.device):
+        return lines.join(state, span(f" for {shorten(card.owners[0].user, 12)}", ACCENT))
+    return state
 
 
 def finding_flag(card: DeviceCard) -> Line:
@@ -286,4 +345,7 @@ def owners_and_flag(card: DeviceCard, width: int) -> Line:
     if lines.width(flag) > width * 3 // 5:
         flag = span("!", WARN)
     room = width - lines.width(flag) - 1 if flag[0] else width
-    return lines.fit(lines.apart((owners_text(card, room), flag), SPACE), width)
+    # It follows the device's state, as in "reserved for ml02".
+    lead = span("for ", ACCENT) if is_reserved(card) else EMPTY
+    owners = lines.join(lead, owners_text(card, room - lines.width(lead)))
+    return lines.fit(lines.apart((owners, flag), SPACE), width)

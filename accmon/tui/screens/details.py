@@ -79,12 +79,13 @@ class DeviceScreen(DocumentPage):
         names = (
             span(clean(f" {device.label}"), device_text.title_style(device)),
             span(clean(device.name), BOLD),
-            device_text.availability(device),
+            device_text.availability_and_user(card),
             span(units.text(device.bus_id), DIM),
             span(clean(device.id), DIM),
         )
-        load, memory = device_text.load_plot(device), device_text.memory_plot(device, width - 2)
-        now = lines.apart((load.caption, memory.caption))
+        load, memory = device_text.load_plot(device, 0), device_text.memory_plot(device, width - 2)
+        use = device_text.use(device, width - 6 - lines.width(load.caption) - lines.width(memory.caption))
+        now = lines.apart((load.caption, use, memory.caption))
         drawn = [lines.apart(names), *lines.indented([now])]
         for text, style in wording.device_notes(device) + notes.of_findings([card]):
             drawn += lines.paragraph(text, width, style)
