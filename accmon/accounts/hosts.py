@@ -11,13 +11,14 @@ from accmon.accounts.job import JobAccount
 from accmon.accounts.load import device_load
 from accmon.accounts.usage import Usage
 from accmon.model.device import Device
-from accmon.model.events import Event
+from accmon.model.events import RECORDED_KINDS, Event
 from accmon.model.snapshot import Process, Snapshot
 
 if TYPE_CHECKING:
     from accmon.sources.base import Update
 
 EVENTS_KEPT = 200
+_EVENT_KINDS = RECORDED_KINDS | {"job_ended"}
 # In a graph's key, in place of a device's id.
 HOST = "host"
 _TIDY_EVERY_TICKS = 60
@@ -99,11 +100,13 @@ class HostState:
         self.accounts = HostAccounts(with_profiles=False)
         self.history = History()
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
+        # Apart from the others, which a sweep of short runs would push out.
+        self.job_ends: deque[Event] = deque(maxlen=EVENTS_KEPT)
         self.latest: Snapshot | None = None
         # The last snapshot with readings in it.
         self.last_good: Snapshot | None = None
         self.process_graphs = True
-        self._finder = EventFinder()
+        self._finder = EventFinder(kinds=_EVENT_KINDS)
         self._ticks = 0
 
     def add(self, snapshot: Snapshot, keep_history: bool = True) -> Snapshot:
@@ -111,7 +114,11 @@ class HostState:
         seconds = snapshot.seconds_since(self.latest)
         self.latest = snapshot = self.accounts.add(snapshot)
         if keep_history:
-            self.events.extend(each for each in self._finder.add(snapshot) if not each.is_routine)
+            for event in self._finder.add(snapshot, self.accounts):
+                if event.kind == "job_ended":
+                    self.job_ends.append(event)
+                elif event.kind in RECORDED_KINDS and not event.is_routine:
+                    self.events.append(event)
         if snapshot.host.state != "ok":
             return snapshot
         self.last_good = snapshot
@@ -139,7 +146,7 @@ class HostState:
     def as_background(self) -> None:
         """Keep the accounts and graphs, but pass no old snapshot off as the present."""
         self.latest = self.last_good = self.accounts.previous = None
-        self._finder = EventFinder()
+        self._finder = EventFinder(kinds=_EVENT_KINDS)
 
     def _tidy(self, snapshot: Snapshot) -> None:
         self.accounts.forget_old_jobs()

@@ -272,7 +272,10 @@ def _device_columns(devices: list[Device], with_host: bool) -> dict[str, Column[
             "PERF", lambda row: row.device.performance_state, units.text, style=lambda _: DIM
         ),
         "status": column(
-            "STATUS", lambda row: wording.availability(row.device), units.text, style=lambda row: row.style
+            "STATUS",
+            lambda row: wording.availability(row.device),
+            units.text,
+            style=lambda row: row.style,
         ),
         "owners": column("OWNERS", lambda row: row.owners, units.text, 6, style=owners_style),
     }

@@ -223,6 +223,11 @@ def job_title_with_name(job: Job, difference: str = "") -> str:
     return job_title(job, difference)
 
 
+def warning_of(job: Job) -> str | None:
+    """Its `detail`, unless that says what it waits for, or why it failed."""
+    return None if job.state in ("waiting", "finished") else job.detail
+
+
 def claimed_devices(job: Job) -> tuple[str, ...]:
     """The ids of those that it has been given, or that are kept for it while it waits."""
     return job.assigned_devices or () if job.state in ("running", "waiting") else ()

@@ -66,6 +66,9 @@ def _header(state: ViewState, width: int) -> Line:
     if host_state and host_state.latest and host_state.latest.host.state == "ok":
         versions = [span(each, DIM) for each in wording.versions(host_state.latest)]
         identity.append(_free_devices(host_state.latest.devices))
+    latest = (each.latest for each in state.shown_hosts if each.latest)
+    if waiting := sum([job.state == "waiting" for each in latest for job in each.jobs]):
+        identity.append(span(f"{waiting} waiting", ACCENT))
     while versions and lines.width(lines.apart([*identity, *versions, clock])) > width:
         versions.pop()
     return lines.spread(lines.apart(identity), lines.apart([*versions, clock]), width)

@@ -61,6 +61,7 @@ class Dashboard:
         )
         found = notes.under_devices(cards, layout.form)
         found += [(each, WARN) for each in wording.host_notes(snapshot)]
+        found = wording.gravest_first(found + notes.of_failed_jobs(host_state, whole.timestamp))
         rest = height - self._table_top - len(self._notes)
         claimed = min(len(found), rest * _NOTES_PERCENT // 100)
         self._notes += notes.fitted(found, width, max(rest - self.table.whole_height, claimed))

@@ -1,12 +1,15 @@
 """What a screen says where its numbers are missing, old, hidden or not to be trusted."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile
 
 from accmon.accounts.hosts import HostState
 from accmon.formatting import units
 from accmon.formatting.words import named
 from accmon.model.device import Device
+from accmon.model.events import Event
 from accmon.model.filters import Filters
+from accmon.model.outcome import outcome_of
 from accmon.model.text import clean
 from accmon.output import lines, wording
 from accmon.output.lines import BAD, BADGE, DIM, WARN, Line, span
@@ -14,6 +17,7 @@ from accmon.output.wording import Note
 from accmon.tui.drawing.device_text import DeviceCard, has_failed
 
 _MOST_LINES_A_NOTE = 3
+_MOST_FAILURES, _FAILURE_SECONDS = 2, 600
 _HOW_TO_READ = lines.join(span(" f", lines.TITLE), span(" more", DIM))
 
 
@@ -33,6 +37,16 @@ def of_findings(cards: Sequence[DeviceCard]) -> list[Note]:
         whose = next((f", {each.user} {each.name}" for each in owners), "")
         found.append((clean(f"{named(c.device for c in places)}{whose}: {finding.summary}"), WARN))
     return found
+
+
+def is_failure(event: Event) -> bool:
+    return event.kind == "job_ended" and event.job is not None and outcome_of(event.job).is_failure
+
+
+def of_failed_jobs(host_state: HostState, now: float) -> list[Note]:
+    """The latest few, for a while, since their processes have left the table without a word."""
+    recent = takewhile(lambda end: now - end.time < _FAILURE_SECONDS, reversed(host_state.job_ends))
+    return [(clean(end.text), BAD) for end in islice(filter(is_failure, recent), _MOST_FAILURES)]
 
 
 def fitted(notes: list[Note], width: int, room: int) -> list[Line]:

@@ -84,7 +84,9 @@ class DeviceScreen(DocumentPage):
             span(clean(device.id), DIM),
         )
         load, memory = device_text.load_plot(device, 0), device_text.memory_plot(device, width - 2)
-        use = device_text.use(device, width - 6 - lines.width(load.caption) - lines.width(memory.caption))
+        use = device_text.use(
+            device, width - 6 - lines.width(load.caption) - lines.width(memory.caption)
+        )
         now = lines.apart((load.caption, use, memory.caption))
         drawn = [lines.apart(names), *lines.indented([now])]
         for text, style in wording.device_notes(device) + notes.of_findings([card]):

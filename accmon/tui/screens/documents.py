@@ -50,6 +50,7 @@ _PAUSE = ("p", "pause, which lets go of the driver for a GPU's reset")
 _TABLES = (
     ("Up, Down", "select; PgUp, PgDn, Home and End go further"),
     ("Enter", "open the selected device, process, job or host"),
+    ("y", "why is the selected job slow? Watches it for 10 s"),
     ("/", "filter by words"),
     ("u", "list only my processes and jobs, or everybody's"),
     ("s, S, r", "sort by the next or the previous column; reverse"),
@@ -65,7 +66,7 @@ _DEVICES = (
 )
 _SIGNALS = (
     ("Space, U", "tag the selected process or job; clear the tags"),
-    ("k", "signal what is tagged, or else selected, after asking"),
+    ("k", "signal or cancel the tagged or selected, after asking"),
     ("K", "signal the whole job of a process, after asking"),
 )
 _PASSES = ("Enter", "show or fold the checks that passed")
@@ -81,7 +82,8 @@ _REPLAY = (
 _MARKS = (
     ("free", "nothing but a desktop is on it"),
     ("busy, held", "a job works on it; a job holds it and does no work"),
-    ("allocated", "it has been given out, and not yet opened"),
+    ("reserved", "it is kept for a job that is not on it yet"),
+    ("comp, bw", "how much of its compute and memory bandwidth is used"),
     ("unusable", "no job can start on it; the Doctor tab says why"),
     ("! starved", "a finding; f shows its evidence and advice"),
     ("▆ ░ ┊", "a column's mean; up to its peak; a spike in one row"),
@@ -191,16 +193,16 @@ def _entry(entry: Entry, width: int) -> list[Line]:
 
 class EventsScreen(DocumentPage):
     def content(self, width: int, height: int) -> list[Line]:
-        events = [event for host_state in self.state.shown_hosts for event in host_state.events]
+        events = [e for each in self.state.shown_hosts for e in (*each.events, *each.job_ends)]
         events.sort(key=lambda event: event.time, reverse=True)
         drawn: list[Line] = []
         for event in events[:_MOST_EVENTS]:
             host = EMPTY if self.state.host_state else span(clean(event.host), TITLE)
             lead = lines.join(lines.apart((span(local(event.time), DIM), host)), lines.GAP)
-            style, margin = _EVENT_STYLES.get(event.kind, PLAIN), lines.width(lead)
-            text = lines.wrapped(clean(event.text), max(width - 2 - margin, 20), style)
+            style = BAD if notes.is_failure(event) else _EVENT_STYLES.get(event.kind, PLAIN)
+            text = lines.wrapped(clean(event.text), max(width - 2 - lines.width(lead), 20), style)
             drawn += lines.hanging(lead, text)
-        quiet = "Nothing has happened since the watching began."
+        quiet = "Nothing has happened since accmon started watching."
         return [EMPTY, *lines.indented(drawn or lines.wrapped(quiet, width - 2, DIM))]
 
 
@@ -250,13 +252,14 @@ def _notes_of(host_state: HostState) -> Iterator[Note]:
     if (latest := host_state.latest) is None:
         return
     yield from wording.notes_of_all(latest.devices)
-    jobs = [job for job in latest.jobs if job.findings or job.detail]
+    yield from notes.of_failed_jobs(host_state, latest.timestamp)
+    jobs = [job for job in latest.jobs if job.findings or wording.warning_of(job)]
     told = wording.job_differences(latest) if jobs else {}
     for job in jobs:
         whose = (
             f"{job.user or ''} {wording.job_title_with_name(job, told.get(job.id, ''))}".lstrip()
         )
-        for text in filter(None, (job.detail, *(each.summary for each in job.findings))):
+        for text in filter(None, (wording.warning_of(job), *(e.summary for e in job.findings))):
             yield clean(f"{whose}: {text}"), WARN
     yield from ((text, WARN) for text in wording.host_notes(latest))
 

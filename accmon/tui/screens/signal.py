@@ -49,11 +49,15 @@ def processes_of_job(whole: Snapshot | None, job_id: str | None) -> list[Process
     """Those on a device, after the launcher that would otherwise start them again.
 
     The top process of a scheduler's job, a container or a task is not the user's to end.
+    A job that waits has only its `accmon run`.
     """
     if whole is None or job_id is None:
         return []
     found = [each for each in whole.processes if each.job == job_id]
     job = next((each for each in whole.jobs if each.id == job_id), None)
+    if job and job.state == "waiting" and job.pid is not None:
+        command = f"accmon run (SIGTERM takes {job.name} out of the queue)"
+        return [Process(job.pid, "", "C", user=job.user, command=command, started=job.started)]
     if job is None or job.kind != "process" or any(each.pid == job.pid for each in found):
         return found
     labels = (label.partition(" ") for each in found for label in each.parents)
