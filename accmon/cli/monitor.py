@@ -35,7 +35,8 @@ _NARROWEST = 20
 def monitor(options: Namespace) -> int:
     is_asked = options.once or _is_for_scripts(options) or wants_one_table(options)
     printing = is_asked or not has_terminal()
-    with closing(open_source(options, for_view=not printing, once=options.once)) as source:
+    once = options.once or options.count == 1 or (printing and not _is_for_scripts(options))
+    with closing(open_source(options, for_view=not printing, once=once)) as source:
         if not printing:
             from accmon.cli.live import show
 

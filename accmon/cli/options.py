@@ -320,7 +320,7 @@ def _readings() -> Section:
     section = Section("readings")
     help = "time between readings, 0.1 to 3600 (default 1); 5s and 2m work too"
     section.add("-i", "--interval", metavar="SECONDS", help=help, type=_interval)
-    help = "measure compute and memory-bandwidth use (Hopper and later) in one snapshot too"
+    help = "measure compute and memory-bandwidth use (Hopper and later; TPUs) in one snapshot too"
     section.flag("--gpm", help)
     section.flag("--no-gpm", "do not measure them")
     return section
