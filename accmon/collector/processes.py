@@ -1,11 +1,8 @@
 """What the system knows of the processes that the drivers name, and of their ancestors."""
 
-import os
-import re
 import time
 from collections.abc import Collection
 from functools import partial
-from itertools import pairwise
 
 from accmon import system
 from accmon.collector.loaders import LoaderMeter
@@ -13,6 +10,8 @@ from accmon.model import secrets
 from accmon.model.snapshot import Job, Loader
 from accmon.model.times import Instant, instant
 from accmon.system import tasks
+from accmon.system.command_lines import program_of
+from accmon.system.job_names import LLAMA_MODEL_VARIABLES
 from accmon.system.tasks import Failed, Task
 from accmon.vendors import VENDORS
 
@@ -31,7 +30,7 @@ SCHEDULER_VARIABLES = (
 # All that is ever kept of a process's environment.
 _VARIABLES = (
     *(*RANK_VARIABLES, *VISIBILITY_VARIABLES, *SCHEDULER_VARIABLES),
-    *("HOSTNAME", "JPY_SESSION_NAME"),
+    *("HOSTNAME", "JPY_SESSION_NAME", *LLAMA_MODEL_VARIABLES),
 )
 _SCHEDULER_HINTS = ("slurm", "pbs_mom", "mom_priv", "sbatchd", ".lsbatch", "sge_shep", "condor_st")
 _HINT_LENGTH = 512
@@ -45,11 +44,6 @@ _MOST_ANCESTORS, _PARENTS_SHOWN = 64, 12
 _PATIENCE_SECONDS = 0.3
 # Each read that is stuck keeps a thread.
 _MOST_STUCK = 32
-_INTERPRETERS = (
-    *("python", "pythonw", "pypy", "perl", "ruby", "node", "julia", "Rscript"),
-    *("bash", "sh"),
-)
-_OPTIONS_WITH_VALUE = ("-X", "-W")
 
 
 class TrackedProcess:
@@ -114,7 +108,7 @@ class TrackedProcess:
         )
         self.command = shortened(command, _MAX_COMMAND_LENGTH)
         self.arguments = _leading(arguments, _MAX_COMMAND_LENGTH)
-        self.program = _program_of(self.arguments)
+        self.program = program_of(self.arguments)
 
 
 class ProcessTracker:
@@ -256,25 +250,3 @@ def _leading(words: list[str], length: int) -> list[str]:
         kept.append(word[:length])
         length -= len(word) + 1
     return kept
-
-
-def _program_of(arguments: list[str]) -> str:
-    """The script or module that an interpreter runs; otherwise the executable."""
-    if not arguments:
-        return ""
-    # A process that retitles itself has spaces where its arguments were apart.
-    is_title = len(arguments) == 1 and not system.IS_WINDOWS
-    words = arguments[0].split() or [""] if is_title else arguments
-    executable = _file_name(words[0])
-    if executable.rstrip("0123456789.") in _INTERPRETERS:
-        for before, word in pairwise(words):
-            if re.fullmatch("-[a-zA-Z]*c|-e", word):
-                break
-            if not word.startswith("-") and before not in _OPTIONS_WITH_VALUE:
-                return _file_name(word)
-    return executable
-
-
-def _file_name(path: str) -> str:
-    name = os.path.basename(path)
-    return name[:-4] if system.IS_WINDOWS and name.lower().endswith(".exe") else name

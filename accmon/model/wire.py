@@ -137,7 +137,7 @@ def _checked(snapshot: Snapshot) -> Snapshot:
     return replace(
         snapshot,
         host=with_reason(host, "unreported"),
-        devices=tuple(with_reason(each, "unreported") for each in snapshot.devices),
+        devices=tuple(map(_checked_device, snapshot.devices)),
         processes=tuple(map(_checked_process, snapshot.processes)),
         jobs=tuple(map(_checked_job, snapshot.jobs)),
     )
@@ -155,6 +155,13 @@ def _require_sound_times(snapshot: Snapshot) -> None:
             epoch(each)
     except (ValueError, OverflowError):
         raise BadSnapshot("a time is not in ISO form with a zone") from None
+
+
+def _checked_device(device: Device) -> Device:
+    if device.instances:
+        instances = tuple(with_reason(each, "unreported") for each in device.instances)
+        device = replace(device, instances=instances)
+    return with_reason(device, "unreported")
 
 
 def _checked_process(row: Process) -> Process:
