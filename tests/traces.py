@@ -14,6 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from accmon.accounts.host_accounts import HostAccounts
+from accmon.model.snapshot import Loader
 from accmon.model.times import instant
 from accmon.model.wire import encode
 from tests.snapshots import GIB, START, gpu, process, snapshot
@@ -37,9 +38,11 @@ class Rank(NamedTuple):
     parents: tuple = (f"{LAUNCHER} torchrun", "400 bash", "1 systemd")
     # Bytes a second, from the host.
     copies: int = 20 * 10**6
+    loader: Loader | None = None
 
 
 WORKING, RESTING, SPINNING = Rank(), Rank(0), Rank(100, spins=True)
+SATURATED = Loader(2, 99, 1)
 
 
 def after_onset(sick, healthy=WORKING, seconds=math.inf):
@@ -145,7 +148,7 @@ def serves_a_request_now_and_then(chance):
 
 def works_in_phases(chance):
     """As in reinforcement learning, which frees its cache while the CPUs score the answers."""
-    period, duty = chance.uniform(100, 280), chance.uniform(0.22, 0.6)
+    period, duty = chance.uniform(100, 280), chance.uniform(0.42, 0.6)
     return lambda t, n: (
         Rank(90, chance.uniform(26, 32)) if t % period < duty * period else Rank(0, 12)
     )
@@ -206,7 +209,8 @@ def trace(rank_at, interval=30, length=LENGTH, ranks=4, noise=0, has_means=True,
                 readings |= {"utilization_peak_percent": max(loads)}
             devices.append(gpu(n, loads[-1], **readings))
             own = {"started": born, "device_memory_bytes": size, "parents": rank.parents}
-            rows.append(process("train", None, n, 600 + n, cpu_percent=rank.cpu, **own))
+            own |= {"cpu_percent": rank.cpu, "loader": rank.loader}
+            rows.append(process("train", None, n, 600 + n, **own))
         whole = snapshot(second, devices, rows, interval_seconds=interval)
         yield replace(whole, jobs=(replace(whole.jobs[0], pid=LAUNCHER),))
 

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from accmon.accounts.availability import with_availability
 from accmon.accounts.device import DeviceAccount, EnergyMeter
-from accmon.accounts.findings.job_window import JobWindow, is_whole
+from accmon.accounts.findings.job_window import RECENT_SECONDS, JobWindow, is_whole
 from accmon.accounts.job import MOMENTARY, JobAccount, reasons_for
+from accmon.accounts.limit import facts
 from accmon.accounts.limit.readings import Diagnosis, HostReadings, ServerReadings
 from accmon.accounts.totals import HoldingJob, add_device_seconds
 from accmon.accounts.usage import Usage, usage_by_job
@@ -56,12 +57,17 @@ class HostAccounts:
         verdict, usage = self.jobs[job.id].verdict, self.usages[job.id]
         figures: dict[str, object]
         if is_whole(snapshot, job, usage):
+            window = self.windows.get(job.id)
+            is_computing = usage.computing and job.state == "running"
+            # Another host's accmon may have watched it for longer.
+            limit = window and (window.limit or job.limit)
             figures = {
+                "limit": limit or Missing("pending" if is_computing else "no_device"),
                 "device_memory_bytes": usage.memory_now(),
                 "utilization_percent": usage.percent_now(),
             }
         else:
-            figures = {key: _as_sent(job, key) for key in MOMENTARY}
+            figures = {key: _as_sent(job, key) for key in ("limit", *MOMENTARY)}
         judged = replace(
             job,
             verdict=verdict,
@@ -147,6 +153,7 @@ class HostAccounts:
             window, seconds = JobWindow(now, now), 0.0
         self.windows[job.id] = window
         window.add(snapshot, job, usage, now, seconds)
+        self.jobs[job.id].add_use(window.limit, usage, seconds)
         if window.is_long_enough:
             return window.findings
         # Another host's accmon may have carried on from its recorder.
@@ -159,12 +166,17 @@ class HostAccounts:
         job_id: str,
         host: HostReadings | None = None,
         server: ServerReadings | None = None,
-        seconds: float = 60,
+        seconds: float = RECENT_SECONDS,
     ) -> Diagnosis | None:
-        """What limited the job in about its last `seconds`. None unless it runs on a device."""
-        if job_id not in self.windows:
+        """What limited the job in its last `seconds`, and up to a minute before them.
+
+        None unless it computes on a device, and has been watched for three ticks.
+        """
+        window, usage, snapshot = self.windows.get(job_id), self.usages.get(job_id), self.previous
+        if not (window and usage and snapshot and snapshot.host.state == "ok"):
             return None
-        return Diagnosis("unknown", "the readings do not settle what limits it")
+        use = window.recent_use(self.jobs[job_id].job, usage, seconds)
+        return use and facts.diagnose(use, snapshot, host, server)
 
     def standing_findings(self, account: JobAccount) -> tuple[Finding, ...]:
         """Those of the last snapshot that held readings."""

@@ -1,5 +1,6 @@
 """One job's account. Two accounts of consecutive stretches merge into the account of both."""
 
+from collections import Counter
 from collections.abc import Collection
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -34,6 +35,10 @@ class Mean(Struct, array_like=True, frozen=True, gc=False):
 
     milliseconds: int
     percent_milliseconds: int
+
+    @staticmethod
+    def of(percent: float | None, milliseconds: int) -> "Mean | None":
+        return None if percent is None else Mean(milliseconds, round(percent * milliseconds))
 
     @property
     def percent(self) -> float:
@@ -162,6 +167,19 @@ class JobAccount(Struct, gc=False):
             slowed = seconds if usage.throttled else 0.0
             self.throttled_seconds = (self.throttled_seconds or 0.0) + slowed
 
+    def add_use(self, limit: Limit | None, usage: Usage, seconds: float) -> None:
+        """What limits it, and how well it uses its devices."""
+        if not (milliseconds := round(1000 * seconds)):
+            return
+        if limit:
+            times = self.limit_milliseconds = self.limit_milliseconds or {}
+            times[limit] = times.get(limit, 0) + milliseconds
+        for place in usage.places:
+            if place.rows and place.owns_readings:
+                compute, bandwidth = place.device.compute_percent, place.device.bandwidth_percent
+                self.compute_use = _joined(self.compute_use, Mean.of(compute, milliseconds))
+                self.bandwidth_use = _joined(self.bandwidth_use, Mean.of(bandwidth, milliseconds))
+
     def miss(self, ticks: int) -> None:
         self.ticks += ticks
         self.unseen_ticks += ticks
@@ -282,6 +300,11 @@ class JobAccount(Struct, gc=False):
         self.device_time = self.device_time.plus(later.device_time)
         self.peak_celsius = larger(self.peak_celsius, later.peak_celsius)
         self.note_findings(later.findings)
+        if later.limit_milliseconds:
+            times = Counter(self.limit_milliseconds) + Counter(later.limit_milliseconds)
+            self.limit_milliseconds = dict(times)
+        self.compute_use = _joined(self.compute_use, later.compute_use)
+        self.bandwidth_use = _joined(self.bandwidth_use, later.bandwidth_use)
 
     @property
     def verdict(self) -> Verdict:
@@ -389,10 +412,14 @@ class JobAccount(Struct, gc=False):
             "temperature_peak_celsius": self.peak_celsius,
         }
         is_watched_briefly = self.opened and self.watched_seconds < LASTING_SECONDS
+        missing = reasons_for(self.job, self.verdict, is_watched_briefly)
+        limit, _ = self.main_limit or (None, 0)
+        if limit is None:
+            missing["limit"] = "pending" if self.opened else "no_device"
         return (
             {key: value for key, value in asdict(self.job).items() if key not in MOMENTARY}
             | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
-            | {"missing": reasons_for(self.job, self.verdict, is_watched_briefly)}
+            | {"limit": limit, "missing": missing}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
             | {"first_used": None if self.first_used is None else instant(self.first_used)}
             | {key: None if value is None else round(value, 2) for key, value in figures.items()}
@@ -407,6 +434,14 @@ def larger(one: _Quantity | None, other: _Quantity | None) -> _Quantity | None:
 def added(one: float | None, other: float | None) -> float | None:
     """None only if both are unknown."""
     return one if other is None else (one or 0.0) + other
+
+
+def _joined(one: Mean | None, other: Mean | None) -> Mean | None:
+    if one is None or other is None:
+        return one or other
+    return Mean(
+        one.milliseconds + other.milliseconds, one.percent_milliseconds + other.percent_milliseconds
+    )
 
 
 def reasons_for(job: Job, verdict: Verdict, is_watched_briefly: bool) -> dict[str, str]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from accmon.accounts.load import (
     CLEAR_WORK_PERCENT,
+    DESKTOP_PERCENT,
     device_load,
     unclaimed_load,
     video_load,
@@ -30,6 +31,13 @@ class JobPlace(Struct, gc=False):
     load: Load | None
     # Whether the device's own readings can be nobody else's.
     alone: bool
+    # How much of the device's time went to other work. None where that is not known.
+    others_percent: float | None = 0
+
+    @property
+    def owns_readings(self) -> bool:
+        """Whether the device's readings are the job's, as beside a desktop or an idle neighbour."""
+        return self.others_percent is not None and self.others_percent <= DESKTOP_PERCENT
 
     @property
     def held_bytes(self) -> int | None:
@@ -161,12 +169,16 @@ class _Tick:
         energies = self._split_energy(device, loads, shared)
         watched = is_read and device.covers_interval
         throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
+        whole, _ = device_load(device, fresh=True)
+        if whole is not None and shared:
+            whole = max(whole, sum([load[0] for load in loads.values() if load]))
         for job, own in by_job.items():
             if job is None or job not in usages:
                 continue
             usage, load = usages[job], loads[job]
             _add_processes(usage, own, load)
-            usage.places += (JobPlace(device, tuple(own), load, not shared),)
+            others = (whole - load[0] if load and whole is not None else None) if shared else 0
+            usage.places += (JobPlace(device, tuple(own), load, not shared, others),)
             usage.watched = usage.watched or watched
             usage.may_have_worked = usage.may_have_worked or (is_contested and not load)
             usage.shared = usage.shared or shared

@@ -13,7 +13,17 @@ from accmon.model.snapshot import FINDING_KINDS
 from accmon.model.times import epoch
 from tests import traces
 from tests.snapshots import GIB, START, fold, gpu, process, snapshot, task
-from tests.traces import ONSET, RESTING, SPINNING, WORKING, Rank, after_onset, first_found, trace
+from tests.traces import (
+    ONSET,
+    RESTING,
+    SATURATED,
+    SPINNING,
+    WORKING,
+    Rank,
+    after_onset,
+    first_found,
+    trace,
+)
 
 
 def standing(snapshots):
@@ -44,9 +54,8 @@ def test_a_sick_job_is_found_in_time_and_a_healthy_one_is_not_accused(family):
     [
         ("idle", lambda t, n: RESTING, "01", "Holds 40.0 GiB on GPU 0-1"),
         ("imbalance", lambda t, n: Rank(30) if n else WORKING, "1", "30% on GPU 1, and at 92%"),
-        ("starved", traces.bursts(20, 0.25), "01", "75% of the time. Its CPUs are likely the"),
-        ("starved", traces.bursts(20, 0.25, cpu=20), "01", "not the limit, at 20%"),
-        ("starved", traces.bursts(20, 0.25, cpu=None), "01", "CPU use is not known"),
+        ("starved", traces.bursts(20, 0.25), "01", "75% of the time. What it waits for was not"),
+        ("starved", traces.bursts(20, 0.25, loader=SATURATED), "01", "Try more loader workers"),
         ("stalled", lambda t, n: SPINNING, "01", "likely a hung collective"),
         ("memory_growth", lambda t, n: Rank(gib=19 + n * t / 150 + 1 - 4 * n), "1", "full in 30m"),
         ("throttled", lambda t, n: Rank(92, 20, False, 700, ("power brake",)), "01", "700 MHz in"),
@@ -125,7 +134,7 @@ def test_a_device_that_was_given_and_never_opened_is_unused(other, given, unused
 
 
 @pytest.mark.parametrize(("resting_gib", "found"), [(30, ["starved"]), (12, [])])
-@pytest.mark.parametrize(("period", "working"), [(120, 70), (200, 50)])
+@pytest.mark.parametrize(("period", "working"), [(120, 70), (200, 90)])
 def test_a_job_that_frees_its_memory_while_it_waits_is_not_starved(
     period, working, resting_gib, found
 ):

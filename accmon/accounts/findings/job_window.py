@@ -1,4 +1,4 @@
-"""Keeps a running job's last minutes, tick by tick, and applies the rules once a minute."""
+"""Keeps a running job's last minutes, tick by tick, and judges its findings and its limit."""
 
 import re
 from collections.abc import Sequence
@@ -10,18 +10,23 @@ from msgspec import Struct
 from accmon.accounts.findings import rules
 from accmon.accounts.findings.rule_input import (
     BURST_PERCENT,
+    CHIP_KEYS,
+    COPYING_BYTES_PER_SECOND,
     LASTING_SECONDS,
     WAITING_PERCENT,
     Baseline,
+    ChipSums,
     DeviceWindow,
     Minute,
     MinuteStats,
     RuleInput,
     minutes_in,
 )
+from accmon.accounts.limit.rule import judge
+from accmon.accounts.limit.use import JobUse, use_of
 from accmon.accounts.usage import JobPlace, Usage
 from accmon.model.device import HEAT_AND_BRAKES, Device
-from accmon.model.snapshot import Finding, Job, Process, Snapshot
+from accmon.model.snapshot import Finding, Job, Limit, Process, Snapshot
 
 # A window outlasts a restart or a dropped connection, but not a break in which much may change.
 _LONGEST_GAP_SECONDS = 300
@@ -29,6 +34,12 @@ _SAMPLE_SECONDS = 9.5
 # A reading without the driver's mean is one glance, and speaks for no longer than this.
 _LONGEST_GLANCE_SECONDS = 150
 _MOST_MINUTES = 30
+# A job's limit is of its last half minute or more, and is first given after the shorter time.
+RECENT_SECONDS, _LEAST_RECENT_SECONDS = 30, 18
+# Power and memory traffic are glances, and so is utilisation where the driver gives no mean.
+_RECENT_TICKS, _LEAST_TICKS = 8, 3
+# Of the highest clock. A card at its power limit keeps above a third.
+_CRAWLING_SHARE = 0.3
 
 INITS = frozenset({"systemd", "init", "tini", "docker-init", "dumb-init", "launchd"})
 # Commands that nobody starts by hand.
@@ -50,6 +61,7 @@ class JobWindow(Struct, array_like=True, gc=False):
     baselines: dict[str, Baseline] = {}
     orphaned_since: float | None = None
     findings: tuple[Finding, ...] = ()
+    limit: Limit | None = None
 
     def reaches(self, now: float, seconds: float) -> bool:
         """Whether a tick of `seconds` that ends `now` carries on from this window."""
@@ -84,11 +96,31 @@ class JobWindow(Struct, array_like=True, gc=False):
             stats = minute.by_device.get(id) or minute.by_device.setdefault(id, MinuteStats())
             baseline = self.baselines.get(id) or self.baselines.setdefault(id, Baseline())
             _add_load(stats, baseline, place)
+            if place.rows and place.owns_readings and place.device.is_read:
+                _add_chip(stats, baseline, place.device)
             if is_sampled:
                 _add_sample(stats, baseline, place)
+        if is_sampled or self.limit is None:
+            use = self.recent_use(job, usage, RECENT_SECONDS, _LEAST_RECENT_SECONDS)
+            self.limit = judge(use).limit if use else None
         if now >= self.judge_at:
             self._close(minute)
             self._judge(snapshot, job, usage, now)
+
+    def recent_use(
+        self, job: Job, usage: Usage, seconds: float, least_seconds: float = 0
+    ) -> JobUse | None:
+        """Of the last whole minutes that cover `seconds`. None if too little has been seen."""
+        recent: list[Minute] = []
+        ticks = milliseconds = 0
+        for minute in filter(None, (self.current, *reversed(self.minutes))):
+            if milliseconds >= 1000 * seconds and ticks >= _RECENT_TICKS:
+                break
+            recent.append(minute)
+            ticks, milliseconds = ticks + minute.ticks, milliseconds + minute.milliseconds
+        if ticks < _LEAST_TICKS or milliseconds < 1000 * least_seconds:
+            return None
+        return use_of(job, usage.places, self.baselines, recent)
 
     def _close(self, minute: Minute) -> None:
         for id, stats in minute.by_device.items():
@@ -148,12 +180,15 @@ def _add_load(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
     mean, peak = load
     stats.ticks += 1
     stats.percent_sum += round(mean)
+    stats.others_percent_sum += round(place.others_percent or 0)
     if peak > stats.peak_percent:
         stats.peak_percent = ceil(peak)
     # The device's latest reading shows a wait that the mean over a long tick hides.
     latest = device.utilization_percent
     if latest is None:
         latest = mean
+    if not (latest and mean):
+        stats.resting_ticks += 1
     if latest <= WAITING_PERCENT:
         stats.waiting_ticks += 1
         if baseline.is_waiting and peak >= BURST_PERCENT:
@@ -171,6 +206,55 @@ def _load_if_all_rest(device: Device) -> tuple[float, float] | None:
     """On a device that does nothing, each job does nothing, whether or not it has a figure."""
     rests = device.utilization_percent == 0 and not device.utilization_peak_percent
     return (0, 0) if rests and device.is_read and device.covers_interval else None
+
+
+def _add_chip(stats: MinuteStats, baseline: Baseline, device: Device) -> None:
+    """Called on every tick in which the device's readings are the job's."""
+    chip = stats.chip = stats.chip or ChipSums()
+    chip.ticks += 1
+    for n, (key, unit) in enumerate(CHIP_KEYS.items()):
+        if (value := getattr(device, key)) is not None:
+            chip.counts[n] += 1
+            chip.sums[n] += round(value / unit)
+    utilization = device.utilization_percent or 0
+    if utilization >= 80 and _copies(device):
+        chip.copying_ticks += _only_copies(device, baseline)
+    elif utilization >= 95 and not _crawls(device):
+        chip.empty_ticks += _is_empty(device, baseline)
+
+
+def _copies(device: Device) -> bool:
+    rates = device.pcie_rx_bytes_per_second or 0, device.pcie_tx_bytes_per_second or 0
+    return sum(rates) >= COPYING_BYTES_PER_SECOND
+
+
+def _only_copies(device: Device, baseline: Baseline) -> bool:
+    if (sm := device.sm_activity_percent) is None:
+        traffic = device.memory_bandwidth_percent
+        return traffic is not None and traffic <= 10 and _draws_little(device, baseline)
+    # A collective over PCIe takes some SMs too, and sends as much as it receives.
+    less, more = sorted(
+        (device.pcie_rx_bytes_per_second or 0, device.pcie_tx_bytes_per_second or 0)
+    )
+    return sm <= 5 or (sm <= 40 and more >= 4 * max(less, COPYING_BYTES_PER_SECOND))
+
+
+def _is_empty(device: Device, baseline: Baseline) -> bool:
+    """As while a collective's kernel waits for another rank."""
+    if (sm := device.sm_activity_percent) is None:
+        return device.memory_bandwidth_percent == 0 and _draws_little(device, baseline)
+    return sm <= 40 and max(device.compute_percent or 0, device.dram_activity_percent or 0) < 1
+
+
+def _draws_little(device: Device, baseline: Baseline) -> bool:
+    most = max(0.35 * (device.power_limit_watts or 0), 0.65 * (baseline.working_watts or 0))
+    return device.power_watts is not None and device.power_watts <= most and not device.integrated
+
+
+def _crawls(device: Device) -> bool:
+    clock, highest = device.sm_clock_hertz, device.sm_clock_max_hertz or 0
+    is_full = (device.utilization_percent or 0) >= 80 and not _copies(device)
+    return is_full and clock is not None and 0 < clock <= _CRAWLING_SHARE * highest
 
 
 def _add_sample(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
@@ -193,6 +277,11 @@ def _add_sample(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None
     if cpus := [row.cpu_percent for row in place.rows if row.cpu_percent is not None]:
         stats.cpu_samples += 1
         stats.cpu_percent_sum += round(max(cpus))
+        if loaders := [row.loader for row in place.rows if row.loader]:
+            loader = max(loaders, key=lambda each: each.cpu_percent + each.queue_percent)
+            stats.most_loader_workers = max(stats.most_loader_workers, loader.workers)
+            stats.loader_cpu_sum += round(loader.cpu_percent)
+            stats.loader_queue_sum += round(loader.queue_percent)
     traffic = device.memory_bandwidth_percent
     if place.alone and device.power_watts is not None and traffic is not None:
         watts = round(device.power_watts)
@@ -201,8 +290,10 @@ def _add_sample(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None
         stats.most_traffic_percent = max(stats.most_traffic_percent or 0, ceil(traffic))
     # A resting device lowers its clock by itself.
     works = place.load and place.load[0] and (device.utilization_percent or 0) > WAITING_PERCENT
-    if works and device.sm_clock_hertz and (reasons := device.throttle_reasons) is not None:
+    if works and device.sm_clock_hertz:
+        reasons = device.throttle_reasons
         stats.clock_samples += 1
+        stats.crawling_samples += _crawls(device)
         stats.megahertz_sum += device.sm_clock_hertz // 10**6
         if reasons and (brakes := [each for each in HEAT_AND_BRAKES if each in reasons]):
             stats.braked_samples += 1

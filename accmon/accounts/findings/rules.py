@@ -3,7 +3,7 @@
 To add one, add its kind to `FindingKind` in model/snapshot.py, and a function under `@_rule` here.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from math import sqrt
 from operator import attrgetter
@@ -14,13 +14,19 @@ from msgspec.structs import replace
 
 from accmon.accounts.findings.rule_input import (
     BURST_PERCENT,
+    COPYING_BYTES_PER_SECOND,
     LASTING_SECONDS,
     DeviceWindow,
+    Minute,
     MinuteStats,
     RuleInput,
+    is_slowed,
     minutes_in,
 )
-from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, device_load
+from accmon.accounts.limit.readings import Diagnosis
+from accmon.accounts.limit.rule import clock_suspects, judge
+from accmon.accounts.limit.use import JobUse, mean, use_of
+from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES
 from accmon.formatting import units
 from accmon.formatting.words import named, plural
 from accmon.model.device import NOTABLE_MEMORY_BYTES
@@ -29,13 +35,14 @@ from accmon.model.times import instant
 
 # Opening a device and setting up a communicator run a few kernels.
 _SETTING_UP_SECONDS = 3
-_BUSY_CORE_PERCENT = 85
+# A job that works less than this, and is no server, wastes its device however it waits.
+_TRICKLE_PERCENT = 2.5
+# A job that waits for its data is starved once it works no more than this.
+_STARVED_PERCENT = 65
 _WARM_UP_SECONDS = 5 * 60
 _LEAST_GROWTH_MIB = 128
 # No healthy phase of a job looks like it, so it need not last as long as the others.
 _THROTTLED_SECONDS = 5 * 60
-# Copies read 100% at idle power too. An H100 that only copies moves 7 to 16 GB/s.
-_COPYING_MIB_PER_SECOND = 1024
 # Workers may take a while to follow their launcher.
 _ORPHANED_SECONDS = 110
 _PIDS_NAMED = 8
@@ -105,21 +112,34 @@ def _idle(given: RuleInput) -> _Pattern | None:
         return None
     began = max(given.last_worked, given.minutes[0].start - 60)
     lasted = units.duration(given.now - given.since(began))
+    usual = sum(
+        each.baseline.idle_mib << 20 if each.baseline.idle_lead else each.place.held_bytes or 0
+        for each in windows
+    )
+    holds = f"Holds {units.size(held)} on {_names(windows)}"
+    if abs(usual - held) > held / 5:
+        holds = f"Held {units.size(usual)} on {_names(windows)} ({units.size(held)} now)"
     summary = (
-        f"Holds {units.size(held)} on {_names(windows)}, and has done no work for {lasted}. "
+        f"{holds}, and has done no work for {lasted}. "
         "End it, or have it free its memory, if it is not waiting for something."
     )
     return _Pattern(windows, summary, began)
 
 
-@_rule("stalled", unless=("idle",))
+@_rule("stalled", unless=("idle",), is_quick=True)
 def _stalled(given: RuleInput) -> _Pattern | None:
     windows = given.windows
+    if hung := [each for each in windows if each.device.reports_hang]:
+        summary = f"Its runtime reports a hang on {_names(hung)}. Check its hosts, and restart it."
+        return _Pattern(hung, summary, given.now)
+    if minutes_in(given.minutes, LASTING_SECONDS) is None:
+        return None
     spinning = [each for each in windows if any(_spins(each, stats) for stats in each.minutes[-3:])]
     if not spinning:
         return None
-    # With no fall to go by, only several devices that spin together say enough.
-    if len(spinning) == 1 and not _has_fallen(spinning[0], spinning[0].known[-1]):
+    # With no fall to go by, it takes several devices that spin, or several ranks.
+    is_lone = len(spinning) == 1 and not _has_ranks(windows)
+    if is_lone and not _has_fallen(spinning[0], spinning[0].known[-1]):
         return None
     # The rank that the others wait for may rest. If it works, it is evaluating or saving.
     shows = [
@@ -129,10 +149,10 @@ def _stalled(given: RuleInput) -> _Pattern | None:
     if not given.lasts(shows) or not (given.standing or all(shows)):
         return None
     minutes = [stats for window in spinning for stats in window.known if _spins(window, stats)]
-    watts = units.watts(_mean(stats.most_watts or 0 for stats in minutes))
+    watts = units.watts(mean(stats.most_watts or 0 for stats in minutes))
     earlier = [window.baseline.working_watts or 0 for window in spinning]
     if all(_has_fallen(window, window.known[-1]) for window in spinning):
-        watts += f", down from {units.watts(_mean(earlier))},"
+        watts += f", down from {units.watts(mean(earlier))},"
     traffic = max(stats.most_traffic_percent or 0 for stats in minutes)
     summary = (
         f"Reads {units.percent(_mean_percent(minutes))} on {_names(spinning)}, yet power "
@@ -140,6 +160,10 @@ def _stalled(given: RuleInput) -> _Pattern | None:
         "collective. Look at each rank's stack, as with py-spy dump, and restart it."
     )
     return _Pattern(spinning, summary)
+
+
+def _has_ranks(windows: Sequence[DeviceWindow]) -> bool:
+    return len({row.pid for window in windows for row in window.rows}) > 1
 
 
 def _may_be_stalled(windows: Sequence[DeviceWindow], n: int) -> bool:
@@ -156,7 +180,10 @@ def _spins(window: DeviceWindow, stats: MinuteStats | None) -> bool:
         return False
     if stats.least_watts < 0.75 * stats.most_watts:
         return False
-    if (stats.most_pcie_mib_per_second or 0) >= _COPYING_MIB_PER_SECOND:
+    # Copies, and a clock at its lowest, draw little power too.
+    if (stats.most_pcie_mib_per_second or 0) << 20 >= COPYING_BYTES_PER_SECOND:
+        return False
+    if stats.crawling_samples:
         return False
     limit = window.device.power_limit_watts
     is_low = limit is not None and stats.most_watts <= 0.35 * limit
@@ -173,6 +200,8 @@ def _has_fallen(window: DeviceWindow, stats: MinuteStats) -> bool:
 @_rule("unused_device", unless=_STOPPED)
 def _unused_device(given: RuleInput) -> _Pattern | None:
     if len(given.windows) < 2:
+        return None
+    if _has_ranks(given.windows) and _may_be_stalled(given.windows, -1) and not given.standing:
         return None
     unused = [window for window in given.windows if _is_unused(window)]
     others = [window for window in given.windows if not _is_unused(window) and _has_worked(window)]
@@ -244,16 +273,14 @@ def _imbalance(given: RuleInput) -> _Pattern | None:
 def _remedy(low: Sequence[DeviceWindow]) -> str:
     if shared := [window for window in low if _others_percent(window) >= CLEAR_WORK_PERCENT]:
         return (
-            f"Other work takes {units.percent(_mean(map(_others_percent, shared)))} of "
+            f"Other work takes {units.percent(mean(map(_others_percent, shared)))} of "
             f"{_names(shared)}: give each rank a device of its own."
         )
     return "Check how the data or the layers are split, and that rank's input."
 
 
 def _others_percent(window: DeviceWindow) -> float:
-    place = window.place
-    whole, _ = device_load(place.device, fresh=True)
-    return whole - place.load[0] if whole and place.load and not place.alone else 0
+    return window.place.others_percent or 0
 
 
 def _is_far_below(percent: float, other: float) -> bool:
@@ -262,17 +289,75 @@ def _is_far_below(percent: float, other: float) -> bool:
 
 @_rule("starved", unless=_STOPPED)
 def _starved(given: RuleInput) -> _Pattern | None:
-    windows = [window for window in given.windows if not _is_unused(window)]
-    if not windows or not all(_is_starved(window, bool(given.standing)) for window in windows):
+    if given.job.server:
         return None
-    minutes = [stats for window in windows for stats in window.known]
-    level = _burst_percent(minutes)
-    waiting = 100 * _waiting_share(minutes, level)
-    summary = (
-        f"Works in bursts of {units.percent(level)} on {_names(windows)}, and waits "
-        f"{units.percent(waiting)} of the time. {_cause(given, minutes)}"
+    used = [window for window in given.windows if not _is_unused(window)]
+    if used and all(_is_starved(window, bool(given.standing)) for window in used):
+        minutes = [stats for window in used for stats in window.known]
+        level = _burst_percent(minutes)
+        waiting = units.percent(100 * _waiting_share(minutes, level))
+        how = f"in bursts of {units.percent(level)} on {_names(used)}, and waits {waiting}"
+    elif _trickles(given, used) or _lacks_data(given, used):
+        how = f"on {_names(used)} for only {units.percent(_mean_percent(used))}"
+    else:
+        return None
+    return _Pattern(used, f"Works {how} of the time. {_cause(given, used)}")
+
+
+def _trickles(given: RuleInput, used: Sequence[DeviceWindow]) -> bool:
+    """Whether it does a little work again and again, and holds its devices for that."""
+    if not used or not all(each.known and each.percent <= _TRICKLE_PERCENT for each in used):
+        return False
+    if any(row.type != "C" for window in used for row in window.rows):
+        return False
+    if not any(sum(stats.resting_ticks for stats in each.known) for each in used) and all(
+        stats.peak_percent < 3 * _TRICKLE_PERCENT for each in used for stats in each.known
+    ):
+        # Steady, light work is what the program is for.
+        return False
+    shows = [
+        all(minutes)
+        and any(stats.peak_percent for stats in minutes)
+        and sum(stats.least_mib or 0 for stats in minutes) >= NOTABLE_MEMORY_BYTES >> 20
+        for minutes in zip(*(window.minutes for window in used), strict=True)
+    ]
+    return given.lasts(shows)
+
+
+def _lacks_data(given: RuleInput, used: Sequence[DeviceWindow]) -> bool:
+    """Steps far shorter than a tick make a steady reading, which only the host explains."""
+    if not any(stats.most_loader_workers for window in used for stats in window.known):
+        return False
+    uses = [_use(given, used, [minute]) for minute in given.minutes]
+    return given.lasts(
+        [
+            bool(use and use.is_measured and use.working_percent <= _STARVED_PERCENT and _seen(use))
+            for use in uses
+        ]
     )
-    return _Pattern(windows, summary)
+
+
+def _use(
+    given: RuleInput, windows: Sequence[DeviceWindow], minutes: Sequence[Minute]
+) -> JobUse | None:
+    baselines = {window.device.id: window.baseline for window in windows}
+    return use_of(given.job, (window.place for window in windows), baselines, minutes)
+
+
+def _seen(use: JobUse | None) -> Diagnosis | None:
+    """The rule's answer, where it names a cause on the host."""
+    found = use and judge(use)
+    return found if found and found.limit in ("input", "cpu") else None
+
+
+def _cause(given: RuleInput, used: Sequence[DeviceWindow]) -> str:
+    if found := _seen(_use(given, used, given.minutes)):
+        return f"It is {found.summary}. Try {found.advice}."
+    pids = (row.pid for window in used for row in window.rows)
+    why = f"`accmon why {given.job.pid or next(pids, 'PID')}`"
+    if all(map(_may_work_in_phases, used)):
+        return f"It frees memory as it waits, so it may work in phases: {why} shows the other one."
+    return f"What it waits for was not seen: {why} looks at its threads and stacks."
 
 
 def _is_starved(window: DeviceWindow, is_standing: bool) -> bool:
@@ -280,10 +365,11 @@ def _is_starved(window: DeviceWindow, is_standing: bool) -> bool:
     bursts = sum(stats.bursts for stats in minutes)
     if bursts < (2 if is_standing else 4) or len(minutes) < max(0.8 * len(window.minutes), 3):
         return False
-    if _may_work_in_phases(window):
-        return False
     ticks, level = sum(stats.ticks for stats in minutes), _burst_percent(minutes)
     waiting = _waiting_share(minutes, level)
+    # Another phase may well take half of the time.
+    if _may_work_in_phases(window) and waiting < (0.55 if is_standing else 0.7):
+        return False
     thirds = _split(minutes, 3)
     if is_standing:
         is_going_on = any(stats.bursts for stats in minutes[len(minutes) // 2 :])
@@ -313,34 +399,12 @@ def _may_work_in_phases(window: DeviceWindow) -> bool:
 def _burst_percent(minutes: Sequence[MinuteStats]) -> float:
     if ticks := sum(stats.burst_ticks for stats in minutes):
         return sum(stats.burst_percent_sum for stats in minutes) / ticks
-    return _mean(stats.peak_percent for stats in minutes if stats.peak_percent >= BURST_PERCENT)
+    return mean(stats.peak_percent for stats in minutes if stats.peak_percent >= BURST_PERCENT)
 
 
 def _waiting_share(minutes: Sequence[MinuteStats], burst_percent: float) -> float:
     percent = sum(stats.percent_sum for stats in minutes) / sum(stats.ticks for stats in minutes)
     return 1 - percent / burst_percent
-
-
-def _cause(given: RuleInput, minutes: Sequence[MinuteStats]) -> str:
-    host = given.snapshot.host.cpu_percent
-    samples = sum(stats.cpu_samples for stats in minutes)
-    own = sum(stats.cpu_percent_sum for stats in minutes) / samples if samples else None
-    if own is not None and own >= _BUSY_CORE_PERCENT:
-        return (
-            f"Its CPUs are likely the limit, at {units.percent(own)} of a core: "
-            "give it more cores or loader workers."
-        )
-    if host is not None and host >= _BUSY_CORE_PERCENT:
-        return (
-            f"The host's CPUs are likely the limit, at {units.percent(host)}: "
-            "run less beside it, or prepare the data beforehand."
-        )
-    if own is None:
-        return "Its CPU use is not known: check how it loads its data."
-    return (
-        f"Its own CPU is not the limit, at {units.percent(own)} of a core: "
-        "check the disk, the network and its loader workers."
-    )
 
 
 @_rule("memory_growth")
@@ -401,12 +465,12 @@ def _growth(given: RuleInput, window: DeviceWindow) -> float | None:
 
 @_rule("throttled", is_quick=True)
 def _throttled(given: RuleInput) -> _Pattern | None:
-    braked = [window for window in given.windows if window.baseline.last_brake]
-    if not braked or (count := minutes_in(given.minutes, _THROTTLED_SECONDS)) is None:
+    slow = [each for each in given.windows if any(_is_slowed(each, s) for s in each.minutes[-3:])]
+    if not slow or (count := minutes_in(given.minutes, _THROTTLED_SECONDS)) is None:
         return None
     windows = [
         window
-        for window in braked
+        for window in slow
         if given.lasts([_is_slowed(window, stats) for stats in window.minutes[-count:]])
     ]
     if not windows:
@@ -414,29 +478,26 @@ def _throttled(given: RuleInput) -> _Pattern | None:
 
     def slowed_megahertz(window: DeviceWindow) -> float:
         minutes = filter(None, window.minutes[-count:])
-        return _mean(stats.megahertz for stats in minutes if _is_slowed(window, stats))
+        return mean(stats.megahertz for stats in minutes if _is_slowed(window, stats))
 
     slowest = min(windows, key=slowed_megahertz)
     megahertz = slowed_megahertz(slowest)
-    device, brake = slowest.device, slowest.baseline.last_brake or ""
+    device, is_braked = slowest.device, any(s.braked_samples for s in slowest.known[-count:])
+    brake = slowest.baseline.last_brake if is_braked else None
+    # The driver's reason may be a power limit that the card is nowhere near.
+    reason = f"held by the {brake}" if brake else "under full use"
     usual = slowest.baseline.free_megahertz or (device.sm_clock_max_hertz or 0) / 1e6
     heat = device.temperature_celsius
-    advice = "its cooling" if "thermal" in brake else "its power supply, cables and cooling"
     summary = (
         f"Runs at {units.hertz(megahertz * 1e6)} in place of {units.hertz(usual * 1e6)} on "
-        f"{_names(windows)}, held by the {brake}"
-        f"{'' if heat is None else ' at ' + units.celsius(heat)}. Check {advice}."
+        f"{_names(windows)}, {reason}"
+        f"{'' if heat is None else ' at ' + units.celsius(heat)}. Check {clock_suspects(brake)}."
     )
     return _Pattern(windows, summary, given.minutes[-count].start)
 
 
 def _is_slowed(window: DeviceWindow, stats: MinuteStats | None) -> bool:
-    if stats is None or not stats.braked_samples or stats.braked_samples < stats.clock_samples / 3:
-        return False
-    if window.baseline.free_megahertz:
-        return stats.megahertz <= 0.88 * window.baseline.free_megahertz
-    # Many cards never reach their highest clock, so it takes a greater loss against that.
-    return stats.megahertz <= 0.8 * (window.device.sm_clock_max_hertz or 0) / 1e6
+    return is_slowed(stats, window.baseline, window.device)
 
 
 @_rule("orphaned", is_quick=True)
@@ -462,13 +523,8 @@ def _split(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:
     return [items[n * len(items) // count : (n + 1) * len(items) // count] for n in range(count)]
 
 
-def _mean(values: Iterable[float]) -> float:
-    listed = list(values)
-    return sum(listed) / len(listed)
-
-
 def _mean_percent(loads: Sequence[DeviceWindow | MinuteStats]) -> float:
-    return _mean(each.percent for each in loads)
+    return mean(each.percent for each in loads)
 
 
 def _names(windows: Sequence[DeviceWindow]) -> str:

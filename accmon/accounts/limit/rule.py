@@ -1,0 +1,259 @@
+"""The one rule for what limits a job. A wrong cause is worse than `unknown`."""
+
+from accmon.accounts.findings.rule_input import COPYING_BYTES_PER_SECOND, is_slowed
+from accmon.accounts.limit import host as host_side
+from accmon.accounts.limit.readings import Diagnosis, HostReadings, ServerReadings
+from accmon.accounts.limit.use import JobUse, mean, names
+from accmon.accounts.limit.wording import HEALTHY_LIMITS, in_words
+from accmon.accounts.load import DESKTOP_PERCENT
+from accmon.formatting import units
+from accmon.model.snapshot import Limit
+
+# Of a device's time. At the first it is busy, and at the second nothing on the host holds it back.
+_BUSY_PERCENT, _FULL_PERCENT = 80, 90
+# Of the ticks.
+_MOSTLY = 0.6
+# A server with fewer requests than this has room in its batches.
+_FEW_REQUESTS = 8
+_FULL_CACHE_PERCENT = 90
+
+_NOT_TAKEN = HostReadings()
+_NO_GPM = "without GPM's readings, which part of the chip limits it is not known"
+
+
+def judge(
+    use: JobUse, host: HostReadings | None = None, server: ServerReadings | None = None
+) -> Diagnosis:
+    """Without its evidence, which the fold has no use for."""
+    host = host or _NOT_TAKEN
+    if hung := [each for each in use.devices if each.place.device.reports_hang]:
+        advice = "checking the job's other hosts, and restarting it"
+        return Diagnosis("waiting", f"hung on {names(hung)}, as its runtime reports", advice)
+    found = _slowed(use) or _copying(use)
+    if server or use.job.server:
+        return _serving(use, server or ServerReadings(), found)
+    busy = _busy(use, host)
+    is_full = busy and use.working_percent >= _FULL_PERCENT and _is_settled(busy)
+    return (
+        found
+        or (busy if is_full else None)
+        or host_side.waits_in_collective(host)
+        or (host_side.waits_for_data(use, host) if _may_lack_data(use, host) else None)
+        or _spinning(use)
+        or host_side.waits_for_host(use, host)
+        or busy
+        or _unsettled(use, host)
+    )
+
+
+def _is_settled(found: Diagnosis) -> bool:
+    return found.is_healthy or found.limit == "precision"
+
+
+def _may_lack_data(use: JobUse, host: HostReadings) -> bool:
+    """A rank reads as busy while it waits for another's batch. A lone process does not."""
+    return (use.percent if _is_lone(use, host) else use.working_percent) < _FULL_PERCENT
+
+
+def _is_lone(use: JobUse, host: HostReadings) -> bool:
+    """Whether it is seen to have no other rank, here or on another host."""
+    if len(use.pids) > 1:
+        return False
+    if host.stacks:
+        return all(each.rank is None and not each.collective_percent for each in host.stacks)
+    return use.job.kind in ("boinc", "fah") or (
+        use.job.kind == "process" and use.job.pid in (None, *use.pids)
+    )
+
+
+def _named(limit: Limit, advice: str | None = None) -> Diagnosis:
+    return Diagnosis(limit, in_words(limit), advice, is_healthy=limit in HEALTHY_LIMITS)
+
+
+def _slowed(use: JobUse) -> Diagnosis | None:
+    """One slow device holds back every rank."""
+    slow = [
+        each
+        for each in use.devices
+        if (each.percent or 0) + each.others_percent >= _BUSY_PERCENT
+        and is_slowed(each.stats, each.baseline, each.place.device)
+    ]
+    if not slow:
+        return None
+    slowest = min(slow, key=lambda each: each.stats.megahertz)
+    brake = slowest.baseline.last_brake if slowest.stats.braked_samples else None
+    summary = (
+        f"slowed by {f'the {brake}' if brake else 'low clocks'}: {names(slow)} at "
+        f"{units.hertz(slowest.stats.megahertz * 1e6)}"
+    )
+    return Diagnosis("clocks", summary, f"checking {clock_suspects(brake)}")
+
+
+def clock_suspects(brake: str | None) -> str:
+    if brake is None:
+        return "its power supply and cables, its power limit, and whether its clocks are locked"
+    return "its cooling" if "thermal" in brake else "its power supply, cables and cooling"
+
+
+def _copying(use: JobUse) -> Diagnosis | None:
+    if mean(each.chip.share(each.chip.copying_ticks) for each in use.devices) < _MOSTLY:
+        return None
+    advice = "keeping the data on the device, or pinned copies that overlap the work (non_blocking)"
+    return _named("transfer", advice)
+
+
+def _spinning(use: JobUse) -> Diagnosis | None:
+    spinning = [each for each in use.devices if each.chip.share(each.chip.empty_ticks) >= _MOSTLY]
+    if not spinning or len(use.pids) < 2:
+        return None
+    summary = f"reading as busy on {names(spinning)}, where next to nothing happens"
+    if _pcie(use) is None and use.reading("sm_activity_percent") is None:
+        return Diagnosis("unknown", f"{summary}: it waits for a rank, or copies")
+    if others := [each for each in use.devices if not any(each is one for one in spinning)]:
+        advice = f"finding what keeps the rank on {names(others)}"
+    else:
+        advice = "checking each rank's stack, and the network between them (NCCL_DEBUG=INFO)"
+    return Diagnosis("waiting", f"waiting for another rank, and only {summary}", advice)
+
+
+def _pcie(use: JobUse) -> float | None:
+    rates = [use.reading(f"pcie_{way}_bytes_per_second") for way in ("rx", "tx")]
+    return None if rates == [None, None] else sum(filter(None, rates))
+
+
+def _busy(use: JobUse, host: HostReadings) -> Diagnosis | None:
+    """None unless all of its devices are busy, with readings that are its own."""
+    if use.percent < _BUSY_PERCENT or not all(each.chip.ticks for each in use.devices):
+        return None
+    if min(each.percent or 0 for each in use.devices) < 100 * _MOSTLY:
+        return None
+    has_units = use.reading("tensor_activity_percent") is not None
+    if use.working_percent >= _BUSY_PERCENT and (
+        found := _by_units(use, host) if has_units else _by_power(use)
+    ):
+        return found
+    if not _fills_little(use):
+        lacks = "no part of the chip is near its limit" if has_units else _NO_GPM
+        return Diagnosis("unknown", f"reading as busy; {lacks}")
+    little = "reading as busy, yet filling little of the chip"
+    pcie = _pcie(use)
+    if (pcie or 0) >= COPYING_BYTES_PER_SECOND or (pcie is None and not has_units):
+        return Diagnosis("unknown", f"{little}: it has small kernels, or copies")
+    if not _is_lone(use, host):
+        return Diagnosis("unknown", f"{little}: it has small kernels, or waits for a rank")
+    return _named("small_kernels", "larger batches, or fused kernels (torch.compile)")
+
+
+def _by_units(use: JobUse, host: HostReadings) -> Diagnosis | None:
+    """Utilisation and SM activity both read high for work that does little."""
+    tensor, fp32, fp64, dram = (
+        100 * (use.reading(f"{unit}_activity_percent") or 0) / use.percent
+        for unit in ("tensor", "fp32", "fp64", "dram")
+    )
+    if not use.devices[0].place.device.can_report("dram_activity_percent"):
+        # On a TPU this is a share of the bandwidth.
+        dram = 100 * (use.reading("memory_bandwidth_percent") or 0) / use.percent
+    if dram >= 50 and dram > max(tensor, fp32, fp64):
+        return _named("memory_bandwidth")
+    if max(tensor, fp64) >= 20:
+        return _named("compute")
+    if fp32 >= 30:
+        return _in_fp32(use, host) if tensor < 2 else _named("compute")
+    if (use.reading("sm_activity_percent") or 0) >= _BUSY_PERCENT and (
+        use.power_percent or 0
+    ) >= 85:
+        # Integer work shows in none of the units.
+        summary = "keeping the whole chip busy, at its full power"
+        is_known = use.reading("fp32_activity_percent") is not None and dram < 30
+        return Diagnosis("compute" if is_known else "unknown", summary, is_healthy=is_known)
+    return None
+
+
+def _in_fp32(use: JobUse, host: HostReadings) -> Diagnosis:
+    """A simulation code is not at fault for leaving the tensor cores alone."""
+    has_loader = any(each.stats.most_loader_workers for each in use.devices)
+    if host.has_mixed_precision or has_loader:
+        return _named("precision", "mixed precision (bfloat16), or TF32 for its matrix products")
+    commands = (row.command or "" for each in use.devices for row in each.place.rows)
+    if host.has_mixed_precision is None and any("python" in each for each in commands):
+        return _named("precision")
+    return _named("compute")
+
+
+def _by_power(use: JobUse) -> Diagnosis | None:
+    """Memory traffic is the share of the time in which memory was busy, and no bandwidth."""
+    power, traffic = use.power_percent or 0, use.reading("memory_bandwidth_percent")
+    if traffic is not None and traffic >= 75:
+        return _named("memory_bandwidth")
+    # A small card draws half of its limit at rest.
+    is_drawing = power >= 85 or (power >= 65 and (traffic or 0) >= 5)
+    if is_drawing and traffic is not None and traffic < 50 and not use.job.server:
+        return _named("compute")
+    if is_drawing or (power >= 40 and (traffic or 0) >= 15):
+        return Diagnosis("unknown", f"at work, with no sign of a fault; {_NO_GPM}", is_healthy=True)
+    return None
+
+
+def _fills_little(use: JobUse) -> bool:
+    if (sm := use.reading("sm_activity_percent")) is not None:
+        return sm <= 0.4 * use.percent and (use.reading("dram_activity_percent") or 0) <= 20
+    power, traffic = use.power_percent, use.reading("memory_bandwidth_percent")
+    return power is not None and traffic is not None and power <= 35 and traffic <= 10
+
+
+def _serving(use: JobUse, server: ServerReadings, found: Diagnosis | None) -> Diagnosis:
+    """A server's main thread and its rests say nothing: it does what it is asked."""
+    rests = all(each.rests for each in use.devices)
+    if server.spilled_percent:
+        share = units.percent(server.spilled_percent)
+        advice = "a smaller model or context, or more free memory on the device"
+        if rests and (use.cpu_percent or 0) < 100:
+            return Diagnosis("requests", f"waiting for requests, with {share} on the CPU", advice)
+        return Diagnosis("cpu", f"running {share} of its model on the CPU", advice)
+    running, waiting = server.requests_running, server.requests_waiting or 0
+    busy = _busy(use, _NOT_TAKEN)
+    if not (found := found or (busy if busy and busy.is_healthy else None)):
+        if running is None:
+            # A model that has spilled to the CPU leaves the device nearly at rest, too.
+            pauses = [each.stats.resting_ticks / (each.stats.ticks or 1) for each in use.devices]
+            has_room = min(pauses) >= 0.25 and (use.cpu_percent or 0) < 200
+        else:
+            is_stuck = running >= 1 and (rests or server.tokens_per_second == 0)
+            is_crowded = any(each.others_percent > DESKTOP_PERCENT for each in use.devices)
+            has_room = (
+                running < (1 if is_crowded else _FEW_REQUESTS) and waiting < 1 and not is_stuck
+            )
+        found = _named("requests") if has_room else _spinning(use) or busy
+    found = found or _unsettled(use, None)
+    if waiting >= 1 and (
+        server.preemptions or (server.kv_cache_percent or 0) >= _FULL_CACHE_PERCENT
+    ):
+        advice = "more memory for the KV cache, or a shorter context: requests wait for room in it"
+        return Diagnosis(found.limit, found.summary, advice)
+    return found
+
+
+def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
+    """What is known, and what would settle it. `host` is None for a server."""
+    resting = [each for each in use.devices if each.rests]
+    if len(resting) == len(use.devices) and host:
+        advice = "ending it, or freeing its memory, if it is not waiting for something"
+        return Diagnosis("idle", f"doing nothing on {names(resting)}", advice)
+    if shared := [each for each in use.devices if each.others_percent > DESKTOP_PERCENT]:
+        taken = units.percent(mean(each.others_percent for each in shared))
+        summary = f"sharing {names(shared)} with {use.neighbours}, which takes {taken} of the time"
+        return Diagnosis("unknown", summary, "a device of its own: these readings are nobody's")
+    if unmeasured := [each for each in use.devices if each.percent is None]:
+        summary = f"on {names(unmeasured)}, where the driver gives no figure that is its alone"
+        if not all(each.place.alone for each in unmeasured):
+            summary += f", beside {use.neighbours}"
+        return Diagnosis("unknown", summary)
+    summary = f"working {units.percent(use.percent)} of the time"
+    if resting and (working := [each for each in use.devices if not each.rests]):
+        summary = f"working on {names(working)}, and doing nothing on {names(resting)}"
+    if host is None:
+        return Diagnosis("unknown", f"{summary}; what holds it back was not seen")
+    if host.stacks:
+        return Diagnosis("unknown", f"{summary}; its stacks and threads do not show why")
+    advice = None if host.main_threads else f"accmon why {use.job.pid or min(use.pids)}"
+    return Diagnosis("unknown", f"{summary}; its stacks would show why", advice)
