@@ -14,6 +14,12 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{ending}"
 
 
+def ordinal(number: int) -> str:
+    """Such as "3rd"."""
+    last = 0 if 11 <= number % 100 <= 13 else number % 10
+    return f"{number}{({1: 'st', 2: 'nd', 3: 'rd'}).get(last, 'th')}"
+
+
 def ranges(numbers: list[int]) -> str:
     """0,1,2,5 as 0-2,5."""
     runs: list[list[int]] = []

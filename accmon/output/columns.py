@@ -10,11 +10,13 @@ from accmon.accounts import verdicts
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
+from accmon.accounts.limit.wording import in_brief
 from accmon.accounts.totals import Total
 from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.formatting.words import ranges
 from accmon.model.device import Device
+from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import Finding, Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.output import wording
@@ -31,6 +33,18 @@ class JobRow(Struct, frozen=True, gc=False):
     accounts: HostAccounts
     # The arguments that tell it from others of the same name. `told_apart` fills this in.
     difference: str = ""
+    # What limits it now, which only its latest snapshot has.
+    limit_now: str | None = None
+
+    @property
+    def limit(self) -> str | None:
+        """Of a job that has ended, what limited it for longest."""
+        main = None if self.current else self.account.main_limit
+        return main[0] if main else self.limit_now
+
+    @property
+    def has_failed(self) -> bool:
+        return outcome_of(self.account.job).is_failure
 
     @property
     def title(self) -> str:
@@ -63,6 +77,8 @@ class JobRow(Struct, frozen=True, gc=False):
         return [self.accounts.devices[id] for id in ids if id in self.accounts.devices]
 
     def _judgement(self) -> tuple[str, verdicts.Tone]:
+        if self.account.job.state == "waiting":
+            return wording.place_in_line(self.account.job) if self.current else "no news", "plain"
         if findings := self.standing_findings:
             return verdicts.findings_in_words(self.account, findings), "warn"
         kinds = {each.kind for each in self._devices() or self.accounts.devices.values()}
@@ -105,10 +121,11 @@ _JOB_COLUMNS: list[Column[JobRow]] = [
         numeric=True,
         spare=7,
     ),
+    column("LIMIT", lambda row: row.limit and in_brief(row.limit), units.text, 13, spare=4),
     column("VERDICT", lambda row: row.verdict, units.text, 28),
 ]
 JOB_COLUMNS = {each.title: each for each in _JOB_COLUMNS}
-_OF_SOME_JOBS = "PROJECT", "DONE", "LEFT"
+_OF_SOME_JOBS = "PROJECT", "DONE", "LEFT", "LIMIT"
 
 
 def job_columns(

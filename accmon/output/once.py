@@ -15,6 +15,7 @@ from accmon.formatting.text import DASH
 from accmon.formatting.words import plural, ranges
 from accmon.model.device import Device
 from accmon.model.metrics import unit_of
+from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.model.times import local
@@ -101,6 +102,8 @@ def title(snapshot: Snapshot, width: int | None, hosts: int = 1) -> list[Line]:
         return lines.flowed([*facts, span(plural(hosts, "host")), when], width)
     facts += [span(clean(snapshot.host.name), BOLD), *map(span, wording.versions(snapshot))]
     load = wording.host_load(snapshot.host) if snapshot.host.state == "ok" else []
+    if waiting := sum(job.state == "waiting" for job in snapshot.jobs):
+        facts.append(span(f"{waiting} waiting", ACCENT))
     return lines.flowed(facts, width) + lines.flowed([*map(span, load), when], width)
 
 
@@ -120,12 +123,12 @@ def usual_tables(
         return [_work_table(work, kinds, width, with_host)]
     jobs = told_apart(
         [
-            JobRow(accounts.jobs[job.id], True, snapshot.host.name, accounts)
+            _job_row(job, snapshot, accounts)
             for snapshot, accounts in taken
-            for job in snapshot.jobs
+            for job in sorted(snapshot.jobs, key=wording.queue_order)
         ]
     )
-    columns = job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,VERDICT", jobs, with_host)
+    columns = job_columns("JOB,KIND,USER,PROJECT,ON,DONE,TIME,LEFT,LIMIT,VERDICT", jobs, with_host)
     return [table_lines(columns, jobs, width)]
 
 
@@ -273,7 +276,7 @@ def _device_columns(devices: list[Device], with_host: bool) -> dict[str, Column[
         ),
         "status": column(
             "STATUS",
-            lambda row: wording.availability(row.device),
+            lambda row: wording.availability(row.device.availability),
             units.text,
             style=lambda row: row.style,
         ),
@@ -301,8 +304,10 @@ def work_notes(snapshot: Snapshot) -> list[Note]:
         for finding in job.findings:
             kind = finding.kind.replace("_", " ")
             notes.append((clean(f"{name}: {kind}. {finding.summary}"), WARN))
-        if job.detail:
-            notes.append((clean(f"{name}: {job.detail}"), PLAIN))
+        if (outcome := outcome_of(job)).is_failure:
+            notes.append((clean(": ".join(filter(None, (name, outcome.words, job.detail)))), BAD))
+        elif text := wording.warning_of(job):
+            notes.append((clean(f"{name}: {text}"), PLAIN))
     unnamed: dict[str, set[int]] = {}
     for process in snapshot.processes:
         if process.command is None:
@@ -311,6 +316,11 @@ def work_notes(snapshot: Snapshot) -> list[Note]:
         which = f"pid {min(pids)}" if len(pids) == 1 else f"{len(pids)} processes"
         notes.append((f"{which} cannot be named: {reason}", PLAIN))
     return notes
+
+
+def _job_row(job: Job, snapshot: Snapshot, accounts: HostAccounts) -> JobRow:
+    account, current = accounts.jobs[job.id], job.state != "finished"
+    return JobRow(account, current, snapshot.host.name, accounts, limit_now=job.limit)
 
 
 def _job_title(job: Job | None, difference: str) -> str:
@@ -370,9 +380,10 @@ def _joined(
 def _rows_off_devices(snapshot: Snapshot, accounts: HostAccounts) -> list[_WorkRow]:
     """The jobs that have no process on a device, with their verdict in place of a command."""
     listed, rows = {process.job for process in snapshot.processes}, []
-    for job in (each for each in snapshot.jobs if each.id not in listed):
+    jobs = (each for each in snapshot.jobs if each.id not in listed)
+    for job in sorted(jobs, key=wording.queue_order):
         given = [d.index for d in snapshot.devices if d.id in (job.assigned_devices or ())]
-        verdict = JobRow(accounts.jobs[job.id], True, snapshot.host.name, accounts).verdict
+        verdict = _job_row(job, snapshot, accounts).verdict
         texts = {
             "gpu": f"({ranges(given)})" if given else DASH,
             "pid": units.number(job.pid),
@@ -438,8 +449,11 @@ def _work_text(key: str, row: _WorkRow) -> str:
 
 
 def _work_style(key: str, row: _WorkRow) -> str:
-    if row.job and row.job.findings and key in ("job", "command"):
-        return WARN
+    if row.job and key in ("job", "command"):
+        if outcome_of(row.job).is_failure:
+            return BAD
+        if row.job.findings:
+            return WARN
     if row.process is None or row.process.type == "G":
         return DIM
     return ACCENT if key == "user" else PLAIN

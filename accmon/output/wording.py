@@ -3,6 +3,7 @@
 A job's verdict is in accounts/verdicts.py, since events quote it.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +12,7 @@ from accmon.accounts.availability import why_unusable
 from accmon.formatting import units
 from accmon.formatting.commands import differences, short_command
 from accmon.formatting.text import DASH
-from accmon.formatting.words import named, plural, ranges
+from accmon.formatting.words import named, ordinal, plural, ranges
 from accmon.model.device import Device, Instance
 from accmon.model.filters import Filters
 from accmon.model.metrics import explain
@@ -82,8 +83,8 @@ def model_name(device: Device) -> str:
     return _LESSER_WORDS.sub("", short_name(device))
 
 
-def availability(device: Device) -> str:
-    return "reserved" if device.availability == "allocated" else clean(device.availability)
+def availability(value: str) -> str:
+    return "reserved" if value == "allocated" else clean(value)
 
 
 def reports_use(devices: Iterable[Device]) -> bool:
@@ -221,6 +222,19 @@ def job_title_with_name(job: Job, difference: str = "") -> str:
     if job.kind in SCHEDULER_KINDS and job.application:
         return clean(f"{job.name} {job.application} {difference}".rstrip())
     return job_title(job, difference)
+
+
+def place_in_line(job: Job) -> str:
+    """Of a job that waits, such as "3rd in line, waits for 2 GPUs"."""
+    place = (
+        "passed over" if job.queue_position is None else f"{ordinal(job.queue_position)} in line"
+    )
+    return clean(f"{place}, {job.detail}" if job.detail else place)
+
+
+def queue_order(job: Job) -> float:
+    """To sort by. Those that do not wait come first."""
+    return (job.queue_position or math.inf) if job.state == "waiting" else 0
 
 
 def warning_of(job: Job) -> str | None:

@@ -77,7 +77,8 @@ def availability(device: Device) -> Line:
     """A failure says more than that the device is unusable."""
     if has_failed(device):
         return span(clean(device.state), lines.ALERT)
-    return span(wording.availability(device), AVAILABILITY_STYLES.get(device.availability, DIM))
+    value = device.availability
+    return span(wording.availability(value), AVAILABILITY_STYLES.get(value, DIM))
 
 
 def temperature(celsius: float | None, cells: int = 0) -> Line:

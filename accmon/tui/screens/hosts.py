@@ -52,7 +52,7 @@ class HostRow:
         self.devices = filtered.devices if filtered else ()
         self._jobs, processes = (filtered.jobs, filtered.processes) if filtered else ((), ())
         self.free_count = [each.availability for each in self.devices].count("free")
-        self.jobs = len([job for job in self._jobs if job.state != "finished"])
+        self.jobs = len([job for job in self._jobs if job.state not in ("finished", "waiting")])
         desktop = set(map(id, desktop_programs(filtered))) if filtered else set()
         places = {(each.user or "?", each.device) for each in processes if id(each) not in desktop}
         # For each user, once for each device that the user is on.
@@ -163,12 +163,14 @@ class _HostList(RowList[HostRow]):
 
     def legend(self, width: int) -> Line:
         load = span("89") if self._with_figures else span("▆", lines.LOAD)
-        parts = [lines.join(load, span("▃", lines.MEMORY), span(" load, memory", DIM))]
+        parts = [lines.join(load, span("▃", lines.MEMORY), span(" util, memory", DIM))]
         parts.append(lines.join(span("!", WARN), span(" problem", DIM)))
         for word, signs in _SIGNS.items():
             if (sign := signs[int(self._with_figures)]) != word:
                 style = AVAILABILITY_STYLES[word]
-                parts.append(lines.join(span(sign, style), span(f" {word}", DIM)))
+                parts.append(
+                    lines.join(span(sign, style), span(f" {wording.availability(word)}", DIM))
+                )
         parts.append(lines.join(span(DASH), span(" unknown", DIM)))
         return lines.join(lines.SPACE, lines.as_many_as_fit(parts, width - 1))
 
@@ -242,7 +244,7 @@ class _HostList(RowList[HostRow]):
 
     def _searched_text(self, row: HostRow) -> str:
         names = {device.name for device in row.devices}
-        states = {device.availability for device in row.devices}
+        states = {wording.availability(device.availability) for device in row.devices}
         mark = "! problem" if self._gravity(row) else ""
         return " ".join((row.host_state.host, *names, *row.users, *states, mark))
 

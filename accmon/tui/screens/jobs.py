@@ -2,9 +2,12 @@
 
 from collections.abc import Hashable
 from functools import partial
+from itertools import islice
 
 from accmon.accounts.hosts import HostState
+from accmon.accounts.limit.wording import HEALTHY_LIMITS
 from accmon.accounts.totals import totals_by
+from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import Process
 from accmon.model.text import clean
 from accmon.output import lines, wording
@@ -21,16 +24,24 @@ from accmon.tui.screens.signal import processes_of_job
 from accmon.tui.screens.table_page import TablePage
 from accmon.tui.state import ViewState
 
-_TITLES = "JOB,KIND,USER,PROJECT,ON,DONE,LEFT,TIME,WATCHED,MEAN,PEAK,ACTIVE,PEAK MEM,ENERGY,VERDICT"
-# In a narrow window, columns go from the end of these.
-_WORTH_IN_A_LAB = "user,peak mem,on,mean,use,time,project,done,peak,energy,kind,left,active,watched"
-_WORTH_TO_A_VOLUNTEER = (
-    "project,done,left,mean,on,use,time,peak mem,energy,user,peak,kind,active,watched"
+_TITLES = (
+    "JOB,KIND,USER,PROJECT,ON,DONE,LEFT,TIME,WATCHED,MEAN,PEAK,ACTIVE,PEAK MEM,ENERGY,LIMIT,VERDICT"
 )
+# In a narrow window, columns go from the end of these.
+_WORTH_IN_A_LAB = (
+    "user,limit,peak mem,on,mean,use,time,project,done,peak,energy,kind,left,active,watched"
+)
+_WORTH_TO_A_VOLUNTEER = (
+    "project,done,left,mean,on,use,time,limit,peak mem,energy,user,peak,kind,active,watched"
+)
+# The latest failures of a day lead the list. More of them would hide what runs now.
+_MOST_LEADING_FAILURES, _FAILURE_SECONDS = 5, 24 * 3600
 # The verdict may be cut to a share of the width, within these, before a column goes.
 _LEAST_VERDICT, _MOST_VERDICT = 22, 31
 # The totals by user need a blank line, their titles and a row.
 _LEAST_TOTALS = 3
+_LIMIT_STYLES: dict[str | None, str] = {None: DIM, "unknown": DIM}
+_LIMIT_STYLES |= dict.fromkeys(HEALTHY_LIMITS, PLAIN)
 
 
 class JobsScreen(TablePage[JobRow]):
@@ -54,6 +65,12 @@ class JobsScreen(TablePage[JobRow]):
     def draw(self, width: int, height: int) -> list[Line]:
         return self._table.draw(width) + self._below
 
+    def hints(self) -> dict[str, str]:
+        row, hints = self._table.selected, super().hints()
+        if row and row.account.job.state == "waiting":
+            hints.setdefault("signal", "cancel")
+        return hints
+
     async def open(self, row: JobRow) -> None:
         page = JobScreen(self.state, row.host, row.account.job.id, row.difference)
         await self.app.push_screen(page)
@@ -72,17 +89,21 @@ class JobsScreen(TablePage[JobRow]):
                 bad += [host + text for text in notes.failures(host_state.latest.devices)]
                 warnings += wording.host_notes(host_state.latest)
         styles = dict.fromkeys(bad, BAD) | dict.fromkeys(warnings, WARN)
+        for row in self._table.leading_failures:
+            if cause := row.account.job.detail:
+                styles[clean(f"{row.title}: {outcome_of(row.account.job).words}: {cause}")] = BAD
         for row in self._table.rows:
             job = row.account.job
-            if row.current and job.detail and clean(job.detail) not in styles:
-                styles[clean(f"{job.name}: {job.detail}")] = WARN
+            if row.current and (text := wording.warning_of(job)) and clean(text) not in styles:
+                styles[clean(f"{job.name}: {text}")] = WARN
             for finding in row.account.findings and row.standing_findings:
                 styles[clean(f"{row.title}: {finding.summary}")] = WARN
-        drawn = notes.fitted(list(styles.items()), width, room)
+        drawn = notes.fitted(wording.gravest_first(styles.items()), width, room)
         return [EMPTY, *drawn] if drawn else []
 
     def _totals(self, room: int) -> list[Line]:
-        totals = totals_by("user", (row.account for row in self._table.rows))
+        accounts = (row.account for row in self._table.rows)
+        totals = totals_by("user", (each for each in accounts if each.job.state != "waiting"))
         if not totals or room < _LEAST_TOTALS:
             return []
         return small_table(total_columns("user"), totals[: room - 2])
@@ -93,6 +114,7 @@ class _JobList(RowList[JobRow]):
         super().__init__()
         self._state = state
         self.total_count = 0
+        self.leading_failures: list[JobRow] = []
 
     def load(self, search: str, width: int) -> None:
         state = self._state
@@ -105,14 +127,21 @@ class _JobList(RowList[JobRow]):
             rows = [row for row in rows if row.account.job.user == user]
         if search:
             rows = [row for row in rows if matches(search, _searched_text(row))]
-        # Until a column is chosen: jobs with findings, the other running ones in the order met,
-        # and then the last to finish.
-        running = [row for row in rows if row.current]
-        running.sort(key=lambda row: not (row.account.findings and row.standing_findings))
-        others = [row for row in rows if not row.current]
-        others.sort(key=lambda row: row.account.last_seen, reverse=True)
         columns = chosen(self._columns_for(everything, width), state.preferences.view.job_columns)
-        self.show(columns, running + others, everything)
+        self.show(columns, self._in_usual_order(rows), everything)
+
+    def _in_usual_order(self, rows: list[JobRow]) -> list[JobRow]:
+        """Failures, jobs with findings, those that run, those that wait, and the last to end."""
+        current = [row for row in rows if row.current]
+        current.sort(key=lambda row: wording.queue_order(row.account.job))
+        current.sort(key=lambda row: not (row.account.findings and row.standing_findings))
+        ended = [row for row in rows if not row.current]
+        ended.sort(key=lambda row: row.account.last_seen, reverse=True)
+        since = (self._state.now or 0) - _FAILURE_SECONDS
+        failures = (row for row in ended if row.has_failed and row.account.last_seen > since)
+        self.leading_failures = list(islice(failures, _MOST_LEADING_FAILURES))
+        leading = set(map(id, self.leading_failures))
+        return self.leading_failures + current + [row for row in ended if id(row) not in leading]
 
     def identify(self, row: JobRow) -> Hashable:
         return row.host, row.account.job.id
@@ -123,8 +152,10 @@ class _JobList(RowList[JobRow]):
         if any(filters):
             wanted = accounts.wanted_devices(filters)
             jobs = [account for account in jobs if account.passes(filters, wanted)]
+        host, is_current = host_state.host, host_state.is_current
+        limits = {job.id: job.limit for job in host_state.latest.jobs} if host_state.latest else {}
         return told_apart(
-            [JobRow(each, host_state.is_current(each), host_state.host, accounts) for each in jobs]
+            [JobRow(e, is_current(e), host, accounts, limit_now=limits.get(e.job.id)) for e in jobs]
         )
 
     def _columns_for(self, rows: list[JobRow], width: int) -> dict[str, Column[JobRow]]:
@@ -152,7 +183,9 @@ class _JobList(RowList[JobRow]):
         if key == "use":
             return lines.LOAD if row.current else lines.FADED
         if not row.current:
-            return DIM
+            return BAD if key in ("job", "verdict") and row.has_failed else DIM
+        if key == "limit":
+            return _LIMIT_STYLES.get(row.limit, WARN)
         if key == "verdict":
             return lines.TONES[row.tone]
         if key == "job":
@@ -167,8 +200,8 @@ class _JobList(RowList[JobRow]):
 
 def _searched_text(row: JobRow) -> str:
     job = row.account.job
-    words = row.host, job.name, job.application, job.kind, job.user, job.project, row.verdict
-    return " ".join(filter(None, (*words, row.account.command)))
+    words = row.host, job.name, job.application, job.kind, job.user, job.project, job.state
+    return " ".join(filter(None, (*words, row.verdict, row.account.command)))
 
 
 def _spare_by_key(rows: list[JobRow]) -> dict[str, int]:
