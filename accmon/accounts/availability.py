@@ -20,8 +20,8 @@ def with_availability(snapshot: Snapshot, accounts: Mapping[str, JobAccount]) ->
     if all(device.availability != "unknown" for device in snapshot.devices):
         return snapshot.devices
     jobs = {job.id: job for job in snapshot.jobs}
-    running = (job for job in snapshot.jobs if job.state == "running")
-    given = {id for job in running for id in job.assigned_devices or ()}
+    holders = (job for job in snapshot.jobs if job.state in ("running", "waiting"))
+    given = {id for job in holders for id in job.assigned_devices or ()}
     rows: defaultdict[str, list[Process]] = defaultdict(list)
     for row in snapshot.processes:
         rows[row.device].append(row)
@@ -36,6 +36,13 @@ def with_availability(snapshot: Snapshot, accounts: Mapping[str, JobAccount]) ->
             device = _with_verdict(device, found)
         devices.append(device)
     return tuple(devices)
+
+
+def kept_for(snapshot: Snapshot, device: Device) -> Job | None:
+    """The waiter for which the device stands idle."""
+    waiters = (job for job in snapshot.jobs if job.state == "waiting")
+    job = next((job for job in waiters if device.id in (job.assigned_devices or ())), None)
+    return job if device.availability == "allocated" else None
 
 
 def _with_verdict(device: Device, found: "Availability") -> Device:

@@ -30,7 +30,7 @@ def free(options: Namespace) -> int:
         if source.hosts:
             raise UsageError("`free` chooses on one host, and that demo has several")
         complain("this machine is simulated")
-        choice = choose(request_of(options), source, complain)
+        choice = choose(request_of(options), lambda: source, complain)
     else:
         choice = choose_here(request_of(options), settings_of(options), "fork", complain)
     devices, snapshot = list(choice.devices), choice.pool.snapshot

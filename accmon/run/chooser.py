@@ -3,13 +3,15 @@
 import math
 import os
 import random
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from accmon import system
 from accmon.accounts.hosts import Fleet
 from accmon.errors import Failure
 from accmon.formatting import units
@@ -18,13 +20,15 @@ from accmon.model.device import Device
 from accmon.model.settings import Settings
 from accmon.model.snapshot import Job, Snapshot
 from accmon.output.wording import why_no_device, why_no_match
-from accmon.run.plan import DeviceRequest
+from accmon.run.gaps import Gaps
+from accmon.run.plan import Cancelled, DeviceRequest
 from accmon.run.pool import Pool
 from accmon.run.queue import Claim, DeviceQueues, new_ticket, running_around_us
 from accmon.sources.base import Source
 from accmon.sources.local import LocalSource
 from accmon.system.child import Start
-from accmon.system.claims import ARRIVING, ClaimOwner, Claims
+from accmon.system.claims import ARRIVING, ClaimOwner, Claims, Share, address_of, shares_on
+from accmon.system.waiters import place_in_words, read_waiters
 
 _POLL_SECONDS, _EARLY_POLL_SECONDS, _FAR_BACK_POLL_SECONDS = 0.5, 0.05, 2.0
 _FAR_BACK = 4
@@ -32,6 +36,8 @@ _FAR_BACK = 4
 _FIRST_ANSWER_SECONDS = 30.0
 # Those who came just before us are given this long to take their devices and leave the queue.
 _EARLY_SECONDS = 2.0
+# And this long to get their first readings, which takes seconds when a loop starts many at once.
+_ARRIVAL_SECONDS = 15.0
 # No device is chosen on readings that are older.
 _FRESH_SECONDS = 3.0
 # A waiter that has no turn looks this often, where a GPU that is lost or mended would matter.
@@ -65,15 +71,49 @@ def choose_here(
     several = request.least > 1
     interval = 2.5 if several else 1.0
     settings = replace(settings, interval=interval, topology=several, chooser=os.getpid())
-    return choose(request, LocalSource(settings, start), tell)
+    return choose(request, lambda: LocalSource(settings, start), tell)
 
 
-def choose(request: DeviceRequest, source: Source, tell: Callable[[str], None]) -> Choice:
-    """Closes the source. Raises Failure, with the reasons."""
+def choose(
+    request: DeviceRequest, open_source: Callable[[], Source], tell: Callable[[str], None]
+) -> Choice:
+    """Raises Failure, with the reasons."""
     # Whoever claims nothing would hold up the queue for nothing, and so comes after all of it.
-    ticket = new_ticket() if request.wait and request.for_command else None
-    with closing(source), closing(Claims()) as claims, closing(DeviceQueues(ticket)) as queues:
-        return _Chooser(request, source, claims, queues, tell).choose()
+    ticket, starting = new_ticket() if request.wait and request.for_command else (None, [])
+    with ExitStack() as unless_claimed:
+        queues = unless_claimed.enter_context(closing(DeviceQueues(ticket)))
+        queues.arrive()
+        queues.announce(request, 0, ())
+        with (
+            closing(open_source()) as source,
+            closing(Claims()) as claims,
+            _saying_if_cancelled(tell) if ticket else nullcontext(),
+        ):
+            choice = _Chooser(request, source, claims, queues, starting, tell).choose()
+        if choice.claim:
+            unless_claimed.pop_all()
+        return choice
+
+
+@contextmanager
+def _saying_if_cancelled(tell: Callable[[str], None]) -> Iterator[None]:
+    began = time.monotonic()
+
+    def cancel(number: int, _: object) -> None:
+        by, waited = signal.Signals(number), units.duration(time.monotonic() - began)
+        message = f"cancelled ({by.name}) after waiting {waited}; the command has not run"
+        if by != signal.SIGINT:
+            raise Cancelled(message, by)
+        tell(message.replace(by.name, "Ctrl-C"))
+        raise KeyboardInterrupt
+
+    heeded = (each for each in system.STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN)
+    before = {each: signal.signal(each, cancel) for each in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 class _Chooser:
@@ -83,10 +123,12 @@ class _Chooser:
         source: Source,
         claims: Claims,
         queues: DeviceQueues,
+        starting: list[system.Stat],
         tell: Callable[[str], None],
     ) -> None:
+        """`starting` are earlier runs that may not have reached the queue yet."""
         self._request, self._source, self._tell = request, source, tell
-        self._claims, self._queues = claims, queues
+        self._claims, self._queues, self._starting = claims, queues, starting
         self._began = time.monotonic()
         self._deadline = self._began + (math.inf if request.timeout is None else request.timeout)
         self._environment = os.environ if source.is_local else {}
@@ -100,6 +142,11 @@ class _Chooser:
         self._snapshot = self._first_snapshot()
         self._pool: Pool | None = None
         self._enclosing: list[ClaimOwner] = []
+        # As of the last look: by device id, everybody's claims; and those that we could fit beside.
+        self._owners: dict[str, list[ClaimOwner]] = {}
+        self._shares: list[Share] = []
+        self._gaps = Gaps()
+        self._in_gap: set[str] = set()
 
     def _receive(self, seconds: float) -> Iterator[Snapshot]:
         """What our own batch job was given is free to us, so the fold must not see it as given."""
@@ -135,19 +182,21 @@ class _Chooser:
         while True:
             is_early = time.monotonic() < early_until
             # Asked first, since one that stops arriving is by then in the devices' queues.
-            gives_way = is_early and self._is_behind_an_arrival()
+            gives_way = self._is_behind_an_arrival()
             pool, claimed, queued = self._look()
             unclaimed = [each for each in pool.eligible if each.id not in claimed]
-            ready = [each for each in unclaimed if each.id not in pool.not_now]
+            in_use = {*pool.not_now, *self._in_gap}
+            ready = [each for each in unclaimed if each.id not in in_use]
             chosen = pool.best([each for each in ready if each.id not in queued])
             if chosen and not gives_way and (choice := self._take(chosen, pool)):
                 return choice
             is_soon = not self._problem and (chosen or (is_early and pool.if_enough(ready)))
-            if not is_soon or time.monotonic() >= self._deadline:
+            # Our place is not known until the earlier ones have theirs.
+            if not (is_soon or gives_way) or time.monotonic() >= self._deadline:
                 self._go_on_waiting(pool, claimed, queued)
             # Reading the drivers is what costs, and is of use only where it is our turn.
             has_turn = pool.if_enough([each for each in unclaimed if each.id not in queued])
-            seconds = self._poll_seconds(pool, is_early) * _RANDOM.uniform(0.5, 1)
+            seconds = self._poll_seconds(pool, is_early or bool(chosen)) * _RANDOM.uniform(0.5, 1)
             if has_turn or self._must_look_again(pool, claimed, queued):
                 self._read(seconds)
             else:
@@ -166,8 +215,14 @@ class _Chooser:
 
     def _is_behind_an_arrival(self) -> bool:
         """Whether a waiter that started before us still lacks its first readings."""
-        if self._queues.ticket is None or time.monotonic() + _POLL_SECONDS >= self._deadline:
+        until = min(self._began + _ARRIVAL_SECONDS, self._deadline - _POLL_SECONDS)
+        if self._queues.ticket is None or time.monotonic() >= until:
             return False
+        while self._starting:
+            pid = self._starting[-1].pid
+            if system.stat(pid) and not self._claims.has_arrived(pid):
+                return True
+            self._starting.pop()
         return bool(self._queues.waiting_before(ARRIVING, 0, 1))
 
     def _poll_seconds(self, pool: Pool, is_early: bool) -> float:
@@ -187,21 +242,32 @@ class _Chooser:
     def _look(self) -> tuple[Pool, set[str], set[str]]:
         """The pool, and the ids of the devices that others have, and that they wait for first."""
         devices = self._snapshot.devices if self._source.is_local else ()
-        owners = {each.id: self._claims.owners(each) for each in devices}
+        self._owners = owners = self._claims.owners_of(devices)
         enclosing = running_around_us({owner for each in owners.values() for owner in each})
-        if self._pool is None or enclosing != self._enclosing:
+        depth = enclosing[-1].depth + 1 if enclosing else 0
+        shares = self._claims.notices(Share) if self._request.share else []
+        shares = sorted((each for each in shares if each.owner.depth == depth), key=hash)
+        if self._pool is None or (enclosing, shares) != (self._enclosing, self._shares):
             within = [id for id in owners if enclosing and enclosing[-1] in owners[id]]
             self._pool = Pool(
-                self._snapshot, self._request, self._environment, within, self._allocation
+                self._snapshot, self._request, self._environment, within, self._allocation, shares
             )
-            self._enclosing = enclosing
+            self._enclosing, self._shares = enclosing, shares
         pool = self._pool
-        claimed = {id for id in owners if any(each not in enclosing for each in owners[id])}
+        # A claim that is further out than ours has made room for the one around us.
+        others = {id: {each for each in owners[id] if each.depth >= depth} for id in owners}
+        self._in_gap = self._gaps.devices_in_one(pool, [id for id in others if others[id]])
+        claimed = {each.id for each in devices if self._keep_us_off(others[each.id], each, pool)}
         self._outdated |= claimed
-        self._stand_in_line(pool)
-        return pool, claimed, {each.id for each in devices if self._before_us(each, 1)}
+        queued = {each.id for each in devices if self._before_us(each, 1)}
+        self._stand_in_line(pool, queued)
+        return pool, claimed, queued
 
-    def _stand_in_line(self, pool: Pool) -> None:
+    def _keep_us_off(self, owners: set[ClaimOwner], device: Device, pool: Pool) -> bool:
+        sharers = {each.owner for each in shares_on(device, self._shares)}
+        return bool(owners) and not (owners <= sharers and pool.has_room_to_share(device))
+
+    def _stand_in_line(self, pool: Pool, queued: set[str]) -> None:
         # Others must not wait for us to take a device that we cannot see to be free.
         seen = [
             each
@@ -212,6 +278,8 @@ class _Chooser:
         ]
         hoped_for = [] if self._problem else pool.if_enough(seen)
         self._queues.stand_in_line([each.id for each in hoped_for], self._depth)
+        first_for = [each for each in hoped_for if each.id not in queued]
+        self._queues.announce(self._request, self._depth, first_for)
 
     @property
     def _depth(self) -> int:
@@ -242,8 +310,14 @@ class _Chooser:
         if not self._request.for_command:
             return Choice(chosen, pool)
         variables = pool.selector_of(chosen[0]).variables_for(chosen)
-        claim = Claim(chosen, self._depth, variables)
-        if not claim.take(self._enclosing):
+        nobody, memory = ClaimOwner(0, 0, 0), self._request.memory or 0
+        shares = [
+            Share(address_of(each), nobody, memory, pool.memory_of(each).untraced_bytes)
+            for each in chosen
+            if self._request.share
+        ]
+        claim = Claim(chosen, self._depth, variables, shares, self._queues)
+        if not claim.take(self._owners):
             return None
         if self._told:
             self._tell(f"got {named(chosen)} after {self._waited()}")
@@ -255,19 +329,33 @@ class _Chooser:
         is_over = not self._request.wait or now >= self._deadline
         if not is_over and now - self._told_at < _RETELL_SECONDS:
             return
-        reasons = dict.fromkeys(queued, "kept for an earlier request")
-        reasons |= dict.fromkeys(claimed, "allocated by `accmon run`") | pool.not_now | pool.never
-        why = self._problem or pool.explain(reasons) or "the drivers are slow to answer"
-        waited_for = (each for each in pool.eligible if each.id in queued)
-        if before := max((self._before_us(each, _MOST_COUNTED) for each in waited_for), default=0):
-            why += f"; {plural(before, 'request')} came first"
-        wanted = self._request.in_words(pool.kind)
+        why, wanted = self._why_not(pool, claimed, queued), self._request.in_words(pool.kind)
         if is_over:
             start = f"{self._gave_up()} for" if self._request.wait else "cannot find"
-            raise Shortage(f"{start} {wanted}: {why}")
-        if why != self._told:
-            self._tell(f"waiting for {wanted}: {why}")
-        self._told, self._told_at = why, now
+            raise Shortage(f"{start} {wanted}: {why}{self._others_first(pool, queued)}")
+        place = self._place(pool)
+        line = f"waiting for {wanted}: {why}"
+        line = f"{place}; {line}" if place else line + self._others_first(pool, queued)
+        if line != self._told:
+            self._tell(line)
+        self._told, self._told_at = line, now
+
+    def _why_not(self, pool: Pool, claimed: set[str], queued: set[str]) -> str:
+        reasons = dict.fromkeys(self._in_gap, "was in use a moment ago")
+        reasons |= dict.fromkeys(queued, "kept for an earlier request")
+        reasons |= dict.fromkeys(claimed, "allocated by `accmon run`") | pool.not_now | pool.never
+        return self._problem or pool.explain(reasons) or "the drivers are slow to answer"
+
+    def _others_first(self, pool: Pool, queued: set[str]) -> str:
+        waited_for = (each for each in pool.eligible if each.id in queued)
+        before = max((self._before_us(each, _MOST_COUNTED) for each in waited_for), default=0)
+        return f"; {plural(before, 'request')} came first" if before else ""
+
+    def _place(self, pool: Pool) -> str | None:
+        if self._queues.ticket is None:
+            return None
+        waiters = read_waiters(self._claims, [each.id for each in pool.eligible])
+        return place_in_words(self._queues.ticket, waiters)
 
     def _waited(self) -> str:
         return units.duration(time.monotonic() - self._began)

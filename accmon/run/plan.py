@@ -37,6 +37,8 @@ class DeviceRequest(Struct, frozen=True, kw_only=True):
         return self.count or 1
 
     def in_words(self, kind: str) -> str:
+        if self.share:
+            return f"{units.size(self.memory)} of {plural(self.least, f'shared {kind}')}"
         if self.memory:
             return f"{plural(self.least, kind)} with {units.size(self.memory)} to spare"
         return plural(self.least, f"free {kind}")

@@ -8,10 +8,12 @@ from accmon.accounts.availability import split_desktop, why_unusable
 from accmon.formatting import units
 from accmon.formatting.words import named
 from accmon.model.device import Device
-from accmon.model.snapshot import SCHEDULER_KINDS, Job, Snapshot
+from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.output.topology import link
 from accmon.run.plan import DeviceRequest
+from accmon.run.shares import SharedMemory, shared_memory
+from accmon.system.claims import Share, shares_on
 from accmon.vendors import VENDORS
 from accmon.vendors.selector import Selector
 
@@ -30,16 +32,18 @@ class Pool:
         environment: Mapping[str, str],
         within: Collection[str] = (),
         allocation: Job | None = None,
+        shares: Sequence[Share] = (),
     ) -> None:
         """`within` has the ids of the devices of a claim that the caller runs under, if it does.
 
-        `allocation` is the batch job that it runs in.
+        `allocation` is the batch job that it runs in, and `shares` are the claims to fit beside.
         """
         self.snapshot, self._request, self._within = snapshot, request, within
         self._environment = environment
         self._selectors: dict[str, Selector] = {}
         self._allocation = allocation
         self.devices = request.filters.apply(snapshot).devices
+        self._shares = {each.id: shares_on(each, shares) for each in self.devices}
         # By id, why a device is ruled out however long we wait, and why another is for now.
         self.never = {each.id: why for each in self.devices if (why := self._why_never(each))}
         self.eligible = [each for each in self.devices if each.id not in self.never]
@@ -66,7 +70,22 @@ class Pool:
         occupied = {process.device for process in self.snapshot.processes}
         if self._request.count is None:
             return _in_order(devices, occupied)
-        return best_set(devices, self._request.count, occupied)
+        # Shares keep together, and so leave whole devices to those who need them.
+        shared = [each for each in devices if self._shares.get(each.id)]
+        count = self._request.count
+        return best_set(shared, count, occupied) or best_set(devices, count, occupied)
+
+    def has_room_to_share(self, device: Device) -> bool:
+        """By what has been claimed of it, which needs no fresh readings."""
+        claimed = sum(each.memory_bytes for each in self._shares.get(device.id, ()))
+        return 0 < claimed <= (_capacity(device) or 0) - (self._request.memory or 0)
+
+    def memory_of(self, device: Device) -> SharedMemory:
+        return shared_memory(device, self.snapshot.processes, self._shares[device.id])
+
+    def work_on(self, device: Device) -> list[Process]:
+        rows = [row for row in self.snapshot.processes if row.device == device.id]
+        return split_desktop(device, rows, {job.id: job for job in self.snapshot.jobs})[1]
 
     def explain(self, reasons: Mapping[str, str]) -> str:
         """Such as "GPU 0-2: busy; GPU 3: lost"."""
@@ -83,10 +102,9 @@ class Pool:
             return why
         if device.mig_enabled:
             return "in MIG mode, and accmon does not choose among instances"
-        capacity = device.memory_total_bytes
-        if device.memory_free_bytes is not None and device.memory_used_bytes is not None:
-            # What the driver reserves is never to be had.
-            capacity = device.memory_free_bytes + device.memory_used_bytes
+        if self._request.share and not device.can_report("compute_capability"):
+            return "cannot be shared"
+        capacity = _capacity(device)
         if capacity is not None and capacity < (self._request.memory or 0):
             return f"only {units.size(capacity)} even when empty"
         return None
@@ -121,18 +139,18 @@ class Pool:
         given = (job.assigned_devices or () for job in batch_jobs)
         if any(device.id in ids for ids in given):
             return self._with_jobs(device, "allocated")
-        if device.availability != "free" and device.compute_mode not in (None, "default"):
+        is_in_use = device.availability != "free" or self._shares[device.id]
+        if is_in_use and device.compute_mode not in (None, "default"):
             return self._with_jobs(device, "in use, in a compute mode that allows one process")
         if spare is None and device.availability == "free" and device.is_dormant:
             spare = device.memory_total_bytes
         if spare is None:
             return "its free memory is not known"
+        spare = max(spare - self.memory_of(device).promised_bytes, 0)
         return f"only {units.size(spare)} to spare" if spare < wanted else None
 
     def _with_jobs(self, device: Device, why: str) -> str:
-        rows = [row for row in self.snapshot.processes if row.device == device.id]
-        _, work = split_desktop(device, rows, {job.id: job for job in self.snapshot.jobs})
-        at_work = {row.job for row in work}
+        at_work = {row.job for row in self.work_on(device)}
         jobs = [
             f"{job.user}'s {job.name}" if job.user else job.name
             for job in self.snapshot.jobs
@@ -176,6 +194,13 @@ def best_set(devices: Sequence[Device], count: int, occupied: Collection[str]) -
             return []
         sets = sorted(grown, key=cost)[: max(_SEARCH_WIDTH // len(ranked), 1)]
     return [ranked[position] for position in min(sets, key=cost, default=())]
+
+
+def _capacity(device: Device) -> int | None:
+    """What the driver reserves is never to be had."""
+    if device.memory_free_bytes is None or device.memory_used_bytes is None:
+        return device.memory_total_bytes
+    return device.memory_free_bytes + device.memory_used_bytes
 
 
 def _in_order(devices: Sequence[Device], occupied: Collection[str]) -> list[Device]:

@@ -7,13 +7,17 @@ system/claims.py has the layout of the locks.
 
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from accmon import system
 from accmon.errors import Failure
 from accmon.model.device import Device
+from accmon.run.plan import DeviceRequest
 from accmon.system import claims
-from accmon.system.claims import ClaimOwner
+from accmon.system.claims import ClaimOwner, KnownDevice, Share, WaitingRun
+from accmon.system.run_arguments import run_arguments
 
 if sys.platform == "linux" and system.IS_LINUX:
     from accmon.run.survivors import ClaimHolder
@@ -22,6 +26,10 @@ else:
 
 # A process that is older may have been a shell for hours, before it became accmon.
 _LONGEST_START_SECONDS = 20
+# The runs of one shell loop have pids at least this close to their neighbours'.
+_NEAR_PIDS = 256
+# As in `nohup nice accmon run`, before those have made way for accmon.
+_MOST_WRAPPER_WORDS = 4
 # Names the claims that a process runs under, also once it is no descendant of their commands.
 _VARIABLE = "ACCMON_CLAIMS"
 
@@ -34,6 +42,13 @@ class DeviceQueues:
         self.ticket = ticket
         self._locks = claims.open_locks()
         self._places: set[range] = set()
+        self._notices: dict[WaitingRun | KnownDevice, list[range]] = {}
+
+    def arrive(self) -> None:
+        """Take a place before it is known which devices there are."""
+        if self.ticket is not None:
+            self.stand_in_line([claims.ARRIVING], 0)
+            self._locks.add(claims.arrival_of(os.getpid()))
 
     def stand_in_line(self, ids: Sequence[str], depth: int) -> None:
         """For just these devices. It must be called again within a few seconds."""
@@ -47,6 +62,27 @@ class DeviceQueues:
             self._locks.remove(place)
         self._places = places
 
+    def announce(self, request: DeviceRequest, depth: int, first_for: Sequence[Device]) -> None:
+        """Say what we wait for, and name the devices for which nobody is before us."""
+        if self.ticket is None:
+            return
+        process = _as_owner(os.getpid(), depth)
+        own = WaitingRun(self.ticket, process, request.least, request.memory, request.share)
+        self._post({own, *map(claims.notice_of, first_for)})
+
+    def leave(self) -> None:
+        """Also for a fork, which shares the locks."""
+        self._post(())
+        self.stand_in_line([], 0)
+
+    def _post(self, notices: Collection[WaitingRun | KnownDevice]) -> None:
+        for notice in notices:
+            if notice not in self._notices:
+                self._notices[notice] = claims.post(self._locks, notice)
+        for notice in [each for each in self._notices if each not in notices]:
+            for span in self._notices.pop(notice):
+                self._locks.remove(span)
+
     def waiting_before(self, id: str, depth: int, most: int) -> int:
         """How many wait for the device before us, up to `most`."""
         return len(self._locks.of_others(claims.queue_area(id, depth)[: self.ticket], most))
@@ -59,28 +95,37 @@ class Claim:
     """Some devices, for a command that is about to be started."""
 
     def __init__(
-        self, devices: Sequence[Device], depth: int, variables: dict[str, str | None]
+        self,
+        devices: Sequence[Device],
+        depth: int,
+        variables: dict[str, str | None],
+        shares: Sequence[Share] = (),
+        queues: DeviceQueues | None = None,
     ) -> None:
-        """`variables` are the changes to the command's environment. `on_start` adds one."""
+        """`variables` are the changes to the command's environment. `on_start` adds one.
+
+        `shares` lack only their owner. Our place in `queues` is kept until the command starts, so
+        that the next waiter's does not start first.
+        """
         if depth > claims.DEEPEST:
             raise Failure(f"`run --gpus` is nested more than {claims.DEEPEST + 1} deep")
-        self.variables = variables
+        self.variables, self._shares, self._queues = variables, shares, queues
         self._devices, self._first = devices, ClaimOwner(0, 0, depth)
         self._areas = [area for device in devices for area in claims.claim_areas(device)[0]]
         self._holder = ClaimHolder()
 
-    def take(self, enclosing: Collection[ClaimOwner]) -> bool:
+    def take(self, expected: Mapping[str, Collection[ClaimOwner]]) -> bool:
         """False where somebody else has or wants one of the devices.
 
+        `expected` are the claims, by device id, that the choice has allowed for.
         Each locks first and looks afterwards, so of two at the same moment, at least one gives way.
         """
         locks = self._holder.locks
         if not all(locks.add(claims.span_of(self._first, area)) for area in self._areas):
             locks.close()
             raise Failure(f"no GPU can be claimed, since {locks.REFUSAL}")
-        areas = (area for device in self._devices for area in claims.claim_areas(device)[1])
-        others = (claims.owner_of(span, area) for area in areas for span in locks.of_others(area))
-        if any(owner not in enclosing for owner in others):
+        owners = claims.Claims(locks).owners_of(self._devices)
+        if any(owner not in expected.get(id, ()) for id in owners for owner in owners[id]):
             locks.close()
             return False
         try:
@@ -93,25 +138,63 @@ class Claim:
 
     def on_start(self, pid: int) -> None:
         """From now on, the claim lasts as long as that process, or what it leaves running."""
-        stat = system.stat(pid)
-        owner = ClaimOwner(pid, stat.start_ticks if stat else 0, self._first.depth)
+        owner = _as_owner(pid, self._first.depth)
         self.variables[_VARIABLE] = f"{os.environ.get(_VARIABLE, '')} {owner.key}".lstrip()
         self._holder.last_as_long_as(owner.pid, owner.start_ticks, (_VARIABLE, owner.key))
+        locks = self._holder.locks
+        for share in self._shares:
+            claims.post(locks, replace(share, owner=owner))
+        for device in self._devices:
+            claims.post(locks, claims.notice_of(device))
         for area in self._areas:
-            self._holder.locks.add(claims.span_of(owner, area))
-            self._holder.locks.remove(claims.span_of(self._first, area))
+            locks.add(claims.span_of(owner, area))
+            locks.remove(claims.span_of(self._first, area))
+        if self._queues:
+            self._queues.leave()
 
     def end(self) -> None:
         """Once the command has ended."""
         self._holder.let_go()
+        if self._queues:
+            self._queues.close()
 
 
-def new_ticket() -> int:
-    """Lower for a process that started earlier, however long each then takes to get this far."""
-    seconds, own = system.uptime(), system.stat(os.getpid())
-    if own and seconds - own.started_after_boot < _LONGEST_START_SECONDS:
-        seconds = own.started_after_boot
-    return claims.ticket_of(os.getpid(), seconds)
+def _as_owner(pid: int, depth: int) -> ClaimOwner:
+    stat = system.stat(pid)
+    return ClaimOwner(pid, stat.start_ticks if stat else 0, depth)
+
+
+def new_ticket() -> tuple[int, list[system.Stat]]:
+    """Lower for a process that started earlier, however long each then takes to get this far.
+
+    Also gives the runs that our parent has started before us, and that may not have got this far.
+    """
+    pid, now = os.getpid(), system.uptime()
+    own = system.stat(pid)
+    if not own or now - own.started_after_boot >= _LONGEST_START_SECONDS:
+        return claims.ticket_of(pid, now), []
+    pids = (each for each in system.all_pids() if abs(each - pid) <= _NEAR_PIDS)
+    near = list(filter(None, map(system.stat, pids)))
+    earlier = [
+        each
+        for each in near
+        if each.parent == own.parent
+        and now - each.started_after_boot < _LONGEST_START_SECONDS
+        and (each.start_ticks, each.pid) < (own.start_ticks, pid)
+    ]
+    ticket = claims.ticket_of(pid, own.started_after_boot)
+    # A loop starts several within one tick of the clock, and a ticket has only a pid's last bits.
+    if any(claims.ticket_of(each.pid, each.started_after_boot) > ticket for each in earlier):
+        ticket += claims.TICKETS_A_TICK
+    # A run has its place before it has a child.
+    parents = {each.parent for each in near}
+    return ticket, [each for each in earlier if each.pid not in parents and _will_wait(each.pid)]
+
+
+def _will_wait(pid: int) -> bool:
+    words = system.arguments(pid) or []
+    runs = (run_arguments(words[at:]) for at in range(_MOST_WRAPPER_WORDS))
+    return any(run and "--wait" in run.options for run in runs)
 
 
 def running_around_us(owners: Collection[ClaimOwner]) -> list[ClaimOwner]:

@@ -73,7 +73,7 @@ def test_a_large_request_is_not_overtaken_and_waiters_leave_the_driver_alone(mac
     first = Run(machine, 1).starts()
     large = Run(machine, 2, "--wait").waits()
     small = Run(machine, 1, "--wait").waits()
-    assert "GPU 1: kept for an earlier request" in small.reason and "1 request came" in small.reason
+    assert "GPU 1: kept for an earlier request" in small.reason and "2nd in line" in small.reason
     for each in (large, small):
         wait_for(lambda each=each: not descendants(each.process.pid), "its collector to end")
     assert "kept for an earlier" in machine.accmon("free", status=1).stderr
@@ -356,7 +356,7 @@ def test_of_two_that_have_both_seen_a_gpu_free_one_claims_it_asleep_or_awake(mac
         for bus, ids in enumerate(["UU", "UP", "PU", "PP"]):
             names = {"U": f"GPU-x{'x' * bus}", "P": f"PCI-0{bus}:00.0"}
             gpus = [Device(names[id], "gpu", 0, "", f"0{bus}:00.0") for id in ids]
-            print(*(Claim([gpu], 0, {}).take(()) for gpu in gpus), flush=True)
+            print(*(Claim([gpu], 0, {}).take({}) for gpu in gpus), flush=True)
     """
     done = subprocess.run([sys.executable, "-c", script], env=machine.env, capture_output=True)
     assert done.stdout == b"True False\n" * 4, done

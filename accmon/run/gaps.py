@@ -1,0 +1,43 @@
+"""Keeps a waiter off a device in the gap between two trials of a sweep that does not queue."""
+
+import math
+import time
+from collections.abc import Collection
+
+from accmon.run.pool import Pool
+
+# A device that such work has left must be seen without it for this long.
+_LONGEST_GAP_SECONDS = 5.0
+# A driver may list a claim's processes for a moment after the claim's end.
+_LISTED_LATE_SECONDS = 2.0
+
+
+class Gaps:
+    def __init__(self) -> None:
+        # All by a device's id. The jobs that were last seen in our way there, without a claim.
+        self._jobs: dict[str, set[str | None]] = {}
+        self._left_at: dict[str, float] = {}
+        self._claimed_at: dict[str, float] = {}
+        self._stream = ""
+
+    def devices_in_one(self, pool: Pool, claimed: Collection[str]) -> set[str]:
+        """The ids of those that may only be between two trials. To be asked at every look."""
+        now = pool.snapshot.timestamp
+        if pool.snapshot.stream != self._stream:
+            # Another trial may have come and gone while we did not look.
+            self._stream, self._left_at = pool.snapshot.stream, {}
+        for id in claimed:
+            self._claimed_at[id] = time.time()
+            # Whoever has claimed it has waited for those jobs, on their other devices too.
+            if ended := self._jobs.pop(id, None):
+                self._jobs = {id: jobs for id, jobs in self._jobs.items() if not jobs <= ended}
+        for device in pool.eligible:
+            id = device.id
+            if id not in pool.not_now:
+                self._left_at.setdefault(id, now)
+            elif now > self._claimed_at.get(id, -math.inf) + _LISTED_LATE_SECONDS:
+                jobs = {row.job for row in pool.work_on(device)}
+                if jobs or device.hidden_processes:
+                    self._jobs[id] = jobs or {None}
+                    self._left_at.pop(id, None)
+        return {id for id in self._jobs if now - self._left_at.get(id, now) < _LONGEST_GAP_SECONDS}
