@@ -32,6 +32,7 @@ REASONS = {
     "no_device": "the job is on no device",
     "no_job": "no job is running",
     "no_metrics": "the job serves no metrics",
+    "no_libtpu": "it takes libtpu, in a Python job of this user's or installed beside accmon",
     "warming_up": "the job is still warming up",
     "not_answering": "the job's metrics server is not answering",
     "owner_hidden": "the owner is not visible to this user",

@@ -68,16 +68,70 @@ def usual_metrics(ids, duty_ids=None):
     }
 
 
+_SDK = """
+import json, os, pathlib, time, types
+here = pathlib.Path(__file__).parent
+with open(here / "pids", "a") as pids:
+    print(os.getpid(), file=pids)
+print("a tip on tcmalloc", end="", flush=True)
+
+def get_metric(name):
+    assert name == "tensorcore_util" and os.environ["TPU_SKIP_MDS_QUERY"]
+    while (answer := json.loads((here / "answer").read_text())) == "hang":
+        time.sleep(0.02)
+    if answer == "crash":
+        os.abort()
+    if answer == "no agent":
+        raise RuntimeError("no vbar control agent")
+    return types.SimpleNamespace(data=lambda: [str(each) for each in answer])
+
+{module} = types.SimpleNamespace(get_metric=get_metric)
+"""
+
+
+class Libtpu:
+    """The Python package. Its answer is a list of percentages, "hang", "crash" or "no agent"."""
+
+    def __init__(self, machine, answer, module="tpumonitoring"):
+        self.library = machine.write("/site-packages/libtpu/libtpu.so", "a job maps this")
+        self._folder = self.library.parent
+        for name, text in (
+            ("__init__.py", ""),
+            ("sdk.py", _SDK.format(module=module)),
+            ("pids", ""),
+        ):
+            (self._folder / name).write_text(text)
+        self.set(answer)
+
+    def set(self, answer):
+        (self._folder / "new").write_text(json.dumps(answer))
+        (self._folder / "new").replace(self._folder / "answer")
+
+    def importers(self):
+        return [int(each) for each in (self._folder / "pids").read_text().split()]
+
+
 class TpuJob:
     """`metrics` maps a name to its rows of [id or labels, value or distribution], or to "hang"."""
 
-    def __init__(self, machine, chips=(), metrics=None, port=0, env=None, fork=False):
+    def __init__(
+        self,
+        machine,
+        chips=(),
+        metrics=None,
+        port=0,
+        env=None,
+        fork=False,
+        libtpu=None,
+        command=(sys.executable,),
+    ):
         self._script = machine.directory / f"tpu-{time.monotonic_ns()}.json"
         self.set(metrics)
         nodes = [str(node) for chip in chips for node in chip]
         settings = {"nodes": nodes, "port": port if metrics is not None else None, "fork": fork}
+        settings["library"] = libtpu and str(libtpu.library)
         self.process = machine.spawn(
-            *(sys.executable, __file__, self._script, json.dumps(settings)),
+            *(*command, __file__, self._script, json.dumps(settings)),
             env=env,
             stdout=subprocess.PIPE,
         )
@@ -128,9 +182,12 @@ def _serve(script, port):
 
 
 if __name__ == "__main__":
+    import mmap
     import os
 
     options = json.loads(sys.argv[2])
+    if options["library"]:
+        library = mmap.mmap(os.open(options["library"], os.O_RDONLY), 0, access=mmap.ACCESS_READ)
     held = [os.open(node, os.O_RDONLY) for node in options["nodes"]]
     if not options["fork"] or os.fork():
         serving = options["port"] is not None and _serve(Path(sys.argv[1]), options["port"])

@@ -44,7 +44,7 @@ def _owners(snapshot: Snapshot) -> list[Result]:
 
 def _owner(snapshot: Snapshot, chip: Device) -> Result:
     holders = holders_of(snapshot, chip)
-    if holders or chip.runtime_state == "serving":
+    if holders or chip.runtime_state in ("serving", "hung"):
         owner = holders or "a process that this user cannot see"
         summary = f"held by {owner}, and a chip takes one process at a time."
         return Result("note", summary, "To start another job, end that one first.", "in_use")
@@ -70,7 +70,7 @@ def _metrics(chip: Device) -> Result:
     if chip.runtime_state in ("pending", None):
         return Result("skip", f"not checked: {explain(chip.missing.get('utilization_percent'))}.")
     detail = chip.detail or explain(chip.runtime_state)
-    if chip.runtime_state == "not_answering":
+    if chip.runtime_state in ("not_answering", "hung"):
         return Result("warn", detail, "See whether the job still makes progress.")
     cause, fix = cause_and_fix(detail)
     return Result("note", f"load and memory are unknown. {cause}", fix)

@@ -51,7 +51,7 @@ class Chip(Struct, frozen=True):
 
 class TpuReader(Reader):
     def __init__(self, settings: Settings) -> None:
-        self._addresses = settings.tpu_addresses
+        self._settings = settings
         self._poller: TpuPoller | None = None
         self._without_chips = self._look_for_chips()
 
@@ -61,7 +61,7 @@ class TpuReader(Reader):
             if chips := _find_chips():
                 from accmon.vendors.tpu.reader.poller import TpuPoller
 
-                self._poller = TpuPoller(chips, self._addresses)
+                self._poller = TpuPoller(chips, self._settings)
         except OSError as error:
             log.exception("looking for TPUs", error)
             detail = f"The PCI bus cannot be read ({error.strerror}), so TPUs cannot be looked for."
@@ -78,6 +78,14 @@ class TpuReader(Reader):
 
     def read(self) -> Readings:
         return self._poller.read() if self._poller else self._without_chips
+
+    def between_ticks(self) -> None:
+        if self._poller:
+            self._poller.tensorcores.keep_up()
+
+    def close(self) -> None:
+        if self._poller:
+            self._poller.tensorcores.close()
 
 
 def _find_chips() -> list[Chip]:

@@ -102,7 +102,7 @@ def _pair_by_node(chips: list[Chip], answers: list[ServedReply]) -> dict[int, Ma
             for key, rows in gauges.items():
                 if isinstance(rows, list):
                     gauges[key] = [(new[id], value) for id, value in rows if id in new]
-            replies.append(Reply("answering", gauges, []))
+            replies.append(Reply("answering", gauges, [], answer.reply.is_hung))
     matches = {}
     for chip in chips if replies else ():
         cores = [positions[node] for node in chip.nodes]
@@ -118,7 +118,7 @@ def _merged(replies: list[Reply]) -> Reply:
         gauges[key] = [row for rows in lists for row in rows] if lists else gauges[key]
     # Ordinals count from 0 in each worker.
     gauges["hlo_queue_size"] = "unmatched"
-    return Reply("answering", gauges, [])
+    return Reply("answering", gauges, [], all(each.is_hung for each in replies))
 
 
 def _ordinals(found: Match, seen: set[int], chip: Chip) -> list[int]:

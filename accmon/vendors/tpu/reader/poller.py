@@ -4,12 +4,15 @@ import os
 import time
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from accmon.model.device import Device
 from accmon.model.metrics import Missing, with_readings, with_reason
+from accmon.model.settings import Settings
 from accmon.model.snapshot import Backend
 from accmon.system.tasks import Failed, Task
 from accmon.vendors.base import Readings
-from accmon.vendors.tpu.reader import Chip, matching
+from accmon.vendors.tpu.reader import Chip, matching, tensorcore
 from accmon.vendors.tpu.reader.owners import (
     PORTS_VARIABLE,
     ChipOwner,
@@ -39,6 +42,7 @@ _DETAILS = {
     "container, which cannot be seen from here. To tell, run accmon on the host with sudo.",
     "unmatched": "The runtime's rows cannot be matched to chips. Give each job a port of its own "
     f"with {PORTS_VARIABLE}, and run accmon as a user who can see the jobs.",
+    "hung": "Its job's runtime reports a hang. Look in the log of each of its workers.",
     "pending": "Still looking for the process that holds it.",
 }
 _OWN_NETWORK = (
@@ -50,7 +54,9 @@ _SILENT = Reply("silent", {}, [])
 
 
 class TpuPoller:
-    def __init__(self, chips: list[Chip], addresses: tuple[str, ...]) -> None:
+    def __init__(self, chips: list[Chip], settings: Settings) -> None:
+        self.tensorcores = tensorcore.TensorCores(settings)
+        addresses = settings.tpu_addresses
         self._chips = chips
         self._named = [f"localhost:{each}" if each.isdigit() else each for each in addresses]
         self._search = OwnerSearch(chips)
@@ -78,6 +84,12 @@ class TpuPoller:
         answers = [self._answer(each, reply, len(answering)) for each, reply in answering.items()]
         matches = matching.match(self._chips, answers)
         devices = [self._device(chip, matches.get(chip.index), replies) for chip in self._chips]
+        pids = [owner.pid for owner in self._owners()]
+        percents = self.tensorcores.read(pids if pids or matches else None)
+        devices = [
+            _with_tensorcores(device, tensorcore.of_chip(percents, chip, len(devices)))
+            for chip, device in zip(self._chips, devices, strict=True)
+        ]
         processes = [
             row
             for chip, device in zip(self._chips, devices, strict=True)
@@ -142,6 +154,8 @@ class TpuPoller:
             detail = (
                 "Its owner is not visible to this user." if self._survey and not owned else None
             )
+            if found.reply.is_hung:
+                state, detail = "hung", _DETAILS["hung"]
         else:
             state = self._silence(chip, replies)
             detail = _DETAILS[state]
@@ -207,6 +221,20 @@ class TpuPoller:
         unsettled = not any(counts) or len(set(counts)) > 1
         young = time.monotonic() - (endpoint.answering_since or 0) < _WARM_UP_SECONDS
         return "warming_up" if unsettled and young else settled
+
+
+def _with_tensorcores(device: Device, cores: list[float] | Missing) -> Device:
+    if device.runtime_state == "no_job":
+        cores = Missing("no_job")
+    elif cores == Missing("pending") and device.utilization_percent is None:
+        cores = Missing(device.missing["utilization_percent"])
+    each = [cores] * len(device.instances) if isinstance(cores, Missing) else cores
+    instances = (
+        with_readings(core, {tensorcore.KEY: percent})
+        for core, percent in zip(device.instances, each, strict=False)
+    )
+    mean = cores if isinstance(cores, Missing) else round(sum(cores) / len(cores), 2)
+    return with_readings(replace(device, instances=tuple(instances)), {tensorcore.KEY: mean})
 
 
 def _free_memory(readings: dict[str, object], state: str) -> object:

@@ -31,7 +31,9 @@ EXTRA_GAUGES = {
     "idle_seconds": "tpu.runtime.tensorcore.idle_duration.seconds",
     "hlo_queue_size": "hlo.queue.size.gauge",
 }
-_DISTRIBUTIONS = {"HLO execution": "hlo.execution.timing.distribution.microseconds"} | {
+_ERRORS = {"errors": "megascale.error.detected.gauge"}
+_EXECUTIONS = "HLO execution"
+_DISTRIBUTIONS = {_EXECUTIONS: "hlo.execution.timing.distribution.microseconds"} | {
     title: f"megascale.{name}.microsecond.cumulative.distribution"
     for title, name in {
         "DCN transfer": "dcn_transfer_latencies",
@@ -67,6 +69,7 @@ class Reply(NamedTuple):
     gauges: dict[str, _Rows | str]
     # With the device's ordinal, or None for one that covers the whole job.
     timings: list[tuple[int | None, Timing]]
+    is_hung: bool = False
 
 
 class Endpoint:
@@ -83,6 +86,8 @@ class Endpoint:
         self._extras: dict[str, _Rows | str] = {}
         self._timings: list[tuple[int | None, Timing]] = []
         self._extras_at = 0.0
+        self._is_hung = False
+        self._executions: int | None = None
 
     def close(self) -> None:
         self._channel.close()
@@ -98,12 +103,23 @@ class Endpoint:
         if time.monotonic() >= self._extras_at:
             self._extras_at = time.monotonic() + _EXTRAS_SECONDS
             fetched = self._fetch(
-                EXTRA_GAUGES | _DISTRIBUTIONS, min(deadline, time.monotonic() + 0.4)
+                EXTRA_GAUGES | _ERRORS | _DISTRIBUTIONS, min(deadline, time.monotonic() + 0.4)
             )
             self._extras = {key: _rows(fetched[key]) for key in EXTRA_GAUGES}
             self._timings = [each for t in _DISTRIBUTIONS for each in _timings(t, fetched[t])]
+            self._note_hang(fetched["errors"], fetched[_EXECUTIONS])
         gauges = {key: _rows(value) for key, value in core.items()}
-        return Reply("answering", gauges | self._extras, self._timings)
+        return Reply("answering", gauges | self._extras, self._timings, self._is_hung)
+
+    def _note_hang(self, errors: list[_Message] | str, runs: list[_Message] | str) -> None:
+        """The signal may outlast a hang, so programs that still finish overrule it."""
+        count = None if isinstance(runs, str) else sum(each.distribution.count for each in runs)
+        before, self._executions = self._executions, count
+        goes_on = count is not None and before is not None and count > before
+        self._is_hung = not (goes_on or isinstance(errors, str)) and any(
+            _labels(each).get("error_type") == "HANG_DETECTED" and _plain(each.gauge)
+            for each in errors
+        )
 
     def _fetch(self, names: dict[str, str], deadline: float) -> dict[str, list[_Message] | str]:
         """Each metric's rows, or a reason. One that is absent loses only itself."""
