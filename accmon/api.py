@@ -16,13 +16,14 @@ from accmon.model.device import Device
 from accmon.model.filters import Filters
 from accmon.model.job_report import JobReport
 from accmon.model.settings import Followed, Settings
-from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL, Snapshot
+from accmon.model.snapshot import LONGEST_INTERVAL, SHORTEST_INTERVAL, Job, Snapshot
 from accmon.run.chooser import Shortage, choose_here
 from accmon.run.plan import DeviceRequest, bytes_in
 from accmon.run.tracker import JobTracker
 from accmon.sources.default_recording import running_recorders_past
 from accmon.sources.local import LocalSource
 from accmon.system.child import Start
+from accmon.system.job_ids import id_of
 
 # From a snapshot's readings until it has arrived, on a machine under load.
 _DELIVERY_SECONDS = 0.5
@@ -43,7 +44,7 @@ def snapshot() -> Snapshot:
 
     With no accelerator, or no working driver, `devices` is empty and `backends` says why.
     """
-    with closing(_snapshots(Settings(), "spawn")) as snapshots:
+    with closing(_snapshots(Settings(gpm=False), "spawn")) as snapshots:
         first = next(snapshots)
     if first.host.state != "ok":
         raise AccmonError(first.host.detail)
@@ -103,7 +104,7 @@ def free_devices(
     request = DeviceRequest(count=count, memory=_bytes(memory), wait=wait, timeout=timeout)
     with _as_accmon_error():
         try:
-            return list(choose_here(request, Settings(), "spawn").devices)
+            return list(choose_here(request, Settings(gpm=False), "spawn").devices)
         except Shortage:
             if count or wait:
                 raise
@@ -136,7 +137,8 @@ def track(interval: float = 1.0) -> Iterator[Tracked]:
     pid, script = os.getpid(), os.path.basename(next(iter(sys.argv), ""))
     name = secrets.hide(script) if script not in ("", "-", "-c") else "python"
     with _as_accmon_error():
-        tracker = JobTracker(Followed(pid, pid, time.time()), name, _settings(interval), Filters())
+        job = Job(id_of(pid), "process", name, pid=pid)
+        tracker = JobTracker(Followed(pid, pid, time.time()), job, _settings(interval), Filters())
     tracked = Tracked(tracker)
     try:
         tracker.wait_until_watched()

@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from accmon.accounts import verdicts
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
 from accmon.formatting import units
+from accmon.formatting.commands import differences
+from accmon.formatting.text import shorten
 from accmon.formatting.words import named
 from accmon.model.device import POWER_CAPS, Device
 from accmon.model.events import RECORDED_KINDS, Event
+from accmon.model.job_report import JobReport
+from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import FINDING_KINDS, SCHEDULER_KINDS, Job, Snapshot
 from accmon.model.times import Instant, epoch
 
@@ -20,6 +27,7 @@ _QUIET_SECONDS = 300.0
 _SETTLE_SECONDS, _SETTLE_AGAIN_SECONDS = 5.0, 30.0
 # `idle` clears with the first work, so a server with a request now and then has it again and again.
 _FINDING_QUIET_SECONDS = 3600.0
+_LONGEST_ARGUMENTS = 200
 
 
 class EventFinder:
@@ -145,7 +153,7 @@ class _JobEvents:
         is_unbroken: bool,
     ) -> list[Event]:
         """`before` has the devices of the last snapshot that held readings."""
-        listed = {job.id: job for job in snapshot.jobs}
+        listed = {job.id: job for job in snapshot.jobs if job.state != "waiting"}
         owners = {(row.pid, row.started): row.job for row in snapshot.processes if row.job}
         # A job gets another id when BOINC or a scheduler, asked in the background, claims it.
         renamed = {old: owners[key] for key, old in self._owners.items() if key in owners}
@@ -163,11 +171,11 @@ class _JobEvents:
         for id, account in list(self._running.items()):
             if id in listed:
                 if listed[id].state == "finished":
-                    ends.append(_ended(snapshot, self._running.pop(id)))
+                    ends.append(_ended(snapshot, self._running.pop(id), accounts))
             elif id in renamed:
                 del self._running[id]
             elif _would_be_listed(snapshot, account.job, is_unbroken and id in self._listed):
-                ends.append(_ended(snapshot, self._running.pop(id)))
+                ends.append(_ended(snapshot, self._running.pop(id), accounts))
         self._began = self._began or snapshot.timestamp
         self._listed, self._owners = set(listed), owners
         # One job may end as the next starts. A job that did both within a tick starts first.
@@ -201,21 +209,40 @@ def _would_be_listed(snapshot: Snapshot, job: Job, was_just_listed: bool) -> boo
     return was_just_listed or read.issuperset(job.devices or job.assigned_devices or ())
 
 
-def _ended(snapshot: Snapshot, account: JobAccount) -> Event:
-    job = account.job
-    ids = account.devices or job.assigned_devices or ()
-    kinds = {each.kind.upper() for each in snapshot.devices if each.id in ids}
-    facts = [f"ended after {units.duration(account.duration_seconds)}"]
-    if job.exit_status is not None:
-        facts.append(f"exit {job.exit_status}")
-    if account.verdict != "unknown":
-        words, _ = verdicts.in_words(account, False, kinds.pop() if len(kinds) == 1 else "device")
-        facts.append(words.rpartition(", ")[0])
-    if account.verdict == "used" and account.mean_percent is not None:
-        facts.append(f"mean {units.percent(account.mean_percent)}")
-    if account.peak_memory_bytes:
-        facts.append(f"peak memory {units.size(account.peak_memory_bytes)}")
-    return job_event(snapshot, "job_ended", job, ids, ", ".join(facts))
+def _ended(snapshot: Snapshot, account: JobAccount, accounts: HostAccounts) -> Event:
+    job, arguments = account.job, ""
+    # Only our own user's runs have a status, so nobody else's arguments go out in a message.
+    if job.kind == "process" and job.exit_status is not None and account.command:
+        namesakes = (
+            each.command
+            for each in accounts.jobs.values()
+            if each.command and (each.job.name, each.job.user) == (job.name, job.user)
+        )
+        arguments = differences([account.command, *namesakes])[account.command]
+    summary: dict[str, Any] = account.summary()
+    return end_event(snapshot, JobReport(**summary), arguments)
+
+
+def end_event(snapshot: Snapshot, job: JobReport, arguments: str = "") -> Event:
+    """An outcome that is known comes first. `arguments` tell the job from others of its name."""
+    ids = job.devices or job.assigned_devices or ()
+    kinds = {each.kind.upper() for each in snapshot.devices if each.id in ids or not ids}
+    lived, figures = job.duration_seconds, []
+    if job.verdict != "unknown":
+        device = kinds.pop() if len(kinds) == 1 else "device"
+        figures.append(verdicts.in_retrospect(job.verdict, lived, job.watched_seconds, device)[0])
+    if job.verdict == "used" and job.utilization_mean_percent is not None:
+        figures.append(f"mean {units.percent(job.utilization_mean_percent)}")
+    if job.device_memory_peak_bytes:
+        figures.append(f"peak memory {units.size(job.device_memory_peak_bytes)}")
+    after, outcome = f"after {units.duration(lived)}", outcome_of(job)
+    if outcome.kind == "unknown":
+        return job_event(snapshot, "job_ended", job, ids, ", ".join([f"ended {after}", *figures]))
+    what = "; ".join(filter(None, (after, job.detail, ", ".join(figures))))
+    titled = replace(job, name=f"{job.name} {shorten(arguments, _LONGEST_ARGUMENTS)}".rstrip())
+    event = job_event(snapshot, "job_ended", titled, ids, what)
+    lead = "succeeded" if outcome.kind == "succeeded" else outcome.words
+    return event._replace(text=f"{lead}: {event.text}", job=job)
 
 
 class _FindingEvents:

@@ -5,11 +5,12 @@ from typing import Literal
 
 from accmon.accounts.job import JobAccount
 from accmon.formatting import units
+from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import Finding
 from accmon.model.text import clean
 from accmon.model.times import epoch
 
-Tone = Literal["good", "plain", "warn"]
+Tone = Literal["good", "plain", "warn", "bad"]
 
 # Some tasks install packages for a quarter of an hour before they touch the GPU.
 _MAY_OPEN_UNTIL = 20 * 60
@@ -29,8 +30,13 @@ def in_words(account: JobAccount, current: bool | None, device: str = "GPU") -> 
     """`current` is None for a job that was running when its host was last heard from."""
     words, tone = _verdict(account, bool(current), device)
     job = account.job
-    if job.state == "finished" and job.exit_status is not None:
-        return f"{words}, exit {job.exit_status}", "warn" if job.exit_status else tone
+    outcome = outcome_of(job)
+    if outcome.kind == "succeeded":
+        return f"{words}, {outcome.words}", tone
+    if outcome.kind != "unknown":
+        # After "failed", "cannot tell" would seem to be about the failure.
+        words = outcome.words if account.verdict == "unknown" else f"{outcome.words}, {words}"
+        return words, "bad" if outcome.is_failure else "plain"
     if not current:
         return f"{words}, {'no news' if current is None else 'ended'}", tone
     if job.state == "suspended":
@@ -42,18 +48,23 @@ def _verdict(account: JobAccount, current: bool, device: str) -> tuple[str, Tone
     verdict, lived = account.verdict, account.duration_seconds
     if current and account.holding_seconds >= _HOLDING_SECONDS:
         return f"holds memory, idle {units.duration(account.holding_seconds)}", "warn"
-    if verdict == "used":
-        if not current or account.job.state != "running":
-            return f"used the {device}", "good"
+    if current and verdict == "used" and account.job.state == "running":
         working = account.last_seen - (account.last_used or 0) < _STILL_USING_SECONDS
         return f"{'uses' if working else 'has used'} the {device}", "good"
+    if current and verdict == "idle" and lived < _MAY_IDLE_UNTIL:
+        return "opened it, no work yet", "plain"
+    if current and verdict == "never_opened" and lived < _MAY_OPEN_UNTIL:
+        return f"not yet on the {device}", "plain"
+    return in_retrospect(verdict, lived, account.watched_seconds, device)
+
+
+def in_retrospect(verdict: str, lived: float, watched: float, device: str) -> tuple[str, Tone]:
+    if verdict == "used":
+        return f"used the {device}", "good"
     if verdict == "idle":
-        young = current and lived < _MAY_IDLE_UNTIL
-        return ("opened it, no work yet" if young else "opened it, no work seen"), "plain"
+        return "opened it, no work seen", "plain"
     if verdict == "never_opened":
-        if current and lived < _MAY_OPEN_UNTIL:
-            return f"not yet on the {device}", "plain"
-        whole = account.watched_seconds >= 0.9 * lived - 2
+        whole = watched >= 0.9 * lived - 2
         return f"never opened the {device}" if whole else f"not seen on the {device}", "warn"
     return "cannot tell", "plain"
 

@@ -11,7 +11,7 @@ from itertools import islice
 
 from accmon import system
 from accmon.accounts.hosts import Fleet
-from accmon.cli.console import complain, emit, on_stop_signal
+from accmon.cli.console import complain, emit, on_stop_signal, wants_colour
 from accmon.cli.sources import filters_of, open_source, why_devices_lack
 from accmon.errors import Failure
 from accmon.formatting.words import plural
@@ -65,25 +65,26 @@ def _actions_of(options: Namespace) -> list[Action]:
     actions: list[Action] = []
     if options.exec:
         actions.append(ShellAction(options.exec, complain))
-    for number, webhook in enumerate(options.notify or (), 1):
+    if options.notify:
         # Its HTTP client is slow to import.
-        from accmon.output.notify import Notifier
+        from accmon.output.notify import notifiers
 
-        which = f" {number}" if len(options.notify) > 1 else ""
-        actions.append(Notifier(webhook, f"--notify{which} ({webhook.name})", complain))
+        actions += notifiers(options.notify, complain)
     return actions
 
 
 def _watch(source: Source, options: Namespace, actions: Sequence[Action]) -> bool:
     """Until --count is reached or a pipe's reader has left. Returns whether all was printed."""
     left, prints, is_terminal = options.count, True, system.is_terminal(1)
+    colour = wants_colour(options)
     for whole_batch in _batches(source, options):
         batch = list(islice(whole_batch, left))
         notices = [notice_of(*each) for each in batch]
         for action in actions:
             action.submit(notices)
         if prints and batch:
-            lines = map(encode, notices) if options.json else (line_of(*each) for each in batch)
+            texts = (line_of(*each, colour) for each in batch)
+            lines = map(encode, notices) if options.json else texts
             try:
                 emit("".join(f"{line}\n" for line in lines), options.ascii)
             except BrokenPipeError:
@@ -133,6 +134,8 @@ def _batches(source: Source, options: Namespace) -> Iterator[list[tuple[Event, b
                         raise Failure("there is nothing to watch")
                     _announce(source, options, hosts)
         yield batch
+        if hosts and all(each.is_over for each in hosts.values()):
+            return
 
 
 def _may_have_events(snapshot: Snapshot, filters: Filters) -> bool:

@@ -18,6 +18,14 @@ from accmon.system import tasks
 from accmon.system.tasks import Failed, Task
 from accmon.vendors import VENDORS
 
+# By the exit statuses that the client itself gives a task.
+_CAUSES: dict[int | None, str] = {
+    196: "it used more disk space than its project allows",
+    197: "it ran for longer than its project allows",
+    198: "it used more memory than BOINC allows",
+    200: "it was not started before its deadline",
+    201: "its GPU was missing",
+}
 _FINISHED_SECONDS = 60.0
 _LEFT_OUT = "integrated GPU, which `--vendor all` shows"
 
@@ -188,7 +196,7 @@ class Boinc:
             # One that is merely back in the queue has not finished.
             if result is None or status is not None:
                 job = replace(self._listed[key], state="finished", exit_status=status, pid=None)
-                job = replace(job, detail=None, missing={}, remaining_seconds=None)
+                job = replace(job, detail=_CAUSES.get(status), missing={}, remaining_seconds=None)
                 job = replace(job, progress_percent=100.0) if status == 0 else job
                 self._finished[key] = now + _FINISHED_SECONDS, job
         self._listed = on_gpu

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from accmon.collector.boinc import Boinc
 from accmon.collector.naming import Found, JobNamer
 from accmon.collector.processes import ProcessTracker, TrackedProcess, shortened
+from accmon.collector.runs import OwnRuns
 from accmon.collector.vendors import Listing
 from accmon.model.metrics import Missing, with_readings, with_reason
 from accmon.model.settings import Settings
@@ -47,6 +48,8 @@ class WorkloadReader:
         self._ended: set[int] = set()
         earlier = settings.earlier
         self._last = Workload(earlier.processes, earlier.jobs) if earlier else Workload()
+        is_monitor = not (settings.once or settings.followed or settings.chooser)
+        self._runs = OwnRuns(self._last.jobs) if is_monitor else None
 
     def read(self, listing: Listing) -> Workload:
         self.boinc.poll()
@@ -58,7 +61,8 @@ class WorkloadReader:
         if isinstance(outcome, Failed):
             outcome = self._from_memory([*listing.rows, *self._unlisted(listing)], outcome)
         self._last = outcome
-        return replace(outcome, processes=_with_short_commands(outcome.processes))
+        jobs = self._runs.with_ends(outcome.jobs) if self._runs else outcome.jobs
+        return replace(outcome, processes=_with_short_commands(outcome.processes), jobs=jobs)
 
     def _describe_all(self, listing: Listing) -> Workload:
         found = self._find_processes(listing)

@@ -148,6 +148,13 @@ class Notifier(Action):
         self._note_finished(len(events))
 
 
+def notifiers(webhooks: Sequence[Webhook], complain: Callable[[str], None]) -> list[Notifier]:
+    """Each has a name for messages, which must not hold its URL."""
+    numbers = [f" {n}" if len(webhooks) > 1 else "" for n in range(1, len(webhooks) + 1)]
+    pairs = zip(webhooks, numbers, strict=True)
+    return [Notifier(each, f"--notify{number} ({each.name})", complain) for each, number in pairs]
+
+
 def _new_backoff(clock: Clock) -> Backoff:
     return Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, clock.now)
 

@@ -57,7 +57,7 @@ class Webhook(Struct, frozen=True):
         if self.service == "ntfy":
             text, positions = _ntfy_digest(notices, list(all_lines), counts_rest)
             told = sorted((notices[n] for n in positions), key=lambda each: not each.is_urgent)
-            kinds = dict.fromkeys(each.kind.replace("_", " ") for each in told)
+            kinds = dict.fromkeys(each.subject for each in told)
             headers |= {
                 "Content-Type": "text/plain; charset=utf-8",
                 "Title": f"accmon: {', '.join(kinds)}",
@@ -158,7 +158,7 @@ def _ntfy_digest(
     settled = {position for last in chosen for position in groups[last]}
     rest = [n for n, each in enumerate(notices) if n not in settled and not each.is_urgent]
     if counts_rest and rest:
-        counts = Counter(notices[n].kind.replace("_", " ") for n in rest)
+        counts = Counter(notices[n].subject for n in rest)
         text.append("Also: " + ", ".join(f"{count} {kind}" for kind, count in counts.items()))
         settled.update(rest)
     return "\n".join(text), sorted(settled)

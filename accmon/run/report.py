@@ -15,7 +15,7 @@ from accmon.model.wire import encode
 from accmon.system.whole_file import is_stream, may_replace, write_whole
 
 if TYPE_CHECKING:
-    from accmon.accounts.job import JobAccount
+    from accmon.run.tracker import TrackedJob
 
 # After a warning the file is rewritten this often, and whenever its verdict or peak changes.
 _REWRITE_SECONDS = 10.0
@@ -41,32 +41,32 @@ class ReportFile:
         """From now on `refresh` writes it, since we may be killed before the command ends."""
         self._is_warned, self._rewrite_at = True, 0.0
 
-    def refresh(self, account_so_far: Callable[[], "JobAccount"]) -> None:
+    def refresh(self, so_far: Callable[[], "TrackedJob"]) -> None:
         with self._writing:
             # A pipe takes one report, the last.
             if not self._is_warned or self._is_final or is_stream(self._target):
                 return
-            account = account_so_far()
-            state = account.verdict, account.peak_memory_bytes
+            job = so_far()
+            state = job.account.verdict, job.account.peak_memory_bytes
             if state != self._written or time.monotonic() >= self._rewrite_at:
                 self._written, self._rewrite_at = state, time.monotonic() + _REWRITE_SECONDS
                 try:
-                    self._write(account)
+                    self._write(job)
                 except OSError as error:
                     log.exception("writing the report early", error)
 
-    def finish(self, account: "JobAccount") -> None:
+    def finish(self, job: "TrackedJob") -> None:
         """Raises Failure."""
         with self._writing:
             self._is_final = True
             try:
-                self._write(account)
+                self._write(job)
             except OSError as error:
                 cause = error.strerror
                 raise Failure(f"cannot write the report to {self._path}: {cause}") from None
 
-    def _write(self, account: "JobAccount") -> None:
-        report = encode({"schema": SCHEMA} | account.summary())
+    def _write(self, job: "TrackedJob") -> None:
+        report = encode({"schema": SCHEMA} | job.record())
         write_whole(self._target, f"{report}\n".encode(), _is_report)
 
 

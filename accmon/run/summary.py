@@ -1,8 +1,11 @@
 """The few lines that `accmon run` prints when its command has ended."""
 
+from collections.abc import Mapping
+
 from accmon.accounts import verdicts
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount, JobOnDevice
+from accmon.accounts.limit import wording as limit_words
 from accmon.accounts.profile import Profile
 from accmon.formatting import units
 from accmon.formatting.text import wrap
@@ -22,13 +25,14 @@ def summary(
     profile: Profile,
     started: float,
     problem: str | None,
+    notes: Mapping[str, str | None],
 ) -> str:
-    """`problem` is what kept the command from being watched."""
+    """`problem` is what kept the command from being watched. `notes`, by label, come first."""
     row = JobRow(account, False, "", accounts)
     lived = account.duration_seconds
-    facts = [
-        ("time", f"{units.duration(lived)}, watched for {units.duration(account.watched_seconds)}")
-    ]
+    facts = [(label, _indented(text)) for label, text in notes.items() if text]
+    watched = units.duration(account.watched_seconds)
+    facts.append(("time", f"{units.duration(lived)}, watched for {watched}"))
     if account.opened:
         cells = max(min(_SPARKLINE_CELLS, account.ticks, int(2 * lived)), 1)
         graph = units.sparkline(profile.columns(started, started + lived, cells)).rstrip()
@@ -41,12 +45,17 @@ def summary(
                 "none seen" if first_use is None else f"after {units.duration(first_use)}",
             ),
             ("utilisation", f"mean {mean}, peak {peak}  {graph}".rstrip()),
+            *_how_well(account),
             *device_lines(account, accounts),
             ("energy", energy_of(account.joules, account.joules_estimated) + estimate),
             _throttling(account),
         ]
     if why := verdicts.why_unknown(account):
-        facts.append(("why", _indented(problem or why)))
+        if account.job.exit_status:
+            # The first line then has no verdict, and "why" would seem to be about the failure.
+            facts.append(("GPU use", _indented(f"cannot tell: {problem or why}")))
+        else:
+            facts.append(("why", _indented(problem or why)))
     for finding in account.findings:
         after = units.duration(max(epoch(finding.since) - started, 0))
         facts.append(("finding", _indented(f"{finding.kind}, from {after} in. {finding.summary}")))
@@ -77,6 +86,25 @@ def device_lines(account: JobAccount, accounts: HostAccounts) -> list[tuple[str,
         else:
             text = "given to it, and not seen in use"
         lines.append((clean(device.label), text))
+    return lines
+
+
+def _how_well(account: JobAccount) -> list[tuple[str, str]]:
+    """Utilisation reads 100% for a chip that is nearly empty, too."""
+    uses = {
+        "compute": account.compute_mean_percent,
+        "memory bandwidth": account.bandwidth_mean_percent,
+    }
+    known = [f"{name} {units.percent(mean)}" for name, mean in uses.items() if mean is not None]
+    lines = [("chip in use", ", ".join(known))] if known else []
+    if account.main_limit:
+        limit, percent = account.main_limit
+        text = f"{limit_words.in_words(limit)}, {units.percent(percent)} of the time"
+        if limit == "unknown":
+            text = "cannot tell; `accmon why` looks closer while a job runs"
+        elif limit in limit_words.HEALTHY_LIMITS:
+            text += "; nothing is wrong"
+        lines.append(("limit", _indented(text)))
     return lines
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -18,12 +19,15 @@ from accmon.accounts.profile import Profile
 from accmon.accounts.verdicts import why_unknown
 from accmon.errors import Failure
 from accmon.formatting import units
+from accmon.formatting.words import named
 from accmon.model.filters import Filters
 from accmon.model.job_report import JobReport
+from accmon.model.outcome import outcome_of
 from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Snapshot
 from accmon.model.times import instant
 from accmon.output.wording import why_no_device
+from accmon.run.causes import Evidence
 from accmon.run.summary import summary, why_none_was_read
 from accmon.sources.local import LocalSource
 
@@ -43,14 +47,38 @@ class TrackedJob(Struct):
 
     account: JobAccount
     # The newest snapshot, from before the filters.
-    latest: Snapshot | None
+    latest: Snapshot | None = None
     # Why the watching ended early.
-    failure: str | None
+    failure: str | None = None
     # Why some of the job's work may have been missed.
-    unwatched: str | None
+    unwatched: str | None = None
+    # The likely cause of the command's failure.
+    cause: str | None = None
+
+    @classmethod
+    def never_watched(cls, job: Job, started: float, seconds: float) -> "TrackedJob":
+        return cls(JobAccount(_as_ours(job, started), started, started + seconds, age=seconds))
+
+    @property
+    def misplaced(self) -> str | None:
+        """Says so where it has opened a device that it was not given."""
+        given, used = self.account.job.assigned_devices, self.account.devices
+        devices = self.latest.devices if self.latest and given else ()
+        others = named(each for each in devices if each.id in used and each.id not in (given or ()))
+        own = named(each for each in devices if each.id in (given or ()))
+        return f"was given {own}, but ran on {others}" if own and others else None
+
+    def record(self) -> dict[str, Any]:
+        """As `--report` has it. After a failure, `detail` would be taken for its cause."""
+        job = self.account.job
+        detail = "; ".join(filter(None, (self.cause, self.misplaced)))
+        return self.account.summary() | {
+            "detail": detail or (None if job.exit_status else job.detail)
+        }
 
     def as_report(self) -> JobReport:
-        job = msgspec.convert(msgspec.to_builtins(self.account.summary()), JobReport)
+        """As `track` gives it."""
+        job = msgspec.convert(msgspec.to_builtins(self.record()), JobReport)
         if self.latest and not self.latest.devices:
             return replace(job, detail=" ".join(map(str.strip, why_no_device(self.latest))))
         detail = self.failure or job.detail or self.unwatched or why_unknown(self.account)
@@ -67,14 +95,17 @@ class JobTracker:
     def __init__(
         self,
         followed: Followed,
-        name: str,
+        job: Job,
         settings: Settings,
         filters: Filters,
         after_update: Callable[["JobTracker"], None] = lambda _: None,
     ) -> None:
-        """`after_update` is called on the thread. An exception from it ends the watching."""
+        """`job` has the id, the names and the devices that were given.
+
+        `after_update` is called on the thread. An exception from it ends the watching.
+        """
         self._accounts, self._profile = HostAccounts(), Profile()
-        self._pid, self._name, self._filters = followed.leader, name, filters
+        self._pid, self._job, self._filters = followed.leader, job, filters
         self._interval, self._after_update = settings.interval, after_update
         self._is_block = followed.leader == os.getpid()
         self._last_tick_seconds, self._closing_seconds = (
@@ -89,10 +120,11 @@ class JobTracker:
         self._latest: Snapshot | None = None
         self._account: JobAccount | None = None
         self._failure: str | None = None
+        self._evidence = Evidence(followed.started, job.assigned_devices or ())
         self._whole_host = Fleet()
         self._lock = threading.Lock()
         self._asked_at = 0.0
-        self._wants_tick = self._ended = self._is_final = False
+        self._wants_tick = self._ended = self._has_failed = self._is_final = False
         settings = replace(settings, topology=False, followed=followed)
         self._source = LocalSource(settings, "disown" if self._is_block else "fork")
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -123,39 +155,46 @@ class JobTracker:
     def so_far(self) -> TrackedJob:
         return self._job_after(self.seconds)
 
-    def finish(self, seconds: float, status: int | None = None) -> TrackedJob:
+    def finish(
+        self, seconds: float, status: int | None = None, signal: str | None = None
+    ) -> TrackedJob:
         """Stop watching a job that has lasted `seconds`."""
-        self._ended = True
+        self._has_failed, self._ended = bool(status), True
         self._source.interrupt()
         self._thread.join(self._closing_seconds)
         with self._lock:
             self._is_final = True
         job = self._job_after(seconds)
-        job.account.job = replace(job.account.job, state="finished", exit_status=status)
+        ended = replace(job.account.job, state="finished", exit_status=status, exit_signal=signal)
+        job.account.job = ended
+        if outcome_of(ended).is_failure:
+            job.cause = self._evidence.likely_cause(ended, self._started + seconds)
         return job
 
     def summary_of(self, job: TrackedJob) -> str:
         """Only of what `finish` gave, since the thread changes the accounts until then."""
         problem = job.failure or why_none_was_read(job.latest, self._filters) or job.unwatched
-        return summary(job.account, self._accounts, self._profile, self._started, problem)
+        notes = {"cause": job.cause, "wrong GPU": job.misplaced}
+        return summary(job.account, self._accounts, self._profile, self._started, problem, notes)
 
     def _job_after(self, seconds: float) -> TrackedJob:
         """With a copy of the account, for the first `seconds` of a job that is still running."""
         started = self._started
-        unseen = Job("process:unwatched", "process", "", pid=self._pid)
         with self._lock:
-            account = replace(self._account or JobAccount(unseen, started, started + seconds))
+            account = replace(self._account or JobAccount(self._job, started, started + seconds))
         account.age = seconds
         account.watched_seconds = min(account.watched_seconds, seconds)
         unwatched = None
         if account.verdict != "used" and (missed := _unwatched_seconds(account, started, seconds)):
             account.miss(ticks=math.ceil(missed / min(self._interval, _SEARCH_SECONDS)))
             unwatched = f"{units.duration(missed)} of it were not watched"
+        known = self._job
         account.job = replace(
-            account.job,
-            name=self._name,
-            user=system.user_name(system.own_user_id()),
-            started=instant(started),
+            _as_ours(account.job, started),
+            id=known.id,
+            name=known.name,
+            application=known.application,
+            assigned_devices=known.assigned_devices or account.job.assigned_devices,
             state="running",
         )
         return TrackedJob(account, self._latest, self._failure, unwatched)
@@ -170,8 +209,8 @@ class JobTracker:
                 self._after_update(self)
             self._take(0)
             # A command's only work may have come after the last tick. A block's process lives
-            # on, and may now be at its peak.
-            if self._is_block or self._has_seen_no_work:
+            # on, and may now be at its peak. A failure's cause may show only now.
+            if self._is_block or self._has_failed or self._has_seen_no_work:
                 self._take_last_tick()
         except Exception as error:
             log.exception("watching the command", error)
@@ -223,6 +262,7 @@ class JobTracker:
 
     def _add(self, whole: Snapshot) -> None:
         jobs = tuple(job for job in whole.jobs if job.pid == self._pid)
+        self._evidence.add(whole, [job.id for job in jobs])
         if self._is_block:
             jobs = tuple(replace(job, started=instant(self._started)) for job in jobs)
         # Its neighbours' processes stay, which is all that its own account needs of them.
@@ -232,6 +272,10 @@ class JobTracker:
             if (percent := self._accounts.usages[job.id].known_percent) is not None:
                 weight = self._accounts.last_seconds or LONE_SAMPLE_SECONDS
                 self._profile.add(whole.timestamp, weight, percent)
+
+
+def _as_ours(job: Job, started: float) -> Job:
+    return replace(job, user=system.user_name(system.own_user_id()), started=instant(started))
 
 
 def _unwatched_seconds(account: JobAccount, started: float, seconds: float) -> float:

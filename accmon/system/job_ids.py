@@ -1,5 +1,7 @@
 """The id of a job that a process leads, on which every accmon of a machine agrees."""
 
+import os
+
 from accmon import system
 
 _WORD = 1 << 64
@@ -8,6 +10,12 @@ _PRIME_1, _PRIME_2, _PRIME_5 = 11400714785074694791, 14029467366897019727, 28701
 
 def tree_id(pid: int, start_ticks: int) -> str:
     return f"process:{opaque_key(pid, start_ticks)}"
+
+
+def id_of(pid: int) -> str:
+    """For this process or a child of it. A child that has ended already gets an id all the same."""
+    stat = system.stat(pid) or system.stat(os.getpid())
+    return tree_id(pid, stat.start_ticks if stat else 0)
 
 
 def opaque_key(pid: int, start_ticks: int) -> str:

@@ -20,12 +20,13 @@ from accmon import log, system
 from accmon.model import wire
 from accmon.model.job_report import JobReport
 from accmon.model.times import epoch
-from accmon.system.job_ids import tree_id
+from accmon.system.job_ids import id_of, tree_id
 
 # About 250 runs.
 _FULL_BYTES = 512 << 10
 # Containers and cloud machines have a new name each time, and never come back for their files.
 _KEPT_SECONDS = 90 * 86_400
+_END_NOT_SEEN = "its end was not seen: accmon was killed, or the machine went down"
 _FILE_NAME = r"(?s)(.*)\.([0-9]{1,9})\.jsonl"
 
 
@@ -42,23 +43,18 @@ class RememberedRun(Struct, frozen=True):
         """Seconds since 1970. Where its end was not seen, when it was last known to run."""
         return epoch(self.job.started or self.job.first_seen) + self.job.duration_seconds
 
-    def as_of_now(self) -> "RememberedRun":
-        """One whose accmon was killed, or whose machine went down, has ended with no status."""
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it and its command are gone, as after a reboot, with no word of its end."""
         job = self.job
-        if job.state == "finished" or _lives(self.runner_pid, self.runner_id):
-            return self
-        if job.pid and _lives(job.pid, job.id):
-            return self
-        detail = "its end was not seen: accmon was killed, or the machine went down"
-        return replace(self, job=replace(job, state="finished", detail=detail))
+        return not (
+            _lives(self.runner_pid, self.runner_id) or (job.pid and _lives(job.pid, job.id))
+        )
 
 
 def remember(job: JobReport, command: str) -> None:
     """Adds this process's run, or a later state of it. Raises OSError."""
-    own = system.stat(os.getpid())
-    run = RememberedRun(
-        job, command, os.getpid(), tree_id(os.getpid(), own.start_ticks if own else 0)
-    )
+    run = RememberedRun(job, command, os.getpid(), id_of(os.getpid()))
     os.makedirs(_folder(), 0o700, exist_ok=True)
     number = max(_numbers(), default=0)
     with suppress(FileNotFoundError):
@@ -75,19 +71,33 @@ def remember(job: JobReport, command: str) -> None:
 
 def runs() -> list[RememberedRun]:
     """The user's on this host, in the order of their starts. Raises OSError."""
-    latest = {run.runner_id: run for run in Reader().new_runs()}
-    return sorted((run.as_of_now() for run in latest.values()), key=lambda r: r.job.started or "")
+    return sorted(Reader().news(), key=lambda run: run.job.started or "")
 
 
 class Reader:
-    """Gives each line once."""
+    """Follows the files as they grow."""
 
     def __init__(self) -> None:
+        # By `runner_id`.
+        self.running: dict[str, RememberedRun] = {}
         # By each file's number, how much of it has been read.
         self._offsets: dict[int, int] = {}
 
-    def new_runs(self) -> Iterator[RememberedRun]:
-        """Raises OSError."""
+    def news(self) -> list[RememberedRun]:
+        """The runs that have started or ended since the last call. Raises OSError."""
+        news = {run.runner_id: run for run in self._new_lines()}
+        unended = (run for run in (self.running | news).values() if run.job.state != "finished")
+        if cut_off := [run for run in unended if run.is_cut_off]:
+            for run in cut_off:
+                job = replace(run.job, state="finished", detail=_END_NOT_SEEN)
+                news[run.runner_id] = replace(run, job=job)
+            # It may have written its end just before it went.
+            news |= {run.runner_id: run for run in self._new_lines()}
+        known = (self.running | news).items()
+        self.running = {id: run for id, run in known if run.job.state != "finished"}
+        return list(news.values())
+
+    def _new_lines(self) -> Iterator[RememberedRun]:
         self._offsets = {number: self._offsets.get(number, 0) for number in _numbers()}
         for number in self._offsets:
             with suppress(FileNotFoundError):
