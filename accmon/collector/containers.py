@@ -8,11 +8,11 @@ from itertools import pairwise
 import msgspec
 from msgspec.structs import replace
 
-from accmon.collector import trees
 from accmon.collector.cgroups import Origin, origin_of
 from accmon.collector.processes import TrackedProcess
 from accmon.model.snapshot import Job
 from accmon.system.files import list_directory, read_system, read_text, system_path
+from accmon.system.job_ids import opaque_key
 
 _MAX_BYTES = 4 << 20
 _PODMAN_LIST = "containers/storage/overlay-containers/containers.json"
@@ -44,7 +44,7 @@ def _job_without_cgroup(process: TrackedProcess) -> Job | None:
         return None
     top = [process, *process.ancestors][process.ancestors.index(monitor)]
     ids = (word for word in monitor.arguments if re.fullmatch("[0-9a-f]{64}", word))
-    key = next(ids, None) or trees.opaque_key(top.stat.pid, top.stat.start_ticks)
+    key = next(ids, None) or opaque_key(top.stat.pid, top.stat.start_ticks)
     id, name = f"container:{key[:12]}", _name_from(monitor) or key[:12]
     return Job(id, "container", name, user=process.user, pid=top.stat.pid, started=top.started)
 

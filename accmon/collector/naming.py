@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from accmon import system
 from accmon.accounts.load import CLEAR_WORK_PERCENT
-from accmon.collector import attribution, containers, trees
+from accmon.collector import attribution, containers, servers, trees
 from accmon.collector.allocations import Allocations
 from accmon.collector.boinc import BoincTask
 from accmon.collector.cgroups import origin_of
@@ -18,6 +18,8 @@ from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process
 from accmon.model.times import instant
 from accmon.system.claims import ClaimOwner, Claims
+from accmon.system.job_ids import opaque_key, tree_id
+from accmon.system.run_arguments import run_arguments
 
 _LONGEST_NAME = 256
 _UNSEEN = "its command has left processes running, is in another container, or is hidden"
@@ -62,6 +64,7 @@ class JobNamer:
         # `accmon run` reports only its own command, so it looks for no other job.
         self._allocations = Allocations(processes, looks_for_all=not settings.followed)
         self._command_doubts = attribution.CommandDoubts()
+        self._servers = servers.ServerNamer()
         # Jobs of the last tick, so that each is described once and keeps its description.
         self._jobs: dict[str, Job] = {}
         # Those of them that were described before every command line had been read.
@@ -88,6 +91,7 @@ class JobNamer:
         self._jobs = {id: _placed(job, places, listing.devices) for id, job in jobs.items()}
 
         jobs = _with_claims(_with_user_names(self._jobs, found), declared, found)
+        jobs = self._servers.apply(jobs, _computing(found, job_ids))
         return Naming(job_ids, list(jobs.values()), self._allocations.perhaps_given, choosers_job)
 
     # The jobs that somebody has declared
@@ -126,7 +130,7 @@ class JobNamer:
     ) -> None:
         given = (tuple(ids) for owner, ids in claims.items() if self._process_of(owner))
         job = Job(
-            _tree_id(followed.leader, 0),
+            tree_id(followed.leader, 0),
             "process",
             "run",
             pid=followed.leader,
@@ -140,7 +144,7 @@ class JobNamer:
     ) -> None:
         if (process := self._process_of(owner)) is None:
             if not self._processes.ended_among([owner.pid]):
-                id = f"process:claim-{trees.opaque_key(owner.pid, owner.start_ticks)}"
+                id = f"process:claim-{opaque_key(owner.pid, owner.start_ticks)}"
                 job = Job(id, "process", "accmon run", assigned_devices=given)
                 declared.claims_unseen.append(attribution.unjudged(job, "gone", _UNSEEN))
             return
@@ -199,7 +203,7 @@ class JobNamer:
         for id in self._delegating - jobs.keys():
             job = self._jobs.get(id)
             leader = job and job.pid and self._processes.get(job.pid)
-            if job and leader and id == _tree_id(leader.stat.pid, leader.stat.start_ticks):
+            if job and leader and id == tree_id(leader.stat.pid, leader.stat.start_ticks):
                 resting[id] = job
         on_devices = {row.pid for row, _ in found}
         leaderless = (job for job in jobs.values() if job.pid not in on_devices)
@@ -250,14 +254,12 @@ class JobNamer:
         return {job.id: with_doubt(job) for job in unseen}
 
 
-def _tree_id(pid: int, start_ticks: int) -> str:
-    return f"process:{trees.opaque_key(pid, start_ticks)}"
-
-
 def _led_by(leader: TrackedProcess) -> Job:
-    pid, name = leader.stat.pid, shortened(trees.title(leader), _LONGEST_NAME)
-    id = _tree_id(pid, leader.stat.start_ticks)
-    return Job(id, "process", name, user=leader.user, pid=pid, started=leader.started)
+    run = run_arguments(leader.ancestors[0].arguments) if leader.ancestors else None
+    given = shortened(run.name, _LONGEST_NAME) if run and run.name else None
+    pid, name = leader.stat.pid, given or shortened(trees.title(leader), _LONGEST_NAME)
+    id = tree_id(pid, leader.stat.start_ticks)
+    return Job(id, "process", name, None, given, leader.user, pid, leader.started)
 
 
 def _declared_job_of(process: TrackedProcess, declared: _Declared) -> Job | None:
@@ -319,6 +321,14 @@ def _places(found: Found, job_ids: Sequence[str | None]) -> _Places:
         if id:
             places.setdefault(id, {})[row.device] = None
     return places
+
+
+def _computing(found: Found, job_ids: Sequence[str | None]) -> dict[str, list[TrackedProcess]]:
+    processes: dict[str, list[TrackedProcess]] = {}
+    for (row, process), id in zip(found, job_ids, strict=True):
+        if id and process and row.type != "G":
+            processes.setdefault(id, []).append(process)
+    return processes
 
 
 def _placed(job: Job, places: _Places, devices: Sequence[Device]) -> Job:

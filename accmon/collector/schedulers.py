@@ -19,6 +19,7 @@ from accmon.model import secrets
 from accmon.model.snapshot import Job, JobKind
 from accmon.system import tasks
 from accmon.system.files import read_text
+from accmon.system.job_ids import opaque_key
 from accmon.system.tasks import Failed
 
 MAX_GPUS = 256
@@ -125,7 +126,7 @@ def _job(
 
 def _key_of(process: TrackedProcess) -> str:
     """For a job whose number this user cannot learn."""
-    return trees.opaque_key(process.stat.pid, process.stat.start_ticks)
+    return opaque_key(process.stat.pid, process.stat.start_ticks)
 
 
 def _read_job_file(path: str | None) -> str:

@@ -7,29 +7,14 @@ busy one, and that is worse than listing two workers apart.
 import os
 import re
 from collections.abc import Container
-from itertools import pairwise
 
-from accmon import system
+from accmon.collector import servers
 from accmon.collector.processes import RANK_VARIABLES, TrackedProcess
 from accmon.model import secrets
+from accmon.system.job_names import LAUNCHERS, engine_of, is_named_like_a_launcher, job_name
+from accmon.system.run_arguments import run_arguments
 
-_LAUNCHERS = frozenset(
-    {
-        *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"),
-        *("deepspeed", "deepspeed.launcher.launch", "horovodrun", "paddle.distributed.launch"),
-        *("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "orted", "prterun", "prted"),
-        *("hydra_pmi_proxy", "ollama"),
-    }
-)
-# An inference server's program, or the package of its module.
-_SERVERS = frozenset(
-    {
-        *("vllm", "sglang", "lmdeploy", "aphrodite", "trtllm-serve", "tritonserver"),
-        *("text-generation-launcher", "llama-server"),
-    }
-)
-_OTHER_SERVICES = ("ollama", "raylet", "nvidia-cuda-mps-server")
-_MODEL_OPTIONS = ("--served-model-name", "--model", "--model-path", "--model-id", "serve")
+_OTHER_SERVICES = ("raylet", "nvidia-cuda-mps-server")
 _SHELLS = frozenset(
     {
         *("sh", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "ash"),
@@ -48,8 +33,6 @@ _HOSTS = frozenset(
     }
 )
 _HOST_PREFIXES = ("systemd-", "sshd-", "sshd:", "tmux:", "screen-4", "jupyter-", "jupyterhub")
-_WORD = 1 << 64
-_PRIME_1, _PRIME_2, _PRIME_5 = 11400714785074694791, 14029467366897019727, 2870177450012600261
 
 
 def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProcess:
@@ -58,11 +41,14 @@ def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProc
     ranked = any(name in process.variables for name in RANK_VARIABLES) or any(
         word.startswith(("--local-rank", "--local_rank")) for word in process.arguments
     )
-    child = process
+    child, is_in_run = process, False
     for parent in process.ancestors:
+        # The command of the nearest `accmon run` is one job, as it is in that run's summary.
+        if not is_in_run and run_arguments(parent.arguments):
+            leader, ranked, is_in_run = child, False, True
         # A script may start several servers, and each of those is a job.
         launches = _is_launcher(parent) or (
-            _is_named_like_a_launcher(parent) and not _server(leader)
+            is_named_like_a_launcher(parent.program) and not engine_of(leader.program)
         )
         if parent.uid != process.uid or (parent.stat.pid == 1 and not launches):
             break
@@ -77,57 +63,19 @@ def leader_of(process: TrackedProcess, computing: Container[int]) -> TrackedProc
         ):
             leader, ranked = parent, False
         child = parent
-    return leader
+    return process if servers.runs_one_model(process) and not is_in_run else leader
 
 
 def title(leader: TrackedProcess) -> str:
-    name = leader.program or secrets.hide(leader.stat.name)
-    if server := _server(leader):
-        return f"{server} {_model(leader.arguments)}".rstrip()
-    if notebook := _notebook(leader):
-        return notebook
-    script = next((word for word in leader.arguments[1:] if word.endswith(".py")), None)
-    launches = _is_launcher(leader) or _is_named_like_a_launcher(leader)
-    if launches and script and os.path.basename(script) != name:
-        return f"{name} {os.path.basename(script)}"
-    return name
+    return _notebook(leader) or job_name(leader.arguments) or secrets.hide(leader.stat.name)
 
 
 def serves_others(process: TrackedProcess) -> bool:
     """Whether it belongs to a program that works on request: an inference server, Ray or MPS."""
     return any(
-        _server(each) or each.program in _OTHER_SERVICES for each in (process, *process.ancestors)
+        engine_of(each.program) or each.program in _OTHER_SERVICES
+        for each in (process, *process.ancestors)
     )
-
-
-def opaque_key(pid: int, start_ticks: int) -> str:
-    """The same in every collector, and opaque: it is a Prometheus label, and a pid must not be."""
-    return f"{_stable_hash(system.boot_id(), pid, start_ticks) & 0xFFFFFFFFFFFF:012x}"
-
-
-def _stable_hash(*numbers: int) -> int:
-    """Rounds of xxHash, as in 64-bit CPython's hash of a tuple, which Python may change.
-
-    Recordings hold ids that were made so, and a job must keep its id across an upgrade.
-    """
-    state = _PRIME_5
-    for number in numbers:
-        state = (state + number * _PRIME_2) % _WORD
-        state = ((state << 31 | state >> 33) * _PRIME_1) % _WORD
-    return (state + (len(numbers) ^ _PRIME_5 ^ 3527539)) % _WORD
-
-
-def _server(process: TrackedProcess) -> str | None:
-    name = process.program
-    package = name.partition(".")[0]
-    return package if package in _SERVERS and not name.endswith(".py") else None
-
-
-def _model(arguments: list[str]) -> str:
-    words = [part for word in arguments for part in word.split("=", 1)]
-    values = {option: value for option, value in pairwise(words) if not value.startswith("-")}
-    model = next(filter(None, map(values.get, _MODEL_OPTIONS)), "")
-    return os.path.basename(model.rstrip("/"))
 
 
 def _notebook(process: TrackedProcess) -> str | None:
@@ -143,12 +91,7 @@ def _notebook(process: TrackedProcess) -> str | None:
 
 
 def _is_launcher(process: TrackedProcess) -> bool:
-    return process.program in _LAUNCHERS or _server(process) is not None
-
-
-def _is_named_like_a_launcher(process: TrackedProcess) -> bool:
-    name = process.program
-    return name.endswith(".py") and "launch" in name
+    return process.program in LAUNCHERS or engine_of(process.program) is not None
 
 
 def _is_host(process: TrackedProcess) -> bool:

@@ -33,7 +33,10 @@ _LLAMA_MODEL_OPTIONS = (
     *("--alias", "-a", "--model", "-m", "--hf-repo", "-hf", "-hfr"),
     *("--model-url", "-mu", "--docker-repo", "-dr"),
 )
-_TRTLLM_SUBCOMMANDS = ("serve", "disaggregated", "disaggregated_mpi_worker", "mm_embedding_serve")
+_TRTLLM_SUBCOMMANDS = (
+    *("serve", "embeddings", "mm_embedding_serve"),
+    *("disaggregated", "disaggregated_mpi_worker"),
+)
 LLAMA_MODEL_VARIABLES = ("LLAMA_ARG_ALIAS", "LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO")
 
 
@@ -64,6 +67,8 @@ def server_of(words: Sequence[str]) -> str | None:
     if not (engine := engine_of(program)):
         return None
     mode = program.partition(".")[2] or next(iter(arguments_of(words)), "")
+    if engine == "ollama":
+        return engine if mode in ("serve", "start", "runner") else None
     return None if re.search(_OFFLINE, mode) else engine
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from accmon.collector import trees
+from accmon.system import job_ids
 from tests.machine import SLEEP, descendants
 from tests.recording.test_compatibility import (
     released,  # noqa: F401
@@ -95,10 +95,10 @@ def test_a_command_line_that_comes_late_still_names_the_job(machine, driver, slo
 
 
 def test_a_jobs_id_is_what_recordings_of_earlier_releases_hold(monkeypatch):
-    monkeypatch.setattr(trees.system, "boot_id", lambda: 0x5EED1234)
-    assert trees.opaque_key(4242, 987654) == "d8e9f903b0a0"
-    monkeypatch.setattr(trees.system, "boot_id", lambda: 0)
-    assert trees.opaque_key(1, 0) == "9412fb907f06"
+    monkeypatch.setattr(job_ids.system, "boot_id", lambda: 0x5EED1234)
+    assert job_ids.opaque_key(4242, 987654) == "d8e9f903b0a0"
+    monkeypatch.setattr(job_ids.system, "boot_id", lambda: 0)
+    assert job_ids.opaque_key(1, 0) == "9412fb907f06"
 
 
 def script(machine, name, code):
