@@ -1,0 +1,200 @@
+"""Samples Python stacks with py-spy, which here never pauses a process and reads no variable."""
+
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from accmon import log, system
+from accmon.system.programs import Program
+from accmon.why.processes import Traits
+from accmon.why.stacks import Frame, Thread
+
+# A hundred samples give a share to within 5 points, and each costs about a millisecond of a core.
+_SAMPLES_OF_A_PROCESS = 100
+_FASTEST_HERTZ = 25
+_MOST_SAMPLES_A_SECOND = 300
+# For it to write its file. On Windows it cannot be interrupted, and stops when it has counted
+# enough of its randomly spaced ticks.
+_WRITING_SECONDS = 5.0 if sys.platform == "win32" else 1.0
+_THREAD_TITLE = re.compile(r'Process ([0-9]+) Thread (\S+)(?: "(.*)")?', re.S)
+
+
+class NoStacks(NamedTuple):
+    # As a reason in `missing`.
+    reason: str
+    # Why, and what would work.
+    text: str
+
+
+class Runner(Protocol):
+    """What runs py-spy: a `Sibling`, or the `Ancestor` of a command that we have started."""
+
+    def become(self, words: Sequence[str]) -> None: ...
+    def send_signal(self, number: int) -> None: ...
+    def ends_within(self, seconds: float) -> bool: ...
+
+
+class Sibling:
+    def become(self, words: Sequence[str]) -> None:
+        self._program = Program(words, {}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def send_signal(self, number: int) -> None:
+        self._program.send_signal(number)
+
+    def ends_within(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._program.wait(seconds)
+        return self._program.returncode is not None
+
+
+class _Profile(Struct):
+    name: str
+    # Indices of frames, the outermost first.
+    samples: list[tuple[int, ...]]
+
+
+class _Shared(Struct):
+    frames: list[Frame]
+
+
+class _Speedscope(Struct):
+    profiles: list[_Profile]
+    shared: _Shared
+
+
+class Sampler:
+    """One py-spy for each root and all below it. Call `close` in any case."""
+
+    def __init__(self) -> None:
+        self.problem: NoStacks | None = None
+        self._runs: list[tuple[Runner, str]] = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def start(self, roots: Sequence[tuple[Runner, int]], seconds: float, processes: int) -> None:
+        if not (program := _py_spy()):
+            self.problem = NoStacks("unsupported", "py-spy is not installed: pip install py-spy")
+            return
+        most = min(_FASTEST_HERTZ, _MOST_SAMPLES_A_SECOND / max(processes, 1))
+        hertz = math.ceil(min(_SAMPLES_OF_A_PROCESS / seconds, most))
+        duration = math.ceil(seconds if sys.platform == "win32" else 2 * seconds + 5)
+        options = "--nonblocking --idle --subprocesses --threads --full-filenames -f speedscope"
+        words = [program, "record", *options.split(), f"--rate={hertz}", f"--duration={duration}"]
+        try:
+            # Only we may enter it. The file holds command lines.
+            self._folder = tempfile.TemporaryDirectory(prefix="accmon-", ignore_cleanup_errors=True)
+            for runner, pid in roots:
+                path = os.path.join(self._folder.name, f"{pid}.json")
+                runner.become([*words, f"--pid={pid}", f"--output={path}"])
+                self._runs.append((runner, path))
+        except OSError as error:
+            log.exception("starting py-spy", error)
+            self.problem = NoStacks("error", f"py-spy cannot be started: {error.strerror}")
+
+    def stop(self) -> None:
+        """It writes what it has on SIGINT alone."""
+        self._stopped_at = time.monotonic()
+        if sys.platform != "win32":
+            for runner, _ in self._runs:
+                runner.send_signal(signal.SIGINT)
+
+    def threads(self) -> dict[int, list[Thread]]:
+        """After `stop`, by pid. py-spy leaves out, in silence, a process that it cannot read."""
+        found: dict[int, list[Thread]] = {}
+        for runner, path in self._runs:
+            if not runner.ends_within(self._stopped_at + _WRITING_SECONDS - time.monotonic()):
+                self.problem = NoStacks("timeout", "py-spy did not answer in time")
+            elif os.path.exists(path):
+                try:
+                    with open(path, "rb") as file:
+                        found |= parse(file.read())
+                except (OSError, ValueError) as error:
+                    log.exception("reading py-spy's file", error)
+                    self.problem = NoStacks("error", "py-spy's file cannot be read")
+        return found
+
+    def close(self) -> None:
+        for runner, _ in self._runs:
+            # In an `Ancestor`, most signals are blocked.
+            runner.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+            runner.ends_within(0.1)
+        if self._folder:
+            self._folder.cleanup()
+
+
+def parse(data: bytes) -> dict[int, list[Thread]]:
+    """Raises ValueError."""
+    file = msgspec.json.decode(data.decode(errors="replace"), type=_Speedscope)
+    # Those without a file stand for the process and the thread.
+    frames = {index: frame for index, frame in enumerate(file.shared.frames) if frame.file}
+    found: dict[int, list[Thread]] = {}
+    for profile in file.profiles:
+        if (title := _THREAD_TITLE.fullmatch(profile.name)) and profile.samples:
+            samples = Counter[tuple[Frame, ...]]()
+            for indices, count in Counter(profile.samples).items():
+                samples[tuple(frames[each] for each in indices if each in frames)] += count
+            is_main = title[3] == "MainThread" or title[1] == title[2]
+            found.setdefault(int(title[1]), []).append(Thread(is_main, samples))
+    return found
+
+
+def _py_spy() -> str | None:
+    """Under pipx it is not on PATH, and after `pip install --user` not beside Python either."""
+    schemes = sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")
+    name = "py-spy.exe" if sys.platform == "win32" else "py-spy"
+    paths = (os.path.join(sysconfig.get_path("scripts", scheme), name) for scheme in schemes)
+    return next(filter(os.path.isfile, paths), None) or system.find_program("py-spy")
+
+
+def refusal(pid: int) -> NoStacks | None:
+    """Why the system keeps its memory from us, where that can be told without trying."""
+    if sys.platform != "linux" or not system.IS_LINUX:
+        return None
+    from accmon.system.linux import scheduling
+
+    if scheduling.may_read_memory(pid):
+        return None
+    scope = scheduling.ptrace_scope()
+    if scope >= 3:
+        text = f"this kernel lets nobody read a process (ptrace_scope={scope})"
+    elif system.own_user_id() == 0:
+        text = "root may not read it here. A container needs --cap-add SYS_PTRACE"
+    elif system.user_id(pid) != system.own_user_id():
+        text = f"it is another user's. Its owner can run this, or: {_with_sudo(pid)}"
+    elif scope == 1:
+        text = (
+            "this kernel lets only its parents read a process (ptrace_scope=1). "
+            f"Start it with `accmon why -- COMMAND`, or run: {_with_sudo(pid)}"
+        )
+    else:
+        text = f"only root may read it here: {_with_sudo(pid)}"
+    return NoStacks("denied", text)
+
+
+def why_unread(pid: int, traits: Traits) -> NoStacks:
+    """For a process that py-spy has left out, although nothing was seen to refuse it."""
+    if traits.is_python is False:
+        return NoStacks("unsupported", "it is no Python program. A native profiler would show them")
+    if system.stat(pid) is None:
+        return NoStacks("gone", "it has ended")
+    if system.IS_MACOS and system.own_user_id() != 0:
+        return NoStacks("denied", f"macOS lets only root read a process: {_with_sudo(pid)}")
+    text = "py-spy cannot read it, as with a free-threaded or very new Python. Upgrade py-spy"
+    return NoStacks("unsupported", text)
+
+
+def _with_sudo(pid: int) -> str:
+    """sudo has a PATH of its own."""
+    return f'sudo "$(command -v accmon)" why {pid}'

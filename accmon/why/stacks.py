@@ -1,0 +1,212 @@
+"""What sampled stacks show: the user's own lines, the calls that wait, and the odd rank. No I/O."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from accmon.accounts.limit.readings import MainStack
+
+
+class Frame(Struct, frozen=True):
+    # With its class, from Python 3.11 on.
+    name: str
+    file: str | None = None
+    line: int | None = None
+
+
+# The outermost frame first.
+Stack = tuple[Frame, ...]
+
+
+class Thread(NamedTuple):
+    is_main: bool
+    samples: Counter[Stack]
+
+
+class Share(NamedTuple):
+    """A line, the share of a group's time in or under it, and the processes that were there."""
+
+    frame: Frame
+    percent: float
+    pids: tuple[int, ...]
+
+
+class Parting(NamedTuple):
+    """Most ranks stay at one line, and the odd ones are elsewhere."""
+
+    frame: Frame
+    # The collective that they are in there, if any.
+    call: str | None
+    together: list[int]
+    # By the line where they mostly are.
+    odd: dict[Frame | None, list[int]]
+
+
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STANDARD = re.compile(r"/lib(64)?/python3\.[0-9]+t?/|/Lib/|^<frozen ")
+# Also in a checkout, which is not among the installed packages.
+_TORCH = re.compile(r"/torch/(nn|utils|cuda|distributed|autograd|optim|serialization|_\w+)[/.]")
+# What a compiler has written, and the stub that starts an installed program.
+_GENERATED = re.compile(r"^<(?!ipython-|stdin>)|/torchinductor_[^/]*/|/bin/[^/.]+$")
+# The field of MainStack, then a library's file and function. The outermost such call counts.
+_KNOWN_CALLS = (
+    ("loader_percent", r"/torch/utils/data/dataloader\.py|/torchdata/", ".*"),
+    ("save_percent", r"/torch/serialization\.py|/safetensors/", "save(_file|_model)?"),
+    ("save_percent", r"/torch/distributed/checkpoint/", "save(_state_dict)?"),
+    ("collective_percent", r"/torch/distributed/distributed_c10d\.py", ".*"),
+    ("synchronize_percent", r"/torch/|/jax/", "synchronize|block_until_ready"),
+)
+_WAITING_FILES = ("/threading.py", "/selectors.py")
+# A rank stays at a line from this share of its time on, and is elsewhere under the next.
+_STAYS_PERCENT, _ELSEWHERE_PERCENT = 50, 5
+_PARKED_PERCENT = 90
+
+
+class ProcessStacks:
+    """One process's samples."""
+
+    def __init__(self, pid: int, threads: Sequence[Thread]) -> None:
+        """A script that has not imported threading has one thread, and that has no name."""
+        self.pid = pid
+        main = next((each for each in threads if each.is_main), threads[0])
+        self.samples = Counter[Stack]()
+        for stack, count in main.samples.items():
+            self.samples[_without_inherited(stack)] += count
+        self._others = [each for each in threads if each is not main]
+        self.is_worker = any(_is_worker_loop(frame) for stack in self.samples for frame in stack)
+        has_own = any(_is_own(frame.file) for stack in self.samples for frame in stack)
+        # A program that was itself installed has no other lines to show.
+        self._is_shown = _is_own if has_own else _is_outside_torch
+        self.lines = Counter[Frame]()
+        for stack, count in self.samples.items():
+            if frame := self._line_of(stack):
+                self.lines[frame] += count
+
+    def _line_of(self, stack: Stack) -> Frame | None:
+        return next((each for each in reversed(stack) if self._is_shown(each.file)), None)
+
+    def percent_at(self, frame: Frame) -> float:
+        return 100 * self.lines[frame] / self.samples.total()
+
+    def main_stack(self, rank: int | None) -> MainStack:
+        counts = Counter[str]()
+        for stack, count in self.samples.items():
+            if call := _known_call(stack):
+                counts[call[0]] += count
+            elif stack and _is_own(stack[-1].file):
+                counts["own_code_percent"] += count
+        total = self.samples.total()
+        shares = {field: round(100 * count / total, 1) for field, count in counts.items()}
+        return MainStack(self.pid, rank, **shares)
+
+    def collective_at(self, frame: Frame) -> str | None:
+        """The one that it is in for most of its time at that line."""
+        stacks = (each for each, _ in self.samples.most_common() if self._line_of(each) == frame)
+        call = _known_call(next(stacks))
+        return call[1] if call and call[0] == "collective_percent" else None
+
+    def working_thread(self) -> "ProcessStacks | None":
+        """Another thread in the user's code, where the main one only waits for threads."""
+        if not _is_parked(self.samples):
+            return None
+        others = (ProcessStacks(self.pid, [each]) for each in self._others)
+        working = (
+            each for each in others if each._is_shown is _is_own and not _is_parked(each.samples)
+        )
+        return max(working, key=lambda each: each.lines.total(), default=None)
+
+
+def shares_of(group: Sequence[ProcessStacks]) -> list[Share]:
+    """The largest first."""
+    counts, pids = Counter[Frame](), dict[Frame, list[int]]()
+    for process in group:
+        counts += process.lines
+        for frame in process.lines:
+            pids.setdefault(frame, []).append(process.pid)
+    total = sum(each.samples.total() for each in group)
+    return [
+        Share(frame, round(100 * count / total, 1), tuple(sorted(pids[frame])))
+        for frame, count in counts.most_common()
+    ]
+
+
+def parting_of(ranks: Mapping[int, ProcessStacks]) -> Parting | None:
+    """None where they all do the same, or each something else.
+
+    It goes by lines, since NCCL's collectives return at once, and a rank waits at its next sync.
+    """
+    partings = []
+    for frame in dict.fromkeys(frame for each in ranks.values() for frame in each.lines):
+        percents = {pid: each.percent_at(frame) for pid, each in ranks.items()}
+        together = [pid for pid, percent in percents.items() if percent >= _STAYS_PERCENT]
+        elsewhere = [pid for pid, percent in percents.items() if percent < _ELSEWHERE_PERCENT]
+        if together and elsewhere and len(together) + len(elsewhere) == len(ranks):
+            odd: dict[Frame | None, list[int]] = {}
+            for pid in elsewhere:
+                lines = ranks[pid].lines
+                odd.setdefault(max(lines, key=lines.__getitem__, default=None), []).append(pid)
+            call = ranks[together[0]].collective_at(frame)
+            if call or len(together) >= len(elsewhere):
+                partings.append(Parting(frame, call, together, odd))
+    return max(partings, key=lambda each: (len(each.together), bool(each.call)), default=None)
+
+
+def _path(file: str | None) -> str:
+    return (file or "").replace("\\", "/")
+
+
+def _function(frame: Frame) -> str:
+    return frame.name.rpartition(".")[2]
+
+
+@lru_cache(4096)
+def _is_own(file: str | None) -> bool:
+    return not any(each.search(_path(file)) for each in (_INSTALLED, _STANDARD, _TORCH, _GENERATED))
+
+
+@lru_cache(4096)
+def _is_outside_torch(file: str | None) -> bool:
+    path = _path(file)
+    return path == "<string>" or bool(_INSTALLED.search(path) and "-packages/torch/" not in path)
+
+
+@lru_cache(4096)
+def _field_of(frame: Frame) -> str | None:
+    if _is_own(frame.file):
+        return None
+    path, function = _path(frame.file), _function(frame)
+    for field, files, functions in _KNOWN_CALLS:
+        if re.search(files, path) and re.fullmatch(functions, function):
+            return field
+    return None
+
+
+def _known_call(stack: Stack) -> tuple[str, str] | None:
+    """A field of MainStack, and the function's name."""
+    return next(((field, _function(each)) for each in stack if (field := _field_of(each))), None)
+
+
+def _is_worker_loop(frame: Frame) -> bool:
+    return frame.name == "_worker_loop" and not _is_own(frame.file)
+
+
+def _without_inherited(stack: Stack) -> Stack:
+    """A fork keeps its parent's frames, so an idle worker would seem to be at the user's `for`."""
+    for position in reversed(range(len(stack))):
+        frame = stack[position]
+        if _function(frame) == "_bootstrap" and _path(frame.file).endswith("/process.py"):
+            return stack[position:]
+    return stack
+
+
+def _is_parked(samples: Counter[Stack]) -> bool:
+    parked = sum(
+        count
+        for stack, count in samples.items()
+        if stack and _path(stack[-1].file).endswith(_WAITING_FILES) and not _known_call(stack)
+    )
+    return 100 * parked >= _PARKED_PERCENT * samples.total()
