@@ -160,6 +160,42 @@ def only_copies(chance):
     return after_onset(lambda t, n: copying)
 
 
+def computes_rewards(chance):
+    """Reinforcement learning whose CPU phase takes most of the time."""
+    period = chance.uniform(100, 200)
+    return after_onset(lambda t, n: Rank(90, 30) if t % period < 0.2 * period else Rank(0, 12))
+
+
+def lacks_data_steadily(chance):
+    held_back = Rank(chance.uniform(10, 55), loader=SATURATED)
+    return after_onset(lambda t, n: held_back)
+
+
+def trickles(chance):
+    period = chance.uniform(15, 40)
+    return after_onset(lambda t, n: Rank(20 if t % period < 1 else 0))
+
+
+def hangs_from_the_start(chance):
+    spinning = chance.randint(1, 3)
+    return lambda t, n: SPINNING if n < spinning else RESTING
+
+
+def crawls(chance):
+    reasons = chance.choice([("power limit",), (), None])
+    return after_onset(lambda t, n: Rank(100, spins=True, megahertz=210, reasons=reasons))
+
+
+def has_busy_workers_that_keep_up(chance):
+    fed = Rank(chance.uniform(92, 100), loader=Loader(8, chance.randint(20, 100), 0))
+    return lambda t, n: fed
+
+
+def is_light_with_resting_workers(chance):
+    light = Rank(chance.uniform(10, 55), loader=Loader(4, chance.randint(0, 60), 5))
+    return lambda t, n: light
+
+
 SICK = [idle, unused_device, imbalance, starved, stalled, memory_growth, throttled, orphaned]
 HEALTHY = [
     compiles,
@@ -174,7 +210,18 @@ HEALTHY = [
     serves_a_request_now_and_then,
     works_in_phases,
     only_copies,
+    has_busy_workers_that_keep_up,
+    is_light_with_resting_workers,
 ]
+# Further sick families, each with its kind and the second at which it begins.
+ALSO_SICK = {
+    computes_rewards: ("starved", ONSET),
+    lacks_data_steadily: ("starved", ONSET),
+    trickles: ("starved", ONSET),
+    hangs_from_the_start: ("stalled", 0),
+    crawls: ("throttled", ONSET),
+}
+FAMILIES = [*SICK, *ALSO_SICK, *HEALTHY]
 
 
 def trace(rank_at, interval=30, length=LENGTH, ranks=4, noise=0, has_means=True, seed=0):
@@ -242,15 +289,16 @@ def outcome(family, seed, interval, has_means):
     chance = Random(f"{family.__name__} {seed}")
     noise = chance.uniform(0, 8)
     found = first_found(trace(family(chance), interval, LENGTH, 4, noise, has_means, seed))
-    when = found.pop(family.__name__, math.inf)
-    if found or when < ONSET:
+    kind, onset = ALSO_SICK.get(family, (family.__name__, ONSET))
+    when = found.pop(kind, math.inf)
+    if found or when < onset:
         return f"accused of {', '.join(found)}"
-    return "missed" if family in SICK and when > ONSET + 15 * 60 else "right"
+    return "missed" if family not in HEALTHY and when > onset + 15 * 60 else "right"
 
 
 def sweep(seeds):
     intervals = 1, 2, 5, 10, 15, 30, 60, 120
-    for family in SICK + HEALTHY:
+    for family in FAMILIES:
         for has_means in (True, False):
             counts = Counter()
             for seed in range(seeds):
@@ -261,7 +309,7 @@ def sweep(seeds):
 
 
 if __name__ == "__main__":
-    families = {each.__name__: each for each in SICK + HEALTHY}
+    families = {each.__name__: each for each in FAMILIES}
     if family := families.get(sys.argv[1]):
         print(*map(encode, trace(family(Random(0)), interval=10)), sep="\n")
     else:

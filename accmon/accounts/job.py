@@ -174,7 +174,7 @@ class JobAccount(Struct, gc=False):
         if limit:
             times = self.limit_milliseconds = self.limit_milliseconds or {}
             times[limit] = times.get(limit, 0) + milliseconds
-        for place in usage.places:
+        for place in usage.judged_places:
             if place.rows and place.owns_readings:
                 compute, bandwidth = place.device.compute_percent, place.device.bandwidth_percent
                 self.compute_use = _joined(self.compute_use, Mean.of(compute, milliseconds))

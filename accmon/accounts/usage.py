@@ -1,25 +1,33 @@
 """What each job did in one tick. A neighbour's load is never credited to it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from accmon.accounts.load import (
     CLEAR_WORK_PERCENT,
     DESKTOP_PERCENT,
     device_load,
+    is_explained,
     unclaimed_load,
     video_load,
     works_without_kernels,
 )
-from accmon.model.device import Device
-from accmon.model.metrics import Missing
+from accmon.model.device import Device, Instance
+from accmon.model.metrics import Missing, metrics_of
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 
 # A mean and a peak, in percent.
 Load = tuple[float, float]
+
+_OF_THE_WHOLE_CARD = (
+    *("power_watts", "memory_bandwidth_percent"),
+    *("pcie_rx_bytes_per_second", "pcie_tx_bytes_per_second"),
+)
 
 
 class JobPlace(Struct, gc=False):
@@ -33,6 +41,8 @@ class JobPlace(Struct, gc=False):
     alone: bool
     # How much of the device's time went to other work. None where that is not known.
     others_percent: float | None = 0
+    # The same place, with its MIG instance for the device, where that is its alone and is measured.
+    on_instance: "JobPlace | None" = None
 
     @property
     def owns_readings(self) -> bool:
@@ -71,6 +81,11 @@ class Usage(Struct, gc=False):
     computing: bool = False
     pids: tuple[int, ...] = ()
     places: tuple[JobPlace, ...] = ()
+
+    @property
+    def judged_places(self) -> list[JobPlace]:
+        """Those that its findings and its limit go by."""
+        return [place.on_instance or place for place in self.places]
 
     @property
     def known_percent(self) -> float | None:
@@ -169,16 +184,17 @@ class _Tick:
         energies = self._split_energy(device, loads, shared)
         watched = is_read and device.covers_interval
         throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
-        whole, _ = device_load(device, fresh=True)
-        if whole is not None and shared:
-            whole = max(whole, sum([load[0] for load in loads.values() if load]))
+        taken = _percent_taken(device, loads.values()) if shared else None
         for job, own in by_job.items():
             if job is None or job not in usages:
                 continue
             usage, load = usages[job], loads[job]
             _add_processes(usage, own, load)
-            others = (whole - load[0] if load and whole is not None else None) if shared else 0
-            usage.places += (JobPlace(device, tuple(own), load, not shared, others),)
+            others = (taken - load[0] if load and taken is not None else None) if shared else 0
+            place = JobPlace(device, tuple(own), load, not shared, others)
+            if device.instances:
+                place.on_instance = _on_instance(place, self.rows[device.id])
+            usage.places += (place,)
             usage.watched = usage.watched or watched
             usage.may_have_worked = usage.may_have_worked or (is_contested and not load)
             usage.shared = usage.shared or shared
@@ -306,6 +322,31 @@ class _Tick:
         # One doubt lasts a job's whole life, so a desktop's unbooked drawing must not raise it.
         work = peak if none_worked else self._lasting_unclaimed_load(device)
         return work >= CLEAR_WORK_PERCENT
+
+
+def _percent_taken(device: Device, loads: Iterable[Load | None]) -> float | None:
+    """By all of its jobs together, and by work that clearly is none of theirs."""
+    whole, _ = device_load(device, fresh=True)
+    booked = sum([load[0] for load in loads if load])
+    if whole is None:
+        return None
+    is_all = is_explained(whole, booked, has_desktop=False) and not device.hidden_processes
+    return booked if is_all else max(whole, booked)
+
+
+def _on_instance(place: JobPlace, rows: Sequence[Process]) -> JobPlace | None:
+    """`rows` are the whole device's. A GPU instance's compute instances share its readings."""
+    device, job = place.device, place.rows[0].job
+    own = next((each for each in device.partitions if each.id == place.rows[0].instance), None)
+    if own is None or (percent := own.utilization_percent) is None or not device.is_read:
+        return None
+    ids = {each.id for each in device.partitions if each.gpu_instance_id == own.gpu_instance_id}
+    if device.hidden_processes or any((row.instance in ids) != (row.job == job) for row in rows):
+        return None
+    readings: dict[str, Any] = {key: getattr(own, key) for key in metrics_of(Instance)}
+    readings |= dict.fromkeys(("utilization_mean_percent", "utilization_peak_percent"), percent)
+    readings |= dict.fromkeys(_OF_THE_WHOLE_CARD)
+    return JobPlace(replace(device, **readings), place.rows, (percent, percent), alone=True)
 
 
 def _without_zeros(loads: dict[str | None, Load | None]) -> dict[str | None, Load | None]:

@@ -43,9 +43,10 @@ def changed(snapshots, device=(), row=()):
         yield replace(each, devices=devices, processes=rows)
 
 
-@pytest.mark.parametrize("family", traces.SICK + traces.HEALTHY)
+@pytest.mark.parametrize("family", traces.FAMILIES)
 def test_a_sick_job_is_found_in_time_and_a_healthy_one_is_not_accused(family):
-    cases = (0, 10, False), (1, 30, True), (2, 120, True)
+    # A glance every ten seconds seldom falls on a short burst.
+    cases = (0, 10, family is traces.trickles), (1, 30, True), (2, 120, True)
     assert [traces.outcome(family, *case) for case in cases] == ["right"] * 3
 
 
@@ -194,6 +195,53 @@ def test_an_orphan_is_told_from_a_service(kind, leader, parents, command, is_orp
     rows = [process("a", 90, pid=9, parents=parents, command=command)]
     jobs = [replace(task("a", pid=leader), kind=kind)]
     assert ("orphaned" in standing(steady([gpu(0, 90)], rows, jobs))) == is_orphan
+
+
+@pytest.mark.parametrize(
+    ("job", "peak", "found"),
+    [
+        ({"kind": "slurm"}, 90, ["starved"]),
+        ({"kind": "process"}, 20, ["starved"]),
+        ({"kind": "process"}, 90, []),
+        ({"kind": "slurm", "server": "vllm"}, 90, []),
+    ],
+)
+def test_a_trickle_of_work_is_found_unless_it_may_be_a_servers(job, peak, found):
+    device = gpu(0, 0, utilization_mean_percent=1, utilization_peak_percent=peak)
+    findings = standing(steady([device], [process("a")], [replace(task("a"), **job)]))
+    assert list(findings) == found
+    assert all("on GPU 0 for only 1% of the time" in each.summary for each in findings.values())
+
+
+def test_a_server_that_rests_between_requests_is_not_starved():
+    bursts = list(trace(traces.bursts(20, 0.25), 30, 900, ranks=1))
+    served = [replace(each, jobs=(replace(each.jobs[0], server="vllm"),)) for each in bursts]
+    assert (list(first_found(bursts)), first_found(served)) == (["starved"], {})
+
+
+@pytest.mark.parametrize(("megahertz", "found"), [(210, ["throttled"]), (1500, [])])
+def test_a_clock_is_judged_by_itself_under_a_power_limit(megahertz, found):
+    clocks = {"sm_clock_hertz": megahertz * 10**6, "sm_clock_max_hertz": 3105 * 10**6}
+    device = gpu(0, 100, throttle_reasons=("power limit",), **clocks)
+    findings = standing(steady([device], [process("a", 100)]))
+    assert list(findings) == found
+    assert all("210 MHz in place of 3105 MHz" in each.summary for each in findings.values())
+
+
+@pytest.mark.parametrize(
+    ("minutes", "words"),
+    [(22, "Held 20.0 GiB on GPU 0 (300 MiB now)"), (2, "Holds 300 MiB on GPU 0,")],
+)
+def test_an_idle_job_is_quoted_with_what_it_held_for_longest(minutes, words):
+    def rank_at(t, n):
+        return Rank(0, 20 if t <= 60 * minutes else 300 / 1024)
+
+    assert words in standing(trace(rank_at, 20, 24 * 60, ranks=1))["idle"].summary
+
+
+def test_a_hang_that_a_runtime_reports_is_found_at_once():
+    hung = steady([gpu(0, 0, runtime_state="hung")], [process("a", 0)])
+    assert list(standing(hung[:3])) == list(standing(hung)) == ["stalled"]
 
 
 def test_a_hang_from_before_the_watching_takes_several_devices():

@@ -1,7 +1,6 @@
 """A job's figures of the moment, its wait in the queue, and the end of its findings."""
 
 import pytest
-from msgspec.structs import replace
 
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.model.filters import Filters

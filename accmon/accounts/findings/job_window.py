@@ -24,6 +24,7 @@ from accmon.accounts.findings.rule_input import (
 )
 from accmon.accounts.limit.rule import judge
 from accmon.accounts.limit.use import JobUse, use_of
+from accmon.accounts.load import device_load
 from accmon.accounts.usage import JobPlace, Usage
 from accmon.model.device import HEAT_AND_BRAKES, Device
 from accmon.model.snapshot import Finding, Job, Limit, Process, Snapshot
@@ -62,6 +63,8 @@ class JobWindow(Struct, array_like=True, gc=False):
     orphaned_since: float | None = None
     findings: tuple[Finding, ...] = ()
     limit: Limit | None = None
+    # The end of the last gap. What came before it says nothing of the job's limit now.
+    resumed_at: float = 0.0
 
     def reaches(self, now: float, seconds: float) -> bool:
         """Whether a tick of `seconds` that ends `now` carries on from this window."""
@@ -73,8 +76,10 @@ class JobWindow(Struct, array_like=True, gc=False):
         return bool(self.minutes) and self.last_seen - self.minutes[0].start >= LASTING_SECONDS
 
     def add(self, snapshot: Snapshot, job: Job, usage: Usage, now: float, seconds: float) -> None:
-        self.last_seen = now
-        if usage.peak or usage.may_have_worked:
+        if now - self.last_seen > seconds + RECENT_SECONDS:
+            self._resume(now)
+        self.last_seen, places = now, usage.judged_places
+        if usage.may_have_worked or any(place.load and place.load[1] for place in places):
             self.last_worked = now
             if self.findings:
                 self.findings = tuple(each for each in self.findings if each.kind != "idle")
@@ -84,14 +89,14 @@ class JobWindow(Struct, array_like=True, gc=False):
             minute = self.current = Minute(round(now - seconds, 3))
             self.judge_at, self.sampled_at = _end_of_minute(job, minute.start), 0.0
         if seconds > _LONGEST_GLANCE_SECONDS and any(
-            place.device.utilization_mean_percent is None for place in usage.places
+            place.device.utilization_mean_percent is None for place in places
         ):
             seconds = _LONGEST_GLANCE_SECONDS
         minute.ticks += 1
         minute.milliseconds += round(1000 * seconds)
         if is_sampled := now - self.sampled_at >= _SAMPLE_SECONDS:
             self.sampled_at = now
-        for place in usage.places:
+        for place in places:
             id = place.device.id
             stats = minute.by_device.get(id) or minute.by_device.setdefault(id, MinuteStats())
             baseline = self.baselines.get(id) or self.baselines.setdefault(id, Baseline())
@@ -100,7 +105,7 @@ class JobWindow(Struct, array_like=True, gc=False):
                 _add_chip(stats, baseline, place.device)
             if is_sampled:
                 _add_sample(stats, baseline, place)
-        if is_sampled or self.limit is None:
+        if is_sampled or (self.limit is None and usage.computing):
             use = self.recent_use(job, usage, RECENT_SECONDS, _LEAST_RECENT_SECONDS)
             self.limit = judge(use).limit if use else None
         if now >= self.judge_at:
@@ -114,13 +119,19 @@ class JobWindow(Struct, array_like=True, gc=False):
         recent: list[Minute] = []
         ticks = milliseconds = 0
         for minute in filter(None, (self.current, *reversed(self.minutes))):
-            if milliseconds >= 1000 * seconds and ticks >= _RECENT_TICKS:
+            is_enough = milliseconds >= 1000 * seconds and ticks >= _RECENT_TICKS
+            if is_enough or minute.start < self.resumed_at - 1:
                 break
             recent.append(minute)
             ticks, milliseconds = ticks + minute.ticks, milliseconds + minute.milliseconds
         if ticks < _LEAST_TICKS or milliseconds < 1000 * least_seconds:
             return None
-        return use_of(job, usage.places, self.baselines, recent)
+        return use_of(job, usage.judged_places, self.baselines, recent)
+
+    def _resume(self, now: float) -> None:
+        self.limit, self.resumed_at = None, now
+        if self.current:
+            self._close(self.current)
 
     def _close(self, minute: Minute) -> None:
         for id, stats in minute.by_device.items():
@@ -133,7 +144,7 @@ class JobWindow(Struct, array_like=True, gc=False):
     def _judge(self, snapshot: Snapshot, job: Job, usage: Usage, now: float) -> None:
         windows = [
             self._window_on(place)
-            for place in usage.places
+            for place in usage.judged_places
             if not place.rows or any(row.type != "G" for row in place.rows)
         ]
         orphans = _orphans_among(job, [row for place in usage.places for row in place.rows])
@@ -181,6 +192,7 @@ def _add_load(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
     stats.ticks += 1
     stats.percent_sum += round(mean)
     stats.others_percent_sum += round(place.others_percent or 0)
+    stats.device_percent_sum += round(device_load(device, fresh=True)[0] or 0)
     if peak > stats.peak_percent:
         stats.peak_percent = ceil(peak)
     # The device's latest reading shows a wait that the mean over a long tick hides.

@@ -106,6 +106,7 @@ class MinuteStats(Struct, array_like=True, gc=False):
     # These are of each tick again.
     resting_ticks: int = 0
     others_percent_sum: int = 0
+    device_percent_sum: int = 0
     chip: ChipSums | None = None
 
     @staticmethod
@@ -127,6 +128,7 @@ class MinuteStats(Struct, array_like=True, gc=False):
             total.loader_queue_sum += each.loader_queue_sum
             total.resting_ticks += each.resting_ticks
             total.others_percent_sum += each.others_percent_sum
+            total.device_percent_sum += each.device_percent_sum
             if each.chip:
                 total.chip = total.chip.plus(each.chip) if total.chip else each.chip
         return total

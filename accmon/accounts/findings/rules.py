@@ -30,7 +30,7 @@ from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES
 from accmon.formatting import units
 from accmon.formatting.words import named, plural
 from accmon.model.device import NOTABLE_MEMORY_BYTES
-from accmon.model.snapshot import Finding, FindingKind
+from accmon.model.snapshot import SCHEDULER_KINDS, Finding, FindingKind
 from accmon.model.times import instant
 
 # Opening a device and setting up a communicator run a few kernels.
@@ -100,6 +100,8 @@ def _rule(
 def _idle(given: RuleInput) -> _Pattern | None:
     windows = [window for window in given.windows if window.rows]
     if not windows or given.last_worked > given.minutes[0].start:
+        return None
+    if any(window.device.reports_hang for window in windows):
         return None
     draws = any("G" in row.type for window in windows for row in window.rows)
     least_mib = (DESKTOP_BYTES if draws else NOTABLE_MEMORY_BYTES) >> 20
@@ -292,13 +294,15 @@ def _starved(given: RuleInput) -> _Pattern | None:
     if given.job.server:
         return None
     used = [window for window in given.windows if not _is_unused(window)]
-    if used and all(_is_starved(window, bool(given.standing)) for window in used):
+    is_steady = _trickles(given, used) or _lacks_data(given, used)
+    if is_steady and (use := _use(given, used, given.minutes)):
+        # The sums are of whole percentages, and it does work.
+        how = f"on {_names(used)} for only {units.percent(use.working_percent or 0.5)}"
+    elif used and all(_is_starved(window, bool(given.standing)) for window in used):
         minutes = [stats for window in used for stats in window.known]
         level = _burst_percent(minutes)
         waiting = units.percent(100 * _waiting_share(minutes, level))
         how = f"in bursts of {units.percent(level)} on {_names(used)}, and waits {waiting}"
-    elif _trickles(given, used) or _lacks_data(given, used):
-        how = f"on {_names(used)} for only {units.percent(_mean_percent(used))}"
     else:
         return None
     return _Pattern(used, f"Works {how} of the time. {_cause(given, used)}")
@@ -306,22 +310,23 @@ def _starved(given: RuleInput) -> _Pattern | None:
 
 def _trickles(given: RuleInput, used: Sequence[DeviceWindow]) -> bool:
     """Whether it does a little work again and again, and holds its devices for that."""
-    if not used or not all(each.known and each.percent <= _TRICKLE_PERCENT for each in used):
+    most = 2 * _TRICKLE_PERCENT if given.standing else _TRICKLE_PERCENT
+    if not used or not all(each.known and each.percent <= most for each in used):
         return False
     if any(row.type != "C" for window in used for row in window.rows):
         return False
-    if not any(sum(stats.resting_ticks for stats in each.known) for each in used) and all(
-        stats.peak_percent < 3 * _TRICKLE_PERCENT for each in used for stats in each.known
-    ):
-        # Steady, light work is what the program is for.
-        return False
-    shows = [
-        all(minutes)
-        and any(stats.peak_percent for stats in minutes)
-        and sum(stats.least_mib or 0 for stats in minutes) >= NOTABLE_MEMORY_BYTES >> 20
+    peaks = [
+        max(stats.peak_percent for stats in minutes)
         for minutes in zip(*(window.minutes for window in used), strict=True)
+        if all(minutes) and sum(s.least_mib or 0 for s in minutes) >= NOTABLE_MEMORY_BYTES >> 20
     ]
-    return given.lasts(shows)
+    if len(peaks) < max(0.8 * len(given.minutes), 3):
+        return False
+    if given.job.kind in SCHEDULER_KINDS:
+        return all(map(any, _split(peaks, 3)))
+    # Any other job may be a service. That answers at full speed, or works lightly all the time.
+    rests = any(stats.resting_ticks for window in used for stats in window.known)
+    return rests and given.lasts([0 < peak < BURST_PERCENT for peak in peaks])
 
 
 def _lacks_data(given: RuleInput, used: Sequence[DeviceWindow]) -> bool:

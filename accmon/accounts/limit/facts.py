@@ -41,7 +41,7 @@ def diagnose(
 
 def _neighbours(use: JobUse, snapshot: Snapshot) -> str:
     """The busiest first. A desktop that draws next to nothing is left out."""
-    ids = {each.place.device.id for each in use.devices}
+    ids = {each.place.device.id for each in use.devices if not each.place.alone}
     titles = {job.id: job.name for job in snapshot.jobs}
     rows = [
         row

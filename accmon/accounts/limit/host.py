@@ -3,6 +3,7 @@
 One busy core shows nothing by itself: a CUDA program spins while it waits for its device.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from accmon.accounts.findings.rule_input import SATURATED_PERCENT
@@ -21,6 +22,14 @@ _SELDOM_PERCENT = 20
 _THROTTLED_PERCENT = 50
 # Of a device's time. The gaps between a healthy job's steps come to less.
 _SPARE_PERCENT = 25
+# A second. A job that writes no more than this does not wait for its writes.
+_LOGGING_BYTES = 1 << 20
+
+_SLOW_STORAGE = Diagnosis(
+    "input",
+    "waiting for its data, which storage is slow to give",
+    "the data on a faster or a local disk, or in fewer and larger files",
+)
 
 
 class Workers(NamedTuple):
@@ -52,7 +61,7 @@ def workers_of(use: JobUse, host: HostReadings) -> Workers | None:
     return max(found, key=lambda each: each.busy_percent, default=None)
 
 
-def _mean_of(threads: list[ThreadUse] | tuple[ThreadUse, ...]) -> Workers:
+def _mean_of(threads: Sequence[ThreadUse]) -> Workers:
     return Workers(
         len(threads),
         mean(each.cpu_percent for each in threads),
@@ -65,10 +74,11 @@ def _busy(thread: ThreadUse) -> float:
     return thread.cpu_percent + (thread.queue_percent or 0) + (thread.disk_percent or 0)
 
 
-def waits_in_collective(host: HostReadings) -> Diagnosis | None:
+def waits_in_collective(use: JobUse, host: HostReadings) -> Diagnosis | None:
     waiting = [each for each in host.stacks if each.collective_percent >= _MOSTLY_PERCENT]
     odd = [each for each in host.stacks if each.collective_percent <= _SELDOM_PERCENT]
-    if not waiting:
+    # A barrier in which all wait for their devices is no more than a synchronize.
+    if not waiting or (not odd and use.working_percent >= _MOSTLY_PERCENT):
         return None
     if not odd:
         advice = "the ranks on other hosts, and the network between them (NCCL_DEBUG=INFO)"
@@ -96,8 +106,7 @@ def waits_for_data(use: JobUse, host: HostReadings) -> Diagnosis | None:
     if workers is None:
         return Diagnosis("input", in_words("input"), _advice_without_workers(host))
     if workers.disk_percent >= _LONG_WAIT_PERCENT:
-        advice = "the data on a faster or a local disk, or in fewer and larger files"
-        return Diagnosis("input", "waiting for its data, which storage is slow to give", advice)
+        return _SLOW_STORAGE
     if is_saturated and (_is_throttled(host) or workers.queue_percent >= _LONG_WAIT_PERCENT):
         summary = "waiting for its data, as its loader workers wait for cores"
         return Diagnosis("cpu", summary, f"{_more_cores(host)}; more workers would not help")
@@ -121,7 +130,7 @@ def _advice_without_workers(host: HostReadings) -> str:
 
 
 def waits_for_host(use: JobUse, host: HostReadings) -> Diagnosis | None:
-    """For a job that does not wait for its data."""
+    """For a job that waits for no loader and no collective."""
     spare = _spare_percent(use)
     if spare < _SPARE_PERCENT or not host.main_threads:
         return None
@@ -129,10 +138,12 @@ def waits_for_host(use: JobUse, host: HostReadings) -> Diagnosis | None:
     if host.stacks and max(each.save_percent for each in host.stacks) >= spare / 3:
         advice = "looking again once it has saved; or saving less often, or to a faster disk"
         return Diagnosis("unknown", "saving a checkpoint for much of the time", advice)
+    written = host.write_bytes_per_second
+    if main.disk_percent >= spare / 2 and written is not None and written < _LOGGING_BYTES:
+        return _SLOW_STORAGE
     # It cannot be waiting for a device that rests, so at least this much is work of its own.
-    if main.cpu_percent + main.queue_percent - (100 - spare) < spare / 2:
-        return None
-    if host.stacks and _percent_elsewhere(host) < max(spare / 2, 100 - spare / 3 - _syncs(host)):
+    own_percent = main.cpu_percent + main.queue_percent - (100 - spare)
+    if own_percent < spare / 2 or not _stacks_allow_own_work(host, spare):
         return None
     if _is_throttled(host) or main.queue_percent >= _LONG_WAIT_PERCENT:
         return Diagnosis("cpu", "waiting for cores that it does not get", _more_cores(host))
@@ -146,16 +157,13 @@ def waits_for_host(use: JobUse, host: HostReadings) -> Diagnosis | None:
     return Diagnosis("cpu", "waiting for its own main thread", advice)
 
 
-def _syncs(host: HostReadings) -> float:
-    return mean(each.synchronize_percent for each in host.stacks)
-
-
-def _percent_elsewhere(host: HostReadings) -> float:
-    """Of the stacks: those in no loader, collective, save or known wait for the device."""
-    named = (
-        each.loader_percent + each.collective_percent + each.save_percent for each in host.stacks
-    )
-    return 100 - mean(named) - _syncs(host)
+def _stacks_allow_own_work(host: HostReadings, spare: float) -> bool:
+    """False where they put much of the devices' spare time down to something else."""
+    for each in host.stacks:
+        other_waits = each.loader_percent + each.collective_percent + each.save_percent
+        if other_waits >= spare / 3 or 100 - other_waits - each.synchronize_percent < spare / 2:
+            return False
+    return True
 
 
 def _spare_percent(use: JobUse) -> float:

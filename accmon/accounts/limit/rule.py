@@ -18,7 +18,7 @@ _FEW_REQUESTS = 8
 _FULL_CACHE_PERCENT = 90
 
 _NOT_TAKEN = HostReadings()
-_NO_GPM = "without GPM's readings, which part of the chip limits it is not known"
+_NO_UNITS = "no reading shows which part of the chip is its limit"
 
 
 def judge(
@@ -33,12 +33,14 @@ def judge(
     if server or use.job.server:
         return _serving(use, server or ServerReadings(), found)
     busy = _busy(use, host)
-    is_full = busy and use.working_percent >= _FULL_PERCENT and _is_settled(busy)
+    # A rank reads as busy while it waits for another's batch. A lone process does not.
+    percent = use.percent if _is_lone(use, host) else use.working_percent
+    found = found or (host_side.waits_for_data(use, host) if percent < _FULL_PERCENT else None)
+    if not found and busy and (busy.is_healthy or busy.limit == "precision"):
+        return busy
     return (
         found
-        or (busy if is_full else None)
-        or host_side.waits_in_collective(host)
-        or (host_side.waits_for_data(use, host) if _may_lack_data(use, host) else None)
+        or host_side.waits_in_collective(use, host)
         or _spinning(use)
         or host_side.waits_for_host(use, host)
         or busy
@@ -46,18 +48,9 @@ def judge(
     )
 
 
-def _is_settled(found: Diagnosis) -> bool:
-    return found.is_healthy or found.limit == "precision"
-
-
-def _may_lack_data(use: JobUse, host: HostReadings) -> bool:
-    """A rank reads as busy while it waits for another's batch. A lone process does not."""
-    return (use.percent if _is_lone(use, host) else use.working_percent) < _FULL_PERCENT
-
-
 def _is_lone(use: JobUse, host: HostReadings) -> bool:
     """Whether it is seen to have no other rank, here or on another host."""
-    if len(use.pids) > 1:
+    if len(use.pids) > 1 or len(use.devices) > 1:
         return False
     if host.stacks:
         return all(each.rank is None and not each.collective_percent for each in host.stacks)
@@ -104,7 +97,7 @@ def _copying(use: JobUse) -> Diagnosis | None:
 
 def _spinning(use: JobUse) -> Diagnosis | None:
     spinning = [each for each in use.devices if each.chip.share(each.chip.empty_ticks) >= _MOSTLY]
-    if not spinning or len(use.pids) < 2:
+    if not spinning or max(len(spinning), len(use.pids)) < 2:
         return None
     summary = f"reading as busy on {names(spinning)}, where next to nothing happens"
     if _pcie(use) is None and use.reading("sm_activity_percent") is None:
@@ -125,21 +118,25 @@ def _busy(use: JobUse, host: HostReadings) -> Diagnosis | None:
     """None unless all of its devices are busy, with readings that are its own."""
     if use.percent < _BUSY_PERCENT or not all(each.chip.ticks for each in use.devices):
         return None
-    if min(each.percent or 0 for each in use.devices) < 100 * _MOSTLY:
-        return None
     has_units = use.reading("tensor_activity_percent") is not None
-    if use.working_percent >= _BUSY_PERCENT and (
-        found := _by_units(use, host) if has_units else _by_power(use)
-    ):
+    is_even = min(each.working_percent for each in use.devices) >= 100 * _MOSTLY
+    works = is_even and use.working_percent >= _BUSY_PERCENT
+    if works and (found := _by_units(use, host) if has_units else _by_power(use)):
         return found
     if not _fills_little(use):
-        lacks = "no part of the chip is near its limit" if has_units else _NO_GPM
+        if not works:
+            return None
+        lacks = "no unit that is measured is near its limit" if has_units else _NO_UNITS
         return Diagnosis("unknown", f"reading as busy; {lacks}")
     little = "reading as busy, yet filling little of the chip"
     pcie = _pcie(use)
     if (pcie or 0) >= COPYING_BYTES_PER_SECOND or (pcie is None and not has_units):
         return Diagnosis("unknown", f"{little}: it has small kernels, or copies")
-    if not _is_lone(use, host):
+    # A rank that was started by hand looks alone, and its power falls when it begins to wait.
+    has_fallen = (use.reading("power_watts") or 0) < 0.65 * (
+        use.devices[0].baseline.working_watts or 0
+    )
+    if not _is_lone(use, host) or (has_fallen and not works):
         return Diagnosis("unknown", f"{little}: it has small kernels, or waits for a rank")
     return _named("small_kernels", "larger batches, or fused kernels (torch.compile)")
 
@@ -159,13 +156,13 @@ def _by_units(use: JobUse, host: HostReadings) -> Diagnosis | None:
         return _named("compute")
     if fp32 >= 30:
         return _in_fp32(use, host) if tensor < 2 else _named("compute")
-    if (use.reading("sm_activity_percent") or 0) >= _BUSY_PERCENT and (
-        use.power_percent or 0
-    ) >= 85:
+    sm, power = use.reading("sm_activity_percent") or 0, use.power_percent or 0
+    if sm >= 80 and power >= 85 and dram < 30 and use.reading("fp32_activity_percent") is not None:
         # Integer work shows in none of the units.
-        summary = "keeping the whole chip busy, at its full power"
-        is_known = use.reading("fp32_activity_percent") is not None and dram < 30
-        return Diagnosis("compute" if is_known else "unknown", summary, is_healthy=is_known)
+        return _named("compute")
+    if sm >= 60 and (tensor >= 10 or dram >= 30):
+        summary = "at work, with no sign of a fault; neither arithmetic nor memory is its one limit"
+        return Diagnosis("unknown", summary, is_healthy=True)
     return None
 
 
@@ -190,7 +187,9 @@ def _by_power(use: JobUse) -> Diagnosis | None:
     if is_drawing and traffic is not None and traffic < 50 and not use.job.server:
         return _named("compute")
     if is_drawing or (power >= 40 and (traffic or 0) >= 15):
-        return Diagnosis("unknown", f"at work, with no sign of a fault; {_NO_GPM}", is_healthy=True)
+        return Diagnosis(
+            "unknown", f"at work, with no sign of a fault; {_NO_UNITS}", is_healthy=True
+        )
     return None
 
 
@@ -210,27 +209,25 @@ def _serving(use: JobUse, server: ServerReadings, found: Diagnosis | None) -> Di
         if rests and (use.cpu_percent or 0) < 100:
             return Diagnosis("requests", f"waiting for requests, with {share} on the CPU", advice)
         return Diagnosis("cpu", f"running {share} of its model on the CPU", advice)
-    running, waiting = server.requests_running, server.requests_waiting or 0
     busy = _busy(use, _NOT_TAKEN)
-    if not (found := found or (busy if busy and busy.is_healthy else None)):
-        if running is None:
-            # A model that has spilled to the CPU leaves the device nearly at rest, too.
-            pauses = [each.stats.resting_ticks / (each.stats.ticks or 1) for each in use.devices]
-            has_room = min(pauses) >= 0.25 and (use.cpu_percent or 0) < 200
-        else:
-            is_stuck = running >= 1 and (rests or server.tokens_per_second == 0)
-            is_crowded = any(each.others_percent > DESKTOP_PERCENT for each in use.devices)
-            has_room = (
-                running < (1 if is_crowded else _FEW_REQUESTS) and waiting < 1 and not is_stuck
-            )
-        found = _named("requests") if has_room else _spinning(use) or busy
-    found = found or _unsettled(use, None)
-    if waiting >= 1 and (
-        server.preemptions or (server.kv_cache_percent or 0) >= _FULL_CACHE_PERCENT
-    ):
+    found = found or (busy if busy and busy.is_healthy else None)
+    if not found and _has_room(use, server):
+        return _named("requests")
+    found = found or _spinning(use) or busy or _unsettled(use, None)
+    is_full = server.preemptions or (server.kv_cache_percent or 0) >= _FULL_CACHE_PERCENT
+    if is_full and server.requests_waiting:
         advice = "more memory for the KV cache, or a shorter context: requests wait for room in it"
         return Diagnosis(found.limit, found.summary, advice)
     return found
+
+
+def _has_room(use: JobUse, server: ServerReadings) -> bool:
+    # A model that is partly on the CPU leaves the device nearly at rest, too.
+    if (use.cpu_percent or 0) >= 200 or (server.requests_waiting or 0) >= 1:
+        return False
+    if (running := server.requests_running) is None:
+        return all(4 * each.stats.resting_ticks >= (each.stats.ticks or 1) for each in use.devices)
+    return running < 1 or (running < _FEW_REQUESTS and use.working_percent >= 50)
 
 
 def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:

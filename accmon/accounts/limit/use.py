@@ -102,7 +102,10 @@ def use_of(
 
 
 def _on_device(place: JobPlace, baseline: Baseline, stats: MinuteStats, ticks: int) -> DeviceUse:
-    percent = stats.percent if 2 * stats.ticks > ticks else None
+    # The driver's share for a process is sampled, and often falls short of the device's figure.
+    left = stats.device_percent_sum - stats.others_percent_sum if stats.peak_percent else 0
+    own = max(stats.percent_sum, left)
+    percent = own / stats.ticks if 2 * stats.ticks > ticks else None
     others = stats.others_percent_sum / stats.ticks if stats.ticks else 0
     chip = stats.chip if stats.chip and 2 * stats.chip.ticks > ticks else ChipSums()
     return DeviceUse(place, baseline, stats, percent, others, chip)
