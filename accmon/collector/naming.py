@@ -13,6 +13,7 @@ from accmon.collector.boinc import BoincTask
 from accmon.collector.cgroups import origin_of
 from accmon.collector.processes import ProcessTracker, TrackedProcess, shortened
 from accmon.collector.vendors import Listing
+from accmon.collector.waiters import waiting_jobs
 from accmon.model.device import Device
 from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process
@@ -92,6 +93,9 @@ class JobNamer:
 
         jobs = _with_claims(_with_user_names(self._jobs, found), declared, found)
         jobs = self._servers.apply(jobs, _computing(found, job_ids))
+        if self._claims and not self._followed:
+            rows = [row for row, _ in found]
+            jobs |= waiting_jobs(self._claims, self._processes, listing.devices, rows, jobs)
         return Naming(job_ids, list(jobs.values()), self._allocations.perhaps_given, choosers_job)
 
     # The jobs that somebody has declared
@@ -112,13 +116,15 @@ class JobNamer:
 
     def _claimed_devices(self, devices: Sequence[Device]) -> dict[ClaimOwner, list[str]]:
         """A claim within another is part of the outer one's job. `accmon run` gets its own."""
+        if not (self._claims and self._claims.are_there_any()):
+            return {}
+        if not self._followed:
+            return self._claims.outermost(devices)
         claims: dict[ClaimOwner, list[str]] = {}
-        if self._claims and self._claims.are_there_any():
-            only = self._followed.leader if self._followed else None
-            for device in devices:
-                owners = (each for each in self._claims.owners(device) if each.pid)
-                if owner := next((each for each in owners if only in (None, each.pid)), None):
-                    claims.setdefault(owner, []).append(device.id)
+        for id, owners in self._claims.owners_of(devices).items():
+            for owner in owners:
+                if owner.pid == self._followed.leader:
+                    claims.setdefault(owner, []).append(id)
         return claims
 
     def _process_of(self, owner: ClaimOwner) -> TrackedProcess | None:
