@@ -42,7 +42,7 @@ _ARRIVAL_SECONDS = 15.0
 _FRESH_SECONDS = 3.0
 # A waiter that has no turn looks this often, where a GPU that is lost or mended would matter.
 _RECHECK_SECONDS = 20.0
-_RETELL_SECONDS = 60.0
+RETELL_SECONDS = 60.0
 _MOST_COUNTED = 1000
 # It keeps two that gave way to each other from meeting again. The caller may have seeded `random`.
 _RANDOM = random.SystemRandom()
@@ -67,11 +67,14 @@ def choose_here(
     tell: Callable[[str], None] = lambda _: None,
 ) -> Choice:
     """Among this machine's devices. `start` is how to start the collector."""
-    # At over 2 s, the collector holds its first snapshot back until the links are mapped.
-    several = request.least > 1
-    interval = 2.5 if several else 1.0
+    interval, several = interval_for(request), request.least > 1
     settings = replace(settings, interval=interval, topology=several, chooser=os.getpid())
     return choose(request, lambda: LocalSource(settings, start), tell)
+
+
+def interval_for(request: DeviceRequest) -> float:
+    """At over 2 s, the collector holds its first snapshot back until the links are mapped."""
+    return 2.5 if request.least > 1 else 1.0
 
 
 def choose(
@@ -327,7 +330,7 @@ class _Chooser:
         """Says what for, or raises Failure where there is to be no more waiting."""
         now = time.monotonic()
         is_over = not self._request.wait or now >= self._deadline
-        if not is_over and now - self._told_at < _RETELL_SECONDS:
+        if not is_over and now - self._told_at < RETELL_SECONDS:
             return
         why, wanted = self._why_not(pool, claimed, queued), self._request.in_words(pool.kind)
         if is_over:

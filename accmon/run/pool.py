@@ -29,7 +29,7 @@ class Pool:
         self,
         snapshot: Snapshot,
         request: DeviceRequest,
-        environment: Mapping[str, str],
+        environment: Mapping[str, str] | None,
         within: Collection[str] = (),
         allocation: Job | None = None,
         shares: Sequence[Share] = (),
@@ -37,6 +37,7 @@ class Pool:
         """`within` has the ids of the devices of a claim that the caller runs under, if it does.
 
         `allocation` is the batch job that it runs in, and `shares` are the claims to fit beside.
+        Another host's devices have no `environment`, since neither ours nor our files apply.
         """
         self.snapshot, self._request, self._within = snapshot, request, within
         self._environment = environment
@@ -57,7 +58,8 @@ class Pool:
         if device.vendor not in self._selectors:
             known = (each.load_selector() for each in VENDORS if each.name == device.vendor)
             kin = [each for each in self.snapshot.devices if each.vendor == device.vendor]
-            self._selectors[device.vendor] = next(known, Selector)(kin, self._environment)
+            selector = Selector if self._environment is None else next(known, Selector)
+            self._selectors[device.vendor] = selector(kin, self._environment or {})
         return self._selectors[device.vendor]
 
     def if_enough(self, devices: Sequence[Device]) -> list[Device]:

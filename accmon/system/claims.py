@@ -118,9 +118,6 @@ class Claims:
         every_area = range(_CLAIMS, _QUEUES << (_HASH_BITS + _AREA_BITS))
         return bool(self._locks.of_others(every_area, most=1))
 
-    def owners(self, device: Device) -> list[ClaimOwner]:
-        return self.owners_of([device])[device.id]
-
     def owners_of(self, devices: Sequence[Device]) -> dict[str, list[ClaimOwner]]:
         """By each device's id, the outermost first."""
         found = {
@@ -164,8 +161,8 @@ class Claims:
     def notices(self, kind: type[_Notice]) -> list[_Notice]:
         return notices.read(self._locks, _notice_area(kind), kind)
 
-    def devices(self) -> list[Device] | None:
-        """Those that are claimed or waited for. None where only the drivers can name them all."""
+    def devices(self) -> tuple[list[Device], bool]:
+        """Those that notices name, and whether no other is claimed or waited for."""
         named = {each.id: each for each in self.notices(KnownDevice)}.values()
         devices = [Device(each.id, each.kind, each.index, "", each.bus_id) for each in named]
         depths = {0, *(each.process.depth for each in self.notices(WaitingRun))}
@@ -177,7 +174,7 @@ class Claims:
             # A waiter gives up the last period's place only when it next looks.
             *(queue_area(id, depth, at) for id in ids for depth in depths for at in (-1, 0, 1)),
         ]
-        return None if self._are_any_outside(known) else sorted(devices, key=lambda d: d.index)
+        return devices, not self._are_any_outside(known)
 
     def _are_any_outside(self, areas: Iterable[range]) -> bool:
         areas = sorted(areas, key=lambda area: area.start)

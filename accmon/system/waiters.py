@@ -37,18 +37,30 @@ class Waiter(Struct, frozen=True):
         stat = system.stat(self.notice.process.pid) if self.notice else None
         return stat if stat and self.notice and self.notice.process.is_process(stat) else None
 
+    @property
+    def since_boot(self) -> float:
+        """When it began to wait."""
+        return seconds_of(self.ticket)
+
+    def asked_for(self, kind: str) -> str:
+        """`kind` is such as "GPU"."""
+        if not (notice := self.notice):
+            return f"some {kind}s"
+        devices, size = plural(notice.count, kind), units.size(notice.memory_bytes)
+        if not notice.memory_bytes:
+            return devices
+        return f"{size} of {devices}" if notice.share else f"{devices} with {size} to spare"
+
     def as_job(self, kind: str, boot_time: float) -> Job:
-        """All that is known without its process. `kind` is such as "GPU"."""
-        notice, detail = self.notice, f"waits for a {kind}, or several"
-        if notice:
-            detail = f"waits for {asked_for(notice.count, notice.memory_bytes, notice.share, kind)}"
+        """All that is known without its process."""
+        detail = f"waits for {self.asked_for(kind)}"
         if self.position is None:
-            detail += ", but is passed over: it is stopped, or cannot use any just now"
+            detail += ", but is stopped, or can use none just now"
         return Job(
             f"process:waiting-{opaque_key(self.ticket, self.depth)}",
             "process",
             UNSEEN_NAME,
-            started=instant(boot_time + seconds_of(self.ticket)),
+            started=instant(boot_time + self.since_boot),
             state="waiting",
             detail=detail,
             queue_position=self.position,
@@ -106,11 +118,3 @@ def name_of_run(arguments: Sequence[str]) -> str | None:
     """From those of an `accmon run`, with their secrets hidden."""
     run = run_arguments(arguments)
     return shorten(run.name or job_name(run.command), _LONGEST_NAME) if run else None
-
-
-def asked_for(count: int, memory_bytes: int | None, share: bool, kind: str) -> str:
-    devices = plural(count, kind)
-    if not memory_bytes:
-        return devices
-    size = units.size(memory_bytes)
-    return f"{size} of {devices}" if share else f"{devices} with {size} to spare"
