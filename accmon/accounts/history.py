@@ -5,17 +5,19 @@ byte: 0 where nothing is known, and otherwise the percentage plus 1. That makes 
 join peaks. A second has one value, which is both its mean and its peak.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import pairwise
 from math import ceil
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
 # Seconds a cell, and cells kept: 15 minutes, 2 hours and a day.
 TIERS = ((1, 900), (15, 490), (180, 490))
+_TIER_SECONDS = [step * kept for step, kept in TIERS]
 # A series with this before its `what` has the peaks within each tick, and raises the other's.
 BURSTS = "bursts of "
 # A trace of means has this before its `what`. Older recordings have only the peaks.
@@ -64,11 +66,16 @@ class History:
         """The last `window` seconds as `count` cells."""
         if key not in self._series:
             return Columns(bytes(count), bytes(count))
-        tier, first, end, spans = _grid(int(now), window, count)
+        tier, first, end, edges = _grid(int(now), window, count)
         means, peaks = self._series[key].get(tier, first, end)
         if bursts := self._series.get((BURSTS + key[0], key[1])):
             higher = zip(peaks, bursts.get(tier, first, end).peaks, strict=True)
             peaks = bytes([a if a > b else b for a, b in higher])
+        if count > window // TIERS[tier][0]:
+            # No column has more than one cell, so there is nothing to sum up.
+            pick = itemgetter(*edges[:-1])
+            return Columns(bytes(pick(means)), bytes(pick(peaks)))
+        spans = _spans(edges)
         return Columns(_summaries(_mean, means, spans), _summaries(_peak, peaks, spans))
 
     def keep_only(self, wanted: Callable[[Key], bool]) -> None:
@@ -214,19 +221,26 @@ def _even_spans(length: int, size: int) -> list[slice]:
     return [slice(at, at + size) for at in range(0, length, size)]
 
 
-@lru_cache(maxsize=16)
-def _grid(second: int, window: int, count: int) -> tuple[int, int, int, list[slice]]:
-    """The tier, its cells and each column's share of them.
+def _grid(second: int, window: int, count: int) -> tuple[int, int, int, tuple[int, ...]]:
+    """The tier, its first cell and its end, and from there the edges of the columns.
 
     Columns are tied to the clock rather than to now, so that a graph scrolls without shimmering.
     """
-    fitting = (tier for tier, (step, kept) in enumerate(TIERS) if step * kept >= window)
-    tier = next(fitting, len(TIERS) - 1)
+    tier = min(bisect_left(_TIER_SECONDS, window), len(TIERS) - 1)
     step = TIERS[tier][0]
     cells, newest = max(window // step, 1), second // step
     last = ((newest + 1) * count - 1) // cells
-    edges = [each // count for each in range((last - count + 1) * cells, (last + 2) * cells, cells)]
-    first = edges[0]
-    starts = [edge - first for edge in edges]
-    spans = [slice(low, high if high > low else low + 1) for low, high in pairwise(starts)]
-    return tier, first, first + spans[-1].stop, spans
+    first, offset = divmod((last - count + 1) * cells, count)
+    edges = _edges(offset, cells, count)
+    return tier, first, first + max(edges[-1], edges[-2] + 1), edges
+
+
+# The same offsets come round again, within a minute for the usual window.
+@lru_cache(maxsize=256)
+def _edges(offset: int, cells: int, count: int) -> tuple[int, ...]:
+    return tuple([each // count for each in range(offset, offset + (count + 1) * cells, cells)])
+
+
+@lru_cache(maxsize=16)
+def _spans(edges: tuple[int, ...]) -> list[slice]:
+    return list(map(slice, edges, edges[1:]))

@@ -79,7 +79,7 @@ class Graphs(NamedTuple):
         if has_axis:
             drawn.append(time_axis(self.window, cells))
         if has_scale:
-            drawn = list(map(lines.join, _scale(plot, rows), drawn))
+            drawn = list(map(lines.join, _scale(plot.full, plot.style, rows), drawn))
         return [lines.fit(plot.caption, width), *drawn][:height]
 
     def plots(self, wanted: list[Plot], width: int, height: int) -> list[Line]:
@@ -118,15 +118,16 @@ def time_axis(window: int, width: int) -> Line:
     return span(text.ljust(width - 3)[: max(width - 3, 0)] + "now"[: max(width, 0)], DIM)
 
 
-def _scale(plot: Plot, rows: int) -> list[Line]:
+@lru_cache(maxsize=32)
+def _scale(full: float, style: str, rows: int) -> list[Line]:
     """For a graph of that many rows, and a blank for its time axis."""
 
     def number(value: float) -> str:
-        return f"{value:.{1 if plot.style == MEMORY and value < 9.95 else 0}f}"
+        return f"{value:.{1 if style == MEMORY and value < 9.95 else 0}f}"
 
-    marks = {0: number(plot.full), rows - 1: "0"}
+    marks = {0: number(full), rows - 1: "0"}
     if rows >= 2 * _ROWS_FOR_SCALE + 1:
-        marks[rows // 2] = number(plot.full / 2)
+        marks[rows // 2] = number(full / 2)
     return [span(f"{marks.get(row, ''):>3} "[:_SCALE_CELLS], DIM) for row in range(rows + 1)]
 
 

@@ -1,7 +1,7 @@
 """The table of a host's processes. A row may stand for a desktop's programs, or for a parent."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 
 from msgspec.structs import replace
@@ -58,7 +58,8 @@ class ProcessList(RowList[ProcessRow]):
         self.text_when_empty = wording.no_processes(snapshot, filtered)
         if len(self._users) < 2:
             self._users.update(each.user for each in snapshot.processes)
-        columns = _columns({each.kind for each in snapshot.devices}, len(self._users) < 2, width)
+        kinds = frozenset([each.kind for each in snapshot.devices])
+        columns = _columns(kinds, len(self._users) < 2, width)
         self.show(chosen(columns, preferences.view.process_columns), rows, everything)
 
     def identify(self, row: ProcessRow) -> Hashable:
@@ -111,7 +112,10 @@ def _differs_at_end(row: ProcessRow) -> bool:
 # Columns
 
 
-def _columns(kinds: set[str], has_one_user: bool, width: int) -> dict[str, Column[ProcessRow]]:
+@lru_cache(maxsize=4)
+def _columns(
+    kinds: frozenset[str], has_one_user: bool, width: int
+) -> dict[str, Column[ProcessRow]]:
     """Where all is one user's, the name can be spared.
 
     Other columns go before the command gets under a quarter of the width, or the job under a fifth.
@@ -125,7 +129,7 @@ def _columns(kinds: set[str], has_one_user: bool, width: int) -> dict[str, Colum
             width=widths.get(key, each.width),
             spare=spare.get(key, 0),
         )
-        for key, each in process_columns(kinds).items()
+        for key, each in process_columns(set(kinds)).items()
     }
 
 

@@ -11,7 +11,8 @@ from accmon import vendors
 from accmon.accounts import verdicts
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.hosts import HostState, process_key
-from accmon.accounts.job import JobOnDevice
+from accmon.accounts.job import JobAccount, JobOnDevice
+from accmon.accounts.limit.wording import in_brief
 from accmon.formatting import units
 from accmon.formatting.commands import short_command
 from accmon.formatting.text import DASH
@@ -23,7 +24,7 @@ from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.output import lines, wording
 from accmon.output.columns import JobRow, ProcessRow, process_rows
-from accmon.output.lines import BOLD, DIM, EMPTY, TITLE, WARN, Line, span
+from accmon.output.lines import BAD, BOLD, DIM, EMPTY, TITLE, WARN, Line, span
 from accmon.output.table import Column, column, table
 from accmon.system import tasks
 from accmon.system.inspection import Inspection, inspect
@@ -32,6 +33,7 @@ from accmon.tui.drawing.device_text import MEMORY_CELLS, held_plot
 from accmon.tui.drawing.graphs import Graphs, Plot
 from accmon.tui.screens.base import DocumentPage, Page, bind
 from accmon.tui.screens.signal import SIGNAL_KEY, ask_to_signal, processes_of_job
+from accmon.tui.screens.why import WHY_KEY, LimitSection, ask_why
 from accmon.tui.state import ViewState
 
 # The label, the mean, the peak, and the memory's figures, in a device's line.
@@ -116,7 +118,7 @@ class DeviceScreen(DocumentPage):
 
 class ProcessScreen(DocumentPage):
     HAS_GRAPHS, IS_TAB = True, False
-    BINDINGS: ClassVar[list[BindingType]] = [SIGNAL_KEY, bind("J", "open_job", "J job")]
+    BINDINGS: ClassVar[list[BindingType]] = [WHY_KEY, SIGNAL_KEY, bind("J", "open_job", "J job")]
 
     def __init__(self, state: ViewState, row: ProcessRow) -> None:
         super().__init__(state)
@@ -139,6 +141,12 @@ class ProcessScreen(DocumentPage):
     async def action_signal(self) -> None:
         listed = [self._listed] if self._listed else []
         await ask_to_signal(self, listed, "It is no longer listed on this device.")
+
+    async def action_why(self) -> None:
+        if (host_state := self.state.host_state) and (job := self._row.job):
+            await ask_why(self, host_state.host, job.id)
+        else:
+            self.say("Its job is not known.")
 
     async def action_open_job(self) -> None:
         host_state, job = self.state.host_state, self._row.job
@@ -193,16 +201,22 @@ class ProcessScreen(DocumentPage):
 
 class JobScreen(DocumentPage):
     HAS_GRAPHS, IS_TAB = True, False
-    BINDINGS: ClassVar[list[BindingType]] = [SIGNAL_KEY]
+    BINDINGS: ClassVar[list[BindingType]] = [WHY_KEY, SIGNAL_KEY]
 
     def __init__(self, state: ViewState, host: str, job_id: str, difference: str) -> None:
         """`difference` tells it from other jobs of its name."""
         super().__init__(state)
         self._host, self._job_id, self._difference = host, job_id, difference
-        self._inspector = _Inspector(self)
+        self._inspector, self._limit = _Inspector(self), LimitSection(self, host, job_id)
 
     def on_mount(self) -> None:
         self._inspector.start_polling()
+
+    def on_screen_suspend(self) -> None:
+        self._limit.stop()
+
+    def on_unmount(self) -> None:
+        self._limit.stop()
 
     @property
     def _host_state(self) -> HostState:
@@ -211,6 +225,10 @@ class JobScreen(DocumentPage):
     def load(self, width: int, height: int) -> None:
         processes = processes_of_job(self._host_state.latest, self._job_id)
         self._inspector.follow(next(iter(processes), None), "it has no process on a device now")
+        self._limit.follow()
+
+    async def action_why(self) -> None:
+        await ask_why(self, self._host, self._job_id)
 
     async def action_signal(self) -> None:
         processes = processes_of_job(self._host_state.latest, self._job_id)
@@ -227,12 +245,13 @@ class JobScreen(DocumentPage):
         drawn = [lines.apart((span(f" {row.title}", TITLE), user, span(row.verdict, verdict)))]
         devices = (each for each in latest.devices if each.id in account.devices)
         drawn += notes.troubles(host_state, devices, width)
-        for text in (account.job.detail, verdicts.why_unknown(account)):
-            if text:
-                drawn += lines.paragraph(clean(text), width, WARN)
+        if account.job.state != "waiting":
+            for text in filter(None, (account.job.detail, verdicts.why_unknown(account))):
+                style = BAD if row.has_failed and text == account.job.detail else WARN
+                drawn += lines.paragraph(clean(text), width, style)
         drawn += readings.findings_of(account.findings, row.standing_findings, width)
         facts = {"Command": clean(account.command or DASH), "Folder": self._inspector.folder()}
-        drawn += readings.long_pairs(facts, width)
+        drawn += readings.long_pairs(facts | _use_of(account), width) + self._limit.draw(width)
         graphs = self.state.graphs_of_job(row)
         drawn += lines.indented(_device_lines(row, graphs, width - 2))
         own = [each for each in process_rows(latest) if each.process.job == self._job_id]
@@ -356,12 +375,12 @@ def _places(row: JobRow) -> list[tuple[DeviceAccount, JobOnDevice]]:
 
 
 def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
-    """The job's own figures on each device, and the whole device's load and memory."""
+    """The job's own figures on each device, and the whole device's utilisation and memory."""
     if not (places := _places(row)):
         return []
     account, cells = row.account, max(width - _FIGURES_CELLS - 2, 0) // 2
     titles = f"{'ON':<7}{'MEAN':>5}{'PEAK':>6}{'PEAK MEM':>17}".ljust(_FIGURES_CELLS)
-    titles += "DEVICE'S LOAD".ljust(cells) + "  DEVICE'S MEMORY"
+    titles += "DEVICE'S UTIL".ljust(cells) + "  DEVICE'S MEMORY"
     drawn = [EMPTY, span(titles, BOLD)]
     for device, place in places:
         label = span(f"{clean(device.label):<7}", TITLE)
@@ -385,12 +404,21 @@ def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
     return drawn
 
 
+def _use_of(account: JobAccount) -> dict[str, str]:
+    """Nothing, on devices that do not measure it."""
+    means = {"compute": account.compute_mean_percent, "bandwidth": account.bandwidth_mean_percent}
+    known = [f"{name} {units.percent(each)}" for name, each in means.items() if each is not None]
+    load = f"utilisation {units.percent(account.mean_percent)}"
+    return {"Mean": ", ".join([load, *known])} if known else {}
+
+
 def _facts_of(row: JobRow) -> dict[str, str]:
     """Leaves out what this kind of job does not have."""
     account, job = row.account, row.account.job
     labels = {id: device.label for id, device in row.accounts.devices.items()}
     progress, remaining = job.progress_percent, job.remaining_seconds
     slowed = "At the power limit for" if account.was_only_capped else "Throttled for"
+    limit = account.main_limit
     facts = {
         "Kind": job.kind,
         "Host": row.host,
@@ -407,6 +435,7 @@ def _facts_of(row: JobRow) -> dict[str, str]:
         "Mean utilisation": units.percent(account.mean_percent),
         "Peak utilisation": units.percent(account.known_peak_percent),
         "Share of time active": units.percent(account.active_percent),
+        "Main limit": limit and f"{in_brief(limit[0])}, {units.percent(limit[1])} of the time",
         "Peak memory, in all": units.size(account.peak_memory_bytes),
         "Energy": wording.energy_of(account.joules, account.joules_estimated),
         slowed: units.duration(account.throttled_seconds),

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from textual.binding import BindingType
 
-from accmon.model.snapshot import Process
+from accmon.model.snapshot import Job, Process
 from accmon.output.columns import ProcessRow
 from accmon.output.lines import Line
 from accmon.tui.drawing import bars
@@ -14,6 +14,7 @@ from accmon.tui.screens.base import bind
 from accmon.tui.screens.details import DeviceScreen, JobScreen, ProcessScreen
 from accmon.tui.screens.signal import ask_to_signal, processes_of_job
 from accmon.tui.screens.table_page import TablePage
+from accmon.tui.screens.why import ask_why
 from accmon.tui.state import ViewState
 
 _SHIFT_CELLS = 12
@@ -54,7 +55,7 @@ class DevicesScreen(TablePage[ProcessRow]):
         if not self._grid.count_out_of_view:
             hints["sideways(-1)"] = ""
         if not self._grid.cards:
-            keys = "open", "sort(1)", "signal", "tag", "only_mine", "next_form", "tree"
+            keys = "open", "why", "sort(1)", "signal", "tag", "only_mine", "next_form", "tree"
             hints |= dict.fromkeys(keys, "")
         return hints
 
@@ -144,12 +145,26 @@ class DevicesScreen(TablePage[ProcessRow]):
         processes = [each for id in ids for each in processes_of_job(whole, id)]
         await ask_to_signal(self, processes, _SELECT_A_JOB)
 
+    @property
+    def _chosen_job(self) -> Job | None:
+        """That of the selected process or device. With no selection, the only one that is listed."""
+        if row := self._table.selected:
+            return row.job
+        if card := self._grid.selected:
+            return card.owners[0].job if card.owners else None
+        jobs = {row.job for row in self._table.rows if row.job and not row.is_desktop}
+        return jobs.pop() if len(jobs) == 1 else None
+
     async def action_open_job(self) -> None:
-        card, row = self._grid.selected, self._table.selected
-        job = row.job if row else card.owners[0].job if card and card.owners else None
-        if (host_state := self.state.host_state) and job:
-            page = JobScreen(self.state, host_state.host, job.id, row.difference if row else "")
-            await self.app.push_screen(page)
+        if (host_state := self.state.host_state) and (job := self._chosen_job):
+            difference = row.difference if (row := self._table.selected) else ""
+            await self.app.push_screen(JobScreen(self.state, host_state.host, job.id, difference))
+        else:
+            self.say(_SELECT_A_JOB)
+
+    async def action_why(self) -> None:
+        if (host_state := self.state.host_state) and (job := self._chosen_job):
+            await ask_why(self, host_state.host, job.id)
         else:
             self.say(_SELECT_A_JOB)
 

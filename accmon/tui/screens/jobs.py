@@ -21,7 +21,8 @@ from accmon.tui.drawing.readings import small_table
 from accmon.tui.drawing.row_list import RowList, matches
 from accmon.tui.screens.details import JobScreen
 from accmon.tui.screens.signal import processes_of_job
-from accmon.tui.screens.table_page import TablePage
+from accmon.tui.screens.table_page import SELECT_FIRST, TablePage
+from accmon.tui.screens.why import ask_why
 from accmon.tui.state import ViewState
 
 _TITLES = (
@@ -74,6 +75,12 @@ class JobsScreen(TablePage[JobRow]):
     async def open(self, row: JobRow) -> None:
         page = JobScreen(self.state, row.host, row.account.job.id, row.difference)
         await self.app.push_screen(page)
+
+    async def action_why(self) -> None:
+        if row := self._table.selected:
+            await ask_why(self, row.host, row.account.job.id)
+        else:
+            self.say(SELECT_FIRST)
 
     def processes_of(self, row: JobRow) -> list[Process]:
         return processes_of_job(self.state.host_states[row.host].latest, row.account.job.id)

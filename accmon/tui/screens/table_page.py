@@ -13,12 +13,13 @@ from accmon.output.table import Row
 from accmon.tui.drawing.row_list import RowList
 from accmon.tui.screens.base import Page, bind
 from accmon.tui.screens.signal import SIGNAL_KEY, ask_to_signal
+from accmon.tui.screens.why import WHY_KEY
 from accmon.tui.state import ViewState
 
 SELECT_FIRST = "Nothing is selected. The arrows or a click select."
 # While a filter is typed, all other keys belong to it.
 _ALLOWED_WHILE_TYPING = ("move", "move_page", "end_typing")
-_ONLY_FOR_WORK = ("signal", "tag", "untag", "only_mine")
+_ONLY_FOR_WORK = ("why", "signal", "tag", "untag", "only_mine")
 _LONGEST_FILTER = 200
 
 
@@ -31,6 +32,7 @@ class TablePage(Page, Generic[Row]):
         bind("escape", "end_typing(False)"),
         bind("escape", "back", "Esc back"),
         bind("enter", "open", "Enter open"),
+        WHY_KEY,
         bind("/,f3,f4", "filter", "/ filter"),
         bind("s,>,f6", "sort(1)", "s sort"),
         bind("S,<", "sort(-1)"),
