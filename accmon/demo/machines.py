@@ -3,8 +3,8 @@
 import math
 
 from accmon.demo import simulation
-from accmon.demo.simulation import DemoJob, Family, Load, Machine, Model
-from accmon.model.snapshot import Backend, Job
+from accmon.demo.simulation import DECODING, IN_FP32, TINY, DemoJob, Family, Load, Machine, Model
+from accmon.model.snapshot import Backend, Job, Loader
 
 HOUR = 3600
 
@@ -17,7 +17,7 @@ _APUS = _RADEONS._replace(add_readings=simulation.apu_readings)
 _ARCS = Family("gpu", Backend("intel", "ok"), simulation.arc_readings, True, "intel")
 
 A100 = Model(_GPUS, "NVIDIA A100-SXM4-40GB", 40, 58, 400, 1410, "8.0")
-H100 = Model(_GPUS, "NVIDIA H100 80GB HBM3", 79.6, 72, 700, 1980, "9.0")
+H100 = Model(_GPUS, "NVIDIA H100 80GB HBM3", 79.6, 72, 700, 1980, "9.0", has_gpm=True)
 RTX_4090 = Model(_GPUS, "NVIDIA GeForce RTX 4090", 24, 21, 450, 2730, "8.9", has_fan=True)
 RTX_3080 = Model(_GPUS, "NVIDIA GeForce RTX 3080 Ti", 12, 24, 350, 1905, "8.6", has_fan=True)
 V6E = Model(_TPUS, "TPU v6e", 31.25)
@@ -38,16 +38,25 @@ def _checkpoint_gib(t: float) -> float:
 
 
 def _runaway_gib(t: float) -> float:
-    """It fills a card of 40 GiB in its last 20 seconds."""
-    return min(max(33.6 + 1.7 * (t + 39), 0), 33.6)
+    """It fills a card of 80 GiB in its last 20 seconds."""
+    return min(max(73.2 + 3.7 * (t + 39), 0), 73.2)
 
 
-def _serving(t: float, noise: float) -> float:
+def _varying(t: float, noise: float) -> float:
     return 42 + 26 * math.sin(t / 7) + 10 * math.sin(t / 2.3) + 14 * noise
+
+
+def _answering(t: float, noise: float) -> float:
+    """A server that rests between bursts of requests."""
+    return _varying(t, noise) if (t + 3) % 15 < 9 else 0
 
 
 def _starved(t: float, noise: float) -> float:
     return 74 + 16 * noise if t % 9 < 3 else 2 * noise
+
+
+def _steady(t: float, noise: float) -> float:
+    return 99 + 4 * noise
 
 
 def _hovering(t: float, noise: float) -> float:
@@ -70,36 +79,42 @@ def _task(name: str, project: str, application: str) -> Job:
     return Job(f"boinc:{name}", "boinc", name, project, application, "boinc")
 
 
-_INFERENCE = Job("container:5eedc0ffee00", "container", "chat-api", user="svc")
+_INFERENCE = Job("container:5eedc0ffee00", "container", "chat-api", user="svc", server="vllm")
 _NOTEBOOK = _tree("ipykernel_launcher", "ml03")
 _KERNEL = "python -m ipykernel_launcher -f kernel-7c1e.json"
 
 _SERVER = Machine(
     "node7",
-    A100,
+    H100,
     8,
     512,
     (
         DemoJob(
             _slurm(4242, "ml01", "llm-13b"),
             "python train.py --config 13b.yaml",
-            (0, 1, 2, 3),
-            36.4,
+            (0, 1),
+            72.4,
             _training(41),
             3.2 * HOUR,
             extra_gib=_checkpoint_gib,
         ),
         DemoJob(
-            _INFERENCE, "vllm serve /models/chat-8b --port 8000", (4,), 33.1, _serving, 52 * HOUR
+            _INFERENCE,
+            "vllm serve /models/chat-8b --port 8000",
+            (4,),
+            71.1,
+            _answering,
+            52 * HOUR,
+            kernels=DECODING,
         ),
         DemoJob(
             _slurm(4257, "ml02", "finetune"),
-            "python finetune.py --workers 0",
+            "python finetune.py --workers 2",
             (5,),
             11.7,
             _starved,
             0.4 * HOUR,
-            is_cpu_bound=True,
+            loader=Loader(2, 99, 0),
         ),
         DemoJob(_NOTEBOOK, _KERNEL, (6,), 12.9, _idle, 19 * HOUR),
         DemoJob(
@@ -111,6 +126,25 @@ _SERVER = Machine(
             1000,
             ends=-38,
             extra_gib=_runaway_gib,
+        ),
+        DemoJob(
+            _tree("rollout.py", "ml04"),
+            "python rollout.py --envs 1",
+            (2,),
+            2.3,
+            _steady,
+            2.6 * HOUR,
+            kernels=TINY,
+        ),
+        DemoJob(
+            _slurm(4255, "ml03", "segment"),
+            "python segment.py",
+            (3,),
+            41.8,
+            _steady,
+            1.1 * HOUR,
+            kernels=IN_FP32,
+            loader=Loader(8, 35, 0),
         ),
     ),
 )
@@ -125,7 +159,7 @@ _WORKSTATION = Machine(
             "python train.py --epochs 90",
             (0,),
             15.5,
-            _serving,
+            _varying,
             1.4 * HOUR,
             leak_gib=1.5,
         ),
@@ -224,7 +258,7 @@ _MIXED = Machine(
             "../../projects/primegrid/genefer",
             (2,),
             0.6,
-            _serving,
+            _varying,
             950,
             length=3000,
             given=2,
@@ -247,7 +281,15 @@ _MI300 = Machine(
             _training(47),
             6.3 * HOUR,
         ),
-        DemoJob(_INFERENCE, "vllm serve /models/chat-70b", (4,), 158, _serving, 20 * HOUR),
+        DemoJob(
+            _INFERENCE,
+            "vllm serve /models/chat-70b",
+            (4,),
+            158,
+            _steady,
+            20 * HOUR,
+            kernels=DECODING,
+        ),
         DemoJob(_NOTEBOOK, _KERNEL, (5,), 31, _idle, 7 * HOUR),
     ),
     split=(7,),
@@ -265,7 +307,7 @@ _LAB = (
                 "python sweep.py",
                 (0, 1),
                 21.5,
-                _serving,
+                _varying,
                 HOUR,
                 unused=(1,),
             ),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from accmon.model.device import Device, Instance, Timing
 from accmon.model.metrics import Missing, with_readings, with_reason
-from accmon.model.snapshot import SCHEMA, Backend, Host, Job, Process, ProcessType, Snapshot
+from accmon.model.snapshot import SCHEMA, Backend, Host, Job, Loader, Process, ProcessType, Snapshot
 from accmon.model.times import Instant, instant
 
 GIB = 1 << 30
@@ -42,6 +42,26 @@ class Model(NamedTuple):
     megahertz: int = 0
     capability: str = ""
     has_fan: bool = False
+    has_gpm: bool = False
+
+
+class Kernels(NamedTuple):
+    """What a job's work uses of a device that it keeps busy, in percent."""
+
+    sm: float
+    occupancy: float
+    tensor: float
+    dram: float
+    fp32: float
+    # Of the watts between idle and the limit, and of the time in which memory is busy.
+    power: float
+    traffic: float
+
+
+TRAINING = Kernels(88, 24, 56, 38, 6, 100, 58)
+DECODING = Kernels(86, 15, 18, 82, 2, 90, 95)
+IN_FP32 = Kernels(96, 14, 0, 9, 68, 92, 16)
+TINY = Kernels(7, 1.5, 0, 1.2, 0.8, 10, 2)
 
 
 class DemoJob(NamedTuple):
@@ -59,12 +79,12 @@ class DemoJob(NamedTuple):
     given: int = 0
     # Devices that it holds and never works on.
     unused: tuple[int, ...] = ()
-    # Whether it keeps a core busy while the device waits.
-    is_cpu_bound: bool = False
     # Its memory grows by this much in an hour, until the card is full and it starts again.
     leak_gib: float = 0
     # From seconds since the simulation began, to the GiB that it then holds beyond the usual.
     extra_gib: Callable[[float], float] = lambda _: 0
+    kernels: Kernels = TRAINING
+    loader: Loader | None = None
 
 
 class Machine(NamedTuple):
@@ -81,6 +101,10 @@ class Machine(NamedTuple):
     def model_of(self, index: int) -> Model:
         position = index - self.size + len(self.others)
         return self.others[position] if position >= 0 else self.model
+
+    def kernels_on(self, index: int) -> Kernels:
+        """Those of the device's first job."""
+        return next((each.kernels for each in self.work if index in each.devices), TRAINING)
 
     def device_id(self, index: int) -> str:
         return f"{self.model.family.kind.upper()}-simulated-{self.name}-{index}"
@@ -127,14 +151,25 @@ def snapshot_at(machine: Machine, began: float, now: float, interval: float) -> 
 
 
 def nvidia_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
-    is_server = not machine.model_of(device.index).has_fan
+    model, kernels = machine.model_of(device.index), machine.kernels_on(device.index)
+    is_server = not model.has_fan
+    if model.has_gpm:
+        device = replace(
+            device,
+            sm_activity_percent=round(load * kernels.sm / 100),
+            sm_occupancy_percent=round(load * kernels.occupancy / 100),
+            tensor_activity_percent=round(load * kernels.tensor / 100),
+            dram_activity_percent=round(load * kernels.dram / 100),
+            fp32_activity_percent=round(load * kernels.fp32 / 100),
+            fp64_activity_percent=0,
+        )
     return replace(
         _sensors(device, machine, load, moment),
         performance_state="P0" if is_server else "P2" if load else "P8",
         encoder_percent=0,
         decoder_percent=0,
-        pcie_rx_bytes_per_second=int(load * 9e6),
-        pcie_tx_bytes_per_second=int(load * 2e6),
+        pcie_rx_bytes_per_second=int(load * kernels.power * 6e4),
+        pcie_tx_bytes_per_second=int(load * kernels.power * 2e4),
         nvlink_rx_bytes_per_second=int(load * 3e8) if is_server else None,
         nvlink_tx_bytes_per_second=int(load * 3e8) if is_server else None,
         persistence_enabled=True,
@@ -196,8 +231,11 @@ def arc_readings(device: Device, machine: Machine, load: float, moment: float) -
 
 
 def tpu_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
+    kernels = machine.kernels_on(device.index)
     return replace(
         device,
+        tensor_activity_percent=round(load * kernels.tensor / 100),
+        memory_bandwidth_percent=round(load * kernels.dram / 100),
         runtime_state="serving",
         runtime_ids=str(device.index),
         idle_seconds=0,
@@ -212,9 +250,10 @@ def _sensors(device: Device, machine: Machine, load: float, moment: float) -> De
     # Heat follows the load slowly.
     works = [work for work in machine.work if index in work.devices]
     past = (w.load(t, 0.5) for w in works for back in range(8) if (t := moment - 4 * back) < w.ends)
-    warmth = min(sum(past) / 8, 100)
-    watts = model.idle_watts + (model.limit_watts - model.idle_watts) * load / 100
-    capped = load >= 97
+    effort = machine.kernels_on(index).power / 100
+    warmth = min(sum(past) / 8, 100) * effort
+    watts = model.idle_watts + (model.limit_watts - model.idle_watts) * load * effort / 100
+    capped = load * effort >= 97
     megahertz = model.megahertz - 135 if capped else model.megahertz
     half = None if model.has_fan or machine.others else index * 2 // max(machine.size, 2)
     return replace(
@@ -260,10 +299,11 @@ def _process(
         device_memory_bytes=int(gib * 1024) << 20,
         utilization_percent=load,
         utilization_peak_percent=load,
-        cpu_percent=round(96 + 9 * _noise(pid, moment)) if load > 4 or work.is_cpu_bound else 0,
+        cpu_percent=round(96 + 9 * _noise(pid, moment)) if load > 4 else 0,
         host_memory_bytes=int((0.1 + work.memory_gib / 5) * 1024) << 20,
         parents=(f"{pid - 9} bash", "1 systemd"),
         job=work.job.id,
+        loader=work.loader,
     )
 
 
@@ -315,7 +355,7 @@ def _device(machine: Machine, index: int, processes: list[Process], moment: floa
         memory_used_bytes=used,
         memory_free_bytes=int(model.memory_gib * GIB) - used,
         memory_total_bytes=int(model.memory_gib * GIB),
-        memory_bandwidth_percent=round(load * 0.58),
+        memory_bandwidth_percent=round(load * machine.kernels_on(index).traffic / 100),
     )
     return with_reason(model.family.add_readings(device, machine, load, moment), "unsupported")
 
