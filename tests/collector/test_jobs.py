@@ -297,3 +297,10 @@ def test_a_sample_that_names_a_thread_counts_for_its_process(machine, driver):
 def test_a_busy_gpu_with_no_sample_at_all_does_not_make_its_processes_idle(machine, driver):
     driver.run(0, (machine.sleeper(), GIB, 0), (machine.sleeper(), GIB, 0), util=(95, 0))
     assert [each["verdict"] for each in machine.snapshot()["jobs"]] == ["unknown"] * 2
+
+
+def test_a_claimed_job_has_its_scripts_name_and_not_its_wrappers(machine, driver):
+    train = machine.write("train.py", SLEEP)
+    run = machine.start("run", "--gpus", "1", "timeout", "60", sys.executable, train, "worker")
+    wait_for(lambda: descendants(run.pid, lambda each: each.name() == "timeout"), "the command")
+    assert [job["name"] for job in machine.snapshot()["jobs"]] == ["train.py"]

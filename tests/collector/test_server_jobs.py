@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.collector.test_jobs import ID, POD, in_cgroup, jobs_of, script, spawning, workers_of
+from tests.machine import can_unshare
 from tests.standins.nvml import GIB
 
 HASH, OTHER_HASH = "9453ba55889d" + "a" * 52, "77aa01c3e5b2" + "b" * 52
@@ -99,3 +100,14 @@ def test_a_job_is_a_server_only_while_all_its_work_is_a_servers(machine):
     ]
     expected = [("1", "vllm"), ("2", None), ("grpo.py", None), ("vllm", None)]
     assert described(machine, *pids) == expected
+
+
+@pytest.mark.skipif(not can_unshare("-m"), reason="needs a mount namespace")
+def test_ollamas_manifests_are_found_among_its_containers_own_files(machine):
+    manifest(machine, "registry.ollama.ai/library/gemma3/4b", HASH, 100)
+    inside = machine.root / "inside"
+    inside.mkdir()
+    runner = f"{script(machine, 'ollama', '')} runner --model {inside}/blobs/sha256-{HASH} child"
+    mounting = f"mount --bind {machine.root}/store {inside} && {runner}; :"
+    (pid,) = workers_of(machine.spawn("unshare", "-m", "sh", "-c", mounting), 1, "child")
+    assert described(machine, in_cgroup(machine, DOCKER, pid)) == [("ollama gemma3:4b", "ollama")]

@@ -19,6 +19,7 @@ from accmon.sources import servers
 from accmon.sources.servers import ServerReader, connection, pages
 from tests.collector.test_server_jobs import HASH, manifest
 from tests.machine import REPOSITORY, SLEEP, can_unshare
+from tests.standins.nvml import GIB
 from tests.terminal import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in forks")
@@ -292,3 +293,10 @@ def test_any_page_gives_sound_figures_or_a_reason(series):
         return
     assert figures.running is None or 0 <= figures.running < 1e19
     assert figures.kv_cache_percent is None or 0 <= figures.kv_cache_percent <= 100
+
+
+def test_why_shows_what_the_server_says(machine, driver):
+    server = Server(machine, "vllm", "serve", "org/chat")
+    driver.run(0, (server.process.pid, GIB, 0))
+    out = machine.accmon("why", "--for", "3s").stdout
+    assert out.startswith("vllm chat (pid") and VLLM_LINE in out

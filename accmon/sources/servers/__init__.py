@@ -68,7 +68,7 @@ class ServerReader:
     """For a job of this machine that has a `server`. The figures of several are added."""
 
     def __init__(self, job: Job, rows: Sequence[Process]) -> None:
-        self._job, self._rows = job, [row for row in rows if row.type != "G"]
+        self._job, self._rows = job, [row for row in rows if row.type != "G" and row.started]
         self._servers: list[_Server] = []
         # Each server's last figures, with their time.
         self._earlier: dict[_Server, tuple[Figures, float]] = {}
@@ -131,7 +131,7 @@ def _servers_of(job: Job, rows: Iterable[Process]) -> list[_Server]:
     # A router has no figures of its own, and asking it about a model would load that model.
     routers = {each.process.ppid() for each in found if each.engine == "llama-server"}
     if not (servers := [each for each in found if each.process.pid not in routers]):
-        raise Unreadable("it is on no device yet")
+        raise Unreadable("none of its processes is seen on a device")
     return servers
 
 
