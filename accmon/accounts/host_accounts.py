@@ -7,14 +7,13 @@ from msgspec.structs import replace
 from accmon.accounts.availability import with_availability
 from accmon.accounts.device import DeviceAccount, EnergyMeter
 from accmon.accounts.findings.job_window import RECENT_SECONDS, JobWindow, is_whole
-from accmon.accounts.job import MOMENTARY, JobAccount, reasons_for
+from accmon.accounts.job import JobAccount, reasons_for
 from accmon.accounts.limit import facts
 from accmon.accounts.limit.readings import Diagnosis, HostReadings, ServerReadings
 from accmon.accounts.totals import HoldingJob, add_device_seconds
 from accmon.accounts.usage import Usage, usage_by_job
 from accmon.model.device import id_while_asleep
 from accmon.model.filters import Filters
-from accmon.model.metrics import Missing, with_readings
 from accmon.model.snapshot import Finding, Job, Snapshot
 
 FINISHED_JOBS_KEPT = 200
@@ -55,26 +54,31 @@ class HostAccounts:
 
     def _judged(self, snapshot: Snapshot, job: Job) -> Job:
         verdict, usage = self.jobs[job.id].verdict, self.usages[job.id]
-        figures: dict[str, object]
-        if is_whole(snapshot, job, usage):
-            window = self.windows.get(job.id)
-            is_computing = usage.computing and job.state == "running"
-            # Another host's accmon may have watched it for longer.
-            limit = window and (window.limit or job.limit)
-            figures = {
-                "limit": limit or Missing("pending" if is_computing else "no_device"),
-                "device_memory_bytes": usage.memory_now(),
-                "utilization_percent": usage.percent_now(),
-            }
-        else:
-            figures = {key: _as_sent(job, key) for key in ("limit", *MOMENTARY)}
-        judged = replace(
+        missing = reasons_for(job, verdict, job.id in self._briefly_watched)
+        findings = self._findings.get(job.id, ())
+        if not is_whole(snapshot, job, usage):
+            # Its figures stand as they were worked out before the filter.
+            for key in ("limit", "device_memory_bytes", "utilization_percent"):
+                if getattr(job, key) is None:
+                    missing[key] = job.missing.get(key, "unreported")
+            return replace(job, verdict=verdict, findings=findings, missing=missing)
+        # Another host's accmon may have watched it for longer.
+        window = self.windows.get(job.id)
+        if (limit := (window.limit or job.limit) if window else None) is None:
+            missing["limit"] = "pending" if window and usage.computing else "no_device"
+        if (memory := usage.held_bytes) is None:
+            missing["device_memory_bytes"] = usage.why_unknown("device_memory_bytes")
+        if not usage.seen:
+            missing["utilization_percent"] = usage.why_unknown("utilization_percent")
+        return replace(
             job,
             verdict=verdict,
-            findings=self._findings.get(job.id, ()),
-            missing=reasons_for(job, verdict, job.id in self._briefly_watched),
+            findings=findings,
+            missing=missing,
+            limit=limit,
+            device_memory_bytes=memory,
+            utilization_percent=round(usage.known_percent or 0, 1) if usage.seen else None,
         )
-        return with_readings(judged, figures)
 
     def account_for(self, snapshot: Snapshot) -> Snapshot:
         """The first half of `add`. Returns the snapshot as it was counted."""
@@ -145,6 +149,7 @@ class HostAccounts:
             # Only what was found before the filter takes all of the job into account.
             if "findings" in job.missing:
                 self._briefly_watched.add(job.id)
+            self.jobs[job.id].add_use(job.limit, usage, seconds)
             return job.findings
         if job.state != "running" or not usage.opened:
             return ()
@@ -223,9 +228,3 @@ class HostAccounts:
             ended.sort(key=lambda account: account.last_seen)
             for account in ended[:-FINISHED_JOBS_KEPT]:
                 del self.jobs[account.job.id]
-
-
-def _as_sent(job: Job, key: str) -> object:
-    """For a job that a filter has cut: what was worked out before the filter, or why nothing."""
-    value = getattr(job, key)
-    return Missing(job.missing.get(key, "unreported")) if value is None else value

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
@@ -23,9 +23,9 @@ _ENOUGH_SEEN = 0.9
 _CONTESTED_TICK_WEIGHT = 60
 _PIDS_KEPT = 64
 _COMMAND_KEPT = 2000
-MOMENTARY = ("device_memory_bytes", "utilization_percent")
-# What the fold adds to a snapshot's job.
-_NOT_KEPT: dict[str, Any] = {"findings": (), "limit": None} | dict.fromkeys(MOMENTARY)
+_MOMENTARY = ("device_memory_bytes", "utilization_percent")
+# The reasons for these are the fold's to give.
+_JUDGED = frozenset({"findings", "limit", *_MOMENTARY})
 
 _Quantity = TypeVar("_Quantity", int, float)
 
@@ -175,7 +175,7 @@ class JobAccount(Struct, gc=False):
             times = self.limit_milliseconds = self.limit_milliseconds or {}
             times[limit] = times.get(limit, 0) + milliseconds
         for place in usage.judged_places:
-            if place.rows and place.owns_readings:
+            if place.owns_readings:
                 compute, bandwidth = place.device.compute_percent, place.device.bandwidth_percent
                 self.compute_use = _joined(self.compute_use, Mean.of(compute, milliseconds))
                 self.bandwidth_use = _joined(self.bandwidth_use, Mean.of(bandwidth, milliseconds))
@@ -238,7 +238,15 @@ class JobAccount(Struct, gc=False):
             verdict_from_elsewhere = "used"
         # A suspended task has no process to take its owner from.
         user = job.user or self.job.user
-        self.job = replace(job, user=user, verdict=verdict_from_elsewhere, **_NOT_KEPT)
+        self.job = replace(
+            job,
+            user=user,
+            verdict=verdict_from_elsewhere,
+            findings=(),
+            limit=None,
+            device_memory_bytes=None,
+            utilization_percent=None,
+        )
         self._note_devices(job.devices)
 
     def _note_devices(self, devices: tuple[str, ...]) -> None:
@@ -417,7 +425,7 @@ class JobAccount(Struct, gc=False):
         if limit is None:
             missing["limit"] = "pending" if self.opened else "no_device"
         return (
-            {key: value for key, value in asdict(self.job).items() if key not in MOMENTARY}
+            {key: value for key, value in asdict(self.job).items() if key not in _MOMENTARY}
             | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
             | {"limit": limit, "missing": missing}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}
@@ -449,7 +457,7 @@ def reasons_for(job: Job, verdict: Verdict, is_watched_briefly: bool) -> dict[st
     reasons = {
         key: why
         for key, why in job.missing.items()
-        if key not in _NOT_KEPT and (key != "verdict" or verdict == "unknown")
+        if key not in _JUDGED and (key != "verdict" or verdict == "unknown")
     }
     return reasons | {"findings": "watched_briefly"} if is_watched_briefly else reasons
 

@@ -18,7 +18,7 @@ from accmon.accounts.load import (
     works_without_kernels,
 )
 from accmon.model.device import Device, Instance
-from accmon.model.metrics import Missing, metrics_of
+from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 
 # A mean and a peak, in percent.
@@ -39,15 +39,11 @@ class JobPlace(Struct, gc=False):
     load: Load | None
     # Whether the device's own readings can be nobody else's.
     alone: bool
-    # How much of the device's time went to other work. None where that is not known.
-    others_percent: float | None = 0
-    # The same place, with its MIG instance for the device, where that is its alone and is measured.
-    on_instance: "JobPlace | None" = None
-
-    @property
-    def owns_readings(self) -> bool:
-        """Whether the device's readings are the job's, as beside a desktop or an idle neighbour."""
-        return self.others_percent is not None and self.others_percent <= DESKTOP_PERCENT
+    # The mean of the device's own figure, and how much of that went to other work. 0 if unknown.
+    device_percent: float = 0
+    others_percent: float = 0
+    # Whether the device's readings are the job's all the same, as beside an idle neighbour.
+    owns_readings: bool = False
 
     @property
     def held_bytes(self) -> int | None:
@@ -81,11 +77,8 @@ class Usage(Struct, gc=False):
     computing: bool = False
     pids: tuple[int, ...] = ()
     places: tuple[JobPlace, ...] = ()
-
-    @property
-    def judged_places(self) -> list[JobPlace]:
-        """Those that its findings and its limit go by."""
-        return [place.on_instance or place for place in self.places]
+    # Those that its findings and its limit go by. A MIG instance stands in for its device there.
+    judged_places: tuple[JobPlace, ...] = ()
 
     @property
     def known_percent(self) -> float | None:
@@ -94,24 +87,21 @@ class Usage(Struct, gc=False):
             return sum(self.percents) / len(self.percents)
         return 0.0 if self.seen else None
 
-    def memory_now(self) -> int | Missing:
+    @property
+    def held_bytes(self) -> int | None:
+        """On all of its devices."""
         total = 0
         for place in self.places:
             if (held := place.held_bytes) is None:
-                return _why_unknown(place.rows, "device_memory_bytes")
+                return None
             total += held
-        return total if self.opened or self.seen else Missing("no_device")
+        return total if self.opened or self.seen else None
 
-    def percent_now(self) -> float | Missing:
-        if self.seen:
-            return round(self.known_percent or 0, 1)
-        rows = [row for place in self.places if not place.load for row in place.rows]
-        return _why_unknown(rows, "utilization_percent") if rows else Missing("no_device")
-
-
-def _why_unknown(rows: Sequence[Process], key: str) -> Missing:
-    """A share of 0 has no reason of its own where it is the device's figures that contradict it."""
-    return Missing(next((row.missing[key] for row in rows if key in row.missing), "invalid"))
+    def why_unknown(self, key: str) -> str:
+        """For a figure of the job that is made from that reading of its processes."""
+        reasons = (row.missing.get(key) for place in self.places for row in place.rows)
+        # A share of 0 that the device's own figures contradict has no reason of its own.
+        return next(filter(None, reasons), "invalid" if self.opened else "no_device")
 
 
 def usage_by_job(
@@ -128,7 +118,9 @@ def usage_by_job(
         if not usage.opened:
             usage.seen, usage.watched = tick.is_surely_off_devices(job), tick.covers_interval
         if job.assigned_devices and job.state == "running":
-            usage.places += tick.unopened_places(job, usage)
+            unopened = tick.unopened_places(job, usage)
+            usage.places += unopened
+            usage.judged_places += unopened
         if snapshot.hidden_devices:
             _allow_for_hidden_devices(job, usage, snapshot)
     return usages
@@ -184,17 +176,20 @@ class _Tick:
         energies = self._split_energy(device, loads, shared)
         watched = is_read and device.covers_interval
         throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
-        taken = _percent_taken(device, loads.values()) if shared else None
+        whole, _ = device_load(device, fresh=True)
+        taken = _percent_taken(device, whole or 0, loads.values())
         for job, own in by_job.items():
             if job is None or job not in usages:
                 continue
             usage, load = usages[job], loads[job]
             _add_processes(usage, own, load)
-            others = (taken - load[0] if load and taken is not None else None) if shared else 0
-            place = JobPlace(device, tuple(own), load, not shared, others)
-            if device.instances:
-                place.on_instance = _on_instance(place, self.rows[device.id])
+            others = taken - load[0] if shared and load else 0
+            is_known = not shared or (load is not None and whole is not None)
+            owns = is_read and is_known and others <= DESKTOP_PERCENT
+            place = JobPlace(device, tuple(own), load, not shared, whole or 0, others, owns)
+            on_instance = _on_instance(place, self.rows[device.id]) if device.instances else None
             usage.places += (place,)
+            usage.judged_places += (on_instance or place,)
             usage.watched = usage.watched or watched
             usage.may_have_worked = usage.may_have_worked or (is_contested and not load)
             usage.shared = usage.shared or shared
@@ -324,12 +319,9 @@ class _Tick:
         return work >= CLEAR_WORK_PERCENT
 
 
-def _percent_taken(device: Device, loads: Iterable[Load | None]) -> float | None:
+def _percent_taken(device: Device, whole: float, loads: Iterable[Load | None]) -> float:
     """By all of its jobs together, and by work that clearly is none of theirs."""
-    whole, _ = device_load(device, fresh=True)
     booked = sum([load[0] for load in loads if load])
-    if whole is None:
-        return None
     is_all = is_explained(whole, booked, has_desktop=False) and not device.hidden_processes
     return booked if is_all else max(whole, booked)
 
@@ -346,7 +338,8 @@ def _on_instance(place: JobPlace, rows: Sequence[Process]) -> JobPlace | None:
     readings: dict[str, Any] = {key: getattr(own, key) for key in metrics_of(Instance)}
     readings |= dict.fromkeys(("utilization_mean_percent", "utilization_peak_percent"), percent)
     readings |= dict.fromkeys(_OF_THE_WHOLE_CARD)
-    return JobPlace(replace(device, **readings), place.rows, (percent, percent), alone=True)
+    instance = replace(device, **readings)
+    return JobPlace(instance, place.rows, (percent, percent), True, percent, owns_readings=True)
 
 
 def _without_zeros(loads: dict[str | None, Load | None]) -> dict[str | None, Load | None]:

@@ -24,7 +24,6 @@ from accmon.accounts.findings.rule_input import (
 )
 from accmon.accounts.limit.rule import judge
 from accmon.accounts.limit.use import JobUse, use_of
-from accmon.accounts.load import device_load
 from accmon.accounts.usage import JobPlace, Usage
 from accmon.model.device import HEAT_AND_BRAKES, Device
 from accmon.model.snapshot import Finding, Job, Limit, Process, Snapshot
@@ -79,7 +78,7 @@ class JobWindow(Struct, array_like=True, gc=False):
         if now - self.last_seen > seconds + RECENT_SECONDS:
             self._resume(now)
         self.last_seen, places = now, usage.judged_places
-        if usage.may_have_worked or any(place.load and place.load[1] for place in places):
+        if usage.peak or usage.may_have_worked or any(p.load and p.load[1] for p in places):
             self.last_worked = now
             if self.findings:
                 self.findings = tuple(each for each in self.findings if each.kind != "idle")
@@ -101,7 +100,7 @@ class JobWindow(Struct, array_like=True, gc=False):
             stats = minute.by_device.get(id) or minute.by_device.setdefault(id, MinuteStats())
             baseline = self.baselines.get(id) or self.baselines.setdefault(id, Baseline())
             _add_load(stats, baseline, place)
-            if place.rows and place.owns_readings and place.device.is_read:
+            if place.owns_readings:
                 _add_chip(stats, baseline, place.device)
             if is_sampled:
                 _add_sample(stats, baseline, place)
@@ -191,8 +190,8 @@ def _add_load(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
     mean, peak = load
     stats.ticks += 1
     stats.percent_sum += round(mean)
-    stats.others_percent_sum += round(place.others_percent or 0)
-    stats.device_percent_sum += round(device_load(device, fresh=True)[0] or 0)
+    stats.others_percent_sum += round(place.others_percent)
+    stats.device_percent_sum += round(place.device_percent)
     if peak > stats.peak_percent:
         stats.peak_percent = ceil(peak)
     # The device's latest reading shows a wait that the mean over a long tick hides.

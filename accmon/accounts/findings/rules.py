@@ -273,16 +273,13 @@ def _imbalance(given: RuleInput) -> _Pattern | None:
 
 
 def _remedy(low: Sequence[DeviceWindow]) -> str:
-    if shared := [window for window in low if _others_percent(window) >= CLEAR_WORK_PERCENT]:
+    if shared := [each for each in low if each.place.others_percent >= CLEAR_WORK_PERCENT]:
+        taken = mean(each.place.others_percent for each in shared)
         return (
-            f"Other work takes {units.percent(mean(map(_others_percent, shared)))} of "
+            f"Other work takes {units.percent(taken)} of "
             f"{_names(shared)}: give each rank a device of its own."
         )
     return "Check how the data or the layers are split, and that rank's input."
-
-
-def _others_percent(window: DeviceWindow) -> float:
-    return window.place.others_percent or 0
 
 
 def _is_far_below(percent: float, other: float) -> bool:
