@@ -23,9 +23,8 @@ _ENOUGH_SEEN = 0.9
 _CONTESTED_TICK_WEIGHT = 60
 _PIDS_KEPT = 64
 _COMMAND_KEPT = 2000
-_MOMENTARY = ("device_memory_bytes", "utilization_percent")
 # The reasons for these are the fold's to give.
-_JUDGED = frozenset({"findings", "limit", *_MOMENTARY})
+_JUDGED = frozenset({"findings", "limit", "device_memory_bytes", "utilization_percent"})
 
 _Quantity = TypeVar("_Quantity", int, float)
 
@@ -425,7 +424,7 @@ class JobAccount(Struct, gc=False):
         if limit is None:
             missing["limit"] = "pending" if self.opened else "no_device"
         return (
-            {key: value for key, value in asdict(self.job).items() if key not in _MOMENTARY}
+            asdict(self.job)
             | {"devices": self.devices, "verdict": self.verdict, "findings": self.findings}
             | {"limit": limit, "missing": missing}
             | {"first_seen": instant(self.first_seen), "last_seen": instant(self.last_seen)}

@@ -8,6 +8,7 @@ from accmon.accounts.findings.rule_input import CHIP_KEYS
 from accmon.accounts.limit.host import Workers, workers_of
 from accmon.accounts.limit.readings import Diagnosis, HostReadings, ServerReadings
 from accmon.accounts.limit.rule import judge
+from accmon.accounts.limit.server_line import server_line
 from accmon.accounts.limit.use import JobUse, mean, names
 from accmon.formatting import units
 from accmon.formatting.words import plural
@@ -34,7 +35,7 @@ def diagnose(
         (clean(use.devices[0].place.device.kind.upper()), _device_text(use, known)),
         ("Shared", neighbours and f"{names(shared)} with {neighbours}"),
         ("CPU", _cpu_text(known, host, workers)),
-        ("Server", _server_text(known)),
+        ("Server", server_line(server) if server else ""),
     )
     return replace(found, evidence=known, facts=tuple(each for each in facts if each[1]))
 
@@ -133,17 +134,4 @@ def _cpu_text(known: dict[str, float], host: HostReadings, workers: Workers | No
         free = int(host.free_cores + 0.1)
         verb = "are" if free > 1 else "is"
         parts.append(f"and {plural(free, 'core') if free else 'no core'} {verb} free")
-    return ", ".join(parts)
-
-
-def _server_text(known: dict[str, float]) -> str:
-    words = {
-        "tokens_per_second": "{:,.0f} tokens a second",
-        "requests_running": "{:.0f} running",
-        "requests_waiting": "{:.0f} waiting",
-        "kv_cache_percent": "KV cache {:.0f}% full",
-    }
-    parts = [text.format(known[key]) for key, text in words.items() if key in known]
-    if known.get("spilled_percent"):
-        parts.append(f"{units.percent(known['spilled_percent'])} of its model is on the CPU")
     return ", ".join(parts)
