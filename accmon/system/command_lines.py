@@ -128,7 +128,7 @@ def _wrapped_command(words: Sequence[str]) -> Sequence[str]:
         if not rest or rest[0] != wrapper.subcommand:
             return ()
         rest = _after_options(rest[1:], wrapper)
-    return _without_assignments(rest[wrapper.operands :])
+    return _without_assignments(_after_options(rest[wrapper.operands :], wrapper))
 
 
 def _after_options(words: Sequence[str], wrapper: _Wrapper) -> Sequence[str]:

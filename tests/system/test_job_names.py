@@ -45,6 +45,7 @@ def test_wrappers_in_any_order_are_passed_over(wrappers):
         ("uv run train.py --lr 3", "train.py"),
         ("uv run -m exp.train", "exp.train"),
         ("timeout 1h torchrun --nproc-per-node 2 train.py", "torchrun train.py"),
+        ("flock /tmp/lock -c 'python a.py --lr 3'", "a.py"),
         ("nice ./simulate in.py", "simulate"),
         ("bash -lc 'cd exp && source env.sh; A=1 uv run a.py 2>&1 | tee log'", "a.py"),
         ("bash -c 'conda activate ml\npython a.py --note \"x; y\" &> log'", "a.py"),
