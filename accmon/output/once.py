@@ -102,8 +102,8 @@ def title(snapshot: Snapshot, width: int | None, hosts: int = 1) -> list[Line]:
         return lines.flowed([*facts, span(plural(hosts, "host")), when], width)
     facts += [span(clean(snapshot.host.name), BOLD), *map(span, wording.versions(snapshot))]
     load = wording.host_load(snapshot.host) if snapshot.host.state == "ok" else []
-    if waiting := sum(job.state == "waiting" for job in snapshot.jobs):
-        facts.append(span(f"{waiting} waiting", ACCENT))
+    if waiting := wording.waiting_words([snapshot]):
+        facts.append(span(waiting, ACCENT))
     return lines.flowed(facts, width) + lines.flowed([*map(span, load), when], width)
 
 

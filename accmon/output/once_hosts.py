@@ -47,6 +47,8 @@ def _heading(snapshot: Snapshot, width: int | None) -> list[Line]:
     facts = [span(clean(snapshot.host.name), BOLD)]
     if free := [each for each in snapshot.devices if each.availability == "free"]:
         facts.append(span(f"{named(free)} free", FREE))
+    if waiting := wording.waiting_words([snapshot]):
+        facts.append(span(waiting, ACCENT))
     models = Counter((wording.short_name(d), d.memory_total_bytes) for d in snapshot.devices)
     for (name, size), count in models.items():
         facts.append(span(f"{count} x {name}" + (f" ({units.in_gibibytes(size)})" if size else "")))
@@ -103,11 +105,11 @@ def _memory(used: int | None, is_tight: bool) -> str:
 
 
 def _words(row: OwnedDevice) -> str:
-    return clean(f"{row.device.availability} {row.owners}".rstrip())
+    return clean(f"{wording.availability(row.device.availability)} {row.owners}".rstrip())
 
 
 def _styled_words(row: OwnedDevice, count: int) -> Line:
-    """In `count` cells. A name matters more than "busy", which the load says."""
+    """In `count` cells. A name matters more than "busy", which the figures say."""
     if row.device.availability == "busy" and row.owners and cells.width(_words(row)) > count:
         return span(cells.fit(row.owners, count), ACCENT)
     state, _, owners = cells.shorten(_words(row), count).partition(" ")

@@ -224,6 +224,12 @@ def job_title_with_name(job: Job, difference: str = "") -> str:
     return job_title(job, difference)
 
 
+def waiting_words(snapshots: Iterable[Snapshot]) -> str:
+    """Such as "5 waiting". Empty where nobody is."""
+    count = [job.state for each in snapshots for job in each.jobs].count("waiting")
+    return f"{count} waiting" if count else ""
+
+
 def place_in_line(job: Job) -> str:
     """Of a job that waits, such as "3rd in line, waits for 2 GPUs"."""
     place = (

@@ -182,7 +182,7 @@ class Monitor(App[None], inherit_bindings=False):
 
     async def action_choose_tab(self, tab: int) -> None:
         if tab >= len(self.state.tabs):
-            self._say(f"Open a host first: {HOST_TABS[tab]} is about a single one.")
+            self._say(f"Open a host first: {HOST_TABS[tab]} shows one host at a time.")
             return
         self.state.tab = tab
         screen = self._screen_of_tab()

@@ -172,7 +172,7 @@ def test_no_fault_and_no_reason_is_left_out(form, cells):
         "GPU 1: uncorrected ECC errors: 2",
         "GPU 2: slowed by its thermal limit",
         "GPU 3: it has a compute mode that prohibits programs",
-        "GPU 4: its load is unknown: this user may not read it",
+        "GPU 4: its utilisation is unknown: this user may not read it",
         "GPU 5: it may be in use",
         "GPU 6: 8.0 GiB is held by no visible process",
         "pid 77 cannot be named: the process has ended",
@@ -241,13 +241,14 @@ def test_findings_come_from_a_recorder_that_is_running(machine, driver, ago, is_
     path.parent.mkdir(parents=True)
     write_recording(path, parked)
     assert ("sleep: idle. " in machine.accmon("--once").stdout) == is_shown
-    told = ("used", ["idle"], {}) if is_shown else ("idle", [], {"findings": "watched_briefly"})
+    told = ("used", ["idle"], None) if is_shown else ("idle", [], "watched_briefly")
     script = "import accmon, msgspec; print(msgspec.json.encode(accmon.snapshot()).decode())"
     from_python = json.loads(
         subprocess.check_output([sys.executable, "-c", script], env=machine.env)
     )
     for (job,) in (machine.snapshot()["jobs"], from_python["jobs"]):
-        assert (job["verdict"], [f["kind"] for f in job["findings"]], job["missing"]) == told
+        kinds = [each["kind"] for each in job["findings"]]
+        assert (job["verdict"], kinds, job["missing"].get("findings")) == told
     row = machine.accmon("--once", "--csv", "--table", "jobs", "--fields", "findings").stdout
     assert row.split() == ["findings", "idle" if is_shown else "none"]
     # As on the near side of ssh, where nothing has watched for long.

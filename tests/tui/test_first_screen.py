@@ -141,7 +141,7 @@ async def test_eight_gpus_at_80x24_say_what_is_free_whose_they_are_and_what_is_w
         assert re.search(r"GPUs 64% .* CPU 11% +RAM 44/512 GiB +load 6.1/64\n.* swap 2%", view.text)
         assert view.lines[-2].endswith("… f more")
         await view.press("f")
-        assert "give it more cores or loader workers." in " ".join(view.text.split())
+        assert "if it is not waiting for something." in " ".join(view.text.split())
 
 
 async def test_a_key_goes_through_the_forms_and_back_to_the_one_that_suits_the_window():
@@ -216,7 +216,7 @@ async def test_the_overview_marks_problems_sorts_and_shows_the_selected_hosts_ow
         assert order() == [["node7"], ["!", "node9"], ["!", "gone"]]
         assert re.search(r"1/8 +8x A100-40GB +89.* free +64% +64% +70°C +2229 W", view.lines[3])
         assert view.lines[4].count("xx!") == 1
-        assert re.search("load, memory.*problem.*unusable", view.lines[6])
+        assert re.search("util, memory.*problem.*unusable", view.lines[6])
         assert "1 of 16 devices free  2 of 3 hosts up" in view.lines[7]
         assert "ml02 4257 finetune" in view.text
         await view.press("down")

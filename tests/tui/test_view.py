@@ -171,13 +171,13 @@ async def test_the_layout_follows_a_resize():
 
 async def test_the_jobs_tab_dims_the_finished_and_marks_an_idle_holder():
     def tick(second):
-        ended = task("wu", state="finished", exit_status=195)
+        ended = task("wu", state="finished", exit_status=0)
         tasks = [task("wu")] if second < 100 else [ended] if second < 110 else []
         return snapshot(second, [gpu()], [process("squatter", 0)], tasks)
 
     async with view_of(Scripted(*map(tick, range(200))), (150, 20)) as view:
         await view.press("2")
-        assert "never opened the GPU, exit 195" in view.line_with("wu ")
+        assert "never opened the GPU, exit 0" in view.line_with("wu ")
         assert view.style_of("wu ").dim
         assert "holds memory, idle 3m" in view.line_with("squatter")
         assert view.style_of("squatter") == Style.parse("yellow on default")

@@ -123,7 +123,7 @@ async def test_the_help_explains_the_words_for_availability():
     async with view_of(Scripted(shared()), (80, 50)) as view:
         await view.press("?")
         marks = view.text.partition("Marks")[2]
-        assert all(each in marks for each in ("free", "busy", "held", "allocated", "unusable"))
+        assert all(each in marks for each in ("free", "busy", "held", "reserved", "unusable"))
 
 
 async def test_a_key_that_can_go_no_further_says_so():

@@ -67,8 +67,7 @@ def _header(state: ViewState, width: int) -> Line:
         versions = [span(each, DIM) for each in wording.versions(host_state.latest)]
         identity.append(_free_devices(host_state.latest.devices))
     latest = (each.latest for each in state.shown_hosts if each.latest)
-    if waiting := sum([job.state == "waiting" for each in latest for job in each.jobs]):
-        identity.append(span(f"{waiting} waiting", ACCENT))
+    identity.append(span(wording.waiting_words(latest), ACCENT))
     while versions and lines.width(lines.apart([*identity, *versions, clock])) > width:
         versions.pop()
     return lines.spread(lines.apart(identity), lines.apart([*versions, clock]), width)

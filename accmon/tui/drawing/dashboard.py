@@ -1,4 +1,4 @@
-"""The body of the first screen: a host's devices, its own load, its processes, and notes."""
+"""The body of the first screen: a host's devices, its CPU and RAM, its processes, and notes."""
 
 from accmon.accounts.hosts import HOST, HostState, device_totals, percent_of
 from accmon.formatting import units

@@ -24,11 +24,11 @@ _MEMORY_CAPTION_CELLS = len(" 12.9 GiB 27.1 free")
 _LOWEST_PANEL = 6
 # Its owners, the captions, and two rows of graph.
 _LEAST_PANEL_BODY = _LOWEST_PANEL - 2
-# Load and memory are side by side, or one above the other where they have this many rows. A panel
+# The two graphs are side by side, or one above the other where they have this many rows. A panel
 # is narrow if half of it cannot hold the memory's whole caption.
 _ROWS_TO_STACK_NARROW, _ROWS_TO_STACK_WIDE = 7, 15
 _NARROW_CELLS = 56
-# The sensors' graphs get a share of the rows, and only where load and memory keep enough.
+# The sensors' graphs get a share of the rows, and only where those two keep enough.
 _LOWEST_SENSORS, _SENSORS_PERCENT = 4, 30
 _LEAST_ROWS_NARROW, _LEAST_ROWS_WIDE = 9, 6
 _ROWS_FOR_OWNER_LINES, _MOST_OWNER_LINES = 9, 3
@@ -71,7 +71,7 @@ def lowest_panel(device: Device) -> int:
 
 
 def panel(card: DeviceCard, graphs: Graphs, width: int, height: int, selected: bool) -> list[Line]:
-    """Who is on it, and the graphs of its load and its memory, in a box."""
+    """Who is on it, and the graphs of its utilisation and its memory, in a box."""
     device, cells, rows = card.device, width - 4, height - 2
     notes, sensors, axis = wording.device_notes(device), EMPTY, ""
     if _note_in_place_of_graphs(device, graphs):
@@ -192,7 +192,7 @@ def _edge(ends: str, left: Line, right: Line, width: int, style: str) -> Line:
 def compact(
     card: DeviceCard, graphs: Graphs, widths: Widths, width: int, height: int, selected: bool
 ) -> list[Line]:
-    """Text, and beside it the load and the memory, each a graph under its figures."""
+    """Text, and beside it utilisation and memory, each a graph under its figures."""
     device, margin = card.device, widths.label + 1
     lead, name = _lead(device, widths, selected), wording.short_name(device)
     if note := _note_in_place_of_graphs(device, graphs):
@@ -359,7 +359,7 @@ def _lead(device: Device, widths: Widths, selected: bool) -> Line:
 
 
 def _pair_widths(width: int, longest_title: int) -> tuple[int, int]:
-    """Of the load and the memory, side by side: equal, unless the memory's caption needs more."""
+    """Of the two graphs, side by side: equal, unless the memory's caption needs more."""
     both = width - lines.width(lines.GAP)
     memory = max(both // 2, min(longest_title + _MEMORY_CAPTION_CELLS, both - LOAD_CAPTION_CELLS))
     return both - memory, memory
@@ -368,7 +368,7 @@ def _pair_widths(width: int, longest_title: int) -> tuple[int, int]:
 def _pair(
     device: Device, graphs: Graphs, widths: tuple[int, int], height: int, has_axis: bool
 ) -> list[Line]:
-    """The load, and beside it the memory."""
+    """The utilisation, and beside it the memory."""
     load = graphs.plot(device_text.load_plot(device, widths[0]), widths[0], height, has_axis)
     memory = graphs.plot(device_text.memory_plot(device, widths[1]), widths[1], height, has_axis)
     return lines.side_by_side([load, memory], lines.GAP)

@@ -22,7 +22,7 @@ _ALL_ROWS = 1 << 30
 # Why a key that works elsewhere does nothing on a page.
 _REASONS = {
     **dict.fromkeys("[]{}gG,.-_+=nN", "works only in a replay"),
-    **dict.fromkeys("wW", "sets the window of graphs, and there are none here"),
+    **dict.fromkeys("wW", "sets how far back the graphs go, and there are none here"),
     "Space": "tags a process or a job in its table, and p pauses",
 }
 
@@ -119,6 +119,8 @@ class Page(Screen[None], inherit_bindings=False):
             hints["leave"] = "back"
         if not state.may_signal:
             hints |= {"signal": "", "tag": ""}
+        if state.playback:
+            hints["why"] = ""
         if state.paused:
             hints["pause"] = "resume"
         if state.playback and not state.playback.playing:

@@ -16,10 +16,10 @@ from accmon.accounts.limit.wording import in_brief
 from accmon.formatting import units
 from accmon.formatting.commands import short_command
 from accmon.formatting.text import DASH
-from accmon.formatting.words import plural
+from accmon.formatting.words import named, plural
 from accmon.model.device import Device, Timing
 from accmon.model.metrics import metrics_of
-from accmon.model.snapshot import SCHEDULER_KINDS, Process
+from accmon.model.snapshot import SCHEDULER_KINDS, Process, Snapshot
 from accmon.model.text import clean
 from accmon.model.times import epoch, local
 from accmon.output import lines, wording
@@ -238,17 +238,18 @@ class JobScreen(DocumentPage):
         host_state = self._host_state
         account, latest = host_state.accounts.jobs.get(self._job_id), host_state.latest
         if account is None or latest is None:
-            return [EMPTY, span(" This job is not known at this time.", WARN)]
+            return [EMPTY, span(" This job is not listed now.", WARN)]
         current = host_state.is_current(account)
         row = JobRow(account, current, self._host, host_state.accounts, self._difference)
         user, verdict = span(clean(account.job.user or ""), BOLD), lines.TONES[row.tone]
         drawn = [lines.apart((span(f" {row.title}", TITLE), user, span(row.verdict, verdict)))]
         devices = (each for each in latest.devices if each.id in account.devices)
         drawn += notes.troubles(host_state, devices, width)
-        if account.job.state != "waiting":
-            for text in filter(None, (account.job.detail, verdicts.why_unknown(account))):
-                style = BAD if row.has_failed and text == account.job.detail else WARN
-                drawn += lines.paragraph(clean(text), width, style)
+        if account.job.state == "waiting":
+            return [*drawn, EMPTY, *readings.pairs(_facts_of_waiter(row, latest), width)]
+        for text in filter(None, (account.job.detail, verdicts.why_unknown(account))):
+            style = BAD if row.has_failed and text == account.job.detail else WARN
+            drawn += lines.paragraph(clean(text), width, style)
         drawn += readings.findings_of(account.findings, row.standing_findings, width)
         facts = {"Command": clean(account.command or DASH), "Folder": self._inspector.folder()}
         drawn += readings.long_pairs(facts | _use_of(account), width) + self._limit.draw(width)
@@ -295,7 +296,7 @@ class _Inspector:
 
     def follow(self, process: Process | None, why_none: str) -> None:
         if not self._page.state.is_local:
-            self._give_up("this is not a live process of this machine")
+            self._give_up("it is not running on this machine")
         elif process is None:
             self._give_up(why_none)
         elif self._look is None or self._looked_at != (process.pid, process.started):
@@ -318,7 +319,9 @@ class _Inspector:
         drawn = []
         for name, value in found.variables.items():
             drawn += lines.wrapped(clean(f"{name}={value}"), width)
-        left_out = f"As it started. {plural(found.other_variables, 'other variable')} not shown."
+        left_out = (
+            f"As it was at the start. {plural(found.other_variables, 'other variable')} not shown."
+        )
         return [*drawn, span(left_out, DIM)]
 
     def children(self) -> list[Line]:
@@ -385,7 +388,7 @@ def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
     for device, place in places:
         label = span(f"{clean(device.label):<7}", TITLE)
         if not place.opened:
-            drawn.append(lines.join(label, span(" given, and not seen on it", WARN)))
+            drawn.append(lines.join(label, span(" assigned to it, but not seen in use", WARN)))
             continue
         mean, peak = map(units.percent, account.load_on(device.id) or (None, None))
         used, total = place.peak_memory_bytes, place.capacity_bytes
@@ -412,6 +415,16 @@ def _use_of(account: JobAccount) -> dict[str, str]:
     return {"Mean": ", ".join([load, *known])} if known else {}
 
 
+def _facts_of_waiter(row: JobRow, latest: Snapshot) -> dict[str, str]:
+    job = row.account.job
+    kept = named(each for each in latest.devices if each.id in wording.claimed_devices(job))
+    return {
+        "Waiting for": units.duration(latest.age_of(job)),
+        "Reserved for it": kept or "nothing yet",
+        "To cancel it": f"kill {job.pid}" if job.pid else "end its `accmon run`",
+    }
+
+
 def _facts_of(row: JobRow) -> dict[str, str]:
     """Leaves out what this kind of job does not have."""
     account, job = row.account, row.account.job
@@ -425,18 +438,18 @@ def _facts_of(row: JobRow) -> dict[str, str]:
         "User": job.user,
         "Project": job.project,
         "Application": job.application,
-        "Given": ", ".join(labels.get(id, id) for id in job.assigned_devices or ()),
+        "Assigned": ", ".join(labels.get(id, id) for id in job.assigned_devices or ()),
         "Ran on": row.places if account.devices else None,
         "Progress": None if progress is None else units.percent(progress),
         "Remaining": None if remaining is None else units.duration(remaining),
-        "Running for": units.duration(account.duration_seconds),
+        "Running for" if row.current else "Ran for": units.duration(account.duration_seconds),
         "Watched for": units.duration(account.watched_seconds),
         "First seen working": local(account.first_used) if account.first_used else DASH,
         "Mean utilisation": units.percent(account.mean_percent),
         "Peak utilisation": units.percent(account.known_peak_percent),
-        "Share of time active": units.percent(account.active_percent),
+        "Time active": units.percent(account.active_percent),
         "Main limit": limit and f"{in_brief(limit[0])}, {units.percent(limit[1])} of the time",
-        "Peak memory, in all": units.size(account.peak_memory_bytes),
+        "Peak memory, total": units.size(account.peak_memory_bytes),
         "Energy": wording.energy_of(account.joules, account.joules_estimated),
         slowed: units.duration(account.throttled_seconds),
         "Pids": " ".join(map(str, account.pids)),

@@ -135,7 +135,7 @@ class DevicesScreen(TablePage[ProcessRow]):
 
     async def action_signal(self) -> None:
         if self._grid.selected and not self._table.tagged:
-            await ask_to_signal(self, (), "A device takes no signal. Select a process.")
+            await ask_to_signal(self, (), "That is a device. Select a process to signal.")
         else:
             await super().action_signal()
 
@@ -147,7 +147,7 @@ class DevicesScreen(TablePage[ProcessRow]):
 
     @property
     def _chosen_job(self) -> Job | None:
-        """That of the selected process or device. With no selection, the only one that is listed."""
+        """That of the selected process or device. With no selection, the only one listed."""
         if row := self._table.selected:
             return row.job
         if card := self._grid.selected:
@@ -181,4 +181,4 @@ class DevicesScreen(TablePage[ProcessRow]):
             self.action_fold_desktop()
             self.say("d folds them again.")
         else:
-            self.say("This parent is on no device. Its processes are below it.")
+            self.say("This parent uses no device. Its children below it do.")

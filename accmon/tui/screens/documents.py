@@ -46,7 +46,7 @@ _EVERYWHERE = (
     ("Esc", "clear the filter, the tags or the selection; go back"),
     ("q", "go back from a page or host, or quit; Ctrl-C quits"),
 )
-_PAUSE = ("p", "pause, which lets go of the driver for a GPU's reset")
+_PAUSE = ("p", "pause and release the driver, so a GPU can be reset")
 _TABLES = (
     ("Up, Down", "select; PgUp, PgDn, Home and End go further"),
     ("Enter", "open the selected device, process, job or host"),
@@ -66,8 +66,8 @@ _DEVICES = (
 )
 _SIGNALS = (
     ("Space, U", "tag the selected process or job; clear the tags"),
-    ("k", "signal or cancel the tagged or selected, after asking"),
-    ("K", "signal the whole job of a process, after asking"),
+    ("k", "signal the selection, or cancel a waiting run; asks first"),
+    ("K", "signal the process's whole job; asks first"),
 )
 _PASSES = ("Enter", "show or fold the checks that passed")
 _TRY = ("t", "try whether CUDA starts, which wakes a GPU that is asleep")
@@ -81,15 +81,15 @@ _REPLAY = (
 )
 _MARKS = (
     ("free", "nothing but a desktop is on it"),
-    ("busy, held", "a job works on it; a job holds it and does no work"),
+    ("busy, held", "a job is using it; a job holds its memory, but is idle"),
     ("reserved", "it is kept for a job that is not on it yet"),
     ("comp, bw", "how much of its compute and memory bandwidth is used"),
     ("unusable", "no job can start on it; the Doctor tab says why"),
     ("! starved", "a finding; f shows its evidence and advice"),
-    ("▆ ░ ┊", "a column's mean; up to its peak; a spike in one row"),
+    ("▆ ░ ┊", "in a graph: the mean; the peak; a brief spike"),
     ("▆█▆", "memory is drawn at its peak, and yellow from 95% full"),
-    ("– ~", "unknown, never 0, as is a gap in a graph; an estimate"),
-    ("(GPU 0)", "a job was given it, and has not been seen on it"),
+    ("– ~", "unknown, like a gap in a graph; an estimate"),
+    ("(GPU 0)", "assigned to the job, which has not been seen on it"),
 )
 _KEY_CELLS, _SECTION_CELLS = 15, 72
 
@@ -130,7 +130,7 @@ class DoctorScreen(DocumentPage):
 
     def action_try_start(self) -> None:
         if self.state.paused:
-            self.say("Resume first: while paused, accmon keeps away from the driver.")
+            self.say("Resume first: while paused, accmon does not touch the driver.")
         elif self.state.host_state:
             self.state.doctor.start_trying(self.state.host_state)
             self.reload()
@@ -177,7 +177,7 @@ class DoctorScreen(DocumentPage):
                 drawn.append(span(clean(host_state.host), TITLE))
                 drawn += [line for e in report.checks if e.is_alarm for line in _entry(e, width)]
         has_data = any(host_state.last_good for host_state in self.state.shown_hosts)
-        text = "Nothing has been found wrong." if has_data else "Nothing has been checked yet."
+        text = "No problems found." if has_data else "Nothing has been checked yet."
         return drawn or [span(text, DIM)]
 
 
@@ -242,7 +242,7 @@ class FindingsScreen(DocumentPage):
                 drawn += [EMPTY, span(f" {clean(host_state.host)}", TITLE)]
             for text, style in found:
                 drawn += [EMPTY, *lines.paragraph(text, min(width, _WIDEST_PROSE), style)]
-        nothing = "No finding or fault has been seen. The Doctor tab checks the setup."
+        nothing = "No findings or faults. The Doctor tab checks the setup."
         return drawn or [EMPTY, *lines.paragraph(nothing, width, DIM)]
 
 

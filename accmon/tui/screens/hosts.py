@@ -35,7 +35,7 @@ _ROWS_TO_SHARE = 18
 _MOST_RESERVED = 11
 _MOST_NOTE_LINES = 3
 _MOST_USERS = 12
-# A device takes this many cells with its load as a block, and as a figure.
+# A device takes this many cells with its utilisation as a block, and as a figure.
 _BLOCK_CELLS, _FIGURE_CELLS = 3, 5
 # What the other columns take, before the loads become figures and before the devices are cut.
 _AMPLE_OTHER_CELLS, _LEAST_OTHER_CELLS = 78, 32
@@ -300,7 +300,7 @@ def _has_problem(device: Device) -> bool:
 
 
 def _device_cell(device: Device, is_troubled: bool, with_figures: bool) -> Line:
-    """Its load and its memory, or the sign of its availability, and then its mark."""
+    """Its utilisation and its memory, or the sign of its availability, and then its mark."""
     cells = (_FIGURE_CELLS if with_figures else _BLOCK_CELLS) - 1
     mark = span("!", ALERT if has_failed(device) else WARN) if is_troubled else lines.SPACE
     if device.availability in _SIGNS:

@@ -16,7 +16,7 @@ from accmon.tui.screens.signal import SIGNAL_KEY, ask_to_signal
 from accmon.tui.screens.why import WHY_KEY
 from accmon.tui.state import ViewState
 
-SELECT_FIRST = "Nothing is selected. The arrows or a click select."
+SELECT_FIRST = "Nothing is selected. Use the arrow keys, or click."
 # While a filter is typed, all other keys belong to it.
 _ALLOWED_WHILE_TYPING = ("move", "move_page", "end_typing")
 _ONLY_FOR_WORK = ("why", "signal", "tag", "untag", "only_mine")

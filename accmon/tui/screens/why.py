@@ -1,9 +1,12 @@
-"""`accmon why` in the live view: the page that its key opens, and its part of a job's page."""
+"""`accmon why` in the live view: the page that its key opens, and its part of a job's page.
+
+`accmon.why` is imported late, since most views never need it.
+"""
 
 import math
 import threading
 import time
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from msgspec.structs import replace
 from textual.binding import BindingType
@@ -20,8 +23,9 @@ from accmon.system import tasks
 from accmon.tui.screens.base import DocumentPage, Page, bind
 from accmon.tui.state import ViewState
 from accmon.why import DEFAULT_SECONDS
-from accmon.why.answer import Answer, Gathered, answer_for, rows_of
-from accmon.why.layout import as_lines
+
+if TYPE_CHECKING:
+    from accmon.why.answer import Answer
 
 WHY_KEY = bind("y", "why", "y why slow")
 # The rule needs this many snapshots, however far apart they are.
@@ -38,7 +42,8 @@ async def ask_why(page: Page, host: str, job_id: str) -> None:
     if job is None or host_state.latest is None:
         page.say("Only a job that is on a device now can be watched.")
         return
-    command = f"accmon why {job.pid or rows_of(job, host_state.latest)[0].pid}"
+    pid = job.pid or next(row.pid for row in host_state.latest.processes if row.job == job_id)
+    command = f"accmon why {pid}"
     if state.playback:
         page.say(f"This is a replay. While the job runs, type on its host: {command}")
     elif not _can_be_watched(state, host_state):
@@ -79,7 +84,7 @@ class _Watch:
         return self._task.started_at + self.seconds - time.monotonic()
 
     @property
-    def outcome(self) -> Answer | str | None:
+    def outcome(self) -> "Answer | str | None":
         """A text says why there is no answer. None until it is over."""
         if self._task.in_flight:
             return None
@@ -88,8 +93,7 @@ class _Watch:
             f"watching it {outcome.what_happened}" if isinstance(outcome, tasks.Failed) else outcome
         )
 
-    def _examine(self) -> Answer | str:
-        # Late, since it brings in psutil and an HTTP client.
+    def _examine(self) -> "Answer | str":
         from accmon.why.watch import examine
 
         try:
@@ -141,13 +145,15 @@ class WhyScreen(DocumentPage):
             self.reload()
 
     def content(self, width: int, height: int) -> list[Line]:
+        from accmon.why.layout import as_lines
+
         if (watch := self._watch) is None:
             return []
         width, outcome = min(width - 2, _WIDEST_PROSE), watch.outcome
         title = wording.job_title_with_name(self._job)
         if outcome is None:
             left = units.duration(max(math.ceil(watch.seconds_left), 1))
-            drawn = lines.wrapped(f"Watching {title}: {left} to go. It is not paused.", width)
+            drawn = lines.wrapped(f"Watching {title}: {left} to go.", width)
         elif isinstance(outcome, str):
             drawn = lines.wrapped(clean(f"No answer for {title}: {outcome}."), width, WARN)
         else:
@@ -181,6 +187,9 @@ class LimitSection:
         self._watch = self._outcome = None
 
     def draw(self, width: int) -> list[Line]:
+        from accmon.why.answer import Gathered, answer_for
+        from accmon.why.layout import as_lines
+
         host_state = self._page.state.host_states[self._host]
         job = _job_on_devices(host_state, self._job_id)
         if job is None or host_state.latest is None:
