@@ -156,10 +156,12 @@ def _stalled(given: RuleInput) -> _Pattern | None:
     if all(_has_fallen(window, window.known[-1]) for window in spinning):
         watts += f", down from {units.watts(mean(earlier))},"
     traffic = max(stats.most_traffic_percent or 0 for stats in minutes)
+    may_copy = all(stats.most_pcie_mib_per_second is None for stats in minutes)
     summary = (
         f"Reads {units.percent(_mean_percent(minutes))} on {_names(spinning)}, yet power "
         f"is flat at {watts} and memory traffic at {units.percent(traffic)}: likely a hung "
-        "collective. Look at each rank's stack, as with py-spy dump, and restart it."
+        f"collective{', unless it only copies' if may_copy else ''}. "
+        f"{_why(given)} shows where each rank is; restart it if they are stuck."
     )
     return _Pattern(spinning, summary)
 
@@ -355,8 +357,7 @@ def _seen(use: JobUse | None) -> Diagnosis | None:
 def _cause(given: RuleInput, used: Sequence[DeviceWindow]) -> str:
     if found := _seen(_use(given, used, given.minutes)):
         return f"It is {found.summary}. Try {found.advice}."
-    pids = (row.pid for window in used for row in window.rows)
-    why = f"`accmon why {given.job.pid or next(pids, 'PID')}`"
+    why = _why(given)
     if all(map(_may_work_in_phases, used)):
         return f"It frees memory as it waits, so it may work in phases: {why} shows the other one."
     return f"What it waits for was not seen: {why} looks at its threads and stacks."
@@ -519,6 +520,11 @@ def _orphaned(given: RuleInput) -> _Pattern | None:
         f"If that was not meant, end {'it' if len(pids) == 1 else 'them'}: pid {listed}."
     )
     return _Pattern(windows, summary, since)
+
+
+def _why(given: RuleInput) -> str:
+    pids = (row.pid for window in given.windows for row in window.rows)
+    return f"`accmon why {given.job.pid or next(pids, 'PID')}`"
 
 
 def _split(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:

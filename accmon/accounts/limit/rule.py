@@ -233,9 +233,12 @@ def _has_room(use: JobUse, server: ServerReadings) -> bool:
 def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
     """What is known, and what would settle it. `host` is None for a server."""
     resting = [each for each in use.devices if each.rests]
+    ask = None if not host or host.main_threads else f"accmon why {use.job.pid or min(use.pids)}"
     if len(resting) == len(use.devices) and host:
-        advice = "ending it, or freeing its memory, if it is not waiting for something"
-        return Diagnosis("idle", f"doing nothing on {names(resting)}", advice)
+        summary = f"doing nothing on {names(resting)}"
+        if (use.cpu_percent or 0) >= 50:
+            return Diagnosis("idle", f"{summary}, while it is busy on the CPU", ask)
+        return Diagnosis("idle", summary, "ending it, if it is not waiting for something")
     if shared := [each for each in use.devices if each.others_percent > DESKTOP_PERCENT]:
         taken = units.percent(mean(each.others_percent for each in shared))
         summary = f"sharing {names(shared)} with {use.neighbours}, which takes {taken} of the time"
@@ -252,5 +255,4 @@ def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
         return Diagnosis("unknown", f"{summary}; what holds it back was not seen")
     if host.stacks:
         return Diagnosis("unknown", f"{summary}; its stacks and threads do not show why")
-    advice = None if host.main_threads else f"accmon why {use.job.pid or min(use.pids)}"
-    return Diagnosis("unknown", f"{summary}; its stacks would show why", advice)
+    return Diagnosis("unknown", f"{summary}; its stacks would show why", ask)
