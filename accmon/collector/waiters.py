@@ -1,5 +1,6 @@
 """The waiters of `accmon run --gpus --wait`, as jobs."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -13,26 +14,50 @@ from accmon.system.claims import ARRIVING, Claims
 from accmon.system.waiters import Waiter, name_of_run, read_waiters
 
 
-def waiting_jobs(
-    claims: Claims,
-    processes: ProcessTracker,
-    devices: Sequence[Device],
-    rows: Sequence[Process],
-    jobs: Mapping[str, Job],
-) -> dict[str, Job]:
-    """By id, the earliest first. Each is assigned the devices that stand idle for it."""
-    if not (devices and claims.is_anyone_waiting()):
-        return {}
-    # One that waits within a claim is part of that claim's job.
-    waiters = [each for each in read_waiters(claims, [d.id for d in devices]) if not each.depth]
-    idle = _idle_ids(devices, rows, jobs)
-    kind, boot_time, found = devices[0].kind.upper(), system.boot_time(), {}
-    for waiter in waiters:
-        wanted = () if ARRIVING in waiter.device_ids else waiter.device_ids
-        kept, idle = [id for id in idle if id in wanted], [id for id in idle if id not in wanted]
-        job = replace(waiter.as_job(kind, boot_time), assigned_devices=tuple(kept) or None)
-        found[job.id] = _with_process(job, waiter, processes)
-    return found
+# Reading 100 waiters takes a tenth of a second. So many are read every 5 s, or when jobs change.
+_CROWD = 20
+
+
+class WaitingJobs:
+    def __init__(self, claims: Claims, processes: ProcessTracker) -> None:
+        self._claims, self._processes = claims, processes
+        self._waiters: list[Waiter] = []
+        self._due, self._job_ids = 0.0, set[str]()
+
+    def read(
+        self, devices: Sequence[Device], rows: Sequence[Process], jobs: Mapping[str, Job]
+    ) -> dict[str, Job]:
+        """By id, the earliest first. Each is assigned the devices that stand idle for it."""
+        if not (devices and self._claims.is_anyone_waiting()):
+            return {}
+        if time.monotonic() >= self._due or jobs.keys() != self._job_ids:
+            waiters = read_waiters(self._claims, [each.id for each in devices])
+            # One that waits within a claim is part of that claim's job.
+            self._waiters = [each for each in waiters if not each.depth]
+            self._due, self._job_ids = time.monotonic() + len(waiters) // _CROWD, set(jobs)
+        idle = _idle_ids(devices, rows, jobs)
+        kind, boot_time, found = devices[0].kind.upper(), system.boot_time(), {}
+        for waiter in self._waiters:
+            wanted = () if ARRIVING in waiter.device_ids else waiter.device_ids
+            kept = tuple(id for id in idle if id in wanted)
+            job = replace(waiter.as_job(kind, boot_time), assigned_devices=kept or None)
+            if named := self._with_process(job, waiter):
+                found[job.id], idle = named, [id for id in idle if id not in kept]
+        return found
+
+    def _with_process(self, job: Job, waiter: Waiter) -> Job | None:
+        """None where that has ended since the waiters were read."""
+        if waiter.notice is None:
+            return job
+        owner = waiter.notice.process
+        process = self._processes.get(owner.pid)
+        if not (process and owner.is_process(process.stat)):
+            if not self._processes.ended_among([owner.pid]):
+                return job
+            self._due = 0.0
+            return None
+        name = name_of_run(process.arguments) or job.name
+        return replace(job, name=name, user=process.user, pid=owner.pid, started=process.started)
 
 
 def _idle_ids(
@@ -48,9 +73,11 @@ def _idle_ids(
     ]
 
 
-def _with_process(job: Job, waiter: Waiter, processes: ProcessTracker) -> Job:
-    process = processes.get(waiter.notice.process.pid) if waiter.notice else None
-    if not (waiter.notice and process and waiter.notice.process.is_process(process.stat)):
-        return job
-    name = name_of_run(process.arguments) or job.name
-    return replace(job, name=name, user=process.user, pid=process.stat.pid, started=process.started)
+def waiting_jobs(
+    claims: Claims,
+    processes: ProcessTracker,
+    devices: Sequence[Device],
+    rows: Sequence[Process],
+    jobs: Mapping[str, Job],
+) -> dict[str, Job]:
+    return WaitingJobs(claims, processes).read(devices, rows, jobs)

@@ -23,7 +23,7 @@ from accmon.output.wording import why_no_device, why_no_match
 from accmon.run.gaps import Gaps
 from accmon.run.plan import Cancelled, DeviceRequest
 from accmon.run.pool import Pool
-from accmon.run.queue import Claim, DeviceQueues, new_ticket, running_around_us
+from accmon.run.queue import Claim, DeviceQueues, is_starting, new_ticket, running_around_us
 from accmon.sources.base import Source
 from accmon.sources.local import LocalSource
 from accmon.system.child import Start
@@ -37,7 +37,7 @@ _FIRST_ANSWER_SECONDS = 30.0
 # Those who came just before us are given this long to take their devices and leave the queue.
 _EARLY_SECONDS = 2.0
 # And this long to get their first readings, which takes seconds when a loop starts many at once.
-_ARRIVAL_SECONDS = 15.0
+_ARRIVAL_SECONDS = 60.0
 # No device is chosen on readings that are older.
 _FRESH_SECONDS = 3.0
 # A waiter that has no turn looks this often, where a GPU that is lost or mended would matter.
@@ -85,7 +85,7 @@ def choose(
     ticket, starting = new_ticket() if request.wait and request.for_command else (None, [])
     with ExitStack() as unless_claimed:
         queues = unless_claimed.enter_context(closing(DeviceQueues(ticket)))
-        queues.arrive()
+        queues.stand_in_line([ARRIVING], 0)
         queues.announce(request, 0, ())
         with (
             closing(open_source()) as source,
@@ -126,17 +126,17 @@ class _Chooser:
         source: Source,
         claims: Claims,
         queues: DeviceQueues,
-        starting: list[system.Stat],
+        starting: list[int],
         tell: Callable[[str], None],
     ) -> None:
-        """`starting` are earlier runs that may not have reached the queue yet."""
+        """`starting` are the pids of earlier runs that may not have reached the queue yet."""
         self._request, self._source, self._tell = request, source, tell
         self._claims, self._queues, self._starting = claims, queues, starting
         self._began = time.monotonic()
         self._deadline = self._began + (math.inf if request.timeout is None else request.timeout)
         self._environment = os.environ if source.is_local else {}
         self._problem: str | None = None
-        self._told, self._told_at = "", -math.inf
+        self._told, self._retell_at = "", -math.inf
         # The devices that have been claimed since the snapshot, which may so be wrong about them.
         self._outdated: set[str] = set()
         self._fleet = Fleet()
@@ -221,18 +221,15 @@ class _Chooser:
         until = min(self._began + _ARRIVAL_SECONDS, self._deadline - _POLL_SECONDS)
         if self._queues.ticket is None or time.monotonic() >= until:
             return False
-        while self._starting:
-            pid = self._starting[-1].pid
-            if system.stat(pid) and not self._claims.has_arrived(pid):
-                return True
-            self._starting.pop()
-        return bool(self._queues.waiting_before(ARRIVING, 0, 1))
+        self._starting = list(filter(is_starting, self._starting))
+        return bool(self._starting or self._queues.waiting_before(ARRIVING, 0, 1))
 
     def _poll_seconds(self, pool: Pool, is_early: bool) -> float:
-        if is_early:
-            return _EARLY_POLL_SECONDS
-        before = (self._before_us(each, _FAR_BACK) for each in pool.eligible)
-        return _FAR_BACK_POLL_SECONDS if min(before, default=0) >= _FAR_BACK else _POLL_SECONDS
+        # At first each of those before us may be about to take a device.
+        far = _FAR_BACK + (len(pool.eligible) if is_early else 0)
+        if min((self._before_us(each, far) for each in pool.eligible), default=0) >= far:
+            return _FAR_BACK_POLL_SECONDS
+        return _EARLY_POLL_SECONDS if is_early else _POLL_SECONDS
 
     def _read(self, seconds: float) -> None:
         for snapshot in self._receive(seconds):
@@ -330,7 +327,7 @@ class _Chooser:
         """Says what for, or raises Failure where there is to be no more waiting."""
         now = time.monotonic()
         is_over = not self._request.wait or now >= self._deadline
-        if not is_over and now - self._told_at < RETELL_SECONDS:
+        if not is_over and now < self._retell_at:
             return
         why, wanted = self._why_not(pool, claimed, queued), self._request.in_words(pool.kind)
         if is_over:
@@ -341,7 +338,9 @@ class _Chooser:
         line = f"{place}; {line}" if place else line + self._others_first(pool, queued)
         if line != self._told:
             self._tell(line)
-        self._told, self._told_at = line, now
+        # Finding one's place costs more in a long queue, and matters less far back in it.
+        before = self._before_us(pool.eligible[0], _MOST_COUNTED) if pool.eligible else 0
+        self._told, self._retell_at = line, now + RETELL_SECONDS * max(before / 10, 1)
 
     def _why_not(self, pool: Pool, claimed: set[str], queued: set[str]) -> str:
         reasons = dict.fromkeys(self._in_gap, "was in use a moment ago")

@@ -17,6 +17,7 @@ from accmon.model.device import Device
 from accmon.run.plan import DeviceRequest
 from accmon.system import claims
 from accmon.system.claims import ClaimOwner, KnownDevice, Share, WaitingRun
+from accmon.system.files import read_text
 from accmon.system.run_arguments import run_arguments
 
 if sys.platform == "linux" and system.IS_LINUX:
@@ -24,8 +25,9 @@ if sys.platform == "linux" and system.IS_LINUX:
 else:
     from accmon.run.portable import ClaimHolder  # type: ignore[assignment, unused-ignore]
 
-# A process that is older may have been a shell for hours, before it became accmon.
-_LONGEST_START_SECONDS = 20
+# A process that is older may have been a shell for hours, before it became accmon. A hundred runs
+# that start at once on a busy machine take most of a minute to get as far as the queue.
+_LONGEST_START_SECONDS = 120
 # The runs of one shell loop have pids at least this close to their neighbours'.
 _NEAR_PIDS = 256
 # As in `nohup nice accmon run`, before those have made way for accmon.
@@ -43,12 +45,6 @@ class DeviceQueues:
         self._locks = claims.open_locks()
         self._places: set[range] = set()
         self._notices: dict[WaitingRun | KnownDevice, list[range]] = {}
-
-    def arrive(self) -> None:
-        """Take a place before it is known which devices there are."""
-        if self.ticket is not None:
-            self.stand_in_line([claims.ARRIVING], 0)
-            self._locks.add(claims.arrival_of(os.getpid()))
 
     def stand_in_line(self, ids: Sequence[str], depth: int) -> None:
         """For just these devices. It must be called again within a few seconds."""
@@ -164,31 +160,35 @@ def _as_owner(pid: int, depth: int) -> ClaimOwner:
     return ClaimOwner(pid, stat.start_ticks if stat else 0, depth)
 
 
-def new_ticket() -> tuple[int, list[system.Stat]]:
+def new_ticket() -> tuple[int, list[int]]:
     """Lower for a process that started earlier, however long each then takes to get this far.
 
-    Also gives the runs that our parent has started before us, and that may not have got this far.
+    Also gives the pids of the runs that our parent began before us, and that are still starting.
     """
     pid, now = os.getpid(), system.uptime()
     own = system.stat(pid)
     if not own or now - own.started_after_boot >= _LONGEST_START_SECONDS:
         return claims.ticket_of(pid, now), []
-    pids = (each for each in system.all_pids() if abs(each - pid) <= _NEAR_PIDS)
-    near = list(filter(None, map(system.stat, pids)))
+    near = (each for each in system.all_pids() if pid - _NEAR_PIDS <= each < pid)
     earlier = [
         each
-        for each in near
-        if each.parent == own.parent
+        for each in map(system.stat, near)
+        if each
+        and each.parent == own.parent
         and now - each.started_after_boot < _LONGEST_START_SECONDS
-        and (each.start_ticks, each.pid) < (own.start_ticks, pid)
+        and each.start_ticks <= own.start_ticks
     ]
     ticket = claims.ticket_of(pid, own.started_after_boot)
     # A loop starts several within one tick of the clock, and a ticket has only a pid's last bits.
     if any(claims.ticket_of(each.pid, each.started_after_boot) > ticket for each in earlier):
         ticket += claims.TICKETS_A_TICK
-    # A run has its place before it has a child.
-    parents = {each.parent for each in near}
-    return ticket, [each for each in earlier if each.pid not in parents and _will_wait(each.pid)]
+    return ticket, [each.pid for each in earlier if is_starting(each.pid) and _will_wait(each.pid)]
+
+
+def is_starting(pid: int) -> bool:
+    """False once a run is seen asleep, which it never is before it has its place. Only on Linux."""
+    state = (read_text(f"/proc/{pid}/stat") or "").rpartition(") ")[2][:1]
+    return state in ("R", "D")
 
 
 def _will_wait(pid: int) -> bool:

@@ -154,10 +154,6 @@ class Claims:
         area = queue_area(id, depth)
         return {span.start - area.start for span in self._locks.of_others(area, _MOST_WAITERS)}
 
-    def has_arrived(self, pid: int) -> bool:
-        """Whether that `accmon run --wait` has got as far as the queue."""
-        return bool(self._locks.of_others(arrival_of(pid), most=1))
-
     def notices(self, kind: type[_Notice]) -> list[_Notice]:
         return notices.read(self._locks, _notice_area(kind), kind)
 
@@ -165,14 +161,12 @@ class Claims:
         """Those that notices name, and whether no other is claimed or waited for."""
         named = {each.id: each for each in self.notices(KnownDevice)}.values()
         devices = [Device(each.id, each.kind, each.index, "", each.bus_id) for each in named]
-        depths = {0, *(each.process.depth for each in self.notices(WaitingRun))}
         ids = ARRIVING, *(each.id for each in devices)
         known = [
-            _area(_CLAIMS, "arrivals"),
             *map(_notice_area, _NOTICE_AREAS),
             *(area for each in devices for area in claim_areas(each)[0]),
             # A waiter gives up the last period's place only when it next looks.
-            *(queue_area(id, depth, at) for id in ids for depth in depths for at in (-1, 0, 1)),
+            *(queue_area(id, depth, at) for id in ids for depth in (0, 1) for at in (-1, 0, 1)),
         ]
         return devices, not self._are_any_outside(known)
 
@@ -223,10 +217,6 @@ def claim_areas(device: Device) -> tuple[list[range], list[range]]:
 
 def queue_area(id: str, depth: int, periods_ahead: int = 0) -> range:
     return _area(_QUEUES, id, depth, int(time.time() // _PERIOD_SECONDS) + periods_ahead)
-
-
-def arrival_of(pid: int) -> range:
-    return _area(_CLAIMS, "arrivals")[pid : pid + 1]
 
 
 def span_of(owner: ClaimOwner, area: range) -> range:
