@@ -183,7 +183,9 @@ class _JobEvents:
         return sorted(ends + starts, key=lambda each: _order(each, brief))
 
     def _has_just_started(self, snapshot: Snapshot, job: Job, before: Mapping[str, Device]) -> bool:
-        if self._began is None:
+        # A run whose wait for devices has ended has only an end.
+        is_unstarted = job.state == "finished" and job.kind == "process" and job.pid is None
+        if self._began is None or is_unstarted:
             return False
         age = snapshot.age_of(job) if job.started else job.elapsed_seconds
         if age is not None and snapshot.timestamp - age >= self._began:

@@ -3,6 +3,7 @@
 A process stays listed until it is seen to be gone: a failure to look ends no job.
 """
 
+import time
 from collections.abc import Container, Sequence
 
 from msgspec import Struct
@@ -48,8 +49,9 @@ class WorkloadReader:
         self._ended: set[int] = set()
         earlier = settings.earlier
         self._last = Workload(earlier.processes, earlier.jobs) if earlier else Workload()
+        since = earlier.timestamp if earlier else time.time()
         is_monitor = not (settings.once or settings.followed or settings.chooser)
-        self._runs = OwnRuns(self._last.jobs) if is_monitor else None
+        self._runs = OwnRuns(self._processes, since) if is_monitor else None
 
     def read(self, listing: Listing) -> Workload:
         self.boinc.poll()
@@ -61,16 +63,17 @@ class WorkloadReader:
         if isinstance(outcome, Failed):
             outcome = self._from_memory([*listing.rows, *self._unlisted(listing)], outcome)
         self._last = outcome
-        jobs = self._runs.with_ends(outcome.jobs) if self._runs else outcome.jobs
-        return replace(outcome, processes=_with_short_commands(outcome.processes), jobs=jobs)
+        return replace(outcome, processes=_with_short_commands(outcome.processes))
 
     def _describe_all(self, listing: Listing) -> Workload:
         found = self._find_processes(listing)
         boinc_tasks = self.boinc.tasks(listing, [each for _, each in found if each])
         naming = self._namer.name(found, boinc_tasks, listing)
         rows = [_describe(*each, job) for each, job in zip(found, naming.job_ids, strict=True)]
+        rows, jobs = self._with_departed_named(rows, naming.jobs)
         return Workload(
-            *self._with_departed_named(rows, naming.jobs),
+            rows,
+            self._runs.with_ends(jobs) if self._runs else jobs,
             with_strangers=frozenset(
                 row.device for row, process in found if not process and row.pid not in self._ended
             ),

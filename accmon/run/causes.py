@@ -6,7 +6,6 @@ The command's output is never read.
 import re
 from collections import deque
 from collections.abc import Collection
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from accmon import system
@@ -153,9 +152,9 @@ class _MemoryCgroup:
         mount = "/sys/fs/cgroup/memory" if old else "/sys/fs/cgroup"
         self._count_file = "memory.oom_control" if old else "memory.events"
         self._limit_file = "memory.limit_in_bytes" if old else "memory.max"
-        path = PurePosixPath(found[1]) if found else None
+        names = found[1].rstrip("/").split("/") if found else []
         # The innermost first. A container may have its own mounted in the root's place.
-        self._folders = [f"{mount}{each}" for each in (path, *path.parents)] if path else []
+        self._folders = [mount + "/".join(names[:depth]) for depth in range(len(names), 0, -1)]
 
     def oom_kills(self) -> int | None:
         counts = (_oom_kills_in(f"{each}/{self._count_file}") for each in self._folders)

@@ -119,7 +119,9 @@ class _Run:
         from accmon.system.job_ids import id_of
 
         plan = self._plan
-        program, *arguments = unwrapped(secrets.hide_in_arguments(plan.words))
+        words = secrets.hide_in_arguments(plan.words)
+        # Wrappers must not push the script out of sight.
+        program, *arguments = unwrapped(words) if len(shlex.join(words)) > _LONGEST_NAME else words
         line = shorten(shlex.join([os.path.basename(program), *arguments]), _LONGEST_NAME)
         job = Job(id_of(pid or os.getpid()), "process", plan.name or line, None, plan.name, pid=pid)
         return replace(job, assigned_devices=self._given)

@@ -1,6 +1,6 @@
 """The few lines that `accmon run` prints when its command has ended."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from accmon.accounts import verdicts
 from accmon.accounts.host_accounts import HostAccounts
@@ -25,12 +25,12 @@ def summary(
     profile: Profile,
     started: float,
     problem: str | None,
-    notes: Mapping[str, str | None],
+    notes: Iterable[tuple[str, str | None]] = (),
 ) -> str:
-    """`problem` is what kept the command from being watched. `notes`, by label, come first."""
+    """`problem` is what kept the command from being watched. `notes`, with labels, come first."""
     row = JobRow(account, False, "", accounts)
     lived = account.duration_seconds
-    facts = [(label, _indented(text)) for label, text in notes.items() if text]
+    facts = [(label, _indented(text)) for label, text in notes if text]
     watched = units.duration(account.watched_seconds)
     facts.append(("time", f"{units.duration(lived)}, watched for {watched}"))
     if account.opened:

@@ -18,6 +18,12 @@ def id_of(pid: int) -> str:
     return tree_id(pid, stat.start_ticks if stat else 0)
 
 
+def lives(pid: int, id: str) -> bool:
+    """Whether the process that has this `tree_id` is still there."""
+    stat = system.stat(pid)
+    return stat is not None and tree_id(pid, stat.start_ticks) == id
+
+
 def opaque_key(pid: int, start_ticks: int) -> str:
     """The same in every collector, and opaque: it is a Prometheus label, and a pid must not be."""
     return f"{_stable_hash(system.boot_id(), pid, start_ticks) & 0xFFFFFFFFFFFF:012x}"

@@ -6,6 +6,7 @@ begun and the one before it deleted. No file is ever rewritten, so no lock is ne
 disk loses only the line that did not fit.
 """
 
+import errno
 import os
 import re
 import time
@@ -20,7 +21,7 @@ from accmon import log, system
 from accmon.model import wire
 from accmon.model.job_report import JobReport
 from accmon.model.times import epoch
-from accmon.system.job_ids import id_of, tree_id
+from accmon.system.job_ids import id_of, lives
 
 # About 250 runs.
 _FULL_BYTES = 512 << 10
@@ -47,14 +48,15 @@ class RememberedRun(Struct, frozen=True):
     def is_cut_off(self) -> bool:
         """Whether it and its command are gone, as after a reboot, with no word of its end."""
         job = self.job
-        return not (
-            _lives(self.runner_pid, self.runner_id) or (job.pid and _lives(job.pid, job.id))
-        )
+        if job.state == "finished" or lives(self.runner_pid, self.runner_id):
+            return False
+        return not (job.pid and lives(job.pid, job.id))
 
 
 def remember(job: JobReport, command: str) -> None:
     """Adds this process's run, or a later state of it. Raises OSError."""
     run = RememberedRun(job, command, os.getpid(), id_of(os.getpid()))
+    _refuse_another_users_folder()
     os.makedirs(_folder(), 0o700, exist_ok=True)
     number = max(_numbers(), default=0)
     with suppress(FileNotFoundError):
@@ -71,33 +73,25 @@ def remember(job: JobReport, command: str) -> None:
 
 def runs() -> list[RememberedRun]:
     """The user's on this host, in the order of their starts. Raises OSError."""
-    return sorted(Reader().news(), key=lambda run: run.job.started or "")
+    reader = Reader()
+    latest = {run.runner_id: run for run in reader.new_runs()}
+    for id, run in latest.items():
+        if run.is_cut_off:
+            latest[id] = replace(run, job=replace(run.job, state="finished", detail=_END_NOT_SEEN))
+    # One may have written its end just before it went.
+    latest |= {run.runner_id: run for run in reader.new_runs()}
+    return sorted(latest.values(), key=lambda run: run.job.started or "")
 
 
 class Reader:
     """Follows the files as they grow."""
 
     def __init__(self) -> None:
-        # By `runner_id`.
-        self.running: dict[str, RememberedRun] = {}
         # By each file's number, how much of it has been read.
         self._offsets: dict[int, int] = {}
 
-    def news(self) -> list[RememberedRun]:
-        """The runs that have started or ended since the last call. Raises OSError."""
-        news = {run.runner_id: run for run in self._new_lines()}
-        unended = (run for run in (self.running | news).values() if run.job.state != "finished")
-        if cut_off := [run for run in unended if run.is_cut_off]:
-            for run in cut_off:
-                job = replace(run.job, state="finished", detail=_END_NOT_SEEN)
-                news[run.runner_id] = replace(run, job=job)
-            # It may have written its end just before it went.
-            news |= {run.runner_id: run for run in self._new_lines()}
-        known = (self.running | news).items()
-        self.running = {id: run for id, run in known if run.job.state != "finished"}
-        return list(news.values())
-
-    def _new_lines(self) -> Iterator[RememberedRun]:
+    def new_runs(self) -> Iterator[RememberedRun]:
+        """Each line once. Raises OSError."""
         self._offsets = {number: self._offsets.get(number, 0) for number in _numbers()}
         for number in self._offsets:
             with suppress(FileNotFoundError):
@@ -128,9 +122,13 @@ def _run_in(line: bytes) -> RememberedRun | None:
     return run
 
 
-def _lives(pid: int, id: str) -> bool:
-    stat = system.stat(pid)
-    return stat is not None and tree_id(pid, stat.start_ticks) == id
+def _refuse_another_users_folder() -> None:
+    """Under sudo, or in a container with the home mounted, root would lock its owner out."""
+    nearest = _folder()
+    while not os.path.exists(nearest) and nearest != os.path.dirname(nearest):
+        nearest = os.path.dirname(nearest)
+    if system.own_user_id() == 0 and os.stat(nearest).st_uid != 0:
+        raise PermissionError(errno.EACCES, "it is another user's")
 
 
 def _folder() -> str:
