@@ -13,7 +13,6 @@ from accmon.model.snapshot import Job, Process
 from accmon.system.claims import ARRIVING, Claims
 from accmon.system.waiters import Waiter, name_of_run, read_waiters
 
-
 # Reading 100 waiters takes a tenth of a second. So many are read every 5 s, or when jobs change.
 _CROWD = 20
 
