@@ -64,7 +64,7 @@ class _Run:
         self._claim: Claim | None = None
         # The ids of the devices that were claimed.
         self._given: tuple[str, ...] | None = None
-        self._noting_start = Task("remembering the start", self._note_start)
+        self._is_start_remembered = False
         path = plan.report_path
         try:
             descriptor = supervisor.descriptor_named(path) if path else None
@@ -139,22 +139,20 @@ class _Run:
             self._tracker = JobTracker(
                 followed, job, plan.settings, plan.filters, self._after_update
             )
-            self._noting_start.start()
         except Exception as error:
             log.exception("starting to watch", error)
             self._tell(f"the command runs, but cannot be watched: {error!r}")
-
-    def _note_start(self) -> None:
-        from accmon.run.ending import Ending
-
-        if self._tracker:
-            Ending(self._plan, self._tell).remember(self._tracker.so_far())
 
     def _after_update(self, tracker: "JobTracker") -> None:
         if supervisor.cpu_seconds_left() < _CPU_SECONDS_KEPT:
             raise Failure("accmon has reached the limit on CPU time")
         if self._report:
             self._report.refresh(tracker.so_far)
+        if not self._is_start_remembered:
+            from accmon.run.ending import Ending
+
+            self._is_start_remembered = True
+            Ending(self._plan, self._tell).remember(tracker.so_far())
 
     def _on_warning(self) -> None:
         if self._report and self._tracker:
@@ -199,14 +197,8 @@ class _Run:
         from accmon.run.ending import Ending
 
         ending, steps = Ending(self._plan, self._tell), [*more]
-
-        def remember() -> None:
-            # The later of its two lines counts.
-            if self._noting_start.wait(_STEP_SECONDS):
-                ending.remember(tracked)
-
         if remembers:
-            steps.append(remember)
+            steps.append(lambda: ending.remember(tracked))
         if self._plan.notify:
             is_interrupted = tracked.account.job.exit_signal == "SIGINT"
             patience = _INTERRUPTED_NOTIFY_SECONDS if is_interrupted else _NOTIFY_SECONDS

@@ -74,7 +74,9 @@ def remember(job: JobReport, command: str) -> None:
 def runs() -> list[RememberedRun]:
     """The user's on this host, in the order of their starts. Raises OSError."""
     reader = Reader()
-    latest = {run.runner_id: run for run in reader.new_runs()}
+    # A slow disk may take a run's start after its end.
+    lines = sorted(reader.new_runs(), key=lambda run: run.job.state == "finished")
+    latest = {run.runner_id: run for run in lines}
     for id, run in latest.items():
         if run.is_cut_off:
             latest[id] = replace(run, job=replace(run.job, state="finished", detail=_END_NOT_SEEN))
