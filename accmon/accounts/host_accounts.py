@@ -181,7 +181,7 @@ class HostAccounts:
         if not (window and usage and snapshot and snapshot.host.state == "ok"):
             return None
         use = window.recent_use(self.jobs[job_id].job, usage, seconds)
-        return use and facts.diagnose(use, snapshot, host, server)
+        return facts.diagnose(use, snapshot, host, server) if use else None
 
     def standing_findings(self, account: JobAccount) -> tuple[Finding, ...]:
         """Those of the last snapshot that held readings."""

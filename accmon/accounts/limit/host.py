@@ -111,7 +111,7 @@ def waits_for_data(use: JobUse, host: HostReadings) -> Diagnosis | None:
         summary = "waiting for its data, as its loader workers wait for cores"
         return Diagnosis("cpu", summary, f"{_more_cores(host)}; more workers would not help")
     if not is_saturated:
-        advice = "more loader workers: these mostly sleep, as on a network or a lock"
+        advice = "finding what its workers wait for: they mostly sleep, as on a network or a lock"
     elif host.free_cores is None:
         advice = "more loader workers, if there are cores for them, or less work for each sample"
     elif host.free_cores >= 1:
