@@ -111,7 +111,8 @@ def moment(text: str) -> float:
 
 
 def event_kinds(text: str) -> list[str]:
-    meanings = {kind: (kind,) for kind in KINDS} | {"finding": FINDING_KINDS, "all": KINDS}
+    meanings: dict[str, tuple[str, ...]] = {kind: (kind,) for kind in (*KINDS, "job_failed")}
+    meanings |= {"finding": FINDING_KINDS, "all": KINDS}
     kinds: list[str] = []
     for name in names_in(text):
         if (meant := meanings.get(name.lower().replace("-", "_"))) is None:
