@@ -9,6 +9,7 @@ from accmon.output.once_hosts import host_lines
 from accmon.output.prometheus import Exporter
 from accmon.output.rows import RowTable, csv_lines
 from accmon.report.contents import UsageReport
+from accmon.report.merge import HostRecord
 from accmon.report.text import as_text
 from accmon.sources.base import Source, Update
 
@@ -29,8 +30,8 @@ def every_output(snapshots):
     exporter.update(0)
     (host_state,) = exporter.fleet.host_states.values()
     last, linked = host_state.latest, topology.linked_devices(host_state.latest)
-    report = UsageReport(snapshots[0].timestamp, last.timestamp, Filters())
-    report.add(host_state.host, host_state.accounts, [])
+    record = HostRecord(host_state.host, host_state.accounts, [], [])
+    report = UsageReport([record], (snapshots[0].timestamp, last.timestamp), Filters())
     devices = RowTable("devices")
     return {
         "text": lines.as_text(once.render(last, host_state.accounts, 100, False)),

@@ -7,7 +7,8 @@ from msgspec import Struct, field
 
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, added, larger
 from accmon.accounts.load import CLEAR_WORK_PERCENT, device_load
-from accmon.accounts.profile import Profile
+from accmon.accounts.periods import length, union, without
+from accmon.accounts.profile import Point, Profile
 from accmon.model.device import Device
 from accmon.model.metrics import Missing, with_readings
 
@@ -15,6 +16,7 @@ from accmon.model.metrics import Missing, with_readings
 _MOST_TIMES_LIMIT = 3
 # No counter's steps are this far apart.
 _STUCK_SECONDS, _STUCK_JOULES = 5.0, 100.0
+_LEAST_DORMANT_SECONDS = 0.05
 _INVALID = Missing("invalid")
 
 
@@ -87,6 +89,19 @@ class DeviceAccount(Struct, gc=False):
         self.throttled_seconds = added(self.throttled_seconds, later.throttled_seconds)
         self.capped_seconds += later.capped_seconds
 
+    def count_dormancy(self, until: float) -> None:
+        """Count as 0% the time asleep, or with no job on a TPU. For a piece that ends `until`."""
+        unmeasured = self.watched_seconds - self.measured_seconds
+        if unmeasured < _LEAST_DORMANT_SECONDS or (self.idle_seconds or 0) < 0.9 * unmeasured:
+            return
+        measured = union((each.start, each.end) for each in self.profile.points)
+        holes = without([(until - self.watched_seconds, until)], measured)
+        scale = unmeasured / (length(holes) or 1)
+        idle = [Point(start, end, (end - start) * scale, 0) for start, end in holes]
+        self.profile.points = sorted(self.profile.points + idle)
+        self.measured_seconds += unmeasured
+        self.peak_percent = self.peak_percent or 0
+
     @property
     def braked_seconds(self) -> float | None:
         """How long heat or a brake slowed it. A healthy job runs at a power cap."""
@@ -98,6 +113,9 @@ class DeviceAccount(Struct, gc=False):
 
     @property
     def mean_percent(self) -> float | None:
+        # A TPU that gives no load is measured only between its jobs.
+        if not self.percent_seconds and self.measured_seconds < self.watched_seconds / 2:
+            return None
         return self.percent_seconds / self.measured_seconds if self.measured_seconds else None
 
 

@@ -3,13 +3,23 @@
 import math
 import os
 import re
+import time
 from argparse import Namespace
 from collections.abc import Callable, Collection
 from contextlib import closing
 
 from accmon import system
 from accmon.accounts.hosts import Fleet, HostState
-from accmon.cli.console import Progress, StopRequest, complain, emit, has_terminal, terminal_width
+from accmon.accounts.job import JobAccount
+from accmon.cli.console import (
+    Progress,
+    StopRequest,
+    complain,
+    emit,
+    has_terminal,
+    terminal_width,
+    wants_colour,
+)
 from accmon.cli.sources import filters_of, hosts_of, open_source
 from accmon.errors import Failure, UsageError
 from accmon.formatting import units
@@ -18,12 +28,13 @@ from accmon.model.wire import encode
 from accmon.output.wording import why_none_listed
 from accmon.recording import database
 from accmon.recording.location import default_path
-from accmon.recording.opening import open_recording, open_with_overlaps
+from accmon.recording.opening import open_for_report, open_recording, scratch_recording
 from accmon.recording.query import Recording
 from accmon.recording.recorder import Recorder
 from accmon.report.contents import UsageReport
 from accmon.report.merge import combine, spans_of
 from accmon.report.price import parse_price
+from accmon.report.runs import accounts_in, with_runs
 from accmon.report.text import as_text
 from accmon.sources.replay import ReplaySource
 from accmon.system.whole_file import may_replace, write_whole
@@ -89,39 +100,46 @@ def report(options: Namespace) -> int:
     if options.html is not None:
         _refuse_other_file(options.html)
     with closing(Progress()) as progress:
-        recordings, hosts = _open_all(options, progress)
-        spans = spans_of(recordings, hosts)
-        records = combine(spans, since, until, progress.show)
-    first = min((each.first for each in spans), default=0)
-    last = max((each.last for each in spans), default=0)
-    contents = UsageReport(max(since, first), min(until, last), filters_of(options), price)
-    for each in records:
-        contents.add(each.host, each.accounts, each.events)
-    if options.html and contents.devices:
+        recordings, runs = _open_all(options, progress)
+        spans = spans_of(recordings, _chosen(recordings, hosts_of(options)))
+        wanted_runs = [
+            each for each in runs if since <= each.last_seen and each.first_seen <= until
+        ]
+        records = with_runs(combine(spans, since, until, progress.show), wanted_runs)
+    times = [(each.first, each.last) for each in spans]
+    times += [(each.first_seen, each.last_seen) for each in runs]
+    first, last = min(times, default=(0, 0))[0], max((end for _, end in times), default=0)
+    # Runs are known to cover only their own time.
+    asked = (since, min(until, time.time())) if spans and options.since is not None else None
+    covered = max(since, first), min(until, last)
+    contents = UsageReport(records, covered, filters_of(options), price, asked)
+    has_readings = bool(contents.devices or wanted_runs)
+    if options.html and has_readings:
         # Jinja2 is slow to import, and only the page needs it.
         from accmon.report.html import as_html
 
-        _write_page(options.html, as_html(contents, records, options.arguments))
+        _write_page(options.html, as_html(contents, options.arguments))
     if options.json:
         emit(encode(contents.as_json()) + "\n")
     elif options.csv:
         emit(contents.as_csv(options.table or "jobs"), options.ascii, is_data=True)
-    elif not options.html and (contents.devices or contents.jobs):
-        emit(as_text(contents, terminal_width()), options.ascii)
-    if contents.devices:
+    elif not options.html and (has_readings or contents.jobs):
+        emit(as_text(contents, terminal_width(), wants_colour(options)), options.ascii)
+    if has_readings:
         return 0
-    subject = "It covers" if len({each.path for each in recordings}) == 1 else "They cover"
-    covers = f"{subject} {local(first)} to {local(last)}." if spans else "No snapshot is there."
+    paths = set(options.files if runs else (each.path for each in recordings))
+    subject = "It covers" if len(paths) == 1 else "They cover"
+    covers = f"{subject} {local(first)} to {local(last)}." if times else "No snapshot is there."
     lacks = "no such device" if options.device or options.vendor else "no readings"
-    complain(f"{_files_have(recordings)} {lacks} in that time. {covers}")
+    complain(f"{_files_have(paths)} {lacks} in that time. {covers}")
     return 1
 
 
 def replay(options: Namespace) -> int:
     if options.file == "-":
         raise UsageError("replay reads its keys from stdin; give it a file, or <(command)")
-    recording, hosts = _open_named(options)
-    with closing(ReplaySource(recording, hosts, options.since or 0)) as source:
+    recording, source = _replay_source(options)
+    with closing(source):
         if not has_terminal():
             raise Failure("replay needs a terminal; `accmon report` prints a recording instead")
         from accmon.cli.live import show
@@ -159,43 +177,64 @@ def _keeping(keep: float) -> str:
     return f"and keeping {units.duration(keep)} of it"
 
 
-def _open_named(options: Namespace) -> tuple[Recording, list[str]]:
-    """The recording, and those of its hosts that the options ask for."""
-    wanted = hosts_of(options)
-    with closing(Progress()) as progress:
-        path = options.file or default_path()
-        recording = open_recording(path, progress.warn, progress.show, may_take_long=True)
-    return recording, _chosen([recording], wanted)
+def _demo_week(files: object) -> Recording:
+    if files:
+        raise UsageError("--demo shows a simulated week, so it takes no FILE")
+    from accmon.demo import week
+
+    hosts = week.snapshots_by_host(time.time() // 60 * 60)
+    return scratch_recording("the simulated week", hosts, week.CHUNK_SNAPSHOTS)
 
 
-def _open_all(options: Namespace, progress: Progress) -> tuple[list[Recording], list[str]]:
-    """The recordings, each once, and those of their hosts that the options ask for."""
+def _replay_source(options: Namespace) -> tuple[Recording, ReplaySource]:
     wanted = hosts_of(options)
+    if options.demo:
+        recording = _demo_week(options.file)
+    else:
+        with closing(Progress()) as progress:
+            path = options.file or default_path()
+            recording = open_recording(path, progress.warn, progress.show, may_take_long=True)
+    source = ReplaySource(recording, _chosen([recording], wanted), options.since or 0)
+    if options.demo and options.since is None:
+        from accmon.demo import week
+
+        source.speed = week.FINE_INTERVAL
+        source.seek(source.end - week.FINE_SECONDS / 2)
+    return recording, source
+
+
+def _open_all(options: Namespace, progress: Progress) -> tuple[list[Recording], list[JobAccount]]:
+    """The recordings, each once, and the runs in the files of `run --report`."""
+    if options.demo:
+        return [_demo_week(options.files)], []
     stdin = "-" if system.IS_WINDOWS else "/dev/stdin"
     paths = [stdin if name == "-" else name or default_path() for name in options.files or [""]]
     # A pipe can be read only once, and opening a database again would drop its locks.
     distinct = {os.path.realpath(path): path for path in paths}
     # Each recording stays open, and the usual limit of 1024 or 256 is only a soft one.
     system.allow_descriptors(2 * len(distinct) + _SPARE_DESCRIPTORS)
-    recordings = [
-        recording
-        for path in distinct.values()
-        for recording in open_with_overlaps(path, progress.warn, progress.show)
-    ]
-    return recordings, _chosen(recordings, wanted)
+    recordings: list[Recording] = []
+    runs: list[JobAccount] = []
+    for path in distinct.values():
+        opened = open_for_report(path, progress.warn, progress.show)
+        if isinstance(opened, str):
+            runs += accounts_in(path, opened)
+        else:
+            recordings += opened
+    return recordings, runs
 
 
 def _chosen(recordings: list[Recording], wanted: Collection[str]) -> list[str]:
     hosts = list(dict.fromkeys(host for each in recordings for host in each.hosts()))
     chosen = list(filter(set(wanted).__contains__, hosts)) if wanted else hosts
     if hosts and not chosen:
-        raise Failure(f"{_files_have(recordings)} none of those hosts, only {', '.join(hosts)}")
+        files = _files_have({each.path for each in recordings})
+        raise Failure(f"{files} none of those hosts, only {', '.join(hosts)}")
     return chosen
 
 
-def _files_have(recordings: list[Recording]) -> str:
+def _files_have(paths: set[str]) -> str:
     """The start of a sentence about what they hold."""
-    paths = {each.path for each in recordings}
     return f"{paths.pop()} has" if len(paths) == 1 else f"the {len(paths)} files have"
 
 

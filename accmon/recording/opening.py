@@ -10,10 +10,11 @@ import os
 import sqlite3
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import IO, NamedTuple
 
+from accmon import log
 from accmon.accounts.events import EventFinder
 from accmon.errors import Failure
 from accmon.formatting.words import plural
@@ -29,6 +30,7 @@ from accmon.recording.query import Recording
 from accmon.system.files import encoding_of
 
 _MAX_HOSTS = 1024
+_RUN_BYTES = 4096
 # A file is given up on if none of its first lines is a snapshot.
 _MOST_LEADING_NOISE = 100
 
@@ -43,17 +45,32 @@ class _SnapshotRun(NamedTuple):
 
 def open_recording(path: str, warn: Tell, progress: Tell, may_take_long: bool = False) -> Recording:
     """`progress` is told how far it has come. Converting an old file is what may take long."""
-    return _open(path, warn, progress, may_take_long, keep_overlaps=False)[0]
+    opened = _open(path, warn, progress, may_take_long, keep_overlaps=False)
+    if isinstance(opened, str):
+        raise Failure(f"{path} is from `accmon run --report`, and only `accmon report` reads that")
+    return opened[0]
 
 
-def open_with_overlaps(path: str, warn: Tell, progress: Tell) -> list[Recording]:
-    """Several, for JSON lines in which several watchers saw a host at the same time."""
+def open_for_report(path: str, warn: Tell, progress: Tell) -> list[Recording] | str:
+    """Several, for JSON lines in which several watchers saw a host at the same time.
+
+    Of a file from `run --report`, its text.
+    """
     return _open(path, warn, progress, may_take_long=True, keep_overlaps=True)
+
+
+def scratch_recording(name: str, hosts: Mapping[str, Iterator[Snapshot]], chunk: int) -> Recording:
+    """Of each host's snapshots, in chunks of that many. It is gone once it is closed."""
+    db, damage = database.connect(""), Damage(name, log.note)
+    with database.transaction(db):
+        for host, snapshots in hosts.items():
+            list(_store(db, host, snapshots, damage, chunk))
+    return Recording(name, db, damage)
 
 
 def _open(
     path: str, warn: Tell, progress: Tell, may_take_long: bool, keep_overlaps: bool
-) -> list[Recording]:
+) -> list[Recording] | str:
     if not os.path.exists(path) and path == default_path():
         raise Failure(f"there is no recording at {path} yet; `accmon record` makes one")
     damage = Damage(path, warn)
@@ -67,8 +84,16 @@ def _open(
             if holds_format_1(db):
                 db = Migration(path, db, damage, progress).converted(may_take_long)
             return [Recording(path, db, damage)]
+        if _holds_runs(file.peek(_RUN_BYTES)):
+            return "".join(_lines(path, file, warn))
         layers = _load_lines(path, file, warn, progress, keep_overlaps)
         return [Recording(path, each, damage) for each in layers]
+
+
+def _holds_runs(start: bytes) -> bool:
+    """A snapshot and `report --json` list jobs too, but both begin by saying if simulated."""
+    text = start.decode(encoding_of(start), "replace").lstrip("\ufeff \t\r\n")
+    return text.startswith("{") and '"first_seen"' in text and '"simulated"' not in text
 
 
 def _load_lines(
@@ -90,7 +115,8 @@ def _load_lines(
                 if at == len(layers):
                     layers.append(database.connect(""))
                 with database.transaction(layers[at]):
-                    for count in _store(layers[at], host, _spooled(spool, host, layer), damage):
+                    lines = _spooled(spool, host, layer)
+                    for count in _store(layers[at], host, lines, damage, chunks.CHUNK_SNAPSHOTS):
                         done += count
                         progress(f"adding up {path}: {done / total:.0%}")
     return layers
@@ -152,14 +178,14 @@ def _spooled(spool: sqlite3.Connection, host: str, runs: list[_SnapshotRun]) -> 
 
 
 def _store(
-    db: sqlite3.Connection, host: str, snapshots: Iterator[Snapshot], damage: Damage
+    db: sqlite3.Connection, host: str, snapshots: Iterator[Snapshot], damage: Damage, size: int
 ) -> Iterator[int]:
     """Yields the size of each chunk, once it is stored."""
     chunks.add_host(db, host)
     finder, lead = EventFinder(), None
     for first in snapshots:
         chunk, rows = [first], chunks.rows_in(first)
-        while len(chunk) < chunks.CHUNK_SNAPSHOTS and rows < chunks.CHUNK_ROWS:
+        while len(chunk) < size and rows < chunks.CHUNK_ROWS:
             if (snapshot := next(snapshots, None)) is None:
                 break
             chunk.append(snapshot)

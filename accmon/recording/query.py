@@ -93,6 +93,14 @@ class Recording:
         with database.explained(self.path):
             for piece in self.pieces(host, since, until, needs_detail=lambda *_: False):
                 total.merge(piece)
+        if braked := [each for each in total.devices.values() if each.braked_seconds]:
+            # Earlier releases did not count a power cap apart, but their events name the reason.
+            events = [e for e in self.events(host, -math.inf, until) if e.kind == "throttle"]
+            only_capped = {e.device for e in events} - {
+                e.device for e in events if not e.is_routine
+            }
+            for device in (each for each in braked if each.id in only_capped):
+                device.capped_seconds = device.throttled_seconds or 0.0
         return total
 
     def pieces(
@@ -105,8 +113,8 @@ class Recording:
             stored, tail = stretch.choose(needs_detail), self._tail_blobs(host)
             windows = chunks.windows_before(self._db, host, TAIL, self.damage)
         with database.explained(self.path):
-            yield from chain.from_iterable(map(stretch.decode, stored))
-            yield tail_block(tail, self.damage).fold(windows, since, until)
+            yield from map(_with_dormancy, chain.from_iterable(map(stretch.decode, stored)))
+            yield _with_dormancy(tail_block(tail, self.damage).fold(windows, since, until))
 
     def ticks(
         self, host: str, since: float, until: float
@@ -246,6 +254,13 @@ class Recording:
         for table, _, blob in hours + minutes[::-1]:
             with self.damage.skipped(table):
                 history.absorb(blobs.load_traces(blob))
+
+
+def _with_dormancy(piece: HostAccounts) -> HostAccounts:
+    piece.join_sleepers()
+    for device in piece.devices.values():
+        device.count_dormancy(piece.until)
+    return piece
 
 
 class _Stored(NamedTuple):

@@ -1,33 +1,48 @@
 """What each job and device did over a stretch of time, and its JSON and CSV."""
 
 from collections import Counter
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
+from accmon.accounts.periods import Period
 from accmon.accounts.totals import Total, totals_by
+from accmon.formatting.words import plural
 from accmon.model.events import Event
 from accmon.model.filters import Filters
+from accmon.model.outcome import Outcome, outcome_of
 from accmon.model.snapshot import SCHEMA, Job
-from accmon.model.times import instant
-from accmon.output.columns import JobRow, told_apart
+from accmon.model.times import epoch, instant
+from accmon.output.columns import JobRow
 from accmon.output.rows import csv_lines
+from accmon.output.wording import differences_of
+from accmon.report.holdings import Holding, Holdings, corrected, holdings_of
+from accmon.report.merge import HostRecord
+from accmon.report.names import TASK_KINDS, Owner, owner_of
 from accmon.report.price import Price
 
-# The CSV columns that follow `simulated`, in order. A new one goes at the end.
-_LATER_COLUMNS = (
-    "device_seconds_held",
-    "device_seconds_busy",
-    "temperature_peak_celsius",
-    "findings",
-    "cost",
-)
+_NOTABLE_SECONDS, _NOTABLE_SHARE = 300, 0.05
+
+# Each CSV table begins with these, in this order. Any newer key follows them.
+_FIRST_COLUMNS = {
+    "jobs": "host id kind name project application user pid started state detail progress_percent "
+    "elapsed_seconds remaining_seconds exit_status assigned_devices devices verdict first_seen "
+    "last_seen first_used duration_seconds watched_seconds first_use_seconds "
+    "utilization_mean_percent utilization_peak_percent active_percent device_memory_peak_bytes "
+    "energy_joules throttled_seconds energy_estimated simulated device_seconds_held "
+    "device_seconds_busy temperature_peak_celsius findings cost",
+    "devices": "host id kind index name bus_id watched_seconds idle_seconds "
+    "utilization_mean_percent utilization_peak_percent memory_peak_bytes energy_joules "
+    "throttled_seconds events simulated temperature_peak_celsius cost",
+    "users": "name jobs jobs_used watched_seconds active_seconds energy_joules energy_estimated "
+    "simulated device_seconds_held device_seconds_busy cost",
+}
 
 
 class ReportedDevice(NamedTuple):
@@ -35,6 +50,39 @@ class ReportedDevice(NamedTuple):
     host: str
     events: int
     accounts: HostAccounts
+
+
+class ReportedMachine(NamedTuple):
+    record: HostRecord
+    # The devices that the filters want, and their events and holders.
+    devices: list[ReportedDevice]
+    events: list[Event]
+    holdings: Holdings
+
+
+class ReportedJob(JobRow, frozen=True, kw_only=True):
+    holding: Holding = field(default_factory=Holding)
+
+    @property
+    def owner(self) -> Owner:
+        return owner_of(self.account.job)
+
+    @property
+    def outcome(self) -> Outcome:
+        return outcome_of(self.account.job)
+
+    @property
+    def start(self) -> float:
+        account = self.account
+        if account.job.started:
+            return epoch(account.job.started)
+        return min(account.first_seen, account.last_seen - account.duration_seconds)
+
+    @property
+    def device_names(self) -> str:
+        """The file of a run has no indices."""
+        count = len(self.account.devices)
+        return plural(count, "device") if count and not self.accounts.devices else self.places
 
 
 class DeviceSummary(Struct):
@@ -59,35 +107,60 @@ class DeviceSummary(Struct):
 
 class UsageReport:
     def __init__(
-        self, since: float, until: float, filters: Filters, price: Price | None = None
+        self,
+        records: Iterable[HostRecord],
+        covered: Period,
+        filters: Filters,
+        price: Price | None = None,
+        asked: Period | None = None,
     ) -> None:
-        self.since, self.until, self.filters, self.price = since, until, filters, price
-        self.hosts: list[str] = []
-        self.simulated = False
-        self._jobs: list[JobRow] = []
-        self.devices: list[ReportedDevice] = []
-        self._events: list[Event] = []
+        """`covered` is the part of the time that was `asked` for which the files hold."""
+        (self.since, self.until), self.filters, self.price = covered, filters, price
+        # Where the files fall well short of what was asked for.
+        since, until = asked or covered
+        leeway = max(_NOTABLE_SECONDS, _NOTABLE_SHARE * (until - since))
+        self.begins_late, self.ends_early = self.since - since > leeway, until - self.until > leeway
+        # A host that lacks less time than this has only started late, or been restarted.
+        self.notable_seconds = min(
+            _NOTABLE_SECONDS, max(_NOTABLE_SHARE * (self.until - self.since), 10)
+        )
+        self.machines = list(map(self._machine, records))
+        self.simulated = any(each.record.accounts.simulated for each in self.machines)
+        self.devices = [device for each in self.machines for device in each.devices]
+        jobs = [job for each in self.machines for job in self._jobs(each)]
+        told = differences_of([(each.account.job, each.account.command) for each in jobs])
+        self.jobs = [replace(job, difference=each) for job, each in zip(jobs, told, strict=True)]
 
-    def add(self, host: str, accounts: HostAccounts, events: list[Event]) -> None:
-        self.hosts.append(host)
-        self.simulated = self.simulated or accounts.simulated
-        accounts.join_sleepers()
-        wanted = accounts.wanted_devices(self.filters)
-        self._events += [each for each in events if each.device is None or each.device in wanted]
-        event_counts = Counter(event.device for event in events)
-        for id, each in sorted(wanted.items(), key=lambda item: (item[1].kind, item[1].index)):
-            self.devices.append(ReportedDevice(each, host, event_counts[id], accounts))
+    def _machine(self, record: HostRecord) -> ReportedMachine:
+        wanted = record.accounts.wanted_devices(self.filters)
+        event_counts = Counter(event.device for event in record.events)
+        devices = [
+            ReportedDevice(each, record.host, event_counts[id], record.accounts)
+            for id, each in sorted(wanted.items(), key=lambda item: (item[1].kind, item[1].index))
+        ]
+        events = [each for each in record.events if each.device is None or each.device in wanted]
+        return ReportedMachine(record, devices, events, holdings_of(record, wanted))
+
+    def _jobs(self, machine: ReportedMachine) -> Iterator[ReportedJob]:
+        accounts, holdings = machine.record.accounts, machine.holdings
+        is_silent = self.ends_early or self.until - accounts.until > self.notable_seconds
+        with_desktop = {
+            each.job.user
+            for id, each in accounts.jobs.items()
+            if id in holdings.jobs and holdings.jobs[id].was_desktop
+        }
         for account in sorted(accounts.jobs.values(), key=attrgetter("first_seen")):
-            if account.passes(self.filters, wanted):
+            if account.passes(self.filters, holdings.watched):
+                job, holding = account.job, holdings.jobs.get(account.job.id) or Holding()
                 # Stored times are rounded to the millisecond.
-                running = account.last_seen >= accounts.until - 0.01
-                current = running and account.job.state != "finished"
-                self._jobs.append(JobRow(account, current, host, accounts))
-        vars(self).pop("jobs", None)
-
-    @cached_property
-    def jobs(self) -> list[JobRow]:
-        return told_apart(self._jobs)
+                was_running = account.last_seen >= accounts.until - 0.01 and job.state != "finished"
+                yield ReportedJob(
+                    corrected(account, holding, job.user in with_desktop),
+                    None if was_running and is_silent else was_running,
+                    machine.record.host,
+                    accounts,
+                    holding=holding,
+                )
 
     @property
     def narrowed_to(self) -> str:
@@ -95,17 +168,14 @@ class UsageReport:
         named = zip(("device", "user", "pid", "vendor"), self.filters, strict=False)
         return ", ".join(f"{name} {','.join(map(str, each))}" for name, each in named if each)
 
-    def totals(self) -> dict[str, list[Total]]:
+    def _totals(self) -> dict[str, list[Total]]:
         accounts = [row.account for row in self.jobs]
-        tasks = [each for each in accounts if each.job.kind in ("boinc", "fah")]
+        tasks = [each for each in accounts if each.job.kind in TASK_KINDS]
         return {"user": totals_by("user", accounts), "project": totals_by("project", tasks)}
 
-    def notable_events(self) -> list[Event]:
-        """Each device tells its throttling, which here would crowd out rarer and graver kinds."""
-        return sorted((e for e in self._events if e.kind != "throttle"), key=attrgetter("time"))
-
     def as_json(self) -> dict[str, object]:
-        totals, covered = self.totals(), bool(self.devices or self.jobs)
+        totals, covered = self._totals(), bool(self.devices or self.jobs)
+        events = [event for each in self.machines for event in each.events]
         return {
             "schema": SCHEMA,
             "simulated": self.simulated,
@@ -115,7 +185,7 @@ class UsageReport:
             "devices": list(map(self._device_object, self.devices)),
             "users": list(map(self._total_object, totals["user"])),
             "projects": list(map(self._total_object, totals["project"])),
-            "events": list(map(_event_object, sorted(self._events, key=attrgetter("time")))),
+            "events": list(map(_event_object, sorted(events, key=attrgetter("time")))),
         }
 
     def as_csv(self, which: str) -> str:
@@ -128,12 +198,12 @@ class UsageReport:
                 for row in (blank, *self.jobs)
             )
         elif which == "users":
-            keys, *rows = map(self._total_object, (Total(None), *self.totals()["user"]))
+            keys, *rows = map(self._total_object, (Total(None), *self._totals()["user"]))
         else:
             devices = ReportedDevice(DeviceAccount(), "", 0, HostAccounts()), *self.devices
             keys, *rows = map(self._device_object, devices)
-        header = [key for key in keys if key not in (*_LATER_COLUMNS, "missing")]
-        header += ["simulated", *(key for key in _LATER_COLUMNS if key in keys)]
+        header = _FIRST_COLUMNS[which].split()
+        header += [key for key in keys if key not in (*header, "missing")]
         rows = [row | {"simulated": self.simulated} for row in rows]
         return csv_lines([header, *([row[key] for key in header] for row in rows)])
 
@@ -141,8 +211,8 @@ class UsageReport:
         return {"cost": self.price.cost(joules) if self.price else None}
 
     def _job_object(self, row: JobRow) -> dict[str, object]:
-        summary: dict[str, object] = {"host": row.host, **row.account.summary()}
-        if not row.current:
+        summary: dict[str, object] = {"host": row.host or None, **row.account.summary()}
+        if row.current is False:
             summary["state"] = "finished"
         return summary | self._cost(row.account.joules)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
 from itertools import groupby
 
@@ -91,9 +91,12 @@ class MachineGraphs:
     def device_load(self, id: str, axis: Axis) -> Graph:
         return _graph(axis.means(self._device_loads[id]))
 
-    def job_graphs(self, job: JobAccount, axis: Axis) -> tuple[Graph | None, Graph | None]:
-        """Its load, and its memory as a share of its peak. None where too little is known."""
-        measured = (self._measured[id] for id in job.devices if id in self._measured)
+    def job_graphs(
+        self, job: JobAccount, devices: Collection[str], columns: int
+    ) -> tuple[Graph | None, Graph | None]:
+        """Its load there, and its memory as a share of its peak. None where too little is known."""
+        axis, ids = Axis(job.first_seen, job.last_seen, columns), set(devices) & set(job.devices)
+        measured = (self._measured[id] for id in ids if id in self._measured)
         points = [point for each in measured for point in each.touching(axis.since, axis.until)]
         of_devices = axis.means(Profile(points))
 
@@ -108,14 +111,14 @@ class MachineGraphs:
                 values = [None if seen is None else value for value, seen in pairs]
             return _graph(values)
 
-        load = self._load_by_device(job, axis) or own(self._job_loads[job.job.id], 100)
+        load = self._load_by_device(job, sorted(ids), axis) or own(self._job_loads[job.job.id], 100)
         return load, own(self._job_memory[job.job.id], job.peak_memory_bytes or 1)
 
-    def _load_by_device(self, job: JobAccount, axis: Axis) -> Graph | None:
+    def _load_by_device(self, job: JobAccount, ids: list[str], axis: Axis) -> Graph | None:
         """The devices' points are finer than the job's, and are its own if it had them alone."""
         if not job.is_measured or job.joules_estimated:
             return None
-        by_device = [self._device_loads[id].within(axis.since, axis.until) for id in job.devices]
+        by_device = [self._device_loads[id].within(axis.since, axis.until) for id in ids]
         points = [point for each in by_device for point in each.points]
         held_throughout = job.device_seconds_held >= 0.98 * sum(each.weight for each in points)
         if not held_throughout or len(points) <= _ENOUGH_POINTS * len(by_device):

@@ -17,11 +17,15 @@ from accmon.accounts.totals import Seconds
 from accmon.model.device import id_while_asleep
 from accmon.model.events import Event
 from accmon.model.filters import Filters
+from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch, instant
 from accmon.recording.database import Tell
 from accmon.recording.query import NeedsDetail, Recording
 from accmon.report.machines import Share, by_machine
 from accmon.report.slices import MARGIN, Slice, Stretch, slices_of
+
+# An hour's 60 chunks take about 60 ms to read.
+_MOST_DETAILED_BREAKS = 8
 
 
 class Span(NamedTuple):
@@ -39,16 +43,39 @@ class HostRecord(Struct, frozen=True):
     host: str
     accounts: HostAccounts
     events: list[Event]
-    # Where the accounts came from, in order of time.
+    # Where the accounts came from, in order of time. Empty if from no recording.
     slices: list[Slice]
 
-    def pieces(self, needs_detail: NeedsDetail) -> Iterator[HostAccounts]:
+    def pieces(self, needs_detail: NeedsDetail = lambda *_: False) -> Iterator[HostAccounts]:
         """The same accounts, not yet added up."""
+        if not self.slices:
+            yield self.accounts
+        # An hour's sum does not say when in it the readings were missing.
+        breaks = [each.time for each in self.events if each.kind in ("gap", "state")]
+        breaks = breaks[-_MOST_DETAILED_BREAKS:]
+
+        def is_detailed(first: float, last: float) -> bool:
+            return any(first < each <= last for each in breaks) or needs_detail(first, last)
+
+        awake = {id_while_asleep(each.bus_id): id for id, each in self.accounts.devices.items()}
         for each in self.slices:
             for stretch, added in zip(each.stretches, [None, *each.added], strict=True):
                 share = stretch.share
-                for piece in share.recording.pieces(share.host, *each.bounds, needs_detail):
-                    yield piece.only(added.devices, added.jobs) if added else piece
+                for whole in share.recording.pieces(share.host, *each.bounds, is_detailed):
+                    piece = whole.only(added.devices, added.jobs) if added else whole
+                    piece.devices = {awake.get(id, id): one for id, one in piece.devices.items()}
+                    yield piece
+
+    def snapshots_at(self, moment: float) -> list[Snapshot]:
+        """One from each file that speaks for that moment, and has one of just then."""
+        since, until = moment - MARGIN, moment + MARGIN
+        return [
+            snapshot
+            for each in self.slices
+            if each.first <= round(1000 * moment) <= each.last
+            for share in (stretch.share for stretch in each.stretches)
+            for _, snapshot in share.recording.ticks(share.host, since, until)
+        ]
 
 
 def spans_of(recordings: Sequence[Recording], hosts: Sequence[str]) -> list[Span]:
@@ -89,6 +116,7 @@ def _record(shares: list[Share], progress: Tell) -> HostRecord:
             seam = share.recording.accounts(share.host, end - MARGIN, end + MARGIN)
             _continue_findings(seam, later)
         total.merge(later)
+    total.join_sleepers()
     return HostRecord(host, total, _events(host, shares, slices), slices)
 
 

@@ -1,157 +1,260 @@
-"""What a report leads with, as text and as a page: the waste, the energy and the findings."""
+"""The figures of a report, which its text and its page both show.
 
-from collections.abc import Iterable
+Every row of hours is a `Use` of some jobs, so that users, hosts and the total agree.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from accmon.accounts.job import JobAccount
-from accmon.accounts.totals import device_seconds
-from accmon.formatting import units
-from accmon.formatting.text import DASH
+from accmon.accounts.device import DeviceAccount
+from accmon.accounts.periods import Period, length, union, without
 from accmon.formatting.words import plural
-from accmon.model.snapshot import Finding
 from accmon.model.text import clean
-from accmon.output.columns import JobRow
-from accmon.output.wording import device_noun, energy_of
-from accmon.report.contents import UsageReport
+from accmon.output.wording import device_noun
+from accmon.report import notices
+from accmon.report.contents import ReportedJob, ReportedMachine, UsageReport
+from accmon.report.names import Owner, common_name, natural_order
 
-_WORST_JOBS = 5
-# A job that kept its devices this busy is not named for the rest, however large it is.
+_Key = TypeVar("_Key", bound=Hashable)
+
+_WORST_GROUPS = 5
+# Jobs that kept their devices this busy are not named for the rest, however large they are.
 _WELL_USED = 0.8
-# Nor is one that has less than this share of all that went unused.
+# Nor are those with less than this share of all that went unused.
 _NOTABLE_SHARE = 0.01
 
 
-class Summary(Struct, frozen=True):
-    # Such as "GPU-hours".
-    unit: str
-    # Device-seconds in which the load is known. None where there is no such job.
-    held: float | None
-    busy: float | None
-    # What the figures above leave out, as a sentence.
-    caveat: str | None
-    worst: list[JobRow]
-    energy: str
-    cost: str | None
-    # Whose energy it is, as in "8 GPUs".
-    energy_of: str
-    # Those of the jobs that held most come first.
-    findings: list[tuple[JobRow, Finding]]
+class Use(Struct, frozen=True):
+    """What some jobs held, in device-seconds. A device that they shared counts once."""
+
+    jobs: Sequence[ReportedJob]
+    held: float
+    unused: float | None
+    # The part of `held` whose utilisation is not known.
+    unknown: float
+    joules: float | None
+    is_estimate: bool
 
     @property
-    def unused(self) -> float | None:
-        return None if self.held is None or self.busy is None else max(self.held - self.busy, 0)
+    def failed(self) -> int:
+        return sum(1 for job in self.jobs if job.has_failed)
 
     @property
     def unused_percent(self) -> float | None:
-        return 100 * self.unused / self.held if self.held and self.unused is not None else None
+        known = self.held - self.unknown
+        return None if self.unused is None or known <= 0 else 100 * self.unused / known
 
 
-def hours(seconds: float | None) -> str:
-    """Device-seconds as a number of hours."""
-    if seconds is None:
-        return DASH
-    value = seconds / 3600
-    if 0 < value < 0.005:
-        return "<0.01"
-    return f"{value:.{0 if value >= 100 or not value else 1 if value >= 10 else 2}f}"
+class Group(Struct, frozen=True):
+    """One owner's jobs of one name, in the order in which they began."""
+
+    owner: Owner
+    name: str
+    use: Use
+
+    @property
+    def title(self) -> str:
+        jobs = self.use.jobs
+        return jobs[0].title if len(jobs) == 1 else self.name
+
+    @property
+    def last(self) -> ReportedJob:
+        return max(self.use.jobs, key=lambda job: job.account.last_seen)
 
 
-def unused_seconds(account: JobAccount) -> float | None:
-    own, busy = account.device_time.own, account.device_seconds_busy
-    return None if busy is None else max(own.held - own.unmeasured - busy, 0)
+class DeviceUse(NamedTuple):
+    host: str
+    account: DeviceAccount
+    watched: list[Period]
+    held: list[Period]
 
 
-def by_importance(rows: Iterable[JobRow]) -> list[JobRow]:
-    """Jobs with findings first, and then those that held most."""
+class Capacity(Struct, frozen=True):
+    """How much of some devices' time was taken, in device-seconds."""
 
-    def importance(row: JobRow) -> tuple[bool, float, float]:
-        account = row.account
-        return bool(account.findings), account.device_seconds_held, account.watched_seconds
+    devices: list[DeviceUse]
+    watched: float
+    held: float
+    # How long none of them was free, of those that were being read.
+    all_taken: float
+    joules: float | None
 
-    return sorted(rows, key=importance, reverse=True)
+    @property
+    def held_percent(self) -> float | None:
+        return min(100 * self.held / self.watched, 100) if self.watched else None
+
+
+class HostUse(NamedTuple):
+    machine: ReportedMachine
+    use: Use
+    capacity: Capacity
+
+    @property
+    def name(self) -> str:
+        return self.machine.record.host
+
+
+class Summary(Struct, frozen=True):
+    # Such as "GPU".
+    noun: str
+    total: Use
+    # None where the jobs are only some of those on the devices.
+    capacity: Capacity | None
+    # The devices' energy, or the jobs' where there is no `capacity`, and whose: "5 of 6 GPUs".
+    joules: float | None
+    is_estimate: bool
+    energy_of: str
+    # Whoever left most unused comes first.
+    owners: dict[Owner, Use]
+    groups: list[Group]
+    worst: list[Group]
+    not_worst: Use
+    # Jobs of one name that failed in one way are a group. The latest comes first.
+    failures: list[Group]
+    # In natural order, without those whose devices the filters leave out.
+    hosts: list[HostUse]
+    absences: list[notices.Absence]
+    findings: list[notices.JobFinding]
+    events: list[notices.LikeEvents]
 
 
 def summarize(report: UsageReport) -> Summary:
-    kinds = {row.account.kind for row in report.devices}
+    jobs = list(filter(_has_something_to_show, report.jobs))
+    on_machine = _by(jobs, lambda job: job.accounts)
+    machines = sorted(report.machines, key=lambda each: natural_order(each.record.host))
+    every_host = [
+        _host_use(each, on_machine.get(each.record.accounts, []), report.filters.by_owner)
+        for each in machines
+        if each.record.host
+    ]
+    # A host with no readings may have had the devices or the jobs that were asked for.
+    hosts = [
+        each
+        for each in every_host
+        if each.capacity.devices or not each.machine.record.accounts.devices
+    ]
+    devices = [device for each in hosts for device in each.capacity.devices]
+    kinds = {each.account.kind for each in devices}
     noun = clean(device_noun(kinds)) if len(kinds) <= 1 else "device"
-    measured = [row for row in report.jobs if unused_seconds(row.account) is not None]
-    held, busy = _held_and_busy(measured)
-    if report.filters.by_owner:
-        energies = [row.account.joules for row in report.jobs]
-        estimated, whose = any(row.account.joules_estimated for row in report.jobs), "job"
-    else:
-        energies, estimated, whose = [row.account.joules for row in report.devices], False, noun
-    joules, known = _sum(energies), sum(1 for each in energies if each is not None)
-    of_all = plural(len(energies), whose)
-    troubled = by_importance(row for row in report.jobs if row.account.findings)
+    capacity = _capacity(devices) if devices and not report.filters.by_owner else None
+    total = use_of(jobs)
+    energies = [each.account.joules for each in (devices if capacity else jobs)]
+    known, whose = (
+        len(energies) - energies.count(None),
+        plural(len(energies), noun if capacity else "job"),
+    )
+    owners = {owner: use_of(own) for owner, own in _by(jobs, lambda job: job.owner).items()}
+    groups = sorted(_groups(jobs), key=lambda each: _by_waste(each.use))
+    worst = [each for each in groups if _is_notable(each.use, total)][:_WORST_GROUPS]
+    named = {id(job) for each in worst for job in each.use.jobs}
+    failed = _by((job for job in jobs if job.has_failed), lambda job: job.outcome)
+    failures = [group for alike in failed.values() for group in _groups(alike)]
+    shown = [(each.machine, [one.account for one in each.capacity.devices]) for each in hosts]
     return Summary(
-        f"{noun}-hours",
+        noun,
+        total,
+        capacity,
+        _sum(energies),
+        not capacity and total.is_estimate,
+        f"{known} of {whose}" if 0 < known < len(energies) else whose,
+        dict(sorted(owners.items(), key=lambda item: _by_waste(item[1]))),
+        groups,
+        worst,
+        use_of([job for job in jobs if id(job) not in named]),
+        sorted(failures, key=lambda each: -each.last.account.last_seen),
+        hosts,
+        notices.absences(report, shown),
+        notices.findings(by_importance(jobs)),
+        notices.like_events(shown),
+    )
+
+
+def use_of(jobs: Sequence[ReportedJob]) -> Use:
+    held = sum(map(length, _held_periods(jobs).values()), 0.0)
+    return Use(
+        jobs,
         held,
-        busy,
-        _caveat(report.jobs),
-        _worst(measured),
-        energy_of(joules, estimated),
-        report.price.cost_text(joules, estimated) if report.price else None,
-        f"{known} of {of_all}" if 0 < known < len(energies) else of_all,
-        [(row, finding) for row in troubled for finding in row.account.findings],
+        held and _sum(job.holding.unused for job in jobs),
+        sum(job.holding.unknown for job in jobs),
+        _sum(job.account.joules for job in jobs),
+        any(job.account.joules_estimated for job in jobs),
+    )
+
+
+def by_importance(jobs: Iterable[ReportedJob]) -> list[ReportedJob]:
+    """Those that failed, those with findings, and then those that held most."""
+
+    def importance(job: ReportedJob) -> tuple[bool, bool, float]:
+        return job.has_failed, bool(job.account.findings), job.account.device_seconds_held
+
+    return sorted(jobs, key=importance, reverse=True)
+
+
+def _has_something_to_show(job: ReportedJob) -> bool:
+    """Not a desktop, a task that was suspended throughout, or a wait that is over."""
+    if job.holding.was_desktop and not job.holding.periods:
+        return False
+    is_waiting = job.account.job.state == "waiting" and job.current
+    return bool(job.account.ticks or is_waiting or job.outcome.kind != "unknown")
+
+
+def _by(
+    jobs: Iterable[ReportedJob], key: Callable[[ReportedJob], _Key]
+) -> dict[_Key, list[ReportedJob]]:
+    found: dict[_Key, list[ReportedJob]] = {}
+    for job in jobs:
+        found.setdefault(key(job), []).append(job)
+    return found
+
+
+def _groups(jobs: Iterable[ReportedJob]) -> list[Group]:
+    in_order = sorted(jobs, key=lambda job: job.start)
+    namesakes = _by(in_order, lambda job: (job.owner, common_name(job.account)))
+    return [Group(*key, use_of(each)) for key, each in namesakes.items()]
+
+
+def _by_waste(use: Use) -> tuple[float, float]:
+    return -(use.unused or 0), -use.held
+
+
+def _is_notable(use: Use, total: Use) -> bool:
+    least = max(_NOTABLE_SHARE * (total.unused or 0), (1 - _WELL_USED) * use.held)
+    return (use.unused or 0) > least
+
+
+def _held_periods(jobs: Iterable[ReportedJob]) -> dict[tuple[object, str], list[Period]]:
+    """By machine and device."""
+    periods: defaultdict[tuple[object, str], list[Period]] = defaultdict(list)
+    for job in jobs:
+        for device, each in job.holding.periods.items():
+            periods[job.accounts, device] += each
+    return {key: union(each) for key, each in periods.items()}
+
+
+def _host_use(machine: ReportedMachine, jobs: list[ReportedJob], only_theirs: bool) -> HostUse:
+    held, devices = _held_periods(jobs), []
+    for account, host, _, accounts in machine.devices:
+        own = held.get((accounts, account.id), [])
+        if own or not only_theirs:
+            devices.append(DeviceUse(host, account, machine.holdings.watched[account.id], own))
+    return HostUse(machine, use_of(jobs), _capacity(devices))
+
+
+def _capacity(devices: list[DeviceUse]) -> Capacity:
+    free = union(period for each in devices for period in without(each.watched, each.held))
+    taken = union(period for each in devices for period in each.held)
+    return Capacity(
+        devices,
+        sum(length(each.watched) for each in devices),
+        sum(length(each.held) for each in devices),
+        length(without(taken, free)),
+        _sum(each.account.joules for each in devices),
     )
 
 
 def _sum(values: Iterable[float | None]) -> float | None:
     known = [each for each in values if each is not None]
     return sum(known) if known else None
-
-
-def _held_and_busy(rows: list[JobRow]) -> tuple[float | None, float | None]:
-    by_user: dict[str | None, list[JobAccount]] = {}
-    for row in rows:
-        by_user.setdefault(row.account.job.user, []).append(row.account)
-    users = [device_seconds("user", accounts) for accounts in by_user.values()]
-    held = _sum(max(each.held - each.unmeasured, 0) for each in users)
-    # Users who share a device each hold it, yet together for no longer than it was watched.
-    watched = {
-        (row.accounts, id): row.accounts.devices[id].watched_seconds
-        for row in rows
-        for id in row.account.devices + (row.account.job.assigned_devices or ())
-        if id in row.accounts.devices
-    }
-    busy = _sum(each.busy for each in users)
-    return held and min(held, sum(watched.values())), busy
-
-
-def _worst(rows: list[JobRow]) -> list[JobRow]:
-    unused = [(unused_seconds(row.account) or 0, row) for row in rows]
-    least = _NOTABLE_SHARE * sum(seconds for seconds, _ in unused)
-    notable = [
-        (seconds, row)
-        for seconds, row in unused
-        if seconds > max(least, (1 - _WELL_USED) * (row.account.device_seconds_held))
-        and not _shared_well_used_devices(row)
-    ]
-    return [row for _, row in sorted(notable, key=lambda pair: -pair[0])[:_WORST_JOBS]]
-
-
-def _shared_well_used_devices(row: JobRow) -> bool:
-    """What such a job left unused, its neighbours used."""
-    devices = [row.accounts.devices[id] for id in row.account.devices if id in row.accounts.devices]
-    well_used = all((each.mean_percent or 0) >= 100 * _WELL_USED for each in devices)
-    return row.account.joules_estimated and well_used
-
-
-def _caveat(rows: list[JobRow]) -> str | None:
-    blind, whole, partly = [], 0.0, 0.0
-    for account in (row.account for row in rows):
-        own = account.device_time.own
-        whole += own.held
-        if own.held and unused_seconds(account) is None:
-            blind.append(own.held)
-        else:
-            partly += own.unmeasured
-    left_out = []
-    if blind:
-        held = units.duration(sum(blind))
-        left_out.append(f"{plural(len(blind), 'job')} of unknown load ({held} held)")
-    if partly > _NOTABLE_SHARE * whole:
-        left_out.append(f"{units.duration(partly)} held in which a job's load was unknown")
-    return f"Not counted: {', and '.join(left_out)}." if left_out else None

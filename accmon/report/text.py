@@ -1,212 +1,294 @@
-"""A report as text: the waste and the findings, and then the tables."""
+"""A report as text: what failed, who left most unused, the findings, and then the tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
-from accmon.accounts.totals import Total
+from accmon.accounts.periods import length
 from accmon.formatting import units
-from accmon.formatting.text import shorten_middle, wrap
+from accmon.formatting.text import DASH, shorten_middle
 from accmon.formatting.words import plural
 from accmon.model.text import clean
-from accmon.model.times import epoch, local
-from accmon.output.columns import JOB_COLUMNS, JobRow, job_columns, total_columns
-from accmon.output.table import Column, column, table
+from accmon.model.times import local
+from accmon.output import lines
+from accmon.output.lines import BAD, BOLD, EMPTY, PLAIN, WARN, Line
+from accmon.output.table import Column, column, table_lines
 from accmon.output.wording import SIMULATED
-from accmon.report.contents import ReportedDevice, UsageReport
-from accmon.report.summary import Summary, by_importance, hours, summarize, unused_seconds
+from accmon.report import sentences
+from accmon.report.contents import ReportedJob, UsageReport
+from accmon.report.names import Owner
+from accmon.report.sentences import hours, kwh, when
+from accmon.report.summary import DeviceUse, Group, HostUse, Use, by_importance, summarize, use_of
 
 Row = TypeVar("Row")
 
 _PROSE_CELLS = 80
+_WIDEST_CELL = 64
 _SPARKLINE_CELLS = 32
-_SWEEP_CELLS = 36
-_EVENTS_PRINTED = 20
+_SWEEP_CELLS = 30
+_FAILURES_PRINTED = 20
 _FINDINGS_PRINTED = 10
+_MINOR_EVENTS_PRINTED = 10
 # Each thousand rows take 0.1 s, and a week's report has 1 s.
 _JOBS_PRINTED = 1000
 
 
-def as_text(report: UsageReport, width: int | None) -> str:
+def as_text(report: UsageReport, width: int | None, styled: bool = False) -> str:
     """With no `width`, the tables are whole."""
-    summary, cells = summarize(report), min(width or _PROSE_CELLS, _PROSE_CELLS)
-    sections = [
-        _wrapped(_title(report), cells),
-        _wrapped(_totals(report, summary), cells),
-        _worst(report, summary, cells),
-        _findings(report, summary, cells),
-        *(
-            table(_total_columns(report, key), totals, width)
-            for key, totals in report.totals().items()
-            if totals
-        ),
-        table(_device_columns(report, width), report.devices, width),
-        _jobs(report, width),
-        _wrapped(_events(report), cells),
-    ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+    sections = [each for each in _Sections(report, width).in_order() if each]
+    return lines.as_text([line for each in sections for line in (EMPTY, *each)][1:], styled)
 
 
-def _wrapped(sentences: list[str], cells: int) -> list[str]:
-    return [line for each in sentences for line in wrap(clean(each), cells)]
+class _Sections:
+    def __init__(self, report: UsageReport, width: int | None) -> None:
+        self._report, self._summary, self._width = report, summarize(report), width
+        self._cells = min(width or _PROSE_CELLS, _PROSE_CELLS)
+        self._owner = sentences.owners_title(self._summary).upper()
 
+    def in_order(self) -> list[list[Line]]:
+        return [
+            self._title(),
+            self._failures(),
+            self._prose(sentences.missing_time(self._report, self._summary), WARN),
+            self._totals(),
+            self._owners(),
+            self._worst(),
+            self._findings(),
+            self._events(),
+            self._hosts(),
+            self._devices(),
+            self._jobs(),
+        ]
 
-def _title(report: UsageReport) -> list[str]:
-    title = ["accmon report", SIMULATED] if report.simulated else ["accmon report"]
-    title.append(plural(len(report.hosts), "host") if len(report.hosts) > 1 else report.hosts[0])
-    title.append(f"{local(report.since)} to {local(report.until)}")
-    return ["  ".join(title), *([f"Only {report.narrowed_to}."] if report.narrowed_to else [])]
+    def _prose(self, texts: Iterable[str], style: str = PLAIN, margin: int = 0) -> list[Line]:
+        wrapped = (lines.wrapped(clean(each), self._cells - margin, style) for each in texts)
+        return lines.indented((line for each in wrapped for line in each), margin)
 
+    def _table(self, columns: Sequence[Column[Row]], rows: Sequence[Row]) -> list[Line]:
+        """Without the columns that hold nothing but zeros or dashes."""
+        filled = [each for each in columns if any(map(each.value, rows))]
+        return table_lines(filled, rows, self._width, _WIDEST_CELL) if rows else []
 
-def _totals(report: UsageReport, summary: Summary) -> list[str]:
-    lines = []
-    if summary.unused_percent is not None:
-        lines.append(
-            f"Unused: {hours(summary.unused)} of the {hours(summary.held)} {summary.unit} that "
-            f"jobs held ({units.percent(summary.unused_percent)}). Busy: {hours(summary.busy)}."
-        )
-    if summary.caveat:
-        lines.append(summary.caveat)
-    cost = f" Cost: {summary.cost}, at {report.price}." if report.price else ""
-    return [*lines, f"Energy of {summary.energy_of}: {summary.energy}.{cost}"]
+    def _title(self) -> list[Line]:
+        report = self._report
+        title = ["accmon report", SIMULATED] if report.simulated else ["accmon report"]
+        title += sentences.subject(report), f"{local(report.since)} to {local(report.until)}"
+        narrowed = [f"Only {report.narrowed_to}."] if report.narrowed_to else []
+        return self._prose(["  ".join(title), *narrowed])
 
+    def _failures(self) -> list[Line]:
+        groups = self._summary.failures
+        if not (sentence := sentences.failures(self._summary)):
+            return []
+        columns: list[Column[Group]] = [
+            column("OUTCOME", lambda row: row.last.outcome.words, units.text, style=lambda _: BAD),
+            *self._group_columns("JOB"),
+            column("LAST ENDED", lambda row: when(row.last.account.last_seen), units.text, spare=1),
+            column("LIKELY CAUSE", lambda row: row.last.account.job.detail, units.text, 12),
+        ]
+        more = sum(len(each.use.jobs) for each in groups[_FAILURES_PRINTED:])
+        return [
+            *self._prose([sentence], BAD if groups else PLAIN),
+            *self._table(columns, groups[:_FAILURES_PRINTED]),
+            *self._prose([f"({more} more lead the table of jobs)"] if more else []),
+        ]
 
-def _job_column(rows: list[JobRow], least: int) -> Column[JobRow]:
-    """Other columns go before the arguments that tell a sweep's jobs apart are cut."""
-    needed = max((len(row.title) for row in rows if row.difference), default=0)
-    return JOB_COLUMNS["JOB"]._replace(width=max(least, min(needed, _SWEEP_CELLS)))
+    def _totals(self) -> list[Line]:
+        summary, price, texts = self._summary, self._report.price, []
+        total, capacity, unit = summary.total, summary.capacity, f"{summary.noun}-hours"
+        if capacity and capacity.watched:
+            texts.append(
+                f"Held: {hours(capacity.held)} of all {hours(capacity.watched)} {unit} "
+                f"({units.percent(capacity.held_percent)})."
+            )
+            if len(capacity.devices) > 1:
+                taken = f"for {hours(capacity.all_taken)} h" if capacity.all_taken else "never"
+                texts.append(f"Every {summary.noun} taken at once: {taken}.")
+        if total.unused_percent is not None:
+            texts.append(
+                f"Unused: {hours(total.unused)} of the {hours(total.held - total.unknown)} {unit} "
+                f"that jobs held ({units.percent(total.unused_percent)})."
+            )
+        texts += sentences.caveats(summary)
+        if summary.joules is not None:
+            figures = summary.joules, summary.is_estimate
+            cost = f" Cost: {price.cost_text(*figures)}, at {price}." if price else ""
+            texts.append(f"Energy of {summary.energy_of}: {kwh(*figures)} kWh.{cost}")
+        return self._prose(texts)
 
+    def _owners(self) -> list[Line]:
+        owners = self._summary.owners
+        columns: list[Column[Owner]] = [
+            column(self._owner, str, units.text, 12),
+            column("JOBS", lambda row: len(owners[row].jobs), str),
+            column("FAILED", lambda row: owners[row].failed, _count, style=lambda _: BAD),
+            *self._use_columns(owners.__getitem__),
+        ]
+        return self._table(columns, [each for each, use in owners.items() if use.held])
 
-def _worst(report: UsageReport, summary: Summary, cells: int) -> list[str]:
-    if not summary.worst:
-        return []
-    columns: list[Column[JobRow]] = [
-        _job_column(summary.worst, 16)._replace(title="MOST LEFT UNUSED"),
-        *job_columns("USER,ON", summary.worst, len(report.hosts) > 1),
-        column("HELD", lambda row: row.account.device_seconds_held, _device_hours),
-        column("UNUSED", lambda row: unused_seconds(row.account), _device_hours),
-        JOB_COLUMNS["MEAN"],
-    ]
-    return table(columns, summary.worst, cells)
+    def _worst(self) -> list[Line]:
+        if not self._summary.worst:
+            return []
+        columns = [*self._group_columns("MOST UNUSED"), *self._use_columns(attrgetter("use"))]
+        table = self._table(columns, self._summary.worst)
+        return table + self._prose([sentences.left_out(self._summary)])
 
+    def _findings(self) -> list[Line]:
+        findings = self._summary.findings
+        if not findings:
+            return self._prose(["No findings."] if self._summary.total.jobs else [])
+        printed = self._prose(["FINDINGS"], BOLD)
+        for each in findings[:_FINDINGS_PRINTED]:
+            job, kind = each.job, each.finding.kind.replace("_", " ")
+            place = sentences.place(self._report, job.host, job.device_names)
+            heading = f"{kind}: {shorten_middle(job.title, 40)} ({job.owner}, {place})"
+            printed += self._prose([heading], WARN if each.stands else PLAIN)
+            printed += self._prose([sentences.finding_text(each)], margin=2)
+        more = len(findings) - _FINDINGS_PRINTED
+        return printed + self._prose([f"({more} more; --json lists them all)"] if more > 0 else [])
 
-def _findings(report: UsageReport, summary: Summary, cells: int) -> list[str]:
-    if not summary.findings:
-        return ["No findings."] if report.jobs else []
-    lines = ["FINDINGS"]
-    for row, finding in summary.findings[:_FINDINGS_PRINTED]:
-        job = row.account.job
-        place = f"{row.host} {row.places}" if len(report.hosts) > 1 else row.places
-        heading = (
-            f"{finding.kind.replace('_', ' ')}: {shorten_middle(row.title, 40)} "
-            f"({job.user or 'unknown user'}, {place}), "
-            f"since {local(epoch(finding.since), '%Y-%m-%d %H:%M')}"
-        )
-        lines += _wrapped([heading], cells)
-        lines += [f"  {line}" for line in _wrapped([finding.summary], cells - 2)]
-    if (more := len(summary.findings) - _FINDINGS_PRINTED) > 0:
-        lines += _wrapped([f"({more} more, of smaller jobs; --json lists them all)"], cells)
-    return lines
+    def _events(self) -> list[Line]:
+        events = self._summary.events
+        count = sum(1 for each in events if each.is_grave) + _MINOR_EVENTS_PRINTED
+        printed = self._prose(["EVENTS"] if events else [], BOLD)
+        for like in events[:count]:
+            lead = lines.span(f"{when(like.events[-1].time)}  ")
+            text = clean(sentences.events_text(self._report, like))
+            printed += lines.hanging(lead, lines.wrapped(text, self._cells - lines.width(lead)))
+        more = sum(len(each.events) for each in events[count:])
+        note = f"({more} more, of heat or throttling; --json lists them all)"
+        return printed + self._prose([note] if more else [])
 
+    def _hosts(self) -> list[Line]:
+        if not self._summary.capacity or len(self._summary.hosts) < 2:
+            return []
 
-def _cost_column(
-    report: UsageReport,
-    joules: Callable[[Row], float | None],
-    estimated: Callable[[Row], bool],
-    spare: int = 0,
-) -> list[Column[Row]]:
-    if not (price := report.price):
-        return []
+        def hours_column(title: str, value: Callable[[HostUse], float | None]) -> Column[HostUse]:
+            return column(title, lambda row: value(row) if row.capacity.watched else None, _hours)
 
-    def text(row: Row) -> str:
-        return price.cost_text(joules(row), estimated(row))
+        columns: list[Column[HostUse]] = [
+            column("HOST", lambda row: row.name, units.text, 12)._replace(cut_middle=True),
+            column(
+                f"{self._summary.noun.upper()}S",
+                lambda row: len(row.capacity.devices) or None,
+                units.number,
+            ),
+            hours_column("HELD", lambda row: row.capacity.held),
+            column("OF ALL", lambda row: row.capacity.held_percent, units.percent),
+            hours_column("ALL TAKEN", lambda row: row.capacity.all_taken),
+            hours_column("UNUSED", lambda row: row.use.unused),
+            *self._energy_columns(lambda row: (row.capacity.joules, False)),
+        ]
+        return self._table(columns, self._summary.hosts)
 
-    return [Column("COST", joules, text, 0, numeric=True, spare=spare)]
+    def _devices(self) -> list[Line]:
+        report = self._report
+        # The graph gets what the other columns' 84 cells leave.
+        cells = min(max((self._width or 200) - 84, _SPARKLINE_CELLS // 2), _SPARKLINE_CELLS)
 
+        def graph(row: DeviceUse) -> str:
+            return units.sparkline(row.account.profile.columns(report.since, report.until, cells))
 
-def _total_columns(report: UsageReport, key: str) -> list[Column[Total]]:
-    name, jobs, used, watched, active, energy = total_columns(key)
-    return [
-        name,
-        jobs,
-        used._replace(spare=2),
-        watched._replace(spare=3),
-        active._replace(spare=1),
-        column("HELD", lambda total: total.device_seconds_held, _device_hours),
-        column("BUSY", lambda total: total.device_seconds_busy, _device_hours),
-        energy,
-        *_cost_column(report, energy.value, lambda total: total.energy_estimated),
-    ]
+        def label(row: DeviceUse) -> str:
+            return sentences.place(report, row.host, row.account.label)
 
+        columns: list[Column[DeviceUse]] = [
+            column("DEVICE", label, units.text, 16)._replace(cut_middle=True),
+            column("NAME", lambda row: row.account.name, units.text, spare=6),
+            column("UTIL OVER TIME", graph, units.text),
+            column("UTIL", lambda row: row.account.mean_percent, units.percent),
+            column("HELD", lambda row: length(row.held), _hours),
+        ]
+        if self._summary.capacity:
+            columns += self._energy_columns(lambda row: (row.account.joules, False))
+        columns += [
+            column("TEMP", lambda row: row.account.peak_celsius, units.celsius, spare=2),
+            column("THROTTLED", lambda row: row.account.braked_seconds, _hours, spare=1),
+        ]
+        devices = [device for each in self._summary.hosts for device in each.capacity.devices]
+        return self._table(columns, devices)
 
-def _jobs(report: UsageReport, width: int | None) -> list[str]:
-    printed = {id(row) for row in by_importance(report.jobs)[:_JOBS_PRINTED]}
-    rows = [row for row in report.jobs if id(row) in printed]
-    if not rows:
-        return ["No job matches." if any(report.filters) else "No job was seen."]
-    titles = "USER,PROJECT,ON,TIME,WATCHED,MEAN,PEAK,PEAK MEM"
-    columns: list[Column[JobRow]] = [
-        *([JOB_COLUMNS["HOST"]] if len(report.hosts) > 1 else []),
-        _job_column(rows, JOB_COLUMNS["JOB"].width),
-        *job_columns(titles, rows),
-        column("TEMP", lambda row: row.account.peak_celsius, units.celsius, spare=8),
-        column("HELD", lambda row: row.account.device_seconds_held, _device_hours, spare=2),
-        column("BUSY", lambda row: row.account.device_seconds_busy, _device_hours, spare=4),
-        JOB_COLUMNS["ENERGY"],
-        *_cost_column(
-            report, JOB_COLUMNS["ENERGY"].value, lambda row: row.account.joules_estimated, spare=1
-        ),
-        JOB_COLUMNS["VERDICT"]._replace(width=20),
-    ]
-    notes = []
-    if more := len(report.jobs) - len(rows):
-        notes.append(f"({plural(more, 'smaller job')} not shown; --csv lists them all)")
-    if any(row.account.joules_estimated for row in rows):
-        notes.append("~ marks an estimate: the job shared a device.")
-    if any(not row.account.devices and row.places.startswith("(") for row in rows):
-        notes.append("(Brackets) mark a device that the job was given, and was not seen on.")
-    return table(columns, rows, width) + _wrapped(notes, width or _PROSE_CELLS)
+    def _jobs(self) -> list[Line]:
+        report, jobs = self._report, self._summary.total.jobs
+        if not jobs:
+            return self._prose(["No job matches." if any(report.filters) else "No job was seen."])
+        rows = by_importance(jobs)[:_JOBS_PRINTED]
+        rows.sort(key=lambda job: (not job.has_failed, job.start))
+        uses = {id(job): use_of([job]) for job in rows}
+        # Other columns go before the arguments that tell a sweep's jobs apart are cut.
+        needed = max((len(job.title) for job in rows if job.difference), default=0)
 
+        def style(job: ReportedJob) -> str:
+            return BAD if job.has_failed else PLAIN
 
-def _device_columns(report: UsageReport, width: int | None) -> list[Column[ReportedDevice]]:
-    # The graph gets what the other columns' 92 cells leave.
-    cells = min(max((width or 200) - 92, _SPARKLINE_CELLS // 2), _SPARKLINE_CELLS)
+        def place(job: ReportedJob) -> str:
+            return sentences.place(report, job.host, job.device_names)
 
-    def graph(row: ReportedDevice) -> str:
-        return units.sparkline(row.account.profile.columns(report.since, report.until, cells))
+        def end(job: ReportedJob) -> str | None:
+            return _day_and_time(job.account.last_seen) if job.current is False else None
 
-    energy: Column[ReportedDevice] = column("ENERGY", lambda row: row.account.joules, units.energy)
-    columns: list[Column[ReportedDevice]] = [
-        column("HOST", lambda row: row.host, units.text, 10),
-        column("DEVICE", lambda row: row.account.label, units.text),
-        column("NAME", lambda row: row.account.name, units.text, spare=5),
-        column("USE OVER TIME", graph, units.text),
-        column("MEAN", lambda row: row.account.mean_percent, units.percent),
-        column("WATCHED", lambda row: row.account.watched_seconds, _hours, spare=4),
-        column("IDLE", lambda row: row.account.idle_seconds, _hours),
-        energy,
-        *_cost_column(report, energy.value, lambda _: False),
-        column("TEMP", lambda row: row.account.peak_celsius, units.celsius, spare=1),
-        column("THROTTLED", lambda row: row.account.braked_seconds, units.duration, spare=2),
-        column("EVENTS", lambda row: row.events, str, spare=3),
-    ]
-    return columns if len(report.hosts) > 1 else columns[1:]
+        title: Column[ReportedJob] = column("JOB", attrgetter("title"), units.text, style=style)
+        held, unused, *energy = self._use_columns(lambda job: uses[id(job)])
+        columns: list[Column[ReportedJob]] = [
+            title._replace(width=min(max(needed, 16), _SWEEP_CELLS), cut_middle=True),
+            column(self._owner.split()[0], lambda job: str(job.owner), units.text, 8, spare=2),
+            column("ON", place, units.text, 9, spare=4)._replace(cut_middle=True),
+            column("START", lambda job: _day_and_time(job.start), units.text, spare=1),
+            column("END", end, units.text, spare=6),
+            held._replace(spare=3),
+            unused._replace(spare=7),
+            column("UTIL", lambda job: job.account.mean_percent, units.percent, spare=1),
+            column(
+                "PEAK MEM", lambda job: job.account.peak_memory_bytes, units.in_gibibytes, spare=8
+            ),
+            *(each._replace(spare=each.spare + 5) for each in energy),
+            column("OUTCOME", lambda job: job.verdict, units.text, 20, style=style),
+        ]
+        notes = []
+        if more := len(jobs) - len(rows):
+            notes.append(f"({plural(more, 'smaller job')} not shown; --csv lists them all)")
+        if any(job.account.joules_estimated for job in rows):
+            notes.append("~ marks an estimate: the job shared a device.")
+        if any(not job.account.devices and job.places != DASH for job in rows):
+            notes.append("(Brackets) mark a device that the job was given, and was not seen on.")
+        return self._table(columns, rows) + self._prose(notes)
 
+    def _group_columns(self, title: str) -> list[Column[Group]]:
+        name: Column[Group] = column(title, attrgetter("title"), units.text, 16)
+        return [
+            name._replace(cut_middle=True),
+            column(self._owner.split()[0], lambda row: str(row.owner), units.text, 8),
+            column("JOBS", lambda row: len(row.use.jobs), str),
+        ]
 
-def _events(report: UsageReport) -> list[str]:
-    events, lines = report.notable_events(), []
-    for event in events[-_EVENTS_PRINTED:]:
-        text = f"{event.host}  {event.text}" if len(report.hosts) > 1 else event.text
-        lines.append(f"{local(event.time)}  {text}")
-    if (earlier := len(events) - _EVENTS_PRINTED) > 0:
-        lines.insert(0, f"({plural(earlier, 'earlier event')}; --json lists them all)")
-    return lines
+    def _use_columns(self, use: Callable[[Row], Use]) -> list[Column[Row]]:
+        return [
+            column("HELD", lambda row: use(row).held, _hours),
+            column("UNUSED", lambda row: use(row).unused, _hours),
+            *self._energy_columns(lambda row: (use(row).joules, use(row).is_estimate)),
+        ]
 
+    def _energy_columns(
+        self, energy: Callable[[Row], tuple[float | None, bool]]
+    ) -> list[Column[Row]]:
+        """`energy` gives joules, and whether they are an estimate."""
 
-def _device_hours(seconds: float | None) -> str:
-    return hours(seconds) if seconds is None else f"{hours(seconds)} h"
+        def showing(title: str, text: Callable[[float | None, bool], str]) -> Column[Row]:
+            return Column(
+                title, lambda row: energy(row)[0], lambda row: text(*energy(row)), 0, True
+            )
+
+        in_kwh, price = showing("KWH", kwh), self._report.price
+        return [in_kwh._replace(spare=4), showing("COST", price.cost_text)] if price else [in_kwh]
 
 
 def _hours(seconds: float | None) -> str:
-    if seconds is None or seconds < 3600:
-        return units.duration(seconds)
-    return f"{seconds / 3600:.1f} h"
+    return DASH if seconds is None else f"{hours(seconds)} h"
+
+
+def _count(number: int) -> str:
+    return str(number or "")
+
+
+def _day_and_time(moment: float) -> str:
+    return local(round(moment), "%d %b %H:%M")

@@ -1,0 +1,59 @@
+"""Jobs' names without their arguments, and whose jobs they count as."""
+
+import re
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from accmon.accounts.job import JobAccount
+from accmon.model.snapshot import SCHEDULER_KINDS, Job
+from accmon.model.text import clean
+
+# A program, and perhaps the script that it launches.
+_PROGRAM = r"[\w.+:-]*( [\w.+-]+\.py\Z)?"
+TASK_KINDS = "boinc", "fah"
+
+
+class Owner(NamedTuple):
+    """A volunteer's tasks all run as one user, so they go by their project."""
+
+    kind: Literal["user", "project"]
+    name: str | None
+
+    def __str__(self) -> str:
+        return clean(self.name or f"unknown {self.kind}")
+
+
+def owner_of(job: Job) -> Owner:
+    return Owner("project", job.project) if job.kind in TASK_KINDS else Owner("user", job.user)
+
+
+def without_arguments(account: JobAccount) -> Job:
+    """A process's name may hold a server's model, a title, or the script of `bash -lc`."""
+    job = account.job
+    is_notebook = job.name.endswith(".ipynb") and "kernel" in (account.command or "")
+    is_given = job.name == job.application
+    if job.kind in ("process", "container", "pod") and not (is_notebook or is_given):
+        return replace(job, name=_program(job.name))
+    if job.kind == "lsf" and job.application:
+        # Without `bsub -J`, the name is the whole command.
+        return replace(job, application=_program(job.application.split(" ")[0].split("/")[-1]))
+    return job
+
+
+def common_name(account: JobAccount) -> str:
+    """What the runs of a sweep share. Each task, and each scheduler's job, has its own `name`."""
+    job = without_arguments(account)
+    if job.kind in SCHEDULER_KINDS or job.kind in TASK_KINDS:
+        return clean(job.application or f"{job.kind} jobs")
+    return clean(job.name)
+
+
+def natural_order(name: str) -> list[tuple[str, int]]:
+    """A key by which gpu2 comes before gpu10."""
+    return [(text, int(digits or 0)) for text, digits in re.findall(r"(\D*)(\d{0,18})", name)]
+
+
+def _program(name: str) -> str:
+    found = re.match(_PROGRAM, name)
+    return (found and found[0]) or "job"
