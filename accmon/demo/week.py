@@ -50,20 +50,20 @@ def _working_in(*hours: tuple[float, float]) -> Load:
 
 def _trial(number: int) -> _Run:
     """Of a sweep, in which the largest batches do not fit."""
-    start, batch = 40 + 4.5 * number, 16 << number % 4
-    arguments = f"--batch {batch} --seed {number // 4}"
-    run = _Run("sweep.py", "ml02", (2, 3), batch / 3, _steady(15 + batch / 4), start, start + 4)
+    start, batch = 40 + 9 * (number // 2), 16 << number % 4
+    arguments, load = f"--batch {batch} --seed {number // 4}", _steady(15 + batch / 4)
+    run = _Run("sweep.py", "ml02", (2 + number % 2,), batch / 3, load, start, start + 8)
     if batch < 128:
         return run._replace(arguments=arguments, exit_status=0)
     cause = "its memory reached the card's 40.0 GiB"
     return run._replace(
-        memory_gib=39.8, end=start + 1, arguments=arguments, exit_status=1, cause=cause
+        memory_gib=39.8, end=start + 3, arguments=arguments, exit_status=1, cause=cause
     )
 
 
 _RUNS = {
     "node7": (
-        _Run("pretrain.py", "ml01", (0, 1, 2, 3), 36.4, _steady(96), 0, _XID_HOUR + 0.5),
+        _Run("pretrain.py", "ml01", (0, 1, 2, 3), 36.4, _steady(96), 0, _XID_HOUR),
         _Run("pretrain.py", "ml01", (0, 1, 2, 3), 36.4, _steady(96), 110, arguments="--resume"),
     ),
     "node8": (
@@ -86,20 +86,20 @@ def _snapshots(host: str, began: float) -> Iterator[Snapshot]:
         hour = second / HOUR
         if host == "node7" and _XID_HOUR < hour <= _XID_HOUR + _REPAIR_HOURS:
             continue
-        jobs = [
-            (run, _job(host, run, began)) for run in _RUNS[host] if run.start <= hour <= run.end
-        ]
+        # A snapshot tells of the time before it, and lists a job once more after its end.
+        runs = (run for run in _RUNS[host] if run.start < max(hour, 0.1) <= run.end + 0.5)
+        jobs = [(run, _job(host, run, began)) for run in runs]
         work = tuple(
             DemoJob(job, _command(run), run.devices, run.memory_gib, run.load, -run.start * HOUR)
             for run, job in jobs
-            if hour < run.end
+            if hour <= run.end
         )
         interval = FINE_INTERVAL if second > fine.start else _INTERVAL
         each = snapshot_at(Machine(host, A100, 4, 512, work), began, began + second, interval)
         ended = (
             replace(job, state="finished", exit_status=run.exit_status, detail=run.cause)
             for run, job in jobs
-            if hour == run.end and run.exit_status is not None
+            if hour > run.end and run.exit_status is not None
         )
         each = replace(each, jobs=(*each.jobs, *ended))
         if host == "node7" and hour == _XID_HOUR:
@@ -109,7 +109,7 @@ def _snapshots(host: str, began: float) -> Iterator[Snapshot]:
 
 
 def _job(host: str, run: _Run, began: float) -> Job:
-    id, started = f"process:{host}-{run.name}-{run.start}", instant(began + run.start * HOUR)
+    id, started = f"process:{host}-{run.devices[0]}-{run.start}", instant(began + run.start * HOUR)
     return Job(id, "process", run.name, user=run.user, started=started)
 
 

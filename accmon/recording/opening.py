@@ -93,7 +93,7 @@ def _open(
 def _holds_runs(start: bytes) -> bool:
     """A snapshot and `report --json` list jobs too, but both begin by saying if simulated."""
     text = start.decode(encoding_of(start), "replace").lstrip("\ufeff \t\r\n")
-    return text.startswith("{") and '"first_seen"' in text and '"simulated"' not in text
+    return text.startswith("{") and '"first_seen":' in text and '"simulated":' not in text
 
 
 def _load_lines(

@@ -72,6 +72,11 @@ class ReportedJob(JobRow, frozen=True, kw_only=True):
         return outcome_of(self.account.job)
 
     @property
+    def main_limit(self) -> str | None:
+        limit, _ = self.account.main_limit or ("unknown", 0)
+        return None if limit == "unknown" else limit
+
+    @property
     def start(self) -> float:
         account = self.account
         if account.job.started:

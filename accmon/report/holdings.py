@@ -84,8 +84,9 @@ def holdings_of(record: HostRecord, wanted: Collection[str]) -> Holdings:
                 kept = [place for place in places if place not in unwanted]
                 jobs[id].is_narrowed |= kept != places
                 jobs[id].joules += (part.joules or 0) * _energy_share(piece, kept, places)
-                for place in kept:
-                    holds[place].append(_hold(part, place, places))
+                for place, hold in _holds(part, places):
+                    if place in kept:
+                        holds[place].append(hold)
     for device, each in holds.items():
         for period, present in _overlaps(each):
             _divide(period[1] - period[0], present, jobs)
@@ -131,21 +132,29 @@ def _energy_share(piece: HostAccounts, kept: list[str], places: list[str]) -> fl
     return sum(joules.get(id, 0) for id in kept) / whole if whole else len(kept) / len(places)
 
 
-def _hold(part: JobAccount, device: str, places: list[str]) -> _Hold:
+def _holds(part: JobAccount, places: list[str]) -> Iterator[tuple[str, _Hold]]:
+    """The account has how long it held all its devices, and how much it worked on each."""
     time, job, on_devices = part.device_time, part.job, part.on_devices or {}
-    seconds, end = time.own.held / len(places), part.last_seen
-    if job.state != "running" or device not in job.devices + (job.assigned_devices or ()):
-        # It left before the piece ended: at its last work there, or as early as it can have.
-        last_used = on_devices[device].last_used if on_devices else None
-        end = min(max(part.first_seen + seconds, last_used or 0), end)
-    more = 0.0
+    even = 1 / len(places)
     work = sum(each.percent_milliseconds for each in on_devices.values())
-    # Only of a job that had all its devices throughout do the sums tell how busy each one was.
-    if work and seconds >= 0.99 * part.watched_seconds:
-        share = on_devices[device].percent_milliseconds / work
-        more = (time.own.busy or 0) * (share - 1 / len(places)) / seconds
-    own, users = _shares(time.own, more), _shares(time.user if time.user.held else time.own, more)
-    return _Hold(end - seconds, end, job.id, job.user, own, users)
+    shares = [on_devices[id].percent_milliseconds / work if work else even for id in places]
+    # With all of them throughout, more work is more utilisation. If it moved, it is more time.
+    is_throughout = time.own.held * even >= 0.99 * part.watched_seconds
+    fits = all(0 < time.own.held * each <= part.watched_seconds for each in shares)
+    start = min(part.first_seen, part.last_seen - part.watched_seconds)
+    has_now = job.devices + (job.assigned_devices or ()) if job.state == "running" else ()
+    for id, share in zip(places, shares, strict=True):
+        seconds, end = (
+            time.own.held * (share if fits and not is_throughout else even),
+            part.last_seen,
+        )
+        if id not in has_now:
+            # It left before the piece ended: at its last work there, or as early as it can have.
+            last_used = on_devices[id].last_used if on_devices else None
+            end = min(max(start + seconds, last_used or 0), end)
+        more = (time.own.busy or 0) * (share - even) / seconds if is_throughout else 0
+        users = _shares(time.user if time.user.held else time.own, more)
+        yield id, _Hold(end - seconds, end, job.id, job.user, _shares(time.own, more), users)
 
 
 def _shares(seconds: Seconds, more_busy: float) -> _Shares:

@@ -32,7 +32,7 @@ def without_arguments(account: JobAccount) -> Job:
     """A process's name may hold a server's model, a title, or the script of `bash -lc`."""
     job = account.job
     is_notebook = job.name.endswith(".ipynb") and "kernel" in (account.command or "")
-    is_given = job.name == job.application
+    is_given = job.kind == "process" and job.name == job.application
     if job.kind in ("process", "container", "pod") and not (is_notebook or is_given):
         return replace(job, name=_program(job.name))
     if job.kind == "lsf" and job.application:

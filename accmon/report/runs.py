@@ -16,10 +16,12 @@ from accmon.model.snapshot import SCHEMA, Job
 from accmon.model.times import epoch
 from accmon.model.wire import without_secrets
 from accmon.report.merge import HostRecord
+from accmon.system.job_names import job_name
 
 # Such a file does not say where it ran.
 NO_HOST = ""
 _BETWEEN_REPORTS = re.compile(r"[\s\ufeff]*")
+_WORD = re.compile(r"(?:'[^']*'?|[^\s'])+")
 _LARGEST_FIGURE = 1e18
 
 
@@ -66,8 +68,11 @@ def _account(report: JobReport) -> JobAccount:
     mean, held = report.utilization_mean_percent, report.device_seconds_held or 0.0
     measured = 0.0 if mean is None else report.watched_seconds or LONE_SAMPLE_SECONDS
     seconds = Seconds(held, report.device_seconds_busy)
+    # Unless it was given one, its name is its command line, which may be cut short in a quote.
+    command = None if job.name == job.application else without_secrets(job.name)
+    name = job_name(_WORD.findall(command)) if command else job.name
     return JobAccount(
-        replace(job, name=without_secrets(job.name), findings=()),
+        replace(job, name=name, findings=(), limit=None),
         epoch(report.first_seen),
         epoch(report.last_seen),
         report.devices,
@@ -89,4 +94,6 @@ def _account(report: JobReport) -> JobAccount:
         device_time=DeviceTime(seconds, seconds, seconds),
         peak_celsius=report.temperature_peak_celsius,
         findings=report.findings,
+        command=command,
+        limit_milliseconds={report.limit: 1} if report.limit else None,
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
+from accmon.accounts.limit.wording import in_brief
 from accmon.accounts.periods import length
 from accmon.formatting import units
 from accmon.formatting.text import DASH, shorten_middle
@@ -242,6 +243,7 @@ class _Sections:
                 "PEAK MEM", lambda job: job.account.peak_memory_bytes, units.in_gibibytes, spare=8
             ),
             *(each._replace(spare=each.spare + 5) for each in energy),
+            column("LIMIT", _limit, units.text, spare=10),
             column("OUTCOME", lambda job: job.verdict, units.text, 20, style=style),
         ]
         notes = []
@@ -280,6 +282,10 @@ class _Sections:
 
         in_kwh, price = showing("KWH", kwh), self._report.price
         return [in_kwh._replace(spare=4), showing("COST", price.cost_text)] if price else [in_kwh]
+
+
+def _limit(job: ReportedJob) -> str | None:
+    return job.main_limit and in_brief(job.main_limit)
 
 
 def _hours(seconds: float | None) -> str:

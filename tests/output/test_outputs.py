@@ -81,7 +81,7 @@ def test_a_report_fits_the_terminal_that_it_is_printed_on(machine, driver):
     terminal = machine.terminal("report", lines, size=(80, 50))
     assert terminal.exit_status() == 0
     text = terminal.received.decode()
-    assert ("USE OVER TIME" in text, "uses the GPU" in text) == (True, True)
+    assert ("UTIL OVER TIME" in text, "uses the GPU" in text) == (True, True)
     # The first line holds the host's name, which may be of any length.
     assert max(map(len, text.splitlines()[1:])) <= 80
 

@@ -70,7 +70,7 @@ def test_the_throttled_column_leaves_out_the_power_limit(machine):
     rows = [
         line for line in machine.accmon("report", path).stdout.splitlines() if line[:4] == "GPU "
     ]
-    assert [row.split()[-2] for row in rows] == ["0s", "9s", "0s"]
+    assert [row.split()[-2] for row in rows] == ["0", "0.04", "0"]
 
 
 @pytest.mark.parametrize(
@@ -98,9 +98,9 @@ def test_the_text_has_jobs_devices_and_totals(machine):
     text = machine.accmon("report", path).stdout
     found = [line.split() for line in text.splitlines()]
     assert "2026-05-13 16:00:00 to 2026-05-13 18:00:00" in text
-    assert f"GPU 1 Test GPU {'▁' * 32} 0% 2.0 h 2.0 h 200.0 Wh – 0s 0" in map(" ".join, found)
+    assert f"GPU 1 Test GPU {'▁' * 32} 0% 2.00 h 0.20" in map(" ".join, found)
     assert "never opened the GPU" in next(line for line in text.splitlines() if "wu2" in line)
-    assert {"GPUGRID", "Einstein", "boinc"} <= {cells[0] for cells in found if cells}
+    assert {"GPUGRID", "evil\\x1b[2J-user"} <= {cells[0] for cells in found if cells}
     assert "\x1b" not in text
 
 
@@ -130,7 +130,7 @@ def test_an_empty_stretch_says_what_the_file_covers(machine, long_recording):
         in machine.accmon("report", long_recording, "--since", "90m", status=1).stderr
     )
     assert machine.json("report", long_recording, "--until", "2026-05-13", status=1)["jobs"] == []
-    assert "such as 90m" in machine.accmon("report", "--since", "yesterday", status=2).stderr
+    assert "such as 90m" in machine.accmon("report", "--since", "someday", status=2).stderr
     assert "`accmon record` makes one" in machine.accmon("report", status=1).stderr
 
 

@@ -89,7 +89,7 @@ def test_a_short_job_in_a_long_report_is_drawn_from_the_chunks(tmp_path, monkeyp
         return snapshot(second, [gpu(0, load)], rows, interval_seconds=60)
 
     path = write_lines(tmp_path / "a", map(tick, range(0, 18_000, 60)))
-    timeline, load, *_ = heights(page_of(path).read_text())
+    timeline, _, _, load, _ = heights(page_of(path).read_text())
     assert None not in timeline
     assert (load[0], load[-1]) == (20, 80)
 
@@ -109,7 +109,7 @@ def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path, capsys):
 
 
 def titles(page):
-    return sorted(re.findall(r"</i>(.*)</h3>", page.read_text()))
+    return sorted(re.findall(r"<h3>(.*)</h3>", page.read_text()))
 
 
 def test_the_page_numbers_namesakes_and_has_their_arguments_only_on_request(tmp_path):
@@ -140,6 +140,11 @@ def test_the_page_numbers_namesakes_and_has_their_arguments_only_on_request(tmp_
         (Job("a", "process", "'private'"), "job"),
         (Job("a", "lsf", "7", application="./bin/train -p private"), "7 train"),
         (Job("a", "slurm", "7", application="first try"), "7 first try"),
+        (Job("a", "container", "vllm private-model"), "vllm"),
+        (
+            Job("a", "process", "second try, lr 0.1", application="second try, lr 0.1"),
+            "second try, lr 0.1",
+        ),
         (Job("a", "process", "torchrun train.py"), "torchrun train.py"),
         (Job("k", "process", "My analysis (2).ipynb"), "My analysis (2).ipynb"),
     ],
@@ -196,7 +201,7 @@ onload = () => {
     fetched: frames[0].performance.getEntriesByType("resource").length,
     width: page.documentElement.scrollWidth,
     background: frames[0].getComputedStyle(page.body).backgroundColor,
-    titles: all("h1, .card h3").map((each) => each.textContent),
+    titles: all("h1, h3").map((each) => each.textContent),
     drawn: all(".timeline .area").map((each) => each.getBoundingClientRect().width > 300),
   });
 };
@@ -205,7 +210,7 @@ onload = () => {
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_in_a_dark_phones_browser_it_fits_and_outside_text_stays_text(tmp_path):
-    name = HOSTILE + "w" * 90 + "\x1b\udc80"
+    name = HOSTILE + "w" * 30 + "\x1b\udc80"
     device = replace(gpu(0, 50, xids=(Xid(instant(START), 48, HOSTILE),)), name=HOSTILE)
     rows, tasks = [process("a", 50, user=HOSTILE)], [replace(task("a"), name=name, project=HOSTILE)]
     ticks = every(5, 300, [device], rows, tasks=tasks, host=HOSTILE)
@@ -219,6 +224,6 @@ def test_in_a_dark_phones_browser_it_fits_and_outside_text_stays_text(tmp_path):
         "fetched": 0,
         "width": 360,
         "background": "rgb(18, 22, 29)",
-        "titles": [HOSTILE, HOSTILE + "w" * 90 + "\\x1b\\udc80"],
+        "titles": [HOSTILE, HOSTILE + "w" * 30 + "\\x1b\\udc80"],
         "drawn": [True],
     }

@@ -12,6 +12,7 @@ from accmon.model.filters import Filters
 from accmon.model.snapshot import Finding
 from accmon.model.times import instant
 from accmon.report.contents import UsageReport
+from accmon.report.merge import HostRecord
 from accmon.report.price import parse_price
 from accmon.report.summary import summarize
 from accmon.report.text import as_text
@@ -23,10 +24,11 @@ def an_hour(devices, rows, tasks=()):
 
 
 def report_of(*hosts, price=None):
-    report = UsageReport(START, START + 3600, Filters(), price and parse_price(price))
-    for number, snapshots in enumerate(hosts):
-        report.add(f"gpu-node-{number}.example.org", fold(snapshots), [])
-    return report
+    names = (f"gpu-node-{number}.example.org" for number in range(len(hosts)))
+    records = [
+        HostRecord(name, fold(each), [], []) for name, each in zip(names, hosts, strict=True)
+    ]
+    return UsageReport(records, (START, START + 3600), Filters(), price and parse_price(price))
 
 
 LAB = an_hour(
@@ -108,10 +110,10 @@ def test_the_text_leads_with_the_waste_and_the_findings():
     report = report_of(LAB, price="$0.30")
     (idle,) = (row.account for row in report.jobs if row.account.job.id == "none")
     idle.findings = (Finding("idle", instant(START), ("GPU-5",), "It has done no work.\x1b[2J"),)
-    _, totals, worst, findings, *_ = as_text(report, None).split("\n\n")
+    _, totals, _, worst, findings, *_ = as_text(report, None).split("\n\n")
     assert "3.10 of the 6.00 GPU-hours that jobs held (52%)" in totals
     assert "Energy of 5 of 6 GPUs: 1.10 kWh. Cost: $0.33" in totals
-    assert [line.split()[0] for line in worst.splitlines()[1:]] == ["half", "none"]
+    assert [line.split()[0] for line in worst.splitlines()[1:-1]] == ["half", "none"]
     assert "idle: none (none-user, GPU 5)" in findings
     assert "It has done no work.\\x1b[2J" in findings
 
@@ -128,13 +130,27 @@ def test_the_text_fits_80_columns_with_its_figures_whole():
 def test_a_job_of_unknown_load_is_not_called_waste():
     rows = [process("one", None), process("other", None), process("known", 100, device=1)]
     summary = summarize(report_of(an_hour([gpu(0, 90), gpu(1, 100)], rows)))
-    assert (summary.held, summary.unused, summary.worst) == (3600, 0, [])
-    assert summary.caveat == "Not counted: 2 jobs of unknown load (2h held)."
+    total = summary.total
+    assert (total.held, total.unknown, total.unused, summary.worst) == (7200, 3600, 0, [])
+    assert [use.unused for use in summary.owners.values()] == [None, None, 0]
+
+
+def test_a_users_jobs_that_are_known_only_together_leave_what_their_device_does():
+    rows = [process(name, None, user="ml01") for name in "ab"]
+    total = summarize(report_of(an_hour([gpu(0, 75)], rows))).total
+    assert (total.held, total.unknown, total.unused) == (3600, 0, 900)
+
+
+def test_what_two_users_leave_of_one_device_is_divided_by_what_each_left():
+    summary = summarize(report_of(an_hour([gpu(0, 50)], [process("a", 50), process("b", 0)])))
+    parts = {owner.name: (use.held, round(use.unused)) for owner, use in summary.owners.items()}
+    assert parts == {"b-user": (3600, 1200), "a-user": (3600, 600)}
+    assert (summary.total.held, summary.total.unused) == (3600, pytest.approx(1800))
 
 
 def test_two_users_who_keep_one_device_busy_waste_none_of_it():
     summary = summarize(report_of(an_hour([gpu(0, 100)], [process("a", 50), process("b", 50)])))
-    assert (summary.held, summary.unused, summary.worst) == (3600, 0, [])
+    assert (summary.total.held, summary.total.unused, summary.worst) == (3600, 0, [])
 
 
 def test_time_of_unknown_load_is_not_called_unused(machine):
@@ -148,4 +164,4 @@ def test_time_of_unknown_load_is_not_called_unused(machine):
     path = write_lines(machine.directory / "a.jsonl", map(tick, range(0, 3601, 10)))
     text = " ".join(machine.accmon("report", path).stdout.split())
     assert "0.25 of the 0.50 GPU-hours" in text
-    assert "Not counted: 30m held in which a job's load was unknown." in text
+    assert "Utilisation is unknown for 0.50 of the held hours" in text
