@@ -13,7 +13,7 @@ from accmon.collector.boinc import BoincTask
 from accmon.collector.cgroups import origin_of
 from accmon.collector.processes import ProcessTracker, TrackedProcess, shortened
 from accmon.collector.vendors import Listing
-from accmon.collector.waiters import waiting_jobs
+from accmon.collector.waiters import WaitingJobs
 from accmon.model.device import Device
 from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process
@@ -62,6 +62,7 @@ class JobNamer:
         self._processes = processes
         # A chooser reads the claims itself, as they change between two ticks.
         self._claims = None if settings.chooser else Claims()
+        self._waiting = WaitingJobs(self._claims, processes) if self._claims else None
         # `accmon run` reports only its own command, so it looks for no other job.
         self._allocations = Allocations(processes, looks_for_all=not settings.followed)
         self._command_doubts = attribution.CommandDoubts()
@@ -93,9 +94,8 @@ class JobNamer:
 
         jobs = _with_claims(_with_user_names(self._jobs, found), declared, found)
         jobs = self._servers.apply(jobs, _computing(found, job_ids))
-        if self._claims and not self._followed:
-            rows = [row for row, _ in found]
-            jobs |= waiting_jobs(self._claims, self._processes, listing.devices, rows, jobs)
+        if self._waiting and not self._followed:
+            jobs |= self._waiting.read(listing.devices, [row for row, _ in found], jobs)
         return Naming(job_ids, list(jobs.values()), self._allocations.perhaps_given, choosers_job)
 
     # The jobs that somebody has declared
