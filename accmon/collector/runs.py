@@ -83,8 +83,9 @@ class OwnRuns:
     def _take_ended(self, listed: dict[str, Job]) -> None:
         while self._unread:
             run = self._unread.pop()
-            if run.job.state == "finished" and run.ended >= self._since:
-                self._finished[run.job.id] = math.inf, _finished(run.job, listed.get(run.job.id))
+            job = run.job
+            if job.state == "finished" and (job.id in listed or run.ended >= self._since):
+                self._finished[job.id] = math.inf, _finished(job, listed.get(job.id))
 
 
 def _awaiting(job: Job) -> Job:

@@ -10,7 +10,7 @@ from accmon.formatting.commands import differences
 from accmon.formatting.text import shorten, shorten_middle
 from accmon.model import secrets
 from accmon.model.job_report import JobReport
-from accmon.model.snapshot import status_snapshot
+from accmon.model.snapshot import Job, status_snapshot
 from accmon.run.plan import RunPlan
 from accmon.run.tracker import TrackedJob
 from accmon.system import remembered
@@ -32,6 +32,10 @@ class Ending:
         self._command = shorten_middle(" ".join(self._words), _COMMAND_KEPT)
         # As everybody sees it, and so without its arguments.
         self._name = plan.name or shorten(job_name(self._words), 256)
+
+    def remember_start(self, job: Job, started: float) -> None:
+        """In case its end is never seen. Figures of its first moment would only mislead then."""
+        self.remember(TrackedJob.never_watched(job, started, 0.0))
 
     def remember(self, tracked: TrackedJob) -> None:
         job = self._report_of(tracked)

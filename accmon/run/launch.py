@@ -30,6 +30,7 @@ else:
     from accmon.run import portable as supervisor  # type: ignore[no-redef, unused-ignore]
 
 if TYPE_CHECKING:
+    from accmon.run.ending import Ending
     from accmon.run.queue import Claim
     from accmon.run.tracker import JobTracker, TrackedJob
 
@@ -97,10 +98,10 @@ class _Run:
     def _claim_devices(self, request: DeviceRequest) -> None:
         from accmon.run.chooser import choose_here
 
-        if request.wait:
-            _refuse_unless_runnable(self._plan.words[0])
         self._started = time.time()
         try:
+            if request.wait:
+                _refuse_unless_runnable(self._plan.words[0])
             choice = choose_here(request, self._plan.settings, "fork", self._tell)
         except KeyboardInterrupt:
             self._end_unstarted(request, None, signal.SIGINT, None)
@@ -126,6 +127,12 @@ class _Run:
         job = Job(id_of(pid or os.getpid()), "process", plan.name or line, None, plan.name, pid=pid)
         return replace(job, assigned_devices=self._given)
 
+    @property
+    def _ending(self) -> "Ending":
+        from accmon.run.ending import Ending
+
+        return Ending(self._plan, self._tell)
+
     # While the command runs
 
     def _follow(self) -> None:
@@ -149,10 +156,8 @@ class _Run:
         if self._report:
             self._report.refresh(tracker.so_far)
         if not self._is_start_remembered:
-            from accmon.run.ending import Ending
-
             self._is_start_remembered = True
-            Ending(self._plan, self._tell).remember(tracker.so_far())
+            self._ending.remember_start(tracker.job, self._started)
 
     def _on_warning(self) -> None:
         if self._report and self._tracker:
@@ -194,15 +199,13 @@ class _Run:
             )
 
     def _pass_on(self, tracked: "TrackedJob", remembers: bool, *more: Callable[[], None]) -> None:
-        from accmon.run.ending import Ending
-
-        ending, steps = Ending(self._plan, self._tell), [*more]
+        steps = [*more]
         if remembers:
-            steps.append(lambda: ending.remember(tracked))
+            steps.append(lambda: self._ending.remember(tracked))
         if self._plan.notify:
             is_interrupted = tracked.account.job.exit_signal == "SIGINT"
             patience = _INTERRUPTED_NOTIFY_SECONDS if is_interrupted else _NOTIFY_SECONDS
-            steps.append(lambda: ending.notify(tracked, patience))
+            steps.append(lambda: self._ending.notify(tracked, patience))
         self._at_once(*steps, seconds=_NOTIFY_SECONDS + 1 if self._plan.notify else _STEP_SECONDS)
 
     def _at_once(self, *steps: Callable[[], None], seconds: float) -> None:

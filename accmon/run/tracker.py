@@ -105,7 +105,7 @@ class JobTracker:
         `after_update` is called on the thread. An exception from it ends the watching.
         """
         self._accounts, self._profile = HostAccounts(), Profile()
-        self._pid, self._job, self._filters = followed.leader, job, filters
+        self._pid, self.job, self._filters = followed.leader, job, filters
         self._interval, self._after_update = settings.interval, after_update
         self._is_block = followed.leader == os.getpid()
         self._last_tick_seconds, self._closing_seconds = (
@@ -181,14 +181,14 @@ class JobTracker:
         """With a copy of the account, for the first `seconds` of a job that is still running."""
         started = self._started
         with self._lock:
-            account = replace(self._account or JobAccount(self._job, started, started + seconds))
+            account = replace(self._account or JobAccount(self.job, started, started + seconds))
         account.age = seconds
         account.watched_seconds = min(account.watched_seconds, seconds)
         unwatched = None
         if account.verdict != "used" and (missed := _unwatched_seconds(account, started, seconds)):
             account.miss(ticks=math.ceil(missed / min(self._interval, _SEARCH_SECONDS)))
             unwatched = f"{units.duration(missed)} of it were not watched"
-        known = self._job
+        known = self.job
         account.job = replace(
             _as_ours(account.job, started),
             id=known.id,

@@ -7,13 +7,19 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
+from accmon.accounts.profile import Profile
 from accmon.cli.parser import _options_of
 from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import Job
+from accmon.output.events import line_of
+from accmon.run.summary import summary
 from accmon.system.run_arguments import FLAGS, run_arguments
+from tests.accounts.test_event_finder import JOBS, found
 from tests.cli.test_events import finish, watch
 from tests.run.test_run import wait_for_ticks
+from tests.snapshots import START, fold, gpu, process, snapshot, task
 from tests.standins.nvml import GIB, uuid
 from tests.standins.webhook import WebhookServer
 from tests.terminal import PATIENCE
@@ -31,9 +37,9 @@ def train(machine, *options, wrapper=(), arguments=("--lr", "3e-4")):
 
 
 def end(run, status):
-    summary = run.communicate(f"{status}\n".encode(), PATIENCE)[1].decode()
+    stderr = run.communicate(f"{status}\n".encode(), PATIENCE)[1].decode()
     assert run.returncode == status
-    return summary
+    return stderr
 
 
 def remembered_jobs(machine):
@@ -99,10 +105,10 @@ def test_a_failure_reaches_snapshots_and_events_with_its_cause(machine, driver):
     assert (running["name"], running["application"]) == ("big batch", "big batch")
     wait_for_ticks(driver, 20)
     driver.run(0)
-    summary = end(run, 1)
+    stderr = end(run, 1)
     cause = "likely out of memory: GPU 0 had 39.0 GiB of 40.0 GiB in use"
-    assert summary.startswith("accmon: big batch: failed (exit 1), used the GPU\n  cause ")
-    assert cause in summary
+    assert stderr.startswith("accmon: big batch: failed (exit 1), used the GPU\n  cause ")
+    assert cause in stderr
 
     (job,) = snapshots.until(lambda each: each["jobs"] != [] and each["jobs"][0]["exit_status"])[
         "jobs"
@@ -209,8 +215,9 @@ def test_a_wait_that_runs_out_is_remembered_and_a_plain_refusal_is_not(machine, 
     options = "run", "--gpus", 1, "--device", 0
     machine.accmon(*options, "true", status=1)
     machine.accmon(*options, "--wait", "--timeout", "1s", "true", status=1)
-    (job,) = remembered_jobs(machine)
-    assert (job["exit_status"], job["pid"]) == (1, None)
+    machine.accmon(*options, "--wait", "no-such-program", status=127)
+    job, misspelt = remembered_jobs(machine)
+    assert (job["exit_status"], job["pid"], misspelt["exit_status"]) == (1, None, 127)
     assert job["detail"].startswith("gave up after waiting")
 
 
@@ -219,3 +226,33 @@ def test_a_home_that_cannot_be_written_costs_only_the_memory_of_the_run(machine,
     stderr = machine.accmon("run", "sh", "-c", "exit 4", status=4).stderr
     assert stderr.count("this run is not remembered") == 1
     assert "failed (exit 4)" in stderr
+
+
+def test_events_lead_with_a_failure_in_red_and_leave_waiters_out():
+    waiter = Job("waiter", "process", "a.py", pid=5, state="waiting", queue_position=1)
+    cancelled = replace(waiter, pid=None, state="finished", exit_signal="SIGTERM")
+    running = [task(name) for name in ("bad", "good", "unknown")]
+    ended = [
+        replace(each, state="finished", exit_status=status)
+        for each, status in zip(running, (197, 0, None), strict=True)
+    ]
+    ticks = running, [*running, waiter], running, [*ended, cancelled]
+    snapshots = [snapshot(second, [gpu()], tasks=jobs) for second, jobs in enumerate(ticks)]
+    lines = [line_of(each, False, colour=True) for each in found(snapshots, JOBS)]
+    assert [(line.split("node: ")[1].split(" (pid")[0], "31m" in line) for line in lines] == [
+        ("failed (exit 197): bad", True),
+        ("succeeded: good", False),
+        ("unknown", False),
+        ("cancelled: a.py after 0s", False),
+    ]
+
+
+@pytest.mark.parametrize("has_gpm", [True, False])
+def test_the_summary_says_what_limited_the_job_and_how_full_the_chip_was(has_gpm):
+    activity = {"sm": 95, "tensor": 70, "dram": 30, "fp32": 5, "fp64": 0} if has_gpm else {}
+    device = gpu(0, 99, **{f"{unit}_activity_percent": each for unit, each in activity.items()})
+    accounts = fold(snapshot(second, [device], [process("a", 99)]) for second in range(40))
+    text = " ".join(summary(accounts.jobs["a"], accounts, Profile(), START, None).split())
+    assert ("chip in use compute 70%, memory bandwidth 30% " in text) == has_gpm
+    assert ("limit keeping the arithmetic units busy, 100% of the time" in text) == has_gpm
+    assert ("limit cannot tell" in text) != has_gpm
