@@ -76,7 +76,7 @@ def _check_amd_and_intel(names: list[str], options: argparse.Namespace, report: 
 
 def _check_nvidia(names: list[str], options: argparse.Namespace, report: Report) -> None:
     checks = CHECKS | {"record": lambda rig: command.record(rig, options.record, options.name)}
-    with open_rig(report, options.gpu, options.time_scale) as rig:
+    with open_rig(report, options.gpu, options.time_scale, options.python) as rig:
         print(*report.heading, sep="\n", flush=True)
         while names:
             run_check(names[0], partial(checks[names[0]], rig), report, rig.neighbours)
@@ -89,12 +89,13 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     known = [*drm.CHECKS, *CHECKS]
     parser = argparse.ArgumentParser(
         prog="hardware",
-        description="Checks accmon on real NVIDIA, AMD and Intel GPUs, in about five minutes.",
+        description="Checks accmon on real NVIDIA, AMD and Intel GPUs, in about seven minutes.",
         epilog=f"The checks: {', '.join(known)}",
     )
     add = parser.add_argument
     add("--gpu", help="nvidia-smi's index or UUID (default: the least busy that CUDA may use)")
     add("--load", metavar="COMMAND", help="a shell command that keeps an AMD or Intel GPU busy")
+    add("--python", metavar="PATH", type=_program, help="a Python with PyTorch, for `why.torch`")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--only", metavar="CHECK,...", help="run just these; `job` stands for every `job.*`")
     either(
@@ -102,7 +103,7 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     )
     add("--name", default="command", help="what the file of replies calls that command")
     add("--report", metavar="FILE", type=Path, default=Path("hardware-report.txt"))
-    add("--limit", metavar="SECONDS", type=_positive, default=540, help="give up then (540)")
+    add("--limit", metavar="SECONDS", type=_positive, default=900, help="give up then (900)")
     add("--time-scale", metavar="FACTOR", type=_positive, default=1, help="stretch each wait")
     options = parser.parse_args()
     if options.record is not None:
@@ -113,6 +114,13 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     if unknown := wanted - {*known, *(name.partition(".")[0] for name in known)}:
         parser.error(f"no such check: {', '.join(sorted(unknown))}")
     return options, [name for name in known if wanted & {name, name.partition(".")[0]}]
+
+
+def _program(text: str) -> str:
+    """Absolute, since the jobs start in another folder."""
+    if not (path := shutil.which(text)):
+        raise argparse.ArgumentTypeError(f"there is no program {text}")
+    return os.path.abspath(path)
 
 
 def _positive(text: str) -> float:

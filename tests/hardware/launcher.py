@@ -3,6 +3,7 @@
 A wheel is a zip file, so this needs neither pip nor venv.
 """
 
+import glob
 import json
 import os
 import platform
@@ -38,6 +39,12 @@ def main() -> int:
 
 def _run_checks(folder: str) -> int:
     environment = dict(os.environ, PYTHONPATH=folder, PYTHONNOUSERSITE="1")
+    # py-spy's wheel holds a program, which has lost its mode in the unpacking.
+    for program in glob.glob(os.path.join(glob.escape(folder), "*.data", "scripts", "*")):
+        os.chmod(program, 0o755)
+        environment["PATH"] = os.pathsep.join(
+            [os.path.dirname(program), *os.get_exec_path(environment)]
+        )
     # accmon is started some fifty times, and would otherwise be compiled for each.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     # By its path: with -m, a `tests` in the working directory would be run instead.

@@ -21,7 +21,7 @@ import pytest
 from tests.hardware import pack
 from tests.hardware.findings import Finding
 from tests.hardware.nvidia import cuda, smi
-from tests.hardware.nvidia.checks import CHECKS, fields, job_figures, overhead, samples
+from tests.hardware.nvidia.checks import CHECKS, fields, job_figures, overhead, samples, why
 from tests.hardware.nvidia.checks.job_runs import JobRun
 from tests.hardware.nvidia.neighbours import sign_of_others
 from tests.hardware.report import Report
@@ -29,6 +29,7 @@ from tests.hardware.runner import run_check
 from tests.machine import REPOSITORY, Machine, can_unshare, descendants, is_gone
 from tests.standins.gpu_machine import GpuMachine, cuda_header
 from tests.standins.nvml import GIB, MIB, uuid
+from tests.standins.sshd import write_script
 from tests.terminal import wait_for
 
 SECRET = "hunter2-token"
@@ -55,7 +56,7 @@ class Run:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         folder = REPOSITORY if kit == KIT else machine.directory
         process = machine.spawn(*kit, "--report", path, *options, env=env, cwd=folder, **pipes)
-        self.output = process.communicate(timeout=600)[0]
+        self.output = process.communicate(timeout=960)[0]
         print(self.output)
         self.status, self.report = process.returncode, path.read_text()
         assert "Traceback" not in self.output + self.report
@@ -300,6 +301,19 @@ def test_the_cuda_signatures_are_those_of_the_header():
         assert ours == expected, name
 
 
+@pytest.mark.parametrize(
+    ("limit", "has_gpm", "status"),
+    [
+        *(("precision", True, "pass"), ("unknown", True, "fail"), ("compute", True, "fail")),
+        *(("unknown", False, "skip"), ("compute", False, "skip"), ("input", False, "fail")),
+    ],
+)
+def test_a_wrong_cause_fails_and_so_does_none_where_the_card_could_tell(limit, has_gpm, status):
+    evidence = {"sm_activity_percent": 96} if has_gpm else {}
+    job = {"limit": limit, "evidence": evidence, "missing": {}}
+    assert why.judge_limit(job, why.Case("precision", ("unknown", "compute"))).status == status
+
+
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs NVIDIA's ptxas")
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_86"])
 def test_the_kernel_assembles(tmp_path, architecture):
@@ -395,8 +409,15 @@ LIES = [
     ("samples", setting(sampled_until=time.time_ns() // 1000), "device_clock"),
     ("pcie", keys(lambda true: {"pcie_kib": true["pcie_kib"][::-1]}), "copy-in.rx_gb"),
     ("energy", setting(power=100_000), "joules"),
-    ("gpm", keys(lambda _: {"gpm": (100, 0)}), "quarter.sm_percent"),
-    ("gpm", keys(lambda _: {"gpm": (100, 40)}), "spin.tensor_percent"),
+    ("gpm", keys(lambda _: {"gpm": (100, 0)}), "quarter.sm_activity"),
+    ("gpm", keys(lambda _: {"gpm": (100, 40)}), "spin.tensor_activity"),
+    ("gpm", keys(lambda true: {"gpm": (*true["gpm"][:2], 50, 0, 5)}), "spin.sm_occupancy"),
+    ("why.idle", shares(lambda share: 60), "limit"),
+    ("why.small-kernels", keys(lambda _: {"gpm": (95, 60)}), "limit"),
+    ("why.transfer", keys(lambda _: {"pcie_kib": (0, 0)}), "limit"),
+    ("why.cpu", shares(lambda share: 100 if share else 0), "limit"),
+    ("why.overhead", slowed_by_accmon, ""),
+    ("why.torch", keys(lambda true: true), "bf16.limit"),
     ("pids.other-user", renumbered, ""),
     ("pids.unprivileged", renumbered, ""),
     ("pids.job-inside", renumbered, ""),
@@ -432,6 +453,14 @@ def packed_kit(tmp_path_factory):
     return path
 
 
+def copying_python(machine):
+    """In place of the first PyTorch job it only copies to the GPU, and it fails the others."""
+    load = f"{sys.executable} -m tests.hardware.nvidia.load_main copy-in"
+    options = '--gpu "$CUDA_VISIBLE_DEVICES" --seconds "$3"'
+    script = f'[ "$2" = bf16 ] && PYTHONPATH={REPOSITORY} exec {load} {options}'
+    return write_script(machine.directory / "python", script)
+
+
 @proof
 @pytest.mark.parametrize(
     ("check", "lie", "finding"), LIES, ids=[f"{check}-{finding}" for check, _, finding in LIES]
@@ -446,15 +475,16 @@ def test_a_lie_is_caught(request, open_machine, check, lie, finding):
     lie(gpus)
     gpus.step()
     scale = 1 if check.startswith("job") else 0.3
-    run = Run(open_machine, "--only", check, "--gpu", 0, "--time-scale", scale, kit=kit)
+    options = "--only", check, "--gpu", 0, "--time-scale", scale
+    run = Run(open_machine, *options, "--python", copying_python(open_machine), kit=kit)
     assert run.statuses[f"{check}.{finding}".rstrip(".")] == "fail"
     assert run.status == 1
 
 
 def assert_every_check_ran_and_none_failed(run):
     assert run.status == 0
-    # A busy test machine may be too noisy for the first, and the others need real root.
-    may_skip = {"overhead", "pids.other-user", "pids.unprivileged"}
+    # A busy test machine may be too noisy for the first two. The others need PyTorch or real root.
+    may_skip = {"overhead", "why.overhead", "why.torch", "pids.other-user", "pids.unprivileged"}
     for check in CHECKS.keys() - may_skip:
         assert any(name.startswith(check) for name in run.named("pass")), check
 

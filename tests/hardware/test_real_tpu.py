@@ -1,10 +1,12 @@
 """accmon beside tpu-info, on a real TPU: `pytest -m hardware`. For GPUs, see `make hardware`."""
 
 import json
+import re
 import subprocess
 import sys
 from glob import glob
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -47,3 +49,14 @@ def test_hbm_agrees_with_tpu_info():
         pytest.skip("no job serves metrics")
     ours = [sum(chip[key] for chip in chips) for key in ("memory_used_bytes", "memory_total_bytes")]
     assert ours == pytest.approx(json.loads(answer), rel=0.05)
+
+
+@pytest.mark.skipif(not has_tpu(), reason="there is no TPU here")
+def test_tensorcore_use_agrees_with_tpu_info():
+    """A job should be running, with steady work, and libtpu be installed here too."""
+    table = output(ACCMON.with_name("tpu-info"), "--metric", "tensorcore_utilization")
+    if not (theirs := [float(each) for each in re.findall(r"([0-9.]+)%", table)]):
+        pytest.skip("tpu-info gives no TensorCore use")
+    chips = [each for each in accmon("--once", "--gpm")["devices"] if each["kind"] == "tpu"]
+    ours = [chip["tensor_activity_percent"] for chip in chips]
+    assert None not in ours and fmean(ours) == pytest.approx(fmean(theirs), abs=20)

@@ -149,7 +149,7 @@ class GpuMachine:
         # A test machine that is short of CPU leaves gaps between kernels, which a real one has not.
         percent = 100 if share > 0.75 else 5 * round(20 * share)
         if rx + tx > 0.001:
-            percent = 30
+            percent = 100
         more = {"path": path, "rx": round(rx * 1e9), "tx": round(tx * 1e9)}
         return {"gpu": gpu, "pid": pid, "bytes": size, "percent": percent, "blocks": blocks} | more
 
@@ -167,7 +167,8 @@ class GpuMachine:
         processes = sorted((pid, size, part * 100 // wanted) for pid, size, part in processes)
         rx, tx = (sum(each[key] for each in loads) for key in ("rx", "tx"))
         activity = sum(each["percent"] * each["blocks"] for each in loads) // _MULTIPROCESSORS
-        keys = {"pcie_kib": (tx >> 10, rx >> 10), "gpm": (min(activity, 100), 0)}
+        sm = min(activity, 100)
+        keys = {"pcie_kib": (tx >> 10, rx >> 10), "gpm": (sm, 0, sm / 16, 0, sm / 20, 0)}
         for field, rate in ((197, tx), (198, rx)):
             keys[f"field.{field}"] = self._counter_at((index, field), rate)
         shown = self.nvml_lie(processes, keys) if index == 0 else (processes, keys)

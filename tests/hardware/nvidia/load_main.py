@@ -21,8 +21,9 @@ BURST_SECONDS = 0.2
 _HALF_CYCLE_SECONDS = 0.035
 _PROGRESS_SECONDS = 0.1
 _PR_SET_DUMPABLE = 4
+_PR_SET_PTRACER, _PR_SET_PTRACER_ANY = 0x59616D61, -1
 
-KERNEL_MODES = ("spin", "half", "burst", "launch", "quarter")
+KERNEL_MODES = ("spin", "half", "burst", "launch", "quarter", "single", "python")
 COPY_MODES = ("copy-in", "copy-out")
 MODES = (*KERNEL_MODES, *COPY_MODES, "hold", "never", "list")
 
@@ -73,9 +74,18 @@ def _prepare_step(context: cuda.Context, mode: str) -> Callable[[], None]:
         return context.copy_in if mode == "copy-in" else context.copy_out
     context.prepare_kernel()
     multiprocessors = context.attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-    blocks = max(multiprocessors // 4, 1) if mode == "quarter" else multiprocessors
+    blocks = {"quarter": max(multiprocessors // 4, 1), "single": 1}.get(mode, multiprocessors)
     seconds = SHORT_KERNEL_SECONDS if mode == "launch" else KERNEL_SECONDS
-    return partial(context.spin, seconds, blocks)
+    launch = partial(context.spin, seconds, blocks)
+    return partial(_think_and_launch, launch) if mode == "python" else launch
+
+
+def _think_and_launch(launch: Callable[[], None]) -> None:
+    """The GPU waits for Python four fifths of the time."""
+    until = time.monotonic() + 4 * KERNEL_SECONDS
+    while time.monotonic() < until:
+        pass
+    launch()
 
 
 def _use(context: cuda.Context, work: Work, mode: str, seconds: float) -> None:
@@ -114,6 +124,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--uid", type=int)
     options = parser.parse_args()
+    # So that `why PID` gets its stacks under Yama's ptrace_scope=1 too.
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(_PR_SET_PTRACER_ANY), 0, 0, 0)
     work = Work()
     tell("started", pid=os.getpid())
     if options.mode == "list":

@@ -25,6 +25,8 @@ class Rig:
     report: Report
     neighbours: Neighbours
     time_scale: float
+    # One that has PyTorch.
+    python: str | None = None
 
     def seconds(self, nominal: float) -> float:
         return nominal * self.time_scale
@@ -69,7 +71,9 @@ class Rig:
 
 
 @contextmanager
-def open_rig(report: Report, wanted_gpu: str | None, time_scale: float) -> Iterator[Rig]:
+def open_rig(
+    report: Report, wanted_gpu: str | None, time_scale: float, python: str | None
+) -> Iterator[Rig]:
     if not shutil.which("nvidia-smi"):
         raise Skip("nvidia-smi is not on the PATH, so there is nothing to compare with")
     rows = smi.gpus(["index", "name", "driver_version", "utilization.gpu", "memory.used"])
@@ -79,7 +83,7 @@ def open_rig(report: Report, wanted_gpu: str | None, time_scale: float) -> Itera
     )
     with closing(Neighbours(row["uuid"], time_scale)) as neighbours:
         neighbours.look()
-        yield Rig(row["uuid"], report, neighbours, time_scale)
+        yield Rig(row["uuid"], report, neighbours, time_scale, python)
 
 
 def _named_gpu(rows: dict[str, smi.Row], name: str) -> smi.Row:

@@ -17,6 +17,7 @@ from tests.hardware.nvidia.checks import (
     samples,
     topology,
     traffic,
+    why,
 )
 from tests.hardware.nvidia.rig import Rig
 
@@ -41,6 +42,12 @@ CHECKS: dict[str, Callable[[Rig], Iterator[Finding]]] = {
     "pcie": traffic.pcie,
     "energy": energy.against_power,
     "gpm": gpm.activity,
+    "why.idle": why.idle,
+    "why.small-kernels": why.small_kernels,
+    "why.transfer": why.transfer,
+    "why.cpu": why.main_thread,
+    "why.overhead": why.slowdown,
+    "why.torch": why.pytorch,
     "pids.other-user": pids.job_of_another_user,
     "pids.unprivileged": pids.accmon_as_another_user,
     "pids.job-inside": pids.job_in_a_namespace,

@@ -86,7 +86,8 @@ _REPAIR_FIELDS = ("remapped_rows.failure", "remapped_rows.pending", "retired_pag
 JUDGED_ELSEWHERE = {
     *("id", "kind", "vendor", "state", "detail", "missing"),
     *("utilization_mean_percent", "utilization_peak_percent"),
-    *("sm_activity_percent", "tensor_activity_percent"),
+    *("sm_activity_percent", "tensor_activity_percent", "sm_occupancy_percent"),
+    *("dram_activity_percent", "fp32_activity_percent", "fp64_activity_percent"),
     *("memory_unaccounted_bytes", "memory_shared", "hidden_processes", "energy_joules"),
     *("pcie_rx_bytes_per_second", "pcie_tx_bytes_per_second"),
     *("nvlink_rx_bytes_per_second", "nvlink_tx_bytes_per_second"),

@@ -29,7 +29,7 @@ def slowdown(rig: Rig) -> Iterator[Finding]:
     rates: dict[str, list[float]] = {name: [] for name in monitors}
     with rig.load("launch") as load, rig.neighbours.paused():
         rig.sleep(1)
-        unwatched = [_rate(rig, load)]
+        unwatched = [rate(rig, load)]
         # In turns, so that a GPU that warms up does not count against the last monitor.
         for _ in range(_ROUNDS):
             for name, words in list(monitors.items()):
@@ -38,28 +38,30 @@ def slowdown(rig: Rig) -> Iterator[Finding]:
                 except CommandError as error:
                     del monitors[name]
                     yield Finding(name, "fail" if name == "accmon" else "skip", str(error))
-            unwatched.append(_rate(rig, load))
+            unwatched.append(rate(rig, load))
     rig.report.record("kernels a second", {"no monitor": unwatched, **rates})
     if "accmon" in monitors:
         yield judge(unwatched, {name: rates[name] for name in monitors})
 
 
-def judge(unwatched: list[float], rates: dict[str, list[float]]) -> Finding:
+def judge(
+    unwatched: list[float], rates: dict[str, list[float]], limit: float = _LIMIT_PERCENT
+) -> Finding:
     """Only accmon is judged. The others are there to compare with."""
     base = median(unwatched)
     noise = 100 * (max(unwatched) - min(unwatched)) / base
     percents = {name: 100 * (1 - median(values) / base) for name, values in rates.items()}
     figures = ", ".join(f"{name} {percent:.1f}%" for name, percent in percents.items())
-    text = f"slower by: {figures}; noise {noise:.1f}%; accmon's limit {_LIMIT_PERCENT:g}%"
+    text = f"slower by: {figures}; noise {noise:.1f}%; accmon's limit {limit:g}%"
     margin = noise / 2
-    if percents["accmon"] - margin > _LIMIT_PERCENT:
+    if percents["accmon"] - margin > limit:
         return Finding("", "fail", text, needs_gpu_alone=True)
-    if max(percents["accmon"], 0) + margin <= _LIMIT_PERCENT:
+    if max(percents["accmon"], 0) + margin <= limit:
         return Finding("", "pass", text, needs_gpu_alone=True)
     return skipped("", f"too noisy to judge ({text})")
 
 
-def _rate(rig: Rig, load: Load) -> float:
+def rate(rig: Rig, load: Load) -> float:
     began = time.monotonic()
     time.sleep(max(rig.seconds(_MEASURED_SECONDS), 0.5))
     return round(load.steps_per_second(began, time.monotonic()), 1)
@@ -71,7 +73,7 @@ def _rate_beside(rig: Rig, load: Load, name: str, words: list[str]) -> float:
         monitor.wait_for(lambda: monitor.has_output or None, "output")
         # Starting up is not the cost of watching.
         rig.sleep(1)
-        rate = _rate(rig, load)
+        watched = rate(rig, load)
         if not monitor.is_running:
             raise CommandError(f"{name} ended early: {describe(monitor.wait())}")
-        return rate
+        return watched

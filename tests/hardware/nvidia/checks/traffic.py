@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from tests.hardware import accmon_cli
+from tests.hardware.commands import Record
 from tests.hardware.findings import Finding, Skip, in_range, skipped
 from tests.hardware.nvidia import probe, smi
 from tests.hardware.nvidia.cuda import BUFFER_BYTES
@@ -31,7 +32,9 @@ def _copies(rig: Rig, mode: str, forward: str, backward: str) -> Iterator[Findin
             raise Skip("this GPU shares the host's memory, so its copies do not cross PCIe")
         rig.sleep(1)
         began = time.monotonic()
-        snapshots = accmon_cli.watch(6, rig.seconds(1))
+        # GPM is one source of these rates, and the driver's counters or samples are another.
+        usual = accmon_cli.watch(4, max(rig.seconds(1), 0.25))
+        without_gpm = accmon_cli.watch(5, max(rig.seconds(1), 0.25), "--no-gpm")
         copied = load.steps_per_second(began, time.monotonic()) * BUFFER_BYTES / _GIGABYTE
         rig.report.record(f"{mode}, GB/s", round(copied, 2))
         rig.report.record("NVML's counters", probe.ask("counters", rig.gpu))
@@ -40,8 +43,15 @@ def _copies(rig: Rig, mode: str, forward: str, backward: str) -> Iterator[Findin
         forward: (_LEAST_SHARE * copied, _MOST_SHARE * copied),
         backward: (0, _MOST_BACKWARD_SHARE * copied),
     }
+    yield from _rates(rig, mode, usual, bounds)
+    yield from _rates(rig, f"{mode}.no-gpm", without_gpm, bounds)
+
+
+def _rates(
+    rig: Rig, title: str, snapshots: list[Record], bounds: dict[str, tuple[float, float]]
+) -> Iterator[Finding]:
     for direction, (low, high) in bounds.items():
-        key, name = f"pcie_{direction}_bytes_per_second", f"{mode}.{direction}_gb"
+        key, name = f"pcie_{direction}_bytes_per_second", f"{title}.{direction}_gb"
         values = accmon_cli.series(snapshots, rig.gpu, key)
         rig.report.record(f"accmon's {key}", values)
         if known := [value / _GIGABYTE for value in values if value is not None]:
