@@ -26,8 +26,9 @@ def default_signals_for_children():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_cache(tmp_path_factory):
-    """For the copies of old recordings that are read within the tests' own process."""
+def own_folders(tmp_path_factory):
+    """For converted recordings and remembered runs, where a test has no `machine`."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 

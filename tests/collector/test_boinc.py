@@ -165,13 +165,11 @@ def test_a_tasks_life_from_work_through_suspension_to_its_exit_status(machine, d
     job = stream.until(lambda each: each["jobs"][0]["state"] == "running")["jobs"][0]
     assert (job["id"], job["verdict"]) == (id, "used")
 
-    status = "<result_name>t</result_name><exit_status>195</exit_status>"
+    status = "<result_name>t</result_name><exit_status>197</exit_status>"
     boinc.old_results = f"<old_result><project_url>{URL}</project_url>{status}</old_result>"
     boinc.results = ""
-    assert (
-        stream.until(lambda each: each["jobs"][0]["state"] == "finished")["jobs"][0]["exit_status"]
-        == 195
-    )
+    job = stream.until(lambda each: each["jobs"][0]["state"] == "finished")["jobs"][0]
+    assert (job["exit_status"], job["detail"]) == (197, "it ran for longer than its project allows")
     assert boinc.requests == {"get_results", "get_cc_status", "get_state", "get_old_results"}
     assert SECRET not in str(stream.seen)
 
