@@ -1,12 +1,18 @@
 """Small pieces of sentences."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from accmon.model.text import clean
 
-if TYPE_CHECKING:
-    from accmon.model.device import Device
+
+class _Numbered(Protocol):
+    """A device, or its account."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def index(self) -> int: ...
 
 
 def plural(count: int, noun: str) -> str:
@@ -31,7 +37,7 @@ def ranges(numbers: list[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def named(devices: Iterable["Device"]) -> str:
+def named(devices: Iterable[_Numbered]) -> str:
     """Such as "GPU 0-2,5"."""
     indices: dict[str, list[int]] = {}
     for device in devices:

@@ -14,7 +14,7 @@ from accmon.accounts.limit.wording import in_brief
 from accmon.accounts.totals import Total
 from accmon.formatting import units
 from accmon.formatting.text import DASH
-from accmon.formatting.words import ranges
+from accmon.formatting.words import named
 from accmon.model.device import Device
 from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import Finding, Job, Process, Snapshot
@@ -57,12 +57,8 @@ class JobRow(Struct, frozen=True, gc=False):
     @property
     def places(self) -> str:
         """Such as "GPU 0-3". In brackets where it was given them, and was not seen on them."""
-        devices = self._devices()
-        places = " ".join(
-            f"{kind.upper()} {ranges([each.index for each in devices if each.kind == kind])}"
-            for kind in sorted({each.kind for each in devices})
-        )
-        return clean(f"({places})" if places and not self.account.devices else places) or DASH
+        places = named(self._devices())
+        return (f"({places})" if places and not self.account.devices else places) or DASH
 
     @property
     def verdict(self) -> str:

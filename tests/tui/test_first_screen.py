@@ -133,12 +133,12 @@ async def test_at_100x30_few_rows_are_blank_and_the_form_outlasts_the_processes(
 async def test_eight_gpus_at_80x24_say_what_is_free_whose_they_are_and_what_is_wrong():
     async with view_of(DemoSource("server", 3600, lambda: START), (80, 24)) as view:
         assert "2 findings  GPU 7 free" in view.lines[0]
-        assert re.match(r" 6 held ml03 \S+ ! idle +33°C .* 0% ▁+ 12.9 ▃+ 27.1", view.lines[9])
+        assert re.match(r" 6 held ml03 \S+ ! idle +33°C .* 0% ▁+ 12.9 ▂+ 66.7", view.lines[9])
         assert view.text.count("°C") == 8
-        assert "ml02 4257 finetune ! starved" in view.lines[8]
-        assert "UTIL -1m  now" in view.lines[2]
+        assert re.search("ml02 4257 .* ! starved", view.lines[8])
+        assert "UTIL COMP   BW -1m  now" in view.lines[2]
         assert "! slurm 4257" in view.line_with("85244")
-        assert re.search(r"GPUs 64% .* CPU 11% +RAM 44/512 GiB +load 6.1/64\n.* swap 2%", view.text)
+        assert re.search(r"GPUs 65% .* CPU 11% +RAM 61/512 GiB +load 6.1/64\n.* swap 3%", view.text)
         assert view.lines[-2].endswith("… f more")
         await view.press("f")
         assert "if it is not waiting for something." in " ".join(view.text.split())
@@ -214,7 +214,7 @@ async def test_the_overview_marks_problems_sorts_and_shows_the_selected_hosts_ow
             return [line[:10].split() for line in view.lines[3:6]]
 
         assert order() == [["node7"], ["!", "node9"], ["!", "gone"]]
-        assert re.search(r"1/8 +8x A100-40GB +89.* free +64% +64% +70°C +2229 W", view.lines[3])
+        assert re.search(r"1/8 +8x H100 80GB +89.* free +65% +45% +71°C +3184 W", view.lines[3])
         assert view.lines[4].count("xx!") == 1
         assert re.search("util, memory.*problem.*unusable", view.lines[6])
         assert "1 of 16 devices free  2 of 3 hosts up" in view.lines[7]

@@ -132,7 +132,7 @@ def test_once_lists_the_queue_in_its_order_and_says_for_whom_a_gpu_is_kept():
 
 async def test_the_view_shows_the_queue_and_forgets_a_waiter_that_has_left():
     async with view_of(Scripted(*map(with_queue, range(3))), (100, 24)) as view:
-        assert "2 waiting" in view.lines[0] and "free" not in view.lines[0]
+        assert "none free  2 waiting" in view.lines[0]
         for _ in FORMS:
             assert "reserved for ml02" in view.text
             await view.press("v")

@@ -182,7 +182,7 @@ async def test_no_key_fails_silently_and_q_goes_back_from_a_page():
         await view.press("down", "enter", "J")
         await view.shows("PEAK MEM", "q back")
         await view.press("q")
-        await view.shows("PID 11", "Unknown: this is not a live process of this machine")
+        await view.shows("PID 11", "Unknown: it is not running on this machine")
         await view.press("q", "4", "w")
         assert "there are none here" in view.lines[-1]
 
@@ -198,13 +198,14 @@ async def test_a_jobs_page_has_its_command_and_a_line_for_each_device():
     async with view_of(DemoSource("server", 3600, lambda: START), (80, 30)) as view:
         await view.press("2", *"/13b.y", "enter", "down", "enter")
         assert "python train.py --config 13b.yaml" in view.line_with("Command")
-        assert len(re.findall(r"GPU \d +8\d% +100% +37.6/40.0 GiB +94%", view.text)) == 4
+        assert len(re.findall(r"GPU \d +8\d% +100% +7\d.\d/79.6 GiB +9\d%", view.text)) == 2
+        assert re.search(r"Mean +utilisation 8\d%, compute 4\d%, bandwidth 3\d%", view.text)
 
 
 async def test_a_devices_page_starts_with_what_is_free_and_who_is_on_it():
     async with view_of(DemoSource("server", 3600, lambda: START), (80, 30)) as view:
         await view.press("left", "enter")
-        assert "3.6 GiB free" in view.lines[3]
+        assert "compute 50%  bandwidth 34%" in view.lines[3] and "7.2 GiB free" in view.lines[3]
         assert "84210" in view.lines[6]
 
 

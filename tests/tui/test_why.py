@@ -74,7 +74,7 @@ def test_the_key_and_the_page_watch_a_real_process(machine, driver):
 
 
 def test_k_cancels_a_run_that_waits(machine, driver):
-    driver.run(0, (machine.sleeper().pid, GIB, 50))
+    driver.run(0, (machine.sleeper(), GIB, 50))
     run = machine.start("run", "--gpus", "2", "--wait", "--name", "lr-3", "--", "true")
     terminal = live(machine)
     terminal.wait_for("1 waiting", "reserved for")

@@ -110,7 +110,7 @@ class _Watch:
     def _reload_when_over(self) -> None:
         if self._task.in_flight:
             self._page.set_timer(0.1, self._reload_when_over)
-        elif self._page.is_current:
+        elif self._page.is_active:
             self._page.reload()
 
 
@@ -175,7 +175,7 @@ class LimitSection:
         state = self._page.state
         host_state = state.host_states[self._host]
         is_live = _can_be_watched(state, host_state) and not state.paused
-        if not (is_live and self._page.is_current and _job_on_devices(host_state, self._job_id)):
+        if not (is_live and self._page.is_active and _job_on_devices(host_state, self._job_id)):
             self.stop()
         elif self._watch is None or self._watch.outcome is not None:
             self._outcome = self._watch and self._watch.outcome
