@@ -242,19 +242,15 @@ class _NamedProcesses:
             job.pid: (job, job.devices) for job in jobs.values() if job.pid in self._pids
         }
         for row in snapshot.processes:
+            job = jobs.get(row.job)
             runner = next((each for each in row.parents if each.endswith(" accmon")), None)
             if row.pid in self._pids:
-                found[row.pid] = jobs.get(row.job), (row.device,)
+                found[row.pid] = job, (row.device,)
                 if runner:
                     self._in_run_at[row.pid] = snapshot.timestamp
-            for pid in self._pids if runner and row.job else ():
-                # A batch job or a container outlives a run within it.
-                if (
-                    runner == f"{pid} accmon"
-                    and (job := jobs.get(row.job))
-                    and job.kind == "process"
-                ):
-                    self._runs[pid] = job.id
+            # A batch job or a container outlives a run within it.
+            if runner and job and job.kind == "process":
+                self._runs |= {pid: job.id for pid in self._pids if runner == f"{pid} accmon"}
         for pid, id in self._runs.items():
             if job := jobs.get(id):
                 found[pid] = job, job.devices

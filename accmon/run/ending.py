@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from accmon import log, system
 from accmon.accounts.events import end_event
 from accmon.formatting.commands import differences
@@ -64,7 +66,7 @@ class Ending:
             each.wait(deadline - time.monotonic())
 
     def _report_of(self, tracked: TrackedJob) -> JobReport:
-        return JobReport(**tracked.record() | {"name": self._name})
+        return replace(JobReport(**tracked.record()), name=self._name)
 
     def _telling_arguments(self) -> str:
         whole = " ".join(arguments_of(unwrapped(self._words)))

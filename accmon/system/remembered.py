@@ -12,6 +12,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -64,7 +65,7 @@ def remember(job: JobReport, command: str) -> None:
             number += 1
     if not os.path.exists(_path(number)):
         _delete_old(number - 1)
-    with open(_path(number), "ab", 0, opener=lambda *how: os.open(*how, 0o600)) as file:
+    with open(_path(number), "ab", 0, opener=partial(os.open, mode=0o600)) as file:
         # The line break comes first, so that a line that was cut short spoils no other.
         line = f"\n{wire.encode(run)}".encode()
         while line:
