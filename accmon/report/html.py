@@ -20,7 +20,7 @@ from accmon.report import sentences
 from accmon.report.contents import ReportedJob, UsageReport
 from accmon.report.graphs import Axis, MachineGraphs
 from accmon.report.merge import HostRecord
-from accmon.report.names import Owner, without_arguments
+from accmon.report.names import Owner, natural_order, without_arguments
 from accmon.report.notices import JobFinding
 from accmon.report.summary import Group, Summary, by_importance, summarize, use_of
 from accmon.report.timelines import timelines_of
@@ -105,8 +105,9 @@ def _ranked(summary: Summary) -> list[ReportedJob]:
 
 
 def _groups_by_owner(summary: Summary) -> dict[Owner, list[Group]]:
-    """Those with a failure first, and then the latest."""
-    groups: dict[Owner, list[Group]] = {owner: [] for owner in summary.owners}
+    """The owners go by name. Groups with a failure come first, and then the latest."""
+    owners = sorted(summary.owners, key=lambda each: natural_order(str(each)))
+    groups: dict[Owner, list[Group]] = {owner: [] for owner in owners}
     for group in sorted(
         summary.groups, key=lambda each: (not each.use.failed, -each.use.jobs[-1].start)
     ):

@@ -265,7 +265,6 @@ onload = () => {
   const height = page.documentElement.scrollHeight;
   all("#owners a").find((each) => each.textContent.includes("ml07")).click();
   const open = seen("#jobs > details > div");
-  open[0].querySelectorAll("details").forEach((each) => { each.open = true; });
   const least = (what) => Math.min(...seen(what).map((a) => a.getBoundingClientRect().height));
   document.querySelector("pre").textContent = JSON.stringify({
     height,
