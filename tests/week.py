@@ -1,10 +1,15 @@
-"""A long recording made cheaply: one stretch's stored accounts, again and again."""
+"""A long recording made cheaply: one stretch's stored accounts, again and again.
 
+`python -m tests.week FOLDER HOSTS` writes a week of each host, whose 8 GPUs have 5,208 jobs.
+"""
+
+import sys
 from contextlib import closing
 
 from msgspec.structs import replace
 
 from accmon.recording import blobs, database
+from tests.snapshots import churn, write_recording
 
 
 def shifted(blob, seconds):
@@ -43,3 +48,9 @@ def repeat(path, seconds, times):
                 query = f"INSERT INTO chunks (id, rollup, {columns}) VALUES (?, ?, ?, ?, ?, ?)"
                 db.execute(query, (chunk_id, copies.get(rollup), *row))
     return path
+
+
+if __name__ == "__main__":
+    for name in (f"gpu{number}" for number in range(1, int(sys.argv[2]) + 1)):
+        hour = (replace(s, host=replace(s.host, name=name)) for s in churn(3600, 8, 8, 1200))
+        repeat(write_recording(f"{sys.argv[1]}/{name}.db", hour), 3600, 7 * 24)

@@ -9,7 +9,7 @@ from accmon.model.times import local
 from accmon.output.wording import estimate
 from accmon.report.contents import UsageReport
 from accmon.report.notices import Absence, JobFinding, LikeEvents, what_happened
-from accmon.report.summary import Summary
+from accmon.report.summary import Group, Summary
 
 _JOULES_PER_KWH = 3.6e6
 # A finding's own summary is in the present tense, and ends in advice.
@@ -77,6 +77,14 @@ def failures(summary: Summary) -> str | None:
     if cancelled := kinds["cancelled"]:
         text += f" {cancelled} {'was' if cancelled == 1 else 'were'} cancelled."
     return f"{text} The status of {unknown} more that ended is not known." if unknown else text
+
+
+def failure_facts(group: Group) -> str:
+    """Whose they were, how many, and when the last one ended."""
+    count, ended = len(group.use.jobs), when(group.last.account.last_seen)
+    return (
+        f"{group.owner}, {count} jobs, the last {ended}" if count > 1 else f"{group.owner}, {ended}"
+    )
 
 
 def missing_time(report: UsageReport, summary: Summary) -> list[str]:

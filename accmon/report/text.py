@@ -32,6 +32,8 @@ _FINDINGS_PRINTED = 10
 _MINOR_EVENTS_PRINTED = 10
 # Each thousand rows take 0.1 s, and a week's report has 1 s.
 _JOBS_PRINTED = 1000
+# More would push the summary far out of sight.
+_JOBS_ON_A_TERMINAL = 30
 
 
 def as_text(report: UsageReport, width: int | None, styled: bool = False) -> str:
@@ -81,18 +83,16 @@ class _Sections:
         groups = self._summary.failures
         if not (sentence := sentences.failures(self._summary)):
             return []
-        columns: list[Column[Group]] = [
-            column("OUTCOME", lambda row: row.last.outcome.words, units.text, style=lambda _: BAD),
-            *self._group_columns("JOB"),
-            column("LAST ENDED", lambda row: when(row.last.account.last_seen), units.text, spare=1),
-            column("LIKELY CAUSE", lambda row: row.last.account.job.detail, units.text, 12),
-        ]
+        printed = self._prose([sentence], BAD if groups else PLAIN)
+        for group in groups[:_FAILURES_PRINTED]:
+            last = group.last
+            text = f"{shorten_middle(group.title, 40)} ({sentences.failure_facts(group)})"
+            lead = lines.span(f"{last.outcome.words}  ", BAD)
+            texts = (clean(each) for each in (text, last.account.job.detail) if each)
+            wrapped = (lines.wrapped(each, self._cells - lines.width(lead)) for each in texts)
+            printed += lines.hanging(lead, [line for each in wrapped for line in each])
         more = sum(len(each.use.jobs) for each in groups[_FAILURES_PRINTED:])
-        return [
-            *self._prose([sentence], BAD if groups else PLAIN),
-            *self._table(columns, groups[:_FAILURES_PRINTED]),
-            *self._prose([f"({more} more lead the table of jobs)"] if more else []),
-        ]
+        return printed + self._prose([f"({more} earlier; --csv lists them all)"] if more else [])
 
     def _totals(self) -> list[Line]:
         summary, price, texts = self._summary, self._report.price, []
@@ -130,7 +130,13 @@ class _Sections:
     def _worst(self) -> list[Line]:
         if not self._summary.worst:
             return []
-        columns = [*self._group_columns("MOST UNUSED"), *self._use_columns(attrgetter("use"))]
+        name: Column[Group] = column("MOST UNUSED", attrgetter("title"), units.text, 16)
+        columns: list[Column[Group]] = [
+            name._replace(cut_middle=True),
+            column(self._owner.split()[0], lambda row: str(row.owner), units.text, 8),
+            column("JOBS", lambda row: len(row.use.jobs), str),
+            *self._use_columns(attrgetter("use")),
+        ]
         table = self._table(columns, self._summary.worst)
         return table + self._prose([sentences.left_out(self._summary)])
 
@@ -213,7 +219,8 @@ class _Sections:
         report, jobs = self._report, self._summary.total.jobs
         if not jobs:
             return self._prose(["No job matches." if any(report.filters) else "No job was seen."])
-        rows = by_importance(jobs)[:_JOBS_PRINTED]
+        is_brief = self._width and not report.filters.by_owner
+        rows = by_importance(jobs)[: _JOBS_ON_A_TERMINAL if is_brief else _JOBS_PRINTED]
         rows.sort(key=lambda job: (not job.has_failed, job.start))
         uses = {id(job): use_of([job]) for job in rows}
         # Other columns go before the arguments that tell a sweep's jobs apart are cut.
@@ -248,20 +255,12 @@ class _Sections:
         ]
         notes = []
         if more := len(jobs) - len(rows):
-            notes.append(f"({plural(more, 'smaller job')} not shown; --csv lists them all)")
+            notes.append(f"({plural(more, 'smaller job')} not shown; try --user, or --csv for all)")
         if any(job.account.joules_estimated for job in rows):
             notes.append("~ marks an estimate: the job shared a device.")
         if any(not job.account.devices and job.places != DASH for job in rows):
             notes.append("(Brackets) mark a device that the job was given, and was not seen on.")
         return self._table(columns, rows) + self._prose(notes)
-
-    def _group_columns(self, title: str) -> list[Column[Group]]:
-        name: Column[Group] = column(title, attrgetter("title"), units.text, 16)
-        return [
-            name._replace(cut_middle=True),
-            column(self._owner.split()[0], lambda row: str(row.owner), units.text, 8),
-            column("JOBS", lambda row: len(row.use.jobs), str),
-        ]
 
     def _use_columns(self, use: Callable[[Row], Use]) -> list[Column[Row]]:
         return [

@@ -105,7 +105,7 @@ def test_a_week_of_thousands_of_short_jobs_is_under_3_mb(tmp_path, capsys):
     assert "Not listed: the" in page.read_text()
     assert page.stat().st_size < 3_000_000
     assert main(["report", str(path)]) == 0
-    assert "smaller jobs not shown; --csv lists them all" in capsys.readouterr().out
+    assert "smaller jobs not shown; try --user, or --csv for all" in capsys.readouterr().out
 
 
 def titles(page):
