@@ -159,7 +159,7 @@ class _Watcher:
         if not self._has_ended.is_set():
             raise Failure("accmon has reached the limit on CPU time")
         what = "had worked on a GPU for a few seconds" if opened else "was seen on a GPU"
-        raise Failure(f"no answer: {problem or f'{self._name()} ended before it {what}'}")
+        raise Failure(problem or f"{self._name()} ended before it {what}, so there is no answer")
 
     def _name(self) -> str:
         program, *arguments = secrets.hide_in_arguments(self._words)

@@ -17,22 +17,22 @@ _FOLDER = "/home/ml/project"
 _TORCH = "/opt/conda/lib/python3.12/site-packages/torch"
 _NEXT = Frame("__next__", f"{_TORCH}/utils/data/dataloader.py", 725)
 _CALL = Frame("_call_impl", f"{_TORCH}/nn/modules/module.py", 1762)
-_DECODE = Frame("__getitem__", f"{_FOLDER}/data.py", 17)
 _SOURCES = {
-    17: 'image = Image.open(path).convert("RGB")',
     41: "for batch in loader",
     43: "loss = model(batch)",
     44: "loss.backward()",
     47: "losses.append(loss.item())",
 }
-# A share of the samples, a line of the job's script, and the frames under that.
-_Lines = tuple[tuple[int, int, Stack], ...]
-_TRAINING: _Lines = ((58, 47, ()), (26, 44, (_CALL,)), (15, 43, (_CALL,)), (1, 41, (_NEXT,)))
-_STARVED: _Lines = ((66, 41, (_NEXT, _DECODE)), (7, 41, (_NEXT,)), (18, 47, ()), (9, 44, (_CALL,)))
+# Each is a share of the samples, a line of the job's script, and the frames under that.
+_TRAINING = (58, 47, ()), (26, 44, (_CALL,)), (15, 43, (_CALL,)), (1, 41, (_NEXT,))
+_STARVED = (73, 41, (_NEXT,)), (18, 47, ()), (9, 44, (_CALL,))
+_DECODING = Counter[Stack]({(Frame("__getitem__", f"{_FOLDER}/data.py", 17),): 91, (): 9})
+_SATURATED_PERCENT = 85
+_NOT_SIMULATED = NoStacks("unsupported", "none are simulated for this job")
 
 
 class SimulatedProbe:
-    """It stands in for a `Probe`."""
+    """It stands in for a `Probe`. The loader's workers are those that the snapshots tell of."""
 
     family = ()
 
@@ -48,26 +48,37 @@ class SimulatedProbe:
     stop = close = poll
 
     def gathered(self) -> Gathered:
-        threads = (ThreadUse(pid, row.cpu_percent or 0, 0, 0) for pid, row in self._rows.items())
-        host = HostReadings(tuple(threads), (), 0, 16, 14)
-        words = " ".join(row.command or "" for row in self._rows.values()).split()
-        server = ServerReadings(412, 3, 0, 18) if self._job.server else None
-        script = next((word for word in words if word.endswith(".py")), None)
-        if not (self._with_stacks and script):
-            no_stacks = NoStacks("unsupported", "none are simulated for this job")
-            return Gathered(host, server, no_stacks=no_stacks if self._with_stacks else None)
+        rows = self._rows.values()
+        threads = tuple(ThreadUse(row.pid, min(row.cpu_percent or 0, 100), 0, 0) for row in rows)
+        found = Gathered(
+            HostReadings(threads, throttled_percent=0, allowed_cores=16, free_cores=12),
+            ServerReadings(412, 3, 0, 18) if self._job.server else None,
+        )
+        if not self._with_stacks:
+            return found
+        words = (word for row in rows for word in (row.command or "").split())
+        if script := next((word for word in words if word.endswith(".py")), None):
+            return self._with_lines_of(script, found)
+        return replace(found, no_stacks=_NOT_SIMULATED)
+
+    def _with_lines_of(self, script: str, found: Gathered) -> Gathered:
+        loaders = [row.loader for row in self._rows.values() if row.loader]
+        is_starved = any(each.cpu_percent >= _SATURATED_PERCENT for each in loaders)
         samples = Counter[Stack]()
-        for count, line, under in _STARVED if "--workers 0" in " ".join(words) else _TRAINING:
-            stack = (Frame("train", f"{_FOLDER}/{script}", line), *under)
-            samples[stack] = count
+        for count, line, under in _STARVED if is_starved else _TRAINING:
+            samples[(Frame("train", f"{_FOLDER}/{script}", line), *under)] = count
         ranks = {pid: ProcessStacks(pid, [Thread(True, samples)]) for pid in self._rows}
-        found = whereabouts_of(ranks, (), dict.fromkeys(ranks, Traits(folder=_FOLDER)))
-        return Gathered(
-            replace(host, stacks=tuple(each.main_stack(None) for each in ranks.values())),
-            whereabouts=replace(found, groups=tuple(map(_with_sources, found.groups))),
+        pids = range(max(ranks) + 1, max(ranks) + 1 + loaders[0].workers) if is_starved else ()
+        workers = [ProcessStacks(pid, [Thread(True, _DECODING)]) for pid in pids]
+        where = whereabouts_of(ranks, workers, dict.fromkeys(ranks, Traits(folder=_FOLDER)))
+        stacks = tuple(each.main_stack(None) for each in ranks.values())
+        return replace(
+            found,
+            host=found.host and replace(found.host, stacks=stacks),
+            whereabouts=replace(where, groups=tuple(map(_with_sources, where.groups))),
         )
 
 
 def _with_sources(group: Group) -> Group:
-    spots = (replace(each, source=_SOURCES[each.place.line or 0]) for each in group.spots)
+    spots = (replace(each, source=_SOURCES.get(each.place.line or 0)) for each in group.spots)
     return Group(group.name, tuple(spots))

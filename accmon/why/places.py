@@ -1,6 +1,7 @@
 """Where in the user's code a job's time goes: its processes in groups, and each group's lines."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -108,7 +109,8 @@ def _source_at(place: Place, traits: Traits) -> str | None:
         log.exception("reading a line of source", error)
         return None
     text = line.decode(errors="replace").strip()[:_LONGEST_SOURCE_LINE]
-    return secrets.hide(text).removesuffix(":")
+    # Only a string or a comment can hold a secret, and `token = sample(x)` must stay as it is.
+    return (secrets.hide(text) if re.search("['\"#]", text) else text).removesuffix(":")
 
 
 def _in_words(parting: Parting, traits: Mapping[int, Traits], shared: Traits) -> str:
