@@ -21,7 +21,7 @@ def main():
         with patch("time.time", lambda: MONDAY):
             if accmon(["report", "--demo", "--price", "€0.25", "--html", str(page)]):
                 raise SystemExit(1)
-        chromium(page, Path(folder, "profile"), f"--screenshot={target}", "--window-size=1130,1790")
+        chromium(page, Path(folder, "profile"), f"--screenshot={target}", "--window-size=1130,1712")
     print(target.name)
 
 

@@ -9,6 +9,7 @@ from accmon.output.once_hosts import host_lines
 from accmon.output.prometheus import Exporter
 from accmon.output.rows import RowTable, csv_lines
 from accmon.report.contents import UsageReport
+from accmon.report.data import as_csv, as_json
 from accmon.report.merge import HostRecord
 from accmon.report.text import as_text
 from accmon.sources.base import Source, Update
@@ -40,5 +41,5 @@ def every_output(snapshots):
         "metrics": generate_latest(exporter).decode(),
         "matrix": "\n".join(topology.matrix(linked)),
         "topo": encode(topology.as_json(last)),
-        "report": as_text(report, 100) + report.as_csv("jobs") + encode(report.as_json()),
+        "report": as_text(report, 100) + as_csv(report, "jobs") + encode(as_json(report)),
     }

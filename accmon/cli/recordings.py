@@ -32,6 +32,7 @@ from accmon.recording.opening import open_for_report, open_recording, scratch_re
 from accmon.recording.query import Recording
 from accmon.recording.recorder import Recorder
 from accmon.report.contents import UsageReport
+from accmon.report.data import as_csv, as_json
 from accmon.report.merge import combine, spans_of
 from accmon.report.price import parse_price
 from accmon.report.runs import accounts_in, with_runs
@@ -120,9 +121,9 @@ def report(options: Namespace) -> int:
 
         _write_page(options.html, as_html(contents, options.arguments))
     if options.json:
-        emit(encode(contents.as_json()) + "\n")
+        emit(encode(as_json(contents)) + "\n")
     elif options.csv:
-        emit(contents.as_csv(options.table or "jobs"), options.ascii, is_data=True)
+        emit(as_csv(contents, options.table or "jobs"), options.ascii, is_data=True)
     elif not options.html and (has_readings or contents.jobs):
         emit(as_text(contents, terminal_width(), wants_colour(options)), options.ascii)
     if has_readings:

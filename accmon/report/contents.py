@@ -1,48 +1,29 @@
-"""What each job and device did over a stretch of time, and its JSON and CSV."""
+"""What each job and device did over a stretch of time, as far as the filters want it."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from msgspec import Struct, field
-from msgspec.structs import asdict, replace
+from msgspec import field
+from msgspec.structs import replace
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.host_accounts import HostAccounts
-from accmon.accounts.job import JobAccount
 from accmon.accounts.periods import Period
-from accmon.accounts.totals import Total, totals_by
 from accmon.formatting.words import plural
 from accmon.model.events import Event
 from accmon.model.filters import Filters
 from accmon.model.outcome import Outcome, outcome_of
-from accmon.model.snapshot import SCHEMA, Job
-from accmon.model.times import epoch, instant
+from accmon.model.times import epoch
 from accmon.output.columns import JobRow
-from accmon.output.rows import csv_lines
 from accmon.output.wording import differences_of
 from accmon.report.holdings import Holding, Holdings, corrected, holdings_of
 from accmon.report.merge import HostRecord
-from accmon.report.names import TASK_KINDS, Owner, owner_of
+from accmon.report.names import Owner, owner_of
 from accmon.report.price import Price
 
 _NOTABLE_SECONDS, _NOTABLE_SHARE = 300, 0.05
-
-# Each CSV table begins with these, in this order. Any newer key follows them.
-_FIRST_COLUMNS = {
-    "jobs": "host id kind name project application user pid started state detail progress_percent "
-    "elapsed_seconds remaining_seconds exit_status assigned_devices devices verdict first_seen "
-    "last_seen first_used duration_seconds watched_seconds first_use_seconds "
-    "utilization_mean_percent utilization_peak_percent active_percent device_memory_peak_bytes "
-    "energy_joules throttled_seconds energy_estimated simulated device_seconds_held "
-    "device_seconds_busy temperature_peak_celsius findings cost",
-    "devices": "host id kind index name bus_id watched_seconds idle_seconds "
-    "utilization_mean_percent utilization_peak_percent memory_peak_bytes energy_joules "
-    "throttled_seconds events simulated temperature_peak_celsius cost",
-    "users": "name jobs jobs_used watched_seconds active_seconds energy_joules energy_estimated "
-    "simulated device_seconds_held device_seconds_busy cost",
-}
 
 
 class ReportedDevice(NamedTuple):
@@ -88,26 +69,6 @@ class ReportedJob(JobRow, frozen=True, kw_only=True):
         """The file of a run has no indices."""
         count = len(self.account.devices)
         return plural(count, "device") if count and not self.accounts.devices else self.places
-
-
-class DeviceSummary(Struct):
-    """A device in `report --json`, and a row of `--table devices`. The field names are public."""
-
-    host: str
-    id: str
-    kind: str
-    index: int
-    name: str
-    bus_id: str | None
-    watched_seconds: float | None
-    idle_seconds: float | None
-    utilization_mean_percent: float | None
-    utilization_peak_percent: float | None
-    memory_peak_bytes: int | None
-    energy_joules: float | None
-    throttled_seconds: float | None
-    events: int
-    temperature_peak_celsius: float | None
 
 
 class UsageReport:
@@ -172,87 +133,3 @@ class UsageReport:
         """Such as "user ml01, device 0-3". Empty where no filter is set."""
         named = zip(("device", "user", "pid", "vendor"), self.filters, strict=False)
         return ", ".join(f"{name} {','.join(map(str, each))}" for name, each in named if each)
-
-    def _totals(self) -> dict[str, list[Total]]:
-        accounts = [row.account for row in self.jobs]
-        tasks = [each for each in accounts if each.job.kind in TASK_KINDS]
-        return {"user": totals_by("user", accounts), "project": totals_by("project", tasks)}
-
-    def as_json(self) -> dict[str, object]:
-        totals, covered = self._totals(), bool(self.devices or self.jobs)
-        events = [event for each in self.machines for event in each.events]
-        return {
-            "schema": SCHEMA,
-            "simulated": self.simulated,
-            "since": instant(self.since) if covered else None,
-            "until": instant(self.until) if covered else None,
-            "jobs": list(map(self._job_object, self.jobs)),
-            "devices": list(map(self._device_object, self.devices)),
-            "users": list(map(self._total_object, totals["user"])),
-            "projects": list(map(self._total_object, totals["project"])),
-            "events": list(map(_event_object, sorted(events, key=attrgetter("time")))),
-        }
-
-    def as_csv(self, which: str) -> str:
-        # The header comes from a blank row, as a table may have no other.
-        if which == "jobs":
-            blank = JobRow(JobAccount(Job("", "process", ""), 0, 0), True, "", HostAccounts())
-            keys, *rows = (
-                self._job_object(row)
-                | {"findings": tuple(dict.fromkeys(each.kind for each in row.account.findings))}
-                for row in (blank, *self.jobs)
-            )
-        elif which == "users":
-            keys, *rows = map(self._total_object, (Total(None), *self._totals()["user"]))
-        else:
-            devices = ReportedDevice(DeviceAccount(), "", 0, HostAccounts()), *self.devices
-            keys, *rows = map(self._device_object, devices)
-        header = _FIRST_COLUMNS[which].split()
-        header += [key for key in keys if key not in (*header, "missing")]
-        rows = [row | {"simulated": self.simulated} for row in rows]
-        return csv_lines([header, *([row[key] for key in header] for row in rows)])
-
-    def _cost(self, joules: float | None) -> dict[str, object]:
-        return {"cost": self.price.cost(joules) if self.price else None}
-
-    def _job_object(self, row: JobRow) -> dict[str, object]:
-        summary: dict[str, object] = {"host": row.host or None, **row.account.summary()}
-        if row.current is False:
-            summary["state"] = "finished"
-        return summary | self._cost(row.account.joules)
-
-    def _device_object(self, row: ReportedDevice) -> dict[str, object]:
-        return _rounded(asdict(_device_summary(row))) | self._cost(row.account.joules)
-
-    def _total_object(self, total: Total) -> dict[str, object]:
-        return _rounded(asdict(total)) | self._cost(total.energy_joules)
-
-
-def _event_object(event: Event) -> dict[str, object]:
-    keys = "host", "device", "kind", "text", "job"
-    return {"time": instant(event.time)} | {key: getattr(event, key) for key in keys}
-
-
-def _rounded(values: dict[str, object]) -> dict[str, object]:
-    return {key: round(each, 2) if type(each) is float else each for key, each in values.items()}
-
-
-def _device_summary(row: ReportedDevice) -> DeviceSummary:
-    account = row.account
-    return DeviceSummary(
-        row.host,
-        account.id,
-        account.kind,
-        account.index,
-        account.name,
-        account.bus_id,
-        watched_seconds=account.watched_seconds,
-        idle_seconds=account.idle_seconds,
-        utilization_mean_percent=account.mean_percent,
-        utilization_peak_percent=account.peak_percent,
-        memory_peak_bytes=account.peak_memory_bytes,
-        energy_joules=account.joules,
-        throttled_seconds=account.throttled_seconds,
-        events=row.events,
-        temperature_peak_celsius=account.peak_celsius,
-    )

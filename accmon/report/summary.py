@@ -138,7 +138,7 @@ def summarize(report: UsageReport) -> Summary:
     ]
     devices = [device for each in hosts for device in each.capacity.devices]
     kinds = {each.account.kind for each in devices}
-    noun = clean(device_noun(kinds)) if len(kinds) <= 1 else "device"
+    noun = clean(device_noun(kinds)) if len(kinds) == 1 else "device"
     capacity = _capacity(devices) if devices and not report.filters.by_owner else None
     total = use_of(jobs)
     energies = [each.account.joules for each in (devices if capacity else jobs)]

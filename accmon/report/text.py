@@ -236,7 +236,8 @@ class _Sections:
             return _day_and_time(job.account.last_seen) if job.current is False else None
 
         title: Column[ReportedJob] = column("JOB", attrgetter("title"), units.text, style=style)
-        held, unused, *energy = self._use_columns(lambda job: uses[id(job)])
+        of_use: list[Column[ReportedJob]] = self._use_columns(lambda job: uses[id(job)])
+        held, unused, *energy = of_use
         columns: list[Column[ReportedJob]] = [
             title._replace(width=min(max(needed, 16), _SWEEP_CELLS), cut_middle=True),
             column(self._owner.split()[0], lambda job: str(job.owner), units.text, 8, spare=2),

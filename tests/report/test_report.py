@@ -124,6 +124,12 @@ def test_filters_and_csv(machine, long_recording):
     assert "only to --csv" in machine.accmon("report", long_recording, "--table", "users").stderr
 
 
+def test_newer_csv_columns_follow_those_of_earlier_releases(machine, lines):
+    header = machine.accmon("report", lines, "--csv").stdout.splitlines()[0].split(",")
+    assert (header.index("verdict"), header.index("cost")) == (17, 36)
+    assert {"limit", "exit_signal"} <= set(header[37:])
+
+
 def test_an_empty_stretch_says_what_the_file_covers(machine, long_recording):
     assert (
         "It covers 2026-05-13"

@@ -58,7 +58,7 @@ def test_a_run_keeps_its_figures(report):
 def test_the_text_tells_runs_apart_and_the_page_holds_no_argument(report):
     files = run_file(0, limit="input"), run_file(1, exit_status=1, devices=["GPU-2", "GPU-3"])
     text, page = report(*files), report(*files, words=["--html", "-"])
-    assert "Unused: 2.00 of the 8.00 GPU-hours" in text
+    assert "Unused: 2.00 of the 8.00 device-hours" in text
     assert "train.py --key 'private 1'" in text
     assert ("train.py #2" in page, "private" in page) == (True, False)
     assert "Most often it was waiting for its data." in page

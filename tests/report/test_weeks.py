@@ -15,6 +15,7 @@ from accmon.model.filters import Filters
 from accmon.recording import blobs
 from accmon.recording.opening import scratch_recording
 from accmon.report.contents import UsageReport
+from accmon.report.data import as_json
 from accmon.report.html import as_html
 from accmon.report.merge import combine, spans_of
 from accmon.report.price import Price
@@ -38,7 +39,7 @@ class Shown:
             records = combine(spans, *covered, print)
             self.report = UsageReport(records, covered, Filters(**filters), Price(0.25, "$"), asked)
             self.markup = as_html(self.report, False)
-        self.summary, self.json = summarize(self.report), self.report.as_json()
+        self.summary, self.json = summarize(self.report), as_json(self.report)
         self.text = " ".join(as_text(self.report, None).split())
         body = self.markup.partition("<body>")[2]
         self.page = " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
