@@ -40,7 +40,7 @@ def queue(options: Namespace) -> int:
     since = options.since
     if since is None and not options.json:
         since = max((each.ended or 0 for each in runs), default=0) - _LISTED_SECONDS
-    listed = [each for each in runs if each.ended is None or each.ended >= (since or 0)]
+    listed = [each for each in runs if each.may_have_lasted_until(since or 0)]
     if options.json:
         jobs = [asdict(each.job) | {"command": each.command} for each in listed]
         emit(encode({"schema": SCHEMA, "jobs": jobs}) + "\n")

@@ -70,13 +70,3 @@ def _idle_ids(
         if device.id not in given
         and not split_desktop(device, [row for row in rows if row.device == device.id], jobs)[1]
     ]
-
-
-def waiting_jobs(
-    claims: Claims,
-    processes: ProcessTracker,
-    devices: Sequence[Device],
-    rows: Sequence[Process],
-    jobs: Mapping[str, Job],
-) -> dict[str, Job]:
-    return WaitingJobs(claims, processes).read(devices, rows, jobs)

@@ -16,16 +16,18 @@ from accmon.formatting.words import named
 from accmon.model import secrets
 from accmon.model.device import Device
 from accmon.model.job_report import JobReport
+from accmon.model.outcome import outcome_of
 from accmon.model.snapshot import Job
-from accmon.model.times import instant
+from accmon.model.times import epoch, instant
 from accmon.system import remembered
 from accmon.system.claims import ClaimOwner, Claims, Share
-from accmon.system.job_ids import opaque_key, tree_id
+from accmon.system.job_ids import tree_id
 from accmon.system.run_arguments import run_arguments
-from accmon.system.waiters import UNSEEN_NAME, Waiter, name_of_run, read_waiters
+from accmon.system.waiters import Waiter, name_of_run, read_waiters, unseen_claim
 
 _DRIVER_SECONDS = 5.0
-_UNSEEN = "its command has left processes running, is in another container, or is hidden"
+# A run whose end nobody saw is listed as if it might have taken this long.
+_LONGEST_UNSEEN_SECONDS = 7 * 86_400
 _NO_FIGURES = {each.name: None for each in fields(JobReport) if each.required} | {
     "watched_seconds": 0.0,
     "energy_estimated": False,
@@ -38,8 +40,17 @@ class ListedRun(Struct, frozen=True):
     command: str | None
     # What it has or waits for, such as "GPU 0-1" or "2 GPUs".
     devices: str = DASH
-    # Seconds since 1970.
+    # Seconds since 1970. None also where its end was not seen.
     ended: float | None = None
+
+    @property
+    def started(self) -> float:
+        return epoch(self.job.started or self.job.first_seen)
+
+    def may_have_lasted_until(self, moment: float) -> bool:
+        if self.job.state != "finished":
+            return True
+        return (self.ended or self.started + _LONGEST_UNSEEN_SECONDS) >= moment
 
 
 def list_runs(warn: Callable[[str], None]) -> list[ListedRun]:
@@ -59,11 +70,13 @@ def list_runs(warn: Callable[[str], None]) -> list[ListedRun]:
         own = []
     claimed, finished = {each.job.id for each in running}, []
     for run in own:
+        listed = ListedRun(run.job, run.command)
         if run.job.state == "finished":
-            finished.append(ListedRun(run.job, run.command, ended=run.ended))
+            is_seen = outcome_of(run.job).kind != "unknown"
+            finished.append(replace(listed, ended=run.ended if is_seen else None))
         elif run.job.id not in claimed:
-            age = time.time() - (run.ended - run.job.duration_seconds)
-            running.append(ListedRun(replace(run.job, duration_seconds=round(age, 2)), run.command))
+            age = round(time.time() - listed.started, 2)
+            running.append(replace(listed, job=replace(run.job, duration_seconds=age)))
     running.sort(key=lambda each: -each.job.duration_seconds)
     return [*running, *waiting, *finished]
 
@@ -108,8 +121,7 @@ class _Lister:
             job = Job(tree_id(owner.pid, owner.start_ticks), "process", name)
             runner, began = system.stat(process.parent), process.started_after_boot
         else:
-            id = f"process:claim-{opaque_key(owner.pid, owner.start_ticks)}"
-            job = Job(id, "process", UNSEEN_NAME, detail=_UNSEEN)
+            job = unseen_claim(owner)
             # Only Linux has claims that cannot be seen, and it counts hundredths from the boot.
             process, runner, began = None, None, owner.start_ticks / 100
         job = replace(job, assigned_devices=tuple(ids), started=instant(self._boot_time + began))

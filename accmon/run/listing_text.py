@@ -19,14 +19,15 @@ from accmon.system.job_names import job_name
 
 _OUTCOME_STYLES = {"succeeded": GOOD, "failed": BAD, "killed": BAD}
 _UNUSED = {"never_opened": "it never opened a GPU", "idle": "it opened a GPU, but did no work"}
+# Within this time a weekday names one day.
 _WEEK_SECONDS = 6 * 86_400
 
 
 def as_lines(runs: Sequence[ListedRun], earlier: int, width: int | None) -> list[Line]:
     """`earlier` is how many finished runs have been left out."""
     differing = _differing_arguments(runs)
-    live = [each for each in runs if each.ended is None]
-    finished = [each for each in runs if each.ended is not None]
+    live = [each for each in runs if each.job.state != "finished"]
+    finished = [each for each in runs if each.job.state == "finished"]
     found = _live(live, differing, width) if live else [span("No run is waiting or running.")]
     if finished:
         found += [EMPTY, *_finished(finished, differing, width)]
@@ -59,25 +60,23 @@ def _place(run: ListedRun) -> str:
 def _finished(
     runs: Sequence[ListedRun], differing: Mapping[str, str], width: int | None
 ) -> list[Line]:
-    def started(run: ListedRun) -> float:
-        return (run.ended or 0) - run.job.duration_seconds
-
-    age = time.time() - min(map(started, runs))
+    age = time.time() - min(each.started for each in runs)
     is_today = local(time.time() - age, "%j %Y") == local(time.time(), "%j %Y")
     clock = "%H:%M:%S" if is_today else "%a %H:%M" if age < _WEEK_SECONDS else "%b %d %H:%M"
     columns = [
         _text("OUTCOME", lambda run: outcome_of(run.job).words)._replace(
             style=lambda run: _OUTCOME_STYLES.get(outcome_of(run.job).kind, PLAIN)
         ),
-        _text("STARTED", lambda run: local(started(run), clock), spare=1),
-        _text("ENDED", lambda run: local(run.ended or 0, clock), spare=2),
-        column("TIME", attrgetter("job.duration_seconds"), units.duration, spare=3),
+        _text("STARTED", lambda run: local(run.started, clock), spare=1),
+        _text("ENDED", lambda run: local(run.ended, clock) if run.ended else None, spare=2),
+        column("TIME", lambda run: run.ended and run.job.duration_seconds, units.duration, spare=3),
         column("UTIL", attrgetter("job.utilization_mean_percent"), units.percent),
         column("PEAK MEM", attrgetter("job.device_memory_peak_bytes"), units.size),
         *_name_columns(runs, differing),
     ]
     header, *rows = table_lines(columns, runs, width)
-    found = [span(f"Your finished runs: {_tally(runs)}", BOLD), header]
+    title = f"Your finished runs: {_tally(runs)}"
+    found = [*lines.wrapped(title, width or len(title), BOLD), header]
     for run, row in zip(runs, rows, strict=True):
         found.append(row)
         if note := _note_on(run):
@@ -105,8 +104,8 @@ def _name_columns(
     def arguments(run: ListedRun) -> str:
         return differing.get(run.command or "", "")
 
-    name = _text("NAME", attrgetter("job.name"), 12)
-    return [name, _text("ARGUMENTS", arguments, 12)] if any(map(arguments, runs)) else [name]
+    name = _text("NAME", attrgetter("job.name"), 16)
+    return [name, _text("ARGUMENTS", arguments, 24)] if any(map(arguments, runs)) else [name]
 
 
 def _differing_arguments(runs: Sequence[ListedRun]) -> dict[str, str]:

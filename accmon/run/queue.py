@@ -163,7 +163,7 @@ def _as_owner(pid: int, depth: int) -> ClaimOwner:
 def new_ticket() -> tuple[int, list[int]]:
     """Lower for a process that started earlier, however long each then takes to get this far.
 
-    Also gives the pids of the runs that our parent began before us, and that are still starting.
+    Also gives the pids of the runs that began just before us, and are still starting.
     """
     pid, now = os.getpid(), system.uptime()
     own = system.stat(pid)
@@ -174,13 +174,14 @@ def new_ticket() -> tuple[int, list[int]]:
         each
         for each in map(system.stat, near)
         if each
-        and each.parent == own.parent
+        and (each.parent == own.parent or each.name == own.name)
         and now - each.started_after_boot < _LONGEST_START_SECONDS
         and each.start_ticks <= own.start_ticks
     ]
     ticket = claims.ticket_of(pid, own.started_after_boot)
     # A loop starts several within one tick of the clock, and a ticket has only a pid's last bits.
-    if any(claims.ticket_of(each.pid, each.started_after_boot) > ticket for each in earlier):
+    siblings = (each for each in earlier if each.parent == own.parent)
+    if any(claims.ticket_of(each.pid, each.started_after_boot) > ticket for each in siblings):
         ticket += claims.TICKETS_A_TICK
     return ticket, [each.pid for each in earlier if is_starting(each.pid) and _will_wait(each.pid)]
 

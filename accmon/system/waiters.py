@@ -11,13 +11,13 @@ from accmon.formatting.text import shorten
 from accmon.formatting.words import ordinal, plural
 from accmon.model.snapshot import Job
 from accmon.model.times import instant
-from accmon.system.claims import ARRIVING, Claims, WaitingRun, seconds_of
+from accmon.system.claims import ARRIVING, ClaimOwner, Claims, WaitingRun, seconds_of
 from accmon.system.job_ids import opaque_key
 from accmon.system.job_names import job_name
 from accmon.system.run_arguments import run_arguments
 
 # The name of a run whose command line cannot be read from here.
-UNSEEN_NAME = "accmon run"
+_UNSEEN_NAME = "accmon run"
 _LONGEST_NAME = 256
 _MOST_USERS_NAMED = 3
 
@@ -59,7 +59,7 @@ class Waiter(Struct, frozen=True):
         return Job(
             f"process:waiting-{opaque_key(self.ticket, self.depth)}",
             "process",
-            UNSEEN_NAME,
+            _UNSEEN_NAME,
             started=instant(boot_time + self.since_boot),
             state="waiting",
             detail=detail,
@@ -118,3 +118,10 @@ def name_of_run(arguments: Sequence[str]) -> str | None:
     """From those of an `accmon run`, with their secrets hidden."""
     run = run_arguments(arguments)
     return shorten(run.name or job_name(run.command), _LONGEST_NAME) if run else None
+
+
+def unseen_claim(owner: ClaimOwner) -> Job:
+    """The job of a claim whose command cannot be found."""
+    id = f"process:claim-{opaque_key(owner.pid, owner.start_ticks)}"
+    detail = "its command has left processes running, is in another container, or is hidden"
+    return Job(id, "process", _UNSEEN_NAME, detail=detail, missing={"verdict": "gone"})
