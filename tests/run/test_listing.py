@@ -71,4 +71,5 @@ def test_a_waiter_keeps_a_gpu_but_is_in_no_figure():
     (job,) = json.loads(outputs["report"].splitlines()[-1])["jobs"]
     assert (job["state"], job["verdict"]) == ("waiting", "unknown")
     assert not job["device_seconds_held"]
-    assert [line for line in outputs["metrics"].splitlines() if "patient" in line] == []
+    (series,) = (line for line in outputs["metrics"].splitlines() if "patient" in line)
+    assert series.startswith("accmon_job_queue_position{") and series.endswith(" 1.0")
