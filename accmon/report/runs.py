@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -21,7 +22,6 @@ from accmon.system.job_names import job_name
 # Such a file does not say where it ran.
 NO_HOST = ""
 _BETWEEN_REPORTS = re.compile(r"[\s\ufeff]*")
-_WORD = re.compile(r"(?:'[^']*'?|[^\s'])+")
 _LARGEST_FIGURE = 1e18
 
 
@@ -68,9 +68,9 @@ def _account(report: JobReport) -> JobAccount:
     mean, held = report.utilization_mean_percent, report.device_seconds_held or 0.0
     measured = 0.0 if mean is None else report.watched_seconds or LONE_SAMPLE_SECONDS
     seconds = Seconds(held, report.device_seconds_busy)
-    # Unless it was given one, its name is its command line, which may be cut short in a quote.
+    # Unless it was given one, its name is its command line.
     command = None if job.name == job.application else without_secrets(job.name)
-    name = job_name(_WORD.findall(command)) if command else job.name
+    name = job_name(_words(command)) if command else job.name
     return JobAccount(
         replace(job, name=name, findings=(), limit=None),
         epoch(report.first_seen),
@@ -97,3 +97,11 @@ def _account(report: JobReport) -> JobAccount:
         command=command,
         limit_milliseconds={report.limit: 1} if report.limit else None,
     )
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError:
+        # A long one is cut short, perhaps within a quote.
+        return command.partition("'")[0].split()

@@ -65,6 +65,13 @@ def test_the_text_tells_runs_apart_and_the_page_holds_no_argument(report):
 
 
 @pytest.mark.parametrize(
+    "command", ["sh -c 'curl https://a.example/private'", "sh -c 'curl https://a.example/private…"]
+)
+def test_nothing_in_a_quoted_argument_names_a_run_on_the_page(report, command):
+    assert "private" not in report(run_file(name=command), words=["--html", "-"])
+
+
+@pytest.mark.parametrize(
     "saved",
     [
         lambda texts: ["".join(texts)],
