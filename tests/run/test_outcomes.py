@@ -152,6 +152,21 @@ def test_a_signal_is_told_from_a_status_that_looks_like_one(machine, driver):
     ]
 
 
+def test_a_job_does_not_end_before_its_run_has_given_the_status(machine, driver):
+    snapshots = machine.stream()
+    run, pid = train(machine)
+    driver.run(0, (pid, GIB, 80))
+    snapshots.until(lambda each: each["jobs"])
+    run.send_signal(signal.SIGSTOP)
+    os.kill(pid, signal.SIGKILL)
+    driver.run(0)
+    snapshots.until(lambda each: not each["processes"])
+    assert [job["state"] for _ in range(3) for job in snapshots.next()["jobs"]] == ["running"] * 3
+    run.send_signal(signal.SIGCONT)
+    (job,) = snapshots.until(lambda each: each["jobs"][0]["state"] != "running")["jobs"]
+    assert (job["name"], job["exit_status"], job["exit_signal"]) == ("train.py", 137, "SIGKILL")
+
+
 def test_a_run_whose_accmon_is_killed_too_has_no_outcome(machine, driver):
     driver.start_log()
     events = watch(machine, "--on", "job_started,job_ended")

@@ -124,7 +124,7 @@ def test_signals_still_pass_when_the_helpers_are_killed(machine):
     [
         "trap '' HUP INT USR1; ulimit -Sn 77 -c 0; umask 027; exec 7</dev/null 9>&2 <&- 2>&-",
         "set -- nice -n 3 env --block-signal=TERM,RTMIN --ignore-signal=CHLD -i "
-        "LANG=C $'A=\\xff\\n' PATH=/bin \"HOME=$HOME\" \"$@\"",
+        'LANG=C $\'A=\\xff\\n\' PATH=/bin "HOME=$HOME" "$@"',
     ],
 )
 def test_the_command_inherits_what_the_caller_set(machine, setting):

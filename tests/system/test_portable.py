@@ -165,7 +165,7 @@ def test_run_claims_a_gpu_follows_its_command_and_gives_its_status(machine, driv
     driver.use_wddm(0, [], (int(pid), 80))
     machine.snapshot()
     _, summary = run.communicate(b"\n")
-    assert run.returncode == 3 and b"used the GPU, exit 3" in summary
+    assert run.returncode == 3 and b"failed (exit 3), used the GPU" in summary
     assert json.loads(report.read_text())["devices"] == [uuid(0)]
     assert "cannot run" in machine.accmon("run", "--", "no-such-program", status=127).stderr
 
