@@ -253,7 +253,7 @@ def test_findings_come_from_a_recorder_that_is_running(machine, driver, ago, is_
     assert row.split() == ["findings", "idle" if is_shown else "none"]
     # As on the near side of ssh, where nothing has watched for long.
     (job,) = HostAccounts().add(decode(json.dumps(machine.snapshot()))).jobs
-    assert ([each.kind for each in job.findings], job.missing) == told[1:]
+    assert ([each.kind for each in job.findings], job.missing.get("findings")) == told[1:]
 
 
 def test_srun_without_a_pty_is_told_how_to_get_the_live_view(machine):
