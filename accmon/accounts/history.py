@@ -74,7 +74,8 @@ class History:
         if count > window // TIERS[tier][0]:
             # No column has more than one cell, so there is nothing to sum up.
             pick = itemgetter(*edges[:-1])
-            return Columns(bytes(pick(means)), bytes(pick(peaks)))
+            picked = bytes(pick(means))
+            return Columns(picked, picked if peaks == means else bytes(pick(peaks)))
         spans = _spans(edges)
         return Columns(_summaries(_mean, means, spans), _summaries(_peak, peaks, spans))
 
@@ -174,13 +175,17 @@ class _Series:
 
     def put_seconds(self, first: int, cells: bytes) -> None:
         seconds, step = self._seconds, TIERS[1][0]
-        if first // step != (seconds.first + len(seconds.cells)) // step:
+        end = seconds.first + len(seconds.cells)
+        if first // step != end // step:
             self.summarise_newest()
             seconds.put(first, cells)
         elif first // step != (first + len(cells)) // step:
             seconds.put(first, cells)
-        else:
+        elif first == end:
             # Summaries take ten times as long as this, and each process has two graphs.
+            # The next of them drops the oldest cells.
+            seconds.cells += cells
+        else:
             seconds.write(first, cells)
 
     def summarise_newest(self) -> None:
@@ -190,7 +195,9 @@ class _Series:
     def get(self, tier: int, first: int, end: int) -> Columns:
         if tier:
             self.summarise_newest()
-        return Columns(self.means[tier].get(first, end), self.peaks[tier].get(first, end))
+            return Columns(self.means[tier].get(first, end), self.peaks[tier].get(first, end))
+        cells = self._seconds.get(first, end)
+        return Columns(cells, cells)
 
 
 def _newer(old: int, new: int) -> int:
