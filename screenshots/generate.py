@@ -6,15 +6,23 @@ Needs rsvg-convert, ImageMagick and the DejaVu Sans Mono font. Run `make screens
 import asyncio
 import os
 import subprocess
+import sys
 import tempfile
 import time
+from contextlib import closing
 from html import escape
 from pathlib import Path
+
+from rich.console import Console
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
 
 from accmon.demo.machines import MACHINES
 from accmon.demo.simulation import snapshot_at
 from accmon.formatting.units import BLOCKS
 from accmon.sources.demo import DemoSource
+from tests.terminal import Terminal
 from tests.tui.view import view_of
 
 MOMENT = 1778688713.0
@@ -29,13 +37,17 @@ SHOTS = {
     "small": ("server", (80, 24), (), DARK),
     "compact": ("server", (100, 30), (), DARK),
     "workstation-light": ("workstation", (100, 30), (), LIGHT),
-    "job": ("server", (110, 36), ("down", "J"), DARK),
-    "jobs": ("server", (150, 21), ("2",), DARK),
+    "job": ("server", (110, 40), ("down", "J"), DARK),
+    "jobs": ("server", (150, 22), ("2",), DARK),
     "volunteer": ("volunteer", (132, 15), ("2",), DARK),
     "tpu": ("tpu", (120, 28), (), DARK),
     "hosts": ("lab", (130, 26), (), DARK),
     "doctor": ("server", (100, 18), ("3",), DARK),
 }
+
+# The simulated jobs that `why` is asked about: one waits for its data, and one is nearly empty.
+WHY_PIDS = "85244", "86795"
+WHY_WIDTH = 100
 
 # The moving picture: its terminal, and each scene's keys and then how many seconds it shows.
 FILM_SIZE = 120, 40
@@ -111,6 +123,19 @@ async def capture(machine, size, keys):
         return view.strips
 
 
+def why_strips():
+    """What the installed command prints on a terminal, each after a prompt."""
+    text = ""
+    for pid in WHY_PIDS:
+        command = [Path(sys.executable).with_name("accmon"), "why", "--demo", pid]
+        with closing(Terminal(command, os.environ, (WHY_WIDTH, 24), emulate=False)) as terminal:
+            assert terminal.exit_status() == 0, terminal.received
+            printed = terminal.received.decode().replace("\r", "")
+        text += f"\x1b[2m$\x1b[0m accmon why --demo {pid}\n{printed}\n"
+    console, rows = Console(), Text.from_ansi(text.rstrip()).split(allow_blank=True)
+    return [list(Segment.apply_style(row.render(console), Style(bold=False))) for row in rows]
+
+
 async def film_frames():
     second, (machine,) = 0, MACHINES["server"]
     async with view_of(DemoSource("server", 3600, lambda: MOMENT), FILM_SIZE) as view:
@@ -156,6 +181,10 @@ def main():
         target = Path(__file__).with_name(f"{name}.png")
         write_png(target, svg)
         print(target.name)
+    strips = why_strips()
+    svg = as_svg(strips, (WHY_WIDTH, len(strips)), theme_of(DARK))
+    write_png(Path(__file__).with_name("why.png"), svg)
+    print("why.png")
     asyncio.run(write_film(Path(__file__).with_name("live.gif")))
     print("live.gif")
 
