@@ -37,7 +37,7 @@ _FIRST_ANSWER_SECONDS = 30.0
 # Those who came just before us are given this long to take their devices and leave the queue.
 _EARLY_SECONDS = 2.0
 # And this long to get their first readings, which takes seconds when a loop starts many at once.
-_ARRIVAL_SECONDS = 60.0
+_ARRIVAL_SECONDS, _QUIET_SECONDS = 60.0, 15.0
 # No device is chosen on readings that are older.
 _FRESH_SECONDS = 3.0
 # A waiter that has no turn looks this often, where a GPU that is lost or mended would matter.
@@ -197,6 +197,9 @@ class _Chooser:
             # Our place is not known until the earlier ones have theirs.
             if not (is_soon or gives_way) or time.monotonic() >= self._deadline:
                 self._go_on_waiting(pool, claimed, queued)
+            elif gives_way and not self._told and time.monotonic() > self._began + _QUIET_SECONDS:
+                self._told = "waiting for an earlier run, which is slow to start"
+                self._tell(self._told)
             # Reading the drivers is what costs, and is of use only where it is our turn.
             has_turn = pool.if_enough([each for each in unclaimed if each.id not in queued])
             seconds = self._poll_seconds(pool, is_early or bool(chosen)) * _RANDOM.uniform(0.5, 1)

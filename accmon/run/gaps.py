@@ -40,4 +40,9 @@ class Gaps:
                 if jobs or device.hidden_processes:
                     self._jobs[id] = jobs or {None}
                     self._left_at.pop(id, None)
-        return {id for id in self._jobs if now - self._left_at.get(id, now) < _LONGEST_GAP_SECONDS}
+        self._jobs = {
+            id: jobs
+            for id, jobs in self._jobs.items()
+            if now - self._left_at.get(id, now) < _LONGEST_GAP_SECONDS
+        }
+        return set(self._jobs)

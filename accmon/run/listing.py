@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cache
 
-from msgspec import Struct
+from msgspec import Struct, convert
 from msgspec.structs import asdict, fields, replace
 
 from accmon import system
@@ -150,4 +150,4 @@ class _Lister:
                 command = " ".join(run.command)
         now = instant(self._now)
         times = {"first_seen": now, "last_seen": now, "duration_seconds": round(max(seconds, 0), 2)}
-        return ListedRun(JobReport(**_NO_FIGURES | asdict(job) | times), command, devices)
+        return ListedRun(convert(_NO_FIGURES | asdict(job) | times, JobReport), command, devices)

@@ -85,7 +85,7 @@ def _finished(
 
 
 def _tally(runs: Sequence[ListedRun]) -> str:
-    counts = Counter(outcome_of(each.job).kind for each in runs)
+    counts = Counter[str](outcome_of(each.job).kind for each in runs)
     kinds = ("failed", "killed", "cancelled", "succeeded", "unknown")
     words = (f"{counts[kind]} {kind}" for kind in kinds if counts[kind])
     return ", ".join(words).replace("unknown", "with no known status")
