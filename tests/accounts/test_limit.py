@@ -93,6 +93,7 @@ def diagnosed(*devices, host=None, server=None, **more):
         ([card(25, 8, 5, **at_clock(210))], "unknown", False),
         ([HELD_BACK], "unknown", False),
         ([card(0, 48)], "idle", False),
+        ([RESTING] * 3, "unknown", False),
         ([gpu(0, None)], "unknown", False),
         ([gpu(0, 100, runtime_state="hung")], "waiting", False),
     ],

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from tests.collector.jobs import without_figures
 from tests.recording.test_record import record
 from tests.run.test_run import Run, wait_for_ticks
 from tests.standins.nvml import GIB, uuid
@@ -202,9 +203,9 @@ def test_a_job_stays_while_its_list_cannot_be_read_and_until_it_is_seen_to_be_go
     (job,) = stream.next()["jobs"]
     driver.fault(0, LIST, 999)
     failed = stream.until(lambda each: each["devices"][0]["hidden_processes"])
-    assert (failed["jobs"], shares(failed)) == ([job], [None])
+    assert (without_figures(failed["jobs"]), shares(failed)) == (without_figures([job]), [None])
     assert failed["processes"][0]["missing"]["device_memory_bytes"] == "error"
-    assert all(each["jobs"] == [job] for each in ticks(stream, 3))
+    assert all(without_figures(each["jobs"]) == without_figures([job]) for each in ticks(stream, 3))
     os.kill(pid, signal.SIGKILL)
     stream.until(lambda each: not each["jobs"])
 

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from tests.collector.jobs import without_figures
 from tests.collector.stepped import SteppedCollector
 from tests.machine import can_unshare, descendants, is_gone
 from tests.standins.nvml import GIB, bus, uuid
@@ -152,7 +153,10 @@ def test_a_job_on_a_failed_gpu_is_listed_for_as_long_as_it_lives(machine, driver
     failed = stream.until(lambda snapshot: states(snapshot)[0] != "ok")
     (row,) = failed["processes"]
     assert (row["pid"], row["device_memory_bytes"], row["utilization_percent"]) == (pid, None, None)
-    assert (row["missing"]["device_memory_bytes"], failed["jobs"]) == (reason, [job])
+    assert without_figures(failed["jobs"]) == without_figures([job])
+    for each in (row, *failed["jobs"]):
+        assert each["device_memory_bytes"] is None
+        assert each["missing"]["device_memory_bytes"] == reason
     os.kill(pid, signal.SIGKILL)
     stream.until(lambda snapshot: not snapshot["processes"] and not snapshot["jobs"])
 

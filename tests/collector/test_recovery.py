@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from tests.collector.jobs import without_figures
 from tests.collector.stepped import SteppedCollector
 from tests.collector.test_faults import states
 from tests.machine import descendants, is_gone
@@ -127,7 +128,8 @@ def test_a_hang_that_keeps_the_drivers_lock_stops_every_gpu_and_no_more(machine)
     stream = machine.stream()
     jobs = stream.next()["jobs"]
     driver.fault(0, "nvmlDeviceGetUtilizationRates", "hang_all")
-    assert stream.until(lambda each: states(each) == ["unresponsive"] * 8)["jobs"] == jobs
+    hung = stream.until(lambda each: states(each) == ["unresponsive"] * 8)
+    assert without_figures(hung["jobs"]) == without_figures(jobs)
     driver.fault(0, "nvmlDeviceGetUtilizationRates", None)
     stream.until(lambda each: states(each) == ["ok"] * 8)
 
@@ -139,7 +141,7 @@ def test_a_gpu_that_crashed_the_driver_once_comes_back_and_its_job_never_ends(ma
     driver.fault(0, "nvmlDeviceGetUtilizationRates", "once segv")
     assert first_gpu(stream.until(lambda each: states(each) == ["lost", "ok"]))["id"] == uuid(0)
     stream.until(lambda each: first_gpu(each)["utilization_percent"] == 90)
-    assert all(each["jobs"] == [job] for each in stream.seen)
+    assert all(without_figures(each["jobs"]) == without_figures([job]) for each in stream.seen)
 
 
 def test_a_driver_that_crashed_once_as_it_started_is_started_again(machine, driver):

@@ -236,6 +236,9 @@ def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
     ask = None if not host or host.main_threads else f"accmon why {use.job.pid or min(use.pids)}"
     if len(resting) == len(use.devices) and host:
         summary = f"doing nothing on {names(resting)}"
+        if len(use.pids) > 1 and not host.stacks:
+            doubt = "its ranks rest, or wait for each other; its stacks would show which"
+            return Diagnosis("unknown", f"{summary}: {doubt}", ask)
         if (use.cpu_percent or 0) >= 50:
             return Diagnosis("idle", f"{summary}, while it is busy on the CPU", ask)
         return Diagnosis("idle", summary, "ending it, if it is not waiting for something")
