@@ -17,6 +17,7 @@ from accmon.why.places import Whereabouts
 from accmon.why.sampler import NoStacks
 
 _OFF_DEVICES = Diagnosis("unknown", "not seen on any device")
+_QUEUED = Diagnosis("unknown", "not started yet, as it waits for a device", "accmon queue")
 _TOO_FEW_READINGS = Diagnosis("unknown", "its devices were read too few times to tell")
 
 
@@ -52,7 +53,9 @@ def answer_for(
     """`snapshot` is the last that `accounts` have had."""
     rows = rows_of(job, snapshot)
     diagnosis = accounts.diagnose(job.id, gathered.host, gathered.server, seconds)
-    diagnosis = diagnosis or (_TOO_FEW_READINGS if rows else _OFF_DEVICES)
+    if diagnosis is None:
+        is_queued = job.state == "waiting"
+        diagnosis = _TOO_FEW_READINGS if rows else _QUEUED if is_queued else _OFF_DEVICES
     missing = {key: reason for key, reason in job.missing.items() if key != "limit"}
     if gathered.no_stacks:
         missing["places"] = gathered.no_stacks.reason

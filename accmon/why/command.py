@@ -26,6 +26,7 @@ from accmon.system.tasks import Failed, Task
 if sys.platform == "linux" and system.IS_LINUX:
     from accmon.run import supervisor
     from accmon.run.ancestor import Ancestor
+    from accmon.system.linux.scheduling import ptrace_scope
 else:
     from accmon.run import portable as supervisor  # type: ignore[no-redef, unused-ignore]
 
@@ -58,7 +59,7 @@ def launch(
     """Exits with the command's status. `at_end` may write to stdout, after the command has."""
     started, kept = time.time(), (1,) if at_end else ()
     below: tuple[Runner, int] | None = None
-    if sys.platform == "linux" and system.IS_LINUX:
+    if sys.platform == "linux" and system.IS_LINUX and ptrace_scope() == 1:
         ancestor = Ancestor()
         command = supervisor.Supervisor(words, {}, None, kept, ancestor)
         below = (ancestor, ancestor.parent_pid) if ancestor.pid else None

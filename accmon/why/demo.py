@@ -52,7 +52,7 @@ class SimulatedProbe:
         threads = tuple(ThreadUse(row.pid, min(row.cpu_percent or 0, 100), 0, 0) for row in rows)
         found = Gathered(
             HostReadings(threads, throttled_percent=0, allowed_cores=16, free_cores=12),
-            ServerReadings(412, 3, 0, 18) if self._job.server else None,
+            ServerReadings(412, 0, 0, 4) if self._job.server else None,
         )
         if not self._with_stacks:
             return found

@@ -17,6 +17,8 @@ _MOST_PLACES = 20
 _MOST_ODD_GROUPS = 3
 _MOST_SOURCE_BYTES = 4 << 20
 _LONGEST_SOURCE_LINE = 1000
+# A process's start is known only to about this.
+_START_SECONDS = 0.05
 
 
 class Place(Struct, frozen=True):
@@ -102,7 +104,8 @@ def _source_at(place: Place, traits: Traits) -> str | None:
     if not (place.line and traits.started and os.path.isfile(path)):
         return None
     try:
-        if os.path.getmtime(path) > traits.started:
+        # rsync and tar give a new file an old mtime.
+        if max(os.path.getmtime(path), os.path.getctime(path)) > traits.started + _START_SECONDS:
             return None
         line = b"".join(read_bytes(path, _MOST_SOURCE_BYTES).splitlines()[place.line - 1 :][:1])
     except OSError as error:

@@ -13,13 +13,15 @@ from accmon.why import sampler
 from accmon.why.answer import Gathered
 from accmon.why.places import Whereabouts, whereabouts_of
 from accmon.why.processes import ProcessTree, Traits, traits_of
-from accmon.why.sampler import NoStacks, Runner, Sampler, Sibling
+from accmon.why.sampler import NoStacks, Runner, Sampler
 from accmon.why.stacks import ProcessStacks
 
 if sys.platform == "linux" and system.IS_LINUX:
     from accmon.why.cpu import CpuMeter
 
 _SOURCE_SECONDS = 0.5
+# Besides the ranks. A loader's workers all do the same.
+_OTHERS_SAMPLED = 8
 _SERVER_SECONDS = 1.2
 _OUT_OF_SIGHT = NoStacks("gone", "its processes are hidden from here. Run this where it runs")
 
@@ -35,10 +37,16 @@ class Probe:
         self._on_devices = {pid for pid in pids if pid}
         self._roots = tree.roots_of(self._on_devices, job.pid)
         self.family = tree.family(self._roots)
-        self._launched = [pid for pid in self.family if tree.parent_of(pid) in self._roots]
+        self._has_rows, launchers = bool(rows), set(self._roots) - self._on_devices
+        # Those that may be ranks, although they are on no device.
+        self._launched = [
+            pid for pid in self.family if not rows or tree.parent_of(pid) in launchers
+        ]
         self._traits = Task("reading a job's processes", self._read_traits)
         self._traits.start()
         self._sampler: Sampler | None = None
+        self._sampled: set[int] = set()
+        self._room = 0
         self._meter = None
         if sys.platform == "linux" and system.IS_LINUX:
             self._meter = CpuMeter(self.family, self._on_devices)
@@ -51,24 +59,40 @@ class Probe:
             self._server.start()
 
     def _read_traits(self) -> dict[int, Traits]:
-        """Of those that are or may be ranks."""
         return {pid: traits_of(pid) for pid in {*self._on_devices, *self._launched}}
 
     def sample_stacks(self, seconds: float, below: tuple[Runner, int] | None) -> None:
-        """`below` is what is to run py-spy, and on which pid. By default it is a child of ours."""
-        self._sampler = Sampler()
-        if not all(map(sampler.refusal, self._on_devices)):
-            roots = [below] if below else [(Sibling(), pid) for pid in self._roots]
-            self._sampler.start(roots, seconds, len(self.family))
+        """`below` is an ancestor that is to run py-spy, and a pid that has the job below it."""
+        if below:
+            self._sampler = Sampler(seconds, len(self.family))
+            self._sampler.add(below[1], below[0])
+            return
+        launchers = set(self._roots) - self._on_devices
+        self._sampled, self._room = launchers, len(self._on_devices) + _OTHERS_SAMPLED
+        self._room += min(len(set(self._launched) - self._on_devices), _OTHERS_SAMPLED)
+        self._sampler = Sampler(seconds, min(len(self.family), self._room))
+        self._sample_more(self._sampler)
+
+    def _sample_more(self, stacks: Sampler) -> None:
+        """The ranks first, and then the workers. A loader may start new ones at each epoch."""
+        workers = self._meter.named_as_workers() if self._meter else set()
+        order = self._on_devices, self._launched, workers, self.family
+        for pid in (pid for pids in order for pid in pids):
+            if self._room and pid not in self._sampled:
+                self._sampled.add(pid)
+                if not sampler.refusal(pid):
+                    self._room -= 1
+                    stacks.add(pid)
 
     def poll(self) -> None:
         self.family = self._tree.family(self._roots)
         if self._meter:
             self._meter.poll(self.family)
+        if self._sampler and self._room:
+            self._sample_more(self._sampler)
 
     def stop(self) -> None:
         """Apart from `gathered`, so that the waits for several jobs overlap."""
-        self.poll()
         if self._meter:
             self._meter.stop()
         if self._sampler:
@@ -95,7 +119,8 @@ class Probe:
             stacks=tuple(each.main_stack(traits[pid].rank) for pid, each in of_ranks.items()),
             has_mixed_precision=any(mixed) if mixed else None,
         )
-        of_workers = [stacks[pid] for pid in sorted(workers) if pid in stacks]
+        # One that is at no line belongs to a loader that is not in use.
+        of_workers = [each for pid, each in stacks.items() if pid in workers and each.lines]
         found = Gathered(
             host,
             whereabouts=_in_time(of_ranks, of_workers, traits),
@@ -114,9 +139,13 @@ class Probe:
 
     def _ranks(self, traits: Mapping[int, Traits]) -> set[int]:
         """Those on a device, and the ranks that were launched beside them and have opened none."""
-        below = set(self._tree.family(self._on_devices))
-        beside = (pid for pid, each in traits.items() if each.rank is not None and pid not in below)
-        return {*self._on_devices, *beside}
+        launched = {pid: traits[pid] for pid in self._launched if pid in traits}
+        ranked = {pid for pid, each in launched.items() if each.rank is not None}
+        if self._has_rows:
+            return self._on_devices | ranked
+        # It may be a launcher, or a script around the program.
+        pythons = [pid for pid, each in launched.items() if each.is_python]
+        return ranked or set(pythons[:1]) or self._on_devices
 
     def _why_lacking(
         self, unread: Collection[int], traits: Mapping[int, Traits]

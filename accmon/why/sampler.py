@@ -26,10 +26,12 @@ from accmon.why.stacks import Frame, Thread
 _SAMPLES_OF_A_PROCESS = 100
 _FASTEST_HERTZ = 25
 _MOST_SAMPLES_A_SECOND = 300
+_STARTING_SECONDS = 1.0
 # For it to write its file. On Windows it cannot be interrupted, and stops when it has counted
 # enough of its randomly spaced ticks.
 _WRITING_SECONDS = 5.0 if sys.platform == "win32" else 1.0
-_THREAD_TITLE = re.compile(r'Process ([0-9]+) Thread (\S+)(?: "(.*)")?', re.S)
+_OPTIONS = "record --nonblocking --idle --threads --full-filenames --format=speedscope"
+_THREAD_TITLE = re.compile(r'(?:Process ([0-9]+) )?Thread (\S+)(?: "(.*)")?', re.S)
 
 
 class NoStacks(NamedTuple):
@@ -40,14 +42,14 @@ class NoStacks(NamedTuple):
 
 
 class Runner(Protocol):
-    """What runs py-spy: a `Sibling`, or the `Ancestor` of a command that we have started."""
+    """What runs py-spy: a child of ours, or the `Ancestor` of a command that we have started."""
 
     def become(self, words: Sequence[str]) -> None: ...
     def send_signal(self, number: int) -> None: ...
     def ends_within(self, seconds: float) -> bool: ...
 
 
-class Sibling:
+class _Child:
     def become(self, words: Sequence[str]) -> None:
         self._program = Program(words, {}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
@@ -76,57 +78,73 @@ class _Speedscope(Struct):
 
 
 class Sampler:
-    """One py-spy for each root and all below it. Call `close` in any case."""
+    """Call `close` in any case."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float, processes: int) -> None:
+        """For a window that begins now, and about that many processes."""
         self.problem: NoStacks | None = None
-        self._runs: list[tuple[Runner, str]] = []
+        self._started_at, self._seconds = time.monotonic(), seconds
+        most = min(_FASTEST_HERTZ, _MOST_SAMPLES_A_SECOND / max(processes, 1))
+        self._hertz = math.ceil(min(_SAMPLES_OF_A_PROCESS / seconds, most))
+        self._runs: dict[int, Runner] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
-    def start(self, roots: Sequence[tuple[Runner, int]], seconds: float, processes: int) -> None:
+    def add(self, pid: int, ancestor: Runner | None = None) -> None:
+        """That process, or with an `ancestor` all below it.
+
+        To follow children, py-spy lists the host's processes ten times a second. Where there are
+        400, that costs as much as sampling eight.
+        """
         if not (program := _py_spy()):
             self.problem = NoStacks("unsupported", "py-spy is not installed: pip install py-spy")
             return
-        most = min(_FASTEST_HERTZ, _MOST_SAMPLES_A_SECOND / max(processes, 1))
-        hertz = math.ceil(min(_SAMPLES_OF_A_PROCESS / seconds, most))
-        duration = math.ceil(seconds if sys.platform == "win32" else 2 * seconds + 5)
-        options = "--nonblocking --idle --subprocesses --threads --full-filenames -f speedscope"
-        words = [program, "record", *options.split(), f"--rate={hertz}", f"--duration={duration}"]
+        left = max(self._started_at + self._seconds - time.monotonic(), 1)
+        duration = math.ceil(left if sys.platform == "win32" else 2 * left + 5)
+        words = [program, *_OPTIONS.split(), f"--rate={self._hertz}", f"--duration={duration}"]
+        if ancestor:
+            words.append("--subprocesses")
+        runner = ancestor or _Child()
         try:
-            # Only we may enter it. The file holds command lines.
-            self._folder = tempfile.TemporaryDirectory(prefix="accmon-", ignore_cleanup_errors=True)
-            for runner, pid in roots:
-                path = os.path.join(self._folder.name, f"{pid}.json")
-                runner.become([*words, f"--pid={pid}", f"--output={path}"])
-                self._runs.append((runner, path))
+            runner.become([*words, f"--pid={pid}", f"--output={self._file_of(pid)}"])
         except OSError as error:
             log.exception("starting py-spy", error)
             self.problem = NoStacks("error", f"py-spy cannot be started: {error.strerror}")
+        else:
+            self._runs[pid] = runner
+
+    def _file_of(self, pid: int) -> str:
+        """It may hold command lines, so its folder is ours alone. Raises OSError."""
+        self._folder = self._folder or tempfile.TemporaryDirectory(
+            prefix="accmon-", ignore_cleanup_errors=True
+        )
+        return os.path.join(self._folder.name, f"{pid}.json")
 
     def stop(self) -> None:
         """It writes what it has on SIGINT alone."""
         self._stopped_at = time.monotonic()
+        if self._runs and self._stopped_at - self._started_at < _STARTING_SECONDS:
+            self.problem = NoStacks("pending", "it was watched too briefly")
         if sys.platform != "win32":
-            for runner, _ in self._runs:
+            for runner in self._runs.values():
                 runner.send_signal(signal.SIGINT)
 
     def threads(self) -> dict[int, list[Thread]]:
         """After `stop`, by pid. py-spy leaves out, in silence, a process that it cannot read."""
         found: dict[int, list[Thread]] = {}
-        for runner, path in self._runs:
+        for pid, runner in self._runs.items():
             if not runner.ends_within(self._stopped_at + _WRITING_SECONDS - time.monotonic()):
                 self.problem = NoStacks("timeout", "py-spy did not answer in time")
-            elif os.path.exists(path):
+            elif os.path.exists(path := self._file_of(pid)):
                 try:
                     with open(path, "rb") as file:
-                        found |= parse(file.read())
+                        found |= parse(file.read(), pid)
                 except (OSError, ValueError) as error:
                     log.exception("reading py-spy's file", error)
                     self.problem = NoStacks("error", "py-spy's file cannot be read")
         return found
 
     def close(self) -> None:
-        for runner, _ in self._runs:
+        for runner in self._runs.values():
             # In an `Ancestor`, most signals are blocked.
             runner.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
             runner.ends_within(0.1)
@@ -134,8 +152,8 @@ class Sampler:
             self._folder.cleanup()
 
 
-def parse(data: bytes) -> dict[int, list[Thread]]:
-    """Raises ValueError."""
+def parse(data: bytes, pid: int) -> dict[int, list[Thread]]:
+    """`pid` is the one that py-spy was given. Raises ValueError."""
     file = msgspec.json.decode(data.decode(errors="replace"), type=_Speedscope)
     # Those without a file stand for the process and the thread.
     frames = {index: frame for index, frame in enumerate(file.shared.frames) if frame.file}
@@ -145,8 +163,9 @@ def parse(data: bytes) -> dict[int, list[Thread]]:
             samples = Counter[tuple[Frame, ...]]()
             for indices, count in Counter(profile.samples).items():
                 samples[tuple(frames[each] for each in indices if each in frames)] += count
-            is_main = title[3] == "MainThread" or title[1] == title[2]
-            found.setdefault(int(title[1]), []).append(Thread(is_main, samples))
+            process = int(title[1] or pid)
+            is_main = title[3] == "MainThread" or title[2] == str(process)
+            found.setdefault(process, []).append(Thread(is_main, samples))
     return found
 
 
@@ -166,20 +185,19 @@ def refusal(pid: int) -> NoStacks | None:
 
     if scheduling.may_read_memory(pid):
         return None
-    scope = scheduling.ptrace_scope()
+    scope, user = scheduling.ptrace_scope(), system.own_user_id()
+    as_root = f"run {_with_sudo(pid)}" if user else "give the container --cap-add SYS_PTRACE"
     if scope >= 3:
         text = f"this kernel lets nobody read a process (ptrace_scope={scope})"
-    elif system.own_user_id() == 0:
-        text = "root may not read it here. A container needs --cap-add SYS_PTRACE"
-    elif system.user_id(pid) != system.own_user_id():
-        text = f"it is another user's. Its owner can run this, or: {_with_sudo(pid)}"
+    elif system.user_id(pid) != user:
+        text = f"it is another user's. Ask its owner, or {as_root}"
     elif scope == 1:
         text = (
             "this kernel lets only its parents read a process (ptrace_scope=1). "
-            f"Start it with `accmon why -- COMMAND`, or run: {_with_sudo(pid)}"
+            f"Start it with `accmon why -- COMMAND`, or {as_root}"
         )
     else:
-        text = f"only root may read it here: {_with_sudo(pid)}"
+        text = f"the kernel does not let this user read it. To get them, {as_root}"
     return NoStacks("denied", text)
 
 
@@ -190,7 +208,7 @@ def why_unread(pid: int, traits: Traits) -> NoStacks:
     if system.stat(pid) is None:
         return NoStacks("gone", "it has ended")
     if system.IS_MACOS and system.own_user_id() != 0:
-        return NoStacks("denied", f"macOS lets only root read a process: {_with_sudo(pid)}")
+        return NoStacks("denied", f"macOS lets only root read a process: run {_with_sudo(pid)}")
     text = "py-spy cannot read it, as with a free-threaded or very new Python. Upgrade py-spy"
     return NoStacks("unsupported", text)
 

@@ -73,7 +73,9 @@ class Stored(Dataset):
 def train(dataset, products=1, **options):
     device, loader = Device(), DataLoader(dataset, 8, **options)
     while True:
-        for _ in loader:  # here: busy_worker spawned_worker short_epochs slow_storage one_core quota
+        for (
+            _
+        ) in loader:  # here: busy_worker spawned_worker short_epochs slow_storage one_core quota
             device.work(products)
 
 

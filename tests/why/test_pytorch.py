@@ -126,6 +126,7 @@ def test_no_program_is_named_wrongly(machine, tally, name):
 
 def test_every_rank_of_a_command_is_read(machine):
     driver = machine.gpus(3)
+    machine.write("/proc/sys/kernel/yama/ptrace_scope", "1\n")
     process = machine.start("why", "--json", "--", *command_for("stuck_rank"))
     ranks = [int(process.stdout.readline().split()[0]) for _ in range(3)]
     for index, pid in enumerate(ranks):

@@ -1,4 +1,4 @@
-"""What sampled stacks show, in-process. Paths and names are as py-spy gave them for PyTorch 2.13."""
+"""What sampled stacks show, in-process. Paths and names are as py-spy gives them for PyTorch."""
 
 import json
 import os
@@ -156,12 +156,17 @@ def test_another_thread_is_shown_only_where_the_main_one_waits_for_it():
     for under, count in ((WAIT,), 2), ((), 1), ((NEXT, WAIT), 1):
         main = Thread(True, Counter({(own("serve.py", 30), *under): 10}))
         found = where([ProcessStacks(1, [other, main])])
-        assert found == ["100%  serve.py:30  main", "in another thread, 100%  serve.py:7  work"][:count]
+        assert (
+            found
+            == ["100%  serve.py:30  main", "in another thread, 100%  serve.py:7  work"][:count]
+        )
 
 
 def test_a_line_of_source_is_outside_text_and_only_shown_while_it_is_true(tmp_path):
     script = tmp_path / "a\x1b[2J.py"
-    script.write_bytes(b"token = f(x)\x0c\n    for x in get('\x1b]0;\xff', token='hf_" + b"aB3" * 12 + b"'):\n")
+    script.write_bytes(
+        b"token = f(x)\x0c\n    for x in get('\x1b]0;\xff', token='hf_" + b"aB3" * 12 + b"'):\n"
+    )
     os.mkfifo(tmp_path / "pipe.py")
 
     def line(name=script.name, started=time.time() + 9, number=2):  # noqa: B008
@@ -189,7 +194,8 @@ def speedscope(*profiles):
 
 def test_the_main_thread_is_known_by_its_id_or_by_its_name():
     titles = '7 Thread 7 ""', '7 Thread 8 "a\n"b"', '9 Thread 0x7F3A "MainThread"', "11 Thread 1"
-    found = parse(speedscope(*((f"Process {each}", [[0, 1], [0, 1]]) for each in titles)))
+    found = parse(speedscope(*((f"Process {each}", [[0, 1], [0, 1]]) for each in titles)), 1)
+    assert parse(speedscope(('Thread 5 ""', [[1]])), 5)[5][0].is_main
     mains = {pid: [each.is_main for each in threads] for pid, threads in found.items()}
     assert mains == {7: [True, False], 9: [True], 11: [False]}
     assert ProcessStacks(11, found[11]).lines == {Frame("f", "a", 3): 2}
@@ -198,9 +204,9 @@ def test_the_main_thread_is_known_by_its_id_or_by_its_name():
 @given(st.lists(st.lists(st.integers(-2, 3))), st.integers(0, 400), st.binary(max_size=3))
 def test_any_file_is_read_or_refused(samples, cut, junk):
     whole = speedscope(("Process 7 Thread 7", samples))
-    for pid, threads in parse(whole).items():
+    for pid, threads in parse(whole, 7).items():
         assert ProcessStacks(pid, threads).samples.total() == len(samples)
     try:
-        parse(whole[:cut] + junk + whole[cut + 1 :])
+        parse(whole[:cut] + junk + whole[cut + 1 :], 7)
     except ValueError as error:
         assert str(error)

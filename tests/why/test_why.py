@@ -9,6 +9,8 @@ import sys
 import psutil
 import pytest
 
+from accmon import system
+from accmon.why import sampler
 from tests.machine import ACCMON, descendants, is_gone
 from tests.run import test_run_invisible as invisible
 from tests.run.test_run import after
@@ -64,11 +66,16 @@ def project(machine):
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-        os.utime(path, (0, 0))
     (temporary := machine.directory / "tmp").mkdir()
     machine.env |= {"PYTHONPATH": str(packages), "TMPDIR": str(temporary)}
     yield folder
     assert os.listdir(temporary) == []
+
+
+@pytest.fixture
+def yama(machine):
+    """accmon acts as under ptrace_scope=1, whatever this kernel does."""
+    machine.write("/proc/sys/kernel/yama/ptrace_scope", "1\n")
 
 
 def start(machine, project, script):
@@ -126,7 +133,6 @@ def test_a_rank_that_has_opened_no_device_is_found_beside_the_others(machine, dr
 def test_without_stacks_it_answers_from_the_rest(machine, driver, project):
     pid = training(machine, driver, project)
     (worker,) = psutil.Process(pid).children()
-    machine.write("/proc/sys/kernel/yama/ptrace_scope", "1\n")
     refused = "from accmon.system.linux import scheduling as s; s.may_read_memory = lambda _: 0"
     (job,) = machine.json("why", worker.pid, *BRIEFLY, before=after(refused))["jobs"]
     assert (job["pid"], job["places"], job["missing"]["places"]) == (pid, [], "denied")
@@ -134,24 +140,48 @@ def test_without_stacks_it_answers_from_the_rest(machine, driver, project):
 
 
 def test_a_process_on_no_device_has_its_lines_shown(machine, driver, project):
-    pid = int(start(machine, project, "train.py").stdout.readline())
-    text = machine.accmon("why", pid, *BRIEFLY).stdout
-    assert f"(pid {pid}): not seen on any device.\n  Where  100%  train.py:7" in text
+    """As for ranks that hang before they open one."""
+    ranks_of(launcher := start(machine, project, "launch.py"))
+    text = machine.accmon("why", launcher.pid, *BRIEFLY).stdout
+    assert f"(pid {launcher.pid}): not seen on any device.\n  Where  {ODD_RANK}\n" in text
+
+
+@pytest.mark.parametrize(
+    ("scope", "ours", "its", "words"),
+    [
+        (1, 1000, 1000, "`accmon why -- COMMAND`, or run sudo"),
+        (1, 0, 0, "`accmon why -- COMMAND`, or give the container --cap-add SYS_PTRACE"),
+        (1, 1000, 1001, "another user's"),
+        (2, 1000, 1000, "To get them, run sudo"),
+        (3, 0, 0, "lets nobody"),
+    ],
+)
+def test_a_refusal_says_what_would_work(monkeypatch, scope, ours, its, words):
+    from accmon.system.linux import scheduling
+
+    assert sampler.refusal(os.getpid()) is None
+    monkeypatch.setattr(scheduling, "may_read_memory", lambda _: False)
+    monkeypatch.setattr(scheduling, "ptrace_scope", lambda: scope)
+    monkeypatch.setattr(system, "own_user_id", lambda: ours)
+    monkeypatch.setattr(system, "user_id", lambda _: its)
+    assert words in sampler.refusal(42).text
 
 
 @pytest.mark.parametrize("ended", ["job", "accmon"])
 def test_a_window_that_is_cut_short_says_so_and_leaves_nothing(machine, driver, project, ended):
     pid = training(machine, driver, project)
     process = machine.start("why", "--for", "10m")
-    (sampler,) = wait_for(lambda: samplers(process))
+    running = wait_for(lambda: samplers(process))
     if ended == "job":
         driver.run(0)
     else:
         process.send_signal(signal.SIGINT)
     text = process.communicate(timeout=PATIENCE)[0].decode()
-    note, status = ("it ended, or let go", 0) if ended == "job" else ("it was watched for only", 130)
+    note, status = (
+        ("it ended, or let go", 0) if ended == "job" else ("it was watched for only", 130)
+    )
     assert f"  Note   {note}" in text and process.returncode == status
-    assert is_gone(sampler.pid) and not is_gone(pid)
+    assert all(is_gone(each.pid) for each in running) and not is_gone(pid)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +211,7 @@ def test_the_demo_has_a_healthy_job_and_a_starved_one(machine):
 # A command
 
 
-def test_py_spy_is_every_ranks_ancestor_and_the_command_runs_on(machine, driver, project):
+def test_py_spy_is_every_ranks_ancestor_and_the_command_runs_on(machine, driver, project, yama):
     """That is what ptrace_scope=1 asks for, and it can be seen on a kernel without Yama too."""
     words = "why", *BRIEFLY, "--json", "--", sys.executable, "-S", "launch.py"
     process = machine.start(*words, cwd=project, stdin=subprocess.PIPE)
@@ -190,12 +220,12 @@ def test_py_spy_is_every_ranks_ancestor_and_the_command_runs_on(machine, driver,
     parent = launcher.ppid()
     for device, rank in enumerate((0, 2)):
         driver.run(device, (ranks[rank], GIB, 100))
-    (sampler,) = wait_for(lambda: samplers(process))
-    assert all(sampler in psutil.Process(pid).parents() for pid in ranks.values())
+    (reader,) = wait_for(lambda: samplers(process))
+    assert all(reader in psutil.Process(pid).parents() for pid in ranks.values())
     while ODD_RANK not in (line := process.stderr.readline().decode()):
         assert line, "accmon ended"
     # A command may have asked to be killed when its parent ends.
-    assert is_gone(sampler.pid) and launcher.ppid() == parent
+    assert is_gone(reader.pid) and launcher.ppid() == parent
     process.stdin.write(b"7\n")
     process.stdin.flush()
     assert process.wait(PATIENCE) == 7
@@ -204,7 +234,17 @@ def test_py_spy_is_every_ranks_ancestor_and_the_command_runs_on(machine, driver,
 
 def test_a_command_that_ends_while_it_is_watched_gives_its_status(machine, driver, project):
     script = "echo $$; read line; kill -KILL $$"
-    process = machine.start("why", "--for", "10m", "--", "sh", "-c", script, stdin=subprocess.PIPE, before=after("import accmon.why.command as c; c._WARM_UP_SECONDS = 0"))
+    process = machine.start(
+        "why",
+        "--for",
+        "10m",
+        "--",
+        "sh",
+        "-c",
+        script,
+        stdin=subprocess.PIPE,
+        before=after("import accmon.why.command as c; c._WARM_UP_SECONDS = 0"),
+    )
     driver.run(0, (int(process.stdout.readline()), GIB, 50))
     wait_for(lambda: samplers(process))
     output, errors = process.communicate(b"\n", PATIENCE)
@@ -224,11 +264,11 @@ def test_a_command_that_ends_while_it_is_watched_gives_its_status(machine, drive
     ],
     ids=["signals", "descriptors", "stops", "terminal", "job-control", "signals-once"],
 )
-def test_the_command_is_harmed_no_more_than_by_run(machine, driver, test):
+def test_the_command_is_harmed_no_more_than_by_run(machine, driver, yama, test):
     test(machine, (ACCMON, "why", "--"))
 
 
-def test_the_command_outlives_our_helpers(machine):
+def test_the_command_outlives_our_helpers(machine, yama):
     listener = invisible.Listener(machine, (ACCMON, "why", "--"))
     for each in descendants(listener.process.pid, lambda each: each.pid != listener.pid):
         each.kill()
@@ -239,7 +279,7 @@ def test_the_command_outlives_our_helpers(machine):
 
 
 @pytest.mark.parametrize("hardship", ["ulimit -n 9", "ulimit -n 15", "exec 2>/dev/full"])
-def test_no_hardship_of_accmons_changes_the_status(machine, driver, hardship):
+def test_no_hardship_of_accmons_changes_the_status(machine, driver, yama, hardship):
     before = ["bash", "-c", f'{hardship}; exec "$@"', "bash"]
     words = "why", "--", "sh", "-c", "echo ran; exit 7"
     assert machine.accmon(*words, before=before, status=7).stdout == "ran\n"
