@@ -1,11 +1,13 @@
 """The command line of `make hardware` and of the packed kit."""
 
 import argparse
+import atexit
 import os
 import platform
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -134,6 +136,9 @@ def _prepare_environment() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["ACCMON_BOINC_PORT"] = "0"
     os.environ["ACCMON_CONFIG"] = os.devnull
+    # `accmon run` remembers each run, and these are none of the user's.
+    os.environ["XDG_STATE_HOME"] = state = tempfile.mkdtemp(prefix="accmon-checks-")
+    atexit.register(shutil.rmtree, state, ignore_errors=True)
     # Otherwise the driver keeps the compiled kernel in the user's home folder.
     os.environ["CUDA_CACHE_DISABLE"] = "1"
 

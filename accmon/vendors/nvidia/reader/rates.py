@@ -9,8 +9,14 @@ import pynvml as nvml
 from accmon.model.metrics import Missing
 from accmon.system.tasks import HUNG_SECONDS, Failed, Task
 from accmon.vendors.nvidia.reader.library import DriverError, Handle
-from accmon.vendors.nvidia.reader.probes import SOMETIMES, TICK
-from accmon.vendors.nvidia.reader.schedule import ALL_LINKS, Field, FieldValues, Probe
+from accmon.vendors.nvidia.reader.probes import OFTEN, SOMETIMES, TICK
+from accmon.vendors.nvidia.reader.schedule import (
+    ALL_LINKS,
+    EARLY_SECONDS,
+    Field,
+    FieldValues,
+    Probe,
+)
 
 _NVLINK_FIELDS = (
     Field(nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, ALL_LINKS),
@@ -22,9 +28,8 @@ _PCIE_FIELDS = (
 )
 _PENDING = Missing("pending")
 # A GPU that is busy, with its memory at rest, may be copying or may hang. Only its traffic tells,
-# so that is then sampled about every second.
+# so that is then sampled more often. On every tick would pass the limit on driver calls.
 _BUSY_PERCENT, _RESTING_MEMORY_PERCENT = 20, 20
-_SUSPECT_SECONDS = 0.9
 
 # Bytes a second, in and out.
 Rates = tuple[int | Missing, ...]
@@ -83,14 +88,14 @@ class PcieTraffic:
         load, traffic = readings["utilization_percent"], readings["memory_bandwidth_percent"]
         is_busy = isinstance(load, int) and load >= _BUSY_PERCENT
         is_suspect = is_busy and isinstance(traffic, int) and traffic < _RESTING_MEMORY_PERCENT
-        self._period = _SUSPECT_SECONDS if is_suspect else SOMETIMES
+        self._period = OFTEN if is_suspect else SOMETIMES
         if has_other_source:
             self._needs_samples, self._sampled = False, _PENDING
 
     @property
     def wants_sample(self) -> bool:
         """Asks the owner to run `sampler`, which it does for all GPUs in turn."""
-        is_due = time.monotonic() - self.sampler.started_at >= self._period
+        is_due = time.monotonic() - self.sampler.started_at >= self._period - EARLY_SECONDS
         return self._needs_samples and is_due and not self.sampler.in_flight
 
     def read(self, handle: Handle, fields: FieldValues) -> Rates | Missing:

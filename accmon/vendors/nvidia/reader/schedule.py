@@ -20,7 +20,7 @@ from accmon.vendors.nvidia import codes
 from accmon.vendors.nvidia.reader.library import DriverError, Handle, Value, attempt, symbol
 
 # So that a period of 5 s is every fifth tick and not every sixth.
-_EARLY_SECONDS = 0.1
+EARLY_SECONDS = 0.1
 ALL_LINKS = 0xFFFFFFFF
 # nvmlFieldValue_t without its two times: id, scope, the value's type, return code and value.
 # pynvml's own class for it reads each member in Python, which was a twentieth of a tick.
@@ -118,7 +118,7 @@ class Schedule:
             problem = Missing("error")
         else:
             entry.retry.succeeded()
-            entry.due_at = now + entry.probe.period - _EARLY_SECONDS
+            entry.due_at = now + entry.probe.period - EARLY_SECONDS
             return result
         entry.retry.failed(problem)
         entry.due_at = entry.retry.retry_at
