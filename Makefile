@@ -59,8 +59,8 @@ screenshots: $(VENV)/dev.stamp
 	$(BIN)/python -m screenshots.report
 
 docs: $(VENV)/dev.stamp
-	$(BIN)/python -m tests.reference > docs/fields.md
 	$(BIN)/python -m tests.test_public
+	$(BIN)/python -m tests.reference
 
 wheels: $(VENV)/run.stamp
 	$(BIN)/python -m pip download --quiet --dest build/wheels --only-binary :all: \
