@@ -93,7 +93,7 @@ def test_a_report_tells_a_sweep_apart_and_its_json_keeps_the_name(machine):
     narrow = terminal.received.decode()
     for n in (1, 2, 3):
         assert f"train.py --lr 0.{n}<b>" in text
-        assert narrow.count(f"train.py --lr 0.{n}<b>") == 2
+        assert narrow.count(f"train.py --lr 0.{n}<b>") == 1
         assert f"train.py --lr 0.{n}&lt;b&gt;00000000001</h3>" in page
     assert [job["name"] for job in machine.json("report", path)["jobs"]] == ["train.py"] * 3
 

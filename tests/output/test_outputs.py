@@ -78,6 +78,7 @@ def test_a_report_fits_the_terminal_that_it_is_printed_on(machine, driver):
     driver.run(0, (machine.sleeper("--config", "x" * 200), 31 * GIB, 93))
     lines = machine.directory / "lines"
     lines.write_text(machine.accmon("--json", "--count", 2, "--interval", 0.1).stdout)
+    machine.env["NO_COLOR"] = "1"
     terminal = machine.terminal("report", lines, size=(80, 50))
     assert terminal.exit_status() == 0
     text = terminal.received.decode()

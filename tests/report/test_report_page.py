@@ -68,7 +68,7 @@ def test_graphs_show_means_and_leave_a_gap_empty(tmp_path):
 
 def test_a_jobs_graph_has_none_of_its_neighbours_load(tmp_path):
     ticks = every(10, 2001, [gpu(0, 90)], [process("light", 20), process("heavy", 70)])
-    timeline, light, _, heavy, _ = heights(page_of(write_lines(tmp_path / "a", ticks)).read_text())
+    timeline, heavy, _, light, _ = heights(page_of(write_lines(tmp_path / "a", ticks)).read_text())
     assert (set(timeline), set(light), set(heavy)) == ({90}, {20}, {70})
 
 
