@@ -33,7 +33,7 @@ test-oldest: $(VENV)/dev.stamp
 	$(UV_INSTALL) --upgrade --resolution lowest-direct --editable .
 	env -u PYTHONDONTWRITEBYTECODE build/oldest/bin/pytest -n 3 $(QUICK) $(ARGS)
 
-# Not part of CI. docs/install.md says what it needs.
+# Not part of CI. docs/contributing.md says what it needs.
 test-windows: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.windows $(ARGS)
 

@@ -4,8 +4,12 @@ import re
 import shlex
 from itertools import takewhile
 
+import pytest
+
 from accmon.cli import parser
 from tests.machine import REPOSITORY
+from tests.reference.__main__ import PAGES as REFERENCES
+from tests.test_public import PROMISED
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
@@ -45,6 +49,18 @@ def test_every_page_that_the_code_names_exists():
     assert named and not [name for name in named if not (REPOSITORY / name).exists()]
 
 
+@pytest.mark.parametrize("path", REFERENCES, ids=lambda path: path.name)
+def test_the_references_are_current(path):
+    assert path.read_text() == REFERENCES[path].render(), "run `make docs`"
+
+
+def test_the_references_have_every_public_key_kind_and_check():
+    words = set(re.findall(r"`([\w.-]+)`", "".join(path.read_text() for path in REFERENCES)))
+    starts = "key ", "free key ", "finding key ", "event key ", "event kind ", "check "
+    names = [line.split()[-1] for line in PROMISED if line.startswith(starts)]
+    assert names and not {name.rpartition(".")[2] for name in names} - words
+
+
 def test_the_shell_examples_are_accepted():
     examples = [
         example
@@ -56,4 +72,4 @@ def test_the_shell_examples_are_accepted():
     assert len(examples) >= 30
     for example in examples:
         words = shlex.split(example, comments=True)
-        parser.parse(list(takewhile(lambda word: word not in ("|", ">"), words)))
+        parser.parse(list(takewhile(lambda word: word not in ("|", ">", "&"), words)))

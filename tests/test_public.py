@@ -133,6 +133,10 @@ def reports(machine):
     path = machine.directory / "run.json"
     machine.accmon("run", "--report", path, "--", "true")
     yield from keys(json.loads(path.read_text()), "key run ")
+    yield from keys(machine.json("queue"), "key queue ")
+    answers = keys(machine.json("why", "--demo", "--for", "2s"), "key why ")
+    # Which readings there are depends on the job.
+    yield from (name for name in answers if ".evidence." not in name)
 
 
 def events(machine):
@@ -213,7 +217,7 @@ SOURCES = {
     events: ("event ", "config "),
     findings: ("finding ",),
     command_line: ("command ", "option "),
-    reports: ("key report ", "column report-", "key run "),
+    reports: ("key report ", "column report-", "key run ", "key queue ", "key why "),
     readings: ("column snapshot", "key topo ", "key snapshot ", "key doctor ", "check ", "series "),
 }
 

@@ -1,4 +1,4 @@
-"""`make benchmark`, or `make benchmark ARGS="peers hosts"`. docs/performance.md has the method."""
+"""`make benchmark`, with parts in ARGS. docs/contributing.md has the figures and the method."""
 
 import argparse
 import platform

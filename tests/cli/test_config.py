@@ -17,7 +17,7 @@ from tests.machine import REPOSITORY
 from tests.snapshots import eventful, write_lines
 from tests.standins.webhook import WebhookServer
 
-EXAMPLE = re.search("```toml\n(.*?)```", (REPOSITORY / "docs/config.md").read_text(), re.S)[1]
+EXAMPLE = re.search("```toml\n(.*?)```", (REPOSITORY / "docs/watch.md").read_text(), re.S)[1]
 
 
 def configure(machine, content, folder=".config"):

@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from accmon.cli import parser
+from accmon.errors import UsageError
 from accmon.model.snapshot import status_snapshot
 from accmon.output.rows import RowTable, Template
 from tests.machine import REPOSITORY
@@ -125,9 +126,17 @@ def test_the_docs_examples_and_keys_are_accepted(machine):
         table = RowTable(options.table or "devices")
         table.require(options.fields, "--fields")
         assert options.format is None or Template(options.format, table).lines(SAMPLE) is not None
-    translated = re.findall(
-        r"^\| `[a-z_.]+`[^|]*\| ([^|]*) \|", page.partition("## From nvidia-smi")[2], re.M
-    )
-    keys = re.findall(r"`(\w+)`", " ".join(translated))
-    assert len(keys) > 20
-    RowTable("devices").require(keys, "the docs")
+
+
+@pytest.mark.parametrize(
+    ("typed", "key"),
+    [
+        ("memory.free", "memory_free_bytes"),
+        ("temperature.gpu", "temperature_celsius"),
+        ("pcie.link.gen.current", "pcie_generation"),
+        ("ecc.errors.uncorrected.volatile.total", "ecc_uncorrected_errors"),
+    ],
+)
+def test_nvidia_smis_name_for_a_field_leads_to_ours(typed, key):
+    with pytest.raises(UsageError, match=f"Did you mean {key}\\?"):
+        RowTable("devices").require([typed], "--fields")

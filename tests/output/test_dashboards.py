@@ -155,7 +155,7 @@ def test_every_query_gives_the_right_answer(ask):
     for board in BOARDS.values():
         series, label = re.findall(r"[(, ](\w+)", board["templating"]["list"][1]["query"])
         assert ask(f"label/{label}/values", **{"match[]": series}) == list("abcd")
-    page = (REPOSITORY / "docs" / "prometheus.md").read_text()
+    page = (REPOSITORY / "docs" / "hosts.md").read_text()
     examples = re.findall("^[^#].*", re.search("```promql\n(.*?)```", page, re.S)[1], re.M)
     assert [len(ask("query", query=each)["result"]) for each in examples] == [3, 3]
 

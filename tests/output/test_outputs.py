@@ -9,8 +9,6 @@ import subprocess
 import psutil
 import pytest
 
-from tests.machine import REPOSITORY
-from tests.reference import render
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import wait_for
 
@@ -167,7 +165,3 @@ def test_the_one_shot_path_imports_nothing_heavy(machine, driver):
         "asyncio",
     }
     assert not heavy & imported
-
-
-def test_the_field_reference_is_up_to_date():
-    assert (REPOSITORY / "docs" / "fields.md").read_text() == render(), "run `make docs`"

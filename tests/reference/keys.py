@@ -1,5 +1,8 @@
 """docs/keys.md."""
 
+# The page's own lines are as long as those of the other pages.
+# ruff: noqa: E501
+
 import re
 from collections import defaultdict
 

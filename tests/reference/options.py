@@ -1,5 +1,8 @@
 """docs/options.md."""
 
+# The page's own lines are as long as those of the other pages.
+# ruff: noqa: E501
+
 from argparse import SUPPRESS
 from collections import defaultdict
 

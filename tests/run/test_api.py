@@ -262,7 +262,7 @@ def test_a_bad_argument_is_named(function, arguments):
 
 
 def test_every_public_name_exists_and_is_documented():
-    page = (REPOSITORY / "docs" / "python.md").read_text()
+    page = (REPOSITORY / "docs" / "scripting.md").read_text()
     assert all(getattr(accmon, name) and name in page for name in accmon.__all__)
     assert os.path.exists(os.path.join(accmon.__path__[0], "py.typed"))
 
@@ -274,5 +274,5 @@ from unittest.mock import MagicMock
 sys.modules["mlflow"] = MagicMock()
 train_one_epoch = MagicMock()
 """
-    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.S)
+    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/scripting.md").read_text(), re.S)
     assert examples and "A100" in output_of(start(machine, stubs + "\n".join(examples)))

@@ -127,7 +127,7 @@ def start_linux_host(stack):
 def main():
     needed = ["wine", "wineserver", "micromamba", COMPILER, SSHD or "sshd"]
     if lacking := [name for name in needed if not shutil.which(name)]:
-        sys.exit(f"{', '.join(lacking)}: not installed. docs/install.md lists what this needs.")
+        sys.exit(f"{', '.join(lacking)}: not installed. docs/contributing.md lists what is needed.")
     with ExitStack() as stack:
         # It ends the programs of our own prefix, and no others.
         stack.callback(subprocess.run, ["wineserver", "--kill"], env=os.environ | VARIABLES)

@@ -1,4 +1,4 @@
-"""The rules that find what is wrong with a job. docs/jobs.md states them.
+"""The rules that find what is wrong with a job. docs/keys.md states them.
 
 To add one, add its kind to `FindingKind` in model/snapshot.py, and a function under `@_rule` here.
 """

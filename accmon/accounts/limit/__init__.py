@@ -1,4 +1,4 @@
-"""What limits a job. docs/jobs.md states the rule.
+"""What limits a job. docs/keys.md states the rule.
 
 readings.py   the costly readings that may be added, and the answer
 use.py        a job's last seconds or minutes, as means
