@@ -24,10 +24,10 @@ from accmon.run import signal_observer, survivors
 from accmon.system import linux
 from accmon.system.files import list_directory, read_bytes, read_text
 
+assert sys.platform == "linux"
+
 if TYPE_CHECKING:
     from accmon.run.ancestor import Ancestor
-
-assert sys.platform == "linux"
 
 _SI_QUEUE = -1
 # Every other signal may be a warning that KILL follows.

@@ -61,7 +61,7 @@ def answer_for(
         missing["places"] = gathered.no_stacks.reason
     pid = job.pid or min((row.pid for row in rows), default=None)
     devices = named(each for each in snapshot.devices if any(each.id == row.device for row in rows))
-    details = ", ".join(filter(None, (pid and f"pid {pid}", devices)))
+    details = ", ".join(filter(None, (f"pid {pid}" if pid else "", devices)))
     title = job_title_with_name(job) + (f" ({details})" if details else "")
     job = replace(job, limit=diagnosis.limit, missing=missing)
     return Answer(job, clean(title), diagnosis, gathered)

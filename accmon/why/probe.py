@@ -75,8 +75,7 @@ class Probe:
 
     def _sample_more(self, stacks: Sampler) -> None:
         """The ranks first, and then the workers. A loader may start new ones at each epoch."""
-        workers = self._meter.named_as_workers() if self._meter else set()
-        order = self._on_devices, self._launched, workers, self.family
+        order = self._on_devices, self._launched, self._workers({}), self.family
         for pid in (pid for pids in order for pid in pids):
             if self._room and pid not in self._sampled:
                 self._sampled.add(pid)
@@ -134,7 +133,7 @@ class Probe:
 
     def _workers(self, stacks: Mapping[int, ProcessStacks]) -> set[int]:
         """By their stacks, or by their names."""
-        named = self._meter.named_as_workers() if self._meter else set()
+        named = self._meter.named_as_workers() if self._meter else set[int]()
         return named | {pid for pid, each in stacks.items() if each.is_worker}
 
     def _ranks(self, traits: Mapping[int, Traits]) -> set[int]:

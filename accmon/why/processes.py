@@ -93,7 +93,7 @@ def traits_of(pid: int) -> Traits:
         rank=next((int(each) for each in ranks if re.fullmatch("[0-9]{1,9}", each)), None),
         folder=system.working_folder(pid),
         root="" if system.shares_namespace(pid, "mnt") else system.root_of(pid),
-        started=stat and time.time() - system.uptime() + stat.started_after_boot,
+        started=time.time() - system.uptime() + stat.started_after_boot if stat else None,
         is_python=any(map(_PYTHON.search, files)) if files else None,
         has_mixed_precision=any(map(_MIXED_PRECISION.search, files)) if files else None,
     )

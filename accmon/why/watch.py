@@ -35,6 +35,8 @@ class Watch:
         self._accounts = HostAccounts(with_profiles=False)
         self._answers: dict[str, Answer] = {}
         self._probes: dict[str, Probe | SimulatedProbe] = {}
+        # Why the devices are not being read just now.
+        self._trouble: str | None = None
         self._add(first)
 
     def answers(
@@ -86,7 +88,7 @@ class Watch:
 
     def _add(self, snapshot: Snapshot) -> None:
         self._latest = self._accounts.add(snapshot)
-        self._trouble: str | None = None
+        self._trouble = None
 
     def _finish(self, ids: Sequence[str], note: str | None) -> None:
         """`note` has a place for how long they were watched."""

@@ -177,6 +177,7 @@ STUCK = tuple(MainStack(7 + n, n, collective_percent=0 if n == 2 else 99) for n 
         (HELD_BACK, fed_by(6, 0, 0), "input", "mostly sleep"),
         (HELD_BACK, fed_by(22, 78, allowed_cores=1), "cpu", "more than its 1 core"),
         (HELD_BACK, fed_by(24, 76, throttled_percent=100), "cpu", "a higher CPU limit"),
+        (HELD_BACK, fed_by(24, 5, throttled_percent=100), "cpu", "a higher CPU limit"),
         (HELD_BACK, fed_by(99, 0, stacks=at(own_code=99)), "unknown", "do not show why"),
         (HELD_BACK, HostReadings(main_thread(9, 0, 85), write_bytes_per_second=0), "input", "disk"),
         (HELD_BACK, HostReadings(main_thread(9, 0, 85), write_bytes_per_second=1e8), "unknown", ""),

@@ -117,6 +117,7 @@ def test_no_program_is_named_wrongly(machine, tally, name):
         tally[stacks, outcome] += 1
         found[stacks] = job, outcome
         print(f"\n{name}, {stacks}: {outcome}: {job['limit']}: {job['summary']}; {job['advice']}")
+        print(f"    {job['evidence']}")
     job, outcome = found["with stacks"]
     assert outcome == ("right" if limit else "unknown"), job
     assert found["without"][1] != "wrong", found["without"]

@@ -107,7 +107,8 @@ def waits_for_data(use: JobUse, host: HostReadings) -> Diagnosis | None:
         return Diagnosis("input", in_words("input"), _advice_without_workers(host))
     if workers.disk_percent >= _LONG_WAIT_PERCENT:
         return _SLOW_STORAGE
-    if is_saturated and (_is_throttled(host) or workers.queue_percent >= _LONG_WAIT_PERCENT):
+    # Not every kernel counts all of a throttled thread's wait as one for a core.
+    if _is_throttled(host) or (is_saturated and workers.queue_percent >= _LONG_WAIT_PERCENT):
         summary = "waiting for its data, as its loader workers wait for cores"
         return Diagnosis("cpu", summary, f"{_more_cores(host)}; more workers would not help")
     if not is_saturated:

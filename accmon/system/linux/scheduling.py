@@ -90,11 +90,11 @@ def quota_of(cgroup: str) -> Quota | None:
     counts = _numbers(read_system(f"{cgroup}/cpu.stat"))
     if "nr_throttled" not in counts:
         return None
+    used = None
     if "usage_usec" in counts:
         used = counts["usage_usec"] / 1e6
-    else:
-        nanoseconds = read_system(f"{cgroup}/cpuacct.usage")
-        used = int(nanoseconds) / 1e9 if nanoseconds else None
+    elif nanoseconds := read_system(f"{cgroup}/cpuacct.usage"):
+        used = int(nanoseconds) / 1e9
     return Quota(int(match[1]) / int(match[2]), counts["nr_periods"], counts["nr_throttled"], used)
 
 
