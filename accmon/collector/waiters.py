@@ -27,13 +27,15 @@ class WaitingJobs:
         self, devices: Sequence[Device], rows: Sequence[Process], jobs: Mapping[str, Job]
     ) -> dict[str, Job]:
         """By id, the earliest first. Each is assigned the devices that stand idle for it."""
-        if not (devices and self._claims.is_anyone_waiting()):
+        if not (devices and self._claims.are_there_any()):
             return {}
         if time.monotonic() >= self._due or jobs.keys() != self._job_ids:
             waiters = read_waiters(self._claims, [each.id for each in devices])
             # One that waits within a claim is part of that claim's job.
             self._waiters = [each for each in waiters if not each.depth]
             self._due, self._job_ids = time.monotonic() + len(waiters) // _CROWD, set(jobs)
+        if not self._waiters:
+            return {}
         idle = _idle_ids(devices, rows, jobs)
         kind, boot_time, found = devices[0].kind.upper(), system.boot_time(), {}
         for waiter in self._waiters:

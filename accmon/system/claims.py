@@ -114,9 +114,8 @@ class Claims:
         self._locks = own or open_locks()
 
     def are_there_any(self) -> bool:
-        """Claims or notices. One question, where asking for each device's owners takes several."""
-        every_area = range(_CLAIMS, _QUEUES << (_HASH_BITS + _AREA_BITS))
-        return bool(self._locks.of_others(every_area, most=1))
+        """Claims, places or notices. One question, where asking about each device takes several."""
+        return bool(self._locks.of_others(range(_END), most=1))
 
     def owners_of(self, devices: Sequence[Device]) -> dict[str, list[ClaimOwner]]:
         """By each device's id, the outermost first."""
@@ -143,11 +142,6 @@ class Claims:
                 if owner.pid and owner.depth == owners[0].depth:
                     claims.setdefault(owner, []).append(id)
         return claims
-
-    def is_anyone_waiting(self) -> bool:
-        """For any device. One question, like `are_there_any`."""
-        every_area = range(_QUEUES << (_HASH_BITS + _AREA_BITS), _END)
-        return bool(self._locks.of_others(every_area, most=1) or self.notices(WaitingRun))
 
     def tickets(self, id: str, depth: int) -> set[int]:
         """Of those who wait for a device."""

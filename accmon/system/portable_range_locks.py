@@ -6,8 +6,11 @@ A file's name gives its range and its keeper. It counts for as long as that proc
 import os
 import re
 from contextlib import suppress
+from functools import cache
 
 from accmon import log, system
+
+_NAME = re.compile("-".join(["([0-9]+)"] * 4))
 
 
 class RangeLocks:
@@ -37,14 +40,17 @@ class RangeLocks:
                 self._delete(name)
 
     def of_others(self, area: range, most: int = 1000) -> set[range]:
+        """It deletes those in `area` whose keepers have ended."""
         found: set[range] = set()
+        # Asking about a process is slow here, and one keeps many locks.
+        stat_of, own = cache(system.stat), set(self._names.values())
         for name in os.listdir(self._folder) if os.path.isdir(self._folder) else ():
-            if not (match := re.fullmatch("-".join(["([0-9]+)"] * 4), name)):
+            if not (match := _NAME.fullmatch(name)) or int(match[1]) not in area or name in own:
                 continue
             start, stop, pid, start_ticks = map(int, match.groups())
-            if (stat := system.stat(pid)) is None or stat.start_ticks != start_ticks:
+            if (stat := stat_of(pid)) is None or stat.start_ticks != start_ticks:
                 self._delete(name)
-            elif start in area and name not in self._names.values() and len(found) < most:
+            elif len(found) < most:
                 found.add(range(start, stop))
         return found
 
