@@ -49,6 +49,7 @@ OWN_SERIES = {
     "job_devices": "How many devices the job has open",
     "job_idle_seconds": "How long the job has been holding memory without working",
     "job_progress_ratio": "The job's progress, as BOINC estimates it",
+    "job_queue_position": "A waiting job's place in the queue, from 1",
     "job_energy_joules_total": "Energy that the job has used; an estimate on a shared device",
     "job_verdict": "1 for the job's verdict, and 0 for the others",
     "job_finding": "1 for each kind of finding that the job has now",
@@ -224,6 +225,9 @@ def _job_labels(job: Job) -> Labels:
 def _add_job(page: _Page, accounts: HostAccounts, account: JobAccount, labels: Labels) -> None:
     job, usage = account.job, accounts.usages[account.job.id]
     labels = labels | _job_labels(job)
+    if job.state == "waiting":
+        page.add("job_queue_position", labels, job.queue_position)
+        return
     percent = usage.known_percent
     page.add("job_utilization_ratio", labels, None if percent is None else percent / 100)
     page.add("job_memory_bytes", labels, usage.memory_bytes)
