@@ -186,7 +186,7 @@ if __name__ == "__main__":
     import os
 
     options = json.loads(sys.argv[2])
-    if options["library"]:
+    if options.get("library"):
         library = mmap.mmap(os.open(options["library"], os.O_RDONLY), 0, access=mmap.ACCESS_READ)
     held = [os.open(node, os.O_RDONLY) for node in options["nodes"]]
     if not options["fork"] or os.fork():
