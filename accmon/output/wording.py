@@ -49,7 +49,7 @@ def host_load(host: Host) -> list[str]:
     cpu = f"CPU {units.percent(host.cpu_percent)}"
     if host.cpu_percent is None and host.load_average is not None:
         # A single snapshot has no time over which to measure the CPU.
-        cores = f" of {plural(host.cpu_count, 'core')}" if host.cpu_count else ""
+        cores = f" on {plural(host.cpu_count, 'core')}" if host.cpu_count else ""
         cpu = f"load {host.load_average:.1f}{cores}"
     load = [
         cpu,

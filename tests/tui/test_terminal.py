@@ -146,7 +146,7 @@ def test_the_mouse_and_the_help(machine, driver):
     terminal.click("Jobs")
     terminal.wait_for("No job has been seen")
     terminal.click("? keys")
-    terminal.wait_for("lets go of the driver")
+    terminal.wait_for("release the driver")
     terminal.click("q back")
     terminal.wait_for("No job has been seen", "s sort")
     terminal.click("q quit")

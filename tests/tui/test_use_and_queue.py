@@ -99,7 +99,7 @@ def test_once_has_columns_for_use_only_where_it_is_measured():
 
 def test_once_gives_the_load_average_where_the_cpu_is_not_measured():
     host = Host("node", cpu_count=64, load_average=3.24)
-    assert wording.host_load(host)[0] == "load 3.2 of 64 cores"
+    assert wording.host_load(host)[0] == "load 3.2 on 64 cores"
     assert wording.host_load(replace(host, cpu_percent=12))[0] == "CPU 12%"
 
 
@@ -187,3 +187,11 @@ def test_a_steady_reading_is_steady_at_any_width(count):
         history.add(START + second, 1, [(("load", "a"), 10.5)])
     means, peaks = history.columns(("load", "a"), START + 69, 60, count)
     assert len(means) == count and len(set(means + peaks)) == 1
+
+
+async def test_a_steady_reading_between_two_figures_is_always_the_same_figure():
+    ticks = (snapshot(s * 1.003, [gpu(0, 10.5)], [process("train", 10.5)]) for s in range(70))
+    async with view_of(Scripted(*ticks), (140, 50)) as view:
+        for keys in (), ("left", "enter"), ("q", "2"), ("down", "enter"):
+            await view.press(*keys)
+            assert set(re.findall(r"\b1[01]%", view.text)) == {"10%"}, view.text

@@ -7,8 +7,10 @@ import threading
 import pytest
 
 from accmon.errors import Failure
+from accmon.sources.replay import ReplaySource
 from accmon.why import watch
-from tests.snapshots import gpu, process, snapshot
+from tests.recording.test_replay import opened
+from tests.snapshots import gpu, process, snapshot, write_lines
 from tests.standins.nvml import GIB
 from tests.terminal import wait_for
 from tests.tui.test_terminal import altered, live
@@ -60,6 +62,15 @@ async def test_another_hosts_job_is_not_looked_for_here(looks):
         await view.press("J")
         await view.shows("Doing nothing")
         assert not looks
+
+
+async def test_a_replay_says_what_to_type_while_the_job_runs(looks, tmp_path):
+    path = write_lines(tmp_path / "idle.jsonl", idle_job(is_local=False).first)
+    with opened(path) as recording:
+        async with view_of(ReplaySource(recording, ["node"], 0)) as view:
+            await view.press("y")
+            assert "on its host: accmon why 77" in view.lines[-1]
+    assert not looks
 
 
 def test_the_key_and_the_page_watch_a_real_process(machine, driver):

@@ -295,7 +295,9 @@ class _Inspector:
         self._page.set_interval(_POLL_SECONDS, self._take_outcome)
 
     def follow(self, process: Process | None, why_none: str) -> None:
-        if not self._page.state.is_local:
+        if self._page.state.playback:
+            self._give_up("a recording does not hold it")
+        elif not self._page.state.is_local:
             self._give_up("it is not running on this machine")
         elif process is None:
             self._give_up(why_none)

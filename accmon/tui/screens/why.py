@@ -178,8 +178,11 @@ class LimitSection:
         if not (is_live and self._page.is_active and _job_on_devices(host_state, self._job_id)):
             self.stop()
         elif self._watch is None or self._watch.outcome is not None:
-            self._outcome = self._watch and self._watch.outcome
+            self._outcome = self._watch.outcome if self._watch else None
             self._watch = _Watch(self._page, host_state, self._job_id, with_stacks=False)
+        elif self._watch.seconds_left < -tasks.HUNG_SECONDS:
+            # The last answer must not pass for a new one.
+            self._outcome = "its processes are slow to read"
 
     def stop(self) -> None:
         if self._watch:
