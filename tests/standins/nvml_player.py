@@ -3,6 +3,21 @@
 $PLAYED_NVML is a folder with recording.json, and state.json: the live pid for each recorded one,
 and how far the host's clock is `ahead` of the recording's. A process's first call leaves a
 file reader-PID there, and waits until there is a state.
+
+What a caller gets:
+
+- For a reading, a field value or a process list: the last reply before that moment, with its code.
+- For the device's samples since a stamp: the whole buffer as it then was, less the older rows.
+  Stamps stay as the driver gave them.
+- For the processes' utilisation since a stamp: the driver averages this, so each poll asked about
+  the last 0.4, 0.9, 1.4, 2.4 and 5 s, and about all that it had. The caller gets the shortest of
+  those that covers its question, less the older rows.
+- For GPM's metrics: the mean of the polls between its two samples.
+- For anything else, such as topology or Xids: no such function, or "not supported". A test compares
+  accmon's readings from the stand-in driver with those from its replies, and so fails when the
+  recorder lacks a new call.
+
+The time that calls take is not played, nor a job's CPU use or stacks.
 """
 
 import ctypes

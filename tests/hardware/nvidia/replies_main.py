@@ -1,6 +1,22 @@
-"""Prints NVML's raw replies about one GPU, until it is ended. docs/hardware.md has the format.
+"""Prints NVML's raw replies about one GPU, until it is ended.
 
 The first line describes the calls. Each other line is a poll, with the replies that have changed.
+Clocks, temperature, fan, PCIe and the graphics and MPS lists are read once a second, and settings
+once. One GPU is recorded, and none in MIG mode.
+
+The kit's file of replies is JSON lines, a recording each, with these keys:
+
+format, name, gpu   1; the check or --name; the UUID
+jobs                What each did, and when by the monotonic clock; its `pids`; nvidia-smi's figures
+                    for it; NVML's utilisation and power meanwhile
+neighbour           Why the GPU was not the kit's alone, or null
+in_container        Whether the kit was in a PID namespace
+pids                For each pid or thread that the driver named, its process, or null if the kit
+                    could see none
+symbols             Which calls the driver has
+layouts, versions   Their outputs, as formats of `struct`; the versions of their structs
+polls               Each is [time, {call and its arguments: [return code, output, ...]}]. A call for
+                    samples has a list of [since, return code, rows]
 """
 
 import ctypes

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tests.hardware import accmon_cli
 from tests.hardware.commands import PATIENCE_SECONDS, Command, CommandError, Record, describe
-from tests.hardware.findings import Finding, Skip, in_range, judged, skipped
+from tests.hardware.findings import Finding, Skip, Status, in_range, judged, skipped
 from tests.hardware.nvidia import smi
 from tests.hardware.nvidia.checks import overhead
 from tests.hardware.nvidia.load import load_words
@@ -19,6 +19,8 @@ _TORCH_MAIN = str(Path(__file__).parent.parent / "torch_main.py")
 # `why -- COMMAND` lets a job work for 5 s first, and needs a moment at each end.
 _AROUND_WINDOW_SECONDS = 10
 _LATE_SECONDS = 2
+# The system forbids reading them, or py-spy does not know this Python.
+_NO_STACKS_HERE = "denied", "unsupported"
 _OVERHEAD_PERCENT = 3.0
 
 
@@ -143,7 +145,8 @@ def _judged(rig: Rig, job: Record, case: Case) -> Iterator[Finding]:
     rig.report.record(f"expecting {case.limit}", told)
     yield judge_limit(job, case)
     if case.function and (reason := job["missing"].get("places")):
-        yield skipped("place", f"there are no stacks ({reason})")
+        status: Status = "skip" if reason in _NO_STACKS_HERE else "fail"
+        yield Finding("place", status, f"there are no stacks ({reason})")
     elif case.function:
         text = f"in {', '.join(functions[:3]) or 'no function'}, expected {case.function}"
         yield judged("place", case.function in functions[:3], text)
