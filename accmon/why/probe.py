@@ -19,10 +19,9 @@ from accmon.why.stacks import ProcessStacks
 if sys.platform == "linux" and system.IS_LINUX:
     from accmon.why.cpu import CpuMeter
 
-_SOURCE_SECONDS = 0.5
+_TRAITS_SECONDS, _SOURCE_SECONDS, _SERVER_SECONDS = 0.3, 0.5, 1.2
 # Besides the ranks. A loader's workers all do the same.
 _OTHERS_SAMPLED = 8
-_SERVER_SECONDS = 1.2
 _OUT_OF_SIGHT = NoStacks("gone", "its processes are hidden from here. Run this where it runs")
 
 
@@ -45,8 +44,8 @@ class Probe:
         self._traits = Task("reading a job's processes", self._read_traits)
         self._traits.start()
         self._sampler: Sampler | None = None
-        self._sampled: set[int] = set()
-        self._room = 0
+        # The processes that need no py-spy any more, and how many more may get one.
+        self._sampled, self._room = launchers, 0
         self._meter = None
         if sys.platform == "linux" and system.IS_LINUX:
             self._meter = CpuMeter(self.family, self._on_devices)
@@ -63,14 +62,12 @@ class Probe:
 
     def sample_stacks(self, seconds: float, below: tuple[Runner, int] | None) -> None:
         """`below` is an ancestor that is to run py-spy, and a pid that has the job below it."""
+        self._sampler = Sampler(seconds)
         if below:
-            self._sampler = Sampler(seconds, len(self.family))
             self._sampler.add(below[1], below[0])
             return
-        launchers = set(self._roots) - self._on_devices
-        self._sampled, self._room = launchers, len(self._on_devices) + _OTHERS_SAMPLED
-        self._room += min(len(set(self._launched) - self._on_devices), _OTHERS_SAMPLED)
-        self._sampler = Sampler(seconds, min(len(self.family), self._room))
+        beside = set(self._launched) - self._on_devices
+        self._room = len(self._on_devices) + min(len(beside), _OTHERS_SAMPLED) + _OTHERS_SAMPLED
         self._sample_more(self._sampler)
 
     def _sample_more(self, stacks: Sampler) -> None:
@@ -102,6 +99,7 @@ class Probe:
     def gathered(self) -> Gathered:
         threads = self._sampler.threads() if self._sampler else {}
         stacks = {pid: ProcessStacks(pid, each) for pid, each in threads.items()}
+        self._traits.wait(_TRAITS_SECONDS)
         known = self._traits.outcome
         traits = dict.fromkeys(self._on_devices, Traits()) if isinstance(known, Failed) else known
         workers = self._workers(stacks)
@@ -153,10 +151,10 @@ class Probe:
             return None
         if not self._on_devices:
             return _OUT_OF_SIGHT
-        for pid in unread:
-            found = sampler.refusal(pid) or self._sampler.problem
-            return found or sampler.why_unread(pid, traits[pid])
-        return None
+        if not unread:
+            return None
+        pid = min(unread)
+        return sampler.refusal(pid) or self._sampler.problem or sampler.why_unread(pid, traits[pid])
 
     def close(self) -> None:
         if self._sampler:

@@ -24,12 +24,11 @@ from accmon.why.stacks import Frame, Thread
 
 # A hundred samples give a share to within 5 points, and each costs about a millisecond of a core.
 _SAMPLES_OF_A_PROCESS = 100
-_FASTEST_HERTZ = 25
-_MOST_SAMPLES_A_SECOND = 300
+# It notices SIGINT only at its next tick, and those are randomly spaced.
+_SLOWEST_HERTZ, _FASTEST_HERTZ = 5, 25
 _STARTING_SECONDS = 1.0
-# For it to write its file. On Windows it cannot be interrupted, and stops when it has counted
-# enough of its randomly spaced ticks.
-_WRITING_SECONDS = 5.0 if sys.platform == "win32" else 1.0
+# For it to write its file. On Windows it cannot be interrupted, and stops by its count of ticks.
+_WRITING_SECONDS = 5.0 if sys.platform == "win32" else 3.0
 _OPTIONS = "record --nonblocking --idle --threads --full-filenames --format=speedscope"
 _THREAD_TITLE = re.compile(r'(?:Process ([0-9]+) )?Thread (\S+)(?: "(.*)")?', re.S)
 
@@ -80,12 +79,13 @@ class _Speedscope(Struct):
 class Sampler:
     """Call `close` in any case."""
 
-    def __init__(self, seconds: float, processes: int) -> None:
-        """For a window that begins now, and about that many processes."""
+    def __init__(self, seconds: float) -> None:
+        """For a window that begins now."""
         self.problem: NoStacks | None = None
         self._started_at, self._seconds = time.monotonic(), seconds
-        most = min(_FASTEST_HERTZ, _MOST_SAMPLES_A_SECOND / max(processes, 1))
-        self._hertz = math.ceil(min(_SAMPLES_OF_A_PROCESS / seconds, most))
+        self._hertz = round(
+            min(max(_SAMPLES_OF_A_PROCESS / seconds, _SLOWEST_HERTZ), _FASTEST_HERTZ)
+        )
         self._runs: dict[int, Runner] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 

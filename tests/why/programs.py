@@ -2,8 +2,8 @@
 
 A matrix product on the CPU stands in for the device: the main thread spins in a call into C, as it
 does while it waits for a GPU. After a warm-up each process prints its pid and the share of the time
-that it spent there, which the test gives to the stand-in driver. A line that ends in a comment of
-"here" and the program's name is the one to be found.
+that it spent there, which the test gives to the stand-in driver. A comment of "here" and a name
+marks a line that is to be found.
 """
 
 import mmap
@@ -73,9 +73,7 @@ class Stored(Dataset):
 def train(dataset, products=1, **options):
     device, loader = Device(), DataLoader(dataset, 8, **options)
     while True:
-        for (
-            _
-        ) in loader:  # here: busy_worker spawned_worker short_epochs slow_storage one_core quota
+        for _ in loader:  # here: loader
             device.work(products)
 
 

@@ -1,4 +1,4 @@
-"""`why` on real PyTorch programs, with the stand-in for the device. It takes about 8 minutes.
+"""`why` on real PyTorch programs, with the stand-in for the device. It takes about 7 minutes.
 
     ACCMON_TEST_TORCH=/path/to/python pytest -s tests/why/test_pytorch.py
 
@@ -53,8 +53,10 @@ def tally():
 
 
 def line_of(name):
+    """A program with no line of its own waits for its loader."""
     lines = enumerate(PROGRAMS.read_text().splitlines(), 1)
-    return next(number for number, line in lines if name in line.partition("# here:")[2].split())
+    marked = {each: at for at, line in lines for each in line.partition("# here:")[2].split()}
+    return marked.get(name, marked["loader"])
 
 
 def command_for(name):
