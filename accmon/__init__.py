@@ -3,7 +3,7 @@
 # Importing `typing` for this would take longer than all the rest.
 TYPE_CHECKING = False
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AccmonError",
     "Backend",

@@ -66,10 +66,10 @@ def test_the_shell_examples_are_accepted():
         example
         for page in PAGES
         for language, block in CODE_BLOCK.findall(page.read_text())
-        if language in ("sh", "console")
-        for example in re.findall(r"(?:^|\$ |nohup |=\d )accmon(?![:\w-]|  S)(.*)", block, re.M)
+        if language in ("sh", "console", "ini", "cron")
+        for example in re.findall(r"(?:^|\$ |nohup |=\d |bin/)accmon(?![:\w-]|  S)(.*)", block, re.M)
     ]
     assert len(examples) >= 30
     for example in examples:
-        words = shlex.split(example, comments=True)
+        words = shlex.split(example.replace("$!", "1"), comments=True)
         parser.parse(list(takewhile(lambda word: word not in ("|", ">", "&"), words)))
