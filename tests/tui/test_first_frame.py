@@ -46,7 +46,7 @@ def is_back_as_it_was(terminal):
 @pytest.mark.parametrize("options", [(), ("--ascii",)])
 def test_no_cell_changes_at_any_moment_of_the_handover_but_for_the_footer(machine, gate, options):
     steady = "--demo", "--interval", "3600"
-    terminal = before_textual(machine, gate, *steady, *options)
+    terminal = before_textual(machine, gate, *steady, *options, words="H100")
     gate.touch()
     terminal.wait_for("q quit")
     # Textual begins by asking for the mouse.
@@ -54,7 +54,7 @@ def test_no_cell_changes_at_any_moment_of_the_handover_but_for_the_footer(machin
     screen = pyte.Screen(terminal.screen.columns, terminal.screen.lines)
     # pyte knows neither the kitty keyboard protocol, nor that the alternate screen starts blank.
     stream, handover = pyte.ByteStream(screen), terminal.received[seen:].replace(b"\x1b[>25u", b"")
-    assert ENTER_SCREEN not in handover and b"A100" in handover
+    assert ENTER_SCREEN not in handover and b"H100" in handover
 
     def cells():
         rows = (screen.buffer[y] for y in range(screen.lines - 1))
@@ -62,7 +62,7 @@ def test_no_cell_changes_at_any_moment_of_the_handover_but_for_the_footer(machin
 
     stream.feed(bytes(terminal.received[:seen]))
     first = cells()
-    assert "A100" in "".join(screen.display)
+    assert "H100" in "".join(screen.display)
     for piece in re.split(rb"(?=\x1b\[\d+;\d+H)|(?<=\n)", bytes(handover)):
         stream.feed(piece)
         assert cells() == first

@@ -122,7 +122,7 @@ def test_no_signal_when_read_only_or_for_a_pid_of_another_namespace(
     terminal = live(machine, *["--readonly"] * readonly)
     terminal.send("\x1b[Bk")
     terminal.wait_for(words)
-    terminal.send("yq")
+    terminal.send("yQ")
     terminal.exit_status()
     assert not is_gone(pid)
 
