@@ -40,7 +40,7 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.host }}: {{ $labels.kind }} {{ $labels.index }} was given to a job that has not opened it"
+          summary: "{{ $labels.host }}: {{ $labels.kind }} {{ $labels.index }} is kept for a job that has not opened it"
 
       - alert: NewXid
         expr: increase(accmon_device_xid_errors_total[10m]) > 0
