@@ -67,7 +67,9 @@ def test_the_shell_examples_are_accepted():
         for page in PAGES
         for language, block in CODE_BLOCK.findall(page.read_text())
         if language in ("sh", "console", "ini", "cron")
-        for example in re.findall(r"(?:^|\$ |nohup |=\d |bin/)accmon(?![:\w-]|  S)(.*)", block, re.M)
+        for example in re.findall(
+            r"(?:^|\$ |nohup |=\d |bin/)accmon(?![:\w-]|  S)(.*)", block, re.M
+        )
     ]
     assert len(examples) >= 30
     for example in examples:

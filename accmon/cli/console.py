@@ -17,6 +17,7 @@ from accmon.model.text import clean
 _ERASE_LINE = "\r\x1b[K"
 # A terminal has one line that is rewritten, and a log gets a new one each time.
 _TERMINAL_SECONDS, _LOG_SECONDS = 1.0, 5.0
+_NARROWEST = 20
 
 
 def needs_ascii(asked: bool, stream: TextIO | None) -> bool:
@@ -60,10 +61,12 @@ def has_terminal() -> bool:
 
 
 def terminal_width() -> int | None:
-    try:
-        return os.get_terminal_size(1).columns or None
-    except OSError:
-        return None
+    """None for a pipe, unless COLUMNS says how wide its screen is, as under `watch`."""
+    exported = os.environ.get("COLUMNS", "")
+    widths = [int(exported)] if exported.isdecimal() and len(exported) < 6 else []
+    with suppress(OSError):
+        widths.append(os.get_terminal_size(1).columns)
+    return min((max(each, _NARROWEST) for each in widths if each), default=None)
 
 
 class Progress:

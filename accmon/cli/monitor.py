@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 # Hosts that answer within this time come out in the order in which they were named.
 _ORDER_SECONDS = 3.0
 _HEARTBEAT_SECONDS = 2.0
-_NARROWEST = 20
 
 
 def monitor(options: Namespace) -> int:
@@ -159,7 +158,7 @@ def _print_text(
         emit(as_text(lines, colour), options.ascii)
 
     table, hosts = _table_of(options), len(source.hosts)
-    width, colour = _width(), wants_colour(options)
+    width, colour = terminal_width(), wants_colour(options)
     if not hosts and (not wants_one_table(options) or table.name == "jobs"):
         # The demo then starts with the past that its findings need.
         source.ask_for_past()
@@ -185,14 +184,6 @@ def _print_text(
         tables = once.usual_tables(in_order, table, width, hosts > 1)
     for lines in tables:
         show(lines[1:] if options.no_header else lines)
-
-
-def _width() -> int | None:
-    # `watch` gives a program a pipe, and says in COLUMNS how wide its screen is.
-    exported = os.environ.get("COLUMNS", "")
-    is_number = exported.isascii() and exported.isdigit() and len(exported) < 6
-    widths = (int(exported) if is_number else 0, terminal_width())
-    return min((max(each, _NARROWEST) for each in widths if each), default=None)
 
 
 def _hint_at_a_terminal() -> None:

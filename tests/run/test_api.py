@@ -274,5 +274,7 @@ from unittest.mock import MagicMock
 sys.modules["mlflow"] = MagicMock()
 train_one_epoch = MagicMock()
 """
-    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/scripting.md").read_text(), re.S)
+    examples = re.findall(
+        r"```python\n(.*?)```", (REPOSITORY / "docs/scripting.md").read_text(), re.S
+    )
     assert examples and "A100" in output_of(start(machine, stubs + "\n".join(examples)))
