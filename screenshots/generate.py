@@ -35,7 +35,6 @@ LIGHT = "#fbfbf8 #24292f #c4262e #2a8a43 #a26a00 #2f66d0 #8b46c4 #0f7f8c"
 SHOTS = {
     "server": ("server", (120, 40), (), DARK),
     "small": ("server", (80, 24), (), DARK),
-    "compact": ("server", (100, 30), (), DARK),
     "workstation-light": ("workstation", (100, 30), (), LIGHT),
     "job": ("server", (110, 40), ("down", "J"), DARK),
     "jobs": ("server", (150, 22), ("2",), DARK),
