@@ -132,7 +132,7 @@ def test_help_fits_80_columns_and_has_every_option_under_a_heading(command, caps
     [
         ("rep", "report replay"),
         ("record --k", "--keep"),
-        ("events --on job", "job_started job_ended"),
+        ("events --on job", "job_started job_ended job_failed"),
         ("--vendor a", "amd all"),
         ("--f", "--fields --format"),
         ("--fields memory_f", "memory_free_bytes"),

@@ -56,10 +56,12 @@ def test_it_reaches_every_output(machine, toy):
 )
 def test_its_faults_cost_only_its_own_readings(machine, driver, toy, fault, state, words):
     healthy, stream = toy.read_text(), machine.stream()
-    jobs = stream.next()["jobs"]
+    [job] = stream.next()["jobs"]
     machine.write("/next", fault).replace(toy)
     failed = stream.until(lambda each: states(each) == ["ok", "ok", state])
-    assert (failed["jobs"], failed["devices"][2]["utilization_percent"]) == (jobs, None)
+    [kept] = failed["jobs"]
+    assert (kept["id"], kept["verdict"], kept["devices"]) == (job["id"], "used", ["toy-0"])
+    assert kept["utilization_percent"] is failed["devices"][2]["utilization_percent"] is None
     assert words in failed["backends"][2]["detail"]
     machine.write("/next", healthy).replace(toy)
     stream.until(lambda each: states(each) == ["ok"] * 3)
