@@ -28,9 +28,6 @@ from accmon.tui.screens.hosts import HostsScreen
 from accmon.tui.screens.jobs import JobsScreen
 from accmon.tui.state import HOST_TABS, ViewState
 
-if sys.platform != "win32":
-    from accmon.tui.driver import SleepingDriver
-
 _SCREENS: dict[str, Callable[[ViewState], Page]] = {
     "Hosts": HostsScreen,
     "Devices": DevicesScreen,
@@ -247,8 +244,6 @@ class TerminalMonitor(Monitor):
         """`on_start` is called just before Textual sets the terminal up."""
         super().__init__(state, feed)
         self._on_start = on_start
-        if sys.platform != "win32":
-            self.driver_class = SleepingDriver
 
     def run_to_end(self) -> None:
         """Raises what went wrong."""
@@ -309,10 +304,18 @@ class TerminalMonitor(Monitor):
         self.action_repaint()
 
     def panic(self, *renderables: RenderableType) -> None:
-        """Textual calls this when its input thread dies."""
-        if not self.return_code:
-            self.failure = RuntimeError("the keyboard cannot be read")
-        super().panic(*renderables)
+        """Textual calls this when its input thread dies, as it does on a byte that is not UTF-8."""
+        # Imported late, since it would add 30 ms to every start.
+        from rich.traceback import Traceback
+
+        tracebacks = [each for each in renderables if isinstance(each, Traceback)]
+        errors = [stack.exc_type for each in tracebacks for stack in each.trace.stacks]
+        if UnicodeDecodeError.__name__ in errors:
+            log.note("the keyboard sent a byte that is not UTF-8")
+            self._restart_terminal()
+        else:
+            self.failure = RuntimeError(f"Textual gave up: {', '.join(errors) or 'no cause given'}")
+            super().panic(*renderables)
 
 
 class _AsciiOnly(LineFilter):

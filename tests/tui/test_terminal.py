@@ -294,7 +294,9 @@ def test_keys_typed_ahead_of_the_filter_opening_go_into_it(machine, driver):
 
 def test_a_byte_that_is_not_utf_8_does_not_end_the_view(machine, driver):
     terminal = live(machine)
-    os.write(terminal.master, b"\xff2")
+    os.write(terminal.master, b"\xff")
+    wait_for(lambda: terminal.pump() or terminal.received.count(ENTER_SCREEN) == 2)
+    terminal.send("2")
     terminal.wait_for("No job has been seen")
 
 
