@@ -18,6 +18,8 @@ _MAY_IDLE_UNTIL = 2 * 60
 _HOLDING_SECONDS = 3 * 60
 # A pause between two batches is not worth a change of words.
 _STILL_USING_SECONDS = 30
+# A healthy driver has given its first reading by then.
+_TOO_QUICK_SECONDS = 2
 # For kinds that do not read well as they are: in a job's verdict, and as a flag on a device.
 _FINDING_WORDS = {
     "unused_device": ("leaves a device unused", "unused"),
@@ -94,9 +96,12 @@ def why_unknown(account: JobAccount) -> str | None:
     if account.verdict != "unknown":
         return None
     if account.opened:
-        return "the driver gives no figure for it, and the device's own is absent or not its alone"
+        return "the driver does not say how much of the device's work is this job's"
     if "verdict" in account.job.missing:
         return account.job.detail
     if not account.ticks:
-        return "it was not watched while it ran"
+        has_ended = account.job.state == "finished"
+        if has_ended and account.duration_seconds < _TOO_QUICK_SECONDS:
+            return "it ended too quickly to measure"
+        return "no reading came while it ran" if has_ended else "no reading has come yet"
     return "a device could not be read, or had memory or work that no listed process explains"

@@ -103,7 +103,7 @@ def _run() -> list[Section]:
     own = Section()
     own.add("words", nargs=REMAINDER, metavar="COMMAND", help="what to run")
     choosing = _choosing("choose this many free GPUs, and give the command just those")
-    choosing.flag("--share", "claim only --memory of each, so that other such runs fit beside it")
+    choosing.flag("--share", "reserve only --memory of each, so that other such runs fit beside it")
     output = Section("output")
     output.value("--name", "NAME", "call the job this, for everyone who sees it")
     output.value("--report", "FILE", "also write the job there, as JSON")

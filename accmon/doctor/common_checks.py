@@ -86,7 +86,7 @@ def _backend(snapshot: Snapshot, backend: Backend) -> Result | None:
         cause, fix = cause_and_fix(backend.detail or f"The {name} backend is {backend.state}")
         if backend.state != "failed":
             return Result("skip", cause, fix, "unknown")
-        summary = f"{cause} No job can use its devices until that is mended."
+        summary = f"{cause} No job can use its devices until that is fixed."
         return Result("fail", summary, _placed(fix))
     if not (listed := devices_of(snapshot, vendor.name if vendor else backend.name)):
         return None
@@ -130,7 +130,7 @@ def _answers(device: Device) -> Result:
                 effect="unknown",
             )
     if all(getattr(device, key) is None for key in _BASIC_READINGS):
-        return Result("skip", "found, but it gives no load, memory or temperature.")
+        return Result("skip", "found, but it gives no utilisation, memory or temperature.")
     return Result("pass", "found and answering.")
 
 

@@ -139,14 +139,14 @@ class Device(Struct, frozen=True, gc=False):
     utilization_mean_percent: Annotated[
         Amount | None,
         Metric(
-            "Recent mean load",
+            "Recent mean use",
             "Mean of the driver's utilisation samples since the last reading",
             only="gpu",
         ),
     ] = None
     utilization_peak_percent: Annotated[
         Amount | None,
-        Metric("Recent peak load", "Highest utilisation sample since the last reading", only="gpu"),
+        Metric("Recent peak use", "Highest utilisation sample since the last reading", only="gpu"),
     ] = None
     sm_activity_percent: Annotated[Amount | None, _SM_ACTIVITY] = None
     tensor_activity_percent: Annotated[Amount | None, _TENSOR_ACTIVITY] = None
@@ -257,7 +257,7 @@ class Device(Struct, frozen=True, gc=False):
         Count | None,
         Metric(
             "Uncorrected ECC errors",
-            "Uncorrected errors since driver load",
+            "Uncorrected errors since the driver was loaded",
             only="gpu",
             counter=True,
         ),
@@ -274,9 +274,7 @@ class Device(Struct, frozen=True, gc=False):
     ] = None
     xid_errors: Annotated[
         Count | None,
-        Metric(
-            "Xids seen", "Xid errors seen since the collector started", only="gpu", counter=True
-        ),
+        Metric("Xids seen", "Xid errors seen since accmon started", only="gpu", counter=True),
     ] = None
     cpu_affinity: Annotated[str | None, Metric("CPU affinity", "The nearest CPUs", only="gpu")] = (
         None
@@ -332,7 +330,10 @@ class Device(Struct, frozen=True, gc=False):
     ecc_corrected_errors: Annotated[
         Count | None,
         Metric(
-            "Corrected ECC errors", "Corrected errors since driver load", only="gpu", counter=True
+            "Corrected ECC errors",
+            "Corrected errors since the driver was loaded",
+            only="gpu",
+            counter=True,
         ),
     ] = None
     sm_occupancy_percent: Annotated[Amount | None, _SM_OCCUPANCY] = None

@@ -73,7 +73,7 @@ def _metrics(chip: Device) -> Result:
     if chip.runtime_state in ("not_answering", "hung"):
         return Result("warn", detail, "See whether the job still makes progress.")
     cause, fix = cause_and_fix(detail)
-    return Result("note", f"load and memory are unknown. {cause}", fix)
+    return Result("note", f"utilisation and memory are unknown. {cause}", fix)
 
 
 def _device_nodes(snapshot: Snapshot, request: CheckRequest) -> list[Result]:

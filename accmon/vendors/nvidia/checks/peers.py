@@ -54,7 +54,7 @@ def iommu(snapshot: Snapshot, request: CheckRequest) -> Result | None:
             f"{named(translated)}: the IOMMU translates addresses on bare metal. CUDA does not "
             "support PCIe peer-to-peer copies then, and multi-GPU jobs can hang or corrupt data.",
             as_root(
-                "NCCL_P2P_DISABLE=1 avoids it. To mend it, boot with iommu=pt or the IOMMU off."
+                "NCCL_P2P_DISABLE=1 avoids it. To fix it, boot with iommu=pt or the IOMMU off."
             ),
         )
     unknown = any(mode != "identity" for _, mode in modes)

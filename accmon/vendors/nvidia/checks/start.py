@@ -263,7 +263,7 @@ def _not_started(
         return Result("skip", summary, fix, "unknown")
     else:
         said = finished.last_error_line or f"exit status {finished.status}"
-        return Result("skip", f"The try of CUDA ended early: {said}.", effect="unknown")
+        return Result("skip", f"The attempt to start CUDA ended early: {said}.", effect="unknown")
     return Result("fail", f"CUDA does not start: {cause}.{detail}", fix, "stops")
 
 
