@@ -1,4 +1,4 @@
-"""Whether a device can be had. This is the one rule, for every output."""
+"""Whether a device is free. This is the one rule, for every output."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -133,7 +133,7 @@ def _device_event(snapshot: Snapshot, kind: str, device: Device, what: str) -> E
 
 
 class _JobEvents:
-    """Tells of jobs' starts and ends."""
+    """Reports jobs' starts and ends."""
 
     KINDS = frozenset({"job_started", "job_ended"})
 
@@ -248,7 +248,7 @@ def end_event(snapshot: Snapshot, job: JobReport, arguments: str = "") -> Event:
 
 
 class _FindingEvents:
-    """Tells of a finding once, though it may clear and return."""
+    """Reports a finding once, though it may clear and return."""
 
     KINDS = frozenset(FINDING_KINDS)
 
@@ -276,7 +276,7 @@ class _FindingEvents:
 
 
 class _FreeDevices:
-    """Tells once of a device that was seen taken, and has then been seen free for a while."""
+    """Reports, once, a device that was seen taken and has then been seen free for a while."""
 
     def __init__(self, with_already_free: bool) -> None:
         self._with_already_free = with_already_free

@@ -1,4 +1,4 @@
-"""Percentages over the last day, for graphs: the mean of each stretch, and its peak.
+"""Percentages over the last day, for graphs: the mean of each period, and its peak.
 
 A graph's cells are in three tiers, which each keep a longer time more coarsely. A cell is one
 byte: 0 where nothing is known, and otherwise the percentage plus 1. That makes max() the way to

@@ -1,4 +1,4 @@
-"""The accounts of one host's jobs and devices: a fold over its snapshots."""
+"""The totals of one host's jobs and devices, to which each of its snapshots is added."""
 
 from collections.abc import Collection, Iterable
 
@@ -26,7 +26,7 @@ class HostAccounts:
         windows: dict[str, JobWindow] | None = None,
         with_profiles: bool = True,
     ) -> None:
-        """To take up another's fold, give its last snapshot and its windows."""
+        """To carry on from stored accounts, give their last snapshot and their windows."""
         self.previous, self._with_profiles = previous, with_profiles
         # By job id, for the jobs that run now. Unlike accounts, they are carried on, not merged.
         self.windows = windows or {}
@@ -44,7 +44,7 @@ class HostAccounts:
         self.last_seconds = 0.0
 
     def add(self, snapshot: Snapshot) -> Snapshot:
-        """The one fold. Returns the snapshot with verdicts, findings and availability."""
+        """Adds it to the totals, and returns it with verdicts, findings and availability."""
         snapshot = self.account_for(snapshot)
         if snapshot.host.state != "ok":
             return replace(snapshot, jobs=())

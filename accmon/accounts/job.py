@@ -1,4 +1,4 @@
-"""One job's account. Two accounts of consecutive stretches merge into the account of both."""
+"""One job's totals, called its account. Totals for consecutive periods can be added."""
 
 from collections import Counter
 from collections.abc import Collection

@@ -12,7 +12,7 @@ _ROUNDING_SECONDS = 0.005
 
 
 class Point(Struct, array_like=True, frozen=True, order=True, gc=False):
-    """The mean of a stretch of time is `total / weight`. Recordings store it by position."""
+    """The mean of a period is `total / weight`. Recordings store it by position."""
 
     start: float
     end: float
@@ -46,12 +46,12 @@ class Profile(Struct, gc=False):
         return list(joined.values())
 
     def unbroken(self) -> "Profile":
-        """One point for each stretch without a gap. Its points must be in order of time."""
-        stretches: list[Point] = []
+        """One point for each period without a gap. Its points must be in order of time."""
+        periods: list[Point] = []
         for point in self.points:
-            follows = stretches and point.start - stretches[-1].end < _ROUNDING_SECONDS
-            stretches.append(_joined(stretches.pop(), point) if follows else point)
-        return Profile(stretches)
+            follows = periods and point.start - periods[-1].end < _ROUNDING_SECONDS
+            periods.append(_joined(periods.pop(), point) if follows else point)
+        return Profile(periods)
 
     def touching(self, start: float, end: float) -> list[Point]:
         """Its points that touch that time. They must be in order of time."""
@@ -63,7 +63,7 @@ class Profile(Struct, gc=False):
         return Profile([p for p in self.touching(start, end) if start <= p.start <= p.end <= end])
 
     def columns(self, start: float, end: float, count: int) -> list[float | None]:
-        """The mean in each of `count` equal stretches; None where nothing was measured."""
+        """The mean in each of `count` equal periods; None where nothing was measured."""
         step = (end - start) / count or 1.0
         weights, totals = [0.0] * count, [0.0] * count
         for point in self.points:

@@ -154,7 +154,7 @@ def _with_devices(job: Job, given: _Given, gpus: Sequence[Device]) -> Job:
 
 
 def _with_gap(job: Job, reason: str, detail: str) -> Job:
-    """A job that only the controller knows of gets no verdict while its word is incomplete."""
+    """A job that only the controller knows of gets no verdict while its answer is incomplete."""
     return replace(job, detail=detail) if job.pid else attribution.unjudged(job, reason, detail)
 
 

@@ -29,7 +29,7 @@ class DeviceWork(Struct, frozen=True):
 
 
 def unjudged(job: Job, reason: str, detail: str) -> Job:
-    """That the job is on no device is to prove nothing. `reason` is a key of REASONS."""
+    """Marks a job whose absence from the devices proves nothing. `reason` is a key of REASONS."""
     return replace(job, detail=detail, missing=job.missing | {"verdict": reason})
 
 

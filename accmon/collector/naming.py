@@ -204,7 +204,7 @@ class JobNamer:
     # The list of jobs
 
     def _with_those_between_workers(self, jobs: dict[str, Job], found: Found) -> dict[str, Job]:
-        """Adds each whose leader works through others, has none now and lives on, as a sweep's."""
+        """Adds the jobs whose leader lives on between two workers, as a sweep's does."""
         resting = {}
         for id in self._delegating - jobs.keys():
             job = self._jobs.get(id)
@@ -217,7 +217,7 @@ class JobNamer:
         return resting | jobs
 
     def _as_first_described(self, jobs: dict[str, Job]) -> dict[str, Job]:
-        """But for BOINC's, whose progress is news."""
+        """Keeps each job's first description, except BOINC's, whose progress changes."""
         return {
             id: job if job.kind == "boinc" else self._jobs.get(id, job) for id, job in jobs.items()
         }

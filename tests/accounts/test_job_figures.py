@@ -3,7 +3,10 @@
 import pytest
 
 from accmon.accounts.host_accounts import HostAccounts
+from accmon.accounts.job import JobAccount
+from accmon.accounts.verdicts import why_unknown
 from accmon.model.filters import Filters
+from accmon.model.snapshot import Job
 from accmon.model.times import instant
 from tests.snapshots import GIB, START, fold, gpu, process, snapshot, task
 
@@ -75,3 +78,16 @@ def test_a_finding_ends_when_it_clears_or_its_job_ends(then, until, cut):
     snapshots = [at(second) for second in range(0, 1081, 60)]
     accounts = in_two_parts(snapshots, cut) if cut else fold(snapshots)
     assert [(each.kind, each.until) for each in accounts.jobs["a"].findings] == [("idle", until)]
+
+
+@pytest.mark.parametrize(
+    ("state", "seconds", "why"),
+    [
+        ("finished", 0.1, "it ended too quickly to measure"),
+        ("finished", 60, "no reading came while it ran"),
+        ("running", 0.1, "no reading has come yet"),
+    ],
+)
+def test_a_job_with_no_reading_is_called_quick_only_if_it_was(state, seconds, why):
+    account = JobAccount(Job("a", "process", "a", state=state), START, START + seconds)
+    assert why_unknown(account) == why
