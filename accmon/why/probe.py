@@ -154,7 +154,7 @@ class Probe:
         if not unread:
             return None
         pid = min(unread)
-        return sampler.refusal(pid) or self._sampler.problem or sampler.why_unread(pid, traits[pid])
+        return sampler.why_unread(pid, traits[pid], self._sampler.problem)
 
     def close(self) -> None:
         if self._sampler:

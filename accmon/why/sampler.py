@@ -26,10 +26,13 @@ from accmon.why.stacks import Frame, Thread
 _SAMPLES_OF_A_PROCESS = 100
 # It notices SIGINT only at its next tick, and those are randomly spaced.
 _SLOWEST_HERTZ, _FASTEST_HERTZ = 5, 25
-_STARTING_SECONDS = 1.0
 # For it to write its file. On Windows it cannot be interrupted, and stops by its count of ticks.
-_WRITING_SECONDS = 5.0 if sys.platform == "win32" else 3.0
+_WRITING_SECONDS = 5.0
 _OPTIONS = "record --nonblocking --idle --threads --full-filenames --format=speedscope"
+_UNBLOCK_AND_EXEC = (
+    "import os, signal, sys; signal.pthread_sigmask(signal.SIG_SETMASK, ()); "
+    "os.execv(sys.argv[1], sys.argv[1:])"
+)
 _THREAD_TITLE = re.compile(r'(?:Process ([0-9]+) )?Thread (\S+)(?: "(.*)")?', re.S)
 
 
@@ -50,6 +53,9 @@ class Runner(Protocol):
 
 class _Child:
     def become(self, words: Sequence[str]) -> None:
+        # A command's supervisor blocks every signal. py-spy would inherit that, and miss SIGINT.
+        if sys.platform != "win32" and signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+            words = [sys.executable, "-I", "-S", "-c", _UNBLOCK_AND_EXEC, *words]
         self._program = Program(words, {}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def send_signal(self, number: int) -> None:
@@ -120,10 +126,10 @@ class Sampler:
         return os.path.join(self._folder.name, f"{pid}.json")
 
     def stop(self) -> None:
-        """It writes what it has on SIGINT alone."""
+        """Interrupt each py-spy. It writes its samples on SIGINT, and on no other signal."""
         self._stopped_at = time.monotonic()
-        if self._runs and self._stopped_at - self._started_at < _STARTING_SECONDS:
-            self.problem = NoStacks("pending", "it was watched too briefly")
+        # One that cannot read its process has ended by now.
+        self._interrupted = {pid for pid, each in self._runs.items() if not each.ends_within(0)}
         if sys.platform != "win32":
             for runner in self._runs.values():
                 runner.send_signal(signal.SIGINT)
@@ -141,6 +147,8 @@ class Sampler:
                 except (OSError, ValueError) as error:
                     log.exception("reading py-spy's file", error)
                     self.problem = NoStacks("error", "py-spy's file cannot be read")
+        if self._interrupted and not found and not self.problem:
+            self.problem = NoStacks("pending", "py-spy had no time to start. Try a longer --for")
         return found
 
     def close(self) -> None:
@@ -201,10 +209,14 @@ def refusal(pid: int) -> NoStacks | None:
     return NoStacks("denied", text)
 
 
-def why_unread(pid: int, traits: Traits) -> NoStacks:
-    """For a process that py-spy has left out, although nothing was seen to refuse it."""
+def why_unread(pid: int, traits: Traits, problem: NoStacks | None) -> NoStacks:
+    """Why a process has no samples. `problem` is the Sampler's."""
+    if refused := refusal(pid):
+        return refused
     if traits.is_python is False:
-        return NoStacks("unsupported", "it is no Python program. A native profiler would show them")
+        return NoStacks("unsupported", "it is not a Python program, so it takes a native profiler")
+    if problem:
+        return problem
     if system.stat(pid) is None:
         return NoStacks("gone", "it has ended")
     if system.IS_MACOS and system.own_user_id() != 0:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -97,6 +98,12 @@ def samplers(process):
     return descendants(process.pid, lambda each: each.name() == "py-spy")
 
 
+def next_line_with(words, process):
+    while words not in (line := process.stderr.readline().decode()):
+        assert line, "accmon ended"
+    return line
+
+
 def test_each_of_the_callers_jobs_is_explained(machine, driver, project):
     pid, native, desktop = training(machine, driver, project), machine.sleeper(), machine.sleeper()
     driver.run(1, (native, GIB, 0), graphics=[f"{desktop}:{GIB}"])
@@ -110,7 +117,7 @@ def test_each_of_the_callers_jobs_is_explained(machine, driver, project):
     assert "  Where  100%  train.py:7  for batch in batches(load)\n" in trainer
     assert "         in the workers, 100%  train.py:6  load\n  Try  " in trainer
     assert sleeper.startswith(f"sleep (pid {native}, GPU 1): doing nothing")
-    assert "no stacks: it is no Python program" in sleeper
+    assert "no stacks: it is not a Python program" in sleeper
     assert (process.returncode, errors) == (0, "")
     assert "a local variable" not in text
 
@@ -222,14 +229,29 @@ def test_py_spy_is_every_ranks_ancestor_and_the_command_runs_on(machine, driver,
         driver.run(device, (ranks[rank], GIB, 100))
     (reader,) = wait_for(lambda: samplers(process))
     assert all(reader in psutil.Process(pid).parents() for pid in ranks.values())
-    while ODD_RANK not in (line := process.stderr.readline().decode()):
-        assert line, "accmon ended"
+    assert ODD_RANK in next_line_with("Where", process)
     # A command may have asked to be killed when its parent ends.
     assert is_gone(reader.pid) and launcher.ppid() == parent
     process.stdin.write(b"7\n")
     process.stdin.flush()
     assert process.wait(PATIENCE) == 7
     assert json.loads(process.stdout.readline())["jobs"][0]["limit"] == "waiting"
+
+
+def test_a_command_has_its_stacks_read_without_yama(machine, driver, project):
+    process = machine.start("why", *BRIEFLY, "--", sys.executable, "-S", "train.py", cwd=project)
+    driver.run(0, (int(process.stdout.readline()), GIB, 22))
+    assert "train.py:7" in next_line_with("Where", process)
+
+
+def test_a_py_spy_that_was_still_starting_is_not_blamed_on_the_python(machine, monkeypatch):
+    slow = machine.write("/bin/py-spy", "#!/bin/sh\nexec sleep 600\n")
+    slow.chmod(0o755)
+    monkeypatch.setattr(sampler, "_py_spy", lambda: str(slow))
+    with closing(sampler.Sampler(2)) as stacks:
+        stacks.add(os.getpid())
+        stacks.stop()
+        assert (stacks.threads(), stacks.problem.reason) == ({}, "pending")
 
 
 def test_a_command_that_ends_while_it_is_watched_gives_its_status(machine, driver, project):
