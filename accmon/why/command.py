@@ -1,6 +1,6 @@
 """`accmon why -- COMMAND`: starts it as `run` does, and watches it once it is at work.
 
-No fault in the watching reaches the command, and nothing is read after the answer.
+No fault in the watching reaches the command. Once it has been watched at work, nothing is read.
 """
 
 import math
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 _WARM_UP_SECONDS = 5.0
 # A job that hangs from its start never gets to work. Compiling may take about this long.
 _PATIENCE_SECONDS = 60.0
+# A command on no device has hung if it uses under this share of a core for half of that time.
+_HUNG_CORES = 0.03
 # A pipe that nobody reads holds the command's status back no longer.
 _ENDING_SECONDS = 5.0
 # Of a limit on CPU time, this much is kept for the answer and for the status.
@@ -90,6 +92,8 @@ class _Watcher:
         self._tell, self._show = tell, show
         self._has_ended = threading.Event()
         self._answers: list[Answer] = []
+        # When it was last measured, and the command's CPU seconds by then.
+        self._cpu_used = time.monotonic(), 0.0
         self._task = Task("watching the command", self._watch)
 
     def start(self, settings: Settings, followed: Followed) -> None:
@@ -121,18 +125,38 @@ class _Watcher:
 
     def _watch(self) -> None:
         try:
-            from accmon.why.watch import Watch
-
             with closing(self._source) as source:
-                job, snapshot = self._wait_for_work(source)
-                watch = Watch([job], snapshot, lambda timeout: source.receive(timeout).snapshots)
-                self._answers = watch.answers(self._seconds, self._is_stopped, below=self._below)
-                self._show(self._answers[0])
+                self._answer(*self._wait_for_work(source))
         except Exception as error:
             self._give_up(error)
 
+    def _answer(self, job: "Job", snapshot: "Snapshot") -> None:
+        from accmon.why.watch import Watch
+
+        job = replace(job, name=self._name())
+        watch = Watch([job], snapshot, lambda timeout: self._source.receive(timeout).snapshots)
+        # An ancestor can become py-spy only once, and no other py-spy would be allowed.
+        with_stacks = not (self._below and self._answers)
+        self._answers = watch.answers(self._seconds, self._is_stopped, with_stacks, self._below)
+        self._show(self._answers[0])
+
+    def _has_hung(self) -> bool:
+        """Whether its processes used next to no CPU over the last period that was measured."""
+        from accmon.why.processes import ProcessTree
+
+        now, (then, before) = time.monotonic(), self._cpu_used
+        if now - then < _PATIENCE_SECONDS / 2:
+            return False
+        stats = filter(None, map(system.stat, ProcessTree().family([self._pid])))
+        used = sum(each.cpu_seconds for each in stats)
+        self._cpu_used = now, used
+        return 0 <= used - before < _HUNG_CORES * (now - then)
+
     def _wait_for_work(self, source: "LocalSource") -> "tuple[Job, Snapshot]":
-        """Raises Failure where that cannot come any more."""
+        """Wait until it works on a device. Raises Failure if it ends first.
+
+        If it hangs before it opens one, say where, and wait on.
+        """
         from accmon.accounts.host_accounts import HostAccounts
         from accmon.run.summary import why_none_was_read
 
@@ -143,7 +167,11 @@ class _Watcher:
             for snapshot in map(accounts.add, source.receive(_POLL_SECONDS).snapshots):
                 problem = why_none_was_read(snapshot, Filters())
                 job = next((each for each in snapshot.jobs if each.pid == self._pid), None)
-                if not (job and (usage := accounts.usages[job.id]).opened):
+                if not job:
+                    continue
+                if not (usage := accounts.usages[job.id]).opened:
+                    if not (problem or self._answers) and self._has_hung():
+                        self._answer(job, snapshot)
                     continue
                 opened += accounts.last_seconds
                 # Where its work cannot be measured, there is nothing more to wait for.
@@ -153,14 +181,15 @@ class _Watcher:
                     worked >= min(self._seconds / 2, _WARM_UP_SECONDS)
                     or opened >= _PATIENCE_SECONDS
                 ):
-                    return replace(job, name=self._name()), snapshot
+                    return job, snapshot
             if not opened and time.monotonic() >= remind_at:
                 remind_at = math.inf
                 self._tell(problem or "still waiting for the command to open a GPU")
         if not self._has_ended.is_set():
             raise Failure("accmon has reached the limit on CPU time")
         what = "had worked on a GPU for a few seconds" if opened else "was seen on a GPU"
-        raise Failure(problem or f"{self._name()} ended before it {what}, so there is no answer")
+        lack = "" if self._answers else ", so there is no answer"
+        raise Failure(problem or f"{self._name()} ended before it {what}{lack}")
 
     def _name(self) -> str:
         program, *arguments = secrets.hide_in_arguments(self._words)

@@ -244,6 +244,17 @@ def test_a_command_has_its_stacks_read_without_yama(machine, driver, project):
     assert "train.py:7" in next_line_with("Where", process)
 
 
+def test_a_command_that_hangs_before_it_opens_a_device_is_explained(machine, driver, project, yama):
+    words = "why", *BRIEFLY, "--", sys.executable, "-S", "launch.py"
+    hasty = after("import accmon.why.command as c; c._PATIENCE_SECONDS = 1")
+    process = machine.start(*words, cwd=project, stdin=subprocess.PIPE, before=hasty)
+    assert "not seen on any device" in next_line_with("launch.py (pid", process)
+    assert ODD_RANK in next_line_with("Where", process)
+    # It may only have been waiting for the ranks of another host.
+    driver.run(0, (ranks_of(process)[0], GIB, 100))
+    assert "GPU 0" in next_line_with("launch.py (pid", process)
+
+
 def test_a_py_spy_that_was_still_starting_is_not_blamed_on_the_python(machine, monkeypatch):
     slow = machine.write("/bin/py-spy", "#!/bin/sh\nexec sleep 600\n")
     slow.chmod(0o755)
