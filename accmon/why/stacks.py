@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -50,6 +51,7 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python3\.[0-9]+t?/|/Lib/|^<frozen ")
 # Also in a checkout, which is not among the installed packages.
 _TORCH = re.compile(r"/torch/(nn|utils|cuda|distributed|autograd|optim|serialization|_\w+)[/.]")
+_FRAMEWORK = re.compile(r"/(torch|jax|tensorflow|keras|triton|cupy)/")
 # What a compiler has written, and the stub that starts an installed program.
 _GENERATED = re.compile(r"^<(?!ipython-|stdin>)|/torchinductor_[^/]*/|/bin/[^/.]+$")
 # The field of MainStack, then a library's file and function. The outermost such call counts.
@@ -63,7 +65,8 @@ _KNOWN_CALLS = (
 _WAITING_FILES = ("/threading.py", "/selectors.py")
 # A rank stays at a line from this share of its time on, and is elsewhere under the next.
 _STAYS_PERCENT, _ELSEWHERE_PERCENT = 50, 5
-_PARKED_PERCENT = 90
+# Of a thread's time in a lock, queue or select: the main thread waits, and another is idle.
+_WAITS_PERCENT, _IDLE_PERCENT = 50, 90
 
 
 class ProcessStacks:
@@ -87,7 +90,10 @@ class ProcessStacks:
                 self.lines[frame] += count
 
     def _line_of(self, stack: Stack) -> Frame | None:
-        return next((each for each in reversed(stack) if self._is_shown(each.file)), None)
+        if not (line := next((f for f in reversed(stack) if self._is_shown(f.file)), None)):
+            return None
+        # A comprehension or a lambda has a frame of its own, on the same line as its caller's.
+        return next(each for each in stack if (each.file, each.line) == (line.file, line.line))
 
     def percent_at(self, frame: Frame) -> float:
         return 100 * self.lines[frame] / self.samples.total()
@@ -97,7 +103,7 @@ class ProcessStacks:
         for stack, count in self.samples.items():
             if call := _known_call(stack):
                 counts[call[0]] += count
-            elif stack and _is_own(stack[-1].file):
+            elif stack and not _is_in_framework(stack):
                 counts["own_code_percent"] += count
         total = self.samples.total()
         shares = {field: round(100 * count / total, 1) for field, count in counts.items()}
@@ -110,12 +116,14 @@ class ProcessStacks:
         return call[1] if call and call[0] == "collective_percent" else None
 
     def working_thread(self) -> "ProcessStacks | None":
-        """Another thread in the user's code, where the main one only waits for threads."""
-        if not _is_parked(self.samples):
+        """Another thread in the user's code, where the main one mostly waits for threads."""
+        if _waiting_percent(self.samples) < _WAITS_PERCENT:
             return None
         others = (ProcessStacks(self.pid, [each]) for each in self._others)
         working = (
-            each for each in others if each._is_shown is _is_own and not _is_parked(each.samples)
+            each
+            for each in others
+            if each._is_shown is _is_own and _waiting_percent(each.samples) < _IDLE_PERCENT
         )
         return max(working, key=lambda each: each.lines.total(), default=None)
 
@@ -190,6 +198,12 @@ def _known_call(stack: Stack) -> tuple[str, str] | None:
     return next(((field, _function(each)) for each in stack if (field := _field_of(each))), None)
 
 
+def _is_in_framework(stack: Stack) -> bool:
+    """Whether the user's innermost line has called a GPU framework, directly or not."""
+    called = takewhile(lambda each: not _is_own(each.file), reversed(stack))
+    return any(_FRAMEWORK.search(_path(each.file)) for each in called)
+
+
 def _is_worker_loop(frame: Frame) -> bool:
     return frame.name == "_worker_loop" and not _is_own(frame.file)
 
@@ -203,10 +217,10 @@ def _without_inherited(stack: Stack) -> Stack:
     return stack
 
 
-def _is_parked(samples: Counter[Stack]) -> bool:
-    parked = sum(
+def _waiting_percent(samples: Counter[Stack]) -> float:
+    waiting = sum(
         count
         for stack, count in samples.items()
         if stack and _path(stack[-1].file).endswith(_WAITING_FILES) and not _known_call(stack)
     )
-    return 100 * parked >= _PARKED_PERCENT * samples.total()
+    return 100 * waiting / samples.total()

@@ -30,7 +30,7 @@ TRUTHS = {
     "spawned_worker": ("input", "more loader workers"),
     "short_epochs": ("input", "more loader workers"),
     "slow_storage": ("input", "disk"),
-    "one_core": ("cpu", "more than its 1 core"),
+    "one_core": ("cpu", "more cores (it may use 1)"),
     "quota": ("cpu", "CPU limit"),
     "python_heavy": ("cpu", "busiest lines"),
     "healthy": ("compute", None),

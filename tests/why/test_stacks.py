@@ -101,6 +101,20 @@ def test_each_sample_counts_for_the_outermost_call_that_is_known():
     assert stacks.main_stack(3) == MainStack(7, 3, 45, 20, 15, 10, 6)
 
 
+def test_a_library_that_is_no_gpu_framework_is_the_users_own_work():
+    """Larger batches or torch.compile would not speed up a tokenizer."""
+    line, call = own("train.py", 9), Frame("_call_impl", f"{TORCH}/nn/modules/module.py", 1)
+    library = Frame("f", f"{PYTHON}/site-packages/transformers/a.py", 1)
+    stacks = process(7, (70, call, line, library), (30, line, call, library))
+    assert stacks.main_stack(None).own_code_percent == 70
+
+
+def test_a_line_with_a_comprehension_is_one_place():
+    line = own("train.py", 7)
+    stacks = process(1, (60, line, own("train.py", 7, "<listcomp>")), (40, line))
+    assert where([stacks]) == ["100%  train.py:7  main"]
+
+
 def test_an_idle_worker_is_not_at_the_line_that_forked_it():
     loop, item = own("train.py", 41), own("data.py", 17, "__getitem__")
     main = process(1, (78, loop, NEXT), (22, own("train.py", 44)))
@@ -154,7 +168,9 @@ def test_ranks_that_differ_by_chance_have_no_odd_one():
 def test_another_thread_is_shown_only_where_the_main_one_waits_for_it():
     other = Thread(False, Counter({(own("serve.py", 7, "work"),): 10}))
     for under, count in ((WAIT,), 2), ((), 1), ((NEXT, WAIT), 1):
-        main = Thread(True, Counter({(own("serve.py", 30), *under): 10}))
+        main = Thread(
+            True, Counter([(own("serve.py", 30), *under)] * 7 + [(own("serve.py", 30),)] * 3)
+        )
         found = where([ProcessStacks(1, [other, main])])
         assert (
             found

@@ -10,7 +10,6 @@ from accmon.accounts.findings.rule_input import SATURATED_PERCENT
 from accmon.accounts.limit.readings import Diagnosis, HostReadings, ThreadUse
 from accmon.accounts.limit.use import JobUse, mean
 from accmon.accounts.limit.wording import in_words
-from accmon.formatting.words import plural
 
 # Of a thread's time.
 _AT_WORK_PERCENT = 5
@@ -22,12 +21,12 @@ _SELDOM_PERCENT = 20
 _THROTTLED_PERCENT = 50
 # Of a device's time. The gaps between a healthy job's steps come to less.
 _SPARE_PERCENT = 25
-# A second. A job that writes no more than this does not wait for its writes.
+# Bytes a second. A job that writes less than this is only logging, so its disk waits are reads.
 _LOGGING_BYTES = 1 << 20
 
 _SLOW_STORAGE = Diagnosis(
     "input",
-    "waiting for its data, which storage is slow to give",
+    "waiting for its data, from slow storage",
     "the data on a faster or a local disk, or in fewer and larger files",
 )
 
@@ -46,7 +45,7 @@ class Workers(NamedTuple):
 
 
 def workers_of(use: JobUse, host: HostReadings) -> Workers | None:
-    """From the costly readings, or else those of the rank whose workers are the busiest."""
+    """The loader's workers as `host` measured them, or else the busiest rank's in the snapshots."""
     if threads := host.loader_workers:
         return _mean_of([each for each in threads if _busy(each) >= _AT_WORK_PERCENT] or threads)
     found = [
@@ -131,7 +130,7 @@ def _advice_without_workers(host: HostReadings) -> str:
 
 
 def waits_for_host(use: JobUse, host: HostReadings) -> Diagnosis | None:
-    """For a job that waits for no loader and no collective."""
+    """Blame the main thread or its storage, for a job that waits for no loader or collective."""
     spare = _spare_percent(use)
     if spare < _SPARE_PERCENT or not host.main_threads:
         return None
@@ -146,20 +145,26 @@ def waits_for_host(use: JobUse, host: HostReadings) -> Diagnosis | None:
     own_percent = main.cpu_percent + main.queue_percent - (100 - spare)
     if own_percent < spare / 2 or not _stacks_allow_own_work(host, spare):
         return None
-    if _is_throttled(host) or main.queue_percent >= _LONG_WAIT_PERCENT:
-        return Diagnosis("cpu", "waiting for cores that it does not get", _more_cores(host))
+    lacks_cores = _is_throttled(host) or main.queue_percent >= _LONG_WAIT_PERCENT
+    with_whole_core = (100 - spare) * (1 + main.queue_percent / max(main.cpu_percent, 1))
+    if lacks_cores and (with_whole_core >= 100 - _SPARE_PERCENT or not host.stacks):
+        return Diagnosis("cpu", "waiting for CPU cores", _more_cores(host))
     if not host.stacks:
-        # It may be loading its data there.
+        # Its main thread may be loading its data.
         return None
+    summary = "waiting for its own main thread"
     if mean(each.own_code_percent for each in host.stacks) >= _MOSTLY_PERCENT:
         advice = "moving the work of its busiest lines to the device, or out of the loop"
     else:
         advice = "larger batches, torch.compile or CUDA graphs, so that each call does more"
-    return Diagnosis("cpu", "waiting for its own main thread", advice)
+    if lacks_cores:
+        summary += ", which also waits for a core"
+        advice += f"; then {_more_cores(host)}"
+    return Diagnosis("cpu", summary, advice)
 
 
 def _stacks_allow_own_work(host: HostReadings, spare: float) -> bool:
-    """False where they put much of the devices' spare time down to something else."""
+    """False if a loader, collective, checkpoint or sync explains much of the spare time."""
     for each in host.stacks:
         other_waits = each.loader_percent + each.collective_percent + each.save_percent
         if other_waits >= spare / 3 or 100 - other_waits - each.synchronize_percent < spare / 2:
@@ -168,7 +173,7 @@ def _stacks_allow_own_work(host: HostReadings, spare: float) -> bool:
 
 
 def _spare_percent(use: JobUse) -> float:
-    """For how much of the time its devices surely had nothing to do, for anybody."""
+    """The share of the time in which its devices surely did no work, for any job."""
     if not use.is_measured:
         return 0
     percents = [(each.percent or 0) + each.others_percent for each in use.devices]
@@ -183,6 +188,5 @@ def _is_throttled(host: HostReadings) -> bool:
 def _more_cores(host: HostReadings) -> str:
     if _is_throttled(host):
         return "a higher CPU limit for its container or job"
-    if host.allowed_cores is None:
-        return "more cores, or less work beside it"
-    return f"more than its {plural(round(host.allowed_cores), 'core')}, or less work beside it"
+    has = f" (it may use {host.allowed_cores:g})" if host.allowed_cores else ""
+    return f"more cores{has}, or less other work on them"

@@ -32,7 +32,8 @@ class MainStack(Struct, frozen=True):
     # In a call that is known to wait for the device, such as `synchronize`.
     synchronize_percent: float = 0
     save_percent: float = 0
-    # In none of those, with the user's own line innermost. A call into C looks the same.
+    # In none of those, and in no GPU framework: the user's own code, or a library such as NumPy.
+    # A direct call into a framework's C code looks the same.
     own_code_percent: float = 0
 
 

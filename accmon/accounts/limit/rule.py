@@ -9,9 +9,9 @@ from accmon.accounts.load import DESKTOP_PERCENT
 from accmon.formatting import units
 from accmon.model.snapshot import Limit
 
-# Of a device's time. At the first it is busy, and at the second nothing on the host holds it back.
+# Utilisation from which a device is busy, and from which nothing on the host holds it back.
 _BUSY_PERCENT, _FULL_PERCENT = 80, 90
-# Of the ticks.
+# A share of the ticks.
 _MOSTLY = 0.6
 # A server with fewer requests than this has room in its batches.
 _FEW_REQUESTS = 8
@@ -24,7 +24,7 @@ _NO_UNITS = "no reading shows which part of the chip is its limit"
 def judge(
     use: JobUse, host: HostReadings | None = None, server: ServerReadings | None = None
 ) -> Diagnosis:
-    """Without its evidence, which the fold has no use for."""
+    """Name the job's limit. `facts.diagnose` adds the evidence."""
     host = host or _NOT_TAKEN
     if hung := [each for each in use.devices if each.place.device.reports_hang]:
         advice = "checking the job's other hosts, and restarting it"
@@ -49,7 +49,7 @@ def judge(
 
 
 def _is_lone(use: JobUse, host: HostReadings) -> bool:
-    """Whether it is seen to have no other rank, here or on another host."""
+    """Whether the job is known to have a single rank, counting other hosts."""
     if len(use.pids) > 1 or len(use.devices) > 1:
         return False
     if host.stacks:
@@ -106,7 +106,7 @@ def _spinning(use: JobUse) -> Diagnosis | None:
         advice = f"finding what keeps the rank on {names(others)}"
     else:
         advice = "checking each rank's stack, and the network between them (NCCL_DEBUG=INFO)"
-    return Diagnosis("waiting", f"waiting for another rank, and only {summary}", advice)
+    return Diagnosis("waiting", f"waiting for another rank, although {summary}", advice)
 
 
 def _pcie(use: JobUse) -> float | None:
@@ -115,7 +115,7 @@ def _pcie(use: JobUse) -> float | None:
 
 
 def _busy(use: JobUse, host: HostReadings) -> Diagnosis | None:
-    """None unless all of its devices are busy, with readings that are its own."""
+    """The limit of a job that keeps all its devices busy and has them to itself; else None."""
     if use.percent < _BUSY_PERCENT or not all(each.chip.ticks for each in use.devices):
         return None
     has_units = use.reading("tensor_activity_percent") is not None
@@ -142,7 +142,7 @@ def _busy(use: JobUse, host: HostReadings) -> Diagnosis | None:
 
 
 def _by_units(use: JobUse, host: HostReadings) -> Diagnosis | None:
-    """Utilisation and SM activity both read high for work that does little."""
+    """Judge by the arithmetic and memory units: utilisation and SM activity overstate the work."""
     tensor, fp32, fp64, dram = (
         100 * (use.reading(f"{unit}_activity_percent") or 0) / use.percent
         for unit in ("tensor", "fp32", "fp64", "dram")
@@ -178,7 +178,7 @@ def _in_fp32(use: JobUse, host: HostReadings) -> Diagnosis:
 
 
 def _by_power(use: JobUse) -> Diagnosis | None:
-    """Memory traffic is the share of the time in which memory was busy, and no bandwidth."""
+    """Judge by power and memory traffic, which is a share of the time and not of the bandwidth."""
     power, traffic = use.power_percent or 0, use.reading("memory_bandwidth_percent")
     if traffic is not None and traffic >= 75:
         return _named("memory_bandwidth")
@@ -201,7 +201,7 @@ def _fills_little(use: JobUse) -> bool:
 
 
 def _serving(use: JobUse, server: ServerReadings, found: Diagnosis | None) -> Diagnosis:
-    """A server's main thread and its rests say nothing: it does what it is asked."""
+    """Judge an inference server. Its pauses and its busy main thread are no fault."""
     rests = all(each.rests for each in use.devices)
     if server.spilled_percent:
         share = units.percent(server.spilled_percent)
@@ -231,7 +231,7 @@ def _has_room(use: JobUse, server: ServerReadings) -> bool:
 
 
 def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
-    """What is known, and what would settle it. `host` is None for a server."""
+    """Say what is known where no cause was found. `host` is None for a server."""
     resting = [each for each in use.devices if each.rests]
     ask = None if not host or host.main_threads else f"accmon why {use.job.pid or min(use.pids)}"
     if len(resting) == len(use.devices) and host:
@@ -245,9 +245,11 @@ def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
     if shared := [each for each in use.devices if each.others_percent > DESKTOP_PERCENT]:
         taken = units.percent(mean(each.others_percent for each in shared))
         summary = f"sharing {names(shared)} with {use.neighbours}, which takes {taken} of the time"
-        return Diagnosis("unknown", summary, "a device of its own: these readings are nobody's")
+        return Diagnosis(
+            "unknown", summary, "a device of its own: a shared one's readings mix all of its jobs"
+        )
     if unmeasured := [each for each in use.devices if each.percent is None]:
-        summary = f"on {names(unmeasured)}, where the driver gives no figure that is its alone"
+        summary = f"on {names(unmeasured)}, where the driver does not measure its share"
         if not all(each.place.alone for each in unmeasured):
             summary += f", beside {use.neighbours}"
         return Diagnosis("unknown", summary)
@@ -255,7 +257,7 @@ def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
     if resting and (working := [each for each in use.devices if not each.rests]):
         summary = f"working on {names(working)}, and doing nothing on {names(resting)}"
     if host is None:
-        return Diagnosis("unknown", f"{summary}; what holds it back was not seen")
+        return Diagnosis("unknown", f"{summary}; the readings do not show why")
     if host.stacks:
-        return Diagnosis("unknown", f"{summary}; its stacks and threads do not show why")
-    return Diagnosis("unknown", f"{summary}; its stacks would show why", ask)
+        return Diagnosis("unknown", f"{summary}; no known cause fits, but its lines may show why")
+    return Diagnosis("unknown", f"{summary}; its stacks may show why", ask)
