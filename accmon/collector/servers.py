@@ -13,6 +13,7 @@ from accmon.system.command_lines import arguments_of
 from accmon.system.job_names import (
     LLAMA_MODEL_VARIABLES,
     engine_of,
+    may_serve,
     model_name,
     model_of,
     server_of,
@@ -85,7 +86,7 @@ def _servers_of(processes: Iterable[TrackedProcess]) -> list[TrackedProcess]:
 
 
 def _is_server(process: TrackedProcess) -> bool:
-    return bool(engine_of(process.program) and server_of(process.arguments))
+    return may_serve(process.program) and bool(server_of(process.arguments))
 
 
 def _engine(server: TrackedProcess) -> str:
@@ -95,7 +96,7 @@ def _engine(server: TrackedProcess) -> str:
 
 
 def _model(server: TrackedProcess) -> str | None:
-    engine = engine_of(server.program) or ""
+    engine = server_of(server.arguments) or ""
     model = model_of(engine, arguments_of(server.arguments))
     if model or engine != "llama-server":
         return model

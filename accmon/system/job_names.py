@@ -24,6 +24,11 @@ _ENGINES = frozenset(
 )
 # With these as its subcommand, or in its module's name, an engine works through a fixed input.
 _OFFLINE = r"^bench($|_)|run[-_]batch$|^lite$"
+# These programs serve only under one of these subcommands or modules.
+_SERVING_MODES = {
+    "ollama": ("serve", "start", "runner"),
+    "trl": ("vllm-serve", "scripts.vllm_serve"),
+}
 # What clients call the model comes first.
 _MODEL_OPTIONS = (
     *("--served-model-name", "--served_model_name", "--alias", "--model_alias"),
@@ -44,7 +49,7 @@ def job_name(words: Sequence[str]) -> str:
     """Such as "train.py", "torchrun train.py" or "vllm chat-8b", also behind wrappers."""
     words = unwrapped(words)
     program, arguments = program_of(words), arguments_of(words)
-    if engine := engine_of(program):
+    if engine := engine_of(program) or server_of(words):
         return f"{engine} {model_name(model_of(engine, arguments) or '')}".rstrip()
     script = next((os.path.basename(word) for word in arguments if word.endswith(".py")), None)
     if script and (program in LAUNCHERS or is_named_like_a_launcher(program)):
@@ -61,14 +66,19 @@ def engine_of(program: str) -> str | None:
     return package if package in _ENGINES and not program.endswith(".py") else None
 
 
+def may_serve(program: str) -> bool:
+    """A quick test before `server_of`, which reads the whole command line."""
+    return bool(engine_of(program)) or program.partition(".")[0] in _SERVING_MODES
+
+
 def server_of(words: Sequence[str]) -> str | None:
     """Its engine, if that waits for requests."""
-    program = program_of(words)
-    if not (engine := engine_of(program)):
+    if not may_serve(program := program_of(words)):
         return None
-    mode = program.partition(".")[2] or next(iter(arguments_of(words)), "")
-    if engine == "ollama":
-        return engine if mode in ("serve", "start", "runner") else None
+    engine, _, module = program.partition(".")
+    mode = module or next(iter(arguments_of(words)), "")
+    if engine in _SERVING_MODES:
+        return engine if mode in _SERVING_MODES[engine] else None
     return None if re.search(_OFFLINE, mode) else engine
 
 

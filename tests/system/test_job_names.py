@@ -86,6 +86,8 @@ def test_a_command_is_named_by_what_does_the_work(command, name):
         ("trtllm-serve disaggregated -c a.yaml", "trtllm-serve"),
         ("lmdeploy serve api_server org/chat", "lmdeploy chat"),
         ("ollama serve", "ollama"),
+        ("python /bin/trl vllm-serve --model org/chat", "trl chat"),
+        ("python -m trl.scripts.vllm_serve --model org/chat", "trl chat"),
     ],
 )
 def test_a_server_is_named_with_its_model(command, name):
@@ -103,6 +105,7 @@ def test_a_server_is_named_with_its_model(command, name):
         "python -m sglang.bench_one_batch",
         "python vllm.py serve a",
         "llama-cli -m a.gguf",
+        "python /bin/trl sft --model_name_or_path org/chat",
     ],
 )
 def test_an_engine_that_works_through_a_fixed_input_is_no_server(command):
