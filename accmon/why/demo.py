@@ -1,4 +1,4 @@
-"""The costly readings of a simulated job, whose pids are nobody's. The real rule judges them."""
+"""Made-up threads, stacks and server figures for `--demo`. The real rule judges them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,9 +25,12 @@ _SOURCES = {
 }
 # Each is a share of the samples, a line of the job's script, and the frames under that.
 _TRAINING = (58, 47, ()), (26, 44, (_CALL,)), (15, 43, (_CALL,)), (1, 41, (_NEXT,))
+# A device with time to spare is seldom waited for in `item()`.
+_LAUNCHING = (51, 44, (_CALL,)), (42, 43, (_CALL,)), (6, 47, ()), (1, 41, (_NEXT,))
 _STARVED = (73, 41, (_NEXT,)), (18, 47, ()), (9, 44, (_CALL,))
 _DECODING = Counter[Stack]({(Frame("__getitem__", f"{_FOLDER}/data.py", 17),): 91, (): 9})
 _SATURATED_PERCENT = 85
+_QUIET_SERVER, _BUSY_SERVER = ServerReadings(96, 0, 0, 4), ServerReadings(412, 8, 0, 61)
 _NOT_SIMULATED = NoStacks("unsupported", "none are simulated for this job")
 
 
@@ -48,11 +51,12 @@ class SimulatedProbe:
     stop = close = poll
 
     def gathered(self) -> Gathered:
-        rows = self._rows.values()
-        threads = tuple(ThreadUse(row.pid, min(row.cpu_percent or 0, 100), 0, 0) for row in rows)
+        rows, cpu_percent = self._rows.values(), 0 if self._job.limit == "idle" else 96
+        threads = tuple(ThreadUse(row.pid, cpu_percent, 0, 0) for row in rows)
+        server = _QUIET_SERVER if self._job.limit == "requests" else _BUSY_SERVER
         found = Gathered(
             HostReadings(threads, throttled_percent=0, allowed_cores=16, free_cores=12),
-            ServerReadings(412, 0, 0, 4) if self._job.server else None,
+            server if self._job.server else None,
         )
         if not self._with_stacks:
             return found
@@ -64,8 +68,9 @@ class SimulatedProbe:
     def _with_lines_of(self, script: str, found: Gathered) -> Gathered:
         loaders = [row.loader for row in self._rows.values() if row.loader]
         is_starved = any(each.cpu_percent >= _SATURATED_PERCENT for each in loaders)
+        is_busy = self._job.limit != "unknown"
         samples = Counter[Stack]()
-        for count, line, under in _STARVED if is_starved else _TRAINING:
+        for count, line, under in _STARVED if is_starved else _TRAINING if is_busy else _LAUNCHING:
             samples[(Frame("train", f"{_FOLDER}/{script}", line), *under)] = count
         ranks = {pid: ProcessStacks(pid, [Thread(True, samples)]) for pid in self._rows}
         pids = range(max(ranks) + 1, max(ranks) + 1 + loaders[0].workers) if is_starved else ()
