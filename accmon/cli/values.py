@@ -89,7 +89,7 @@ def interval(text: str) -> float:
 
 def duration(text: str) -> float:
     if not (seconds := _seconds_in(text)):
-        raise ArgumentTypeError(f"{text!r} is not a length of time, such as 90m, 24h, 30d or 1y")
+        raise ArgumentTypeError(f"{text!r} is not a length of time, such as 30s, 5m, 24h or 30d")
     return seconds
 
 

@@ -1,4 +1,4 @@
-"""`accmon why`. What is slow to import comes late, so that a command starts at once."""
+"""`accmon why`. Slow imports are deferred, so that a command starts at once."""
 
 import os
 import shlex
@@ -67,7 +67,7 @@ def _pid_in(words: list[str]) -> int | None:
     if len(words) > 1:
         raise UsageError("name one pid, or none for all of your jobs, or a command after --")
     if len(words[0]) > 10 or not 0 < int(words[0]) <= _LARGEST_PID:
-        raise UsageError(f"{words[0][:20]} is no pid")
+        raise UsageError(f"{words[0][:20]} is not a pid")
     return int(words[0])
 
 
@@ -78,7 +78,7 @@ def _jobs(pid: int | None, snapshot: "Snapshot") -> list["Job"]:
 
 
 def _watch(pid: int | None, options: Namespace, seconds: float) -> tuple[list["Answer"], int]:
-    """Ctrl-C cuts the window short, and what was seen until then is told."""
+    """The answers and the exit status. Ctrl-C ends the window early, and still answers."""
     with closing(open_source(options, topology=False)) as source:
         from accmon.accounts.hosts import Fleet
         from accmon.cli.monitor import take

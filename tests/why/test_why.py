@@ -196,7 +196,7 @@ def test_a_window_that_is_cut_short_says_so_and_leaves_nothing(machine, driver, 
     [
         ((), 1, "no job of yours is seen on a GPU"),
         (("4194305",), 1, "there is no process 4194305"),
-        (("0",), 2, "0 is no pid"),
+        (("0",), 2, "0 is not a pid"),
         (("1", "2"), 2, "name one pid"),
         (("python", "a b.py"), 2, "accmon why -- python 'a b.py'"),
         (("--",), 2, "name a command"),
