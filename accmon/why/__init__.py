@@ -1,12 +1,19 @@
 """`accmon why`, and what the live view shares with it. watch.py is the way in.
 
-choice, command          which jobs are meant; `why -- COMMAND`
-probe, demo              one job's costly readings; those of a simulated job
-processes, cpu           which processes are the job's, and how they fare with the host's CPUs
-sampler, stacks, places  py-spy's samples, what they show, and the user's lines
-answer, layout           what is said of a job, as JSON and as lines
+choice.py      which jobs the user means
+command.py     `why -- COMMAND`: starts it, and waits until it is at work
+watch.py       reads the devices for the window, with a probe for each job
+probe.py       one job's threads, stacks and server, which are too costly for a snapshot
+demo.py        the probe of a simulated job
+processes.py   which processes belong to a job
+cpu.py         their CPU time, and their waits for cores and storage
+sampler.py     runs py-spy
+stacks.py      what its samples show
+places.py      the user's lines, by group of processes
+answer.py      the answer, and its JSON
+layout.py      the answer as text
 
-The rule that names the limit is the fold's, in accounts/limit.
+The rule that names the limit is in accounts/limit, since every view shares it.
 """
 
 DEFAULT_SECONDS = 10.0

@@ -1,4 +1,4 @@
-"""What `why` says of one job: the fold's diagnosis, and where in its code it is."""
+"""What `why` says of one job: what limits it, and where in its code it is."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,12 +13,12 @@ from accmon.model.snapshot import SCHEMA, Job, Process, Snapshot
 from accmon.model.text import clean
 from accmon.model.wire import encode
 from accmon.output.wording import job_title_with_name
-from accmon.why.places import Whereabouts
+from accmon.why.places import CodeLocations
 from accmon.why.sampler import NoStacks
 
 _OFF_DEVICES = Diagnosis("unknown", "not seen on any device")
 _QUEUED = Diagnosis("unknown", "not started yet, as it waits for a device", "accmon queue")
-_TOO_FEW_READINGS = Diagnosis("unknown", "its devices were read too few times to tell")
+_TOO_FEW_READINGS = Diagnosis("unknown", "too few readings of its devices to tell")
 
 
 class Gathered(Struct, frozen=True):
@@ -28,7 +28,7 @@ class Gathered(Struct, frozen=True):
     server: ServerReadings | None = None
     # The server's figures in words, or why there are none.
     server_text: str | None = None
-    whereabouts: Whereabouts = Whereabouts()
+    locations: CodeLocations = CodeLocations()
     # Why the stacks of some or all of its processes are lacking.
     no_stacks: NoStacks | None = None
     # What else the reader must know, such as that the job has ended.
@@ -72,11 +72,11 @@ def as_json(answers: Iterable[Answer]) -> str:
 
 
 def _as_record(answer: Answer) -> dict[str, Any]:
-    diagnosis, whereabouts = answer.diagnosis, answer.gathered.whereabouts
-    places = [spot.place for group in whereabouts.groups for spot in group.spots]
+    diagnosis, locations = answer.diagnosis, answer.gathered.locations
+    places = [spot.place for group in locations.groups for spot in group.spots]
     return {
         **asdict(answer.job),
-        "summary": "; ".join(filter(None, (diagnosis.summary, whereabouts.parting))),
+        "summary": "; ".join(filter(None, (diagnosis.summary, locations.odd_ranks))),
         "advice": diagnosis.advice,
         "evidence": diagnosis.evidence,
         "places": sorted(places, key=lambda each: -each.percent),

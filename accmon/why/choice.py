@@ -12,7 +12,7 @@ _OTHERS_NAMED = 5
 
 
 def jobs_of_caller(snapshot: Snapshot) -> list[Job]:
-    """Not those that only draw, such as a browser. Raises Failure where there is none."""
+    """The caller's compute jobs, so no browser or desktop. Raises Failure if there is none."""
     computing = [
         (job, rows)
         for job in snapshot.jobs
@@ -35,7 +35,7 @@ def jobs_of_caller(snapshot: Snapshot) -> list[Job]:
 
 
 def jobs_of_pid(pid: int, snapshot: Snapshot) -> list[Job]:
-    """That which it is part of, or else those below it, as for a script that starts several.
+    """The job that the process is part of, or else the jobs that it has started.
 
     A process on no device is a job of its own, since its stacks show what it does instead.
     """

@@ -1,4 +1,4 @@
-"""How a job's processes fare with the host's CPUs and storage, over a window. Linux only."""
+"""A job's CPU time, and its waits for cores and storage, over a window. Linux only."""
 
 import sys
 import time
@@ -18,17 +18,17 @@ _WORKER_NAME = "pt_data_worker"
 _SHORTEST_SECONDS = 0.2
 
 
-class _Look(Struct, frozen=True):
+class _Poll(Struct, frozen=True):
     at: float
     process: system.Stat
     thread: scheduling.MainThread
 
 
-class _Looks(Struct):
-    """At one process."""
+class _Polled(Struct):
+    """The first and last poll of one process, and how many found it waiting for storage."""
 
-    first: _Look
-    last: _Look
+    first: _Poll
+    last: _Poll
     count: int = 0
     in_disk_wait: int = 0
     cpus: set[int] = set()
@@ -54,7 +54,7 @@ class _Looks(Struct):
 
 
 class _Counters(Struct, frozen=True):
-    """Of the job as a whole, and of what it shares."""
+    """The counters of the host's CPUs, the job's cgroups and its I/O, at one moment."""
 
     at: float
     idle_seconds: dict[int, float]
@@ -65,22 +65,24 @@ class _Counters(Struct, frozen=True):
 
 class CpuMeter:
     def __init__(self, family: Sequence[int], on_devices: Collection[int]) -> None:
-        self._looks: dict[int, _Looks] = {}
+        self._polled: dict[int, _Polled] = {}
         self._cgroups = {each for pid in on_devices for each in scheduling.cpu_cgroups(pid)}
         self.poll(family)
         self._first = self._last = self._counters()
 
     def poll(self, family: Sequence[int]) -> None:
-        """Often, since few kernels count the time in state D, and workers end with each epoch."""
+        """Call it often: few kernels count time in state D, and workers end with each epoch."""
         self._family = family
         for pid in family:
             if (process := system.stat(pid)) and (thread := scheduling.main_thread(pid)):
-                look = _Look(time.monotonic(), process, thread)
-                if (looks := self._looks.get(pid)) is None:
-                    looks = self._looks[pid] = _Looks(look, look, cpus=scheduling.allowed_cpus(pid))
-                looks.last = look
-                looks.count += 1
-                looks.in_disk_wait += thread.is_in_disk_wait
+                poll = _Poll(time.monotonic(), process, thread)
+                if (polled := self._polled.get(pid)) is None:
+                    polled = self._polled[pid] = _Polled(
+                        poll, poll, cpus=scheduling.allowed_cpus(pid)
+                    )
+                polled.last = poll
+                polled.count += 1
+                polled.in_disk_wait += thread.is_in_disk_wait
 
     def stop(self) -> None:
         self._last = self._counters()
@@ -91,10 +93,10 @@ class CpuMeter:
         return _Counters(time.monotonic(), scheduling.idle_seconds(), quotas, moved)
 
     def named_as_workers(self) -> set[int]:
-        return {pid for pid, each in self._looks.items() if each.last.process.name == _WORKER_NAME}
+        return {pid for pid, each in self._polled.items() if each.last.process.name == _WORKER_NAME}
 
     def readings(self, ranks: Collection[int], workers: Collection[int] | None) -> HostReadings:
-        """After `stop`. `workers` is None where they cannot be told."""
+        """Call it after `stop`. `workers` is None where they cannot be identified."""
         first, last = self._first, self._last
         seconds = last.at - first.at
         of_ranks, of_workers = self._measured(ranks), self._measured(workers or ())
@@ -106,7 +108,7 @@ class CpuMeter:
                 round((after - before) / seconds) if after >= before else None
                 for before, after in zip(first.bytes_moved, last.bytes_moved, strict=True)
             )
-        uses = tuple(each.use(with_all_threads=True) for each in _at_one_time(of_workers))
+        uses = tuple(each.use(with_all_threads=True) for each in _concurrent(of_workers))
         return HostReadings(
             main_threads=tuple(each.use(with_all_threads=False) for each in of_ranks),
             loader_workers=None if workers is None or (workers and not uses) else uses,
@@ -117,8 +119,8 @@ class CpuMeter:
             write_bytes_per_second=written,
         )
 
-    def _measured(self, pids: Collection[int]) -> list[_Looks]:
-        found = filter(None, map(self._looks.get, sorted(pids)))
+    def _measured(self, pids: Collection[int]) -> list[_Polled]:
+        found = filter(None, map(self._polled.get, sorted(pids)))
         return [each for each in found if each.seconds >= _SHORTEST_SECONDS]
 
     def _cores(self, cpus: set[int], seconds: float) -> tuple[float, float | None, float | None]:
@@ -145,8 +147,8 @@ class CpuMeter:
         )
 
 
-def _at_one_time(workers: list[_Looks]) -> list[_Looks]:
-    """The longest watched, as many as ever ran together. A loader starts new ones each epoch."""
+def _concurrent(workers: list[_Polled]) -> list[_Polled]:
+    """As many workers as ever ran together, since a loader starts new ones each epoch."""
     together = (
         sum(each.first.at <= one.first.at <= each.last.at for each in workers) for one in workers
     )
@@ -154,6 +156,6 @@ def _at_one_time(workers: list[_Looks]) -> list[_Looks]:
 
 
 def _bytes_moved(family: Sequence[int]) -> tuple[int, int] | None:
-    """Read and written. A worker's counts pass to its parent when it ends, so the sums hold."""
+    """Bytes read and written. An ended worker's counts pass to its parent, so the sums hold."""
     counts = list(filter(None, map(scheduling.bytes_moved, family)))
     return (sum(each[0] for each in counts), sum(each[1] for each in counts)) if counts else None

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from accmon.accounts.limit.readings import HostReadings, ServerReadings, ThreadUse
 from accmon.model.snapshot import Job, Process
 from accmon.why.answer import Gathered
-from accmon.why.places import Group, whereabouts_of
-from accmon.why.processes import Traits
+from accmon.why.places import Group, locations_of
+from accmon.why.processes import ProcessInfo
 from accmon.why.sampler import NoStacks
 from accmon.why.stacks import Frame, ProcessStacks, Stack, Thread
 
@@ -75,12 +75,12 @@ class SimulatedProbe:
         ranks = {pid: ProcessStacks(pid, [Thread(True, samples)]) for pid in self._rows}
         pids = range(max(ranks) + 1, max(ranks) + 1 + loaders[0].workers) if is_starved else ()
         workers = [ProcessStacks(pid, [Thread(True, _DECODING)]) for pid in pids]
-        where = whereabouts_of(ranks, workers, dict.fromkeys(ranks, Traits(folder=_FOLDER)))
+        where = locations_of(ranks, workers, dict.fromkeys(ranks, ProcessInfo(folder=_FOLDER)))
         stacks = tuple(each.main_stack(None) for each in ranks.values())
         return replace(
             found,
             host=found.host and replace(found.host, stacks=stacks),
-            whereabouts=replace(where, groups=tuple(map(_with_sources, where.groups))),
+            locations=replace(where, groups=tuple(map(_with_sources, where.groups))),
         )
 
 

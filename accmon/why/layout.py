@@ -20,7 +20,7 @@ _LINES_OF_MAIN_THREADS, _LINES_OF_OTHERS = 3, 2
 
 
 def as_lines(answer: Answer, cells: int | None, with_title: bool = True) -> list[Line]:
-    """None is no limit on their width."""
+    """The answer, wrapped to `cells` columns unless that is None."""
     cells = cells or _UNLIMITED_CELLS
     room = cells - _LABEL_CELLS - 2
     diagnosis, gathered = answer.diagnosis, answer.gathered
@@ -54,13 +54,13 @@ def _headline(answer: Answer, cells: int, with_title: bool) -> list[Line]:
 
 
 def _where(answer: Answer, cells: int) -> Iterator[Line]:
-    whereabouts, no_stacks = answer.gathered.whereabouts, answer.gathered.no_stacks
-    if whereabouts.parting:
-        yield from lines.wrapped(clean(whereabouts.parting), cells)
-    for group in whereabouts.groups:
+    locations, no_stacks = answer.gathered.locations, answer.gathered.no_stacks
+    if locations.odd_ranks:
+        yield from lines.wrapped(clean(locations.odd_ranks), cells)
+    for group in locations.groups:
         yield from _lines_of(group, cells)
     if no_stacks:
-        lead = "some stacks are lacking" if whereabouts.groups else "no stacks"
+        lead = "some stacks are missing" if locations.groups else "no stacks"
         yield from lines.wrapped(clean(f"{lead}: {no_stacks.text}"), cells)
 
 

@@ -1,4 +1,4 @@
-"""Takes the costly readings of one job on this machine, over a window."""
+"""Reads one job's threads, stacks and inference server, over a window."""
 
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -11,16 +11,16 @@ from accmon.model.snapshot import Job, Process
 from accmon.system.tasks import Failed, Task
 from accmon.why import sampler
 from accmon.why.answer import Gathered
-from accmon.why.places import Whereabouts, whereabouts_of
-from accmon.why.processes import ProcessTree, Traits, traits_of
+from accmon.why.places import CodeLocations, locations_of
+from accmon.why.processes import ProcessInfo, ProcessTree, info_of
 from accmon.why.sampler import NoStacks, Runner, Sampler
 from accmon.why.stacks import ProcessStacks
 
 if sys.platform == "linux" and system.IS_LINUX:
     from accmon.why.cpu import CpuMeter
 
-_TRAITS_SECONDS, _SOURCE_SECONDS, _SERVER_SECONDS = 0.3, 0.5, 1.2
-# Besides the ranks. A loader's workers all do the same.
+_INFO_SECONDS, _SOURCE_SECONDS, _SERVER_SECONDS = 0.3, 0.5, 1.2
+# How many processes are sampled besides the ranks. A loader's workers all do the same.
 _OTHERS_SAMPLED = 8
 _OUT_OF_SIGHT = NoStacks("gone", "its processes are hidden from here. Run this where it runs")
 
@@ -29,7 +29,7 @@ class Probe:
     """Call `poll` often, then `stop`, then `gathered`, and `close` in any case."""
 
     def __init__(self, job: Job, rows: Sequence[Process], tree: ProcessTree) -> None:
-        """A job with no `rows` is its `pid`."""
+        """A job with no `rows` is on no device, and is found by its `pid`."""
         self._tree = tree
         # A row without a start is of a pid that was not found here, and may be another's.
         pids = {row.pid for row in rows if row.started} if rows else {job.pid}
@@ -41,8 +41,8 @@ class Probe:
         self._launched = [
             pid for pid in self.family if not rows or tree.parent_of(pid) in launchers
         ]
-        self._traits = Task("reading a job's processes", self._read_traits)
-        self._traits.start()
+        self._info = Task("reading a job's processes", self._read_info)
+        self._info.start()
         self._sampler: Sampler | None = None
         # The processes that need no py-spy any more, and how many more may get one.
         self._sampled, self._room = launchers, 0
@@ -57,8 +57,8 @@ class Probe:
             self._server = Task("asking a server", ServerReader(job, rows).read)
             self._server.start()
 
-    def _read_traits(self) -> dict[int, Traits]:
-        return {pid: traits_of(pid) for pid in {*self._on_devices, *self._launched}}
+    def _read_info(self) -> dict[int, ProcessInfo]:
+        return {pid: info_of(pid) for pid in {*self._on_devices, *self._launched}}
 
     def sample_stacks(self, seconds: float, below: tuple[Runner, int] | None) -> None:
         """`below` is an ancestor that is to run py-spy, and a pid that has the job below it."""
@@ -71,7 +71,7 @@ class Probe:
         self._sample_more(self._sampler)
 
     def _sample_more(self, stacks: Sampler) -> None:
-        """The ranks first, and then the workers. A loader may start new ones at each epoch."""
+        """Start py-spy on new processes, ranks first. A loader may start workers at each epoch."""
         order = self._on_devices, self._launched, self._workers({}), self.family
         for pid in (pid for pids in order for pid in pids):
             if self._room and pid not in self._sampled:
@@ -88,7 +88,7 @@ class Probe:
             self._sample_more(self._sampler)
 
     def stop(self) -> None:
-        """Apart from `gathered`, so that the waits for several jobs overlap."""
+        """End the window. It does not wait, so that several jobs' py-spys finish together."""
         if self._meter:
             self._meter.stop()
         if self._sampler:
@@ -99,29 +99,31 @@ class Probe:
     def gathered(self) -> Gathered:
         threads = self._sampler.threads() if self._sampler else {}
         stacks = {pid: ProcessStacks(pid, each) for pid, each in threads.items()}
-        self._traits.wait(_TRAITS_SECONDS)
-        known = self._traits.outcome
-        traits = dict.fromkeys(self._on_devices, Traits()) if isinstance(known, Failed) else known
+        self._info.wait(_INFO_SECONDS)
+        known = self._info.outcome
+        info = (
+            dict.fromkeys(self._on_devices, ProcessInfo()) if isinstance(known, Failed) else known
+        )
         workers = self._workers(stacks)
-        ranks = sorted(self._ranks(traits) - workers)
+        ranks = sorted(self._ranks(info) - workers)
         of_ranks = {pid: stacks[pid] for pid in ranks if pid in stacks}
         host = HostReadings()
         if self._meter:
             # An older PyTorch does not name its workers, so any child that was not read may be one.
             unread = set(self._tree.family(ranks)) - {*ranks, *stacks}
             host = self._meter.readings(ranks, workers if workers or not unread else None)
-        mixed = [each for pid in ranks if (each := traits[pid].has_mixed_precision) is not None]
+        mixed = [each for pid in ranks if (each := info[pid].has_mixed_precision) is not None]
         host = replace(
             host,
-            stacks=tuple(each.main_stack(traits[pid].rank) for pid, each in of_ranks.items()),
+            stacks=tuple(each.main_stack(info[pid].rank) for pid, each in of_ranks.items()),
             has_mixed_precision=any(mixed) if mixed else None,
         )
         # One that is at no line belongs to a loader that is not in use.
         of_workers = [each for pid, each in stacks.items() if pid in workers and each.lines]
         found = Gathered(
             host,
-            whereabouts=_in_time(of_ranks, of_workers, traits),
-            no_stacks=self._why_lacking([pid for pid in ranks if pid not in stacks], traits),
+            locations=_locations_by_deadline(of_ranks, of_workers, info),
+            no_stacks=self._why_no_stacks([pid for pid in ranks if pid not in stacks], info),
         )
         if self._server and self._server.wait(_SERVER_SECONDS):
             reading = self._server.outcome
@@ -130,13 +132,13 @@ class Probe:
         return found
 
     def _workers(self, stacks: Mapping[int, ProcessStacks]) -> set[int]:
-        """By their stacks, or by their names."""
+        """The pids of the loader's workers, known by their stacks or their names."""
         named = self._meter.named_as_workers() if self._meter else set[int]()
         return named | {pid for pid, each in stacks.items() if each.is_worker}
 
-    def _ranks(self, traits: Mapping[int, Traits]) -> set[int]:
+    def _ranks(self, info: Mapping[int, ProcessInfo]) -> set[int]:
         """Those on a device, and the ranks that were launched beside them and have opened none."""
-        launched = {pid: traits[pid] for pid in self._launched if pid in traits}
+        launched = {pid: info[pid] for pid in self._launched if pid in info}
         ranked = {pid for pid, each in launched.items() if each.rank is not None}
         if self._has_rows:
             return self._on_devices | ranked
@@ -144,8 +146,8 @@ class Probe:
         pythons = [pid for pid, each in launched.items() if each.is_python]
         return ranked or set(pythons[:1]) or self._on_devices
 
-    def _why_lacking(
-        self, unread: Collection[int], traits: Mapping[int, Traits]
+    def _why_no_stacks(
+        self, unread: Collection[int], info: Mapping[int, ProcessInfo]
     ) -> NoStacks | None:
         if not self._sampler:
             return None
@@ -154,24 +156,24 @@ class Probe:
         if not unread:
             return None
         pid = min(unread)
-        return sampler.why_unread(pid, traits[pid], self._sampler.problem)
+        return sampler.why_unread(pid, info[pid], self._sampler.problem)
 
     def close(self) -> None:
         if self._sampler:
             self._sampler.close()
 
 
-def _in_time(
+def _locations_by_deadline(
     ranks: Mapping[int, ProcessStacks],
     workers: Sequence[ProcessStacks],
-    traits: Mapping[int, Traits],
-) -> Whereabouts:
-    """The job's source may be on the very storage that it waits for."""
-    task = Task("reading source lines", lambda: whereabouts_of(ranks, workers, traits))
+    info: Mapping[int, ProcessInfo],
+) -> CodeLocations:
+    """Leave out the source lines if they are slow: they may be on the storage that hangs."""
+    task = Task("reading source lines", lambda: locations_of(ranks, workers, info))
     task.start()
     task.wait(_SOURCE_SECONDS)
     if not isinstance(found := task.outcome, Failed):
         return found
     # A file is read only if it is known to be older than its process.
-    undated = {pid: replace(each, started=None) for pid, each in traits.items()}
-    return whereabouts_of(ranks, workers, undated)
+    undated = {pid: replace(each, started=None) for pid, each in info.items()}
+    return locations_of(ranks, workers, undated)

@@ -1,4 +1,4 @@
-"""Which processes are a job's, and what is asked once of each. Any of them may end meanwhile."""
+"""Which processes belong to a job, and each one's fixed facts. Any may end meanwhile."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _PYTHON = re.compile(r"/(lib)?python[0-9.]*[a-z]?(\.so[0-9.]*)?( \(deleted\))?$"
 _MIXED_PRECISION = re.compile(r"/(libtorch[^/]*|libtensorflow[^/]*|jaxlib/.*)\.so")
 
 
-class Traits(Struct, frozen=True):
+class ProcessInfo(Struct, frozen=True):
     """None is unknown, as for another user's process."""
 
     rank: int | None = None
@@ -52,7 +52,7 @@ class ProcessTree:
             yield pid
 
     def family(self, roots: Collection[int]) -> list[int]:
-        """They and their descendants."""
+        """The roots and their descendants."""
         children: dict[int, list[int]] = {}
         for pid, parent in self._parents.items():
             if pid not in roots:
@@ -79,8 +79,8 @@ def _parent_of(pid: int) -> int:
     return (stat and stat.parent) or -1
 
 
-def traits_of(pid: int) -> Traits:
-    """It blocks while the process is stuck with its memory map locked."""
+def info_of(pid: int) -> ProcessInfo:
+    """Read them from the system. This blocks while the process's memory map is locked."""
     variables = system.environment(pid, _RANK_VARIABLES) or {}
     ranks = (variables.get(name, "") for name in _RANK_VARIABLES)
     try:
@@ -89,7 +89,7 @@ def traits_of(pid: int) -> Traits:
         # Only Linux tells, and only to the owner.
         files = []
     stat = system.stat(pid)
-    return Traits(
+    return ProcessInfo(
         rank=next((int(each) for each in ranks if re.fullmatch("[0-9]{1,9}", each)), None),
         folder=system.working_folder(pid),
         root="" if system.shares_namespace(pid, "mnt") else system.root_of(pid),
@@ -99,6 +99,6 @@ def traits_of(pid: int) -> Traits:
     )
 
 
-def path_of(file: str, traits: Traits) -> str:
+def path_of(file: str, info: ProcessInfo) -> str:
     """As the process would open it. Python before 3.9 keeps a script's path as it was typed."""
-    return os.path.join(traits.folder, file) if traits.folder and file[:1] != "<" else file
+    return os.path.join(info.folder, file) if info.folder and file[:1] != "<" else file

@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from accmon import log, system
 from accmon.system.programs import Program
-from accmon.why.processes import Traits
+from accmon.why.processes import ProcessInfo
 from accmon.why.stacks import Frame, Thread
 
 # A hundred samples give a share to within 5 points, and each costs about a millisecond of a core.
@@ -83,7 +83,7 @@ class _Speedscope(Struct):
 
 
 class Sampler:
-    """Call `close` in any case."""
+    """The py-spy processes of one window. Call `add`, `stop`, `threads`, and always `close`."""
 
     def __init__(self, seconds: float) -> None:
         """For a window that begins now."""
@@ -96,7 +96,7 @@ class Sampler:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def add(self, pid: int, ancestor: Runner | None = None) -> None:
-        """That process, or with an `ancestor` all below it.
+        """Start sampling that process, or with an `ancestor` all below it.
 
         To follow children, py-spy lists the host's processes ten times a second. Where there are
         400, that costs as much as sampling eight.
@@ -119,7 +119,7 @@ class Sampler:
             self._runs[pid] = runner
 
     def _file_of(self, pid: int) -> str:
-        """It may hold command lines, so its folder is ours alone. Raises OSError."""
+        """py-spy's file, in a private folder since it may hold command lines. Raises OSError."""
         self._folder = self._folder or tempfile.TemporaryDirectory(
             prefix="accmon-", ignore_cleanup_errors=True
         )
@@ -135,7 +135,7 @@ class Sampler:
                 runner.send_signal(signal.SIGINT)
 
     def threads(self) -> dict[int, list[Thread]]:
-        """After `stop`, by pid. py-spy leaves out, in silence, a process that it cannot read."""
+        """Each process's samples, by pid. py-spy silently omits one that it cannot read."""
         found: dict[int, list[Thread]] = {}
         for pid, runner in self._runs.items():
             if not runner.ends_within(self._stopped_at + _WRITING_SECONDS - time.monotonic()):
@@ -178,7 +178,7 @@ def parse(data: bytes, pid: int) -> dict[int, list[Thread]]:
 
 
 def _py_spy() -> str | None:
-    """Under pipx it is not on PATH, and after `pip install --user` not beside Python either."""
+    """Find py-spy. pipx leaves it off PATH, and `pip install --user` away from Python."""
     schemes = sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")
     name = "py-spy.exe" if sys.platform == "win32" else "py-spy"
     paths = (os.path.join(sysconfig.get_path("scripts", scheme), name) for scheme in schemes)
@@ -209,11 +209,11 @@ def refusal(pid: int) -> NoStacks | None:
     return NoStacks("denied", text)
 
 
-def why_unread(pid: int, traits: Traits, problem: NoStacks | None) -> NoStacks:
+def why_unread(pid: int, info: ProcessInfo, problem: NoStacks | None) -> NoStacks:
     """Why a process has no samples. `problem` is the Sampler's."""
     if refused := refusal(pid):
         return refused
-    if traits.is_python is False:
+    if info.is_python is False:
         return NoStacks("unsupported", "it is not a Python program, so it takes a native profiler")
     if problem:
         return problem
@@ -226,5 +226,5 @@ def why_unread(pid: int, traits: Traits, problem: NoStacks | None) -> NoStacks:
 
 
 def _with_sudo(pid: int) -> str:
-    """sudo has a PATH of its own."""
+    """The command to type. sudo has its own PATH, which may lack accmon."""
     return f'sudo "$(command -v accmon)" why {pid}'

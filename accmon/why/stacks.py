@@ -36,7 +36,7 @@ class Share(NamedTuple):
     pids: tuple[int, ...]
 
 
-class Parting(NamedTuple):
+class RankSplit(NamedTuple):
     """Most ranks stay at one line, and the odd ones are elsewhere."""
 
     frame: Frame
@@ -110,7 +110,7 @@ class ProcessStacks:
         return MainStack(self.pid, rank, **shares)
 
     def collective_at(self, frame: Frame) -> str | None:
-        """The one that it is in for most of its time at that line."""
+        """The collective that the process is mostly in at that line, if any."""
         stacks = (each for each, _ in self.samples.most_common() if self._line_of(each) == frame)
         call = _known_call(next(stacks))
         return call[1] if call and call[0] == "collective_percent" else None
@@ -129,7 +129,7 @@ class ProcessStacks:
 
 
 def shares_of(group: Sequence[ProcessStacks]) -> list[Share]:
-    """The largest first."""
+    """Each line's share of the group's time, the largest first."""
     counts, pids = Counter[Frame](), dict[Frame, list[int]]()
     for process in group:
         counts += process.lines
@@ -142,12 +142,12 @@ def shares_of(group: Sequence[ProcessStacks]) -> list[Share]:
     ]
 
 
-def parting_of(ranks: Mapping[int, ProcessStacks]) -> Parting | None:
-    """None where they all do the same, or each something else.
+def rank_split_of(ranks: Mapping[int, ProcessStacks]) -> RankSplit | None:
+    """Find the odd ranks. None where all do the same, or each does something else.
 
     It goes by lines, since NCCL's collectives return at once, and a rank waits at its next sync.
     """
-    partings = []
+    splits = []
     for frame in dict.fromkeys(frame for each in ranks.values() for frame in each.lines):
         percents = {pid: each.percent_at(frame) for pid, each in ranks.items()}
         together = [pid for pid, percent in percents.items() if percent >= _STAYS_PERCENT]
@@ -159,8 +159,8 @@ def parting_of(ranks: Mapping[int, ProcessStacks]) -> Parting | None:
                 odd.setdefault(max(lines, key=lines.__getitem__, default=None), []).append(pid)
             call = ranks[together[0]].collective_at(frame)
             if call or len(together) >= len(elsewhere):
-                partings.append(Parting(frame, call, together, odd))
-    return max(partings, key=lambda each: (len(each.together), bool(each.call)), default=None)
+                splits.append(RankSplit(frame, call, together, odd))
+    return max(splits, key=lambda each: (len(each.together), bool(each.call)), default=None)
 
 
 def _path(file: str | None) -> str:
@@ -209,7 +209,7 @@ def _is_worker_loop(frame: Frame) -> bool:
 
 
 def _without_inherited(stack: Stack) -> Stack:
-    """A fork keeps its parent's frames, so an idle worker would seem to be at the user's `for`."""
+    """Drop a fork's inherited frames, which would put an idle worker at the user's `for`."""
     for position in reversed(range(len(stack))):
         frame = stack[position]
         if _function(frame) == "_bootstrap" and _path(frame.file).endswith("/process.py"):

@@ -1,4 +1,4 @@
-"""Watches jobs for a window: folds the host's snapshots, and takes the costly readings beside."""
+"""Watches jobs for a window: adds up the host's snapshots, and probes each job meanwhile."""
 
 import threading
 import time
@@ -28,7 +28,7 @@ Receive = Callable[[float], Iterable[Snapshot]]
 
 
 class Watch:
-    """Of some of the jobs in `first`, from now on."""
+    """Watches some of the jobs in the snapshot `first`."""
 
     def __init__(self, jobs: Sequence[Job], first: Snapshot, receive: Receive) -> None:
         self._jobs, self._receive = {job.id: job for job in jobs}, receive
@@ -46,7 +46,7 @@ class Watch:
         with_stacks: bool = True,
         below: tuple[Runner, int] | None = None,
     ) -> list[Answer]:
-        """After `seconds`, or sooner. `below` is as for `Probe.sample_stacks`."""
+        """Block for up to `seconds`, then answer. `below` is as for `Probe.sample_stacks`."""
         tree = ProcessTree()
         with ExitStack() as cleanup:
             for job in self._jobs.values():
@@ -91,7 +91,7 @@ class Watch:
         self._trouble = None
 
     def _finish(self, ids: Sequence[str], note: str | None) -> None:
-        """`note` has a place for how long they were watched."""
+        """Answer for these jobs. The `{}` in `note` becomes how long they were watched."""
         seconds, probes = self._seconds, {id: self._probes.pop(id) for id in ids}
         note = self._trouble or (note and note.format(units.duration(seconds)))
         for probe in probes.values():
@@ -113,7 +113,7 @@ def examine(
     seconds: float = DEFAULT_SECONDS,
     stop: threading.Event | None = None,
 ) -> Answer:
-    """For a thread of the live view, whose newest snapshot of this machine `latest` gives."""
+    """Watch one job from a thread of the live view. `latest` gives the view's newest snapshot."""
     stop, last = stop or threading.Event(), latest()
     if last is None or last.host.state != "ok":
         raise Failure("there are no readings")

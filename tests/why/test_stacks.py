@@ -14,8 +14,8 @@ from accmon.model.snapshot import Job
 from accmon.output.lines import as_text, width
 from accmon.why.answer import Answer, Gathered, as_json
 from accmon.why.layout import as_lines
-from accmon.why.places import whereabouts_of
-from accmon.why.processes import Traits
+from accmon.why.places import locations_of
+from accmon.why.processes import ProcessInfo
 from accmon.why.sampler import parse
 from accmon.why.stacks import Frame, ProcessStacks, Thread, shares_of
 
@@ -42,16 +42,16 @@ def process(pid, *counted):
     return ProcessStacks(pid, [Thread(True, Counter({each[1:]: each[0] for each in counted}))])
 
 
-def answer_of(ranks, workers=(), **traits):
-    traits = {"folder": "/home/ml/project"} | traits
+def answer_of(ranks, workers=(), **info):
+    info = {"folder": "/home/ml/project"} | info
     by_pid = {each.pid: each for each in ranks}
-    of_each = {pid: Traits(**{"rank": rank} | traits) for rank, pid in enumerate(by_pid)}
-    gathered = Gathered(whereabouts=whereabouts_of(by_pid, workers, of_each))
+    of_each = {pid: ProcessInfo(**{"rank": rank} | info) for rank, pid in enumerate(by_pid)}
+    gathered = Gathered(locations=locations_of(by_pid, workers, of_each))
     return Answer(Job("a", "process", "a"), "a", Diagnosis("unknown", "b"), gathered)
 
 
-def where(*arguments, **traits):
-    return [text[9:] for text, _ in as_lines(answer_of(*arguments, **traits), None)[1:]]
+def where(*arguments, **info):
+    return [text[9:] for text, _ in as_lines(answer_of(*arguments, **info), None)[1:]]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from accmon.model.snapshot import Snapshot
 from accmon.model.text import clean
 
 _NEIGHBOURS_NAMED = 3
-# Less than these is not worth a word.
+# Smaller figures are not shown.
 _NOTABLE_PERCENT = 10
 _NOTABLE_BYTES_PER_SECOND = 256 << 20
 
@@ -41,7 +41,7 @@ def diagnose(
 
 
 def _neighbours(use: JobUse, snapshot: Snapshot) -> str:
-    """The busiest first. A desktop that draws next to nothing is left out."""
+    """The other jobs on its devices, the busiest first. An idle desktop is left out."""
     ids = {each.place.device.id for each in use.devices if not each.place.alone}
     titles = {job.id: job.name for job in snapshot.jobs}
     rows = [

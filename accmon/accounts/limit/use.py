@@ -1,4 +1,4 @@
-"""A job's last seconds or minutes as means, which is all that the rule sees of the fold."""
+"""A job's mean use of its devices over its last seconds or minutes: the rule's input."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -65,7 +65,7 @@ class _Server(NamedTuple):
 
 
 class ServerReader:
-    """For a job of this machine that has a `server`. The figures of several are added."""
+    """Reads the servers of one job on this machine, and adds up their figures."""
 
     def __init__(self, job: Job, rows: Sequence[Process]) -> None:
         self._job, self._rows = job, [row for row in rows if row.type != "G" and row.started]
@@ -76,7 +76,7 @@ class ServerReader:
         self._task = tasks.Task("reading an inference server", self._read_or_explain)
 
     def read(self) -> ServerReading:
-        """Returns by its deadline. Rates are since the last reading, so the first has none."""
+        """Read, within DEADLINE_SECONDS. Rates are since the last call, so the first has none."""
         self._task.start()
         if not self._task.wait(DEADLINE_SECONDS + 0.05):
             return _not_read(_LATE)
@@ -200,7 +200,7 @@ def _figures_of(server: _Server, until: float) -> Figures:
 
 
 def _address_of(server: _Server) -> tuple[str, int]:
-    """No port is tried on chance: stray HTTP can disturb a rendezvous or a ZeroMQ socket."""
+    """Its IP and port, never guessed: stray HTTP can disturb a rendezvous or a ZeroMQ socket."""
     addresses = connection.listening_addresses(server.process)
     typed, default = value_of(server.arguments, "--port"), _ENGINES[server.engine].default_port
     port = int(typed) if typed and is_port(typed) else default
@@ -229,7 +229,7 @@ def _refusal(server: _Server, status: int, path: str) -> str:
 
 
 def _growth(before: float | None, now: float | None) -> float | None:
-    """A counter that fell has been started anew."""
+    """How much a counter has grown. None if it fell, as after a restart."""
     return None if before is None or now is None or now < before else now - before
 
 
@@ -241,7 +241,7 @@ def _token_rate(before: Figures, now: Figures, seconds: float) -> float | None:
 
 
 def _added(parts: Sequence[ServerReadings]) -> ServerReadings:
-    """Shares are those of the worst. A figure that one server lacks is unknown for all."""
+    """Sum the counts, and take the worst percentages. What one server lacks is unknown."""
 
     def combined(key: str, combine: Callable[[list[float]], float]) -> float | None:
         values = [getattr(each, key) for each in parts]

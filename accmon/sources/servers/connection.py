@@ -20,7 +20,7 @@ _ACCEPT_POLL_SECONDS = 0.005
 
 
 class Unreadable(Exception):
-    """Its text says why, and what would work."""
+    """A server cannot be read. The text says why, and what would work."""
 
 
 class _Received(io.BytesIO):
@@ -64,7 +64,7 @@ def _parsed(received: bytearray) -> tuple[int, bytes]:
 
 
 def _wait_until_accepted(process: psutil.Process, port: int, own_port: int, until: float) -> None:
-    """Nothing is sent before that, since several programs can listen on one port."""
+    """Wait until this very process holds the connection: several can listen on one port."""
     while True:
         time.sleep(min(_ACCEPT_POLL_SECONDS, _seconds_left(until)))
         for each in _with_children(process):

@@ -57,7 +57,7 @@ class _Page:
                 self._samples.setdefault(name, []).append(_Sample(replica, value))
 
     def total(self, name: str) -> float | None:
-        """Over the replicas. Each rank of one repeats its figure, and each priority has a part."""
+        """Sum each replica's largest value: its ranks repeat it, and priorities split it."""
         largest = dict(sorted(self._samples.get(name, ())))
         return sum(largest.values()) if largest else None
 
@@ -80,7 +80,7 @@ def of_vllm(body: bytes) -> Figures:
 
 
 def of_sglang(body: bytes) -> Figures:
-    """Its generation_tokens_total grows only as a request ends, so it gives no rate."""
+    """SGLang's figures. generation_tokens_total is no use: it grows only as a request ends."""
     names = "realtime_tokens_total", "gen_throughput", "num_running_reqs", "num_queue_reqs"
     page = _Page(body, "sglang", *names, "token_usage")
     tokens, rate, running, waiting = map(page.total, names)
@@ -94,7 +94,7 @@ def of_sglang(body: bytes) -> Figures:
 
 
 def of_llama_server(body: bytes) -> Figures:
-    """Its count of tokens grows only as a request ends. A step makes a token in each slot."""
+    """llama.cpp's figures. Tokens are steps times slots: its count lags until a request ends."""
     names = "n_decode_total", "n_busy_slots_per_decode", "requests_processing", "requests_deferred"
     steps, slots, running, waiting = map(_Page(body, "llamacpp", *names).total, names)
     if steps is None or slots is None:
