@@ -13,6 +13,7 @@ from accmon.formatting import units
 from accmon.model.device import Device, Instance
 from accmon.model.snapshot import Job, Process, Snapshot
 from accmon.model.times import epoch
+from accmon.system.cgroups import cgroup_folders
 from accmon.system.files import read_system
 
 # What is older than this at the command's end is no evidence. A launcher gives its other ranks
@@ -27,7 +28,9 @@ _KILLED_STATUS = 137
 # HUP, INT, QUIT, KILL and TERM come from outside, whatever a device did.
 _OUTSIDE_STATUSES = (129, 130, 131, _KILLED_STATUS, 143)
 _OOM_POLL_SECONDS = 10.0
-_CGROUP_BYTES = 16 << 10
+# Of cgroups version 2, and of version 1.
+_COUNT_FILES = "memory.events", "memory.oom_control"
+_LIMIT_FILES = "memory.max", "memory.limit_in_bytes"
 
 
 class _Full(NamedTuple):
@@ -54,7 +57,8 @@ class Evidence:
         self._opened: set[str] = set()
         self._devices: dict[str, Device] = {}
         self._full: dict[str, _Full] = {}
-        self._cgroup = _MemoryCgroup()
+        # Our own, which the command has inherited.
+        self._cgroups = cgroup_folders(None, "memory")
         self._kills = deque([self._count_kills(started)])
 
     def add(self, snapshot: Snapshot, jobs: Collection[str]) -> None:
@@ -120,7 +124,7 @@ class Evidence:
         return f"{doubt} out of memory: {full.text}"
 
     def _count_kills(self, now: float) -> _OomKills:
-        return _OomKills(now, self._cgroup.oom_kills(), _oom_kills_in("/proc/vmstat"))
+        return _OomKills(now, _oom_kills_of(self._cgroups), _oom_kills_in("/proc/vmstat"))
 
     def _oom_killer(self, job: Job, ended: float) -> str | None:
         before, after = self._kills[0], self._count_kills(ended)
@@ -138,33 +142,21 @@ class Evidence:
             text = "perhaps out of host memory: the OOM killer ended a process in its cgroup"
         else:
             return None
-        limit = self._cgroup.limit() if in_cgroup else None
+        limit = _memory_limit_of(self._cgroups) if in_cgroup else None
         return f"{text}, under a limit of {units.size(limit)}" if limit else text
 
 
-class _MemoryCgroup:
-    """Our own, which the command has inherited."""
+def _oom_kills_of(cgroups: list[str]) -> int | None:
+    """The count of the innermost that keeps one."""
+    counts = (_oom_kills_in(f"{each}/{name}") for each in cgroups for name in _COUNT_FILES)
+    return next((each for each in counts if each is not None), None)
 
-    def __init__(self) -> None:
-        text = system.cgroups_of(None, _CGROUP_BYTES) or ""
-        old = re.search(r"(?m)^\d+:(?:[^:]*,)?memory(?:,[^:]*)?:(/.*)", text)
-        found = old or re.search("(?m)^0::(/.*)", text)
-        mount = "/sys/fs/cgroup/memory" if old else "/sys/fs/cgroup"
-        self._count_file = "memory.oom_control" if old else "memory.events"
-        self._limit_file = "memory.limit_in_bytes" if old else "memory.max"
-        names = found[1].rstrip("/").split("/") if found else []
-        # The innermost first. A container may have its own mounted in the root's place.
-        self._folders = [mount + "/".join(names[:depth]) for depth in range(len(names), 0, -1)]
 
-    def oom_kills(self) -> int | None:
-        counts = (_oom_kills_in(f"{each}/{self._count_file}") for each in self._folders)
-        return next((each for each in counts if each is not None), None)
-
-    def limit(self) -> int | None:
-        """The lowest, if it is below the host's memory."""
-        texts = (read_system(f"{each}/{self._limit_file}") or "" for each in self._folders)
-        lowest = min((int(each) for each in texts if each.isdecimal()), default=None)
-        return lowest if lowest and lowest < system.host_memory()[1] else None
+def _memory_limit_of(cgroups: list[str]) -> int | None:
+    """The lowest, if it is below the host's memory."""
+    texts = (read_system(f"{each}/{name}") or "" for each in cgroups for name in _LIMIT_FILES)
+    lowest = min((int(each) for each in texts if each.isdecimal()), default=None)
+    return lowest if lowest and lowest < system.host_memory()[1] else None
 
 
 def _oom_kills_in(path: str) -> int | None:

@@ -6,12 +6,11 @@ import sys
 from typing import NamedTuple
 
 from accmon.system import linux
+from accmon.system.cgroups import cgroup_folders
 from accmon.system.files import read_system, read_text
 
 assert sys.platform == "linux"
 
-_CGROUPS = "/sys/fs/cgroup"
-_MOST_CGROUP_BYTES = 16 << 10
 _MOST_STAT_BYTES = 1 << 20
 
 
@@ -68,16 +67,7 @@ def idle_seconds() -> dict[int, float]:
 
 
 def cpu_cgroups(pid: int) -> list[str]:
-    """The folders of its cgroup and of each above it, since a limit may be set on any of them."""
-    found = []
-    for line in (linux.cgroups_of(pid, _MOST_CGROUP_BYTES) or "").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        names = [name for name in path.split("/") if name]
-        # A cgroup outside our namespace begins with "..".
-        if (not controllers or "cpu" in controllers.split(",")) and ".." not in names:
-            top = f"{_CGROUPS}/cpu" if controllers else _CGROUPS
-            found += ["/".join([top, *names[:depth]]) for depth in range(len(names) + 1)]
-    return found
+    return cgroup_folders(pid, "cpu")
 
 
 def quota_of(cgroup: str) -> Quota | None:
