@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from accmon import log, system
 from accmon.errors import NOT_EXECUTABLE, NOT_FOUND, Failure
-from accmon.formatting.text import shorten, to_ascii
+from accmon.formatting.text import shorten, shorten_middle, to_ascii
 from accmon.model import secrets
 from accmon.model.settings import Followed
 from accmon.model.snapshot import Job
@@ -123,7 +123,8 @@ class _Run:
         words = secrets.hide_in_arguments(plan.words)
         # Wrappers must not push the script out of sight.
         program, *arguments = unwrapped(words) if len(shlex.join(words)) > _LONGEST_NAME else words
-        line = shorten(shlex.join([os.path.basename(program), *arguments]), _LONGEST_NAME)
+        # The runs of a sweep mostly differ in their last arguments.
+        line = shorten_middle(shlex.join([os.path.basename(program), *arguments]), _LONGEST_NAME)
         job = Job(id_of(pid or os.getpid()), "process", plan.name or line, None, plan.name, pid=pid)
         return replace(job, assigned_devices=self._given)
 
@@ -252,4 +253,4 @@ def _refuse_unless_runnable(program: str) -> None:
     if not shutil.which(program):
         exists = shutil.which(program, os.F_OK) or (os.sep in program and os.path.exists(program))
         failure, why = (_NotExecutable, "executable") if exists else (_NotFound, "found")
-        raise failure(f"cannot run {secrets.hide(program)}: it is not {why}, so it is not queued")
+        raise failure(f"cannot queue {secrets.hide(program)}: it is not {why}")

@@ -119,6 +119,20 @@ def test_work_from_before_the_command_began_is_not_held_against_it(machine, driv
     assert Run(machine, driver).finish()[0]["verdict"] == "never_opened"
 
 
+def test_the_last_jobs_samples_do_not_make_the_gpu_look_shared(machine, driver):
+    driver.burst(0, 4_000_000, 90, began_ago=4, ended_ago=2)
+    run = Run(machine, driver)
+    # The utilisation shows the command's work before its own samples do.
+    driver.run(0, (run.worker, GIB, 0), util=(80, 40))
+    wait_for_ticks(driver, 3)
+    assert run.finish()[0]["energy_estimated"] is False
+
+
+def test_the_summary_keeps_the_last_arguments_of_a_long_command(machine, driver):
+    summary = machine.accmon("run", "--", "true", "--config", "x" * 60, "--lr", "3e-4").stderr
+    assert summary.startswith("accmon: true --config x") and "--lr 3e-4: " in summary
+
+
 def test_a_stretch_that_was_not_watched_leaves_the_verdict_open(machine, driver):
     driver.start_log()
     process = machine.start("run", "--interval", 0.1, "cat", stdin=subprocess.PIPE)

@@ -276,8 +276,11 @@ class _ProcessSampler:
         elif look_back or (device and not busy and not self._bookmarks.window_start()):
             # Without a clock, only the device's load tells that the newest rows are recent.
             samples = _within(own_reply, _SAME_MOMENT) if busy and not device else []
-        else:
+        elif self._bookmarks.window_start():
             samples = own_reply
+        else:
+            # This is the whole buffer, so a process that is not listed may have ended long ago.
+            samples = [each for each in own_reply if each.pid in self._listed]
         if newest := samples or own_reply:
             self._bookmarks.add(newest[-1].stamp)
         if not look_back:
