@@ -40,6 +40,9 @@ _EARLY_SECONDS = 2.0
 _ARRIVAL_SECONDS, _QUIET_SECONDS = 60.0, 15.0
 # No device is chosen on readings that are older.
 _FRESH_SECONDS = 3.0
+# A device is `unknown` for a tick after a job's end, while the driver's samples name a process that
+# is gone. One that stays so for this long is taken to be hidden from us.
+_UNKNOWN_SECONDS = 4.0
 # A waiter that has no turn looks this often, where a GPU that is lost or mended would matter.
 _RECHECK_SECONDS = 20.0
 RETELL_SECONDS = 60.0
@@ -150,6 +153,8 @@ class _Chooser:
         self._shares: list[Share] = []
         self._gaps = Gaps()
         self._in_gap: set[str] = set()
+        # By the id of each device that cannot be seen to be free, until when that may pass.
+        self._unknown_until: dict[str, float] = {}
 
     def _receive(self, seconds: float) -> Iterator[Snapshot]:
         """What our own batch job was given is free to us, so the fold must not see it as given."""
@@ -193,7 +198,10 @@ class _Chooser:
             chosen = pool.best([each for each in ready if each.id not in queued])
             if chosen and not gives_way and (choice := self._take(chosen, pool)):
                 return choice
-            is_soon = not self._problem and (chosen or (is_early and pool.if_enough(ready)))
+            our_turn = [each for each in unclaimed if each.id not in queued]
+            likely = [each for each in our_turn if each in ready or self._may_clear(each)]
+            is_near = pool.if_enough(likely) or (is_early and pool.if_enough(ready))
+            is_soon = is_near and not self._problem
             # Our place is not known until the earlier ones have theirs.
             if not (is_soon or gives_way) or time.monotonic() >= self._deadline:
                 self._go_on_waiting(pool, claimed, queued)
@@ -201,9 +209,8 @@ class _Chooser:
                 self._told = "waiting for an earlier run, which is slow to start"
                 self._tell(self._told)
             # Reading the drivers is what costs, and is of use only where it is our turn.
-            has_turn = pool.if_enough([each for each in unclaimed if each.id not in queued])
             seconds = self._poll_seconds(pool, is_early or bool(chosen)) * _RANDOM.uniform(0.5, 1)
-            if has_turn or self._must_look_again(pool, claimed, queued):
+            if pool.if_enough(our_turn) or self._must_look_again(pool, claimed, queued):
                 self._read(seconds)
             else:
                 self._source.pause()
@@ -259,9 +266,15 @@ class _Chooser:
         pool = self._pool
         # A claim that is further out than ours has made room for the one around us.
         others = {id: {each for each in owners[id] if each.depth >= depth} for id in owners}
-        self._in_gap = self._gaps.devices_in_one(pool, [id for id in others if others[id]])
+        if self._request.wait:
+            self._in_gap = self._gaps.devices_in_one(pool, [id for id in others if others[id]])
         claimed = {each.id for each in devices if self._keep_us_off(others[each.id], each, pool)}
         self._outdated |= claimed
+        self._unknown_until = {
+            each.id: self._unknown_until.get(each.id, time.monotonic() + _UNKNOWN_SECONDS)
+            for each in pool.eligible
+            if each.availability == "unknown" and each.id in pool.not_now.keys() - self._outdated
+        }
         queued = {each.id for each in devices if self._before_us(each, 1)}
         self._stand_in_line(pool, queued)
         return pool, claimed, queued
@@ -270,14 +283,15 @@ class _Chooser:
         sharers = {each.owner for each in shares_on(device, self._shares)}
         return bool(owners) and not (owners <= sharers and pool.has_room_to_share(device))
 
+    def _may_clear(self, device: Device) -> bool:
+        return time.monotonic() < self._unknown_until.get(device.id, -math.inf)
+
     def _stand_in_line(self, pool: Pool, queued: set[str]) -> None:
         # Others must not wait for us to take a device that we cannot see to be free.
         seen = [
             each
             for each in pool.eligible
-            if each.availability != "unknown"
-            or each.id in self._outdated
-            or each.id not in pool.not_now
+            if each.id not in self._unknown_until or self._may_clear(each)
         ]
         hoped_for = [] if self._problem else pool.if_enough(seen)
         self._queues.stand_in_line([each.id for each in hoped_for], self._depth)
@@ -348,7 +362,7 @@ class _Chooser:
     def _why_not(self, pool: Pool, claimed: set[str], queued: set[str]) -> str:
         reasons = dict.fromkeys(self._in_gap, "was in use a moment ago")
         reasons |= dict.fromkeys(queued, "kept for an earlier request")
-        reasons |= dict.fromkeys(claimed, "allocated by `accmon run`") | pool.not_now | pool.never
+        reasons |= dict.fromkeys(claimed, "reserved by `accmon run`") | pool.not_now | pool.never
         return self._problem or pool.explain(reasons) or "the drivers are slow to answer"
 
     def _others_first(self, pool: Pool, queued: set[str]) -> str:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Collection
 
+from accmon.accounts.load import CLEAR_WORK_PERCENT
 from accmon.run.pool import Pool
 
 # A device that such work has left must be seen without it for this long.
@@ -18,11 +19,16 @@ class Gaps:
         self._jobs: dict[str, set[str | None]] = {}
         self._left_at: dict[str, float] = {}
         self._claimed_at: dict[str, float] = {}
-        self._stream = ""
+        self._stream: str | None = None
 
     def devices_in_one(self, pool: Pool, claimed: Collection[str]) -> set[str]:
         """The ids of those that may only be between two trials. To be asked at every look."""
         now = pool.snapshot.timestamp
+        if self._stream is None:
+            # A first snapshot looks back, and so shows a gap that began before we came.
+            peaks = {each.id: each.utilization_peak_percent or 0 for each in pool.eligible}
+            worked = (id for id in peaks if peaks[id] > CLEAR_WORK_PERCENT)
+            self._jobs = {id: {None} for id in worked if id not in pool.not_now}
         if pool.snapshot.stream != self._stream:
             # Another trial may have come and gone while we did not look.
             self._stream, self._left_at = pool.snapshot.stream, {}

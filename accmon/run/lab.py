@@ -98,7 +98,7 @@ def _judge(snapshot: Snapshot, request: DeviceRequest, gaps: Gaps) -> _Host:
         # A snapshot says which idle devices are kept for a waiter, and not which others it wants.
         in_use = (each.id for each in pool.eligible if each.availability != "free")
         reasons |= dict.fromkeys(in_use, "kept for an earlier request")
-    reasons |= dict.fromkeys(claimed, "allocated") | pool.not_now | pool.never
+    reasons |= dict.fromkeys(claimed, "reserved") | pool.not_now | pool.never
     ready = [each for each in pool.eligible if each.id not in reasons]
     if chosen := pool.best(ready):
         return _Host(pool, Choice(chosen, pool), room=len(ready))

@@ -17,7 +17,10 @@ from accmon.system.claims import Share, shares_on
 from accmon.vendors import VENDORS
 from accmon.vendors.selector import Selector
 
-_UNSEEN = "not known to be free, since what is on it cannot be seen"
+_IN_WORDS = {
+    "allocated": "reserved",
+    "unknown": "may be in use, since its processes cannot be seen",
+}
 # From the nearest to the farthest. A vendor's own link, such as NV12 or XGMI, beats them all.
 _PCI_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "?")
 # Divided by the number of devices, it is how many sets are kept at each size: all, for 8 devices.
@@ -132,15 +135,13 @@ class Pool:
         if "availability" in device.missing:
             return "may have been given to a batch job"
         if device.availability == "allocated" or (not wanted and device.availability != "free"):
-            return self._with_jobs(
-                device, _UNSEEN if device.availability == "unknown" else device.availability
-            )
+            return self._with_jobs(device, _IN_WORDS.get(device.availability, device.availability))
         if not wanted:
             return None
         batch_jobs = (job for job in self.snapshot.jobs if job.kind in SCHEDULER_KINDS)
         given = (job.assigned_devices or () for job in batch_jobs)
         if any(device.id in ids for ids in given):
-            return self._with_jobs(device, "allocated")
+            return self._with_jobs(device, "reserved")
         is_in_use = device.availability != "free" or self._shares[device.id]
         if is_in_use and device.compute_mode not in (None, "default"):
             return self._with_jobs(device, "in use, in a compute mode that allows one process")

@@ -134,7 +134,7 @@ def test_cuda_does_not_count_a_gpu_that_is_closed_to_the_user():
         ({"availability": "unknown"}, None, "", "cannot be seen"),
         ({"availability": "unknown"}, GIB, "", ""),
         ({"availability": "unknown", "memory_free_bytes": None}, GIB, "", "not known"),
-        ({"availability": "allocated"}, GIB, "", "allocated"),
+        ({"availability": "allocated"}, GIB, "", "reserved"),
         ({"availability": "busy", "compute_mode": "exclusive process"}, GIB, "", "one process"),
         ({"memory_used_bytes": 38 * GIB, "memory_free_bytes": GIB}, 2 * GIB, "", "only 1.0 GiB"),
     ],
@@ -147,7 +147,7 @@ def test_why_a_device_is_not_chosen(facts, memory, never, not_now):
 
 def test_memory_to_spare_on_another_batch_jobs_gpu_is_not_taken():
     job = Job("slurm:7", "slurm", "7", assigned_devices=(uuid(0),))
-    assert pool_of([card(0, availability="busy")], [job], GIB).not_now == {uuid(0): "allocated (7)"}
+    assert pool_of([card(0, availability="busy")], [job], GIB).not_now == {uuid(0): "reserved (7)"}
 
 
 def test_a_set_is_of_one_vendor_and_if_it_can_be_of_one_model():

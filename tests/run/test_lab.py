@@ -12,11 +12,12 @@ from accmon.run.lab import choose_on_hosts
 from accmon.run.plan import DeviceRequest
 from accmon.sources.base import Source, Update
 from tests.run.test_free import card
-from tests.run.test_queue import Run
+from tests.run.test_queue import Run, line_of
 from tests.snapshots import snapshot
 from tests.sources.test_hosts import sshd  # noqa: F401
 from tests.standins.nvml import GIB, uuid
 from tests.standins.sshd import needs_sshd
+from tests.terminal import PATIENCE
 
 DOWN = status_snapshot("down", "unreachable", "connection refused", 1)
 
@@ -83,8 +84,8 @@ def test_a_lack_of_room_is_explained_for_each_host(lab, asked, cause):
 @needs_sshd
 def test_over_ssh_a_gpu_that_is_kept_for_a_waiter_is_no_room(machine, driver, sshd):  # noqa: F811
     driver.add_gpu()
-    Run(machine, 1, env=driver.env).starts()
-    Run(machine, 2, "--wait", "--device", "0,1", "--name", "next", env=driver.env).waits()
+    first = Run(machine, 1, env=driver.env).starts()
+    second = Run(machine, 2, "--wait", "--device", "0,1", "--name", "next", env=driver.env).waits()
     # Our own variable says nothing of another host's GPUs.
     machine.env["CUDA_VISIBLE_DEVICES"] = "0"
     with socket.socket() as closed:
@@ -96,3 +97,8 @@ def test_over_ssh_a_gpu_that_is_kept_for_a_waiter_is_no_room(machine, driver, ss
     assert (found["host"], found["devices"][0]["id"]) == ("gpu03", uuid(2))
     waiter = machine.snapshot("--host", "gpu03")["jobs"][-1]
     assert (waiter["name"], waiter["state"], waiter["queue_position"]) == ("next", "waiting", 1)
+    asker = machine.start("free", "--host", "gpu03", "--gpus", 3, "--wait", bufsize=0)
+    assert "waiting for 3 free GPUs" in line_of(asker.stderr)
+    first.finish()
+    second.starts().finish()
+    assert asker.communicate(timeout=PATIENCE)[0] == b"gpu03 0,1,2\n"

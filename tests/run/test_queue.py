@@ -16,7 +16,7 @@ from accmon.run.queue import DeviceQueues
 from accmon.system import claims
 from tests.collector.test_schedulers import start as start_batch_job
 from tests.machine import ACCMON, descendants, is_gone
-from tests.run.test_run import after
+from tests.run.test_run import after, wait_for_ticks
 from tests.standins.node import HAS_NAMESPACES, Node
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import PATIENCE, wait_for
@@ -66,7 +66,7 @@ def test_of_several_at_once_each_gpu_goes_to_one(machine):
     lines = [line_of(each.process.stdout).split()[1:] for each in runs]
     assert sorted(lines) == [[], ["0"], ["1"], ["2"]]
     refused = runs[lines.index([])].process
-    assert refused.wait(PATIENCE) == 1 and b"GPU 0-2: allocated" in refused.stderr.read()
+    assert refused.wait(PATIENCE) == 1 and b"GPU 0-2: reserved" in refused.stderr.read()
 
 
 def test_a_large_request_is_not_overtaken_and_waiters_leave_the_driver_alone(machine, driver):
@@ -94,6 +94,26 @@ def test_a_waiter_whose_driver_is_slow_to_start_says_so_and_is_not_overtaken(mac
     second = Run(machine, 1, "--wait")
     first.starts().finish()
     assert second.starts().gpus == "0"
+
+
+@pytest.mark.parametrize("options", [(), ("--wait",)])
+def test_a_run_outlasts_the_samples_of_a_job_that_has_just_ended(machine, tmp_path, options):
+    (tmp_path / "early").mkdir()
+    early = machine.gpus(1, directory=tmp_path / "early")
+    early.set(0, shares=["4000000:5"], util=(5, 0))
+    early.start_log()
+    machine.gpus(1)
+    patient = after(
+        "from accmon.run import chooser, gaps\n"
+        "chooser._UNKNOWN_SECONDS, gaps._LONGEST_GAP_SECONDS = 600, 0"
+    )
+    first = Run(machine, 1, *options, env=early.env, before=patient)
+    wait_for_ticks(early, 2)
+    if options:
+        assert "2nd in line" in Run(machine, 1, "--wait").waits().reason
+    assert not first.has_output
+    early.run(0)
+    assert first.starts().gpus == "0"
 
 
 def test_a_waiter_holds_up_only_its_own_gpus_and_gets_one_that_a_stranger_leaves(machine, driver):

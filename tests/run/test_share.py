@@ -114,6 +114,13 @@ def test_a_gpu_that_a_stranger_has_left_is_watched_for_a_while(monkeypatch):
     assert look(watch, monkeypatch, 10) == []
 
 
+def test_a_run_that_arrives_in_a_gap_learns_of_it_from_the_samples():
+    cards = [card(0, utilization_peak_percent=90), card(1, utilization_peak_percent=5)]
+    watch = gaps.Gaps()
+    found = [watch.devices_in_one(pool_of(cards, at=at), ()) for at in (0, 4, 5)]
+    assert found == [{uuid(0)}, {uuid(0)}, set()]
+
+
 def test_a_gpu_that_a_claim_has_left_is_not_though_its_process_is_listed_late(monkeypatch):
     watch = gaps.Gaps()
     for at, working, claimed in ((0, [0], [0]), (1, [0], []), (2, [], [])):
