@@ -1,5 +1,6 @@
 """`accmon record`, `accmon report` and `accmon replay`."""
 
+import gc
 import math
 import os
 import re
@@ -44,6 +45,8 @@ from accmon.system.whole_file import may_replace, write_whole
 # so that at the usual interval only a snapshot ends the wait.
 _LONGEST_WAIT = 1.1
 _SPARE_DESCRIPTORS = 100
+# A report keeps nearly all that it makes, so at the default of 700 gc takes an eighth of it.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _PAGE_START = rb"\s*<!DOCTYPE html>(\s*<(html|head|meta)[^>]*>)*\s*<title>[^<]* accmon report<"
 
 
@@ -100,6 +103,7 @@ def report(options: Namespace) -> int:
         raise UsageError("--html - and --json or --csv would both print; give --html a file")
     if options.html is not None:
         _refuse_other_file(options.html)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with closing(Progress()) as progress:
         recordings, runs = _open_all(options, progress)
         spans = spans_of(recordings, _chosen(recordings, hosts_of(options)))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from copy import copy
+from functools import cache
 from itertools import chain, zip_longest
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -138,6 +139,7 @@ def _graphs_of(record: HostRecord, axis: Axis, short_jobs: list[ReportedJob]) ->
     return MachineGraphs(record.pieces(needs_detail))
 
 
+@cache
 def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("accmon.report"),

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ class HostRecord(Struct, frozen=True):
             for each in self.slices
             if each.first <= round(1000 * moment) <= each.last
             for share in (stretch.share for stretch in each.stretches)
-            for _, snapshot in share.recording.ticks(share.host, since, until)
+            for _, snapshot in islice(share.recording.ticks(share.host, since, until), 1)
         ]
 
 
