@@ -97,7 +97,7 @@ def _snapshots(host: str, began: float) -> Iterator[Snapshot]:
         interval = FINE_INTERVAL if second > fine.start else _INTERVAL
         each = snapshot_at(Machine(host, A100, 4, 512, work), began, began + second, interval)
         ended = (
-            replace(job, state="finished", exit_status=run.exit_status, detail=run.cause)
+            _finished(job, run)
             for run, job in jobs
             if hour > run.end and run.exit_status is not None
         )
@@ -111,6 +111,12 @@ def _snapshots(host: str, began: float) -> Iterator[Snapshot]:
 def _job(host: str, run: _Run, began: float) -> Job:
     id, started = f"process:{host}-{run.devices[0]}-{run.start}", instant(began + run.start * HOUR)
     return Job(id, "process", run.name, user=run.user, started=started)
+
+
+def _finished(job: Job, run: _Run) -> Job:
+    elapsed = round((run.end - run.start) * HOUR)
+    ended = replace(job, state="finished", elapsed_seconds=elapsed)
+    return replace(ended, exit_status=run.exit_status, detail=run.cause)
 
 
 def _command(run: _Run) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from accmon.accounts.periods import length
+from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.formatting.words import named, plural
 from accmon.model.times import local
@@ -67,16 +68,20 @@ def owners_title(summary: Summary) -> str:
 
 
 def failures(summary: Summary) -> str | None:
-    """None where no job's status is known."""
+    """How many jobs failed. None where no status is known, as for most users' jobs."""
     kinds = Counter(job.outcome.kind for job in summary.total.jobs if job.current is False)
     unknown, known = kinds.pop("unknown", 0), kinds.total()
     if not known:
-        return None
+        # A volunteer's tasks do have a status, and one may well run all night.
+        has_tasks = any(each.kind == "project" for each in summary.owners)
+        if has_tasks and unknown:
+            return f"{plural(unknown, 'job')} ended with an unknown status."
+        return "No job was seen to finish or fail." if has_tasks else None
     failed = summary.total.failed
-    text = f"{failed or 'None'} of {plural(known, 'job')} failed."
+    text = f"{failed or 'None'} of {plural(known, 'finished job')} failed."
     if cancelled := kinds["cancelled"]:
         text += f" {cancelled} {'was' if cancelled == 1 else 'were'} cancelled."
-    return f"{text} The status of {unknown} more that ended is not known." if unknown else text
+    return f"{text} {unknown} more ended with an unknown status." if unknown else text
 
 
 def failure_facts(group: Group) -> str:
@@ -98,17 +103,15 @@ def missing_time(report: UsageReport, summary: Summary) -> list[str]:
 
 def _absence(report: UsageReport, absence: Absence) -> str:
     name, periods = f"{absence.host} {named(absence.devices)}".strip(), absence.periods
-    missing, (start, end) = hours(length(periods)), periods[-1]
+    missing, (start, end) = units.duration(length(periods)), periods[-1]
     cause = f": {absence.cause.rstrip('.')}." if absence.cause else "."
     if end >= report.until - report.notable_seconds / 2:
         if start <= report.since:
             return f"{name} gave no readings at all{cause}"
-        return f"{name} has given no readings since {when(start)}, and lacks {missing} h{cause}"
+        return f"{name} has given no readings since {when(start)} ({missing} missing){cause}"
     start, end = max(periods, key=lambda each: each[1] - each[0])
     longest = f"in {len(periods)} gaps, the longest " if len(periods) > 1 else ""
-    return (
-        f"{name} gave no readings for {missing} h, {longest}from {when(start)} until {when(end)}."
-    )
+    return f"{name} gave no readings for {missing}, {longest}from {when(start)} until {when(end)}."
 
 
 def caveats(summary: Summary) -> list[str]:
@@ -126,10 +129,10 @@ def caveats(summary: Summary) -> list[str]:
 
 
 def left_out(summary: Summary) -> str:
-    """Of the list of what left most unused."""
+    """The note under "Most wasted". Empty if that list has all the unused hours."""
     rest = summary.not_worst
     if not rest.unused:
-        return "The list leaves out no unused hours."
+        return ""
     jobs = plural(len(rest.jobs), "other job")
     return f"The list leaves out {hours(rest.unused)} unused hours, of {jobs}."
 

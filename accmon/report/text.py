@@ -1,4 +1,4 @@
-"""A report as text: what failed, who left most unused, the findings, and then the tables."""
+"""A report as text: what failed, who wasted most, the findings, and then the tables."""
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
@@ -103,8 +103,11 @@ class _Sections:
                 f"({units.percent(capacity.held_percent)})."
             )
             if len(capacity.devices) > 1:
-                taken = f"for {hours(capacity.all_taken)} h" if capacity.all_taken else "never"
-                texts.append(f"Every {summary.noun} taken at once: {taken}.")
+                whole = hours(self._report.until - self._report.since)
+                taken = f"{hours(capacity.all_taken)} of {whole} hours"
+                texts.append(
+                    f"All {summary.noun}s taken: {taken if capacity.all_taken else 'never'}."
+                )
         if total.unused_percent is not None:
             texts.append(
                 f"Unused: {hours(total.unused)} of the {hours(total.held - total.unknown)} {unit} "
@@ -130,15 +133,15 @@ class _Sections:
     def _worst(self) -> list[Line]:
         if not self._summary.worst:
             return []
-        name: Column[Group] = column("MOST UNUSED", attrgetter("title"), units.text, 16)
+        name: Column[Group] = column("MOST WASTED", attrgetter("title"), units.text, 16)
         columns: list[Column[Group]] = [
             name._replace(cut_middle=True),
             column(self._owner.split()[0], lambda row: str(row.owner), units.text, 8),
             column("JOBS", lambda row: len(row.use.jobs), str),
             *self._use_columns(attrgetter("use")),
         ]
-        table = self._table(columns, self._summary.worst)
-        return table + self._prose([sentences.left_out(self._summary)])
+        note = sentences.left_out(self._summary)
+        return self._table(columns, self._summary.worst) + self._prose([note] if note else [])
 
     def _findings(self) -> list[Line]:
         findings = self._summary.findings
@@ -181,7 +184,7 @@ class _Sections:
                 units.number,
             ),
             hours_column("HELD", lambda row: row.capacity.held),
-            column("OF ALL", lambda row: row.capacity.held_percent, units.percent),
+            column("% HELD", lambda row: row.capacity.held_percent, units.percent),
             hours_column("ALL TAKEN", lambda row: row.capacity.all_taken),
             hours_column("UNUSED", lambda row: row.use.unused),
             *self._energy_columns(lambda row: (row.capacity.joules, False)),

@@ -110,7 +110,7 @@ def test_the_text_leads_with_the_waste_and_the_findings():
     report = report_of(LAB, price="$0.30")
     (idle,) = (row.account for row in report.jobs if row.account.job.id == "none")
     idle.findings = (Finding("idle", instant(START), ("GPU-5",), "It has done no work.\x1b[2J"),)
-    _, totals, _, worst, findings, *_ = as_text(report, None).split("\n\n")
+    _, _, totals, _, worst, findings, *_ = as_text(report, None).split("\n\n")
     assert "3.10 of the 6.00 GPU-hours that jobs held (52%)" in totals
     assert "Energy of 5 of 6 GPUs: 1.10 kWh. Cost: $0.33" in totals
     assert [line.split()[0] for line in worst.splitlines()[1:-1]] == ["half", "none"]

@@ -41,7 +41,7 @@ def test_the_files_of_real_runs_lead_with_the_failure(machine, driver):
         machine.accmon("run", "--report", path, *words, status=status)
     text = " ".join(machine.accmon("report", *paths).stdout.split())
     assert text.startswith("accmon report 2 runs")
-    assert "1 of 2 jobs failed. failed (exit 3) try number 3" in text
+    assert "1 of 2 finished jobs failed. failed (exit 3) try number 3" in text
 
 
 def test_a_run_keeps_its_figures(report):

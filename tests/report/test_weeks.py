@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from accmon.accounts.periods import length, union, without
 from accmon.model.filters import Filters
-from accmon.recording import blobs
+from accmon.recording import blobs, chunks
 from accmon.recording.opening import scratch_recording
 from accmon.report.contents import UsageReport
 from accmon.report.data import as_json
@@ -22,10 +22,17 @@ from accmon.report.price import Price
 from accmon.report.summary import summarize
 from accmon.report.text import as_text
 from tests.browser import CHROMIUM, chromium
+from tests.machine import REPOSITORY
 from tests.report import weeks
 from tests.report.test_report_page import heights
 from tests.report.weeks import HOUR, Run, desktop, week
 from tests.snapshots import GIB, START
+
+
+@pytest.fixture(autouse=True)
+def without_replays_graphs(monkeypatch):
+    """They take half the time of storing a week, and no report reads them."""
+    monkeypatch.setattr(chunks, "percentages", lambda *_: ())
 
 
 class Shown:
@@ -99,7 +106,8 @@ def test_a_filter_on_devices_narrows_hours_and_cost():
     (job,), (user,) = shown.json["jobs"], shown.json["users"]
     assert job["device_seconds_held"] == user["device_seconds_held"] == 168 * HOUR
     assert (job["cost"], user["cost"], job["utilization_mean_percent"]) == (4.2, 4.2, 20)
-    assert shown.says("$16.80") == NEITHER
+    assert shown.says("$16.80") == shown.says("leaves out") == NEITHER
+    assert ("MOST WASTED" in shown.text, "Most wasted" in shown.page) == (True, True)
 
 
 def test_a_job_that_moves_between_devices_holds_one_at_a_time():
@@ -109,16 +117,14 @@ def test_a_job_that_moves_between_devices_holds_one_at_a_time():
 
     runs = Run("a.py", "ml01", (0,), 50, 0, 30), Run("a.py", "ml01", (1,), 50, 30, 48)
     ticks = list(map(with_one_id, week(runs, 2, hours=48)))
-    assert (Shown(ticks).hours(), Shown(ticks).summary.capacity.all_taken) == (
-        [("ml01", 48, 24)],
-        0,
-    )
+    shown = Shown(ticks)
+    assert (shown.hours(), shown.summary.capacity.all_taken) == ([("ml01", 48, 24)], 0)
     assert Shown(ticks, devices=("1",)).hours() == [("ml01", 18, 9)]
 
 
 def test_a_lab_learns_how_much_of_all_its_hours_were_held():
     shown = Shown(weeks.lab())
-    assert "Held: 1344 of all 7392 GPU-hours (18%). Every GPU taken at once: never." in shown.text
+    assert "Held: 1344 of all 7392 GPU-hours (18%). All GPUs taken: never." in shown.text
     assert "1344 GPU-hours 18% of all 7392" in shown.page
     hosts = [(each.name, each.capacity.all_taken / HOUR) for each in shown.summary.hosts]
     assert hosts == [(f"gpu{n}", 168 if n in (2, 10) else 0) for n in range(1, 12)]
@@ -129,7 +135,7 @@ def test_each_host_with_time_missing_is_named():
     shown = Shown(weeks.outages())
     assert shown.says("down gave no readings at all: ssh: connection timed out.") == BOTH
     assert (
-        shown.says("silent has given no readings since Sat 16 May 04:00, and lacks 108 h") == BOTH
+        shown.says("silent has given no readings since Sat 16 May 04:00 (4d 12h missing)") == BOTH
     )
     assert [each.host for each in shown.summary.absences] == ["down", "silent"]
     verdicts = {job.title: job.verdict for job in shown.report.jobs}
@@ -172,14 +178,10 @@ def test_a_power_cap_is_no_throttling_and_heat_is(monkeypatch, has_capped_second
     if not has_capped_seconds:
         whole = blobs._device_row
         monkeypatch.setattr(blobs, "_device_row", lambda account: whole(account)[:16])
-    assert [each.lower().count("throttl") for each in _both(weeks.capped(), "0-2")] == [0, 0]
-    text, page = _both(weeks.capped(), "3")
-    assert ("THROTTLED" in text, "throttled" in page) == (True, True)
-
-
-def _both(snapshots, devices):
-    shown = Shown(snapshots, devices=(devices,))
-    return shown.text, shown.page
+    ticks = list(weeks.capped())
+    healthy, hot = Shown(ticks, devices=("0-2",)), Shown(ticks, devices=("3",))
+    assert "throttl" not in (healthy.text + healthy.page).lower()
+    assert ("THROTTLED" in hot.text, "throttled" in hot.page) == (True, True)
 
 
 def test_a_tpu_with_no_job_and_a_sleeping_gpu_are_idle():
@@ -207,7 +209,7 @@ def test_like_events_are_one_row_after_the_grave_ones():
     assert (
         shown.says("GPU 1: Xid 79") == shown.says("GPU 0-3: hot, at 88°C (the last of 249") == BOTH
     )
-    assert shown.says("for 5.00 h, from Wed 13 May 18:00 until Wed 13 May 23:00") == BOTH
+    assert shown.says("for 5h, from Wed 13 May 18:00 until Wed 13 May 23:00") == BOTH
 
 
 def test_whatever_the_summary_names_can_be_opened(monkeypatch):
@@ -224,13 +226,21 @@ def test_a_volunteer_sees_the_failure_first_and_one_table_with_no_row_of_zeros()
     for each in shown.text, shown.page:
         assert (
             0
-            < each.index("1 of 9 jobs failed.")
+            < each.index("1 of 9 finished jobs failed.")
             < each.index("failed (exit 195)")
             < each.index("Held")
         )
     assert shown.says("PrimeGrid") == shown.says("boinc") == NEITHER
     assert "\x1b[31mfailed (exit 195)" in as_text(shown.report, 80, styled=True)
     assert '<b class="bad">failed (exit 195)</b>' in shown.markup
+
+
+@pytest.mark.parametrize(
+    ("end", "words"), [(9, "No job was seen to finish"), (1, "1 job ended with an unknown status.")]
+)
+def test_a_volunteer_is_told_when_there_is_no_outcome_yet(end, words):
+    shown = Shown(week([Run("e1a9", "boinc", (0,), 60, 0, end, project="GPUGRID")], hours=3))
+    assert shown.says(words) == BOTH
 
 
 def test_an_unknown_status_is_neither_success_nor_failure_and_a_waiter_holds_nothing():
@@ -242,14 +252,15 @@ def test_an_unknown_status_is_neither_success_nor_failure_and_a_waiter_holds_not
         Run("waits.py", "ml02", (), 0, job=waits),
     ]
     shown = Shown(week(runs, hours=4))
-    assert shown.says("1 of 2 jobs failed. The status of 1 more that ended is not known.") == BOTH
+    assert shown.says("1 of 2 finished jobs failed. 1 more ended with an unknown status.") == BOTH
     assert shown.says("killed (SIGKILL) killed.py") == shown.says("1 job waited for a GPU") == BOTH
     assert shown.hours() == [("ml01", 3, 0.3), ("ml02", 0, 0)]
     assert Shown(week(runs[1:2], hours=4)).says("failed") == NEITHER
 
 
 def test_with_a_user_there_are_only_that_users_devices():
-    shown = Shown(weeks.sweeps(), users=("ml03",))
+    runs = Run("sweep.py", "ml02", (0,), 10), Run("big.py", "ml03", (2,), 42, 0, 100)
+    shown = Shown(week(runs, step=4), users=("ml03",))
     assert (shown.says("GPU 2"), shown.says("GPU 0"), shown.says("of all")) == (
         BOTH,
         NEITHER,
@@ -327,9 +338,14 @@ def test_periods_behave_as_sets_of_moments(seed):
         )
 
 
-def test_the_demo_is_a_week_that_is_marked_as_simulated(machine):
-    text = machine.accmon("report", "--demo").stdout
+def test_the_demo_is_a_week_that_is_marked_as_simulated_and_is_the_manuals_sample(machine):
+    text = machine.accmon("report", "--demo", "--price", "0.25").stdout
     assert text.startswith("accmon report  SIMULATED  2 hosts")
-    assert "5 of 21 jobs failed" in text
+    manual = (REPOSITORY / "docs/recording.md").read_text()
+    sample = manual.partition("$ accmon report --demo --price 0.25\n")[2].partition("…")[0]
+    # The week ends now, so its dates move.
+    moment = r"(\w{3} \d\d \w{3}|[\d-]{10}) [\d:]{5,8}"
+    assert "MOST WASTED" in sample
+    assert re.sub(moment, "", text).startswith(re.sub(moment, "", sample))
     assert "takes no FILE" in machine.accmon("report", "--demo", "a.db", status=2).stderr
     machine.terminal("replay", "--demo").wait_for("SIMULATED", "node7", "node8")

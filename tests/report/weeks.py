@@ -91,7 +91,7 @@ def lab():
     """Of 44 GPUs, 8 are held: all of gpu2's, and all of gpu10's."""
     for number in (10, 1, 2, 11, *range(3, 10)):
         runs = [Run("train.py", f"ml{number:02}", range(4), 33)] if number in (2, 10) else []
-        yield from week(runs, host=f"gpu{number}")
+        yield from week(runs, host=f"gpu{number}", step=7)
 
 
 def outages():
@@ -110,7 +110,7 @@ def capped():
         is_hot = each.index == 3 and 10 < hour <= 12
         return replace(each, throttle_reasons=("thermal limit" if is_hot else "power limit",))
 
-    return week([Run("train.py", "ml01", range(4), 99)], device=device)
+    return week([Run("train.py", "ml01", range(4), 99)], step=2, device=device)
 
 
 def dormant():
