@@ -11,7 +11,7 @@ import shutil
 import pytest
 
 from tests.machine import ACCMON
-from tests.recording.test_record import record
+from tests.recording.test_record import record, snapshots_in
 from tests.releases import command_of, source_of
 from tests.snapshots import FIXTURES
 from tests.standins.nvml import GIB
@@ -40,8 +40,21 @@ def assert_holds(found, expected):
     assert list(differences(found, expected)) == []
 
 
-def copy_of(machine, name):
-    return shutil.copy(FIXTURES / f"{name}.db", machine.directory)
+@pytest.fixture(scope="module")
+def shared_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("format-1")
+
+
+@pytest.fixture
+def shared(machine, shared_folder, monkeypatch):
+    """The recordings by name, for tests that only read. Each is converted once for all of them."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(shared_folder))
+    machine.env["XDG_CACHE_HOME"] = str(shared_folder)
+    paths = {name: shared_folder / f"{name}.db" for name in RECORDINGS}
+    for path in paths.values():
+        if not path.exists():
+            shutil.copy(FIXTURES / path.name, path)
+    return paths
 
 
 def released_report(name):
@@ -56,13 +69,18 @@ def start_slurm_job(machine, driver):
 
 
 @pytest.mark.parametrize("name", RECORDINGS)
-def test_a_recording_reports_what_it_did(machine, name):
-    assert_holds(machine.json("report", copy_of(machine, name)), released_report(name))
+def test_a_recording_reports_what_it_did(machine, shared, name):
+    assert_holds(machine.json("report", shared[name]), released_report(name))
+
+
+def test_a_recording_has_all_its_snapshots(shared):
+    expected = {"node": 3700, "den": 70, "tpu-vm-0": 70}
+    assert {host: len(snapshots_in(shared["format-1"], host)) for host in expected} == expected
 
 
 @pytest.mark.parametrize("cut", CUTS, ids=lambda cut: f"{cut['recording']} {cut['cuts']}")
-def test_a_stretch_of_a_recording_reports_what_it_did(machine, cut):
-    found = machine.json("report", copy_of(machine, cut["recording"]), *cut["options"])
+def test_a_stretch_of_a_recording_reports_what_it_did(machine, shared, cut):
+    found = machine.json("report", shared[cut["recording"]], *cut["options"])
     assert_holds(found, cut["report"])
 
 
@@ -74,8 +92,10 @@ def test_a_stretch_of_a_recording_reports_what_it_did(machine, cut):
     ],
     ids=RECORDINGS,
 )
-def test_a_recording_replays_from_its_first_chunk_to_its_tail(machine, name, at_first, at_last):
-    terminal = machine.terminal("replay", copy_of(machine, name), "--host", "node", size=(140, 60))
+def test_a_recording_replays_from_its_first_chunk_to_its_tail(
+    machine, shared, name, at_first, at_last
+):
+    terminal = machine.terminal("replay", shared[name], "--host", "node", size=(140, 60))
     assert at_last[-1] not in terminal.wait_for(*at_first)
     # Paused, so that only the seek can bring the end.
     terminal.send(" G")
@@ -86,7 +106,7 @@ def test_a_recording_replays_from_its_first_chunk_to_its_tail(machine, name, at_
 
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_a_recording_is_appended_to_and_its_past_stays(machine, driver, name):
-    path, old = copy_of(machine, name), released_report(name)
+    path, old = shutil.copy(FIXTURES / f"{name}.db", machine.directory), released_report(name)
     start_slurm_job(machine, driver)
     # This machine must go by the recording's host name, for new accounts to meet the old ones.
     ssh = write_script(machine.directory / "bin/ssh", 'for last; do :; done; exec sh -c "$last"')

@@ -71,6 +71,12 @@ def short(tmp_path):
     return Path(shutil.copy(FIXTURES / "format-1-findings.db", tmp_path))
 
 
+@pytest.fixture
+def other(tmp_path):
+    """Another short one."""
+    return Path(shutil.copy(FIXTURES / "format-1-faults.db", tmp_path))
+
+
 def is_unchanged(path):
     return path.read_bytes() == (FIXTURES / path.name).read_bytes()
 
@@ -92,6 +98,8 @@ def in_stream(name, snapshots):
 
 def test_it_is_converted_once_and_reading_never_changes_it(old):
     jobs, converted = read(old)
+    # Now even a caller that cannot wait opens it.
+    open_recording(str(old), pytest.fail, pytest.fail).close()
     assert jobs["steady"]["device_seconds_held"] == jobs["steady"]["watched_seconds"] > 3600
     assert converted > 60
     assert read(old) == (jobs, 0)
@@ -123,10 +131,8 @@ def test_an_interrupted_conversion_goes_on_from_there(old):
 def test_a_caller_that_cannot_wait_is_told_what_converts_it(old, short):
     with pytest.raises(Failure, match="older accmon; `accmon record` converts it"):
         open_recording(str(old), pytest.fail, print)
-    read(old)
-    for path in old, short:
-        with closing(open_recording(str(path), pytest.fail, print)) as recording:
-            assert "node" in recording.hosts()
+    with closing(open_recording(str(short), pytest.fail, print)) as recording:
+        assert "node" in recording.hosts()
 
 
 @pytest.mark.parametrize("upgrader", ["6210ce2", "fd0348a"])
@@ -167,10 +173,10 @@ def test_the_copy_follows_an_old_recorder_that_appends_and_deletes(tmp_path):
     assert (read(path)[1], snapshots_in(path)) == (3, written[120:])
 
 
-def test_another_file_under_the_same_name_is_converted_anew(old, short):
+def test_another_file_under_the_same_name_is_converted_anew(other, short):
     expected = read(short)
-    read(old)
-    assert read(Path(shutil.copy(short, old))) == expected
+    read(other)
+    assert read(Path(shutil.copy(short, other))) == expected
 
 
 def test_a_reader_of_the_old_file_delays_the_upgrade_and_costs_nothing(short):
@@ -195,7 +201,7 @@ from accmon.recording import database, recorder
 class Connection(sqlite3.Connection):
     def backup(self, target, **_):
         target.execute("PRAGMA cache_size = 1")
-        super().backup(target, pages=50, progress=lambda *_: os._exit(9))
+        super().backup(target, pages=15, progress=lambda *_: os._exit(9))
 
 connect = sqlite3.connect
 sqlite3.connect = lambda *words, **options: connect(*words, **options, factory=Connection)
@@ -203,14 +209,14 @@ recorder.Recorder(sys.argv[1], None)
 """
 
 
-def test_a_kill_while_the_copy_takes_its_place_leaves_the_original(old):
-    command = sys.executable, "-c", KILLED_IN_THE_UPGRADE, old
+def test_a_kill_while_the_copy_takes_its_place_leaves_the_original(short):
+    command = sys.executable, "-c", KILLED_IN_THE_UPGRADE, short
     assert subprocess.run(command, cwd=REPOSITORY).returncode == 9
-    assert not is_unchanged(old)
-    jobs, converted = read(old)
-    assert (is_unchanged(old), converted) == (True, 0)
-    Recorder(str(old), None).close()
-    assert read(old) == (jobs, 0)
+    assert not is_unchanged(short)
+    jobs, converted = read(short)
+    assert (is_unchanged(short), converted) == (True, 0)
+    Recorder(str(short), None).close()
+    assert read(short) == (jobs, 0)
 
 
 @pytest.mark.skipif(not can_unshare("-U"), reason="needs a user namespace")
@@ -233,12 +239,12 @@ def test_reports_at_the_same_time_agree(machine, old):
     assert ([each.returncode for each in reports], len(outputs)) == ([0, 0, 0], 1)
 
 
-def test_a_copy_that_has_long_been_unused_is_deleted(old, short):
+def test_a_copy_that_has_long_been_unused_is_deleted(other, short):
     read(short)
     (unused,), mine = Path(copies_folder()).iterdir(), Path(copies_folder(), "mine.db")
     mine.touch()
     for each in unused, mine:
         os.utime(each, (time.time() - 31 * 86400,) * 2)
     migration._delete_unused_copies.cache_clear()
-    read(old)
+    read(other)
     assert (unused.exists(), mine.exists()) == (False, True)

@@ -12,6 +12,7 @@ from contextlib import closing
 import pytest
 
 from accmon.model.times import epoch, instant
+from accmon.recording import chunks
 from accmon.recording.opening import open_recording
 from accmon.recording.recorder import Recorder
 from tests.machine import ACCMON, REPOSITORY, can_unshare, descendants, is_gone
@@ -188,10 +189,11 @@ def test_a_full_disk_is_named_and_leaves_the_file_whole(machine, driver):
     assert is_whole(saved)
 
 
-def test_keep_deletes_what_is_older_and_gives_the_room_back(machine, driver):
+def test_keep_deletes_what_is_older_and_gives_the_room_back(machine, driver, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_SNAPSHOTS", 4)
     path, now = machine.directory / "a.db", time.time() - START
-    old = [snapshot(now - 9 * 86400 + n, [gpu(0, n % 97)], [process("old")]) for n in range(3700)]
-    new = [snapshot(now - 3600 + n, [gpu(0, 50)], [process("new")]) for n in range(100)]
+    old = [snapshot(now - 9 * 86400 + n, [gpu(0, n % 97)], [process("old")]) for n in range(600)]
+    new = [snapshot(now - 3600 + n, [gpu(0, 50)], [process("new")]) for n in range(20)]
     size = write_recording(path, old + new).stat().st_size
     recorder = record(machine, path, "--keep", "7d")
     recorder.send_signal(signal.SIGINT)

@@ -116,23 +116,29 @@ def test_a_new_recording_takes_nothing_from_a_deleted_ones_pending_file(tmp_path
 SECONDS = 48
 
 
-@pytest.fixture
-def small_chunks(monkeypatch):
+def use_small_chunks(monkeypatch):
     """So that a short recording has rows of every kind."""
     monkeypatch.setattr(chunks, "CHUNK_SNAPSHOTS", 4)
     monkeypatch.setattr(chunks, "ROLLUP_CHUNKS", 4)
 
 
-@pytest.fixture
-def whole(tmp_path, small_chunks):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
     """Two rollups, two chunks that have none, and a tail of four rows."""
-    snapshots = list(eventful(SECONDS))
-    with closing(Recorder(str(tmp_path / "whole.db"), 1e10)) as recorder:
+    path, snapshots = tmp_path_factory.mktemp("original") / "whole.db", list(eventful(SECONDS))
+    with pytest.MonkeyPatch.context() as patch, closing(Recorder(str(path), 1e10)) as recorder:
+        use_small_chunks(patch)
         for start in range(0, SECONDS, 2):
             append(recorder, snapshots[start : start + 2])
             if start < SECONDS - 8:
                 recorder.tend()
-    return tmp_path / "whole.db"
+    return path
+
+
+@pytest.fixture
+def whole(original, tmp_path, monkeypatch):
+    use_small_chunks(monkeypatch)
+    return Path(shutil.copy(original, tmp_path))
 
 
 def damaged(whole, change, *values):
@@ -185,6 +191,8 @@ def test_a_damaged_row_costs_no_more_than_itself(whole, table):
             changes.append((f"{update} NULL",))
         if kind == "BLOB":
             changes.append((f"{update} ?", zlib.compress(b"7")))
+    # Enough for the damaged chunks to be rolled up.
+    later = list(eventful(SECONDS + 20))[SECONDS:]
     for row in ROWS[table]:
         for change, *values in changes:
             which = f"WHERE rowid = (SELECT rowid FROM {table} ORDER BY 1 LIMIT 1 OFFSET {row - 1})"
@@ -192,9 +200,8 @@ def test_a_damaged_row_costs_no_more_than_itself(whole, table):
             watched, _ = read(path)
             holds_snapshots = table in ("tail", "chunks") and " ledger " not in change
             assert SECONDS - 1 - 4 * holds_snapshots <= watched < SECONDS, (change, row)
-            # Far enough for the damaged chunks to be rolled up.
-            write_recording(path, list(eventful(SECONDS + 40))[SECONDS:])
-            assert watched + 39 <= read(path)[0] <= SECONDS + 38, (change, row)
+            write_recording(path, later)
+            assert watched + 19 <= read(path)[0] <= SECONDS + 18, (change, row)
             assert is_whole(path)
 
 

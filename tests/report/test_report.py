@@ -3,7 +3,6 @@
 import csv
 import gzip
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -11,10 +10,9 @@ from msgspec.structs import replace
 
 from accmon.model.snapshot import Host
 from accmon.model.times import instant
+from accmon.recording import chunks
 from tests.machine import ACCMON
-from tests.recording.test_record import snapshots_in
 from tests.snapshots import (
-    FIXTURES,
     GIB,
     START,
     eventful,
@@ -27,13 +25,16 @@ from tests.snapshots import (
     write_recording,
 )
 
-LONG = 8000
+LONG = 800
 
 
 @pytest.fixture(scope="module")
 def long_recording(tmp_path_factory):
-    """Long enough to hold rollups, loose chunks and a tail."""
-    return write_recording(tmp_path_factory.mktemp("long") / "a.db", eventful(LONG + 10))
+    """With chunks and rollups so small that it holds rollups, loose chunks and a tail."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "CHUNK_SNAPSHOTS", 20)
+        patch.setattr(chunks, "ROLLUP_CHUNKS", 10)
+        return write_recording(tmp_path_factory.mktemp("long") / "a.db", eventful(LONG + 10))
 
 
 @pytest.fixture
@@ -73,9 +74,7 @@ def test_the_throttled_column_leaves_out_the_power_limit(machine):
     assert [row.split()[-2] for row in rows] == ["0", "0.04", "0"]
 
 
-@pytest.mark.parametrize(
-    ("since", "until"), [(0, LONG + 10), (95, 7777), (3000, 3005), (7990, 9000)]
-)
+@pytest.mark.parametrize(("since", "until"), [(0, LONG + 10), (95, 777), (300, 305), (790, 900)])
 def test_any_stretch_equals_a_fold_over_its_snapshots(machine, long_recording, since, until):
     bounds = "--since", instant(START + since), "--until", instant(START + until)
     report = machine.json("report", long_recording, *bounds)
@@ -92,9 +91,8 @@ def test_the_text_has_jobs_devices_and_totals(machine):
     tasks = [task("wu1", project="GPUGRID", user="boinc"), task("wu2", project="Einstein")]
     rows = [process("wu1", 25, user="boinc"), process("evil\x1b[2J", 0, device=1)]
     path = machine.directory / "a.db"
-    write_recording(
-        path, (snapshot(n, [gpu(0, 25), gpu(1)], rows, tasks) for n in range(0, 7201, 5))
-    )
+    devices, seconds = [gpu(0, 25), gpu(1)], range(0, 7201, 60)
+    write_recording(path, (snapshot(n, devices, rows, tasks, interval_seconds=60) for n in seconds))
     text = machine.accmon("report", path).stdout
     found = [line.split() for line in text.splitlines()]
     assert "2026-05-13 16:00:00 to 2026-05-13 18:00:00" in text
@@ -179,25 +177,9 @@ def test_it_reads_the_stream_from_a_pipe(machine, driver):
 
 
 def test_a_damaged_recording_is_named(machine, long_recording):
-    path = machine.write("/cut.db", long_recording.read_bytes()[:100_000])
+    whole = long_recording.read_bytes()
+    path = machine.write("/cut.db", whole[: len(whole) // 2])
     assert f"{path} is damaged" in machine.accmon("report", path, status=1).stderr
-
-
-def holds(found, expected):
-    """Later releases may add keys, and must keep these."""
-    if isinstance(expected, dict):
-        return all(holds(found[key], value) for key, value in expected.items())
-    if isinstance(expected, list):
-        return len(found) == len(expected) and all(map(holds, found, expected))
-    return found == expected
-
-
-def test_a_recording_in_format_1_opens_whole(machine):
-    """Never write these fixtures again: they stand for the files that users have."""
-    path = shutil.copy(FIXTURES / "format-1.db", machine.directory)
-    assert holds(machine.json("report", path), json.loads((FIXTURES / "format-1.json").read_text()))
-    counts = {host: len(snapshots_in(path, host)) for host in ("node", "den", "tpu-vm-0")}
-    assert counts == {"node": 3700, "den": 70, "tpu-vm-0": 70}
 
 
 def test_a_failed_hosts_snapshot_that_names_jobs_counts_for_nothing(machine, tmp_path):

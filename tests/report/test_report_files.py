@@ -173,8 +173,8 @@ def test_each_second_of_each_device_counts_once(tmp_path, report, seed):
     jobs = chance.choice([None, {"ddp": range(4)}, {"a": [0], "b": [1, 2], "c": [3]}])
     for n in range(chance.randint(2, 5)):
         indices, ticks = chance.sample(range(4), chance.randint(1, 4)), []
-        for start in chance.randrange(20), chance.randrange(40, 60):
-            seconds = range(start, start + chance.randint(2, 20))
+        for start in chance.randrange(8), chance.randrange(20, 28):
+            seconds = range(start, start + chance.randint(2, 9))
             ticks += watcher(f"{n}/{start}", seconds, indices, jobs=jobs)
             seen |= {(index, second) for index in indices for second in seconds[1:]}
         paths.append(write_lines(tmp_path / str(n), ticks))

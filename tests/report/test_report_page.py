@@ -152,7 +152,8 @@ def test_the_page_numbers_namesakes_and_has_their_arguments_only_on_request(tmp_
 def test_a_jobs_name_brings_no_argument_to_the_page(tmp_path, job, title):
     rows = [process(job.id, 50, command="python -m ipykernel" if job.id == "k" else "x")]
     path = write_lines(tmp_path / "a", every(1, 3, [gpu(0, 50)], rows, tasks=[job]))
-    assert (titles(page_of(path)), "private" in page_of(path).read_text()) == ([title], False)
+    page = page_of(path)
+    assert (titles(page), "private" in page.read_text()) == ([title], False)
     assert ("private" in page_of(path, "--arguments").read_text()) == ("private" in repr(job))
 
 
