@@ -51,7 +51,7 @@ class SimulatedProbe:
     stop = close = poll
 
     def gathered(self) -> Gathered:
-        rows, cpu_percent = self._rows.values(), 0 if self._job.limit == "idle" else 96
+        rows, cpu_percent = self._rows.values(), 0 if self._job.limit == "idle" else 99
         threads = tuple(ThreadUse(row.pid, cpu_percent, 0, 0) for row in rows)
         server = _QUIET_SERVER if self._job.limit == "requests" else _BUSY_SERVER
         found = Gathered(

@@ -189,6 +189,7 @@ STUCK = tuple(MainStack(7 + n, n, collective_percent=0 if n == 2 else 99) for n 
         (HELD_BACK, HostReadings(main_thread(25, 74), stacks=at()), "cpu", "for CPU cores"),
         # With a whole core, its device would still work only 44% of the time.
         (HELD_BACK, HostReadings(main_thread(50, 50), stacks=at()), "cpu", "own main thread"),
+        (HELD_BACK, HostReadings(main_thread(50, 50)), "unknown", ""),
         (HELD_BACK, HostReadings(main_thread(24), stacks=at(own_code=99)), "unknown", ""),
         (HELD_BACK, HostReadings(main_thread(51), stacks=at(save=45)), "unknown", "checkpoint"),
         (TRAINING, HostReadings(SPINS, stacks=at(synchronize=96)), "compute", ""),

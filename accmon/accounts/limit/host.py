@@ -146,8 +146,9 @@ def waits_for_host(use: JobUse, host: HostReadings) -> Diagnosis | None:
     if own_percent < spare / 2 or not _stacks_allow_own_work(host, spare):
         return None
     lacks_cores = _is_throttled(host) or main.queue_percent >= _LONG_WAIT_PERCENT
+    # Its devices' utilisation if it never waited for a core. Cores are the cause if that is high.
     with_whole_core = (100 - spare) * (1 + main.queue_percent / max(main.cpu_percent, 1))
-    if lacks_cores and (with_whole_core >= 100 - _SPARE_PERCENT or not host.stacks):
+    if lacks_cores and with_whole_core >= 100 - _SPARE_PERCENT:
         return Diagnosis("cpu", "waiting for CPU cores", _more_cores(host))
     if not host.stacks:
         # Its main thread may be loading its data.
