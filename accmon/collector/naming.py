@@ -19,11 +19,11 @@ from accmon.model.settings import Followed, Settings
 from accmon.model.snapshot import SCHEDULER_KINDS, Job, Process
 from accmon.model.times import instant
 from accmon.system.claims import ClaimOwner, Claims
-from accmon.system.job_ids import opaque_key, tree_id
+from accmon.system.job_ids import tree_id
 from accmon.system.run_arguments import run_arguments
+from accmon.system.waiters import unseen_claim
 
 _LONGEST_NAME = 256
-_UNSEEN = "its command has left processes running, is in another container, or is hidden"
 
 # The drivers' rows, each with its process where that could be found.
 Found = Sequence[tuple[Process, TrackedProcess | None]]
@@ -150,9 +150,7 @@ class JobNamer:
     ) -> None:
         if (process := self._process_of(owner)) is None:
             if not self._processes.ended_among([owner.pid]):
-                id = f"process:claim-{opaque_key(owner.pid, owner.start_ticks)}"
-                job = Job(id, "process", "accmon run", assigned_devices=given)
-                declared.claims_unseen.append(attribution.unjudged(job, "gone", _UNSEEN))
+                declared.claims_unseen.append(replace(unseen_claim(owner), assigned_devices=given))
             return
         around = _declared_job_of(process, declared) or self._describe(process, (), ())
         if around.kind != "process":
