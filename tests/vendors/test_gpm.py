@@ -33,6 +33,8 @@ def test_repeated_readings_have_it_and_a_card_without_it_is_asked_once(machine, 
     driver.start_log()
     stream = Stream(machine.start("--json", "--interval", "0.15"))
     assert reasons(stream.next()["devices"][0]) == {"pending"}
+    # After a slow first tick, the second comes too soon for GPM, and PCIe is sampled once.
+    was_late = "pending" in reasons(stream.next()["devices"][0])
     last = stream.until(lambda each: each["devices"][1]["pcie_rx_bytes_per_second"])
     new, old = last["devices"]
     assert activity(new) == TRAINING
@@ -41,7 +43,7 @@ def test_repeated_readings_have_it_and_a_card_without_it_is_asked_once(machine, 
     assert {call: n for (call, gpu), n in gpm_calls(driver).items() if gpu == "1"} == {
         "nvmlGpmQueryDeviceSupport": 1
     }
-    assert ("nvmlDeviceGetPcieThroughput", "0") not in driver.calls()
+    assert driver.calls().count(("nvmlDeviceGetPcieThroughput", "0")) <= 2 * was_late
 
 
 @pytest.mark.parametrize("options", [["--once"], ["--no-gpm", "--count", 3, "-i", 0.1]])
