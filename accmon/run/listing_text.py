@@ -15,6 +15,7 @@ from accmon.output import lines
 from accmon.output.lines import BAD, BOLD, DIM, EMPTY, GOOD, PLAIN, Line, span
 from accmon.output.table import Column, column, table_lines
 from accmon.run.listing import ListedRun
+from accmon.system.command_lines import unwrapped
 from accmon.system.job_names import job_name
 
 _OUTCOME_STYLES = {"succeeded": GOOD, "failed": BAD, "killed": BAD}
@@ -92,7 +93,7 @@ def _tally(runs: Sequence[ListedRun]) -> str:
 
 
 def _note_on(run: ListedRun) -> str | None:
-    """A failure's likely cause, or what is amiss with a success."""
+    """A failure's likely cause, or that a success did not use its GPU."""
     if run.job.detail:
         return clean(run.job.detail)
     return _UNUSED.get(run.job.verdict) if outcome_of(run.job).kind == "succeeded" else None
@@ -110,10 +111,15 @@ def _name_columns(
 
 def _differing_arguments(runs: Sequence[ListedRun]) -> dict[str, str]:
     """By command, what tells it from the others of its program."""
-    by_program: defaultdict[str, list[str]] = defaultdict(list)
+    by_program: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for command in {each.command for each in runs if each.command}:
-        by_program[job_name(command.split())].append(command)
-    return {key: text for each in by_program.values() for key, text in differences(each).items()}
+        by_program[job_name(command.split())][command] = " ".join(unwrapped(command.split()))
+    found: dict[str, str] = {}
+    for bare in by_program.values():
+        told = differences(bare.values())
+        # The wrapper may be all that differs, as with `env SEED=1`.
+        found |= {c: told[bare[c]] for c in bare} if len(told) == len(bare) else differences(bare)
+    return found
 
 
 def _text(

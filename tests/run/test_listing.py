@@ -3,6 +3,7 @@
 import json
 import time
 
+import pytest
 from msgspec.structs import asdict, replace
 
 from accmon.model.job_report import JobReport
@@ -47,6 +48,19 @@ def test_a_sweep_is_compared_at_a_glance(utc):
     assert " ".join(unseen) == "ended Jan 02 00:00 – – – – train.py --lr 3"
     narrow = as_text(as_lines(runs, 0, 60))
     assert max(map(len, narrow.splitlines())) <= 60 and "--lr 1e-3" in narrow
+
+
+@pytest.mark.parametrize(
+    "told",
+    [
+        {"python train.py --lr 1": "--lr 1", "timeout 99 python train.py --lr 2": "--lr 2"},
+        {"env SEED=1 python train.py": "SEED=1", "env SEED=2 python train.py": "SEED=2"},
+    ],
+)
+def test_a_wrapper_is_among_the_arguments_only_if_nothing_else_differs(told):
+    lines = as_lines([ListedRun(report(DAY, 0), command) for command in told], 0, None)
+    rows = as_text(lines).splitlines()[-2:]
+    assert [row.partition("train.py  ")[2] for row in rows] == list(told.values())
 
 
 def test_the_last_days_worth_of_runs_is_listed_unless_since_says_otherwise(machine, monkeypatch):
