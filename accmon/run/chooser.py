@@ -34,7 +34,7 @@ _POLL_SECONDS, _EARLY_POLL_SECONDS, _FAR_BACK_POLL_SECONDS = 0.5, 0.05, 2.0
 _FAR_BACK = 4
 # Twenty waiters that start at once can keep a collector from answering.
 _FIRST_ANSWER_SECONDS = 30.0
-# Those who came just before us are given this long to take their devices and leave the queue.
+# Runs that came just before us get this long to take their devices and leave the queue.
 _EARLY_SECONDS = 2.0
 # And this long to get their first readings, which takes seconds when a loop starts many at once.
 _ARRIVAL_SECONDS, _QUIET_SECONDS = 60.0, 15.0
@@ -47,12 +47,12 @@ _UNKNOWN_SECONDS = 4.0
 _RECHECK_SECONDS = 20.0
 RETELL_SECONDS = 60.0
 _MOST_COUNTED = 1000
-# It keeps two that gave way to each other from meeting again. The caller may have seeded `random`.
+# For jitter, so that two runs that collided do not retry together. The caller may seed `random`.
 _RANDOM = random.SystemRandom()
 
 
 class Shortage(Failure):
-    """Too few devices can be had, as against a failure to look."""
+    """Too few devices are available. A plain Failure means that they could not be read."""
 
 
 class Choice(Struct, frozen=True):
@@ -83,8 +83,8 @@ def interval_for(request: DeviceRequest) -> float:
 def choose(
     request: DeviceRequest, open_source: Callable[[], Source], tell: Callable[[str], None]
 ) -> Choice:
-    """Raises Failure, with the reasons."""
-    # Whoever claims nothing would hold up the queue for nothing, and so comes after all of it.
+    """The devices for a request, claimed if it is for a command. Raises Failure, with reasons."""
+    # `free` claims nothing, so it takes no place in line, and comes after every waiter.
     ticket, starting = new_ticket() if request.wait and request.for_command else (None, [])
     with ExitStack() as unless_claimed:
         queues = unless_claimed.enter_context(closing(DeviceQueues(ticket)))
@@ -157,7 +157,7 @@ class _Chooser:
         self._unknown_until: dict[str, float] = {}
 
     def _receive(self, seconds: float) -> Iterator[Snapshot]:
-        """What our own batch job was given is free to us, so the fold must not see it as given."""
+        """New snapshots, in which the devices of our own batch job count as free."""
         update = self._source.receive(seconds)
         for snapshot in update.snapshots:
             own = next((job for job in snapshot.jobs if job.id == update.choosers_job), None)
@@ -185,6 +185,7 @@ class _Chooser:
                     has_told = True
 
     def choose(self) -> Choice:
+        """Polls until enough devices are free and nobody is before us, and then takes them."""
         self._refuse_if_impossible(self._look()[0])
         early_until = time.monotonic() + _EARLY_SECONDS
         while True:
@@ -200,15 +201,15 @@ class _Chooser:
                 return choice
             our_turn = [each for each in unclaimed if each.id not in queued]
             likely = [each for each in our_turn if each in ready or self._may_clear(each)]
-            is_near = pool.if_enough(likely) or (is_early and pool.if_enough(ready))
-            is_soon = is_near and not self._problem
+            is_enough = pool.if_enough(likely) or (is_early and pool.if_enough(ready))
+            is_soon = is_enough and not self._problem
             # Our place is not known until the earlier ones have theirs.
             if not (is_soon or gives_way) or time.monotonic() >= self._deadline:
                 self._go_on_waiting(pool, claimed, queued)
             elif gives_way and not self._told and time.monotonic() > self._began + _QUIET_SECONDS:
                 self._told = "waiting for an earlier run, which is slow to start"
                 self._tell(self._told)
-            # Reading the drivers is what costs, and is of use only where it is our turn.
+            # Reading the drivers is the costly part, so a waiter does it only when it has its turn.
             seconds = self._poll_seconds(pool, is_early or bool(chosen)) * _RANDOM.uniform(0.5, 1)
             if pool.if_enough(our_turn) or self._must_look_again(pool, claimed, queued):
                 self._read(seconds)
@@ -237,7 +238,7 @@ class _Chooser:
     def _poll_seconds(self, pool: Pool, is_early: bool) -> float:
         # At first each of those before us may be about to take a device.
         far = _FAR_BACK + (len(pool.eligible) if is_early else 0)
-        if min((self._before_us(each, far) for each in pool.eligible), default=0) >= far:
+        if min((self._waiters_before(each, far) for each in pool.eligible), default=0) >= far:
             return _FAR_BACK_POLL_SECONDS
         return _EARLY_POLL_SECONDS if is_early else _POLL_SECONDS
 
@@ -250,7 +251,9 @@ class _Chooser:
                 self._problem = " ".join(line.strip() for line in why_no_device(snapshot))
 
     def _look(self) -> tuple[Pool, set[str], set[str]]:
-        """The pool, and the ids of the devices that others have, and that they wait for first."""
+        """The pool, the ids of the devices that others have claimed, and of those that others are
+        in line for before us. It also renews our place in line.
+        """
         devices = self._snapshot.devices if self._source.is_local else ()
         self._owners = owners = self._claims.owners_of(devices)
         enclosing = running_around_us({owner for each in owners.values() for owner in each})
@@ -264,22 +267,22 @@ class _Chooser:
             )
             self._enclosing, self._shares = enclosing, shares
         pool = self._pool
-        # A claim that is further out than ours has made room for the one around us.
+        # A claim that we run inside of is not in our way.
         others = {id: {each for each in owners[id] if each.depth >= depth} for id in owners}
         if self._request.wait:
-            self._in_gap = self._gaps.devices_in_one(pool, [id for id in others if others[id]])
-        claimed = {each.id for each in devices if self._keep_us_off(others[each.id], each, pool)}
+            self._in_gap = self._gaps.devices_in_gap(pool, [id for id in others if others[id]])
+        claimed = {each.id for each in devices if self._is_claimed_by(others[each.id], each, pool)}
         self._outdated |= claimed
         self._unknown_until = {
             each.id: self._unknown_until.get(each.id, time.monotonic() + _UNKNOWN_SECONDS)
             for each in pool.eligible
             if each.availability == "unknown" and each.id in pool.not_now.keys() - self._outdated
         }
-        queued = {each.id for each in devices if self._before_us(each, 1)}
+        queued = {each.id for each in devices if self._waiters_before(each, 1)}
         self._stand_in_line(pool, queued)
         return pool, claimed, queued
 
-    def _keep_us_off(self, owners: set[ClaimOwner], device: Device, pool: Pool) -> bool:
+    def _is_claimed_by(self, owners: set[ClaimOwner], device: Device, pool: Pool) -> bool:
         sharers = {each.owner for each in shares_on(device, self._shares)}
         return bool(owners) and not (owners <= sharers and pool.has_room_to_share(device))
 
@@ -302,7 +305,7 @@ class _Chooser:
     def _depth(self) -> int:
         return self._enclosing[-1].depth + 1 if self._enclosing else 0
 
-    def _before_us(self, device: Device, most: int) -> int:
+    def _waiters_before(self, device: Device, most: int) -> int:
         return self._queues.waiting_before(device.id, self._depth, most)
 
     def _refuse_if_impossible(self, pool: Pool) -> None:
@@ -356,7 +359,7 @@ class _Chooser:
         if line != self._told:
             self._tell(line)
         # Finding one's place costs more in a long queue, and matters less far back in it.
-        before = self._before_us(pool.eligible[0], _MOST_COUNTED) if pool.eligible else 0
+        before = self._waiters_before(pool.eligible[0], _MOST_COUNTED) if pool.eligible else 0
         self._told, self._retell_at = line, now + RETELL_SECONDS * max(before / 10, 1)
 
     def _why_not(self, pool: Pool, claimed: set[str], queued: set[str]) -> str:
@@ -367,7 +370,7 @@ class _Chooser:
 
     def _others_first(self, pool: Pool, queued: set[str]) -> str:
         waited_for = (each for each in pool.eligible if each.id in queued)
-        before = max((self._before_us(each, _MOST_COUNTED) for each in waited_for), default=0)
+        before = max((self._waiters_before(each, _MOST_COUNTED) for each in waited_for), default=0)
         return f"; {plural(before, 'request')} came first" if before else ""
 
     def _place(self, pool: Pool) -> str | None:

@@ -1,4 +1,4 @@
-"""What outlives a run: its line in the file of remembered runs, and the message of `--notify`."""
+"""Remembers a run for `accmon queue`, and sends the message of `--notify`."""
 
 import os
 import time
@@ -36,7 +36,7 @@ class Ending:
         self._name = plan.name or shorten(job_name(self._words), 256)
 
     def remember_start(self, job: Job, started: float) -> None:
-        """In case its end is never seen. Figures of its first moment would only mislead then."""
+        """Notes the start, without figures, in case accmon is killed before the run ends."""
         self.remember(TrackedJob.never_watched(job, started, 0.0))
 
     def remember(self, tracked: TrackedJob) -> None:

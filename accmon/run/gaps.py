@@ -7,7 +7,7 @@ from collections.abc import Collection
 from accmon.accounts.load import CLEAR_WORK_PERCENT
 from accmon.run.pool import Pool
 
-# A device that such work has left must be seen without it for this long.
+# A device that an unqueued job has left must stay free for this long.
 _LONGEST_GAP_SECONDS = 5.0
 # A driver may list a claim's processes for a moment after the claim's end.
 _LISTED_LATE_SECONDS = 2.0
@@ -15,14 +15,14 @@ _LISTED_LATE_SECONDS = 2.0
 
 class Gaps:
     def __init__(self) -> None:
-        # All by a device's id. The jobs that were last seen in our way there, without a claim.
+        # By device id: the unqueued jobs last seen there, when they left, and its last claim.
         self._jobs: dict[str, set[str | None]] = {}
         self._left_at: dict[str, float] = {}
         self._claimed_at: dict[str, float] = {}
         self._stream: str | None = None
 
-    def devices_in_one(self, pool: Pool, claimed: Collection[str]) -> set[str]:
-        """The ids of those that may only be between two trials. To be asked at every look."""
+    def devices_in_gap(self, pool: Pool, claimed: Collection[str]) -> set[str]:
+        """The ids of the devices that may be between two trials. Call it at every poll."""
         now = pool.snapshot.timestamp
         if self._stream is None:
             # A first snapshot looks back, and so shows a gap that began before we came.

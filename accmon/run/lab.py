@@ -92,7 +92,7 @@ def _judge(snapshot: Snapshot, request: DeviceRequest, gaps: Gaps) -> _Host:
         return _Host(pool, why_not=why, may_have_room=False)
     holders = (job for job in snapshot.jobs if job.kind not in _VOLUNTEER_KINDS)
     claimed = {id for job in holders if job.state == "running" for id in job.assigned_devices or ()}
-    in_gap = gaps.devices_in_one(pool, claimed) if request.wait else ()
+    in_gap = gaps.devices_in_gap(pool, claimed) if request.wait else ()
     reasons = dict.fromkeys(in_gap, "was in use a moment ago")
     if any(job.queue_position for job in snapshot.jobs):
         # A snapshot says which idle devices are kept for a waiter, and not which others it wants.

@@ -92,7 +92,7 @@ class _Run:
         seconds = time.monotonic() - self._began
         if self._claim:
             self._claim.end()
-        self._at_once(lambda: self._sum_up(status, seconds, error), seconds=_ENDING_SECONDS)
+        self._in_parallel(lambda: self._sum_up(status, seconds, error), seconds=_ENDING_SECONDS)
         self._command.end(status)
 
     def _claim_devices(self, request: DeviceRequest) -> None:
@@ -171,14 +171,14 @@ class _Run:
         by = _signal_name(self._command.ending_signal)
         if (tracker := self._tracker) is None:
             job = self._job(None if start_error else self._command.pid)
-            self._pass_on(_unwatched(job, self._started, status, by, start_error), True)
+            self._publish(_unwatched(job, self._started, status, by, start_error), True)
             return
         tracked = tracker.finish(seconds, status, by)
         account = tracked.account
         if account.verdict != "used" and self._command.has_left_processes():
             account.miss(account.ticks or 1)
             tracked.unwatched = "it has left processes running, which may yet use a GPU"
-        self._pass_on(tracked, True, lambda: self._print_summary(tracker, tracked))
+        self._publish(tracked, True, lambda: self._print_summary(tracker, tracked))
 
     def _print_summary(self, tracker: "JobTracker", tracked: "TrackedJob") -> None:
         # First the report, since whoever reads stderr may have stopped reading.
@@ -195,11 +195,11 @@ class _Run:
         """A refusal with no wait is not remembered: a script may ask again every second."""
         if request.wait or self._plan.notify:
             job = self._job(None)
-            self._pass_on(
+            self._publish(
                 _unwatched(job, self._started, status, _signal_name(by), cause), request.wait
             )
 
-    def _pass_on(self, tracked: "TrackedJob", remembers: bool, *more: Callable[[], None]) -> None:
+    def _publish(self, tracked: "TrackedJob", remembers: bool, *more: Callable[[], None]) -> None:
         steps = [*more]
         if remembers:
             steps.append(lambda: self._ending.remember(tracked))
@@ -207,10 +207,12 @@ class _Run:
             is_interrupted = tracked.account.job.exit_signal == "SIGINT"
             patience = _INTERRUPTED_NOTIFY_SECONDS if is_interrupted else _NOTIFY_SECONDS
             steps.append(lambda: self._ending.notify(tracked, patience))
-        self._at_once(*steps, seconds=_NOTIFY_SECONDS + 1 if self._plan.notify else _STEP_SECONDS)
+        self._in_parallel(
+            *steps, seconds=_NOTIFY_SECONDS + 1 if self._plan.notify else _STEP_SECONDS
+        )
 
-    def _at_once(self, *steps: Callable[[], None], seconds: float) -> None:
-        """None holds up another, and none the command's status for longer than `seconds`."""
+    def _in_parallel(self, *steps: Callable[[], None], seconds: float) -> None:
+        """Runs the steps in parallel, and waits for them for at most `seconds`."""
 
         def attempt(step: Callable[[], None]) -> None:
             try:

@@ -1,4 +1,4 @@
-"""The runs that `accmon queue` lists: everybody's that wait or run, and the caller's others."""
+"""What `accmon queue` lists: everybody's waiting and running runs, and the caller's past ones."""
 
 import os
 import time

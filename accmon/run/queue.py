@@ -47,7 +47,7 @@ class DeviceQueues:
         self._notices: dict[WaitingRun | KnownDevice, list[range]] = {}
 
     def stand_in_line(self, ids: Sequence[str], depth: int) -> None:
-        """For just these devices. It must be called again within a few seconds."""
+        """Takes a place for these devices only. It lapses unless renewed within a few seconds."""
         if self.ticket is None:
             return
         areas = (claims.queue_area(id, depth, ahead) for id in ids for ahead in (0, 1))
@@ -67,7 +67,7 @@ class DeviceQueues:
         self._post({own, *map(claims.notice_of, first_for)})
 
     def leave(self) -> None:
-        """Also for a fork, which shares the locks."""
+        """Gives up our places and notices. It works in a fork too, which shares the locks."""
         self._post(())
         self.stand_in_line([], 0)
 
@@ -111,7 +111,7 @@ class Claim:
         self._holder = ClaimHolder()
 
     def take(self, expected: Mapping[str, Collection[ClaimOwner]]) -> bool:
-        """False where somebody else has or wants one of the devices.
+        """Claims the devices. False where somebody else has or wants one of them.
 
         `expected` are the claims, by device id, that the choice has allowed for.
         Each locks first and looks afterwards, so of two at the same moment, at least one gives way.
@@ -149,7 +149,7 @@ class Claim:
             self._queues.leave()
 
     def end(self) -> None:
-        """Once the command has ended."""
+        """Releases the claim, once the command has ended."""
         self._holder.let_go()
         if self._queues:
             self._queues.close()
@@ -161,7 +161,7 @@ def _as_owner(pid: int, depth: int) -> ClaimOwner:
 
 
 def new_ticket() -> tuple[int, list[int]]:
-    """Lower for a process that started earlier, however long each then takes to get this far.
+    """Our place in line. It goes by when the process started, however slow its start-up was.
 
     Also gives the pids of the runs that began just before us, and are still starting.
     """

@@ -90,7 +90,7 @@ def device_lines(account: JobAccount, accounts: HostAccounts) -> list[tuple[str,
 
 
 def _how_well(account: JobAccount) -> list[tuple[str, str]]:
-    """Utilisation reads 100% for a chip that is nearly empty, too."""
+    """The lines on how much of the chip was used, and what limited the job."""
     uses = {
         "compute": account.compute_mean_percent,
         "memory bandwidth": account.bandwidth_mean_percent,
@@ -111,7 +111,7 @@ def _how_well(account: JobAccount) -> list[tuple[str, str]]:
 def _throttling(account: JobAccount) -> tuple[str, str]:
     time = units.duration(account.throttled_seconds)
     if account.was_only_capped:
-        return "power limit", f"reached for {time}, which is normal under load"
+        return "power limit", f"reached for {time}, which is normal for a busy GPU"
     return "throttled", time
 
 

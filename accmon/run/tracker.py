@@ -172,7 +172,7 @@ class JobTracker:
         return job
 
     def summary_of(self, job: TrackedJob) -> str:
-        """Only of what `finish` gave, since the thread changes the accounts until then."""
+        """The text for stderr. Call `finish` first: the thread changes the accounts until then."""
         problem = job.failure or why_none_was_read(job.latest, self._filters) or job.unwatched
         notes = ("cause", job.cause), ("wrong GPU", job.misplaced)
         return summary(job.account, self._accounts, self._profile, self._started, problem, notes)

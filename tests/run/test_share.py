@@ -104,7 +104,7 @@ def look(watch, monkeypatch, at, working=(), claimed=()):
     cards = [card(each, availability="busy" if each in working else "free") for each in (0, 1)]
     pool = pool_of(cards, [row(OURS, 1, each) for each in working], at=at)
     monkeypatch.setattr(gaps.time, "time", lambda: pool.snapshot.timestamp)
-    return sorted(watch.devices_in_one(pool, list(map(uuid, claimed))))
+    return sorted(watch.devices_in_gap(pool, list(map(uuid, claimed))))
 
 
 def test_a_gpu_that_a_stranger_has_left_is_watched_for_a_while(monkeypatch):
@@ -117,7 +117,7 @@ def test_a_gpu_that_a_stranger_has_left_is_watched_for_a_while(monkeypatch):
 def test_a_run_that_arrives_in_a_gap_learns_of_it_from_the_samples():
     cards = [card(0, utilization_peak_percent=90), card(1, utilization_peak_percent=5)]
     watch = gaps.Gaps()
-    found = [watch.devices_in_one(pool_of(cards, at=at), ()) for at in (0, 4, 5)]
+    found = [watch.devices_in_gap(pool_of(cards, at=at), ()) for at in (0, 4, 5)]
     assert found == [{uuid(0)}, {uuid(0)}, set()]
 
 
