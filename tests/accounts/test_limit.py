@@ -184,7 +184,7 @@ STUCK = tuple(MainStack(7 + n, n, collective_percent=0 if n == 2 else 99) for n 
         (HELD_BACK, HostReadings(SPINS, stacks=at(own_code=98)), "cpu", "its busiest lines"),
         (HELD_BACK, HostReadings(SPINS, stacks=at(own_code=10)), "cpu", "CUDA graphs"),
         (HELD_BACK, HostReadings(SPINS, stacks=at(synchronize=96)), "unknown", ""),
-        (HELD_BACK, HostReadings(SPINS), "unknown", "its stacks may show why"),
+        (HELD_BACK, HostReadings(SPINS), "unknown", "the readings do not show why"),
         (HELD_BACK, HostReadings(main_thread(25, 74)), "cpu", "for CPU cores"),
         (HELD_BACK, HostReadings(main_thread(25, 74), stacks=at()), "cpu", "for CPU cores"),
         # With a whole core, its device would still work only 44% of the time.
@@ -316,3 +316,12 @@ def test_an_account_keeps_its_limit_and_its_means_through_a_recording():
 def test_an_account_takes_no_mean_from_a_shared_device():
     account = fold(ticks([TRAINING], beside=[process("b", 55)], share=45)).jobs["a"]
     assert (account.compute_mean_percent, account.bandwidth_mean_percent) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [(10, "70% of the time on GPU 0, but 10% on GPU 1"), (50, "60% of the time;")],
+)
+def test_devices_that_differ_widely_are_not_given_as_their_mean(second, words):
+    found = diagnosed(card(70, 50, 20), card(second, 30, 8))
+    assert words in found.summary and words in dict(found.facts)["GPU"]

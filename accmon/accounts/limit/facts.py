@@ -103,8 +103,8 @@ def _device_text(use: JobUse, known: dict[str, float]) -> str:
         parts.append(f"{units.percent(power)} of its power limit")
     parts += told("PCIe in {}", "pcie_rx_bytes_per_second", _NOTABLE_BYTES_PER_SECOND)
     parts += told("PCIe out {}", "pcie_tx_bytes_per_second", _NOTABLE_BYTES_PER_SECOND)
-    works = told("works {} of the time", "utilization_percent")
-    return "; ".join(filter(None, (*works, ", ".join(parts))))
+    works = f"works {use.percent_in_words}" if use.is_measured else ""
+    return "; ".join(filter(None, (works, ", ".join(parts))))
 
 
 def _cpu_text(known: dict[str, float], host: HostReadings, workers: Workers | None) -> str:

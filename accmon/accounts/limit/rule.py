@@ -253,11 +253,11 @@ def _unsettled(use: JobUse, host: HostReadings | None) -> Diagnosis:
         if not all(each.place.alone for each in unmeasured):
             summary += f", beside {use.neighbours}"
         return Diagnosis("unknown", summary)
-    summary = f"working {units.percent(use.percent)} of the time"
+    summary = f"working {use.percent_in_words}"
     if resting and (working := [each for each in use.devices if not each.rests]):
         summary = f"working on {names(working)}, and doing nothing on {names(resting)}"
-    if host is None:
-        return Diagnosis("unknown", f"{summary}; the readings do not show why")
-    if host.stacks:
+    if host and host.stacks:
         return Diagnosis("unknown", f"{summary}; no known cause fits, but its lines may show why")
+    if not ask:
+        return Diagnosis("unknown", f"{summary}; the readings do not show why")
     return Diagnosis("unknown", f"{summary}; its stacks may show why", ask)

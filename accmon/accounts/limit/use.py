@@ -6,11 +6,14 @@ from msgspec import Struct
 
 from accmon.accounts.findings.rule_input import Baseline, ChipSums, Minute, MinuteStats
 from accmon.accounts.usage import JobPlace
+from accmon.formatting import units
 from accmon.formatting.words import named
 from accmon.model.snapshot import Job
 
 # A process that works elsewhere often leaves a context of less than this on the first device.
 _CONTEXT_BYTES = 1 << 30
+# Where a job's devices differ by this much utilisation, their mean describes none of them.
+_UNEVEN_PERCENT = 30
 
 
 class DeviceUse(Struct, gc=False):
@@ -48,6 +51,17 @@ class JobUse(Struct, gc=False):
     @property
     def percent(self) -> float:
         return mean(each.percent or 0 for each in self.devices)
+
+    @property
+    def percent_in_words(self) -> str:
+        ordered = sorted(self.devices, key=lambda each: each.percent or 0)
+        least, most = ordered[0], ordered[-1]
+        if (most.percent or 0) - (least.percent or 0) < _UNEVEN_PERCENT:
+            return f"{units.percent(self.percent)} of the time"
+        return (
+            f"{units.percent(most.percent)} of the time on {names([most])}, "
+            f"but {units.percent(least.percent)} on {names([least])}"
+        )
 
     @property
     def working_percent(self) -> float:

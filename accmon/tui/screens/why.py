@@ -200,7 +200,7 @@ class LimitSection:
         answer = answer_for(
             job, host_state.accounts, host_state.latest, Gathered(), _RECENT_SECONDS
         )
-        seconds: float = _RECENT_SECONDS
+        seconds = min(_RECENT_SECONDS, host_state.accounts.jobs[job.id].watched_seconds)
         if isinstance(closer := self._outcome, str):
             answer = replace(answer, gathered=Gathered(note=closer))
         elif closer and closer.diagnosis.limit == "unknown" != answer.diagnosis.limit:
