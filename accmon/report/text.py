@@ -136,7 +136,7 @@ class _Sections:
         name: Column[Group] = column("MOST WASTED", attrgetter("title"), units.text, 16)
         columns: list[Column[Group]] = [
             name._replace(cut_middle=True),
-            column(self._owner.split()[0], lambda row: str(row.owner), units.text, 8),
+            column(self._owner.split()[0], lambda row: str(row.owner), units.text, 13),
             column("JOBS", lambda row: len(row.use.jobs), str),
             *self._use_columns(attrgetter("use")),
         ]
@@ -243,8 +243,8 @@ class _Sections:
         held, unused, *energy = of_use
         columns: list[Column[ReportedJob]] = [
             title._replace(width=min(max(needed, 16), _SWEEP_CELLS), cut_middle=True),
-            column(self._owner.split()[0], lambda job: str(job.owner), units.text, 8, spare=2),
-            column("ON", place, units.text, 9, spare=4)._replace(cut_middle=True),
+            column(self._owner.split()[0], lambda job: str(job.owner), units.text, 13, spare=2),
+            column("ON", place, units.text, 13, spare=4)._replace(cut_middle=True),
             column("START", lambda job: _day_and_time(job.start), units.text, spare=1),
             column("END", end, units.text, spare=6),
             held._replace(spare=3),
