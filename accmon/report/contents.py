@@ -1,4 +1,4 @@
-"""What each job and device did over a stretch of time, as far as the filters want it."""
+"""The jobs and devices of a report, after its filters."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -66,7 +66,7 @@ class ReportedJob(JobRow, frozen=True, kw_only=True):
 
     @property
     def device_names(self) -> str:
-        """The file of a run has no indices."""
+        """Such as "GPU 0-3", or "4 devices" from a file of `run --report`, which has no indices."""
         count = len(self.account.devices)
         return plural(count, "device") if count and not self.accounts.devices else self.places
 
@@ -80,13 +80,13 @@ class UsageReport:
         price: Price | None = None,
         asked: Period | None = None,
     ) -> None:
-        """`covered` is the part of the time that was `asked` for which the files hold."""
+        """`asked` is from --since to --until, and `covered` is the part that the files hold."""
         (self.since, self.until), self.filters, self.price = covered, filters, price
         # Where the files fall well short of what was asked for.
         since, until = asked or covered
         leeway = max(_NOTABLE_SECONDS, _NOTABLE_SHARE * (until - since))
         self.begins_late, self.ends_early = self.since - since > leeway, until - self.until > leeway
-        # A host that lacks less time than this has only started late, or been restarted.
+        # A shorter gap is only a late start or a restart, and is not reported.
         self.notable_seconds = min(
             _NOTABLE_SECONDS, max(_NOTABLE_SHARE * (self.until - self.since), 10)
         )

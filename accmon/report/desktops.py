@@ -1,4 +1,4 @@
-"""Which jobs are only a desktop's drawing, by the rule that `accmon free` uses.
+"""Finds the jobs that only draw a desktop, by the rule that `accmon free` uses.
 
 An account does not say whether its processes draw, so one snapshot of each program is read.
 """
@@ -12,7 +12,7 @@ from accmon.accounts.load import DESKTOP_BYTES
 from accmon.model.snapshot import Snapshot
 from accmon.report.merge import HostRecord
 
-# Each takes a few milliseconds. The programs that held most are looked up, as a desktop has.
+# Each takes a few milliseconds. A desktop runs for long, so the longest programs are looked up.
 _MOST_LOOKUPS = 24
 
 # A user, and a command.

@@ -70,31 +70,31 @@ class MachineGraphs:
 
     def __init__(self, pieces: Iterable[HostAccounts]) -> None:
         # By id. Points are appended directly, since `Profile.extend` would thin them.
-        self._device_loads: defaultdict[str, Profile] = defaultdict(Profile)
-        self._job_loads: defaultdict[str, Profile] = defaultdict(Profile)
+        self._device_use: defaultdict[str, Profile] = defaultdict(Profile)
+        self._job_use: defaultdict[str, Profile] = defaultdict(Profile)
         self._job_memory: defaultdict[str, Profile] = defaultdict(Profile)
         for piece in pieces:
             for id, device in piece.devices.items():
-                self._device_loads[id].points += device.profile.points
+                self._device_use[id].points += device.profile.points
             for id, job in piece.jobs.items():
                 span = min(job.first_seen, job.last_seen - job.watched_seconds), job.last_seen
                 if job.is_measured:
-                    load = Point(*span, job.measured_seconds, job.percent_seconds)
-                    self._job_loads[id].points.append(load)
+                    use = Point(*span, job.measured_seconds, job.percent_seconds)
+                    self._job_use[id].points.append(use)
                 if job.peak_memory_bytes is not None:
                     self._job_memory[id].points.append(Point(*span, 1, job.peak_memory_bytes))
-        for profile in self._device_loads.values():
+        for profile in self._device_use.values():
             # The clock may have gone back.
             profile.points.sort()
-        self._measured = {id: each.unbroken() for id, each in self._device_loads.items()}
+        self._measured = {id: each.unbroken() for id, each in self._device_use.items()}
 
-    def device_load(self, id: str, axis: Axis) -> Graph:
-        return _graph(axis.means(self._device_loads[id]))
+    def device_graph(self, id: str, axis: Axis) -> Graph:
+        return _graph(axis.means(self._device_use[id]))
 
     def job_graphs(
         self, job: JobAccount, devices: Collection[str], columns: int
     ) -> tuple[Graph | None, Graph | None]:
-        """Its load there, and its memory as a share of its peak. None where too little is known."""
+        """Its utilisation, and its memory as a share of its peak. None if too little is known."""
         axis, ids = Axis(job.first_seen, job.last_seen, columns), set(devices) & set(job.devices)
         measured = (self._measured[id] for id in ids if id in self._measured)
         points = [point for each in measured for point in each.touching(axis.since, axis.until)]
@@ -111,14 +111,14 @@ class MachineGraphs:
                 values = [None if seen is None else value for value, seen in pairs]
             return _graph(values)
 
-        load = self._load_by_device(job, sorted(ids), axis) or own(self._job_loads[job.job.id], 100)
-        return load, own(self._job_memory[job.job.id], job.peak_memory_bytes or 1)
+        use = self._use_by_device(job, sorted(ids), axis) or own(self._job_use[job.job.id], 100)
+        return use, own(self._job_memory[job.job.id], job.peak_memory_bytes or 1)
 
-    def _load_by_device(self, job: JobAccount, ids: list[str], axis: Axis) -> Graph | None:
+    def _use_by_device(self, job: JobAccount, ids: list[str], axis: Axis) -> Graph | None:
         """The devices' points are finer than the job's, and are its own if it had them alone."""
         if not job.is_measured or job.joules_estimated:
             return None
-        by_device = [self._device_loads[id].within(axis.since, axis.until) for id in ids]
+        by_device = [self._device_use[id].within(axis.since, axis.until) for id in ids]
         points = [point for each in by_device for point in each.points]
         held_throughout = job.device_seconds_held >= 0.98 * sum(each.weight for each in points)
         if not held_throughout or len(points) <= _ENOUGH_POINTS * len(by_device):

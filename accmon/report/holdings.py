@@ -1,7 +1,7 @@
 """When each job held each device, and its part of the time that went unused.
 
-A stored account has sums, for a minute or an hour. From those, each job's time on each device is
-laid out again. Where jobs overlap, what none of them used is divided, so that the parts add up.
+A recording stores only sums, for a minute or an hour, so the periods are rebuilt from those.
+Where jobs share a device, its unused time is divided among them, so that the parts add up.
 """
 
 from collections import defaultdict
@@ -28,7 +28,7 @@ class Holding(Struct):
     # Its parts of the seconds that went unused, and of those whose utilisation is unknown.
     unused: float | None = None
     unknown: float = 0.0
-    # What its account would hold, had there been no other devices and no desktop.
+    # Its time and energy, without the devices that are filtered out or its time as a desktop.
     time: DeviceTime = field(default_factory=DeviceTime)
     joules: float = 0.0
     is_narrowed: bool = False
@@ -43,7 +43,7 @@ class Holdings(NamedTuple):
 
 
 class _Shares(NamedTuple):
-    """Of a device's time, from 0 to 1."""
+    """The fractions of a device's time that were busy and unknown, from 0 to 1."""
 
     busy: float
     unknown: float
@@ -61,12 +61,12 @@ class _Hold(NamedTuple):
     job: str
     user: str | None
     own: _Shares
-    # Of all its user's jobs there, which may be known where each one's is not.
+    # Of all its user's jobs on that device. The sum may be known where each job's share is not.
     users: _Shares
 
 
 def holdings_of(record: HostRecord, wanted: Collection[str]) -> Holdings:
-    """On the `wanted` devices, and on any that the record has no account of."""
+    """Each job's time on the `wanted` devices, and on any that the record has no account of."""
     pieces = list(record.pieces())
     desktops = Desktops(record, (part for piece in pieces for part in piece.jobs.values()))
     unwanted = record.accounts.devices.keys() - wanted
@@ -98,10 +98,13 @@ def holdings_of(record: HostRecord, wanted: Collection[str]) -> Holdings:
 
 
 def corrected(account: JobAccount, holding: Holding, has_desktop: bool) -> JobAccount:
-    """Without its time on other devices, or as a desktop. `has_desktop` is of its user."""
+    """The account without its time on filtered-out devices, or as a desktop.
+
+    `has_desktop` says whether its user also ran a desktop.
+    """
     stored, time = account.device_time, holding.time
     if not (holding.is_narrowed or holding.was_desktop):
-        # The fold gave part of the user's time to the desktop.
+        # The recorder gave part of the user's time to the desktop.
         if has_desktop:
             return replace(account, device_time=replace(stored, user=time.user))
         return account
@@ -133,12 +136,12 @@ def _energy_share(piece: HostAccounts, kept: list[str], places: list[str]) -> fl
 
 
 def _holds(part: JobAccount, places: list[str]) -> Iterator[tuple[str, _Hold]]:
-    """The account has how long it held all its devices, and how much it worked on each."""
+    """Its hold of each device, estimated from its total held time and its work on each."""
     time, job, on_devices = part.device_time, part.job, part.on_devices or {}
     even = 1 / len(places)
     work = sum(each.percent_milliseconds for each in on_devices.values())
     shares = [on_devices[id].percent_milliseconds / work if work else even for id in places]
-    # With all of them throughout, more work is more utilisation. If it moved, it is more time.
+    # More work on one device means higher utilisation if it held all throughout, else more time.
     is_throughout = time.own.held * even >= 0.99 * part.watched_seconds
     fits = all(0 < time.own.held * each <= part.watched_seconds for each in shares)
     start = min(part.first_seen, part.last_seen - part.watched_seconds)
@@ -179,7 +182,7 @@ def _overlaps(holds: list[_Hold]) -> Iterator[tuple[Period, Collection[_Hold]]]:
 
 
 def _divide(seconds: float, present: Collection[_Hold], jobs: dict[str, Holding]) -> None:
-    """What went unused goes to users, and then to their jobs, by what each left unused."""
+    """Divide a device's unused time among users, then their jobs, by how idle each was."""
     by_user: defaultdict[str | None, list[_Hold]] = defaultdict(list)
     for hold in present:
         by_user[hold.user].append(hold)

@@ -76,7 +76,7 @@ def as_html(report: UsageReport, with_arguments: bool) -> str:
 
 
 def _without_arguments(jobs: list[ReportedJob]) -> list[ReportedJob]:
-    """A page gets passed around. So a user's jobs of one name are numbered, as they began."""
+    """Number a user's jobs of one name by their start, as arguments may hold secrets."""
     jobs = [
         replace(
             job, account=replace(job.account, job=without_arguments(job.account)), difference=""
@@ -95,7 +95,7 @@ def _without_arguments(jobs: list[ReportedJob]) -> list[ReportedJob]:
 
 
 def _ranked(summary: Summary) -> list[ReportedJob]:
-    """Those that the summary names, and then each owner's in turn, so that none is crowded out."""
+    """The jobs that the summary names, then each owner's in turn, so that all owners get some."""
     named = [
         *(max(each.use.jobs, key=lambda job: job.holding.unused or 0) for each in summary.worst),
         *(each.last for each in summary.failures[:_MOST_FAILURES]),
@@ -117,7 +117,7 @@ def _groups_by_owner(summary: Summary) -> dict[Owner, list[Group]]:
 
 
 def _short_jobs(jobs: Sequence[ReportedJob]) -> list[ReportedJob]:
-    """The first of those that hourly accounts cannot draw, for as many as there is time."""
+    """The jobs too short to draw from hourly accounts, up to a limit on the hours to be read."""
     chosen, hours_read = [], set[tuple[str, int]]()
     for job in jobs:
         first, last = int(job.account.first_seen // 3600), int(job.account.last_seen // 3600)

@@ -15,7 +15,7 @@ from accmon.recording.query import Recording
 _UUID = re.compile("GPU-[0-9a-fA-F-]{16,}")
 
 
-class Share(Struct, frozen=True, eq=False):
+class Excerpt(Struct, frozen=True, eq=False):
     """All that one file holds of a host, in the time that was asked for."""
 
     recording: Recording
@@ -26,9 +26,9 @@ class Share(Struct, frozen=True, eq=False):
     events: list[Event]
 
 
-def by_machine(shares: Sequence[Share]) -> list[list[Share]]:
-    """The machines, and the shares of each, in the order given."""
-    leaders = list(range(len(shares)))
+def by_machine(excerpts: Sequence[Excerpt]) -> list[list[Excerpt]]:
+    """The machines, and the excerpts of each, in the order given."""
+    leaders = list(range(len(excerpts)))
 
     def leader_of(at: int) -> int:
         while leaders[at] != at:
@@ -36,11 +36,11 @@ def by_machine(shares: Sequence[Share]) -> list[list[Share]]:
             at = leaders[at]
         return at
 
-    for one, other in (*_pairs_by_name(shares), *_pairs_by_uuid(shares)):
+    for one, other in (*_pairs_by_name(excerpts), *_pairs_by_uuid(excerpts)):
         leaders[leader_of(one)] = leader_of(other)
-    machines: defaultdict[int, list[Share]] = defaultdict(list)
-    for at, share in enumerate(shares):
-        machines[leader_of(at)].append(share)
+    machines: defaultdict[int, list[Excerpt]] = defaultdict(list)
+    for at, excerpt in enumerate(excerpts):
+        machines[leader_of(at)].append(excerpt)
     return list(machines.values())
 
 
@@ -51,34 +51,34 @@ def _short_names(names: set[str]) -> dict[str, str]:
     return {name: each for name, each in shorts.items() if each in names and counts[each] == 1}
 
 
-def _pairs_by_name(shares: Sequence[Share]) -> Iterator[tuple[int, int]]:
-    """Those with one name, and a device or a process in common. Two machines may share a name."""
-    shorts = _short_names({each.host for each in shares})
-    names = [shorts.get(each.host, each.host) for each in shares]
+def _pairs_by_name(excerpts: Sequence[Excerpt]) -> Iterator[tuple[int, int]]:
+    """Pairs with the same name and a common device or process, as a name alone can repeat."""
+    shorts = _short_names({each.host for each in excerpts})
+    names = [shorts.get(each.host, each.host) for each in excerpts]
     first_with: dict[Hashable, int] = {}
-    for at, (name, share) in enumerate(zip(names, shares, strict=True)):
-        jobs = (each.job for each in share.accounts.jobs.values())
-        for key in (*share.accounts.devices, *((job.id, job.pid) for job in jobs if job.pid)):
+    for at, (name, excerpt) in enumerate(zip(names, excerpts, strict=True)):
+        jobs = (each.job for each in excerpt.accounts.jobs.values())
+        for key in (*excerpt.accounts.devices, *((job.id, job.pid) for job in jobs if job.pid)):
             yield at, first_with.setdefault((name, key), at)
-        if share.accounts.devices:
+        if excerpt.accounts.devices:
             first_with.setdefault(name, at)
-    for at, (name, share) in enumerate(zip(names, shares, strict=True)):
-        if not share.accounts.devices:
+    for at, (name, excerpt) in enumerate(zip(names, excerpts, strict=True)):
+        if not excerpt.accounts.devices:
             yield at, first_with.setdefault(name, at)
         # A GPU that has not woken yet goes by its bus address.
-        for device in share.accounts.devices.values():
+        for device in excerpt.accounts.devices.values():
             yield at, first_with.get((name, id_while_asleep(device.bus_id)), at)
 
 
-def _pairs_by_uuid(shares: Sequence[Share]) -> Iterator[tuple[int, int]]:
-    """Those that had a GPU at the same time. At another, it may have been in another machine."""
+def _pairs_by_uuid(excerpts: Sequence[Excerpt]) -> Iterator[tuple[int, int]]:
+    """Pairs that saw one GPU at the same time. At other times the card may have been moved."""
     spans: defaultdict[str, list[tuple[float, float, int]]] = defaultdict(list)
-    for at, share in enumerate(shares):
-        for id in filter(_UUID.fullmatch, share.accounts.devices):
-            # Without a load, as under MIG, it has no points.
-            points = share.accounts.devices[id].profile.points
-            first = min((each.start for each in points), default=share.first)
-            spans[id].append((first, max((each.end for each in points), default=share.last), at))
+    for at, excerpt in enumerate(excerpts):
+        for id in filter(_UUID.fullmatch, excerpt.accounts.devices):
+            # Without utilisation, as under MIG, it has no points.
+            points = excerpt.accounts.devices[id].profile.points
+            first = min((each.start for each in points), default=excerpt.first)
+            spans[id].append((first, max((each.end for each in points), default=excerpt.last), at))
     for of_device in spans.values():
         end, holder = 0.0, 0
         for first, last, at in sorted(of_device):

@@ -21,7 +21,7 @@ from accmon.model.snapshot import Snapshot
 from accmon.model.times import epoch, instant
 from accmon.recording.database import Tell
 from accmon.recording.query import NeedsDetail, Recording
-from accmon.report.machines import Share, by_machine
+from accmon.report.machines import Excerpt, by_machine
 from accmon.report.slices import MARGIN, Slice, Stretch, slices_of
 
 # An hour's 60 chunks take about 60 ms to read.
@@ -60,21 +60,21 @@ class HostRecord(Struct, frozen=True):
         awake = {id_while_asleep(each.bus_id): id for id, each in self.accounts.devices.items()}
         for each in self.slices:
             for stretch, added in zip(each.stretches, [None, *each.added], strict=True):
-                share = stretch.share
-                for whole in share.recording.pieces(share.host, *each.bounds, is_detailed):
+                excerpt = stretch.excerpt
+                for whole in excerpt.recording.pieces(excerpt.host, *each.bounds, is_detailed):
                     piece = whole.only(added.devices, added.jobs) if added else whole
                     piece.devices = {awake.get(id, id): one for id, one in piece.devices.items()}
                     yield piece
 
     def snapshots_at(self, moment: float) -> list[Snapshot]:
-        """One from each file that speaks for that moment, and has one of just then."""
+        """The snapshot taken at that moment, from each file that is used for it."""
         since, until = moment - MARGIN, moment + MARGIN
         return [
             snapshot
             for each in self.slices
             if each.first <= round(1000 * moment) <= each.last
-            for share in (stretch.share for stretch in each.stretches)
-            for _, snapshot in islice(share.recording.ticks(share.host, since, until), 1)
+            for excerpt in (stretch.excerpt for stretch in each.stretches)
+            for _, snapshot in islice(excerpt.recording.ticks(excerpt.host, since, until), 1)
         ]
 
 
@@ -90,34 +90,34 @@ def spans_of(recordings: Sequence[Recording], hosts: Sequence[str]) -> list[Span
 
 def combine(spans: Sequence[Span], since: float, until: float, progress: Tell) -> list[HostRecord]:
     """One record for each machine."""
-    shares = []
+    excerpts = []
     for recording, host, first, last in spans:
         accounts = recording.accounts(host, since, until)
         events = recording.events(host, since, until)
         # A running recorder may have added to it since.
         last = max(min(last, until), accounts.until)
-        shares.append(Share(recording, host, max(first, since), last, accounts, events))
-    return [_record(each, progress) for each in by_machine(shares)]
+        excerpts.append(Excerpt(recording, host, max(first, since), last, accounts, events))
+    return [_record(each, progress) for each in by_machine(excerpts)]
 
 
-def _record(shares: list[Share], progress: Tell) -> HostRecord:
-    host = min((each.host for each in shares), key=lambda name: (len(name), name))
-    devices = [device for each in shares for device in each.accounts.devices.values()]
+def _record(excerpts: list[Excerpt], progress: Tell) -> HostRecord:
+    host = min((each.host for each in excerpts), key=lambda name: (len(name), name))
+    devices = [device for each in excerpts for device in each.accounts.devices.values()]
     # For a GPU that one file saw only asleep, the id that it has in the others.
     pairs = ((id_while_asleep(each.bus_id), each.id) for each in devices)
     awake = {asleep: id for asleep, id in pairs if asleep != id}
-    slices = slices_of(shares, awake)
+    slices = slices_of(excerpts, awake)
     total = HostAccounts()
-    total.simulated = any(each.accounts.simulated for each in shares)
+    total.simulated = any(each.accounts.simulated for each in excerpts)
     for before, each in zip([None, *slices], slices, strict=False):
         later = _read(each, before, total.until, awake, progress)
         if before and any(account.findings for account in later.jobs.values()):
-            share, end = before.stretches[0].share, total.until
-            seam = share.recording.accounts(share.host, end - MARGIN, end + MARGIN)
+            excerpt, end = before.stretches[0].excerpt, total.until
+            seam = excerpt.recording.accounts(excerpt.host, end - MARGIN, end + MARGIN)
             _continue_findings(seam, later)
         total.merge(later)
     total.join_sleepers()
-    return HostRecord(host, total, _events(host, shares, slices), slices)
+    return HostRecord(host, total, _events(host, excerpts, slices), slices)
 
 
 # The accounts of one slice.
@@ -130,14 +130,14 @@ def _read(
     awake: dict[str, str],
     progress: Tell,
 ) -> HostAccounts:
-    """Also fills in its `added`."""
+    """The slice's accounts, from all its files. Also fills in its `added`."""
 
     def accounts_of(stretch: Stretch) -> HostAccounts:
         if (stretch.first, stretch.last) == (time.first, time.last):
             return stretch.accounts
         if before and stretch not in before.stretches and stretch.first < 1000 * counted_until:
-            return _taking_over(stretch.share, counted_until, *time.bounds)
-        return stretch.share.recording.accounts(stretch.share.host, *time.bounds)
+            return _taking_over(stretch.excerpt, counted_until, *time.bounds)
+        return stretch.excerpt.recording.accounts(stretch.excerpt.host, *time.bounds)
 
     total = accounts_of(time.stretches[0])
     for stretch in time.stretches[1:]:
@@ -146,40 +146,47 @@ def _read(
         new = {id for id in other.devices if awake.get(id, id) not in taken}
         added = _lacking(total, other, new)
         if ids := _straddlers(other, new) - added.jobs.keys():
-            added.jobs |= _on_devices(stretch.share, new, *time.bounds, progress).only((), ids).jobs
+            added.jobs |= (
+                _on_devices(stretch.excerpt, new, *time.bounds, progress).only((), ids).jobs
+            )
         _add_beside(total, added)
         time.added.append(added)
     return total
 
 
-def _taking_over(share: Share, counted_until: float, since: float, until: float) -> HostAccounts:
-    """Watchers tick out of step, so part of its first interval is in the accounts already."""
-    lead, first = next(share.recording.ticks(share.host, since, until), (None, None))
+def _taking_over(
+    excerpt: Excerpt, counted_until: float, since: float, until: float
+) -> HostAccounts:
+    """The accounts of a file that takes over from another at `counted_until`.
+
+    Two recorders tick out of step, so part of its first interval has been counted already.
+    """
+    lead, first = next(excerpt.recording.ticks(excerpt.host, since, until), (None, None))
     if not (lead and first and first.seconds_since(lead) and lead.timestamp < counted_until):
-        return share.recording.accounts(share.host, since, until)
+        return excerpt.recording.accounts(excerpt.host, since, until)
     # With no counter to start from, energy comes from power.
     devices = tuple(replace(each, energy_joules=None) for each in lead.devices)
     accounts = HostAccounts(replace(lead, time=instant(counted_until), devices=devices))
     accounts.account_for(first)
-    accounts.merge(share.recording.accounts(share.host, first.timestamp + MARGIN, until))
+    accounts.merge(excerpt.recording.accounts(excerpt.host, first.timestamp + MARGIN, until))
     return accounts
 
 
 def _on_devices(
-    share: Share, ids: set[str], since: float, until: float, progress: Tell
+    excerpt: Excerpt, ids: set[str], since: float, until: float, progress: Tell
 ) -> HostAccounts:
-    """As if only those had been recorded. It is slow, as every snapshot has to be read."""
+    """The accounts as if only those devices had been recorded. Slow: it reads every snapshot."""
     filters, accounts = Filters(devices=tuple(ids)), HostAccounts()
-    for lead, snapshot in share.recording.ticks(share.host, since, until):
+    for lead, snapshot in excerpt.recording.ticks(excerpt.host, since, until):
         accounts.previous = lead and filters.apply(lead)
         accounts.account_for(filters.apply(snapshot))
         done = (snapshot.timestamp - since) / (until - since)
-        progress(f"dividing the jobs of {share.recording.path} by device: {done:.0%}")
+        progress(f"dividing the jobs of {excerpt.recording.path} by device: {done:.0%}")
     return accounts
 
 
 def _places(account: JobAccount, accounts: HostAccounts) -> set[str]:
-    """The job's devices, of those that this watcher saw."""
+    """The job's devices, of those that this file has."""
     return {*account.devices, *(account.job.assigned_devices or ())} & accounts.devices.keys()
 
 
@@ -212,13 +219,16 @@ def _overlap(one: JobAccount, other: JobAccount) -> float:
 
 
 def _may_be_same(known: JobAccount, other: JobAccount) -> bool:
-    """A job has another id inside its container. One that had its device alone is the same too."""
+    """Whether two ids may be one job, as seen from inside and outside its container.
+
+    They are if the commands match, or if `known` had its device to itself.
+    """
     is_like = known.command == other.command or None in (known.command, other.command)
     return is_like or not known.joules_estimated
 
 
 def _less_users_time(account: JobAccount, beside: list[JobAccount]) -> JobAccount:
-    """A user's two jobs on one device hold it once, though neither watcher saw both."""
+    """A user's two jobs on one device hold it once, though neither file has both."""
     overlaps = [_overlap(each, account) for each in beside if each.job.user == account.job.user]
     if not overlaps:
         return account
@@ -229,7 +239,7 @@ def _less_users_time(account: JobAccount, beside: list[JobAccount]) -> JobAccoun
 
 
 def _add_beside(total: HostAccounts, more: HostAccounts) -> None:
-    """`more` has none of the devices of `total`. A job that is in both was on those of both."""
+    """Add the accounts of other devices for the same time. A job may be in both."""
     total.until = max(total.until, more.until)
     total.devices |= more.devices
     for id, account in more.jobs.items():
@@ -249,7 +259,7 @@ def _on_both(one: JobAccount, other: JobAccount) -> JobAccount:
     both.throttled_seconds = larger(one.throttled_seconds, other.throttled_seconds)
     if one.peak_memory_bytes and other.peak_memory_bytes:
         both.peak_memory_bytes = one.peak_memory_bytes + other.peak_memory_bytes
-    # Its load is the mean over its devices.
+    # Its utilisation is the mean over its devices.
     counts = [(len(each.on_devices or ()) or 1, each) for each in (one, other)]
     weight = sum(count * each.measured_seconds for count, each in counts)
     total = sum(count * each.percent_seconds for count, each in counts)
@@ -261,7 +271,7 @@ def _on_both(one: JobAccount, other: JobAccount) -> JobAccount:
 
 
 def _continue_findings(seam: HostAccounts, later: HostAccounts) -> None:
-    """Each file dates a finding from what it saw. One that stood in both at the seam is one."""
+    """Give a finding that lasts from one file into the next its start from the first."""
     for id in seam.jobs.keys() & later.jobs.keys():
         standing = {each.kind: each.since for each in seam.jobs[id].findings if not each.until}
         later.jobs[id].findings = tuple(
@@ -272,14 +282,14 @@ def _continue_findings(seam: HostAccounts, later: HostAccounts) -> None:
         )
 
 
-def _events(host: str, shares: list[Share], slices: list[Slice]) -> list[Event]:
-    if len(shares) == 1:
-        return shares[0].events
+def _events(host: str, excerpts: list[Excerpt], slices: list[Slice]) -> list[Event]:
+    if len(excerpts) == 1:
+        return excerpts[0].events
     events = [
         event._replace(host=host)
-        for share in shares
-        for event in share.events
-        if _is_taken(event, share, slices)
+        for excerpt in excerpts
+        for event in excerpt.events
+        if _is_taken(event, excerpt, slices)
     ]
     for before, after in pairwise(slices):
         if after.first - before.last > 1:
@@ -288,14 +298,14 @@ def _events(host: str, shares: list[Share], slices: list[Slice]) -> list[Event]:
     return sorted(dict.fromkeys(events), key=attrgetter("time"))
 
 
-def _is_taken(event: Event, share: Share, slices: list[Slice]) -> bool:
-    """Whether that device, or the host, comes from this share at that time, or from none."""
+def _is_taken(event: Event, excerpt: Excerpt, slices: list[Slice]) -> bool:
+    """Whether that device, or the host, comes from this excerpt at that time, or from none."""
     moment = round(1000 * event.time)
     at = bisect_right(slices, moment, key=attrgetter("first")) - 1
     if at < 0 or slices[at].last < moment:
         return event.kind != "gap"
     best, *others = slices[at].stretches
-    if best.share is share:
+    if best.excerpt is excerpt:
         return event.kind != "gap" or best.first < moment
     pairs = zip(others, slices[at].added, strict=True)
-    return any(each.share is share and event.device in added.devices for each, added in pairs)
+    return any(each.excerpt is excerpt and event.device in added.devices for each, added in pairs)

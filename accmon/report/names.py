@@ -15,7 +15,7 @@ TASK_KINDS = "boinc", "fah"
 
 
 class Owner(NamedTuple):
-    """A volunteer's tasks all run as one user, so they go by their project."""
+    """A job's user, or a volunteer's project, since all of those tasks run as one user."""
 
     kind: Literal["user", "project"]
     name: str | None
@@ -29,7 +29,7 @@ def owner_of(job: Job) -> Owner:
 
 
 def without_arguments(account: JobAccount) -> Job:
-    """A process's name may hold a server's model, a title, or the script of `bash -lc`."""
+    """The job with only its program for a name. A name may hold a model, a title or a script."""
     job = account.job
     is_notebook = job.name.endswith(".ipynb") and "kernel" in (account.command or "")
     is_given = job.kind == "process" and job.name == job.application
@@ -42,7 +42,7 @@ def without_arguments(account: JobAccount) -> Job:
 
 
 def common_name(account: JobAccount) -> str:
-    """What the runs of a sweep share. Each task, and each scheduler's job, has its own `name`."""
+    """The name that a sweep's runs share. For tasks and schedulers' jobs, the application."""
     job = without_arguments(account)
     if job.kind in SCHEDULER_KINDS or job.kind in TASK_KINDS:
         return clean(job.application or f"{job.kind} jobs")

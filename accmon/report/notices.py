@@ -1,4 +1,4 @@
-"""What a report tells of besides hours: time that is missing, findings, and events."""
+"""A report's gaps in the readings, findings and events."""
 
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
@@ -11,7 +11,7 @@ from accmon.model.snapshot import Finding
 from accmon.model.times import epoch
 from accmon.report.contents import ReportedJob, ReportedMachine, UsageReport
 
-# The machines that are to be told of, each with those of its devices that are.
+# The machines in the report, each with its devices that pass the filters.
 Shown = Iterable[tuple[ReportedMachine, list[DeviceAccount]]]
 
 # A busy week has hundreds of these, and they harm no job.
@@ -74,7 +74,7 @@ def _absences(
 
 
 def findings(jobs: Iterable[ReportedJob]) -> list[JobFinding]:
-    """Those that stand, in the order of their jobs, and then those that lasted longest."""
+    """Current findings in the order of their jobs, and then past ones, the longest first."""
 
     def order(each: JobFinding) -> tuple[bool, float]:
         since, until = each.period
@@ -86,7 +86,7 @@ def findings(jobs: Iterable[ReportedJob]) -> list[JobFinding]:
 
 
 def like_events(shown: Shown) -> list[LikeEvents]:
-    """The grave ones come first, and then the others, each in order of time."""
+    """Grouped events: faults and gaps, and then heat and throttling, each in order of time."""
     rows = []
     for machine, devices in shown:
         by_id = {each.id: each for each in devices}

@@ -1,4 +1,4 @@
-"""How a report's figures read, in its text and on its page alike."""
+"""The sentences and number formats that a report's text and page share."""
 
 from collections import Counter
 
@@ -138,7 +138,7 @@ def left_out(summary: Summary) -> str:
 
 
 def finding_text(each: JobFinding) -> str:
-    """Advice is only for one that stands."""
+    """A current finding with its advice, or a past one in the past tense."""
     since, until = each.period
     if each.stands:
         return f"Since {when(since)}. {each.finding.summary}"

@@ -13,23 +13,23 @@ from operator import attrgetter
 from msgspec import Struct
 
 from accmon.accounts.host_accounts import HostAccounts
-from accmon.report.machines import Share
+from accmon.report.machines import Excerpt
 
 # Times are whole milliseconds, so a bound moved by this much passes one snapshot at most.
 MARGIN = 0.0004
 
 
 class Stretch(Struct, frozen=True, eq=False):
-    """A time for which one file can speak. Both ends are in it, and are whole milliseconds."""
+    """A period that one file covers. Both ends are included, and are in whole milliseconds."""
 
-    share: Share
+    excerpt: Excerpt
     first: int
     last: int
     accounts: HostAccounts
 
 
 class Slice(Struct):
-    """A time with the same files throughout. The first of them gives all that it has."""
+    """A period with the same files throughout. The first is used whole."""
 
     first: int
     last: int
@@ -42,9 +42,9 @@ class Slice(Struct):
         return self.first / 1000 - MARGIN, self.last / 1000 + MARGIN
 
 
-def slices_of(shares: list[Share], awake: dict[str, str]) -> list[Slice]:
+def slices_of(excerpts: list[Excerpt], awake: dict[str, str]) -> list[Slice]:
     """In order of time. `awake` has the true id of each GPU that went by its bus address."""
-    stretches = _stretches(shares)
+    stretches = _stretches(excerpts)
     waiting = deque(sorted(stretches, key=lambda each: (each.first, -each.last)))
     cuts = {cut for each in stretches for cut in (each.first, each.first + 1, each.last + 1)}
     slices: list[Slice] = []
@@ -70,7 +70,7 @@ def slices_of(shares: list[Share], awake: dict[str, str]) -> list[Slice]:
 
 
 def _needed(present: list[Stretch], first: int, last: int, awake: dict[str, str]) -> list[Stretch]:
-    """The best for that time, and then those that have a device or a job more."""
+    """The best stretch for that time, and then those that add a device or a job."""
 
     def rank(each: Stretch) -> tuple[bool, int, int, int]:
         # A first snapshot covers no time, and a file that was narrowed to some devices gives way.
@@ -93,40 +93,44 @@ def _needed(present: list[Stretch], first: int, last: int, awake: dict[str, str]
     return needed
 
 
-def _stretches(shares: list[Share]) -> list[Stretch]:
-    """A share is whole, unless another might fill one of its gaps."""
-    shares = sorted((each for each in shares if each.accounts.until), key=attrgetter("first"))
-    ends_before = accumulate((each.last for each in shares), max, initial=-math.inf)
-    starts_after = [*(each.first for each in shares[1:]), math.inf]
+def _stretches(excerpts: list[Excerpt]) -> list[Stretch]:
+    """One for each excerpt, split at its gaps if another excerpt might fill them."""
+    excerpts = sorted((each for each in excerpts if each.accounts.until), key=attrgetter("first"))
+    ends_before = accumulate((each.last for each in excerpts), max, initial=-math.inf)
+    starts_after = [*(each.first for each in excerpts[1:]), math.inf]
     stretches: list[Stretch] = []
-    for share, end_before, start_after in zip(shares, ends_before, starts_after, strict=False):
-        if end_before < share.first and share.last < start_after:
-            stretches.append(_stretch(share, share.first, share.last, share.accounts))
+    for excerpt, end_before, start_after in zip(excerpts, ends_before, starts_after, strict=False):
+        if end_before < excerpt.first and excerpt.last < start_after:
+            stretches.append(_stretch(excerpt, excerpt.first, excerpt.last, excerpt.accounts))
         else:
-            stretches += _between_gaps(share)
+            stretches += _between_gaps(excerpt)
     return stretches
 
 
-def _stretch(share: Share, first: float, last: float, accounts: HostAccounts) -> Stretch:
+def _stretch(excerpt: Excerpt, first: float, last: float, accounts: HostAccounts) -> Stretch:
     # --since and --until may lie between two milliseconds.
     ends = math.ceil(round(1000 * first, 2)), math.floor(round(1000 * last, 2))
-    return Stretch(share, *ends, accounts)
+    return Stretch(excerpt, *ends, accounts)
 
 
-def _between_gaps(share: Share) -> Iterator[Stretch]:
-    first = _first_reading(share)
-    gaps = sorted({each.time for each in share.events if each.kind == "gap" and each.time > first})
-    for start, end in zip([first, *gaps], [*gaps, share.last + 2 * MARGIN], strict=True):
+def _between_gaps(excerpt: Excerpt) -> Iterator[Stretch]:
+    first = _first_reading(excerpt)
+    gaps = sorted(
+        {each.time for each in excerpt.events if each.kind == "gap" and each.time > first}
+    )
+    for start, end in zip([first, *gaps], [*gaps, excerpt.last + 2 * MARGIN], strict=True):
         accounts = (
-            share.recording.accounts(share.host, start, end - MARGIN) if gaps else share.accounts
+            excerpt.recording.accounts(excerpt.host, start, end - MARGIN)
+            if gaps
+            else excerpt.accounts
         )
         if accounts.until:
-            yield _stretch(share, start, accounts.until, accounts)
+            yield _stretch(excerpt, start, accounts.until, accounts)
 
 
-def _first_reading(share: Share) -> float:
-    """No event says when a host that was out of reach from the start was reached."""
-    profiles = (each.profile for each in share.accounts.devices.values())
-    first = min((point.start for each in profiles for point in each.points), default=share.first)
-    failures = (each for each in share.events if each.kind == "state" and each.device is None)
-    return first if any(each.time < first for each in failures) else share.first
+def _first_reading(excerpt: Excerpt) -> float:
+    """When its readings begin. No event marks that for a host that was unreachable at first."""
+    profiles = (each.profile for each in excerpt.accounts.devices.values())
+    first = min((point.start for each in profiles for point in each.points), default=excerpt.first)
+    failures = (each for each in excerpt.events if each.kind == "state" and each.device is None)
+    return first if any(each.time < first for each in failures) else excerpt.first

@@ -21,9 +21,9 @@ from accmon.report.names import Owner, common_name, natural_order
 _Key = TypeVar("_Key", bound=Hashable)
 
 _WORST_GROUPS = 5
-# Jobs that kept their devices this busy are not named for the rest, however large they are.
+# "Most wasted" leaves out jobs that kept their devices this busy, however large they are.
 _WELL_USED = 0.8
-# Nor are those with less than this share of all that went unused.
+# It also leaves out those with less than this share of all unused time.
 _NOTABLE_SHARE = 0.01
 
 
@@ -107,7 +107,7 @@ class Summary(Struct, frozen=True):
     joules: float | None
     is_estimate: bool
     energy_of: str
-    # Whoever left most unused comes first.
+    # Whoever has the most unused time comes first.
     owners: dict[Owner, Use]
     groups: list[Group]
     worst: list[Group]

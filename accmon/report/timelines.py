@@ -61,7 +61,7 @@ def _timeline(
     grave = {axis.column(each.time): each for each in own if each.kind not in MINOR_KINDS}
     return Timeline(
         device,
-        graphs.device_load(id, axis),
+        graphs.device_graph(id, axis),
         lanes,
         {owner: bands(columns) for owner, columns in covered.items()},
         [(axis.percent(each.time), each) for each in grave.values()],
