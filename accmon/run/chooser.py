@@ -105,18 +105,22 @@ def choose(
 def _saying_if_cancelled(tell: Callable[[str], None]) -> Iterator[None]:
     began = time.monotonic()
 
+    def message(by: str) -> str:
+        waited = units.duration(time.monotonic() - began)
+        return f"cancelled ({by}) after waiting {waited}; the command has not run"
+
     def cancel(number: int, _: object) -> None:
-        by, waited = signal.Signals(number), units.duration(time.monotonic() - began)
-        message = f"cancelled ({by.name}) after waiting {waited}; the command has not run"
-        if by != signal.SIGINT:
-            raise Cancelled(message, by)
-        tell(message.replace(by.name, "Ctrl-C"))
-        raise KeyboardInterrupt
+        # It must not print: the signal may have come in the middle of a write to stderr.
+        by = signal.Signals(number)
+        raise KeyboardInterrupt if by == signal.SIGINT else Cancelled(message(by.name), by)
 
     heeded = (each for each in system.STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN)
     before = {each: signal.signal(each, cancel) for each in heeded}
     try:
         yield
+    except KeyboardInterrupt:
+        tell(message("Ctrl-C"))
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
