@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from accmon import system
 from accmon.accounts.limit.readings import HostReadings, ThreadUse
+from accmon.system.cgroups import cgroup_folders
 from accmon.system.linux import scheduling
 
 assert sys.platform == "linux"
@@ -66,7 +67,7 @@ class _Counters(Struct, frozen=True):
 class CpuMeter:
     def __init__(self, family: Sequence[int], on_devices: Collection[int]) -> None:
         self._polled: dict[int, _Polled] = {}
-        self._cgroups = {each for pid in on_devices for each in scheduling.cpu_cgroups(pid)}
+        self._cgroups = {each for pid in on_devices for each in cgroup_folders(pid, "cpu")}
         self.poll(family)
         self._first = self._last = self._counters()
 

@@ -6,7 +6,6 @@ import sys
 from typing import NamedTuple
 
 from accmon.system import linux
-from accmon.system.cgroups import cgroup_folders
 from accmon.system.files import read_system, read_text
 
 assert sys.platform == "linux"
@@ -64,10 +63,6 @@ def idle_seconds() -> dict[int, float]:
     text = read_text("/proc/stat", _MOST_STAT_BYTES) or ""
     rows = re.findall(r"^cpu(\d+) \d+ \d+ \d+ (\d+) (\d+)", text, re.M)
     return {int(cpu): (int(idle) + int(io)) / linux.TICKS_PER_SECOND for cpu, idle, io in rows}
-
-
-def cpu_cgroups(pid: int) -> list[str]:
-    return cgroup_folders(pid, "cpu")
 
 
 def quota_of(cgroup: str) -> Quota | None:
