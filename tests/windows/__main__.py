@@ -34,6 +34,7 @@ _LEFT_OUT = (
     "test_the_text_has_jobs_devices_and_totals",  # It expects more than ASCII in a pipe.
     "test_the_live_view_starts_from_the_default_recording",  # os.uname
     "test_a_recording_is_appended_to_and_its_past_stays",  # SIGTERM
+    "test_more_files_than_the_soft_limit_on_descriptors",  # ulimit
 )
 APPLICABLE = [
     *(
