@@ -43,7 +43,7 @@ _FRESH_SECONDS = 3.0
 # A device is `unknown` for a tick after a job's end, while the driver's samples name a process that
 # is gone. One that stays so for this long is taken to be hidden from us.
 _UNKNOWN_SECONDS = 4.0
-# A waiter that has no turn looks this often, where a GPU that is lost or mended would matter.
+# A waiter that has no turn looks this often, where a GPU that is lost or back would matter.
 _RECHECK_SECONDS = 20.0
 RETELL_SECONDS = 60.0
 _MOST_COUNTED = 1000
@@ -369,7 +369,7 @@ class _Chooser:
     def _why_not(self, pool: Pool, claimed: set[str], queued: set[str]) -> str:
         reasons = dict.fromkeys(self._in_gap, "was in use a moment ago")
         reasons |= dict.fromkeys(queued, "kept for an earlier request")
-        reasons |= dict.fromkeys(claimed, "reserved by `accmon run`") | pool.not_now | pool.never
+        reasons |= dict.fromkeys(claimed, "reserved for another run") | pool.not_now | pool.never
         return self._problem or pool.explain(reasons) or "the drivers are slow to answer"
 
     def _others_first(self, pool: Pool, queued: set[str]) -> str:

@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Collection
 
+from accmon import log
 from accmon.accounts.load import CLEAR_WORK_PERCENT
 from accmon.run.pool import Pool
+from accmon.system import remembered
 
 # A device that an unqueued job has left must stay free for this long.
 _LONGEST_GAP_SECONDS = 5.0
@@ -27,8 +29,8 @@ class Gaps:
         if self._stream is None:
             # A first snapshot looks back, and so shows a gap that began before we came.
             peaks = {each.id: each.utilization_peak_percent or 0 for each in pool.eligible}
-            worked = (id for id in peaks if peaks[id] > CLEAR_WORK_PERCENT)
-            self._jobs = {id: {None} for id in worked if id not in pool.not_now}
+            worked = {id for id in peaks if peaks[id] > CLEAR_WORK_PERCENT} - pool.not_now.keys()
+            self._jobs = {id: {None} for id in worked - _just_released()} if worked else {}
         if pool.snapshot.stream != self._stream:
             # Another trial may have come and gone while we did not look.
             self._stream, self._left_at = pool.snapshot.stream, {}
@@ -52,3 +54,14 @@ class Gaps:
             if now - self._left_at.get(id, now) < _LONGEST_GAP_SECONDS
         }
         return set(self._jobs)
+
+
+def _just_released() -> set[str]:
+    """The devices that our own user's runs have just left, as in a loop of one after another."""
+    try:
+        runs = remembered.runs()
+    except OSError as error:
+        log.exception("reading the remembered runs", error)
+        return set()
+    since = time.time() - _LONGEST_GAP_SECONDS
+    return {id for run in runs if run.ended > since for id in run.job.assigned_devices or ()}
