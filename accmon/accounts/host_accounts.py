@@ -36,6 +36,8 @@ class HostAccounts:
         self._findings: dict[str, tuple[Finding, ...]] = {}
         # The jobs that have not yet been watched for as long as findings take.
         self._briefly_watched: set[str] = set()
+        # The jobs that a merge may still have to end, so that it need not visit all. None is all.
+        self._unended: set[str] | None = None
         self._meter = EnergyMeter()
         self.simulated = False
         # The time of the last snapshot that held readings.
@@ -89,7 +91,7 @@ class HostAccounts:
         if snapshot.host.state != "ok":
             # Nothing is known of the jobs, so their accounts stand as they are.
             return snapshot
-        self.until = now
+        self.until, self._unended = now, None
         listed = self.usages or self.jobs
         earlier = {device.id: device for device in previous.devices} if previous else {}
         snapshot = replace(snapshot, devices=self._meter.add(snapshot.devices, earlier, seconds))
@@ -190,7 +192,11 @@ class HostAccounts:
     def merge(self, later: "HostAccounts") -> None:
         self.simulated = self.simulated or later.simulated
         if later.until > self.until:
-            self._end(self.jobs.keys() - later.jobs.keys())
+            unended = self.jobs.keys() if self._unended is None else self._unended
+            self._end(unended - later.jobs.keys())
+            self._unended = set()
+        if self._unended is not None:
+            self._unended.update(later.jobs)
         self.until = later.until or self.until
         for id, job in later.jobs.items():
             if id in self.jobs:

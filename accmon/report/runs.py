@@ -79,7 +79,8 @@ def _account(report: JobReport) -> JobAccount:
         age=report.duration_seconds,
         watched_seconds=report.watched_seconds,
         ticks=1,
-        unseen_ticks=1 if report.verdict == "unknown" else 0,
+        # Any other verdict is taken from the job: a filter may have hidden the device it used.
+        unseen_ticks=0 if report.verdict == "never_opened" else 1,
         opened=bool(report.devices),
         first_used=epoch(report.first_used) if report.first_used else None,
         age_at_first_use=report.first_use_seconds,

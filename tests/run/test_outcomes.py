@@ -183,10 +183,15 @@ def test_a_run_whose_accmon_is_killed_too_has_no_outcome(machine, driver):
 
 def test_the_summary_says_when_the_command_ran_on_another_gpu(machine, driver):
     driver.start_log()
-    run, pid = train(machine, "--gpus", 1, "--device", 1)
+    report = machine.directory / "run.json"
+    run, pid = train(machine, "--gpus", 1, "--device", 1, "--report", report)
     driver.run(0, (pid, GIB, 80))
     wait_for_ticks(driver, 5)
     assert "wrong GPU    was given GPU 1, but ran on GPU 0\n" in end(run, 0)
+    assert (
+        json.loads(machine.accmon("report", report, "--json").stdout)["jobs"][0]["verdict"]
+        == "used"
+    )
     run, pid = train(machine, "--gpus", 1, "--device", 1)
     driver.run(1, (pid, GIB, 80))
     wait_for_ticks(driver, 5)

@@ -123,7 +123,7 @@ def test_a_run_that_arrives_in_a_gap_learns_of_it_from_the_samples():
 
 def test_the_next_run_of_a_loop_does_not_wait_for_the_last_ones_gpu(machine, driver, monkeypatch):
     machine.accmon("run", "--gpus", 1, "--device", 1, "true")
-    monkeypatch.setenv("XDG_STATE_HOME", machine.env["XDG_STATE_HOME"])
+    monkeypatch.setenv("XDG_STATE_HOME", str(machine.directory / ".local" / "state"))
     monkeypatch.setattr(gaps, "_LONGEST_GAP_SECONDS", 600)
     cards = [card(each, utilization_peak_percent=90) for each in (0, 1)]
     assert gaps.Gaps().devices_in_gap(pool_of(cards), ()) == {uuid(0)}
