@@ -113,7 +113,7 @@ def split_desktop(
 def _is_working(device: Device, work: Sequence[Process], has_desktop: bool) -> bool:
     if any(row.utilization_percent or row.utilization_peak_percent for row in work):
         return True
-    # Under MIG there is no load, and an idle card draws a third of its limit at most.
+    # Under MIG there is no utilisation, and an idle card draws a third of its limit at most.
     limit = device.power_limit_watts if device.mig_enabled else None
     if limit and (device.power_watts or 0) > limit / 2:
         return True

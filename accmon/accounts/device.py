@@ -57,7 +57,7 @@ class DeviceAccount(Struct, gc=False):
             self.peak_percent = max(self.peak_percent or 0, peak or 0)
             if with_profile:
                 self.profile.add(now, weight, mean)
-        # A sleeping GPU and a TPU with no job report no load, and are idle all the same.
+        # A sleeping GPU and a TPU with no job report no utilisation, and are idle all the same.
         if mean is not None or device.is_dormant:
             self.idle_seconds = (self.idle_seconds or 0.0) + (0.0 if peak else watched)
         if device.memory_used_bytes is not None:
@@ -113,7 +113,7 @@ class DeviceAccount(Struct, gc=False):
 
     @property
     def mean_percent(self) -> float | None:
-        # A TPU that gives no load is measured only between its jobs.
+        # A TPU that gives no utilisation is measured only between its jobs.
         if not self.percent_seconds and self.measured_seconds < self.watched_seconds / 2:
             return None
         return self.percent_seconds / self.measured_seconds if self.measured_seconds else None

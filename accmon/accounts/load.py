@@ -17,7 +17,7 @@ _COPYING_MEMORY_PERCENT = 10
 
 
 def is_explained(load: float, booked: float, has_desktop: bool) -> bool:
-    """Whether the shares that are `booked` to processes account for the device's load."""
+    """Whether the shares that are `booked` to processes account for the device's utilisation."""
     if booked:
         return load - booked <= DESKTOP_PERCENT + booked / 3
     return load <= (DESKTOP_PERCENT if has_desktop else 0)
@@ -53,7 +53,7 @@ def works_without_kernels(device: Device, rows: Sequence[Process]) -> bool:
 
 
 def unclaimed_load(device: Device, rows: Sequence[Process]) -> float:
-    """The load that stands beyond the shares of the device's processes, or 0 if they explain it."""
+    """The work that stands beyond the shares of the device's processes, or 0 if they explain it."""
     load, _ = device_load(device, fresh=True)
     booked = 0.0
     for row in rows:

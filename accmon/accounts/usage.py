@@ -1,4 +1,4 @@
-"""What each job did in one tick. A neighbour's load is never credited to it."""
+"""What each job did in one tick. A neighbour's work is never credited to it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -240,7 +240,7 @@ class _Tick:
     def _split_energy(
         self, device: Device, loads: dict[str | None, Load | None], shared: bool
     ) -> dict[str | None, float]:
-        """By load, or evenly when all are idle."""
+        """By utilisation, or evenly when all are idle."""
         if (joules := self._joules.get(device.id)) is None:
             return {}
         total = sum([load[0] for load in loads.values() if load])

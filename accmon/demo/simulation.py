@@ -23,7 +23,8 @@ class Family(NamedTuple):
 
     kind: str
     backend: Backend
-    # From the device, its machine, its load and the moment, to the device with more readings.
+    # From the device, its machine, its utilisation and the moment, to the device with more
+    # readings.
     add_readings: Callable[[Device, "Machine", float, float], Device]
     # Otherwise one process drives all of a job's devices.
     process_per_device: bool
@@ -247,7 +248,7 @@ def tpu_readings(device: Device, machine: Machine, load: float, moment: float) -
 def _sensors(device: Device, machine: Machine, load: float, moment: float) -> Device:
     """What the GPUs of every vendor have."""
     model, index = machine.model_of(device.index), device.index
-    # Heat follows the load slowly.
+    # Heat follows the work slowly.
     works = [work for work in machine.work if index in work.devices]
     past = (w.load(t, 0.5) for w in works for back in range(8) if (t := moment - 4 * back) < w.ends)
     effort = machine.kernels_on(index).power / 100

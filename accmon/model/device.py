@@ -325,7 +325,7 @@ class Device(Struct, frozen=True, gc=False):
     hidden_processes: bool = False
     # Built into the CPU's package. Its power, where it has a reading, is the whole package's.
     integrated: bool = False
-    # The keys of the readings that are only estimates. An estimated load is an upper bound.
+    # The keys of the readings that are only estimates. An estimated utilisation is an upper bound.
     estimated: tuple[str, ...] = ()
     ecc_corrected_errors: Annotated[
         Count | None,
@@ -366,7 +366,7 @@ class Device(Struct, frozen=True, gc=False):
 
     @property
     def is_dormant(self) -> bool:
-        """Whether it is known to do nothing, although it gives no load."""
+        """Whether it is known to do nothing, although it gives no utilisation."""
         return self.state == "asleep" or self.runtime_state == "no_job"
 
     @property

@@ -75,7 +75,7 @@ class ChipSums(Struct, array_like=True, gc=False):
 class MinuteStats(Struct, array_like=True, gc=False):
     """One job on one device for about a minute. None is unknown."""
 
-    # The ticks that have a figure for its load.
+    # The ticks that have a figure for its utilisation.
     ticks: int = 0
     percent_sum: int = 0
     peak_percent: int = 0
@@ -195,8 +195,8 @@ class DeviceWindow(NamedTuple):
     # The last tick's.
     place: JobPlace
     baseline: Baseline
-    # One for each of the job's minutes, or None where its load is unknown, as under MIG.
-    # A rule that needs no load reads `by_device` in each of `RuleInput.minutes`.
+    # One for each of the job's minutes, or None where its utilisation is unknown, as under MIG.
+    # A rule that needs no utilisation reads `by_device` in each of `RuleInput.minutes`.
     minutes: list[MinuteStats | None]
 
     @property

@@ -382,7 +382,7 @@ def _is_starved(window: DeviceWindow, is_standing: bool) -> bool:
     margin = 0.05 if has_means else max(1.35 / sqrt(ticks), 0.05)
     return (
         0.3 + margin <= waiting <= 0.9
-        # A load that wanders between the two is not one of bursts and waits.
+        # Utilisation that wanders between the two is not one of bursts and waits.
         and sum(stats.waiting_ticks + stats.burst_ticks for stats in minutes) >= 0.75 * ticks
         # A compilation and a checkpoint are long waits, but do not come again and again.
         and all(_waiting_share(third, level) >= 0.25 for third in thirds)

@@ -37,7 +37,7 @@ _MOST_NOTE_LINES = 3
 _MOST_USERS = 12
 # A device takes this many cells with its utilisation as a block, and as a figure.
 _BLOCK_CELLS, _FIGURE_CELLS = 3, 5
-# What the other columns take, before the loads become figures and before the devices are cut.
+# What the other columns take, before the bars become figures and before the devices are cut.
 _AMPLE_OTHER_CELLS, _LEAST_OTHER_CELLS = 78, 32
 _SIGNS = {"free": ("··", "free"), "allocated": ("○○", "○○"), "unusable": ("xx", "xx")}
 

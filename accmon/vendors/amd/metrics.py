@@ -47,7 +47,7 @@ def _later_mi300(shift: int, at: int, step: int) -> _Layout:
     }
 
 
-# An APU's load and power have units that differ by firmware, and its other files have those.
+# An APU's utilisation and power have units that differ by firmware, and its other files have those.
 _APU: _Layout = {"throttle_bits": (120, "Q", 1)}
 # By format and revision, the least size and the layout.
 _LAYOUTS: dict[tuple[int, int], tuple[int, _Layout]] = {

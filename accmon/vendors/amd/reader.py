@@ -161,7 +161,7 @@ class AmdPoller(DrmPoller):
         sample = gpu.files.task.outcome
         shows_load = isinstance(sample, CardSample) and sample.readings.get("utilization_percent")
         if use and isinstance(use.percent, int) and use.percent and not shows_load:
-            # The card's load leaves out video and copies, which fdinfo does measure.
+            # The card's utilisation leaves out video and copies, which fdinfo does measure.
             readings["utilization_peak_percent"] = use.percent
         return with_readings(row, readings)
 
@@ -199,7 +199,7 @@ class AmdPoller(DrmPoller):
         return with_reason(with_readings(instance, readings), "unsupported")
 
     def _with_partitions_load(self, row: Process, instances: dict[KfdNode, Instance]) -> Process:
-        """A process that has its partitions to itself is the cause of their load."""
+        """A process that has its partitions to itself is the cause of their utilisation."""
         own = [node for node in instances if row.pid in self._tenants.get(node, ())]
         loads = [instances[node].utilization_percent for node in own]
         pids = {p for n in own for p in (*self._tenants[n], *self._earlier_tenants.get(n, ()))}

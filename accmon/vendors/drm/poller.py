@@ -52,7 +52,7 @@ class DrmPoller(ABC):
         self._addresses: list[str] = []
         self._status = Backend(name, "ok")
         self._links: dict[DrmGpu, tuple[str, ...]] = {}
-        # By card, the memory and whether there was load that no process explained.
+        # By card, the memory and whether there was work that no process explained.
         self._unexplained: dict[DrmGpu, tuple[int, bool]] = {}
 
     @abstractmethod

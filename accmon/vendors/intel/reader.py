@@ -1,4 +1,4 @@
-"""Intel's GPUs. sysfs has no memory for them, and only counters for their load and power."""
+"""Intel's GPUs. sysfs has no memory for them, and only counters for their utilisation and power."""
 
 import time
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""A GPU's mean and peak load since the last tick, and each process's share, from its samples.
+"""A GPU's mean and peak utilisation since the last tick, and each process's share of it.
 
 The samples are stamped by a clock that may be seconds off the host's, or count from the boot.
 So a request only ever names a stamp that this GPU gave, and stamps are compared only with stamps.
@@ -72,7 +72,7 @@ class _BufferReading(Struct):
     peaks: dict[int, float] = {}
     # Why a process without a sample may have worked all the same.
     doubt: Missing | None = None
-    # Those that worked just before, where the device still shows load and no process does.
+    # Those that worked just before, where the device still shows work and no process does.
     maybe_working: set[int] = set()
 
 
@@ -254,7 +254,7 @@ class _ProcessSampler:
         busy: bool,
         look_back: float | None,
     ) -> _ProcessLoads | Missing:
-        """`busy` is whether the device shows any load. Only a first reply has a `look_back`."""
+        """`busy` is whether the device shows any work. Only a first reply has a `look_back`."""
         self._listed = listed
         return self._retry.run(lambda: self._read(device, busy, look_back))
 
@@ -274,7 +274,7 @@ class _ProcessSampler:
             # even after a long rest, when the processes' own newest stamp is old.
             samples = self._fetch(device.since, busy)
         elif look_back or (device and not busy and not self._bookmarks.window_start()):
-            # Without a clock, only the device's load tells that the newest rows are recent.
+            # Without a clock, only the device's utilisation tells that the newest rows are recent.
             samples = _within(own_reply, _SAME_MOMENT) if busy and not device else []
         elif self._bookmarks.window_start():
             samples = own_reply

@@ -45,7 +45,7 @@ class Probe(Struct, frozen=True):
     read: Read
     # The field values that `read` looks at.
     fields: tuple[Field, ...] = ()
-    # Whether it is also read at once when load begins or ends, or throttling changes.
+    # Whether it is also read at once when work begins or ends, or throttling changes.
     follows_load: bool = False
 
 
@@ -78,7 +78,7 @@ class Schedule:
             self._fields = FieldValues()
             self._run([each for each in self._entries if each.retry.problem or each not in due])
         elif self._activity != activity_before:
-            # Clocks and the PCIe link follow the load, and old readings would look like faults.
+            # Clocks and the PCIe link follow the work, and old readings would look like faults.
             followers = [each for each in self._entries if each.probe.follows_load]
             self._run([each for each in followers if each.retry.is_due and each not in due])
 
