@@ -23,8 +23,7 @@ class Family(NamedTuple):
 
     kind: str
     backend: Backend
-    # From the device, its machine, its utilisation and the moment, to the device with more
-    # readings.
+    # Takes the device, its machine, its utilisation and the moment, and adds readings.
     add_readings: Callable[[Device, "Machine", float, float], Device]
     # Otherwise one process drives all of a job's devices.
     process_per_device: bool
