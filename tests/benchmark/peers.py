@@ -1,5 +1,6 @@
 """accmon beside nvitop, gpustat and nvtop, in turn, on the same machine."""
 
+import re
 import shutil
 import subprocess
 import time
@@ -30,11 +31,13 @@ def one_snapshot(command, environment):
 
 
 def _opened(command, environment):
-    """The terminal, and the milliseconds until a GPU's name was on it."""
+    """The terminal, and the milliseconds until a GPU was on it."""
     began = time.perf_counter()
     terminal = Terminal(command, environment, SIZE, emulate=False)
-    while b"A100" not in terminal.received:
+    # With many GPUs, nvitop leaves out their names.
+    while not re.search(rb"A100|40\.00GiB", terminal.received):
         assert terminal.process.poll() is None, terminal.received
+        assert time.perf_counter() < began + 60, "no GPU was drawn"
         terminal.pump(0.01)
     return terminal, 1000 * (time.perf_counter() - began)
 
