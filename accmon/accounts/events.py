@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from accmon.accounts import verdicts
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
+from accmon.accounts.namesakes import differences_of
 from accmon.formatting import units
-from accmon.formatting.commands import differences
 from accmon.formatting.text import shorten
 from accmon.formatting.words import named
 from accmon.model.device import POWER_CAPS, Device
@@ -214,13 +214,9 @@ def _would_be_listed(snapshot: Snapshot, job: Job, was_just_listed: bool) -> boo
 def _ended(snapshot: Snapshot, account: JobAccount, accounts: HostAccounts) -> Event:
     job, arguments = account.job, ""
     # Only our own user's runs have a status, so nobody else's arguments go out in a message.
-    if job.kind == "process" and job.exit_status is not None and account.command:
-        namesakes = (
-            each.command
-            for each in accounts.jobs.values()
-            if each.command and (each.job.name, each.job.user) == (job.name, job.user)
-        )
-        arguments = differences([account.command, *namesakes])[account.command]
+    if job.kind == "process" and job.exit_status is not None:
+        namesakes = (each for each in accounts.jobs.values() if each.job.name == job.name)
+        arguments = differences_of([(each.job, each.command) for each in (account, *namesakes)])[0]
     summary: dict[str, Any] = account.summary()
     return end_event(snapshot, JobReport(**summary), arguments)
 

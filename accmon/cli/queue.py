@@ -5,7 +5,6 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from accmon.cli.console import complain, emit, terminal_width, wants_colour
 from accmon.cli.sources import filters_of, open_source, settings_of
@@ -42,8 +41,7 @@ def queue(options: Namespace) -> int:
         since = max((each.ended or 0 for each in runs), default=0) - _LISTED_SECONDS
     listed = [each for each in runs if each.may_have_lasted_until(since or 0)]
     if options.json:
-        jobs = [asdict(each.job) | {"command": each.command} for each in listed]
-        emit(encode({"schema": SCHEMA, "jobs": jobs}) + "\n")
+        emit(encode({"schema": SCHEMA, "jobs": [each.job for each in listed]}) + "\n")
         return 0
     from accmon.output.lines import as_text
     from accmon.run.listing_text import as_lines

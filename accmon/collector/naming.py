@@ -21,7 +21,7 @@ from accmon.model.times import instant
 from accmon.system.claims import ClaimOwner, Claims
 from accmon.system.job_ids import tree_id
 from accmon.system.run_arguments import run_arguments
-from accmon.system.waiters import unseen_claim
+from accmon.system.waiters import own_command, unseen_claim
 
 _LONGEST_NAME = 256
 
@@ -259,11 +259,13 @@ class JobNamer:
 
 
 def _led_by(leader: TrackedProcess) -> Job:
-    run = run_arguments(leader.ancestors[0].arguments) if leader.ancestors else None
+    parent = leader.ancestors[0] if leader.ancestors else None
+    run = run_arguments(parent.arguments) if parent else None
+    command = own_command(parent.arguments, parent.uid) if parent and run else None
     given = shortened(run.name, _LONGEST_NAME) if run and run.name else None
     pid, name = leader.stat.pid, given or shortened(trees.title(leader), _LONGEST_NAME)
     id = tree_id(pid, leader.stat.start_ticks)
-    return Job(id, "process", name, None, given, leader.user, pid, leader.started)
+    return Job(id, "process", name, None, given, leader.user, pid, leader.started, command=command)
 
 
 def _declared_job_of(process: TrackedProcess, declared: _Declared) -> Job | None:

@@ -107,6 +107,7 @@ def _finished(run: JobReport, listed: Job | None) -> Job:
         elapsed_seconds=run.duration_seconds,
         exit_status=run.exit_status,
         exit_signal=run.exit_signal,
+        command=run.command,
         assigned_devices=run.assigned_devices,
         devices=(),
         missing={},

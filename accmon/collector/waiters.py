@@ -11,7 +11,7 @@ from accmon.collector.processes import ProcessTracker
 from accmon.model.device import Device
 from accmon.model.snapshot import Job, Process
 from accmon.system.claims import ARRIVING, Claims
-from accmon.system.waiters import Waiter, name_of_run, read_waiters
+from accmon.system.waiters import Waiter, name_of_run, own_command, read_waiters
 
 # Reading 100 waiters takes a tenth of a second. So many are read every 5 s, or when jobs change.
 _CROWD = 20
@@ -57,8 +57,14 @@ class WaitingJobs:
                 return job
             self._due = 0.0
             return None
-        name = name_of_run(process.arguments) or job.name
-        return replace(job, name=name, user=process.user, pid=owner.pid, started=process.started)
+        return replace(
+            job,
+            name=name_of_run(process.arguments) or job.name,
+            user=process.user,
+            pid=owner.pid,
+            started=process.started,
+            command=own_command(process.arguments, process.uid),
+        )
 
 
 def _idle_ids(

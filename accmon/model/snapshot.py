@@ -194,6 +194,8 @@ class Job(Struct, frozen=True, gc=False):
     # Of this moment: its processes' memory on all of its devices, and its mean share of them.
     device_memory_bytes: Count | None = None
     utilization_percent: Amount | None = None
+    # What `accmon run` was given to run, without secrets. Only of our own user's runs.
+    command: str | None = None
 
     def __hash__(self) -> int:
         """The default would fail on `missing`."""

@@ -172,7 +172,8 @@ def _checked_process(row: Process) -> Process:
 
 def _checked_job(job: Job) -> Job:
     application = job.application and without_secrets(job.application)
-    job = replace(job, name=without_secrets(job.name), application=application)
+    command = job.command and without_secrets(job.command)
+    job = replace(job, name=without_secrets(job.name), application=application, command=command)
     if job.state == "running" and job.detail and job.pid is None and not job.devices:
         # That is all that accmon 0.2 says of a job whose processes it could not all find.
         job = replace(job, missing={"verdict": "unreported"} | job.missing)

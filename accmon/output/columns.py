@@ -11,6 +11,7 @@ from accmon.accounts.device import DeviceAccount
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
 from accmon.accounts.limit.wording import in_brief
+from accmon.accounts.namesakes import differences_of, job_differences
 from accmon.accounts.totals import Total
 from accmon.formatting import units
 from accmon.formatting.text import DASH
@@ -83,7 +84,7 @@ class JobRow(Struct, frozen=True, gc=False):
 
 
 def told_apart(rows: Sequence[JobRow]) -> list[JobRow]:
-    found = wording.differences_of([(row.account.job, row.account.command) for row in rows])
+    found = differences_of([(row.account.job, row.account.command) for row in rows])
     pairs = zip(rows, found, strict=True)
     return [replace(row, difference=each) if each else row for row, each in pairs]
 
@@ -187,7 +188,7 @@ class ProcessRow(Struct, frozen=True, gc=False):
 def process_rows(snapshot: Snapshot) -> list[ProcessRow]:
     devices = {device.id: device for device in snapshot.devices}
     jobs: dict[str | None, Job] = {job.id: job for job in snapshot.jobs}
-    told = wording.job_differences(snapshot)
+    told = job_differences(snapshot)
     return [
         ProcessRow(each, devices[each.device], jobs.get(each.job), snapshot, told.get(each.job, ""))
         for each in snapshot.processes

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from accmon import vendors
 from accmon.accounts.availability import split_desktop
 from accmon.accounts.host_accounts import HostAccounts
+from accmon.accounts.namesakes import job_differences
 from accmon.formatting import units
 from accmon.formatting.text import DASH
 from accmon.formatting.words import plural, ranges
@@ -298,7 +299,7 @@ def _device_columns(devices: list[Device], with_host: bool) -> dict[str, Column[
 
 
 def work_notes(snapshot: Snapshot) -> list[Note]:
-    told, notes = wording.job_differences(snapshot), []
+    told, notes = job_differences(snapshot), []
     for job in snapshot.jobs:
         name = _job_title(job, told.get(job.id, ""))
         for finding in job.findings:

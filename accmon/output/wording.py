@@ -5,12 +5,11 @@ A job's verdict is in accounts/verdicts.py, since events quote it.
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from accmon.accounts.availability import why_unusable
 from accmon.formatting import units
-from accmon.formatting.commands import differences, short_command
+from accmon.formatting.commands import short_command
 from accmon.formatting.text import DASH
 from accmon.formatting.words import named, ordinal, plural, ranges
 from accmon.model.device import Device, Instance
@@ -251,29 +250,6 @@ def warning_of(job: Job) -> str | None:
 def claimed_devices(job: Job) -> tuple[str, ...]:
     """The ids of those that it has been given, or that are kept for it while it waits."""
     return job.assigned_devices or () if job.state in ("running", "waiting") else ()
-
-
-def differences_of(jobs: Sequence[tuple[Job, str | None]]) -> list[str]:
-    """For each job and its command, what tells it from its user's other jobs of that name."""
-    namesakes: defaultdict[tuple[str, str | None], set[str]] = defaultdict(set)
-    for job, command in jobs:
-        if command and job.kind == "process":
-            namesakes[job.name, job.user].add(command)
-    told = {key: differences(commands) for key, commands in namesakes.items() if len(commands) > 1}
-    return [told.get((job.name, job.user), {}).get(command or "", "") for job, command in jobs]
-
-
-def job_differences(snapshot: Snapshot) -> dict[str | None, str]:
-    """By job id, the arguments that tell it from others of the same name."""
-    # As in a job's account, the command is its top process's, or else its first.
-    commands = {each.job: each.command for each in reversed(snapshot.processes) if each.command}
-    by_pid: dict[tuple[str | None, int | None], str | None] = {
-        (each.job, each.pid): each.command for each in snapshot.processes
-    }
-    found = differences_of(
-        [(job, by_pid.get((job.id, job.pid)) or commands.get(job.id)) for job in snapshot.jobs]
-    )
-    return {job.id: each for job, each in zip(snapshot.jobs, found, strict=True) if each}
 
 
 def energy_of(joules: float | None, estimated: bool) -> str:

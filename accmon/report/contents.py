@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from accmon.accounts.device import DeviceAccount
 from accmon.accounts.host_accounts import HostAccounts
+from accmon.accounts.namesakes import differences_of
 from accmon.accounts.periods import Period
 from accmon.formatting.words import plural
 from accmon.model.events import Event
@@ -17,7 +18,6 @@ from accmon.model.filters import Filters
 from accmon.model.outcome import Outcome, outcome_of
 from accmon.model.times import epoch
 from accmon.output.columns import JobRow
-from accmon.output.wording import differences_of
 from accmon.report.holdings import Holding, Holdings, corrected, holdings_of
 from accmon.report.merge import HostRecord
 from accmon.report.names import Owner, owner_of

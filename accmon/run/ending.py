@@ -18,8 +18,8 @@ from accmon.run.tracker import TrackedJob
 from accmon.system import remembered
 from accmon.system.command_lines import arguments_of, unwrapped
 from accmon.system.job_names import job_name
+from accmon.system.run_arguments import command_text
 
-_COMMAND_KEPT = 2000
 # Arguments up to the first length are sent whole: which of them will differ from a later run's is
 # not yet known.
 _FEW_ARGUMENTS, _MOST_ARGUMENTS = 80, 200
@@ -31,7 +31,7 @@ class Ending:
     def __init__(self, plan: RunPlan, tell: Callable[[str], None]) -> None:
         self._plan, self._tell = plan, tell
         self._words = secrets.hide_in_arguments(plan.words)
-        self._command = shorten_middle(" ".join(self._words), _COMMAND_KEPT)
+        self._command = command_text(self._words)
         # As everybody sees it, and so without its arguments.
         self._name = plan.name or shorten(job_name(self._words), 256)
 
@@ -42,7 +42,7 @@ class Ending:
     def remember(self, tracked: TrackedJob) -> None:
         job = self._report_of(tracked)
         try:
-            remembered.remember(job, self._command)
+            remembered.remember(job)
         except OSError as error:
             log.exception("remembering the run", error)
             if job.state == "finished":
@@ -82,9 +82,10 @@ class Ending:
             return []
         since = time.time() - _SWEEP_SECONDS
         return [
-            each.command
+            each.job.command
             for each in runs
-            if each.job.name == self._name
+            if each.job.command
+            and each.job.name == self._name
             and each.runner_pid != os.getpid()
             and (each.job.state != "finished" or each.ended >= since)
         ]

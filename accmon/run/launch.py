@@ -118,6 +118,7 @@ class _Run:
         """What is known of it without watching. `pid` is None for a command that never started."""
         from accmon.system.command_lines import unwrapped
         from accmon.system.job_ids import id_of
+        from accmon.system.run_arguments import command_text
 
         plan = self._plan
         words = secrets.hide_in_arguments(plan.words)
@@ -126,7 +127,7 @@ class _Run:
         # The runs of a sweep mostly differ in their last arguments.
         line = shorten_middle(shlex.join([os.path.basename(program), *arguments]), _LONGEST_NAME)
         job = Job(id_of(pid or os.getpid()), "process", plan.name or line, None, plan.name, pid=pid)
-        return replace(job, assigned_devices=self._given)
+        return replace(job, assigned_devices=self._given, command=command_text(words))
 
     @property
     def _ending(self) -> "Ending":

@@ -22,8 +22,7 @@ from accmon.model.times import epoch, instant
 from accmon.system import remembered
 from accmon.system.claims import ClaimOwner, Claims, Share
 from accmon.system.job_ids import tree_id
-from accmon.system.run_arguments import run_arguments
-from accmon.system.waiters import Waiter, name_of_run, read_waiters, unseen_claim
+from accmon.system.waiters import Waiter, name_of_run, own_command, read_waiters, unseen_claim
 
 _DRIVER_SECONDS = 5.0
 # A run whose end nobody saw is listed as if it might have taken this long.
@@ -36,8 +35,6 @@ _NO_FIGURES = {each.name: None for each in fields(JobReport) if each.required} |
 
 class ListedRun(Struct, frozen=True):
     job: JobReport
-    # Only of the caller's own.
-    command: str | None
     # What it has or waits for, such as "GPU 0-1" or "2 GPUs".
     devices: str = DASH
     # Seconds since 1970. None also where its end was not seen.
@@ -70,7 +67,7 @@ def list_runs(warn: Callable[[str], None]) -> list[ListedRun]:
         own = []
     claimed, finished = {each.job.id for each in running}, []
     for run in own:
-        listed = ListedRun(run.job, run.command)
+        listed = ListedRun(run.job)
         if run.job.state == "finished":
             is_seen = outcome_of(run.job).kind != "unknown"
             finished.append(replace(listed, ended=run.ended if is_seen else None))
@@ -136,7 +133,6 @@ class _Lister:
         devices: str,
     ) -> ListedRun:
         """`runner` is its `accmon run`, unless that has been killed."""
-        command = None
         if process and (user_id := system.user_id(process.pid)) is not None:
             words = secrets.hide_in_arguments((runner and system.arguments(runner.pid)) or [])
             job = replace(
@@ -145,9 +141,8 @@ class _Lister:
                 user=self._user_name(user_id),
                 pid=process.pid,
                 started=instant(self._boot_time + process.started_after_boot),
+                command=own_command(words, user_id),
             )
-            if user_id == system.own_user_id() and (run := run_arguments(words)):
-                command = " ".join(run.command)
         now = instant(self._now)
         times = {"first_seen": now, "last_seen": now, "duration_seconds": round(max(seconds, 0), 2)}
-        return ListedRun(convert(_NO_FIGURES | asdict(job) | times, JobReport), command, devices)
+        return ListedRun(convert(_NO_FIGURES | asdict(job) | times, JobReport), devices)

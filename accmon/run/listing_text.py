@@ -103,7 +103,7 @@ def _name_columns(
     runs: Sequence[ListedRun], differing: Mapping[str, str]
 ) -> list[Column[ListedRun]]:
     def arguments(run: ListedRun) -> str:
-        return differing.get(run.command or "", "")
+        return differing.get(run.job.command or "", "")
 
     name = _text("NAME", attrgetter("job.name"), 16)
     return [name, _text("ARGUMENTS", arguments, 24)] if any(map(arguments, runs)) else [name]
@@ -112,7 +112,7 @@ def _name_columns(
 def _differing_arguments(runs: Sequence[ListedRun]) -> dict[str, str]:
     """By command, what tells it from the others of its program."""
     by_program: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for command in {each.command for each in runs if each.command}:
+    for command in {each.job.command for each in runs if each.job.command}:
         by_program[job_name(command.split())][command] = " ".join(unwrapped(command.split()))
     found: dict[str, str] = {}
     for bare in by_program.values():

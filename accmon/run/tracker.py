@@ -194,6 +194,7 @@ class JobTracker:
             id=known.id,
             name=known.name,
             application=known.application,
+            command=known.command,
             assigned_devices=known.assigned_devices or account.job.assigned_devices,
             state="running",
         )

@@ -34,8 +34,6 @@ _FILE_NAME = r"(?s)(.*)\.([0-9]{1,9})\.jsonl"
 
 class RememberedRun(Struct, frozen=True):
     job: JobReport
-    # Its words, joined with spaces, and without secrets.
-    command: str
     # The process of `accmon run` itself, and its `tree_id`.
     runner_pid: int
     runner_id: str
@@ -54,9 +52,9 @@ class RememberedRun(Struct, frozen=True):
         return not (job.pid and lives(job.pid, job.id))
 
 
-def remember(job: JobReport, command: str) -> None:
+def remember(job: JobReport) -> None:
     """Adds this process's run, or a later state of it. Raises OSError."""
-    run = RememberedRun(job, command, os.getpid(), id_of(os.getpid()))
+    run = RememberedRun(job, os.getpid(), id_of(os.getpid()))
     _refuse_another_users_folder()
     os.makedirs(_folder(), 0o700, exist_ok=True)
     number = max(_numbers(), default=0)

@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from accmon.formatting.text import shorten_middle
+
 # Every other option of `run` takes a value. A test compares this with the parser.
 FLAGS = frozenset(
     {"--wait", "--share", "--gpm", "--no-gpm", "--ascii", "--readonly", "--help", "-h"}
@@ -14,6 +16,7 @@ FLAGS = frozenset(
 _PROGRAMS = ("accmon", "accmon.exe")
 # As in `python -X utf8 -m accmon`.
 _MOST_WORDS_BEFORE = 6
+_LONGEST_COMMAND = 2000
 
 
 class RunArguments(NamedTuple):
@@ -24,6 +27,11 @@ class RunArguments(NamedTuple):
     @property
     def name(self) -> str | None:
         return self.options.get("--name") or None
+
+
+def command_text(words: Sequence[str]) -> str:
+    """A job's `command`, from words whose secrets are hidden."""
+    return shorten_middle(" ".join(words), _LONGEST_COMMAND)
 
 
 def run_arguments(arguments: Sequence[str]) -> RunArguments | None:

@@ -14,7 +14,7 @@ from accmon.model.times import instant
 from accmon.system.claims import ARRIVING, ClaimOwner, Claims, WaitingRun, seconds_of
 from accmon.system.job_ids import opaque_key
 from accmon.system.job_names import job_name
-from accmon.system.run_arguments import run_arguments
+from accmon.system.run_arguments import command_text, run_arguments
 
 # The name of a run whose command line cannot be read from here.
 _UNSEEN_NAME = "accmon run"
@@ -118,6 +118,12 @@ def name_of_run(arguments: Sequence[str]) -> str | None:
     """From those of an `accmon run`, with their secrets hidden."""
     run = run_arguments(arguments)
     return shorten(run.name or job_name(run.command), _LONGEST_NAME) if run else None
+
+
+def own_command(arguments: Sequence[str], user_id: int | None) -> str | None:
+    """From those of an `accmon run` of that user, with their secrets hidden."""
+    run = run_arguments(arguments) if user_id == system.own_user_id() else None
+    return command_text(run.command) if run else None
 
 
 def unseen_claim(owner: ClaimOwner) -> Job:

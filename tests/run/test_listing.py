@@ -31,9 +31,11 @@ def test_a_sweep_is_compared_at_a_glance(utc):
     figures = {"utilization_mean_percent": 72, "device_memory_peak_bytes": 31 * GIB}
     command = "python train.py --epochs 3 --lr {}".format
     runs = [
-        ListedRun(report(DAY, 0, **figures), command("1e-3"), ended=DAY + 90),
-        ListedRun(report(DAY, 1, detail="it ran out of\x1b memory"), command(2), ended=DAY + 90),
-        ListedRun(report(DAY, None), command(3)),
+        ListedRun(report(DAY, 0, command=command("1e-3"), **figures), ended=DAY + 90),
+        ListedRun(
+            report(DAY, 1, detail="it ran out of\x1b memory", command=command(2)), ended=DAY + 90
+        ),
+        ListedRun(report(DAY, None, command=command(3))),
     ]
     lines = as_lines(runs, 0, None)
     _, _, title, _, good, bad, cause, unseen = (
@@ -58,7 +60,7 @@ def test_a_sweep_is_compared_at_a_glance(utc):
     ],
 )
 def test_a_wrapper_is_among_the_arguments_only_if_nothing_else_differs(told):
-    lines = as_lines([ListedRun(report(DAY, 0), command) for command in told], 0, None)
+    lines = as_lines([ListedRun(report(DAY, 0, command=command)) for command in told], 0, None)
     rows = as_text(lines).splitlines()[-2:]
     assert [row.partition("train.py  ")[2] for row in rows] == list(told.values())
 
@@ -68,7 +70,7 @@ def test_the_last_days_worth_of_runs_is_listed_unless_since_says_otherwise(machi
     monkeypatch.setenv("XDG_STATE_HOME", str(machine.directory))
     for days in (9, 3.5, 3):
         monkeypatch.setattr(remembered, "id_of", lambda _, days=days: str(days))
-        remembered.remember(report(time.time() - days * DAY, 0), f"train.py --days {days}")
+        remembered.remember(report(time.time() - days * DAY, 0, command=f"train.py --days {days}"))
     text = machine.accmon("queue").stdout
     assert "2 succeeded" in text and "1 run ended earlier" in text and "--days 9" not in text
     jobs = machine.json("queue", "--since", "80h")["jobs"]

@@ -139,6 +139,24 @@ def test_a_run_that_dies_before_any_tick_is_a_job_and_an_event(machine, driver):
     assert machine.snapshot()["jobs"] == []
 
 
+def test_a_run_that_never_opened_a_gpu_is_told_from_its_sweep_by_its_arguments(machine, driver):
+    snapshots, events = machine.stream(), watch(machine, "--on", "job_failed")
+    _, pid = train(machine, arguments=("--token", "hunter2", "--lr", "3e-4"))
+    driver.run(0, (pid, GIB, 80))
+    snapshots.until(lambda each: each["jobs"])
+    crashed, _ = train(machine, arguments=("--token", "hunter2", "--lr", "1e-2"))
+    end(crashed, 1)
+    assert "train.py --lr 1e-2" in events.next()["text"]
+    snapshots.until(lambda each: len(each["jobs"]) == 2)
+    lines, page = machine.directory / "sweep.jsonl", machine.directory / "sweep.html"
+    lines.write_text("".join(json.dumps(each) + "\n" for each in snapshots.seen))
+    assert "hunter2" not in lines.read_text()
+    text = machine.accmon("report", lines).stdout
+    assert "train.py --lr 1e-2" in text and "train.py --lr 3e-4" in text
+    machine.accmon("report", lines, "--html", page)
+    assert "train.py #2" in page.read_text() and "--lr" not in page.read_text()
+
+
 def test_a_signal_is_told_from_a_status_that_looks_like_one(machine, driver):
     killed = machine.accmon("run", "sh", "-c", "kill -9 $$", status=137)
     exited = machine.accmon("run", "sh", "-c", "exit 137", status=137)

@@ -53,7 +53,7 @@ def test_a_waiter_is_listed_keeps_a_gpu_and_is_cancelled_by_its_pid(machine, dri
 
     snapshot, listed = machine.snapshot(), machine.json("queue")["jobs"]
     assert availabilities(snapshot) == ["allocated", "allocated"]
-    keys = "id", "state", "queue_position", "pid", "user", "name", "started"
+    keys = "id", "state", "queue_position", "pid", "user", "name", "started", "command"
     seen = [[job[key] for key in keys] for job in snapshot["jobs"]]
     assert seen == [[job[key] for key in keys] for job in listed]
     assert [each[1:5] for each in seen] == [
@@ -62,7 +62,7 @@ def test_a_waiter_is_listed_keeps_a_gpu_and_is_cancelled_by_its_pid(machine, dri
         ["waiting", 2, small.process.pid, user],
     ]
     assert [job["assigned_devices"] for job in snapshot["jobs"]] == [[uuid(0)], [uuid(1)], None]
-    assert "--lr 3" in listed[2]["command"] and "--lr" not in json.dumps(snapshot)
+    assert "--lr 3" in listed[2]["command"]
     text = machine.accmon("queue").stdout
     assert "hunter2" not in text + json.dumps(listed) and "\x1b" not in text
     title, _, first, second, third = text.splitlines()
@@ -101,8 +101,10 @@ def test_another_users_arguments_are_not_listed_and_hidepid_hides_the_rest(machi
     Run(machine, 1, "--name", "first").starts()
     Run(machine, 1, "--wait", "--name", "second").waits()
     machine.env["HOME"] = str(machine.directory / "stranger")
-    jobs = machine.json("queue", before=STRANGER)["jobs"]
-    assert [(job["name"], job["command"]) for job in jobs] == [("first", None), ("second", None)]
+    for words in ("queue", "--once"):
+        jobs = machine.json(words, before=STRANGER)["jobs"]
+        assert [job["name"] for job in jobs] == ["first", "second"]
+        assert [job["command"] for job in jobs] == [None, None]
     mount = 'mount -t proc -o hidepid=2 proc /proc; exec "$@"'
     hidden = "unshare", "-m", "sh", "-ec", mount, "sh", *STRANGER
     for words in ("queue", "--once"):

@@ -27,11 +27,11 @@ def folder(tmp_path, monkeypatch):
 
 def remember(number, command="python train.py", state="finished"):
     """As a run of its own, whose accmon has gone."""
-    job = Job(f"process:{number}", "process", str(number), state=state, exit_status=None)
+    job = Job(f"process:{number}", "process", str(number), state=state, command=command)
     report = JobReport(**TrackedJob.never_watched(job, START + number, 1).record())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(remembered, "id_of", lambda _: job.id)
-        remembered.remember(report, command)
+        remembered.remember(report)
 
 
 def numbers():
@@ -90,7 +90,7 @@ def test_a_run_that_is_gone_without_a_word_has_ended_with_no_status():
     assert (run.job.state, run.job.exit_status) == ("finished", None)
     assert "its end was not seen" in run.job.detail
     # This process lives, and so does its run.
-    remembered.remember(replace(run.job, state="running", name="2"), "")
+    remembered.remember(replace(run.job, state="running", name="2"))
     assert {each.job.name: each.job.state for each in remembered.runs()}["2"] == "running"
 
 
@@ -111,5 +111,5 @@ def test_a_line_that_a_full_disk_cut_short_spoils_no_other(folder, lost, junk, c
     path.write_bytes(path.read_bytes()[:-lost] + b"\0" + junk)
     remember(3)
     assert numbers() == [1, 3]
-    assert remembered.runs()[0].command == command
+    assert remembered.runs()[0].job.command == command
     path.unlink()

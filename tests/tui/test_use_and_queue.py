@@ -147,6 +147,17 @@ async def test_the_view_shows_the_queue_and_forgets_a_waiter_that_has_left():
         assert "lr-" not in view.text and "waiting" not in view.text
 
 
+async def test_a_sweeps_waiters_are_told_apart_by_their_arguments():
+    sweep = [replace(waiter(n, command=f"python a.py --lr {n}e-3"), name="a.py") for n in (1, 2)]
+    latest = snapshot(0, [gpu(0, 95)], [process("train", 95)], sweep)
+    assert "a.py --lr 2e-3" in printed(latest)
+    async with view_of(Scripted(latest), (100, 24)) as view:
+        await view.press("2")
+        assert "a.py --lr 1e-3" in view.lines[4] and "a.py --lr 2e-3" in view.lines[5]
+        await view.press("end", "enter")
+        await view.shows("python a.py --lr 2e-3")
+
+
 def with_ends(second):
     """Two tasks end at 5 s, and one of them fails."""
     tasks = [task("good"), task("bad")] if second < 5 else []

@@ -11,6 +11,7 @@ from accmon.accounts.availability import split_desktop
 from accmon.accounts.events import HOT_CELSIUS
 from accmon.accounts.history import Key
 from accmon.accounts.hosts import percent_of
+from accmon.accounts.namesakes import job_differences
 from accmon.formatting import units
 from accmon.formatting.text import DASH, shorten, shorten_middle
 from accmon.model.device import Device, Instance
@@ -248,7 +249,7 @@ def sensor_plots(device: Device) -> list[Plot]:
 def cards_of(whole: Snapshot, devices: Iterable[Device]) -> list[DeviceCard]:
     """`whole` is from before any filter, which must not hide who has a device."""
     jobs: dict[str | int, Job] = {job.id: job for job in whole.jobs}
-    desktop, told = desktop_programs(whole), wording.job_differences(whole)
+    desktop, told = desktop_programs(whole), job_differences(whole)
     skipped, with_desktop = set(map(id, desktop)), {row.device for row in desktop}
     # By device, the user of each job, or of each process that has no job.
     users: defaultdict[str, dict[str | int, str | None]] = defaultdict(dict)

@@ -251,7 +251,10 @@ class JobScreen(DocumentPage):
             style = BAD if row.has_failed and text == account.job.detail else WARN
             drawn += lines.paragraph(clean(text), width, style)
         drawn += readings.findings_of(account.findings, row.standing_findings, width)
-        facts = {"Command": clean(account.command or DASH), "Folder": self._inspector.folder()}
+        facts = {
+            "Command": clean(account.command or account.job.command or DASH),
+            "Folder": self._inspector.folder(),
+        }
         drawn += readings.long_pairs(facts | _use_of(account), width) + self._limit.draw(width)
         graphs = self.state.graphs_of_job(row)
         drawn += lines.indented(_device_lines(row, graphs, width - 2))
@@ -420,7 +423,8 @@ def _use_of(account: JobAccount) -> dict[str, str]:
 def _facts_of_waiter(row: JobRow, latest: Snapshot) -> dict[str, str]:
     job = row.account.job
     kept = named(each for each in latest.devices if each.id in wording.claimed_devices(job))
-    return {
+    command = {"Command": clean(job.command)} if job.command else {}
+    return command | {
         "Waiting for": units.duration(latest.age_of(job)),
         "Reserved for it": kept or "nothing yet",
         "To cancel it": f"kill {job.pid}" if job.pid else "end its `accmon run`",

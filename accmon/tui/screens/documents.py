@@ -8,6 +8,7 @@ from textual.binding import BindingType
 from textual.events import ScreenResume
 
 from accmon.accounts.hosts import HostState
+from accmon.accounts.namesakes import job_differences
 from accmon.doctor import layout
 from accmon.doctor.report import DoctorReport, Entry
 from accmon.formatting.text import fit
@@ -254,7 +255,7 @@ def _notes_of(host_state: HostState) -> Iterator[Note]:
     yield from wording.notes_of_all(latest.devices)
     yield from notes.of_failed_jobs(host_state, latest.timestamp)
     jobs = [job for job in latest.jobs if job.findings or wording.warning_of(job)]
-    told = wording.job_differences(latest) if jobs else {}
+    told = job_differences(latest) if jobs else {}
     for job in jobs:
         whose = (
             f"{job.user or ''} {wording.job_title_with_name(job, told.get(job.id, ''))}".lstrip()

@@ -208,7 +208,7 @@ class _JobList(RowList[JobRow]):
 def _searched_text(row: JobRow) -> str:
     job = row.account.job
     words = row.host, job.name, job.application, job.kind, job.user, job.project, job.state
-    return " ".join(filter(None, (*words, row.verdict, row.account.command)))
+    return " ".join(filter(None, (*words, row.verdict, job.command, row.account.command)))
 
 
 def _spare_by_key(rows: list[JobRow]) -> dict[str, int]:
