@@ -382,6 +382,7 @@ def _rows_off_devices(snapshot: Snapshot, accounts: HostAccounts) -> list[_WorkR
     """The jobs that have no process on a device, with their verdict in place of a command."""
     listed, rows = {process.job for process in snapshot.processes}, []
     jobs = (each for each in snapshot.jobs if each.id not in listed)
+    told = job_differences(snapshot)
     for job in sorted(jobs, key=wording.queue_order):
         given = [d.index for d in snapshot.devices if d.id in (job.assigned_devices or ())]
         verdict = _job_row(job, snapshot, accounts).verdict
@@ -392,7 +393,7 @@ def _rows_off_devices(snapshot: Snapshot, accounts: HostAccounts) -> list[_WorkR
             "time": units.duration(snapshot.age_of(job)),
             "command": f"({verdict})",
         }
-        rows.append(_WorkRow(texts | _job_texts(snapshot, job), job))
+        rows.append(_WorkRow(texts | _job_texts(snapshot, job, told.get(job.id, "")), job))
     return rows
 
 

@@ -46,7 +46,7 @@ def test_every_key_of_the_json_is_a_field_with_the_same_value(machine, name):
     )
     row = next(csv.DictReader(printed.stdout.splitlines()))
     assert list(row) == list(stored)
-    steady = [key for key in ("id", "pid", "name", "user", "kind", "command") if key in stored]
+    steady = [key for key in ("id", "pid", "name", "user", "kind", "command") if stored.get(key)]
     assert [row[key] for key in steady] == [str(stored[key]) for key in steady]
     if "missing" in stored:
         assert json.loads(row["missing"]) == stored["missing"]

@@ -16,6 +16,7 @@ from accmon.output import lines, once, wording
 from accmon.tui.drawing import device_text, notes
 from accmon.tui.drawing.device_grid import FORMS, DeviceGrid, arrange
 from accmon.tui.drawing.graphs import Graphs
+from accmon.tui.screens.signal import processes_of_job
 from tests.snapshots import GIB, START, gpu, process, snapshot, task
 from tests.tui.view import Scripted, view_of
 
@@ -156,6 +157,8 @@ async def test_a_sweeps_waiters_are_told_apart_by_their_arguments():
         assert "a.py --lr 1e-3" in view.lines[4] and "a.py --lr 2e-3" in view.lines[5]
         await view.press("end", "enter")
         await view.shows("python a.py --lr 2e-3")
+    (runner,) = processes_of_job(latest, "w2")
+    assert "takes a.py --lr 2e-3 out of the queue" in runner.command
 
 
 def with_ends(second):

@@ -11,6 +11,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Footer, Label, Static
 
 from accmon import log, system
+from accmon.accounts.namesakes import job_differences
 from accmon.errors import Failure
 from accmon.formatting.commands import differences
 from accmon.formatting.text import fit, shorten, wrap
@@ -18,7 +19,7 @@ from accmon.formatting.text import width as cells_of
 from accmon.formatting.words import plural
 from accmon.model.snapshot import Process, Snapshot
 from accmon.model.text import clean
-from accmon.output.wording import short_command_of, why_missing
+from accmon.output.wording import job_title, short_command_of, why_missing
 from accmon.tui.screens.base import Page, bind
 
 SIGNAL_KEY = bind("k,f9", "signal", "k signal")
@@ -56,7 +57,8 @@ def processes_of_job(whole: Snapshot | None, job_id: str | None) -> list[Process
     found = [each for each in whole.processes if each.job == job_id]
     job = next((each for each in whole.jobs if each.id == job_id), None)
     if job and job.state == "waiting" and job.pid is not None:
-        command = f"accmon run (SIGTERM takes {job.name} out of the queue)"
+        title = job_title(job, job_differences(whole).get(job.id, ""))
+        command = f"accmon run (SIGTERM takes {title} out of the queue)"
         return [Process(job.pid, "", "C", user=job.user, command=command, started=job.started)]
     if job is None or job.kind != "process" or any(each.pid == job.pid for each in found):
         return found
