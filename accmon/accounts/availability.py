@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from accmon.accounts.job import JobAccount
-from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES, DESKTOP_PERCENT, video_load
+from accmon.accounts.utilization import (
+    CLEAR_WORK_PERCENT,
+    DESKTOP_BYTES,
+    DESKTOP_PERCENT,
+    video_percent,
+)
 from accmon.model.device import NOTABLE_MEMORY_BYTES, Device
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 
@@ -117,20 +122,30 @@ def _is_working(device: Device, work: Sequence[Process], has_desktop: bool) -> b
     limit = device.power_limit_watts if device.mig_enabled else None
     if limit and (device.power_watts or 0) > limit / 2:
         return True
-    loads = device.utilization_percent, device.utilization_mean_percent, video_load(device)
+    percents = (
+        device.utilization_percent,
+        device.utilization_mean_percent,
+        video_percent(device),
+    )
     instances = (each.utilization_percent for each in device.instances)
-    return max(each or 0 for each in (*loads, *instances)) > (DESKTOP_PERCENT if has_desktop else 0)
+    return max(each or 0 for each in (*percents, *instances)) > (
+        DESKTOP_PERCENT if has_desktop else 0
+    )
 
 
 def _with_no_job(device: Device, desktop: Sequence[Process]) -> "Availability":
     """The device's own readings may show a job that no list does."""
     # Its mean and peak are left out, since they may be of a job that has just ended.
-    load, used = device.utilization_percent, device.memory_used_bytes
-    if max(load or 0, video_load(device)) > (CLEAR_WORK_PERCENT if desktop else DESKTOP_PERCENT):
+    utilization, used = device.utilization_percent, device.memory_used_bytes
+    if max(utilization or 0, video_percent(device)) > (
+        CLEAR_WORK_PERCENT if desktop else DESKTOP_PERCENT
+    ):
         return "busy"
     sizes = [row.device_memory_bytes for row in desktop]
     is_comparable = used and not device.memory_shared and None not in sizes
     if is_comparable and (used or 0) - sum(filter(None, sizes)) >= DESKTOP_BYTES:
         return "held"
-    is_seen = device.is_dormant or load is not None or (used is not None and not device.is_silent)
+    is_seen = (
+        device.is_dormant or utilization is not None or (used is not None and not device.is_silent)
+    )
     return "free" if is_seen and not device.hidden_processes else "unknown"

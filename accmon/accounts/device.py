@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from accmon.accounts.job import LONE_SAMPLE_SECONDS, added, larger
-from accmon.accounts.load import CLEAR_WORK_PERCENT, device_load
 from accmon.accounts.periods import length, union, without
 from accmon.accounts.profile import Point, Profile
+from accmon.accounts.utilization import CLEAR_WORK_PERCENT, device_utilization
 from accmon.model.device import Device
 from accmon.model.metrics import Missing, with_readings
 
@@ -49,7 +49,7 @@ class DeviceAccount(Struct, gc=False):
         self._describe(device)
         watched = seconds if device.is_read and device.covers_interval else 0.0
         self.watched_seconds += watched
-        mean, peak = device_load(device, fresh=seconds > 0)
+        mean, peak = device_utilization(device, fresh=seconds > 0)
         if mean is not None:
             weight = seconds or LONE_SAMPLE_SECONDS
             self.measured_seconds += weight

@@ -138,7 +138,7 @@ class HostAccounts:
         watched = seconds if age is None or age > seconds or account.ticks else age
         account.add(job, usage, now, watched, age)
         for place in usage.places:
-            percent = place.load[0] if place.load else None
+            percent = place.utilization[0] if place.utilization else None
             holder = HoldingJob(account.job, account.device_time, watched, percent)
             holders[place.device.id].append(holder)
         return account

@@ -8,8 +8,8 @@ from accmon.accounts.events import EventFinder
 from accmon.accounts.history import BURSTS, History, Key
 from accmon.accounts.host_accounts import HostAccounts
 from accmon.accounts.job import JobAccount
-from accmon.accounts.load import device_load
 from accmon.accounts.usage import Usage
+from accmon.accounts.utilization import device_utilization
 from accmon.model.device import Device
 from accmon.model.events import RECORDED_KINDS, Event
 from accmon.model.snapshot import Process, Snapshot
@@ -31,7 +31,7 @@ def process_key(what: str, process: Process) -> Key:
 class Totals(NamedTuple):
     """Over those of a host's devices that have the reading."""
 
-    load_percent: float | None
+    utilization_percent: float | None
     used_bytes: int | None
     total_bytes: int | None
     watts: float | None
@@ -42,7 +42,9 @@ class Totals(NamedTuple):
 
 
 def device_totals(devices: Sequence[Device]) -> Totals:
-    loads = [each.utilization_percent for each in devices if each.utilization_percent is not None]
+    percents = [
+        each.utilization_percent for each in devices if each.utilization_percent is not None
+    ]
     watts = [each.power_watts for each in devices if each.power_watts is not None]
     sizes = [
         (each.memory_used_bytes, each.memory_total_bytes)
@@ -51,7 +53,10 @@ def device_totals(devices: Sequence[Device]) -> Totals:
     ]
     used, total = map(sum, zip(*sizes, strict=True)) if sizes else (None, None)
     return Totals(
-        sum(loads) / len(loads) if loads else None, used, total, sum(watts) if watts else None
+        sum(percents) / len(percents) if percents else None,
+        used,
+        total,
+        sum(watts) if watts else None,
     )
 
 
@@ -65,16 +70,16 @@ def percentages(snapshot: Snapshot, usages: dict[str, Usage]) -> Iterator[tuple[
     host, totals = snapshot.host, device_totals(snapshot.devices)
     yield ("cpu", HOST), host.cpu_percent
     yield ("ram", HOST), percent_of(host.memory_used_bytes, host.memory_total_bytes)
-    yield ("load", HOST), totals.load_percent
+    yield ("utilization", HOST), totals.utilization_percent
     yield ("memory", HOST), totals.memory_percent
     for device in snapshot.devices:
         id = device.id
         if device.utilization_percent is not None:
             # A burst between two ticks shows only in the driver's samples.
-            mean, peak = device_load(device, fresh=True)
-            yield ("load", id), mean
+            mean, peak = device_utilization(device, fresh=True)
+            yield ("utilization", id), mean
             if peak != mean:
-                yield (BURSTS + "load", id), peak
+                yield (BURSTS + "utilization", id), peak
         yield ("memory", id), percent_of(device.memory_used_bytes, device.memory_total_bytes)
         yield ("temperature", id), device.temperature_celsius
         yield ("power", id), percent_of(device.power_watts, device.power_limit_watts)

@@ -64,10 +64,10 @@ class JobOnDevice(Struct, array_like=True, gc=False):
     last_used: int | None = None
 
     def add(self, place: JobPlace, milliseconds: int, now: float) -> None:
-        if place.load is None:
+        if place.utilization is None:
             self.unknown_milliseconds += milliseconds
         else:
-            mean, peak = place.load
+            mean, peak = place.utilization
             self.percent_milliseconds += round(mean * milliseconds)
             if peak:
                 self.last_used = int(now)
@@ -154,7 +154,7 @@ class JobAccount(Struct, gc=False):
         self._add_places(usage, now, seconds)
         self.opened = self.opened or usage.opened
         self._note_pids(usage.pids)
-        self._add_load(usage, now, seconds, age)
+        self._add_utilization(usage, now, seconds, age)
         self.peak_memory_bytes = larger(self.peak_memory_bytes, usage.memory_bytes)
         for place in usage.places:
             if place.rows:
@@ -214,7 +214,7 @@ class JobAccount(Struct, gc=False):
                 merged[id] = merged.get(id, JobOnDevice()).plus(each)
             self.on_devices = merged
 
-    def _add_load(self, usage: Usage, now: float, seconds: float, age: float | None) -> None:
+    def _add_utilization(self, usage: Usage, now: float, seconds: float, age: float | None) -> None:
         percent, peak = usage.known_percent, usage.peak or 0.0
         if percent is not None:
             weight = seconds or LONE_SAMPLE_SECONDS
@@ -343,7 +343,7 @@ class JobAccount(Struct, gc=False):
     def mean_percent(self) -> float | None:
         return self.percent_seconds / self.measured_seconds if self.is_measured else None
 
-    def load_on(self, device: str) -> tuple[float, float] | None:
+    def utilization_on(self, device: str) -> tuple[float, float] | None:
         """Its mean and peak share of that device, over the same time as `mean_percent`."""
         account = (self.on_devices or {}).get(device)
         if account is None or account.peak_percent is None or not self.is_measured:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from accmon.accounts.load import device_load
+from accmon.accounts.utilization import device_utilization
 from accmon.model.device import Device
 from accmon.model.snapshot import Job
 
@@ -143,7 +143,7 @@ def _part_of_each(
             percent = (percent or 0.0) + each.percent
     if not is_complete and len(group) == holders > 1 and not device.hidden_processes:
         # Whichever of them did the work, it was this group's.
-        percent, _ = device_load(device, fresh=True)
+        percent, _ = device_utilization(device, fresh=True)
         is_complete = percent is not None
     seconds /= len(group)
     busy = None if percent is None else seconds * min(percent, 100) / 100

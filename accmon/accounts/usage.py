@@ -8,13 +8,13 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accmon.accounts.load import (
+from accmon.accounts.utilization import (
     CLEAR_WORK_PERCENT,
     DESKTOP_PERCENT,
-    device_load,
+    device_utilization,
     is_explained,
-    unclaimed_load,
-    video_load,
+    unclaimed_percent,
+    video_percent,
     works_without_kernels,
 )
 from accmon.model.device import Device, Instance
@@ -22,7 +22,7 @@ from accmon.model.metrics import metrics_of
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS, Job, Process, Snapshot
 
 # A mean and a peak, in percent.
-Load = tuple[float, float]
+Utilization = tuple[float, float]
 
 _OF_THE_WHOLE_CARD = (
     *("power_watts", "memory_bandwidth_percent"),
@@ -36,7 +36,7 @@ class JobPlace(Struct, gc=False):
     device: Device
     # Its processes there. There are none on a device that it was given and has not opened.
     rows: tuple[Process, ...]
-    load: Load | None
+    utilization: Utilization | None
     # Whether the device's own readings can be nobody else's.
     alone: bool
     # The mean of the device's own figure, and how much of that went to other work. 0 if unknown.
@@ -164,49 +164,49 @@ class _Tick:
         by_job: dict[str | None, list[Process]] = {}
         for row in self.rows[device.id]:
             by_job.setdefault(row.job, []).append(row)
-        loads = {job: _own_load(own) for job, own in by_job.items()}
+        shares = {job: _own_share(own) for job, own in by_job.items()}
         is_contested = False
-        if any(not load or not load[1] for load in loads.values()):
-            is_contested = self._lasting_unclaimed_load(device) >= CLEAR_WORK_PERCENT
-            loads = self._checked_against_device(device, loads, is_contested)
+        if any(not share or not share[1] for share in shares.values()):
+            is_contested = self._lasting_unclaimed_percent(device) >= CLEAR_WORK_PERCENT
+            shares = self._checked_against_device(device, shares, is_contested)
             if self._works_unmeasured(device):
-                is_contested, loads = True, _without_zeros(loads)
+                is_contested, shares = True, _without_zeros(shares)
         is_read = device.is_read
-        shared = is_read and (len(loads) > 1 or device.hidden_processes)
-        energies = self._split_energy(device, loads, shared)
+        shared = is_read and (len(shares) > 1 or device.hidden_processes)
+        energies = self._split_energy(device, shares, shared)
         watched = is_read and device.covers_interval
         throttled = None if device.throttle_reasons is None else bool(device.slowdowns)
-        whole, _ = device_load(device, fresh=True)
-        taken = _percent_taken(device, whole or 0, loads.values())
+        whole, _ = device_utilization(device, fresh=True)
+        taken = _percent_taken(device, whole or 0, shares.values())
         for job, own in by_job.items():
             if job is None or job not in usages:
                 continue
-            usage, load = usages[job], loads[job]
-            _add_processes(usage, own, load)
-            others = taken - load[0] if shared and load else 0
-            is_known = not shared or (load is not None and whole is not None)
+            usage, share = usages[job], shares[job]
+            _add_processes(usage, own, share)
+            others = taken - share[0] if shared and share else 0
+            is_known = not shared or (share is not None and whole is not None)
             owns = is_read and is_known and others <= DESKTOP_PERCENT
-            place = JobPlace(device, tuple(own), load, not shared, whole or 0, others, owns)
+            place = JobPlace(device, tuple(own), share, not shared, whole or 0, others, owns)
             on_instance = _on_instance(place, self.rows[device.id]) if device.instances else None
             usage.places += (place,)
             usage.judged_places += (on_instance or place,)
             usage.watched = usage.watched or watched
-            usage.may_have_worked = usage.may_have_worked or (is_contested and not load)
+            usage.may_have_worked = usage.may_have_worked or (is_contested and not share)
             usage.shared = usage.shared or shared
             usage.throttled = usage.throttled or throttled
             if job in energies:
                 usage.joules = (usage.joules or 0) + energies[job]
 
     def _checked_against_device(
-        self, device: Device, loads: dict[str | None, Load | None], is_contested: bool
-    ) -> dict[str | None, Load | None]:
+        self, device: Device, shares: dict[str | None, Utilization | None], is_contested: bool
+    ) -> dict[str | None, Utilization | None]:
         """For where a job has no share, or one of 0."""
         is_unread = device.missing.get("utilization_percent", "unsupported") != "unsupported"
         if is_contested or is_unread:
             # A share of 0 stands only where the device's own figures agree.
-            loads = _without_zeros(loads)
-        infer = self._load_if_alone if len(loads) == 1 else self._load_beside_desktop
-        return {job: load or infer(device, job) for job, load in loads.items()}
+            shares = _without_zeros(shares)
+        infer = self._share_if_alone if len(shares) == 1 else self._share_beside_desktop
+        return {job: share or infer(device, job) for job, share in shares.items()}
 
     def _works_unmeasured(self, device: Device) -> bool:
         """Whether it does work that neither its utilisation nor any process's share shows."""
@@ -223,12 +223,12 @@ class _Tick:
             # Its scheduler numbers the devices in another way, so these may not be its own.
             return ()
         return tuple(
-            JobPlace(device, (), self._load_if_absent(device), device.id not in self.rows)
+            JobPlace(device, (), self._share_if_absent(device), device.id not in self.rows)
             for device in self._snapshot.devices
             if device.id in given and device.id not in opened
         )
 
-    def _load_if_absent(self, device: Device) -> Load | None:
+    def _share_if_absent(self, device: Device) -> Utilization | None:
         return (0, 0) if self._lists_every_user(device) else None
 
     def _lists_every_user(self, device: Device) -> bool:
@@ -238,21 +238,21 @@ class _Tick:
         return (device.id in self.rows or not device.is_silent) and not self._has_stray_work(device)
 
     def _split_energy(
-        self, device: Device, loads: dict[str | None, Load | None], shared: bool
+        self, device: Device, shares: dict[str | None, Utilization | None], shared: bool
     ) -> dict[str | None, float]:
         """By utilisation, or evenly when all are idle."""
         if (joules := self._joules.get(device.id)) is None:
             return {}
-        total = sum([load[0] for load in loads.values() if load])
-        if device.hidden_processes or None in loads.values():
+        total = sum([share[0] for share in shares.values() if share])
+        if device.hidden_processes or None in shares.values():
             total = max(total, device.utilization_percent or 0)
         return {
-            job: joules * (load[0] / total if shared and load and total else 1 / len(loads))
-            for job, load in loads.items()
-            if load or not shared
+            job: joules * (share[0] / total if shared and share and total else 1 / len(shares))
+            for job, share in shares.items()
+            if share or not shared
         }
 
-    def _load_if_alone(self, device: Device, job: str | None) -> Load | None:
+    def _share_if_alone(self, device: Device, job: str | None) -> Utilization | None:
         """The device's own figures, where they can be nobody else's."""
         if device.mig_enabled or device.hidden_processes or device.utilization_percent is None:
             return None
@@ -263,12 +263,14 @@ class _Tick:
         if any(row.job != job for row in self._rows_before.get(device.id, ())):
             return None
         age = self._snapshot.age_of(self.rows[device.id][0]) or 0
-        mean, peak = device_load(device, self._previous is not None or age >= FIRST_WINDOW_SECONDS)
+        mean, peak = device_utilization(
+            device, self._previous is not None or age >= FIRST_WINDOW_SECONDS
+        )
         if mean is None or peak is None or not (peak or device.covers_interval):
             return None
         return mean, peak
 
-    def _load_beside_desktop(self, device: Device, job: str | None) -> Load | None:
+    def _share_beside_desktop(self, device: Device, job: str | None) -> Utilization | None:
         """ROCm's work has no share. Beside measured drawing, clear work can be nobody else's."""
         rows, earlier = self.rows[device.id], self._rows_before.get(device.id, ())
         own = (row for row in rows if row.job == job)
@@ -285,12 +287,12 @@ class _Tick:
         rest = (device.utilization_percent or 0) - sum(r.utilization_percent or 0 for r in others)
         return (rest, rest) if rest >= CLEAR_WORK_PERCENT else None
 
-    def _lasting_unclaimed_load(self, device: Device) -> float:
+    def _lasting_unclaimed_percent(self, device: Device) -> float:
         """Shares lag the device when work begins or ends, so a gap must stand for two ticks."""
-        load = unclaimed_load(device, self.rows.get(device.id, ()))
-        if load and (before := self._devices_before.get(device.id)):
-            return min(load, unclaimed_load(before, self._rows_before.get(device.id, ())))
-        return load
+        share = unclaimed_percent(device, self.rows.get(device.id, ()))
+        if share and (before := self._devices_before.get(device.id)):
+            return min(share, unclaimed_percent(before, self._rows_before.get(device.id, ())))
+        return share
 
     def is_surely_off_devices(self, job: Job) -> bool:
         return self._sees_every_user and "verdict" not in job.missing
@@ -306,7 +308,7 @@ class _Tick:
         """Work that is nobody's may be that of a process that came and went between two ticks."""
         listed = [*self.rows.get(device.id, ()), *self._rows_before.get(device.id, ())]
         peak = max(device.utilization_peak_percent or 0, device.utilization_percent or 0)
-        peak = max(peak, video_load(device))
+        peak = max(peak, video_percent(device))
         if not listed:
             return peak > 0
         none_worked = all(
@@ -315,13 +317,13 @@ class _Tick:
             for row in listed
         )
         # One doubt lasts a job's whole life, so a desktop's unbooked drawing must not raise it.
-        work = peak if none_worked else self._lasting_unclaimed_load(device)
+        work = peak if none_worked else self._lasting_unclaimed_percent(device)
         return work >= CLEAR_WORK_PERCENT
 
 
-def _percent_taken(device: Device, whole: float, loads: Iterable[Load | None]) -> float:
+def _percent_taken(device: Device, whole: float, shares: Iterable[Utilization | None]) -> float:
     """By all of its jobs together, and by work that clearly is none of theirs."""
-    booked = sum([load[0] for load in loads if load])
+    booked = sum([share[0] for share in shares if share])
     is_all = is_explained(whole, booked, has_desktop=False) and not device.hidden_processes
     return booked if is_all else max(whole, booked)
 
@@ -342,11 +344,13 @@ def _on_instance(place: JobPlace, rows: Sequence[Process]) -> JobPlace | None:
     return JobPlace(instance, place.rows, (percent, percent), True, percent, owns_readings=True)
 
 
-def _without_zeros(loads: dict[str | None, Load | None]) -> dict[str | None, Load | None]:
-    return {job: load if load and load[1] else None for job, load in loads.items()}
+def _without_zeros(
+    shares: dict[str | None, Utilization | None],
+) -> dict[str | None, Utilization | None]:
+    return {job: share if share and share[1] else None for job, share in shares.items()}
 
 
-def _own_load(rows: list[Process]) -> Load | None:
+def _own_share(rows: list[Process]) -> Utilization | None:
     """From the driver's own figures. Some work is proof enough; none is only if all are known."""
     shares = [row.utilization_percent for row in rows if row.utilization_percent is not None]
     total = sum(shares, 0.0)
@@ -356,15 +360,15 @@ def _own_load(rows: list[Process]) -> Load | None:
     return min(total, 100), min(peak, 100)
 
 
-def _add_processes(usage: Usage, rows: list[Process], load: Load | None) -> None:
+def _add_processes(usage: Usage, rows: list[Process], share: Utilization | None) -> None:
     usage.opened = True
     for row in rows:
         usage.pids += (row.pid,)
         usage.computing = usage.computing or row.type != "G"
         if row.device_memory_bytes is not None:
             usage.memory_bytes = (usage.memory_bytes or 0) + row.device_memory_bytes
-    if load:
-        usage.percents += (load[0],)
-        usage.peak = max(usage.peak or 0, load[1])
+    if share:
+        usage.percents += (share[0],)
+        usage.peak = max(usage.peak or 0, share[1])
     else:
         usage.seen = False

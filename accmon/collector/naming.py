@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from accmon import system
-from accmon.accounts.load import CLEAR_WORK_PERCENT
+from accmon.accounts.utilization import CLEAR_WORK_PERCENT
 from accmon.collector import attribution, containers, servers, trees
 from accmon.collector.allocations import Allocations
 from accmon.collector.boinc import BoincTask

@@ -3,7 +3,16 @@
 import math
 
 from accmon.demo import simulation
-from accmon.demo.simulation import DECODING, IN_FP32, TINY, DemoJob, Family, Load, Machine, Model
+from accmon.demo.simulation import (
+    DECODING,
+    IN_FP32,
+    TINY,
+    DemoJob,
+    Family,
+    Machine,
+    Model,
+    Utilization,
+)
 from accmon.model.snapshot import Backend, Job, Loader
 
 HOUR = 3600
@@ -27,7 +36,7 @@ APU = Model(_APUS, "AMD Radeon 780M", 16.5, 9, 54, 2800, "gfx1103")
 ARC = Model(_ARCS, "Intel Arc B580", 12, 16, 190, 2850, has_fan=True)
 
 
-def _training(period: float, phase: float = 14) -> Load:
+def _training(period: float, phase: float = 14) -> Utilization:
     """Flat out, but for a checkpoint now and then."""
     return lambda t, noise: 6 + 20 * noise if (t + phase) % period < 4 else 89 + 12 * noise
 

@@ -15,7 +15,7 @@ from accmon.model.times import Instant, instant
 GIB = 1 << 30
 
 # From seconds since the simulation began, and noise between 0 and 1, to a percentage.
-Load = Callable[[float, float], float]
+Utilization = Callable[[float, float], float]
 
 
 class Family(NamedTuple):
@@ -69,7 +69,7 @@ class DemoJob(NamedTuple):
     command: str
     devices: tuple[int, ...]
     memory_gib: float
-    load: Load
+    utilization: Utilization
     # How long it has been running when the simulation begins, and how long it then goes on.
     age: float
     ends: float = math.inf
@@ -150,28 +150,28 @@ def snapshot_at(machine: Machine, began: float, now: float, interval: float) -> 
     )
 
 
-def nvidia_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
+def nvidia_readings(device: Device, machine: Machine, percent: float, moment: float) -> Device:
     model, kernels = machine.model_of(device.index), machine.kernels_on(device.index)
     is_server = not model.has_fan
     if model.has_gpm:
         device = replace(
             device,
-            sm_activity_percent=round(load * kernels.sm / 100),
-            sm_occupancy_percent=round(load * kernels.occupancy / 100),
-            tensor_activity_percent=round(load * kernels.tensor / 100),
-            dram_activity_percent=round(load * kernels.dram / 100),
-            fp32_activity_percent=round(load * kernels.fp32 / 100),
+            sm_activity_percent=round(percent * kernels.sm / 100),
+            sm_occupancy_percent=round(percent * kernels.occupancy / 100),
+            tensor_activity_percent=round(percent * kernels.tensor / 100),
+            dram_activity_percent=round(percent * kernels.dram / 100),
+            fp32_activity_percent=round(percent * kernels.fp32 / 100),
             fp64_activity_percent=0,
         )
     return replace(
-        _sensors(device, machine, load, moment),
-        performance_state="P0" if is_server else "P2" if load else "P8",
+        _sensors(device, machine, percent, moment),
+        performance_state="P0" if is_server else "P2" if percent else "P8",
         encoder_percent=0,
         decoder_percent=0,
-        pcie_rx_bytes_per_second=int(load * kernels.power * 6e4),
-        pcie_tx_bytes_per_second=int(load * kernels.power * 2e4),
-        nvlink_rx_bytes_per_second=int(load * 3e8) if is_server else None,
-        nvlink_tx_bytes_per_second=int(load * 3e8) if is_server else None,
+        pcie_rx_bytes_per_second=int(percent * kernels.power * 6e4),
+        pcie_tx_bytes_per_second=int(percent * kernels.power * 2e4),
+        nvlink_rx_bytes_per_second=int(percent * 3e8) if is_server else None,
+        nvlink_tx_bytes_per_second=int(percent * 3e8) if is_server else None,
         persistence_enabled=True,
         compute_mode="default",
         mig_enabled=False if is_server else None,
@@ -184,21 +184,21 @@ def nvidia_readings(device: Device, machine: Machine, load: float, moment: float
     )
 
 
-def radeon_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
-    return replace(_sensors(device, machine, load, moment), links=_links(device, machine, "PHB"))
+def radeon_readings(device: Device, machine: Machine, percent: float, moment: float) -> Device:
+    return replace(_sensors(device, machine, percent, moment), links=_links(device, machine, "PHB"))
 
 
-def instinct_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
+def instinct_readings(device: Device, machine: Machine, percent: float, moment: float) -> Device:
     total, used = device.memory_total_bytes or 0, device.memory_used_bytes or 0
     partitions = tuple(
         with_reason(
-            Instance(f"{device.id}/{number}", "CPX", None, None, load, used // 8, total // 8),
+            Instance(f"{device.id}/{number}", "CPX", None, None, percent, used // 8, total // 8),
             "unsupported",
         )
         for number in range(8 if device.index in machine.split else 0)
     )
     return replace(
-        _sensors(device, machine, load, moment),
+        _sensors(device, machine, percent, moment),
         pcie_generation=5,
         pcie_generation_max=5,
         ecc_enabled=True,
@@ -210,50 +210,55 @@ def instinct_readings(device: Device, machine: Machine, load: float, moment: flo
     )
 
 
-def apu_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
+def apu_readings(device: Device, machine: Machine, percent: float, moment: float) -> Device:
     lacking = ("power_limit_watts", "memory_bandwidth_percent", "pcie_generation", "pcie_width")
     return replace(
-        radeon_readings(device, machine, load, moment),
+        radeon_readings(device, machine, percent, moment),
         integrated=True,
         memory_shared=True,
         **dict.fromkeys((*lacking, "pcie_generation_max", "pcie_width_max")),
     )
 
 
-def arc_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
+def arc_readings(device: Device, machine: Machine, percent: float, moment: float) -> Device:
     lacking = ("used_bytes", "free_bytes", "total_bytes", "unaccounted_bytes", "bandwidth_percent")
     return replace(
-        radeon_readings(device, machine, load, moment),
-        utilization_percent=min(round(load * 1.1), 100),
+        radeon_readings(device, machine, percent, moment),
+        utilization_percent=min(round(percent * 1.1), 100),
         estimated=("utilization_percent", "fan_percent"),
         **dict.fromkeys(f"memory_{each}" for each in lacking),
     )
 
 
-def tpu_readings(device: Device, machine: Machine, load: float, moment: float) -> Device:
+def tpu_readings(device: Device, machine: Machine, percent: float, moment: float) -> Device:
     kernels = machine.kernels_on(device.index)
     return replace(
         device,
-        tensor_activity_percent=round(load * kernels.tensor / 100),
-        memory_bandwidth_percent=round(load * kernels.dram / 100),
+        tensor_activity_percent=round(percent * kernels.tensor / 100),
+        memory_bandwidth_percent=round(percent * kernels.dram / 100),
         runtime_state="serving",
         runtime_ids=str(device.index),
         idle_seconds=0,
-        hlo_queue_size=3 if load > 50 else 0,
+        hlo_queue_size=3 if percent > 50 else 0,
         timings=(Timing("HLO execution tensor_core", 48211, 0.412, 0.405, 0.44, 0.46, 0.71),),
     )
 
 
-def _sensors(device: Device, machine: Machine, load: float, moment: float) -> Device:
+def _sensors(device: Device, machine: Machine, percent: float, moment: float) -> Device:
     """What the GPUs of every vendor have."""
     model, index = machine.model_of(device.index), device.index
     # Heat follows the work slowly.
     works = [work for work in machine.work if index in work.devices]
-    past = (w.load(t, 0.5) for w in works for back in range(8) if (t := moment - 4 * back) < w.ends)
+    past = (
+        w.utilization(t, 0.5)
+        for w in works
+        for back in range(8)
+        if (t := moment - 4 * back) < w.ends
+    )
     effort = machine.kernels_on(index).power / 100
     warmth = min(sum(past) / 8, 100) * effort
-    watts = model.idle_watts + (model.limit_watts - model.idle_watts) * load * effort / 100
-    capped = load * effort >= 97
+    watts = model.idle_watts + (model.limit_watts - model.idle_watts) * percent * effort / 100
+    capped = percent * effort >= 97
     megahertz = model.megahertz - 135 if capped else model.megahertz
     half = None if model.has_fan or machine.others else index * 2 // max(machine.size, 2)
     return replace(
@@ -285,7 +290,9 @@ def _process(
     machine: Machine, work: DemoJob, pid: int, index: int, moment: float, started: Instant
 ) -> Process:
     noise = _noise(pid + index, moment)
-    load = 0 if index in work.unused else round(min(max(work.load(moment, noise), 0), 100))
+    percent = (
+        0 if index in work.unused else round(min(max(work.utilization(moment, noise), 0), 100))
+    )
     leaked = work.leak_gib * (work.age + moment) / 3600
     gib = work.memory_gib + leaked % (machine.model_of(index).memory_gib - work.memory_gib)
     gib += work.extra_gib(moment)
@@ -297,9 +304,9 @@ def _process(
         command=work.command,
         started=started,
         device_memory_bytes=int(gib * 1024) << 20,
-        utilization_percent=load,
-        utilization_peak_percent=load,
-        cpu_percent=round(96 + 9 * _noise(pid, moment)) if load > 4 else 0,
+        utilization_percent=percent,
+        utilization_peak_percent=percent,
+        cpu_percent=round(96 + 9 * _noise(pid, moment)) if percent > 4 else 0,
         host_memory_bytes=int((0.1 + work.memory_gib / 5) * 1024) << 20,
         parents=(f"{pid - 9} bash", "1 systemd"),
         job=work.job.id,
@@ -342,7 +349,7 @@ def _job(machine: Machine, work: DemoJob, pid: int, moment: float, started: Inst
 def _device(machine: Machine, index: int, processes: list[Process], moment: float) -> Device:
     model, id = machine.model_of(index), machine.device_id(index)
     own = [process for process in processes if process.device == id]
-    load = min(sum(process.utilization_percent or 0 for process in own), 100)
+    percent = min(sum(process.utilization_percent or 0 for process in own), 100)
     used = sum(process.device_memory_bytes or 0 for process in own)
     device = Device(
         id,
@@ -351,13 +358,13 @@ def _device(machine: Machine, index: int, processes: list[Process], moment: floa
         model.name,
         bus_id=f"00000000:{0x07 + 0x14 * index:02X}:00.0",
         vendor=model.family.vendor,
-        utilization_percent=load,
+        utilization_percent=percent,
         memory_used_bytes=used,
         memory_free_bytes=int(model.memory_gib * GIB) - used,
         memory_total_bytes=int(model.memory_gib * GIB),
-        memory_bandwidth_percent=round(load * machine.kernels_on(index).traffic / 100),
+        memory_bandwidth_percent=round(percent * machine.kernels_on(index).traffic / 100),
     )
-    return with_reason(model.family.add_readings(device, machine, load, moment), "unsupported")
+    return with_reason(model.family.add_readings(device, machine, percent, moment), "unsupported")
 
 
 def _noise(seed: int, moment: float) -> float:

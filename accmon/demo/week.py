@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from accmon.demo.machines import A100, HOUR
-from accmon.demo.simulation import DemoJob, Load, Machine, snapshot_at
+from accmon.demo.simulation import DemoJob, Machine, Utilization, snapshot_at
 from accmon.model.device import Xid
 from accmon.model.snapshot import Job, Snapshot
 from accmon.model.times import instant
@@ -26,7 +26,7 @@ class _Run(NamedTuple):
     user: str
     devices: tuple[int, ...]
     memory_gib: float
-    load: Load
+    utilization: Utilization
     # In hours from the week's start.
     start: float
     end: float = 999
@@ -35,7 +35,7 @@ class _Run(NamedTuple):
     cause: str | None = None
 
 
-def _steady(percent: float) -> Load:
+def _steady(percent: float) -> Utilization:
     return lambda _, noise: percent * (0.85 + 0.2 * noise)
 
 
@@ -43,7 +43,7 @@ def _by_day(moment: float, noise: float) -> float:
     return 20 + 4 * (12 - abs(moment / HOUR % 24 - 13)) + 25 * noise
 
 
-def _working_in(*hours: tuple[float, float]) -> Load:
+def _working_in(*hours: tuple[float, float]) -> Utilization:
     """A notebook, which is left open in between."""
     return lambda t, noise: 30 + 50 * noise if any(a <= t / HOUR < b for a, b in hours) else 0
 
@@ -51,8 +51,8 @@ def _working_in(*hours: tuple[float, float]) -> Load:
 def _trial(number: int) -> _Run:
     """Of a sweep, in which the largest batches do not fit."""
     start, batch = 40 + 9 * (number // 2), 16 << number % 4
-    arguments, load = f"--batch {batch} --seed {number // 4}", _steady(15 + batch / 4)
-    run = _Run("sweep.py", "ml02", (2 + number % 2,), batch / 3, load, start, start + 8)
+    arguments, utilization = f"--batch {batch} --seed {number // 4}", _steady(15 + batch / 4)
+    run = _Run("sweep.py", "ml02", (2 + number % 2,), batch / 3, utilization, start, start + 8)
     if batch < 128:
         return run._replace(arguments=arguments, exit_status=0)
     cause = "its memory reached the card's 40.0 GiB"
@@ -90,7 +90,9 @@ def _snapshots(host: str, began: float) -> Iterator[Snapshot]:
         runs = (run for run in _RUNS[host] if run.start < max(hour, 0.1) <= run.end + 0.5)
         jobs = [(run, _job(host, run, began)) for run in runs]
         work = tuple(
-            DemoJob(job, _command(run), run.devices, run.memory_gib, run.load, -run.start * HOUR)
+            DemoJob(
+                job, _command(run), run.devices, run.memory_gib, run.utilization, -run.start * HOUR
+            )
             for run, job in jobs
             if hour <= run.end
         )

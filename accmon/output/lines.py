@@ -18,7 +18,7 @@ FREE, HELD, TAGGED = "G", "m", "t"
 # A table's titles, which are also the rule above its rows, and the title that it is sorted by.
 HEADING, SORTED = "h", "H"
 # Graphs have letters of their own, so that a selected row can leave them as they are.
-LOAD, MEMORY, HEAT, POWER, FADED, HOST = GRAPH_STYLES = "1", "2", "3", "4", "5", "6"
+UTIL, MEMORY, HEAT, POWER, FADED, HOST = GRAPH_STYLES = "1", "2", "3", "4", "5", "6"
 
 # The terminal's own 16 colours and default background, so that any light or dark theme fits.
 # Each is (attributes, colour).
@@ -39,7 +39,7 @@ STYLES = {
     FREE: ("bold", "green"),
     HELD: ("", "magenta"),
     TAGGED: ("bold", "yellow"),
-    LOAD: ("", "green"),
+    UTIL: ("", "green"),
     MEMORY: ("", "blue"),
     HEAT: ("", "yellow"),
     POWER: ("", "magenta"),

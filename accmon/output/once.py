@@ -265,7 +265,7 @@ def _device_columns(devices: list[Device], with_host: bool) -> dict[str, Column[
         "index": column(clean(devices[0].kind.upper()), lambda row: row.device.index, str),
         "name": column("NAME", lambda row: row.device.name, units.text, 11, spare=4),
         "bus": column("BUS ID", lambda row: row.device.bus_id, units.text, style=lambda _: DIM),
-        "load": reading(labels.short_load.upper(), "utilization_percent"),
+        "utilization": reading(labels.short_utilization.upper(), "utilization_percent"),
         "compute": use("COMPUTE", "compute_percent"),
         "bandwidth": use(f"{labels.short_memory.upper()} BW", "bandwidth_percent"),
         "memory": column(labels.memory.upper(), lambda row: row.device, wording.device_memory),

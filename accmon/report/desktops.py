@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from accmon.accounts.availability import split_desktop
 from accmon.accounts.job import JobAccount
-from accmon.accounts.load import DESKTOP_BYTES
+from accmon.accounts.utilization import DESKTOP_BYTES
 from accmon.model.snapshot import Snapshot
 from accmon.report.merge import HostRecord
 

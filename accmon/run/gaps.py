@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 
 from accmon import log
-from accmon.accounts.load import CLEAR_WORK_PERCENT
+from accmon.accounts.utilization import CLEAR_WORK_PERCENT
 from accmon.run.pool import Pool
 from accmon.system import remembered
 

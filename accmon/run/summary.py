@@ -79,9 +79,9 @@ def device_lines(account: JobAccount, accounts: HostAccounts) -> list[tuple[str,
     devices = [accounts.devices[id] for id in on_devices if id in accounts.devices]
     lines = []
     for device in sorted(devices, key=lambda each: (each.kind, each.index)):
-        own, load = on_devices[device.id], account.load_on(device.id)
+        own, utilization = on_devices[device.id], account.utilization_on(device.id)
         if own.opened:
-            mean, peak = map(units.percent, load or (None, None))
+            mean, peak = map(units.percent, utilization or (None, None))
             text = f"mean {mean + ',':<5} peak {peak + ',':<5} peak memory {_peak_memory(own)}"
         else:
             text = "given to it, and not seen in use"

@@ -60,8 +60,8 @@ class Reader(ABC):
 class Labels(Struct, frozen=True):
     """What the vendor's users call the main readings."""
 
-    load: str = "Utilisation"
-    short_load: str = "Util"
+    utilization: str = "Utilisation"
+    short_utilization: str = "Util"
     memory: str = "Memory"
     short_memory: str = "Mem"
     instances: str = "Instances"

@@ -286,7 +286,7 @@ def test_events_are_reported_once():
 
 @pytest.mark.parametrize("window", [600, 3600, 6 * 3600, 24 * 3600])
 def test_a_one_second_spike_stays_visible_in_every_window(window):
-    history, key = History(), ("load", "a")
+    history, key = History(), ("utilization", "a")
     for second in range(window):
         history.add(START + second, 1, [(key, 100 if second == window // 2 else 0)])
     cells = history.columns(key, START + window - 1, window, 40).peaks
@@ -295,7 +295,7 @@ def test_a_one_second_spike_stays_visible_in_every_window(window):
 
 
 def test_history_has_gaps_where_nothing_is_known_and_none_between_slow_ticks():
-    history, key = History(), ("load", "a")
+    history, key = History(), ("utilization", "a")
     for second, seconds, value in [(0, 0, 7), (3, 3, 0.2), (4, 1, None), (5, 1, 0), (8, 0, 250)]:
         history.add(START + second, seconds, [(key, value)])
     assert list(history.columns(key, START + 8, 10, 10).means) == [0, 8, 2, 2, 2, 0, 1, 0, 0, 101]

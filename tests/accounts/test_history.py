@@ -7,7 +7,7 @@ import pytest
 from accmon.accounts.history import History
 from tests.snapshots import START
 
-KEY = "load", "GPU-0"
+KEY = "utilization", "GPU-0"
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -114,7 +114,7 @@ def test_a_mangled_boinc_reply_crashes_nothing_and_leaks_nothing(data):
 
 @given(st.lists(st.tuples(st.integers(1000, 1080), st.binary(min_size=1, max_size=20))))
 def test_stored_graphs_join_by_their_peaks_in_any_order(pieces):
-    history, key, expected = History(), ("load", "a"), bytearray(100)
+    history, key, expected = History(), ("utilization", "a"), bytearray(100)
     history.absorb(Trace(key, 0, first, cells) for first, cells in pieces)
     for first, cells in pieces:
         for position, cell in enumerate(cells, first - 1000):

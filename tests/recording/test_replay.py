@@ -39,7 +39,7 @@ def test_a_seek_gives_what_watching_from_the_start_would(path, second):
     for id, account in watched.accounts.jobs.items():
         assert sought.accounts.jobs[id].summary() == account.summary()
     for window in (60, 600, 3600, 86400):
-        graph = ("load", "GPU-0"), START + second, window, 60
+        graph = ("utilization", "GPU-0"), START + second, window, 60
         assert sought.history.columns(*graph) == watched.history.columns(*graph)
 
 

@@ -410,7 +410,7 @@ def radeon_metrics(**values):
     usual = {
         "edge": 64,
         "junction": 81,
-        "load": 61,
+        "utilization": 61,
         "watts": 287,
         "energy": 0,
         "lanes": 8,
@@ -420,7 +420,13 @@ def radeon_metrics(**values):
 
 
 def mi300x_metrics(version, partitions=(), **values):
-    usual = {"junction": 41, "memory_celsius": 35, "watts": 137, "load": 0, "memory_load": 0}
+    usual = {
+        "junction": 41,
+        "memory_celsius": 35,
+        "watts": 137,
+        "utilization": 0,
+        "memory_percent": 0,
+    }
     usual |= {
         "energy": 5000 << 16,
         "lanes": 16,

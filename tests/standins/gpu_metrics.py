@@ -13,11 +13,12 @@ _TYPES = {
 }
 _HEADER = "u16 size; u8 format revision; "
 _RADEON = (
-    "u16 edge junction memory_celsius vr*3 load memory_load video_load watts; u64 energy time; "
+    "u16 edge junction memory_celsius vr*3 utilization memory_percent video_load watts; "
+    "u64 energy time; "
     "u16 mean_clocks*7 clock soc_clock memory_clock video_clocks*4; u32 chip_throttle; "
     "u16 fan lanes speed padding; u32 load_sum memory_load_sum; u16 hbm*4"
 )
-_MI300 = "u16 junction memory_celsius vr watts load memory_load; "
+_MI300 = "u16 junction memory_celsius vr watts utilization memory_percent; "
 _LINKS = (
     "u32 clock_locks; u16 lanes speed xgmi_width xgmi_speed; u32 load_sum memory_load_sum; "
     "u64 pcie*5; u32 naks*2; u64 xgmi_read*8 xgmi_written*8; "
@@ -51,8 +52,8 @@ _TAGS = {
     "memory_celsius": (1, "H"),
     "vr": (2, "H"),
     "watts": (3, "H"),
-    "load": (4, "H"),
-    "memory_load": (5, "H"),
+    "utilization": (4, "H"),
+    "memory_percent": (5, "H"),
     "energy": (7, "Q"),
     "samples": (9, "I"),
     **{f"throttled{n}": (10 + n, "I") for n in range(5)},

@@ -24,7 +24,7 @@ from tests.tui.view import Scripted, view_of
 
 SIZES = (80, 24), (100, 30), (95, 50), (120, 40), (200, 60)
 COUNTS = 1, 2, 4, 8, 16
-KEY = "load", "GPU-0"
+KEY = "utilization", "GPU-0"
 
 
 def box(count, second=0, busy=True, **more):
@@ -43,7 +43,7 @@ def watched(snapshots):
 
 def graph_of(host_state, window, height):
     graphs = Graphs(host_state.history, host_state.latest.timestamp, window)
-    return [text for text, _ in graphs.draw(KEY, 10, height, lines.LOAD)]
+    return [text for text, _ in graphs.draw(KEY, 10, height, lines.UTIL)]
 
 
 def test_a_job_that_works_half_the_time_is_half_as_high_with_its_peak_marked_above():
@@ -64,7 +64,7 @@ def test_peaks_that_an_older_recording_kept_are_not_passed_off_as_means():
         history.add(START + second, 1, [(KEY, 100 * (second % 2))])
     older.absorb(each for each in history.traces(1) if each.key == KEY)
     graphs = Graphs(older, START + 3599, 3600)
-    assert [text for text, _ in graphs.draw(KEY, 4, 2, lines.LOAD)] == ["░░░░"] * 2
+    assert [text for text, _ in graphs.draw(KEY, 4, 2, lines.UTIL)] == ["░░░░"] * 2
 
 
 def test_a_bar_of_next_to_nothing_is_empty_and_85_percent_is_not_full():

@@ -95,7 +95,7 @@ def blocks_of(snapshots):
 def assert_both_histories(index, block):
     text = "\n".join(each for each, _ in block)
     expected = zip(readings(index, 0), readings(index, 59), strict=True)
-    for styles, ends in zip((lines.LOAD, MEMORY_STYLES), expected, strict=True):
+    for styles, ends in zip((lines.UTIL, MEMORY_STYLES), expected, strict=True):
         columns, step = heights(block, styles)
         assert len(columns) >= 6, text
         assert (columns[0], columns[-1]) == pytest.approx(ends, abs=2 * step), text
@@ -127,7 +127,7 @@ def test_a_lost_gpu_keeps_what_led_up_to_it_and_shows_no_old_figure():
 @pytest.mark.parametrize("unknown", ["utilization_percent", "memory_used_bytes"])
 def test_an_unknown_reading_draws_nothing_and_leaves_the_other_graph(unknown):
     for _, block in blocks_of([tick(second, 4, **{unknown: None}) for second in range(60)]):
-        is_drawn = [bool(heights(block, each)[0]) for each in (lines.LOAD, MEMORY_STYLES)]
+        is_drawn = [bool(heights(block, each)[0]) for each in (lines.UTIL, MEMORY_STYLES)]
         assert is_drawn == [unknown != "utilization_percent", unknown != "memory_used_bytes"]
         assert any("–" in text for text, _ in block)
 

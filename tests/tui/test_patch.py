@@ -67,7 +67,7 @@ def test_the_terminal_scrolls_a_graph_itself(by):
     def frame(at):
         # The newest column may still change.
         load = readings[at : at + 19] + chance.choice([readings[at + 19], "▂"])
-        graphs = lines.span(load, lines.LOAD), lines.span(readings[at + 99 :][:15], lines.HEAT)
+        graphs = lines.span(load, lines.UTIL), lines.span(readings[at + 99 :][:15], lines.HEAT)
         return [lines.join(lines.span(f"{at:2}"), *graphs, lines.span(" │", lines.DIM))]
 
     shown = frame(0)

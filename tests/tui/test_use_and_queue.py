@@ -56,7 +56,7 @@ def test_use_is_beside_utilisation_and_costs_no_graph(count, form):
             [gpu(i, 100, power_limit_watts=700) for i in range(count)], width, height, form
         )
         assert not re.search("comp|bw", lines.as_text(plain), re.IGNORECASE)
-        for style in lines.LOAD, lines.MEMORY:
+        for style in lines.UTIL, lines.MEMORY:
             assert graph_count(rows, style) == graph_count(plain, style) >= in_view, text
 
 
@@ -198,8 +198,8 @@ def test_the_first_screen_drops_an_old_failure_and_short_runs_push_out_no_fault(
 def test_a_steady_reading_is_steady_at_any_width(count):
     history = History()
     for second in range(70):
-        history.add(START + second, 1, [(("load", "a"), 10.5)])
-    means, peaks = history.columns(("load", "a"), START + 69, 60, count)
+        history.add(START + second, 1, [(("utilization", "a"), 10.5)])
+    means, peaks = history.columns(("utilization", "a"), START + 69, 60, count)
     assert len(means) == count and len(set(means + peaks)) == 1
 
 

@@ -11,7 +11,8 @@ from tests.standins import gpu_metrics
 
 KNOWN = [(1, revision) for revision in range(1, 10)]
 APUS = [(2, 1), (2, 2), (2, 3), (2, 4), (3, 0)]
-SHORTS = "junction memory_celsius load memory_load watts clock memory_clock lanes speed".split()  # noqa: SIM905
+SHORTS = ["junction", "memory_celsius", "utilization", "memory_percent", "watts", "clock"]
+SHORTS += ["memory_clock", "lanes", "speed"]
 UNSUPPORTED, INVALID = Missing("unsupported"), Missing("invalid")
 counts = st.integers(0, 2**63)
 
@@ -20,7 +21,7 @@ def ask_everything(metrics):
     throttling = Throttling()
     for _ in range(2):
         throttling.reasons(metrics, is_hot=True)
-    metrics.partition_load(7, 1)
+    metrics.partition_utilization(7, 1)
     return {name: metrics.value(name) for name in (*SHORTS, "energy")}
 
 
@@ -44,7 +45,7 @@ def test_each_field_comes_back_and_all_ones_is_unknown(version, values):
 def test_a_partitions_load_is_the_mean_of_its_dies(version, dies, loads):
     partitions = [loads[start : start + dies] for start in range(0, 8, dies)]
     metrics = decode(gpu_metrics.table(version, partitions))
-    found = [metrics.partition_load(number, dies) for number in range(len(partitions))]
+    found = [metrics.partition_utilization(number, dies) for number in range(len(partitions))]
     assert found == [sum(each) / dies for each in partitions]
 
 
@@ -78,7 +79,7 @@ def test_revision_9_takes_widths_from_its_tags_and_stops_at_an_unknown_type(unkn
     of_unknown_type = (1 | 3 << 10 | 8 << 20).to_bytes(8, "little")
     entries += [gpu_metrics.entry(4, code, [77]), of_unknown_type, gpu_metrics.entry(5, "H", [9])]
     metrics = decode(gpu_metrics.described(entries))
-    assert [metrics.value(name) for name in ("load", "watts", "memory_load")] == [
+    assert [metrics.value(name) for name in ("utilization", "watts", "memory_percent")] == [
         77,
         UNSUPPORTED,
         UNSUPPORTED,

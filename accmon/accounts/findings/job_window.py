@@ -78,7 +78,11 @@ class JobWindow(Struct, array_like=True, gc=False):
         if now - self.last_seen > seconds + RECENT_SECONDS:
             self._resume(now)
         self.last_seen, places = now, usage.judged_places
-        if usage.peak or usage.may_have_worked or any(p.load and p.load[1] for p in places):
+        if (
+            usage.peak
+            or usage.may_have_worked
+            or any(p.utilization and p.utilization[1] for p in places)
+        ):
             self.last_worked = now
             if self.findings:
                 self.findings = tuple(each for each in self.findings if each.kind != "idle")
@@ -99,7 +103,7 @@ class JobWindow(Struct, array_like=True, gc=False):
             id = place.device.id
             stats = minute.by_device.get(id) or minute.by_device.setdefault(id, MinuteStats())
             baseline = self.baselines.get(id) or self.baselines.setdefault(id, Baseline())
-            _add_load(stats, baseline, place)
+            _add_utilization(stats, baseline, place)
             if place.owns_readings:
                 _add_chip(stats, baseline, place.device)
             if is_sampled:
@@ -181,13 +185,13 @@ def _end_of_minute(job: Job, start: float) -> float:
     return start + 60 - (start - second) % 60
 
 
-def _add_load(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
+def _add_utilization(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
     """Called on every tick."""
     device = place.device
-    load = place.load or _load_if_all_rest(device)
-    if load is None:
+    utilization = place.utilization or _share_if_all_rest(device)
+    if utilization is None:
         return
-    mean, peak = load
+    mean, peak = utilization
     stats.ticks += 1
     stats.percent_sum += round(mean)
     stats.others_percent_sum += round(place.others_percent)
@@ -213,7 +217,7 @@ def _add_load(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None:
         baseline.is_waiting = False
 
 
-def _load_if_all_rest(device: Device) -> tuple[float, float] | None:
+def _share_if_all_rest(device: Device) -> tuple[float, float] | None:
     """On a device that does nothing, each job does nothing, whether or not it has a figure."""
     rests = device.utilization_percent == 0 and not device.utilization_peak_percent
     return (0, 0) if rests and device.is_read and device.covers_interval else None
@@ -277,9 +281,9 @@ def _add_sample(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None
         stats.least_mib = (
             held >> 20 if stats.least_mib is None else min(stats.least_mib, held >> 20)
         )
-        if place.load and baseline.is_waiting:
+        if place.utilization and baseline.is_waiting:
             baseline.waiting_mib = _smoothed(baseline.waiting_mib, held >> 20)
-        elif place.load:
+        elif place.utilization:
             baseline.working_mib = _smoothed(baseline.working_mib, held >> 20)
     rates = device.pcie_rx_bytes_per_second, device.pcie_tx_bytes_per_second
     if rates != (None, None):
@@ -300,7 +304,11 @@ def _add_sample(stats: MinuteStats, baseline: Baseline, place: JobPlace) -> None
         stats.most_watts = max(stats.most_watts or 0, watts)
         stats.most_traffic_percent = max(stats.most_traffic_percent or 0, ceil(traffic))
     # A resting device lowers its clock by itself.
-    works = place.load and place.load[0] and (device.utilization_percent or 0) > WAITING_PERCENT
+    works = (
+        place.utilization
+        and place.utilization[0]
+        and (device.utilization_percent or 0) > WAITING_PERCENT
+    )
     if works and device.sm_clock_hertz:
         reasons = device.throttle_reasons
         stats.clock_samples += 1

@@ -26,7 +26,7 @@ from accmon.accounts.findings.rule_input import (
 from accmon.accounts.limit.readings import Diagnosis
 from accmon.accounts.limit.rule import clock_suspects, judge
 from accmon.accounts.limit.use import JobUse, mean, use_of
-from accmon.accounts.load import CLEAR_WORK_PERCENT, DESKTOP_BYTES
+from accmon.accounts.utilization import CLEAR_WORK_PERCENT, DESKTOP_BYTES
 from accmon.formatting import units
 from accmon.formatting.words import named, plural
 from accmon.model.device import NOTABLE_MEMORY_BYTES
@@ -531,8 +531,8 @@ def _split(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:
     return [items[n * len(items) // count : (n + 1) * len(items) // count] for n in range(count)]
 
 
-def _mean_percent(loads: Sequence[DeviceWindow | MinuteStats]) -> float:
-    return mean(each.percent for each in loads)
+def _mean_percent(periods: Sequence[DeviceWindow | MinuteStats]) -> float:
+    return mean(each.percent for each in periods)
 
 
 def _names(windows: Sequence[DeviceWindow]) -> str:

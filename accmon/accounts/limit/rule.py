@@ -5,7 +5,7 @@ from accmon.accounts.limit import host as host_side
 from accmon.accounts.limit.readings import Diagnosis, HostReadings, ServerReadings
 from accmon.accounts.limit.use import JobUse, mean, names
 from accmon.accounts.limit.wording import HEALTHY_LIMITS, in_words
-from accmon.accounts.load import DESKTOP_PERCENT
+from accmon.accounts.utilization import DESKTOP_PERCENT
 from accmon.formatting import units
 from accmon.model.snapshot import Limit
 

@@ -167,7 +167,7 @@ def _host_strip(snapshot: Snapshot, graphs: Graphs, width: int, height: int) -> 
 def _caption(plot: Plot, host: Host) -> Line:
     ram = percent_of(host.memory_used_bytes, host.memory_total_bytes) or 0
     style = WARN if plot.key == ("ram", HOST) and ram >= _RAM_NEARLY_FULL_PERCENT else PLAIN
-    title = span(f"{plot.title} ", BOLD if plot.key == ("load", HOST) else DIM)
+    title = span(f"{plot.title} ", BOLD if plot.key == ("utilization", HOST) else DIM)
     return lines.join(title, span(plot.figure, style))
 
 
@@ -183,10 +183,10 @@ def _host_plots(snapshot: Snapshot, is_brief: bool) -> list[Plot]:
         return found
     kinds, totals = {each.kind for each in devices}, device_totals(devices)
     noun = clean(f"{kinds.pop().upper()}s") if len(kinds) == 1 else "devices"
-    figures = [units.percent(totals.load_percent).rjust(3)]
+    figures = [units.percent(totals.utilization_percent).rjust(3)]
     if totals.watts is not None and not is_brief:
         figures.append(units.watts(totals.watts))
-    whole = [Plot(noun, " ".join(figures), ("load", HOST), lines.LOAD)]
+    whole = [Plot(noun, " ".join(figures), ("utilization", HOST), lines.UTIL)]
     if not is_brief:
         memory = units.used_of(totals.used_bytes, totals.total_bytes)
         whole.append(Plot("mem", memory, ("memory", HOST), lines.MEMORY))

@@ -16,7 +16,7 @@ from accmon.output.lines import ACCENT, BAD, BOLD, DIM, EMPTY, GOOD, SPACE, Line
 from accmon.output.table import fit_columns
 from accmon.output.wording import Note
 from accmon.tui.drawing import device_text
-from accmon.tui.drawing.device_text import LOAD_CAPTION_CELLS, MEMORY_CELLS, DeviceCard
+from accmon.tui.drawing.device_text import MEMORY_CELLS, UTIL_CAPTION_CELLS, DeviceCard
 from accmon.tui.drawing.graphs import Graphs, time_axis
 
 _MEMORY_CAPTION_CELLS = len(" 12.9 GiB 27.1 free")
@@ -53,7 +53,7 @@ class Widths(NamedTuple):
     memory_title: int
     label: int
     state: int
-    load: int
+    utilization: int
     # 0 leaves one of these out.
     name: int = 0
     owner: int = 0
@@ -83,9 +83,9 @@ def panel(card: DeviceCard, graphs: Graphs, width: int, height: int, selected: b
         sensors = device_text.sensors(device)
         owners, others = _owners_apart(card, cells, rows)
         partitions = _partitions(device, cells, rows - len(owners) - _LEAST_PANEL_BODY)
-        plots, load_cells = _panel_plots(device, graphs, cells, rows - len(owners + partitions))
+        plots, util_cells = _panel_plots(device, graphs, cells, rows - len(owners + partitions))
         *drawn, (axis, _) = plots
-        body = [*owners, _owners_and_facts(others, cells, load_cells), *partitions, *drawn]
+        body = [*owners, _owners_and_facts(others, cells, util_cells), *partitions, *drawn]
     flags = [device_text.finding_flag(card), *(span(*each) for each in notes)]
     state = device_text.availability_and_user(card)
     room = cells - lines.width(state) - lines.width(sensors) - 5
@@ -112,9 +112,9 @@ def _owners_apart(card: DeviceCard, width: int, rows: int) -> tuple[list[Line], 
     return drawn, card._replace(owners=card.owners[len(apart) :])
 
 
-def _owners_and_facts(card: DeviceCard, width: int, load_cells: int) -> Line:
+def _owners_and_facts(card: DeviceCard, width: int, util_cells: int) -> Line:
     """The facts take what the owners leave."""
-    use = _use_left_over(card.device, load_cells, width // 2)
+    use = _use_left_over(card.device, util_cells, width // 2)
     owners = device_text.owners_text(card, width - lines.width(use) - 2 if use[0] else width)
     facts = _facts_after(use, card.device, width - lines.width(owners) - 2)
     return lines.spread(owners, facts, width)
@@ -156,9 +156,11 @@ def _panel_plots(device: Device, graphs: Graphs, width: int, height: int) -> tup
     if height < (_ROWS_TO_STACK_NARROW if is_narrow else _ROWS_TO_STACK_WIDE):
         widths = _pair_widths(width, len(device_text.memory_title(device)))
         return _pair(device, graphs, widths, height, has_axis=True) + below, widths[0]
-    load = graphs.plot(device_text.load_plot(device, width), width, height // 2, has_axis=False)
-    memory = graphs.plot(device_text.memory_plot(device, width), width, height - len(load))
-    return load + memory + below, width
+    utilization = graphs.plot(
+        device_text.utilization_plot(device, width), width, height // 2, has_axis=False
+    )
+    memory = graphs.plot(device_text.memory_plot(device, width), width, height - len(utilization))
+    return utilization + memory + below, width
 
 
 def _border_style(device: Device, selected: bool) -> str:
@@ -243,14 +245,14 @@ def line(card: DeviceCard, graphs: Graphs, widths: Widths, selected: bool) -> Li
         heat = device_text.temperature(device.temperature_celsius, widths.heat)
     if widths.power and device.can_report("power_watts"):
         power = device_text.power(device, with_limit=widths.power > 6)
-    memory_cells, load_cells = lines.shares(widths.graphs, 2)
+    memory_cells, util_cells = lines.shares(widths.graphs, 2)
     parts += [
         device_text.owners_and_flag(card, widths.owner),
         heat,
         span(power.rjust(widths.power)),
-        span(wording.reading(device, "utilization_percent").rjust(widths.load), BOLD),
+        span(wording.reading(device, "utilization_percent").rjust(widths.utilization), BOLD),
         _use_figures(device) if widths.use else EMPTY,
-        graphs.sparkline(("load", device.id), load_cells, lines.LOAD),
+        graphs.sparkline(("utilization", device.id), util_cells, lines.UTIL),
         span(units.gibibytes(device.memory_used_bytes, MEMORY_CELLS).rjust(MEMORY_CELLS), BOLD),
         graphs.sparkline(("memory", device.id), memory_cells, lines.MEMORY),
         device_text.free_memory(device),
@@ -270,15 +272,15 @@ def line_titles(devices: Sequence[Device], widths: Widths, window: int) -> Line:
     if len(set(map(wording.model_name, devices))) == 1:
         name = wording.short_name(devices[0])
     lead = sum(each + 1 for each in (widths.label, widths.state, widths.name, widths.owner) if each)
-    memory_cells, load_cells = lines.shares(widths.graphs, 2)
+    memory_cells, util_cells = lines.shares(widths.graphs, 2)
     unit = f"{labels.short_memory.upper()} GiB"
     parts = (
         fit(f" {len(devices)}x {name}" if name else "", lead - 1),
         fit("TEMP", widths.heat, right=True),
         fit("POWER", widths.power, right=True),
-        fit(labels.short_load.upper(), widths.load, right=True),
+        fit(labels.short_utilization.upper(), widths.utilization, right=True),
         _USE_TITLES if widths.use else "",
-        time_axis(window, load_cells)[0],
+        time_axis(window, util_cells)[0],
         "USED",
         fit((unit if len(unit) <= memory_cells else "GiB").center(memory_cells), memory_cells),
         "FREE",
@@ -297,7 +299,7 @@ def widths_of(devices: Sequence[Device], width: int) -> Widths:
     least = {
         "label": max(len(str(each.index)) for each in devices) + 1 + int(mixed_kinds),
         "state": min(max(len(device_text.availability(each)[0]) for each in devices), 12),
-        "load": 5 if any(each.estimated for each in devices) else 4,
+        "utilization": 5 if any(each.estimated for each in devices) else 4,
     }
     wishes = (
         ("graphs", _LEAST_GRAPHS),
@@ -333,14 +335,14 @@ def _note_in_place_of_graphs(device: Device, graphs: Graphs) -> Note | None:
     """
     if device.utilization_percent is not None or device.memory_used_bytes is not None:
         return None
-    if graphs.has_any(("load", device.id)) or graphs.has_any(("memory", device.id)):
+    if graphs.has_any(("utilization", device.id)) or graphs.has_any(("memory", device.id)):
         return None
     return next(iter(wording.device_notes(device)), None)
 
 
-def _use_left_over(device: Device, load_cells: int, cells: int) -> Line:
+def _use_left_over(device: Device, util_cells: int, cells: int) -> Line:
     """Its use, where the utilisation's caption has no room for that."""
-    if device_text.use_beside_load(device, load_cells)[0]:
+    if device_text.use_beside_utilization(device, util_cells)[0]:
         return EMPTY
     return device_text.use(device, cells)
 
@@ -361,7 +363,7 @@ def _lead(device: Device, widths: Widths, selected: bool) -> Line:
 def _pair_widths(width: int, longest_title: int) -> tuple[int, int]:
     """Of the two graphs, side by side: equal, unless the memory's caption needs more."""
     both = width - lines.width(lines.GAP)
-    memory = max(both // 2, min(longest_title + _MEMORY_CAPTION_CELLS, both - LOAD_CAPTION_CELLS))
+    memory = max(both // 2, min(longest_title + _MEMORY_CAPTION_CELLS, both - UTIL_CAPTION_CELLS))
     return both - memory, memory
 
 
@@ -369,6 +371,8 @@ def _pair(
     device: Device, graphs: Graphs, widths: tuple[int, int], height: int, has_axis: bool
 ) -> list[Line]:
     """The utilisation, and beside it the memory."""
-    load = graphs.plot(device_text.load_plot(device, widths[0]), widths[0], height, has_axis)
+    utilization = graphs.plot(
+        device_text.utilization_plot(device, widths[0]), widths[0], height, has_axis
+    )
     memory = graphs.plot(device_text.memory_plot(device, widths[1]), widths[1], height, has_axis)
-    return lines.side_by_side([load, memory], lines.GAP)
+    return lines.side_by_side([utilization, memory], lines.GAP)

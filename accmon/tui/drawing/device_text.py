@@ -36,7 +36,7 @@ _WHOLE_CAPTION_CELLS = len(" 12.9/40.0 GiB  27.1 GiB free")
 _WARM_CELSIUS = HOT_CELSIUS - 5
 _SHORTEST_NAME = 6
 _MOST_OWNERS = 4
-LOAD_CAPTION_CELLS = len("Util 100%")
+UTIL_CAPTION_CELLS = len("Util 100%")
 _USE_BAR_CELLS = 10
 # A device is busy and yet nearly empty from this utilisation, below this use and this power.
 _BUSY_PERCENT, _EMPTY_PERCENT, _LOW_POWER_PERCENT = 80, 15, 50
@@ -143,7 +143,7 @@ def use(device: Device, cells: int, part: Instance | None = None) -> Line:
             lines.apart(
                 (
                     lines.labelled(label, units.percent(percent).rjust(3), style),
-                    bar(percent, bar_cells, lines.LOAD if style == PLAIN else style),
+                    bar(percent, bar_cells, lines.UTIL if style == PLAIN else style),
                 ),
                 SPACE,
             )
@@ -177,9 +177,9 @@ def facts(device: Device) -> Iterator[Line]:
     ):
         if received is not None and sent is not None and device.availability != "free":
             yield span(f"{label} {units.rate(received + sent):>10}", DIM)
-    loads = [each.utilization_percent for each in device.instances if not device.partitions]
-    if any(load is not None for load in loads):
-        yield lines.labelled("cores", " ".join(map(units.percent, loads)))
+    percents = [each.utilization_percent for each in device.instances if not device.partitions]
+    if any(each is not None for each in percents):
+        yield lines.labelled("cores", " ".join(map(units.percent, percents)))
     if device.hlo_queue_size is not None:
         yield lines.labelled("HLO queue", units.number(device.hlo_queue_size))
     if device.idle_seconds:
@@ -189,18 +189,18 @@ def facts(device: Device) -> Iterator[Line]:
 # Its plots
 
 
-def load_plot(device: Device, width: int) -> Plot:
+def utilization_plot(device: Device, width: int) -> Plot:
     """Its caption has the `use`, if that fits."""
-    key, title = "utilization_percent", vendors.labels_of(device).short_load
+    key, title = "utilization_percent", vendors.labels_of(device).short_utilization
     why = wording.why_missing(device, key) if device.utilization_percent is None else ""
-    figure, aside = wording.reading(device, key), use_beside_load(device, width)
+    figure, aside = wording.reading(device, key), use_beside_utilization(device, width)
     if aside[0]:
         figure, aside = figure.ljust(4), lines.join(lines.GAP, aside)
-    return Plot(title, figure, ("load", device.id), lines.LOAD, aside=aside, why_blank=why)
+    return Plot(title, figure, ("utilization", device.id), lines.UTIL, aside=aside, why_blank=why)
 
 
-def use_beside_load(device: Device, width: int) -> Line:
-    return use(device, width - LOAD_CAPTION_CELLS - lines.width(lines.GAP))
+def use_beside_utilization(device: Device, width: int) -> Line:
+    return use(device, width - UTIL_CAPTION_CELLS - lines.width(lines.GAP))
 
 
 def memory_plot(device: Device, width: int) -> Plot:

@@ -85,11 +85,14 @@ class DeviceScreen(DocumentPage):
             span(units.text(device.bus_id), DIM),
             span(clean(device.id), DIM),
         )
-        load, memory = device_text.load_plot(device, 0), device_text.memory_plot(device, width - 2)
-        use = device_text.use(
-            device, width - 6 - lines.width(load.caption) - lines.width(memory.caption)
+        utilization, memory = (
+            device_text.utilization_plot(device, 0),
+            device_text.memory_plot(device, width - 2),
         )
-        now = lines.apart((load.caption, use, memory.caption))
+        use = device_text.use(
+            device, width - 6 - lines.width(utilization.caption) - lines.width(memory.caption)
+        )
+        now = lines.apart((utilization.caption, use, memory.caption))
         drawn = [lines.apart(names), *lines.indented([now])]
         for text, style in wording.device_notes(device) + notes.of_findings([card]):
             drawn += lines.paragraph(text, width, style)
@@ -104,7 +107,7 @@ class DeviceScreen(DocumentPage):
             )
             given = device_text.owners_text(card, width - len(words) - 4)
             drawn += [EMPTY, lines.apart((span(f" {words}", DIM), given))]
-        wanted = [load, memory, *device_text.sensor_plots(device)]
+        wanted = [utilization, memory, *device_text.sensor_plots(device)]
         drawn += readings.large_plots(wanted, self.state.graphs_of(host_state), width, height)
         drawn += readings.of_record(device, filter(device.can_report, metrics_of(Device)), width)
         instances = map(span, wording.instance_lines(device))
@@ -184,7 +187,7 @@ class ProcessScreen(DocumentPage):
         share = units.percent(listed.utilization_percent if listed else None)
         held = listed.device_memory_bytes if listed else None
         wanted = [
-            Plot("Device share", share, process_key("share", process), lines.LOAD),
+            Plot("Device share", share, process_key("share", process), lines.UTIL),
             held_plot(
                 "Device memory", held, device.memory_total_bytes, process_key("held", process)
             ),
@@ -266,8 +269,8 @@ class JobScreen(DocumentPage):
 
     def _plots(self, row: JobRow, own: list[ProcessRow]) -> list[Plot]:
         usage = self._host_state.accounts.usages.get(self._job_id) if row.current else None
-        load = units.percent(usage.known_percent if usage else None)
-        wanted = [Plot("Utilisation", load, ("job", self._job_id), lines.LOAD)]
+        utilization = units.percent(usage.known_percent if usage else None)
+        wanted = [Plot("Utilisation", utilization, ("job", self._job_id), lines.UTIL)]
         # The memory that would run out first.
         if held := [each for each in own if each.process.device_memory_bytes is not None]:
             largest = max(held, key=lambda each: each.process.device_memory_bytes or 0)
@@ -395,7 +398,7 @@ def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
         if not place.opened:
             drawn.append(lines.join(label, span(" assigned to it, but not seen in use", WARN)))
             continue
-        mean, peak = map(units.percent, account.load_on(device.id) or (None, None))
+        mean, peak = map(units.percent, account.utilization_on(device.id) or (None, None))
         used, total = place.peak_memory_bytes, place.capacity_bytes
         percent = 100 * used / total if used is not None and total else None
         memory = "/".join(units.gibibytes(each, MEMORY_CELLS) for each in (used, total)) + " GiB"
@@ -404,7 +407,7 @@ def _device_lines(row: JobRow, graphs: Graphs, width: int) -> list[Line]:
                 label,
                 span(f"{mean:>5}{peak:>6}{memory:>17}"),
                 span(f"{units.percent(percent):>5}  ", DIM),
-                graphs.sparkline(("load", device.id), cells, lines.LOAD),
+                graphs.sparkline(("utilization", device.id), cells, lines.UTIL),
                 lines.GAP,
                 graphs.sparkline(("memory", device.id), cells, lines.MEMORY),
             )
@@ -416,8 +419,8 @@ def _use_of(account: JobAccount) -> dict[str, str]:
     """Nothing, on devices that do not measure it."""
     means = {"compute": account.compute_mean_percent, "bandwidth": account.bandwidth_mean_percent}
     known = [f"{name} {units.percent(each)}" for name, each in means.items() if each is not None]
-    load = f"utilisation {units.percent(account.mean_percent)}"
-    return {"Mean": ", ".join([load, *known])} if known else {}
+    utilization = f"utilisation {units.percent(account.mean_percent)}"
+    return {"Mean": ", ".join([utilization, *known])} if known else {}
 
 
 def _facts_of_waiter(row: JobRow, latest: Snapshot) -> dict[str, str]:

@@ -162,8 +162,8 @@ class _HostList(RowList[HostRow]):
             self.position = 0
 
     def legend(self, width: int) -> Line:
-        load = span("89") if self._with_figures else span("▆", lines.LOAD)
-        parts = [lines.join(load, span("▃", lines.MEMORY), span(" util, memory", DIM))]
+        utilization = span("89") if self._with_figures else span("▆", lines.UTIL)
+        parts = [lines.join(utilization, span("▃", lines.MEMORY), span(" util, memory", DIM))]
         parts.append(lines.join(span("!", WARN), span(" problem", DIM)))
         for word, signs in _SIGNS.items():
             if (sign := signs[int(self._with_figures)]) != word:
@@ -221,7 +221,7 @@ class _HostList(RowList[HostRow]):
             Column(
                 "EACH DEVICE", lambda row: len(row.devices), lambda _: " " * each_cells, each_cells
             ),
-            column("UTIL", lambda row: row.totals.load_percent, units.percent, 5, spare=1),
+            column("UTIL", lambda row: row.totals.utilization_percent, units.percent, 5, spare=1),
             column("MEM", lambda row: row.totals.memory_percent, units.percent, 4, spare=3),
             column("TEMP", _hottest, units.celsius, 5, spare=4),
             column("POWER", lambda row: row.totals.watts, units.watts, 7, spare=5),
@@ -306,9 +306,9 @@ def _device_cell(device: Device, is_troubled: bool, with_figures: bool) -> Line:
     if device.availability in _SIGNS:
         sign = _SIGNS[device.availability][int(with_figures)].rjust(cells)
         return lines.join(span(sign, AVAILABILITY_STYLES[device.availability]), mark)
-    load, memory = device.utilization_percent, device.memory_percent
-    if with_figures or load is None:
-        first = span(units.number(load).rjust(cells - 1), DIM if not load else PLAIN)
+    utilization, memory = device.utilization_percent, device.memory_percent
+    if with_figures or utilization is None:
+        first = span(units.number(utilization).rjust(cells - 1), DIM if not utilization else PLAIN)
     else:
-        first = span(glyph(load), lines.LOAD)
+        first = span(glyph(utilization), lines.UTIL)
     return lines.join(first, span(DASH if memory is None else glyph(memory), lines.MEMORY), mark)

@@ -188,7 +188,7 @@ class _JobList(RowList[JobRow]):
 
     def _style(self, key: str, row: JobRow) -> str:
         if key == "use":
-            return lines.LOAD if row.current else lines.FADED
+            return lines.UTIL if row.current else lines.FADED
         if not row.current:
             return BAD if key in ("job", "verdict") and row.has_failed else DIM
         if key == "limit":

@@ -88,8 +88,8 @@ class AmdGpu(DrmGpu):
             self.partition_mode = mode
         energy = self._metric("energy", _JOULES_A_COUNT)
         return {
-            "utilization_percent": self._percent("gpu_busy_percent", "load"),
-            "memory_bandwidth_percent": self._percent("mem_busy_percent", "memory_load"),
+            "utilization_percent": self._percent("gpu_busy_percent", "utilization"),
+            "memory_bandwidth_percent": self._percent("mem_busy_percent", "memory_percent"),
             "temperature_celsius": first_supported(
                 lambda: self.celsius(self.labelled("temp edge", "temp junction")),
                 lambda: self._metric("edge"),
@@ -117,8 +117,8 @@ class AmdGpu(DrmGpu):
         }
 
     def _percent(self, file: str, metric: str) -> float | Missing:
-        load = first_supported(lambda: self._number(file), lambda: self._metric(metric))
-        return load if isinstance(load, Missing) or load <= 100 else INVALID
+        utilization = first_supported(lambda: self._number(file), lambda: self._metric(metric))
+        return utilization if isinstance(utilization, Missing) or utilization <= 100 else INVALID
 
     def _clock(self, label: str, metric: str) -> float | Missing:
         sensor = self.labelled(label)

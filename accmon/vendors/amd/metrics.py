@@ -25,9 +25,9 @@ def _u16(**offsets: int) -> _Layout:
     return {name: (offset, "H", 1) for name, offset in offsets.items()}
 
 
-_RADEON = _u16(edge=4, junction=6, memory_celsius=8, load=16, memory_load=18, watts=22)
+_RADEON = _u16(edge=4, junction=6, memory_celsius=8, utilization=16, memory_percent=18, watts=22)
 _RADEON |= _u16(clock=54, memory_clock=58, lanes=74, speed=76)
-_MI300 = _u16(junction=4, memory_celsius=6, watts=10, load=12, memory_load=14)
+_MI300 = _u16(junction=4, memory_celsius=6, watts=10, utilization=12, memory_percent=14)
 
 
 def _early_mi300(energy: int, lanes: int, clock: int) -> _Layout:
@@ -71,8 +71,8 @@ _NAMES_BY_ID = {
     0: "junction",
     1: "memory_celsius",
     3: "watts",
-    4: "load",
-    5: "memory_load",
+    4: "utilization",
+    5: "memory_percent",
     7: "energy",
     9: "samples",
     **{10 + n: f"throttled {n}" for n in range(5)},
@@ -129,14 +129,14 @@ class Metrics(Struct, frozen=True):
             return self.values("throttled")
         return tuple(next(iter(self.values(f"throttled {n}")), None) for n in range(5))
 
-    def partition_load(self, partition: int, dies: int) -> float | Missing:
-        loads = self.values(f"partition {partition}")[:dies]
-        loads = loads or self.values("dies")[partition * dies : (partition + 1) * dies]
-        if not loads or None in loads:
+    def partition_utilization(self, partition: int, dies: int) -> float | Missing:
+        percents = self.values(f"partition {partition}")[:dies]
+        percents = percents or self.values("dies")[partition * dies : (partition + 1) * dies]
+        if not percents or None in percents:
             return UNSUPPORTED
-        if max(filter(None, loads), default=0) > 100:
+        if max(filter(None, percents), default=0) > 100:
             return INVALID
-        return round(sum(filter(None, loads)) / len(loads), 1)
+        return round(sum(filter(None, percents)) / len(percents), 1)
 
 
 def decode(data: bytes) -> Metrics | Missing:

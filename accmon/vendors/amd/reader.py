@@ -27,7 +27,7 @@ _NO_SHARE = dict.fromkeys(("utilization_percent", "utilization_peak_percent"), M
 _TOPOLOGY_SECONDS = 5.0
 _WHOLE_LOOK_SECONDS = 4.9
 _ALIKE_BYTES, _ALIKE_SHARE = 64 << 20, 0.1
-_STUCK_AT_FULL_LOAD = ("gfx11", "gfx12")
+_STUCK_AT_100_PERCENT = ("gfx11", "gfx12")
 
 # By gpu_id, the memory on each node that a process uses.
 _Footprint = dict[str, int | Missing]
@@ -159,8 +159,8 @@ class AmdPoller(DrmPoller):
         row = Process(pid, gpu.id, "C+G" if use and use.draws else "C", instance)
         readings: dict[str, object] = {"device_memory_bytes": memory, **_NO_SHARE}
         sample = gpu.files.task.outcome
-        shows_load = isinstance(sample, CardSample) and sample.readings.get("utilization_percent")
-        if use and isinstance(use.percent, int) and use.percent and not shows_load:
+        shows_work = isinstance(sample, CardSample) and sample.readings.get("utilization_percent")
+        if use and isinstance(use.percent, int) and use.percent and not shows_work:
             # The card's utilisation leaves out video and copies, which fdinfo does measure.
             readings["utilization_peak_percent"] = use.percent
         return with_readings(row, readings)
@@ -177,36 +177,38 @@ class AmdPoller(DrmPoller):
             return device
         instances = {node: self._instance(gpu, node, device) for node in nodes}
         if not device.hidden_processes:
-            rows[:] = [self._with_partitions_load(row, instances) for row in rows]
+            rows[:] = [self._with_partitions_utilization(row, instances) for row in rows]
         return replace(device, instances=tuple(instances.values()))
 
     def _instance(self, gpu: AmdGpu, node: KfdNode, device: Device) -> Instance:
-        load: float | Missing
+        percent: float | Missing
         if device.state != "ok" or gpu.is_resting:
-            load = Missing(device.missing.get("utilization_percent", "error"))
+            percent = Missing(device.missing.get("utilization_percent", "error"))
         elif isinstance(gpu.metrics, Metrics):
-            load = gpu.metrics.partition_load(node.partition, node.dies)
+            percent = gpu.metrics.partition_utilization(node.partition, node.dies)
         else:
-            load = gpu.metrics
+            percent = gpu.metrics
         listing = self.process_files.task.outcome
         used = total_of(self._tenants.get(node, {}).values()) if self._kfd.has_list else UNSUPPORTED
         readings = {
-            "utilization_percent": load,
+            "utilization_percent": percent,
             "memory_used_bytes": Missing(listing.reason) if isinstance(listing, Failed) else used,
             "memory_total_bytes": node.memory_bytes or UNSUPPORTED,
         }
         instance = Instance(_instance_id(gpu, node), gpu.partition_mode)
         return with_reason(with_readings(instance, readings), "unsupported")
 
-    def _with_partitions_load(self, row: Process, instances: dict[KfdNode, Instance]) -> Process:
+    def _with_partitions_utilization(
+        self, row: Process, instances: dict[KfdNode, Instance]
+    ) -> Process:
         """A process that has its partitions to itself is the cause of their utilisation."""
         own = [node for node in instances if row.pid in self._tenants.get(node, ())]
-        loads = [instances[node].utilization_percent for node in own]
+        percents = [instances[node].utilization_percent for node in own]
         pids = {p for n in own for p in (*self._tenants[n], *self._earlier_tenants.get(n, ()))}
-        if pids != {row.pid} or None in loads:
+        if pids != {row.pid} or None in percents:
             return row
-        load = round(sum(filter(None, loads)) / len(loads), 1)
-        return with_readings(row, {"utilization_percent": load})
+        percent = round(sum(filter(None, percents)) / len(percents), 1)
+        return with_readings(row, {"utilization_percent": percent})
 
 
 class _KfdProcesses:
@@ -286,7 +288,7 @@ def _take_twin(strangers: dict[int, _Sizes], size: int) -> _Sizes | None:
 def _may_only_hold_queues(device: Device, rows: list[Process]) -> bool:
     """RDNA 3 and 4 can read 100% for a ROCm process that does nothing. Real work draws power."""
     return (
-        (device.compute_capability or "").startswith(_STUCK_AT_FULL_LOAD)
+        (device.compute_capability or "").startswith(_STUCK_AT_100_PERCENT)
         and (device.utilization_percent or 0) >= 99
         and device.memory_bandwidth_percent == 0
         and (device.power_watts or 0) <= (device.power_limit_watts or 0) / 2

@@ -7,7 +7,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from accmon.accounts.load import DESKTOP_PERCENT, unclaimed_load
+from accmon.accounts.utilization import DESKTOP_PERCENT, unclaimed_percent
 from accmon.model.device import Device
 from accmon.model.metrics import UNSUPPORTED, Missing, with_readings, with_reason
 from accmon.model.settings import Settings
@@ -207,7 +207,7 @@ def _unexplained(devices: dict[DrmGpu, Device], rows: Rows) -> dict[DrmGpu, tupl
     return {
         gpu: (
             max((device.memory_used_bytes or 0) - _memory_of(rows.get(gpu, ())), 0),
-            unclaimed_load(device, rows.get(gpu, ())) > DESKTOP_PERCENT,
+            unclaimed_percent(device, rows.get(gpu, ())) > DESKTOP_PERCENT,
         )
         for gpu, device in devices.items()
     }

@@ -38,5 +38,5 @@ VENDOR = Vendor(
     open_reader=ToyReader,
     checks=f"{__name__}.checks",
     visibility_variable="TOY_VISIBLE",
-    labels=Labels(load="Whirr", short_load="Whirr"),
+    labels=Labels(utilization="Whirr", short_utilization="Whirr"),
 )

@@ -248,19 +248,19 @@ class OpenGpu:
             and partitions.memory_used is not None
         ):
             readings["memory_used_bytes"] = partitions.memory_used
-        load_now = readings["utilization_percent"]
+        percent_now = readings["utilization_percent"]
         # Under MIG the parent's list needs privilege, and each instance's does not.
         self.processes.read(
             partitions.handles or {None: self.handle},
-            load_now if isinstance(load_now, int | Missing) else None,
+            percent_now if isinstance(percent_now, int | Missing) else None,
         )
         other_engine_works = self._read_engines(readings)
         problem = partitions.problem or self.processes.problem
         unaccounted = problem or self._unaccounted_memory(readings)
-        load = self.shares.of_device()
+        utilization = self.shares.of_device()
         readings |= {
-            "utilization_mean_percent": load.mean,
-            "utilization_peak_percent": load.peak,
+            "utilization_mean_percent": utilization.mean,
+            "utilization_peak_percent": utilization.peak,
             "memory_unaccounted_bytes": unaccounted,
         }
         for key in (IS_NUMA_NODE, JPEG_PERCENT, OPTICAL_FLOW_PERCENT):
@@ -294,10 +294,10 @@ class OpenGpu:
         """
         if self.shares.working_pids(include_earlier=False):
             return False
-        if self.processes.listed or _shows_load(readings, ENGINE_KEYS):
+        if self.processes.listed or _shows_work(readings, ENGINE_KEYS):
             self._schedule.refresh(ENGINE_KEYS)
             readings.update({key: self._schedule.readings[key] for key in ENGINE_KEYS})
-        return _shows_load(readings, (JPEG_PERCENT, OPTICAL_FLOW_PERCENT))
+        return _shows_work(readings, (JPEG_PERCENT, OPTICAL_FLOW_PERCENT))
 
     def _unaccounted_memory(self, readings: dict[str, object]) -> int | Missing:
         if readings[IS_NUMA_NODE] is True:
@@ -308,8 +308,8 @@ class OpenGpu:
         return self.processes.unaccounted_memory(readings["memory_used_bytes"], is_shared)
 
 
-def _shows_load(readings: dict[str, object], keys: tuple[str, ...]) -> bool:
-    return any(isinstance(load := readings[key], int) and load > 0 for key in keys)
+def _shows_work(readings: dict[str, object], keys: tuple[str, ...]) -> bool:
+    return any(isinstance(utilization := readings[key], int) and utilization > 0 for key in keys)
 
 
 def _first_identity(index: int, card: pci.Function | None, earlier: Sequence[Device]) -> Device:

@@ -77,8 +77,8 @@ def _watts(milliwatts: int) -> float:
 
 def _utilization(gpu: Handle, _: FieldValues) -> tuple[int | Missing, ...]:
     rates = gpu.ask(nvml.nvmlDeviceGetUtilizationRates)
-    load, traffic = rates.gpu, rates.memory
-    return load if load <= 100 else _INVALID, traffic if traffic <= 100 else _INVALID
+    utilization, traffic = rates.gpu, rates.memory
+    return utilization if utilization <= 100 else _INVALID, traffic if traffic <= 100 else _INVALID
 
 
 def memory_of(handle: Handle) -> tuple[int, int, int]:
@@ -208,20 +208,20 @@ PROBES = (
     Probe(TICK, "memory_used_bytes memory_free_bytes memory_total_bytes memory_shared", _memory),
     Probe(TICK, "power_watts", _power, (_POWER_AVERAGE, _POWER_INSTANT)),
     Probe(TICK, "energy_joules", _energy, (_ENERGY,)),
-    Probe(OFTEN, "temperature_celsius", _temperature, follows_load=True),
-    Probe(OFTEN, "throttle_reasons", _throttle_reasons, follows_load=True),
+    Probe(OFTEN, "temperature_celsius", _temperature, follows_utilization=True),
+    Probe(OFTEN, "throttle_reasons", _throttle_reasons, follows_utilization=True),
     Probe(
         SOMETIMES,
         "sm_clock_hertz",
         _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
-        follows_load=True,
+        follows_utilization=True,
     ),
     Probe(SOMETIMES, "encoder_percent", _first_of_pair(nvml.nvmlDeviceGetEncoderUtilization)),
     Probe(SOMETIMES, "decoder_percent", _first_of_pair(nvml.nvmlDeviceGetDecoderUtilization)),
     # These two matter only while a process seems idle, and OpenGpu then asks for them.
     Probe(ONCE, JPEG_PERCENT, _first_of_pair(nvml.nvmlDeviceGetJpgUtilization)),
     Probe(ONCE, OPTICAL_FLOW_PERCENT, _first_of_pair(nvml.nvmlDeviceGetOfaUtilization)),
-    Probe(SOMETIMES, "fan_percent", _call(nvml.nvmlDeviceGetFanSpeed), follows_load=True),
+    Probe(SOMETIMES, "fan_percent", _call(nvml.nvmlDeviceGetFanSpeed), follows_utilization=True),
     Probe(
         SOMETIMES,
         "memory_temperature_celsius",
@@ -233,21 +233,23 @@ PROBES = (
         RARELY,
         "performance_state",
         _call(nvml.nvmlDeviceGetPerformanceState, then=_performance_state),
-        follows_load=True,
+        follows_utilization=True,
     ),
     Probe(
         RARELY,
         "memory_clock_hertz",
         _clock(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM),
-        follows_load=True,
+        follows_utilization=True,
     ),
     Probe(
         RARELY,
         "pcie_generation",
         _call(nvml.nvmlDeviceGetCurrPcieLinkGeneration),
-        follows_load=True,
+        follows_utilization=True,
     ),
-    Probe(RARELY, "pcie_width", _call(nvml.nvmlDeviceGetCurrPcieLinkWidth), follows_load=True),
+    Probe(
+        RARELY, "pcie_width", _call(nvml.nvmlDeviceGetCurrPcieLinkWidth), follows_utilization=True
+    ),
     Probe(RARELY, "power_limit_watts", _power_limit),
     Probe(RARELY, "persistence_enabled", _call(nvml.nvmlDeviceGetPersistenceMode, then=bool)),
     Probe(RARELY, "display_active", _call(nvml.nvmlDeviceGetDisplayActive, then=bool)),

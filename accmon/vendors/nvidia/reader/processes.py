@@ -22,7 +22,7 @@ from accmon.vendors.nvidia.reader.library import (
     symbol,
 )
 from accmon.vendors.nvidia.reader.namespaces import PidCheck
-from accmon.vendors.nvidia.reader.samples import Load, Shares
+from accmon.vendors.nvidia.reader.samples import Shares, Utilization
 
 # By the name of the driver's list.
 _TYPES: dict[str, ProcessType] = {"Compute": "C", "Graphics": "G", "MPSCompute": "M"}
@@ -79,11 +79,11 @@ class GpuProcesses:
         self._mps_server_may_work = False
         self._rows_before: list[Process] = []
 
-    def read(self, targets: Mapping[str | None, Handle], load_now: int | Missing | None) -> None:
+    def read(self, targets: Mapping[str | None, Handle], percent_now: int | Missing | None) -> None:
         """`targets` are the MIG instances by id, or else the GPU itself under None."""
         listed_before = self.listed
         self._read_lists(targets)
-        self.read_samples(load_now)
+        self.read_samples(percent_now)
         now = time.monotonic()
         recent = {pid: at for pid, at in self._listed_at.items() if now - at < _LEAVING_SECONDS}
         working = self._shares.working_pids(self._looks_back)
@@ -94,10 +94,10 @@ class GpuProcesses:
         self._has_strays = bool(strays - self.listed.keys())
         self._look_for_mps_servers()
 
-    def read_samples(self, load_now: int | Missing | None = None) -> None:
-        """`load_now` is the device's utilisation, or None between two ticks."""
+    def read_samples(self, percent_now: int | Missing | None = None) -> None:
+        """`percent_now` is the device's utilisation, or None between two ticks."""
         desktop = any("G" in each.type for each in self.listed.values())
-        self._shares.read(self.listed, desktop, load_now)
+        self._shares.read(self.listed, desktop, percent_now)
 
     def unaccounted_memory(self, used: object, is_shared: bool) -> int | Missing:
         """Of the device's memory in use, what no listed process holds."""
@@ -129,7 +129,7 @@ class GpuProcesses:
             _row(
                 Process(pid, device_id, listed.type, next(iter(listed.memory))),
                 self._memory_of(listed),
-                self._load_of(pid, listed.type, other_engine_works),
+                self._utilization_of(pid, listed.type, other_engine_works),
                 is_local=pid in confirmed,
             )
             for pid, listed in self.listed.items()
@@ -174,18 +174,18 @@ class GpuProcesses:
             return _WDDM
         return UNSUPPORTED if listed.memory_bytes is None else listed.memory_bytes
 
-    def _load_of(self, pid: int, type: ProcessType, other_engine_works: bool) -> Load:
+    def _utilization_of(self, pid: int, type: ProcessType, other_engine_works: bool) -> Utilization:
         """Its share, unless that is 0 and its work may be booked elsewhere."""
-        load = self._shares.of_process(pid)
+        utilization = self._shares.of_process(pid)
         if other_engine_works:
-            return Load(_OTHER_ENGINE, load.peak or _OTHER_ENGINE)
-        if load.peak != 0:
-            return load
+            return Utilization(_OTHER_ENGINE, utilization.peak or _OTHER_ENGINE)
+        if utilization.peak != 0:
+            return utilization
         if self._has_strays and not system.sees_host_pids():
-            return Load(_OTHER_NAMESPACE, _OTHER_NAMESPACE)
+            return Utilization(_OTHER_NAMESPACE, _OTHER_NAMESPACE)
         if type == "M" or (self._mps_server_may_work and type != "G"):
-            return Load(_NO_SAMPLES, _NO_SAMPLES)
-        return load
+            return Utilization(_NO_SAMPLES, _NO_SAMPLES)
+        return utilization
 
     def _last_work_of_departed(self) -> list[Process]:
         """One more row for each that was at rest, then worked and left: that may be all it did."""
@@ -193,18 +193,18 @@ class GpuProcesses:
         for row in self._rows_before:
             if row.pid in self.listed or row.utilization_peak_percent:
                 continue
-            load = self._shares.of_process(row.pid)
-            if not isinstance(load.peak, Missing) and load.peak:
+            utilization = self._shares.of_process(row.pid)
+            if not isinstance(utilization.peak, Missing) and utilization.peak:
                 bare = Process(row.pid, row.device, row.type, row.instance)
-                rows.append(_row(bare, _GONE, load, is_local="command" not in row.missing))
+                rows.append(_row(bare, _GONE, utilization, is_local="command" not in row.missing))
         return rows
 
 
-def _row(bare: Process, memory: int | Missing, load: Load, is_local: bool) -> Process:
+def _row(bare: Process, memory: int | Missing, utilization: Utilization, is_local: bool) -> Process:
     readings: dict[str, object] = {
         "device_memory_bytes": memory,
-        "utilization_percent": load.mean,
-        "utilization_peak_percent": load.peak,
+        "utilization_percent": utilization.mean,
+        "utilization_peak_percent": utilization.peak,
     }
     if not is_local:
         readings["command"] = _OTHER_NAMESPACE

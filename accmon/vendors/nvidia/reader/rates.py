@@ -85,8 +85,8 @@ class PcieTraffic:
 
     def set_pace(self, readings: Mapping[str, object], has_other_source: bool) -> None:
         """After `read`, with all of that tick's readings."""
-        load, traffic = readings["utilization_percent"], readings["memory_bandwidth_percent"]
-        is_busy = isinstance(load, int) and load >= _BUSY_PERCENT
+        utilization, traffic = readings["utilization_percent"], readings["memory_bandwidth_percent"]
+        is_busy = isinstance(utilization, int) and utilization >= _BUSY_PERCENT
         is_suspect = is_busy and isinstance(traffic, int) and traffic < _RESTING_MEMORY_PERCENT
         self._period = OFTEN if is_suspect else SOMETIMES
         if has_other_source:

@@ -14,7 +14,7 @@ import pynvml as nvml
 from msgspec import Struct
 
 from accmon import system
-from accmon.accounts.load import is_explained
+from accmon.accounts.utilization import is_explained
 from accmon.model.metrics import Missing
 from accmon.model.settings import Settings
 from accmon.model.snapshot import FIRST_WINDOW_SECONDS
@@ -34,12 +34,12 @@ _NO_SAMPLES = Missing("no_samples")
 _LONGEST_INTERVAL_WITHOUT_SAMPLES = 2.0
 
 
-class Load(Struct, frozen=True, gc=False):
+class Utilization(Struct, frozen=True, gc=False):
     mean: float | Missing
     peak: float | Missing
 
 
-class _LoadSample(Struct, frozen=True, gc=False):
+class _Sample(Struct, frozen=True, gc=False):
     # Microseconds on the driver's clock, which need not be the host's.
     stamp: int
     percent: int
@@ -47,15 +47,15 @@ class _LoadSample(Struct, frozen=True, gc=False):
     pid: int = 0
 
 
-class _DeviceLoad(Struct, frozen=True):
+class _DeviceSamples(Struct, frozen=True):
     """The device's samples after the stamp `since`."""
 
     since: int
-    samples: list[_LoadSample]
+    samples: list[_Sample]
     # False where the buffer had already dropped some of them.
     is_whole: bool = True
     # In a first reply, the seconds before `since`, so that a single snapshot can judge a job.
-    earlier: list[_LoadSample] = []
+    earlier: list[_Sample] = []
 
     @property
     def mean(self) -> float:
@@ -66,7 +66,7 @@ class _BufferReading(Struct):
     """One reading of the buffers. A long interval has several, since the buffers are short."""
 
     seconds: float
-    device: _DeviceLoad | Missing
+    device: _DeviceSamples | Missing
     # By pid: its mean, and its highest sample.
     means: dict[int, float] = {}
     peaks: dict[int, float] = {}
@@ -100,62 +100,68 @@ class Shares:
         """Part of this interval has gone by unread."""
         self._stretches.append(_BufferReading(0, _PARTIAL, doubt=_PARTIAL))
 
-    def read(self, listed: Collection[int], desktop: bool, load_now: int | Missing | None) -> None:
-        """`load_now` is the device's utilisation, or None between two ticks."""
+    def read(
+        self, listed: Collection[int], desktop: bool, percent_now: int | Missing | None
+    ) -> None:
+        """`percent_now` is the device's utilisation, or None between two ticks."""
         read_at, self._read_at = self._read_at, time.monotonic()
         look_back = min(max(time.time() - self._not_before, 0.2), FIRST_WINDOW_SECONDS)
         seconds = look_back if read_at is None else self._read_at - read_at
         stretch = _BufferReading(seconds, self._device_sampler.read(look_back))
-        device = stretch.device if isinstance(stretch.device, _DeviceLoad) else None
+        device = stretch.device if isinstance(stretch.device, _DeviceSamples) else None
         if not device and read_at and self._is_long(seconds):
             stretch.device = _PARTIAL
         self._stretches.append(stretch)
-        now = load_now if isinstance(load_now, int) else 0
+        now = percent_now if isinstance(percent_now, int) else 0
         mean = device.mean if device else 0
         busy = bool(now or mean)
         if listed or busy:
-            loads = self._process_sampler.read(device, listed, busy, None if read_at else look_back)
-            if isinstance(loads, Missing):
-                stretch.doubt = loads
+            replies = self._process_sampler.read(
+                device, listed, busy, None if read_at else look_back
+            )
+            if isinstance(replies, Missing):
+                stretch.doubt = replies
                 return
-            for pid, percents in _by_process(loads.samples, listed).items():
+            for pid, percents in _by_process(replies.samples, listed).items():
                 stretch.means[pid] = sum(percents) / len(percents)
                 stretch.peaks[pid] = max(percents)
-            for pid, percents in _by_process(loads.earlier, listed).items():
+            for pid, percents in _by_process(replies.earlier, listed).items():
                 stretch.peaks[pid] = max(stretch.peaks.get(pid, 0), *percents)
         means_before, self._last_means = self._last_means, stretch.means
         self._has_seen_work = self._has_seen_work or any(stretch.peaks.values())
         booked = sum(stretch.means.values())
         if device and (mean or booked):
             # These samples cover the same time as the shares.
-            load = mean
+            whole = mean
         else:
             # The utilisation covers about a second, and may still show the last tick's work.
-            load = now
+            whole = now
             if now and not booked:
                 stretch.maybe_working = {pid for pid, share in means_before.items() if share}
             booked = max(booked, sum(means_before.values()))
-        if isinstance(load_now, Missing):
-            stretch.doubt = load_now
+        if isinstance(percent_now, Missing):
+            stretch.doubt = percent_now
         elif stretch.device == _PARTIAL or (device and not device.is_whole):
             stretch.doubt = _PARTIAL
-        elif not is_explained(load, booked, desktop and self._has_seen_work):
+        elif not is_explained(whole, booked, desktop and self._has_seen_work):
             stretch.doubt = _NO_SAMPLES
 
     def _is_long(self, seconds: float) -> bool:
         """A slow driver stretches a short interval, and `run` begins a long one with short ones."""
         return min(seconds, self._interval) > _LONGEST_INTERVAL_WITHOUT_SAMPLES
 
-    def of_device(self) -> Load:
-        loads = [each.device for each in self._stretches if isinstance(each.device, _DeviceLoad)]
-        percents = [sample.percent for each in loads for sample in each.earlier + each.samples]
+    def of_device(self) -> Utilization:
+        replies = [
+            each.device for each in self._stretches if isinstance(each.device, _DeviceSamples)
+        ]
+        percents = [sample.percent for each in replies for sample in each.earlier + each.samples]
         if not percents and isinstance(problem := self._stretches[0].device, Missing):
-            return Load(problem, problem)
-        if len(loads) < len(self._stretches) or not all(each.is_whole for each in loads):
-            return Load(_PARTIAL, max(percents) or _PARTIAL)
-        return Load(round(sum(percents) / len(percents), 1), max(percents))
+            return Utilization(problem, problem)
+        if len(replies) < len(self._stretches) or not all(each.is_whole for each in replies):
+            return Utilization(_PARTIAL, max(percents) or _PARTIAL)
+        return Utilization(round(sum(percents) / len(percents), 1), max(percents))
 
-    def of_process(self, pid: int) -> Load:
+    def of_process(self, pid: int) -> Utilization:
         doubt: Missing | None = None
         peak = seconds = total = 0.0
         for stretch in self._stretches:
@@ -168,10 +174,10 @@ class Shares:
                 seconds += stretch.seconds
                 total += share * stretch.seconds
         if not total:
-            return Load(doubt, int(peak) or doubt) if doubt else Load(0, int(peak))
+            return Utilization(doubt, int(peak) or doubt) if doubt else Utilization(0, int(peak))
         # A little work is never rounded down to none.
         tenths = round(10 * total / seconds) or 1
-        return Load(tenths / 10 if tenths % 10 else tenths // 10, int(peak))
+        return Utilization(tenths / 10 if tenths % 10 else tenths // 10, int(peak))
 
     def working_pids(self, include_earlier: bool) -> set[int]:
         """Those that the samples name, whether or not the driver lists them."""
@@ -183,7 +189,7 @@ class Shares:
         }
 
 
-def _by_process(samples: list[_LoadSample], listed: Collection[int]) -> dict[int, list[int]]:
+def _by_process(samples: list[_Sample], listed: Collection[int]) -> dict[int, list[int]]:
     percents: dict[int, list[int]] = {}
     for sample in samples:
         # Some drivers name the thread that submitted the work.
@@ -198,44 +204,44 @@ class _DeviceSampler:
         self._bookmarks = _Bookmarks()
         self._retry = RetriedCall()
 
-    def read(self, look_back: float) -> _DeviceLoad | Missing:
+    def read(self, look_back: float) -> _DeviceSamples | Missing:
         """A first reply reaches `look_back` seconds into the past."""
         return self._retry.run(lambda: self._read(look_back)) or Missing("no_samples")
 
-    def _read(self, look_back: float) -> _DeviceLoad | None:
+    def _read(self, look_back: float) -> _DeviceSamples | None:
         since = self._bookmarks.window_start()
-        if not (samples := _load_samples(self._handle, since)):
-            self._bookmarks.check_for_rewind(lambda: _load_samples(self._handle, 0))
+        if not (samples := _device_samples(self._handle, since)):
+            self._bookmarks.check_for_rewind(lambda: _device_samples(self._handle, 0))
             return None
-        load = (
-            _DeviceLoad(since, samples, _follows(since, samples))
+        found = (
+            _DeviceSamples(since, samples, _follows(since, samples))
             if since
             else _first(samples, look_back)
         )
-        if not since and load.since:
-            self._bookmarks.add(load.since, seconds_ago=1)
+        if not since and found.since:
+            self._bookmarks.add(found.since, seconds_ago=1)
         self._bookmarks.add(samples[-1].stamp)
-        return load
+        return found
 
 
-def _first(samples: list[_LoadSample], look_back: float) -> _DeviceLoad:
+def _first(samples: list[_Sample], look_back: float) -> _DeviceSamples:
     newest = samples[-1].stamp
     older = [each for each in samples if each.stamp <= newest - min(look_back, 1) * _SECOND]
     recent = [each for each in older if each.stamp > newest - look_back * _SECOND]
-    return _DeviceLoad(older[-1].stamp if older else 0, samples[len(older) :], earlier=recent)
+    return _DeviceSamples(older[-1].stamp if older else 0, samples[len(older) :], earlier=recent)
 
 
-def _follows(since: int, samples: list[_LoadSample]) -> bool:
+def _follows(since: int, samples: list[_Sample]) -> bool:
     """Whether the oldest sample is the next one after `since`, give or take."""
     span = samples[-1].stamp - samples[0].stamp
     spacing = span / (len(samples) - 1) if span else _SECOND
     return samples[0].stamp - since <= 2 * spacing + _SECOND / 2
 
 
-class _ProcessLoads(Struct, frozen=True):
-    samples: list[_LoadSample]
+class _ProcessSamples(Struct, frozen=True):
+    samples: list[_Sample]
     # In a first reply, work that was already over.
-    earlier: list[_LoadSample] = []
+    earlier: list[_Sample] = []
 
 
 class _ProcessSampler:
@@ -249,19 +255,19 @@ class _ProcessSampler:
 
     def read(
         self,
-        device: _DeviceLoad | None,
+        device: _DeviceSamples | None,
         listed: Collection[int],
         busy: bool,
         look_back: float | None,
-    ) -> _ProcessLoads | Missing:
+    ) -> _ProcessSamples | Missing:
         """`busy` is whether the device shows any work. Only a first reply has a `look_back`."""
         self._listed = listed
         return self._retry.run(lambda: self._read(device, busy, look_back))
 
     def _read(
-        self, device: _DeviceLoad | None, busy: bool, look_back: float | None
-    ) -> _ProcessLoads:
-        own_reply: list[_LoadSample] = []
+        self, device: _DeviceSamples | None, busy: bool, look_back: float | None
+    ) -> _ProcessSamples:
+        own_reply: list[_Sample] = []
         if not (device and self._shares_device_clock):
             own_reply = self._fetch(self._bookmarks.window_start(), busy)
             if own_reply and device:
@@ -284,11 +290,11 @@ class _ProcessSampler:
         if newest := samples or own_reply:
             self._bookmarks.add(newest[-1].stamp)
         if not look_back:
-            return _ProcessLoads(samples)
+            return _ProcessSamples(samples)
         now = device.samples[-1].stamp if device else None
-        return _ProcessLoads(samples, _within(own_reply, look_back * _SECOND, now))
+        return _ProcessSamples(samples, _within(own_reply, look_back * _SECOND, now))
 
-    def _fetch(self, since: int, busy: bool) -> list[_LoadSample]:
+    def _fetch(self, since: int, busy: bool) -> list[_Sample]:
         """From the older call, unless the newer shows work that the older does not.
 
         The older gives 0 for everything on some cards, and knows no JPEG or optical flow engine.
@@ -311,16 +317,16 @@ class _ProcessSampler:
                 return newer
         return samples
 
-    def _fetch_newer(self, since: int) -> list[_LoadSample] | None:
+    def _fetch_newer(self, since: int) -> list[_Sample] | None:
         samples = self._newer_retry.run(lambda: _newer_process_samples(self._handle, since))
         return None if isinstance(samples, Missing) else samples
 
 
-def _working(samples: list[_LoadSample]) -> set[int]:
+def _working(samples: list[_Sample]) -> set[int]:
     return {each.pid for each in samples if each.percent}
 
 
-def _within(samples: list[_LoadSample], span: float, now: int | None = None) -> list[_LoadSample]:
+def _within(samples: list[_Sample], span: float, now: int | None = None) -> list[_Sample]:
     """Those of the last `span` microseconds before `now`, or else before the newest."""
     return [each for each in samples if each.stamp > (now or samples[-1].stamp) - span]
 
@@ -346,7 +352,7 @@ class _Bookmarks:
         while len(self._marks) > 1 and self._marks[1][0] <= old_enough:
             self._marks.popleft()
 
-    def check_for_rewind(self, fetch_all: Callable[[], list[_LoadSample]]) -> None:
+    def check_for_rewind(self, fetch_all: Callable[[], list[_Sample]]) -> None:
         """For when no sample comes: if the driver's clock went back, none ever would again."""
         if self._marks and time.monotonic() - self._checked_at >= _REWIND_CHECK_SECONDS:
             self._checked_at = time.monotonic()
@@ -355,24 +361,24 @@ class _Bookmarks:
                 self.add(kept[-1].stamp)
 
 
-def _load_samples(handle: Handle, since: int) -> list[_LoadSample]:
+def _device_samples(handle: Handle, since: int) -> list[_Sample]:
     """The device's, oldest first. `since` is a stamp that this GPU gave, or 0 for all it has."""
     function = symbol("nvmlDeviceGetSamples")
     request = nvml.NVML_GPU_UTILIZATION_SAMPLES, c_ulonglong(since), byref(c_uint())
     rows = _sampled(lambda buffer, n: handle.ask(function, *request, byref(n), buffer), "QI4x")
-    return _believable([_LoadSample(stamp, percent) for stamp, percent in rows], since)
+    return _believable([_Sample(stamp, percent) for stamp, percent in rows], since)
 
 
-def _process_samples(handle: Handle, since: int) -> list[_LoadSample]:
+def _process_samples(handle: Handle, since: int) -> list[_Sample]:
     """For each process that worked, its mean since then. One that did not has no row."""
     function, after = symbol("nvmlDeviceGetProcessUtilization"), c_ulonglong(since)
     rows = _sampled(lambda buffer, n: handle.ask(function, buffer, byref(n), after), "IQI4xII")
     # A process that runs no kernel may still be encoding or decoding.
-    samples = [_LoadSample(stamp, sm or max(video), pid) for pid, stamp, sm, *video in rows if pid]
+    samples = [_Sample(stamp, sm or max(video), pid) for pid, stamp, sm, *video in rows if pid]
     return _believable(samples, since)
 
 
-def _newer_process_samples(handle: Handle, since: int) -> list[_LoadSample]:
+def _newer_process_samples(handle: Handle, since: int) -> list[_Sample]:
     """The same from the call that driver 550 added, which is right where the older gives 0."""
 
     def fill(buffer: Array[c_char], count: c_uint) -> None:
@@ -386,7 +392,7 @@ def _newer_process_samples(handle: Handle, since: int) -> list[_LoadSample]:
             count.value = request.processSamplesCount
 
     rows = _sampled(fill, "QII4xIIII4x")
-    samples = [_LoadSample(stamp, sm or max(video), pid) for stamp, pid, sm, *video in rows if pid]
+    samples = [_Sample(stamp, sm or max(video), pid) for stamp, pid, sm, *video in rows if pid]
     return _believable(samples, since)
 
 
@@ -399,6 +405,6 @@ def _sampled(fill: Fill, layout: str) -> list[tuple[int, ...]]:
         raise
 
 
-def _believable(samples: list[_LoadSample], since: int) -> list[_LoadSample]:
+def _believable(samples: list[_Sample], since: int) -> list[_Sample]:
     kept = [each for each in samples if each.stamp > since and each.percent <= 100]
     return sorted(kept, key=lambda each: each.stamp)

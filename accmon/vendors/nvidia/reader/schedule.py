@@ -46,7 +46,7 @@ class Probe(Struct, frozen=True):
     # The field values that `read` looks at.
     fields: tuple[Field, ...] = ()
     # Whether it is also read at once when work begins or ends, or throttling changes.
-    follows_load: bool = False
+    follows_utilization: bool = False
 
 
 class Schedule:
@@ -68,8 +68,8 @@ class Schedule:
         now = time.monotonic()
         due = self._last_due = [each for each in self._entries if now >= each.due_at]
         self._run(due)
-        load = self.readings["utilization_percent"]
-        is_busy = load > 0 if isinstance(load, int) else load
+        utilization = self.readings["utilization_percent"]
+        is_busy = utilization > 0 if isinstance(utilization, int) else utilization
         self._activity = is_busy, self.readings["throttle_reasons"]
         if is_first:
             return
@@ -79,7 +79,7 @@ class Schedule:
             self._run([each for each in self._entries if each.retry.problem or each not in due])
         elif self._activity != activity_before:
             # Clocks and the PCIe link follow the work, and old readings would look like faults.
-            followers = [each for each in self._entries if each.probe.follows_load]
+            followers = [each for each in self._entries if each.probe.follows_utilization]
             self._run([each for each in followers if each.retry.is_due and each not in due])
 
     def refresh(self, keys: Container[str]) -> None:

@@ -16,14 +16,14 @@ _COPYING_BYTES_PER_SECOND = 1 << 30
 _COPYING_MEMORY_PERCENT = 10
 
 
-def is_explained(load: float, booked: float, has_desktop: bool) -> bool:
+def is_explained(utilization: float, booked: float, has_desktop: bool) -> bool:
     """Whether the shares that are `booked` to processes account for the device's utilisation."""
     if booked:
-        return load - booked <= DESKTOP_PERCENT + booked / 3
-    return load <= (DESKTOP_PERCENT if has_desktop else 0)
+        return utilization - booked <= DESKTOP_PERCENT + booked / 3
+    return utilization <= (DESKTOP_PERCENT if has_desktop else 0)
 
 
-def device_load(device: Device, fresh: bool) -> tuple[float | None, float | None]:
+def device_utilization(device: Device, fresh: bool) -> tuple[float | None, float | None]:
     """Mean and peak. The sample buffer counts only if `fresh`: all of it is about this tick."""
     now = device.utilization_percent
     if not fresh:
@@ -32,7 +32,7 @@ def device_load(device: Device, fresh: bool) -> tuple[float | None, float | None
     return mean, None if mean is None else max(device.utilization_peak_percent or 0, now or 0, mean)
 
 
-def video_load(device: Device) -> float:
+def video_percent(device: Device) -> float:
     """The encoder's or the decoder's, which the device's utilisation leaves out."""
     return max(device.encoder_percent or 0, device.decoder_percent or 0)
 
@@ -45,16 +45,16 @@ def works_without_kernels(device: Device, rows: Sequence[Process]) -> bool:
         *(device.pcie_rx_bytes_per_second, device.pcie_tx_bytes_per_second),
         *(device.nvlink_rx_bytes_per_second, device.nvlink_tx_bytes_per_second),
     )
-    if video_load(device) or max(each or 0 for each in traffic) >= _COPYING_BYTES_PER_SECOND:
+    if video_percent(device) or max(each or 0 for each in traffic) >= _COPYING_BYTES_PER_SECOND:
         return True
     # Refreshing a screen reads memory all the time.
     has_screen = device.display_active or any("G" in row.type for row in rows)
     return not has_screen and (device.memory_bandwidth_percent or 0) >= _COPYING_MEMORY_PERCENT
 
 
-def unclaimed_load(device: Device, rows: Sequence[Process]) -> float:
+def unclaimed_percent(device: Device, rows: Sequence[Process]) -> float:
     """The work that stands beyond the shares of the device's processes, or 0 if they explain it."""
-    load, _ = device_load(device, fresh=True)
+    utilization, _ = device_utilization(device, fresh=True)
     booked = 0.0
     for row in rows:
         if (
@@ -65,4 +65,8 @@ def unclaimed_load(device: Device, rows: Sequence[Process]) -> float:
             return 0
         booked += row.utilization_percent or row.utilization_peak_percent or 0
     has_desktop = any("G" in row.type for row in rows)
-    return 0 if not load or is_explained(load, booked, has_desktop) else load - booked
+    return (
+        0
+        if not utilization or is_explained(utilization, booked, has_desktop)
+        else utilization - booked
+    )
