@@ -94,6 +94,9 @@ class Monitor(App[None], inherit_bindings=False):
     @property
     def page(self) -> Page | None:
         """The page that is in view, even if a dialog covers it."""
+        # As Textual shuts down, a page loses its widgets before it leaves the stack.
+        if not self.is_running:
+            return None
         return next((each for each in reversed(self.screen_stack) if isinstance(each, Page)), None)
 
     def _say(self, message: str) -> None:

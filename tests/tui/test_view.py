@@ -24,6 +24,7 @@ from accmon.output.columns import process_rows
 from accmon.sources.base import Update
 from accmon.sources.demo import DemoSource
 from accmon.tui import line_view
+from accmon.tui.screens.base import Page
 from accmon.tui.screens.details import DeviceScreen, JobScreen, ProcessScreen
 from accmon.tui.screens.devices import DevicesScreen
 from accmon.tui.screens.documents import DoctorScreen, EventsScreen, FindingsScreen, TopologyScreen
@@ -248,6 +249,20 @@ async def test_a_tab_keeps_its_selection_and_a_host_starts_afresh():
         assert "1 of 1 host up" in view.text
         await view.press("enter")
         assert (view.selection, "alpha.py" in view.text) == ("", True)
+
+
+async def test_a_frame_that_comes_due_while_the_view_closes_is_dropped(monkeypatch):
+    closed = []
+
+    def on_unmount(page):
+        # The page's widgets are gone by now, and it is still on the stack of screens.
+        page.app.show_frame()
+        closed.append(page)
+
+    monkeypatch.setattr(Page, "on_unmount", on_unmount, raising=False)
+    async with view_of(Scripted(crowd())) as view:
+        page = view.app.page
+    assert closed == [page]
 
 
 async def test_a_frame_that_is_due_in_next_to_no_time_still_comes(monkeypatch):
