@@ -45,6 +45,19 @@ def can_unshare(*flags):
     return False
 
 
+def line_with(words, process):
+    """The next such line of its stderr. On a slow machine, notes of its progress come first."""
+    pipe, line, earlier = process.stderr.fileno(), b"", []
+    # A byte at a time, so that no line waits in a buffer while the pipe is waited for.
+    while not (line.endswith(b"\n") and words.encode() in line):
+        if line.endswith(b"\n"):
+            earlier, line = [*earlier, line], b""
+        byte = system.wait_for_input([pipe], PATIENCE) and os.read(pipe, 1)
+        assert byte, f"no line has {words!r}: {[*earlier, line]}"
+        line += byte
+    return line.decode()
+
+
 class Stream:
     """A running `accmon --json`."""
 

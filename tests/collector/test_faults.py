@@ -9,7 +9,7 @@ import pytest
 
 from tests.collector.jobs import without_figures
 from tests.collector.stepped import SteppedCollector
-from tests.machine import can_unshare, descendants, is_gone
+from tests.machine import can_unshare, descendants, is_gone, line_with
 from tests.standins.nvml import GIB, bus, uuid
 from tests.terminal import wait_for
 
@@ -77,7 +77,7 @@ def test_a_driver_that_is_loaded_later_is_picked_up(machine, driver):
 def test_a_slow_start_is_waited_for_and_announced(machine, driver):
     driver.fault(None, "nvmlInitWithFlags", "hang")
     process = machine.start("--once")
-    assert b"Waiting for the NVIDIA driver" in process.stderr.readline()
+    line_with("Waiting for the NVIDIA driver", process)
     driver.fault(None, "nvmlInitWithFlags", None)
     assert b"A100" in process.stdout.read()
     assert process.wait() == 0

@@ -9,6 +9,7 @@ import pytest
 
 from accmon.recording.chunks import chunk_block
 from accmon.recording.recorder import Recorder
+from tests.machine import line_with
 from tests.recording.test_record import snapshots_in
 from tests.snapshots import FIXTURES, START, StillClocks, gpu, snapshot, write_recording
 
@@ -49,7 +50,7 @@ def test_a_plain_record_goes_by_the_files_keep(machine):
     old = hours(time.time() - START - 60 * DAY, 3)
     path = write_recording(machine.directory / "a.db", old, keep=YEAR)
     recorder = machine.start("record", "--demo", path)
-    assert b"keeping 365d" in recorder.stderr.readline()
+    assert "keeping 365d" in line_with("recording to", recorder)
     recorder.terminate()
     assert recorder.wait() == 0
     assert snapshots_in(path, "node") == old
@@ -111,7 +112,7 @@ def test_an_earlier_releases_file_loses_nothing_until_its_owner_says_so(machine,
     assert old[0].jobs[0].id == "train"
     write_recording(path, hours(40 * DAY, 31 * 24), keep=None)
     recorder = machine.start("record", "--demo", path)
-    assert b"deleting nothing until you give --keep" in recorder.stderr.readline()
+    assert "deleting nothing until you give --keep" in line_with("recording to", recorder)
     recorder.terminate()
     assert recorder.wait() == 0
     assert snapshots_in(path, "node")[: len(old)] == old

@@ -15,7 +15,7 @@ from accmon.model.times import epoch, instant
 from accmon.recording import chunks
 from accmon.recording.opening import open_recording
 from accmon.recording.recorder import Recorder
-from tests.machine import ACCMON, REPOSITORY, can_unshare, descendants, is_gone
+from tests.machine import ACCMON, REPOSITORY, can_unshare, descendants, is_gone, line_with
 from tests.snapshots import START, StillClocks, eventful, gpu, process, snapshot, write_recording
 from tests.standins.nvml import GIB, uuid
 from tests.terminal import wait_for
@@ -39,7 +39,7 @@ def is_whole(path):
 def record(machine, *arguments):
     """Returns once the file exists. Until then, `report` fails and prints no JSON."""
     recorder = machine.start("record", "--interval", "0.1", *arguments)
-    assert b"recording to" in recorder.stderr.readline()
+    line_with("recording to", recorder)
     return recorder
 
 

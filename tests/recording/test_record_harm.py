@@ -15,7 +15,7 @@ from accmon.model.times import epoch
 from accmon.recording import chunks
 from accmon.recording.opening import open_recording
 from accmon.recording.recorder import Recorder
-from tests.machine import REPOSITORY
+from tests.machine import REPOSITORY, line_with
 from tests.recording.test_record import is_whole, record, report_when, snapshots_in
 from tests.snapshots import START, eventful, gpu, snapshot, write_lines, write_recording
 
@@ -247,7 +247,7 @@ def test_the_commands_warn_of_a_damaged_tail_and_go_on(machine, whole):
     assert terminal.exit_status() == 0
     assert words.encode() in terminal.received
     recorder = machine.start("record", "--demo", "--keep", "5000w", path)
-    assert words.encode() in recorder.stderr.readline()
+    line_with(words, recorder)
     report_when(machine, lambda later: len(later["devices"]) > len(report["devices"]), path)
 
 

@@ -151,7 +151,7 @@ def test_json_lines_read_the_same_however_they_were_saved(machine, lines, saved)
     expected = machine.json("report", write_recording(machine.directory / "a.db", eventful(40)))
     lines.write_bytes(saved(lines.read_text()))
     done = machine.accmon("report", "--json", lines)
-    assert (json.loads(done.stdout), done.stderr) == (expected, "")
+    assert (json.loads(done.stdout), "skipped" in done.stderr) == (expected, False)
 
 
 def test_a_cut_last_line_is_skipped_with_a_warning(machine, lines):

@@ -11,8 +11,9 @@ from accmon.model.snapshot import Job, status_snapshot
 from accmon.run.lab import choose_on_hosts
 from accmon.run.plan import DeviceRequest
 from accmon.sources.base import Source, Update
+from tests.machine import line_with
 from tests.run.test_free import card
-from tests.run.test_queue import Run, line_of
+from tests.run.test_queue import Run
 from tests.snapshots import snapshot
 from tests.sources.test_hosts import sshd  # noqa: F401
 from tests.standins.nvml import GIB, uuid
@@ -98,7 +99,7 @@ def test_over_ssh_a_gpu_that_is_kept_for_a_waiter_is_no_room(machine, driver, ss
     waiter = machine.snapshot("--host", "gpu03")["jobs"][-1]
     assert (waiter["name"], waiter["state"], waiter["queue_position"]) == ("next", "waiting", 1)
     asker = machine.start("free", "--host", "gpu03", "--gpus", 3, "--wait", bufsize=0)
-    assert "waiting for 3 free GPUs" in line_of(asker.stderr)
+    line_with("waiting for 3 free GPUs", asker)
     first.finish()
     second.starts().finish()
     assert asker.communicate(timeout=PATIENCE)[0] == b"gpu03 0,1,2\n"

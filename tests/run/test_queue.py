@@ -15,7 +15,7 @@ from accmon.model.device import Device
 from accmon.run.queue import DeviceQueues
 from accmon.system import claims
 from tests.collector.test_schedulers import start as start_batch_job
-from tests.machine import ACCMON, descendants, is_gone
+from tests.machine import ACCMON, descendants, is_gone, line_with
 from tests.run.test_run import after, wait_for_ticks
 from tests.standins.node import HAS_NAMESPACES, Node
 from tests.standins.nvml import GIB, uuid
@@ -38,8 +38,7 @@ class Run:
         self.process = machine.start(*words, stdin=subprocess.PIPE, bufsize=0, **more)
 
     def waits(self):
-        self.reason = line_of(self.process.stderr)
-        assert "waiting for" in self.reason
+        self.reason = line_with("waiting for", self.process)
         return self
 
     def starts(self):
@@ -79,7 +78,7 @@ def test_a_large_request_is_not_overtaken_and_waiters_leave_the_driver_alone(mac
     assert "kept for an earlier" in machine.accmon("free", status=1).stderr
     first.finish()
     assert large.starts().gpus == "0,1" and not small.has_output
-    assert "got GPU 0-1 after" in line_of(large.process.stderr)
+    line_with("got GPU 0-1 after", large.process)
     large.finish()
     assert small.starts().gpus == "0"
 
@@ -90,7 +89,7 @@ def test_a_waiter_whose_driver_is_slow_to_start_says_so_and_is_not_overtaken(mac
     slow.fault(None, "nvmlInitWithFlags", "sleep 2000")
     machine.gpus(1)
     first = Run(machine, 1, "--wait", env=slow.env)
-    assert "Waiting for the NVIDIA driver" in line_of(first.process.stderr)
+    line_with("Waiting for the NVIDIA driver", first.process)
     second = Run(machine, 1, "--wait")
     first.starts().finish()
     assert second.starts().gpus == "0"

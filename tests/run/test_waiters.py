@@ -16,8 +16,8 @@ from accmon.system import claims, notices
 from accmon.system.claims import Claims, KnownDevice
 from accmon.system.waiters import place_in_words, read_waiters
 from tests import releases
-from tests.machine import ACCMON, can_unshare
-from tests.run.test_queue import Run, availabilities, line_of, needs_root
+from tests.machine import ACCMON, can_unshare, line_with
+from tests.run.test_queue import Run, availabilities, needs_root
 from tests.standins.nvml import uuid
 from tests.terminal import PATIENCE, wait_for
 
@@ -73,7 +73,7 @@ def test_a_waiter_is_listed_keeps_a_gpu_and_is_cancelled_by_its_pid(machine, dri
 
     large.process.terminate()
     assert large.process.wait(PATIENCE) == 128 + signal.SIGTERM
-    assert "cancelled (SIGTERM) after waiting" in line_of(large.process.stderr)
+    line_with("cancelled (SIGTERM) after waiting", large.process)
     assert small.process.wait(PATIENCE) == 0
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from accmon import system
 from accmon.why import sampler
-from tests.machine import ACCMON, descendants, is_gone
+from tests.machine import ACCMON, descendants, is_gone, line_with
 from tests.run import test_run_invisible as invisible
 from tests.run.test_run import after
 from tests.standins.nvml import GIB
@@ -96,12 +96,6 @@ def ranks_of(process):
 
 def samplers(process):
     return descendants(process.pid, lambda each: each.name() == "py-spy")
-
-
-def next_line_with(words, process):
-    while words not in (line := process.stderr.readline().decode()):
-        assert line, "accmon ended"
-    return line
 
 
 def test_each_of_the_callers_jobs_is_explained(machine, driver, project):
@@ -229,7 +223,7 @@ def test_py_spy_is_every_ranks_ancestor_and_the_command_runs_on(machine, driver,
         driver.run(device, (ranks[rank], GIB, 100))
     (reader,) = wait_for(lambda: samplers(process))
     assert all(reader in psutil.Process(pid).parents() for pid in ranks.values())
-    assert ODD_RANK in next_line_with("Where", process)
+    assert ODD_RANK in line_with("Where", process)
     # A command may have asked to be killed when its parent ends.
     assert is_gone(reader.pid) and launcher.ppid() == parent
     process.stdin.write(b"7\n")
@@ -241,18 +235,18 @@ def test_py_spy_is_every_ranks_ancestor_and_the_command_runs_on(machine, driver,
 def test_a_command_has_its_stacks_read_without_yama(machine, driver, project):
     process = machine.start("why", *BRIEFLY, "--", sys.executable, "-S", "train.py", cwd=project)
     driver.run(0, (int(process.stdout.readline()), GIB, 22))
-    assert "train.py:7" in next_line_with("Where", process)
+    assert "train.py:7" in line_with("Where", process)
 
 
 def test_a_command_that_hangs_before_it_opens_a_device_is_explained(machine, driver, project, yama):
     words = "why", *BRIEFLY, "--", sys.executable, "-S", "launch.py"
     hasty = after("import accmon.why.command as c; c._PATIENCE_SECONDS = 1")
     process = machine.start(*words, cwd=project, stdin=subprocess.PIPE, before=hasty)
-    assert "not seen on any device" in next_line_with("launch.py (pid", process)
-    assert ODD_RANK in next_line_with("Where", process)
+    assert "not seen on any device" in line_with("launch.py (pid", process)
+    assert ODD_RANK in line_with("Where", process)
     # It may only have been waiting for the ranks of another host.
     driver.run(0, (ranks_of(process)[0], GIB, 100))
-    assert "GPU 0" in next_line_with("launch.py (pid", process)
+    assert "GPU 0" in line_with("launch.py (pid", process)
 
 
 def test_a_py_spy_that_was_still_starting_is_not_blamed_on_the_python(machine, monkeypatch):

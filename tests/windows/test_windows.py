@@ -17,7 +17,7 @@ from accmon import system
 from accmon.collector import boinc_client, boinc_xml
 from accmon.model.settings import Settings
 from accmon.sources.local import LocalSource
-from tests.machine import is_gone
+from tests.machine import is_gone, line_with
 from tests.standins.boinc import URL, BoincServer, result, state
 from tests.standins.nvml import uuid
 from tests.system.test_portable import DESKTOP, LINUX_WORDS, advice_in, program
@@ -39,7 +39,7 @@ def linux_path(path):
 
 def record_some(machine, path, *arguments):
     recorder = machine.start("record", path, "--interval", "0.2", *arguments)
-    assert b"recording to" in recorder.stderr.readline()
+    line_with("recording to", recorder)
     wait_for(lambda: machine.accmon("report", path, status=None).returncode == 0, "a flush")
     return recorder
 
