@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+from functools import lru_cache
 
 import psutil
 
@@ -15,6 +16,14 @@ from tests.terminal import wait_for
 from tests.tui.view import Scripted, view_of
 
 
+def empty_bounded_caches():
+    """They cannot leak, and how far they still grow depends on which tests ran before."""
+    kind = type(lru_cache(abs))
+    for each in gc.get_objects():
+        if type(each) is kind and each.cache_info().maxsize:
+            each.cache_clear()
+
+
 async def test_the_views_memory_is_flat_as_jobs_come_and_go():
     snapshots, blocks = churn(12_000, gpus=2, processes=4, lifetime=40), []
     async with view_of(Scripted(next(snapshots))) as view:
@@ -23,6 +32,7 @@ async def test_the_views_memory_is_flat_as_jobs_come_and_go():
             if tick % 6000 == 0:
                 view.app.show_frame()
                 await view.settle()
+                empty_bounded_caches()
                 gc.collect()
                 blocks.append(sys.getallocatedblocks())
     # 600 jobs came and went in between. Keeping them would take over 10,000 blocks.
