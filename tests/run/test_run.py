@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
+from accmon.model.snapshot import overdue_after
 from tests.machine import ACCMON, descendants, is_gone
 from tests.standins.nvml import GIB
 from tests.terminal import Terminal, wait_for
@@ -140,8 +143,10 @@ def test_a_stretch_that_was_not_watched_leaves_the_verdict_open(machine, driver)
     (collector,) = descendants(process.pid, lambda each: each.name() == "accmon")
     collector.suspend()
     # The length of the stretch that no tick sees is what this is about.
-    time.sleep(3.5)
-    collector.resume()
+    time.sleep(overdue_after(0.1) + 0.2)
+    # One that stays silent for longer still is replaced.
+    with suppress(psutil.NoSuchProcess):
+        collector.resume()
     wait_for_ticks(driver, 3)
     summary = process.communicate(timeout=30)[1].decode()
     assert "cannot tell" in summary
