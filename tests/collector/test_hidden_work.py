@@ -21,11 +21,6 @@ tree = pytest.fixture(empty_tree)
 ORIN = {"name": "Orin (nvgpu)", "util": None, "memory": None, "mig": None, "shares": None}
 
 
-def outcome(machine, *options):
-    machine.accmon("run", "--report", path := machine.directory / "job.json", *options)
-    return json.loads(path.read_text())["verdict"]
-
-
 @pytest.mark.parametrize(
     ("load", "availability", "verdict"),
     [(None, "unknown", "unknown"), ((0, 0), "free", "never_opened")],
@@ -34,10 +29,11 @@ def outcome(machine, *options):
 def test_an_empty_list_proves_nothing_with_no_reading_beside_it(
     machine, load, availability, verdict
 ):
-    machine.gpus(1).set(0, ORIN | {"util": load})
+    driver = machine.gpus(1)
+    driver.set(0, ORIN | {"util": load})
     (device,) = machine.snapshot()["devices"]
     assert (device["availability"], device["memory_shared"]) == (availability, True)
-    assert outcome(machine, "--", "sleep", "0.5") == verdict
+    assert Run(machine, driver).finish()[0]["verdict"] == verdict
 
 
 @pytest.mark.parametrize("sign", ["count", "bus", "node"])
