@@ -59,7 +59,9 @@ class Terminal:
         self._stream = None
 
     def pump(self, timeout=0.0):
-        while select.select([self.master], [], [], timeout)[0]:
+        # More than a pty holds. On a busy machine, a view can write faster than this reads.
+        enough = len(self.received) + (128 << 10)
+        while len(self.received) < enough and select.select([self.master], [], [], timeout)[0]:
             data, timeout = os.read(self.master, 1 << 16), 0
             self.received += data
             # Any terminal says where its cursor is, and gpustat would wait 5 s to be told.

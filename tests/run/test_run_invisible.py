@@ -268,12 +268,13 @@ def test_a_cancelled_job_leaves_its_report(machine, driver):
     driver.run(0, (command, 5 * GIB, 80))
     wait_for(lambda: json.loads(path.read_text())["device_memory_peak_bytes"] == 5 * GIB)
     assert not any(is_gone(each.pid) for each in everyone)
+    # Checked before the kill, which may come in the middle of a write.
+    wait_for(lambda: os.listdir(path.parent) == ["job.json"], "no other file to be left")
     for each in everyone:
         with suppress(psutil.NoSuchProcess):
             each.kill()
     job = json.loads(path.read_text())
     assert (job["verdict"], job["state"], job["exit_status"]) == ("used", "running", None)
-    assert os.listdir(path.parent) == ["job.json"]
 
 
 def test_a_killed_accmon_leaves_the_command_and_nothing_else(machine):
