@@ -168,6 +168,8 @@ class _NamedProcesses:
         self._starts |= {pid: 0 for pid in self._pids - self._starts.keys() if self._run_of(pid)}
         # For each that has left its devices and lives on, what to tell when it ends.
         self._postponed: dict[int, Event] = {}
+        # Those that have ended, and that a driver lists until it has freed their memory.
+        self._lingering: set[int] = set()
         # For each that is an `accmon run`, the id of its job.
         self._runs: dict[int, str] = {}
         # For each that works under an `accmon run`, when it was last on a device.
@@ -241,10 +243,17 @@ class _NamedProcesses:
         found: dict[int, _Whereabouts] = {
             job.pid: (job, job.devices) for job in jobs.values() if job.pid in self._pids
         }
+        # "gone" is also said of a hidden process, but that never had a job.
+        had_job = self._lingering | {pid for pid, (job, _) in self._listed.items() if job}
+        self._lingering = had_job & {
+            row.pid
+            for row in snapshot.processes
+            if row.job is None and row.missing.get("command") == "gone"
+        }
         for row in snapshot.processes:
             job = jobs.get(row.job)
             runner = next((each for each in row.parents if each.endswith(" accmon")), None)
-            if row.pid in self._pids:
+            if row.pid in self._pids and row.pid not in self._lingering:
                 found[row.pid] = job, (row.device,)
                 if runner:
                     self._in_run_at[row.pid] = snapshot.timestamp

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.machine import ACCMON, SLEEP, Stream, descendants, is_gone
+from tests.machine import ACCMON, SLEEP, Stream, descendants, is_gone, line_with
 from tests.run.test_run import wait_for_ticks
 from tests.standins.nvml import GIB, uuid
 from tests.standins.sshd import write_script
@@ -19,22 +19,10 @@ from tests.standins.webhook import WebhookServer
 from tests.terminal import PATIENCE, wait_for
 
 
-def complaint(process):
-    """Its next line on stderr."""
-    line = b""
-    while not line.endswith(b"\n"):
-        assert select.select([process.stderr], [], [], PATIENCE)[0], "nothing came on stderr"
-        byte = os.read(process.stderr.fileno(), 1)
-        assert byte, "accmon ended"
-        line += byte
-    return line
-
-
 def watch(machine, *options, **more):
     """It has taken its first snapshot when this returns."""
     process = machine.start("events", "--json", "--interval", "0.1", *options, **more)
-    while b"watching" not in complaint(process):
-        pass
+    line_with("watching", process)
     return Stream(process)
 
 
@@ -135,12 +123,30 @@ def test_a_named_worker_or_script_is_told_when_it_ends_and_a_missing_one_at_once
     worker, script = int(parent.stdout.readline()), machine.sleeper()
     driver.run(0, (parent.pid, GIB, 10), (worker, GIB, 10))
     events = watch(machine, "--pid", f"{worker},{script}", "--on", "job_ended")
+    driver.start_log()
     os.kill(worker, signal.SIGKILL)
+    # A driver lists a process until it has freed that process's memory.
+    wait_for_ticks(driver, 4)
     driver.run(0, (parent.pid, GIB, 10))
     assert f"process {worker}, which ended, and the job goes on" in events.next()["text"]
     os.kill(script, signal.SIGKILL)
     assert events.next()["text"].startswith(f"process {script} ended")
     assert f"no process {script}" in machine.accmon("events", "--pid", script, status=1).stderr
+
+
+def test_a_job_that_the_driver_lists_past_its_end_is_told_by_name_and_once(machine, driver):
+    pid, later = machine.sleeper(), machine.sleeper()
+    driver.run(0, (pid, GIB, 50))
+    events = watch(machine, "--pid", f"{pid},{later}", "--on", "job_ended", "--count", 2)
+    driver.start_log()
+    os.kill(pid, signal.SIGKILL)
+    wait_for_ticks(driver, 4)
+    driver.run(0)
+    wait_for_ticks(driver, 4)
+    os.kill(later, signal.SIGKILL)
+    status, (end, last), _ = finish(events)
+    assert (status, end["pid"]) == (0, pid) and "used the GPU" in end["text"]
+    assert last["text"].startswith(f"process {later} ended")
 
 
 def test_with_no_such_device_it_ends_but_waits_for_a_failed_driver_or_a_lost_host(machine, driver):
@@ -180,7 +186,7 @@ def test_a_job_outlives_a_lost_host_and_its_end_is_told_when_the_host_is_back(ma
     for each in descendants(events.process.pid):
         with suppress(psutil.NoSuchProcess):
             each.kill()
-    assert b"a gives no readings" in complaint(events.process)
+    line_with("a gives no readings", events.process)
     assert not select.select([events.process.stdout], [], [], 0)[0]
     driver.run(0)
     down.unlink()
@@ -197,7 +203,7 @@ def test_a_jobs_name_is_only_ever_data(machine, driver):
     )
     options = "events", "--interval", "0.1", "--count", 1, "--exec", command
     process = machine.start(*options, cwd=machine.directory)
-    assert b"watching" in complaint(process)
+    line_with("watching", process)
     driver.run(0, (machine.spawn(sys.executable, script).pid, GIB, 5))
     out, err = (each.decode() for each in process.communicate(timeout=PATIENCE))
     assert process.returncode == 0
