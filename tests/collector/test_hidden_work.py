@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -64,6 +65,8 @@ def test_a_long_interval_does_not_hide_a_short_job(machine, driver, options):
     driver.run(0, (pid, GIB, 80))
     machine.on_exit(lambda: os.kill(pid, signal.SIGKILL))
     wait_for(lambda: ("nvmlDeviceGetProcessUtilization", "0") in driver.calls(), "a look at it")
+    # The look may have come at once, and work that is shorter than a sample leaves none.
+    time.sleep(0.5)
     driver.run(0)
     run.communicate(b"\n", 30)
     job = json.loads(report.read_text())

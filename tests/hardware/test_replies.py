@@ -104,8 +104,8 @@ def test_the_checks_jobs_are_played_beside_their_neighbours(machine, another_mac
     gpus = GpuMachine(machine)
     gpus.neighbours = [(machine.sleeper(), GIB, 70)]
     gpus.step()
-    Run(machine, "--only", "job.hold", "--gpu", 0, "--time-scale", 0.3)
-    quickly(machine, "job.never", "--gpu", 0)
+    Run(machine, "--only", "job.hold", "--gpu", 0, "--time-scale", 0.5)
+    Run(machine, "--only", "job.never", "--gpu", 0, "--time-scale", 0.75)
     hold, never = recordings_in(machine.directory).values()
     assert (hold["name"], never["name"]) == ("job.hold", "job.never")
     findings = judge(another_machine("a"), hold) | judge(another_machine("b"), never)
@@ -215,7 +215,7 @@ def test_a_command_that_fails_is_not_kept(machine):
 
 def test_a_recorder_that_crashes_is_reported_and_the_check_goes_on(machine):
     GpuMachine(machine).driver.fault(0, "nvmlDeviceGetMinorNumber", "once segv")
-    run = quickly(machine, "job.never", "--gpu", 0)
+    run = Run(machine, "--only", "job.never", "--gpu", 0, "--time-scale", 1)
     assert (run.statuses["replies"], run.statuses["job.never.verdict"]) == ("fail", "pass")
     assert not recordings_in(machine.directory)
 
