@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 import subprocess
 
 import pytest
@@ -151,7 +152,8 @@ def test_json_lines_read_the_same_however_they_were_saved(machine, lines, saved)
     expected = machine.json("report", write_recording(machine.directory / "a.db", eventful(40)))
     lines.write_bytes(saved(lines.read_text()))
     done = machine.accmon("report", "--json", lines)
-    assert (json.loads(done.stdout), "skipped" in done.stderr) == (expected, False)
+    without_progress = re.sub(r"accmon: (reading|adding up) .*: \d+%\n", "", done.stderr)
+    assert (json.loads(done.stdout), without_progress) == (expected, "")
 
 
 def test_a_cut_last_line_is_skipped_with_a_warning(machine, lines):
